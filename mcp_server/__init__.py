@@ -1,0 +1,1 @@
+"""What callers see: MCP tools and the command line. Every module here is private."""

@@ -1,0 +1,1 @@
+"""Pure decisions: policy and output sanitizing. Every module here is private."""
