@@ -1,0 +1,116 @@
+"""The `[limits]` table of a policy, and the decisions that follow from it."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic_core import PydanticCustomError
+
+# A century: as good as forever, yet an expiry that far off still fits in a datetime.
+LONGEST_LIFETIME_S = 100 * 365 * 24 * 60 * 60
+
+RefusalCode = Literal["policy_denied", "limit_reached"]
+
+
+class Refusal(Exception):  # noqa: N818 (a decision, not a fault)
+    """Policy says no. The message gives what was refused, the rule, and what would allow it."""
+
+    def __init__(self, message: str, code: RefusalCode = "policy_denied") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Limits(BaseModel):
+    """The most that one tenant may ask for. Each method raises Refusal for a request beyond it."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+    machines: int = Field(ge=0)
+    # Declared before the default lifetime, whose validator sees only earlier fields.
+    max_lifetime_s: int = Field(ge=1, le=LONGEST_LIFETIME_S)
+    default_lifetime_s: int = Field(ge=1)
+    allow_persistent: bool
+    allow_root: bool
+    allow_emulated: bool
+    max_vcpus: int = Field(ge=1)
+    max_memory_mib: int = Field(ge=1)
+    max_disk_gib: int = Field(ge=1)
+
+    @field_validator("default_lifetime_s")
+    @classmethod
+    def _default_is_within_maximum(cls, default_s: int, info: ValidationInfo) -> int:
+        max_s = info.data.get("max_lifetime_s")
+        if max_s is not None and default_s > max_s:
+            raise PydanticCustomError(
+                "default_above_maximum",
+                "is above limits.max_lifetime_s = {max_s}",
+                {"max_s": max_s, "remedy": "Lower it, or raise the maximum"},
+            )
+        return default_s
+
+    def check_size(self, *, vcpus: int, memory_mib: int, disk_gib: int) -> None:
+        _check_at_most(
+            ("vcpus", vcpus, self.max_vcpus),
+            ("memory_mib", memory_mib, self.max_memory_mib),
+            ("disk_gib", disk_gib, self.max_disk_gib),
+        )
+
+    def check_count(self, *, existing: int, adding: int) -> None:
+        excess = existing + adding - self.machines
+        if excess <= 0:
+            return
+        raise_it = f"the operator to raise that limit to {existing + adding}"
+        if excess <= existing:
+            remedy = f"Destroy {_machines(excess)}, or ask {raise_it}"
+        else:
+            remedy = f"Ask {raise_it}"
+        raise Refusal(
+            f"Adding {_machines(adding)} to the existing {existing} is refused by "
+            f"limits.machines = {self.machines}. {remedy}.",
+            code="limit_reached",
+        )
+
+    def lifetime_s(self, requested: int | None) -> int:
+        """Return the lifetime to grant. One too long is refused, so nothing expires by surprise."""
+        if requested is None:
+            return self.default_lifetime_s
+        _check_at_most(("lifetime_s", requested, self.max_lifetime_s))
+        return requested
+
+    def check_persistent(self) -> None:
+        if not self.allow_persistent:
+            raise _switched_off("A persistent machine", "allow_persistent", "Give it a lifetime_s")
+
+    def check_root(self) -> None:
+        if not self.allow_root:
+            raise _switched_off("Acting as root", "allow_root", 'Use the user "agent"')
+
+    def check_emulated(self) -> None:
+        if not self.allow_emulated:
+            raise _switched_off(
+                "An emulated machine, which has no hardware boundary,",
+                "allow_emulated",
+                "Use a host where KVM works (`firecell doctor` explains this one)",
+            )
+
+
+def _check_at_most(*requests: tuple[str, int, int]) -> None:
+    # Every excess goes into one refusal, so that the caller's next try can succeed.
+    refusals = [
+        f"{name} = {requested} is refused by limits.max_{name} = {maximum}. "
+        f"Ask for at most {maximum}, or ask the operator to raise that limit."
+        for name, requested, maximum in requests
+        if requested > maximum
+    ]
+    if refusals:
+        raise Refusal(" ".join(refusals))
+
+
+def _switched_off(what: str, rule: str, alternative: str) -> Refusal:
+    return Refusal(
+        f"{what} is refused by limits.{rule} = false. "
+        f"{alternative}, or ask the operator to set that rule to true."
+    )
+
+
+def _machines(count: int) -> str:
+    return "1 machine" if count == 1 else f"{count} machines"

@@ -1,0 +1,144 @@
+"""A tenant's policy: a file laid over a shipped policy, and kept up to date with its edits."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict
+
+from policies import toml_file
+from policies.limits import Limits
+from policies.toml_file import BadFileError, Table, TomlFile
+
+ShippedName = Literal["locked", "standard", "open"]
+SHIPPED_NAMES: tuple[str, ...] = get_args(ShippedName)
+
+# How long a file must stay empty or absent before that counts as the operator's wish.
+SETTLE_S = 0.5
+_SETTLE_READS = 25
+
+
+class Policy(BaseModel):
+    """The operator's ceiling. A new table is a field here and its values in `standard.toml`."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+    limits: Limits
+
+
+class _Header(BaseModel):
+    """What must be known of a file before the rest of it can be judged."""
+
+    extends: ShippedName = "standard"
+
+
+class _Document(_Header, Policy):
+    """Every key that a file may hold."""
+
+
+def load_policy(path: Path) -> Policy:
+    """Read a policy file. Raises BadFileError, also when there is no such file."""
+    return _resolve(toml_file.load(path))
+
+
+@functools.cache
+def shipped_policy(name: str) -> Policy:
+    """Return a policy that comes with firecell. Raises ValueError for any other name."""
+    if name not in SHIPPED_NAMES:
+        raise ValueError(f"No shipped policy is named {name!r}. Use {', '.join(SHIPPED_NAMES)}.")
+    return _resolve(_shipped_file(name))
+
+
+class PolicyFile:
+    """The policy in force for a file that may be edited at any time. Safe to share among threads.
+
+    `problem` says why the latest `current()` could not use the file, and is None if it could.
+    """
+
+    def __init__(self, path: Path, *, sleep: Callable[[float], None] = time.sleep) -> None:
+        self.path = path
+        self.problem: str | None = None
+        self._sleep = sleep
+        self._lock = threading.Lock()
+        self._policy: Policy | None = None
+        self._content: bytes | None = None  # What `_policy` was made from; None for no file.
+
+    def current(self) -> Policy:
+        """Return the file's policy, `standard` if there is no file, or else the last good one.
+
+        Blocks, for up to SETTLE_S after the file is emptied or removed. Raises BadFileError if
+        the file is bad and there has been no good policy yet.
+        """
+        with self._lock:
+            try:
+                policy = self._refresh()
+            except BadFileError as error:
+                self.problem = str(error)
+                if self._policy is None:
+                    raise
+                return self._policy
+            self.problem = None
+            return policy
+
+    def _refresh(self) -> Policy:
+        # Bytes are compared because two edits within one clock tick can share a size and a
+        # timestamp, and reading a small file costs only microseconds.
+        content = self._read_settled()
+        if self._policy is None or content != self._content:
+            if content is None:
+                self._policy = shipped_policy("standard")
+            else:
+                self._policy = _resolve(toml_file.parse(self.path, content))
+            self._content = content
+        return self._policy
+
+    def _read_settled(self) -> bytes | None:
+        # An editor saves by truncating the file, or by moving it aside, and then writing. Either
+        # gap reads as `standard`, which may allow more than both the old and the new policy.
+        content = toml_file.read_if_present(self.path)
+        for _ in range(_SETTLE_READS):
+            if content or content == self._content:
+                break
+            self._sleep(SETTLE_S / _SETTLE_READS)
+            content = toml_file.read_if_present(self.path)
+        return content
+
+
+def _resolve(file: TomlFile) -> Policy:
+    document = file.validate(_Document, _with_inherited(file))
+    return Policy(**{name: getattr(document, name) for name in Policy.model_fields})
+
+
+def _with_inherited(file: TomlFile) -> Table:
+    parent = file.validate(_Header).extends
+    inherited = _shipped_file("standard").table
+    if parent != "standard":
+        inherited = _merge(inherited, _shipped_file(parent).table)
+    _fit_default_lifetime(inherited["limits"], file.table.get("limits"))
+    return _merge(inherited, file.table)
+
+
+def _fit_default_lifetime(inherited: Table, own: object) -> None:
+    """Lower the inherited default to a file's own maximum, so that one line is enough to set it."""
+    max_s = own.get("max_lifetime_s") if isinstance(own, dict) else None
+    # Any other maximum is about to be refused, and must not get the default blamed with it.
+    if type(max_s) is int and max_s > 0:
+        inherited["default_lifetime_s"] = min(inherited["default_lifetime_s"], max_s)
+
+
+def _merge(base: Table, override: Table) -> Table:
+    """Merge tables key by key. Any other value replaces, so that a file can shorten a list."""
+    merged = dict(base)
+    for key, value in override.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_tables else value
+    return merged
+
+
+def _shipped_file(name: str) -> TomlFile:
+    resource = resources.files("policies") / "shipped" / f"{name}.toml"
+    return toml_file.parse(Path(str(resource)), resource.read_bytes())

@@ -1,0 +1,204 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from policies.policy import SETTLE_S, PolicyFile, load_policy, shipped_policy
+from policies.toml_file import BadFileError
+
+STANDARD = {
+    "machines": 50,
+    "default_lifetime_s": 28800,
+    "max_lifetime_s": 86400,
+    "allow_persistent": False,
+    "allow_root": True,
+    "allow_emulated": True,
+    "max_vcpus": 4,
+    "max_memory_mib": 8192,
+    "max_disk_gib": 32,
+}
+LOCKED = 'extends = "locked"\n'
+DOCS = Path(__file__).parents[2] / "docs" / "policy.md"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "policy.toml"
+
+
+def write(path, text):
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def limits_of(path, text):
+    return load_policy(write(path, text)).limits.model_dump()
+
+
+def never_sleep(seconds):
+    pytest.fail("waited for a file that was not being saved")
+
+
+def test_shipped_policies():
+    assert shipped_policy("standard").limits.model_dump() == STANDARD
+    assert shipped_policy("open").limits.model_dump() == STANDARD
+    assert shipped_policy("locked").limits.model_dump() == STANDARD | {"allow_root": False}
+    with pytest.raises(ValueError, match="Use locked, standard, open"):
+        shipped_policy("../shipped/standard")
+
+
+def test_file_extends_standard_unless_it_names_another(path):
+    assert load_policy(write(path, "")) == shipped_policy("standard")
+    assert load_policy(write(path, LOCKED)) == shipped_policy("locked")
+    own = "[limits]\nmachines = 3"
+    assert limits_of(path, own) == STANDARD | {"machines": 3}
+    assert limits_of(path, LOCKED + own) == STANDARD | {"machines": 3, "allow_root": False}
+    assert limits_of(path, LOCKED + "limits.allow_root = true") == STANDARD
+
+
+def test_inherited_default_lifetime_follows_a_lower_maximum_only(path):
+    assert limits_of(path, "limits.max_lifetime_s = 60")["default_lifetime_s"] == 60
+    assert limits_of(path, "limits.max_lifetime_s = 99999")["default_lifetime_s"] == 28800
+    assert limits_of(path, "") == STANDARD
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "expected"),
+    [
+        (
+            "[limits]\nmax_lifetime_s = 60\ndefault_lifetime_s = 60",
+            "[limits]\nmax_lifetime_s = 60\ndefault_lifetime_s = 61",
+            "line 3: limits.default_lifetime_s: is above limits.max_lifetime_s = 60. Lower it, or",
+        ),
+        (
+            "[limits]\ndefault_lifetime_s = 86400",
+            "[limits]\ndefault_lifetime_s = 86401",
+            "line 2: limits.default_lifetime_s: is above limits.max_lifetime_s = 86400.",
+        ),
+        (
+            "[limits]\nmax_lifetime_s = 1",
+            "[limits]\nmax_lifetime_s = 0",
+            "line 2: limits.max_lifetime_s: must be greater than or equal to 1.",
+        ),
+        (
+            "limits.max_lifetime_s = 3153600000",
+            "limits.max_lifetime_s = 3153600001",
+            "line 1: limits.max_lifetime_s: must be less than or equal to 3153600000.",
+        ),
+        ("limits.machines = 0", "limits.machines = -1", "line 1: limits.machines: must be"),
+        ("limits.allow_root = false", 'limits.allow_root = "false"', "without quotes"),
+        ("[limits]", "[[limits]]", "line 1: limits: cannot be a list. Write a table."),
+        ("[limits]", "[limits]\n[zzz]", "line 2: zzz: unknown key."),
+        (LOCKED, 'extends = "mine.toml"', "line 1: extends: must be 'locked', 'standard' or"),
+        (LOCKED, 'extend = "locked"', "line 1: extend: unknown key. Did you mean extends?"),
+        (LOCKED + "[limits]", "[limits]\n" + LOCKED, "unknown key. Move it above every [table]."),
+        ("[limits]\nmachines = 1", "machines = 1", "unknown key. Move it under [limits]."),
+    ],
+)
+def test_bad_policy_is_refused(path, good, bad, expected):
+    load_policy(write(path, good))
+    with pytest.raises(BadFileError, match=re.escape(expected)):
+        load_policy(write(path, bad))
+
+
+def test_no_file_means_standard_until_one_appears(tmp_path):
+    file = PolicyFile(tmp_path / "policies" / "acme.toml", sleep=never_sleep)
+    assert (file.current(), file.problem) == (shipped_policy("standard"), None)
+    file.path.parent.mkdir()
+    write(file.path, LOCKED)
+    assert file.current() == shipped_policy("locked")
+
+
+def test_unchanged_file_is_not_parsed_again(path):
+    file = PolicyFile(write(path, LOCKED), sleep=never_sleep)
+    assert file.current() is file.current()
+
+
+def test_edit_with_the_same_size_and_timestamp_applies(path):
+    file = PolicyFile(path, sleep=never_sleep)
+    for machines in range(10):
+        os.utime(write(path, f"limits.machines = {machines}"), ns=(0, 0))
+        assert file.current().limits.machines == machines
+
+
+def test_bad_edit_leaves_the_last_good_policy_until_it_is_undone(path):
+    file = PolicyFile(write(path, LOCKED))
+    file.current()
+    write(path, "[limits]\nmachins = 1")
+    for _ in range(2):
+        assert file.current() == shipped_policy("locked")
+        assert file.problem == (
+            f"{path}, line 2: limits.machins: unknown key. "
+            "Did you mean machines? If not, remove it."
+        )
+    write(path, LOCKED)
+    assert (file.current(), file.problem) == (shipped_policy("locked"), None)
+
+
+def test_bad_file_with_no_good_one_before_it_raises(path):
+    file = PolicyFile(write(path, "nonsense"))
+    for _ in range(2):
+        with pytest.raises(BadFileError) as caught:
+            file.current()
+        assert file.problem == str(caught.value)
+    write(path, LOCKED)
+    assert (file.current(), file.problem) == (shipped_policy("locked"), None)
+
+
+@pytest.mark.parametrize("linked", ["policies/acme.toml", "policies"])
+def test_dangling_link_is_not_a_missing_file(tmp_path, linked):
+    link = tmp_path / "home" / linked
+    link.parent.mkdir(parents=True)
+    link.symlink_to(tmp_path / linked)
+    file = PolicyFile(tmp_path / "home" / "policies" / "acme.toml")
+    with pytest.raises(BadFileError, match="leads nowhere"):
+        file.current()
+    (tmp_path / "policies").mkdir()
+    write(tmp_path / "policies" / "acme.toml", LOCKED)
+    assert file.current() == shipped_policy("locked")
+
+
+def test_unreadable_file_is_not_a_missing_file(path, monkeypatch):
+    def deny(*args):
+        raise PermissionError(13, "Permission denied")
+
+    file = PolicyFile(write(path, LOCKED))
+    # File modes would not stop root, who often runs these tests.
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", deny)
+        with pytest.raises(BadFileError, match=r"cannot be read \(Permission denied\)"):
+            file.current()
+    assert file.current() == shipped_policy("locked")
+
+
+GAPS = pytest.mark.parametrize(
+    "make_gap", [Path.unlink, lambda path: write(path, "")], ids=["removed", "emptied"]
+)
+
+
+@GAPS
+def test_gap_while_an_editor_saves_does_not_loosen_the_policy(path, make_gap):
+    file = PolicyFile(path, sleep=lambda _: write(path, LOCKED + "limits.machines = 1"))
+    write(path, LOCKED)
+    file.current()
+    make_gap(path)
+    assert file.current().limits.model_dump() == STANDARD | {"allow_root": False, "machines": 1}
+
+
+@GAPS
+def test_gap_that_lasts_means_standard_after_one_wait(path, make_gap):
+    waits = []
+    file = PolicyFile(write(path, LOCKED), sleep=waits.append)
+    file.current()
+    make_gap(path)
+    assert file.current() == file.current() == shipped_policy("standard")
+    assert sum(waits) == pytest.approx(SETTLE_S)
+
+
+def test_documented_defaults_and_example_are_true(path):
+    page = DOCS.read_text(encoding="utf-8")
+    documented = dict(re.findall(r"^\| `(\w+)` \| `(\w+)` \|", page, re.MULTILINE))
+    assert documented == {key: str(value).lower() for key, value in STANDARD.items()}
+    [example] = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    assert limits_of(path, example)["default_lifetime_s"] == 3600
