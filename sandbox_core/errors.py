@@ -1,0 +1,26 @@
+"""The one error that callers of a `Host` see."""
+
+from typing import Literal
+
+ErrorCode = Literal[
+    "invalid_argument",
+    "not_found",
+    "already_exists",
+    "policy_denied",
+    "limit_reached",
+    "not_ready",
+    "machine_failed",
+    "credential_failed",
+]
+
+
+class FirecellError(Exception):
+    """A call failed. `code` says whose fault it was; `message` says why, and what to do next."""
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code: ErrorCode = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"

@@ -1,0 +1,80 @@
+"""Where firecell keeps things: a home for state, and a cache for what can be made again."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from sandbox_core.errors import FirecellError
+
+LOCAL_TENANT = "local"
+
+
+def _directory(variable: str, default: Path) -> Path:
+    return Path(os.environ.get(variable) or default).expanduser().resolve()
+
+
+def cache_directory() -> Path:
+    return _directory("FIRECELL_CACHE", platformdirs.user_cache_path("firecell"))
+
+
+@dataclass(frozen=True)
+class Home:
+    """The state of one daemon. Whoever can enter it controls every machine in it."""
+
+    path: Path
+
+    @classmethod
+    def from_environment(cls) -> "Home":
+        return cls(_directory("FIRECELL_HOME", platformdirs.user_state_path("firecell")))
+
+    def create(self) -> None:
+        """Make the home if need be, and see that it is private."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            status = self.path.stat()
+            if status.st_uid != os.geteuid():
+                raise PermissionError(0, "it belongs to another user")
+            if status.st_mode & 0o077:
+                self.path.chmod(0o700)
+        except OSError as error:
+            raise FirecellError(
+                "not_ready",
+                f"Cannot use {self.path} as the firecell home: {error.strerror}. "
+                "Set FIRECELL_HOME to a directory of your own.",
+            ) from error
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def store(self) -> Path:
+        return self.path / "store.sqlite3"
+
+    @property
+    def socket(self) -> Path:
+        return self.path / "daemon.sock"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / "daemon.lock"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "daemon.log"
+
+    @property
+    def bundles(self) -> Path:
+        return self.path / "bundles"
+
+    @property
+    def imports(self) -> Path:
+        """Copies of cached files, made when the cache is on another filesystem."""
+        return self.path / "imports"
+
+    def policy(self, tenant: str) -> Path:
+        if tenant == LOCAL_TENANT:
+            return self.path / "policy.toml"
+        return self.path / "policies" / f"{tenant}.toml"

@@ -1,0 +1,1 @@
+"""Preparing a host: its packages, Firecracker, and a diagnosis of what is wrong."""

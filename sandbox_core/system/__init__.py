@@ -1,0 +1,1 @@
+"""Thin wrappers over Linux. Nothing here knows what a machine is."""

@@ -1,0 +1,85 @@
+"""Copying sparse files and making files durable. Everything here blocks."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+PAGE_BYTES = 4096
+_FICLONE = 0x40049409
+
+
+def extents(descriptor: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and end offset of each written part of a file."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(descriptor, start, os.SEEK_HOLE)
+        yield start, end
+
+
+def copy_extents(source: int, target: int) -> None:
+    """Lay the written parts of `source` over `target`, at the same offsets."""
+    for start, end in extents(source):
+        os.lseek(target, start, os.SEEK_SET)
+        while start < end:
+            # Unlike copy_file_range, this works between filesystems.
+            copied = os.sendfile(target, source, start, end - start)
+            if copied == 0:
+                raise OSError(errno.EIO, "a file shrank while it was being copied")
+            start += copied
+
+
+def clone(source: Path, target: Path) -> None:
+    """Make a new, independent copy: by reflink where possible, else of the written parts."""
+    with source.open("rb") as reader, target.open("xb") as writer:
+        try:
+            fcntl.ioctl(writer, _FICLONE, reader.fileno())
+        except OSError:
+            writer.truncate(os.fstat(reader.fileno()).st_size)
+            copy_extents(reader.fileno(), writer.fileno())
+
+
+def create_sparse(path: Path, size_bytes: int) -> None:
+    with path.open("xb") as file:
+        file.truncate(size_bytes)
+
+
+def tracks_single_pages(directory: Path) -> bool:
+    """Whether `extents` reports exactly the pages written to a file in `directory`.
+
+    Filesystems that compress turn a page of zeros into a hole, and those with large records
+    round a page up. On either, a sparse file cannot serve as a list of changed pages.
+    """
+    probe = directory / "extent-probe"
+    try:
+        with probe.open("wb") as file:
+            file.truncate(1024 * PAGE_BYTES)
+            os.pwrite(file.fileno(), bytes(PAGE_BYTES), 3 * PAGE_BYTES)
+            os.fsync(file.fileno())
+            return list(extents(file.fileno())) == [(3 * PAGE_BYTES, 4 * PAGE_BYTES)]
+    finally:
+        probe.unlink(missing_ok=True)
+
+
+def sync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_directory(directory: Path) -> None:
+    """See that a directory and the files directly in it survive a power cut."""
+    for path in directory.iterdir():
+        if path.is_file():
+            sync_path(path)
+    sync_path(directory)
+    sync_path(directory.parent)

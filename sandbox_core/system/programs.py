@@ -1,0 +1,103 @@
+"""Finding and running the host's programs. No shell is ever involved."""
+
+import os
+import shutil
+import signal
+import subprocess
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+from anyio.abc import Process
+
+from sandbox_core.errors import FirecellError
+from sandbox_core.progress import Progress, ignore_progress
+
+# Desktop MCP clients start servers with a bare PATH, and a user's PATH often lacks sbin.
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_KEPT_LINES = 12
+_MAX_LINE_BYTES = 500
+_CLEAN_UP_S = 15
+
+
+def _search_path() -> str:
+    return f"{_SYSTEM_PATH}:{os.environ.get('PATH', '')}".rstrip(":")
+
+
+def find_program(name: str) -> Path | None:
+    found = shutil.which(name, path=_search_path())
+    return Path(found) if found else None
+
+
+def require_program(name: str) -> Path:
+    found = find_program(name)
+    if found is None:
+        raise FirecellError("not_ready", f"`{name}` is not installed. Run `firecell setup`.")
+    return found
+
+
+async def run_program(
+    command: Sequence[str | Path],
+    *,
+    timeout_s: float,
+    stdin: Path = Path(os.devnull),
+    environment: Mapping[str, str] | None = None,
+    on_line: Progress = ignore_progress,
+) -> str:
+    """Run a program to its end and return the last lines that it printed.
+
+    Failing or overrunning is a `not_ready` error that quotes those lines. On cancellation the
+    program and its children are ended.
+    """
+    name = Path(command[0]).name
+    program = require_program(os.fspath(command[0]))
+    lines: deque[str] = deque(maxlen=_KEPT_LINES)
+    with open(os.open(stdin, os.O_RDONLY), "rb") as source:  # noqa: ASYNC230 (never read here)
+        process = await anyio.open_process(
+            [program, *command[1:]],
+            stdin=source,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "PATH": _search_path(), **(environment or {})},
+            start_new_session=True,
+        )
+    try:
+        with anyio.move_on_after(timeout_s) as deadline:
+            await _read_lines(process, lines, on_line)
+            await process.wait()
+    finally:
+        with anyio.CancelScope(shield=True):
+            await _end(process)
+    output = "\n".join(lines)
+    if deadline.cancelled_caught:
+        raise FirecellError("not_ready", f"`{name}` took over {timeout_s:.0f} s:\n{output}")
+    if process.returncode != 0:
+        raise FirecellError("not_ready", f"`{name}` failed ({process.returncode}):\n{output}")
+    return output
+
+
+async def _read_lines(process: Process, lines: deque[str], on_line: Progress) -> None:
+    assert process.stdout is not None
+    rest = b""
+    async for chunk in process.stdout:
+        *complete, rest = (rest + chunk).split(b"\n")
+        rest = rest[:_MAX_LINE_BYTES]
+        for line in complete:
+            if text := line[:_MAX_LINE_BYTES].decode(errors="replace").strip():
+                lines.append(text)
+                await on_line(text)
+    if rest.strip():
+        lines.append(rest.decode(errors="replace").strip())
+
+
+async def _end(process: Process) -> None:
+    """Ask first, so that a program can undo its mounts and temporary files."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        if process.returncode is not None:
+            break
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, number)
+        with anyio.move_on_after(_CLEAN_UP_S):
+            await process.wait()
+    await process.aclose()
