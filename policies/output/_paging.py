@@ -1,0 +1,179 @@
+"""Lays out pages: cleaned excerpts of a capture, and markers for what is left out."""
+
+import hashlib
+from dataclasses import dataclass
+
+from policies.output._binary import is_mostly_binary
+from policies.output._capture import Capture
+from policies.output._cuts import MAX_CHAR_BYTES, cuts_around, settled_bytes
+from policies.output._excerpts import Excerpter
+from policies.output._markers import binary_marker, gap_marker
+from policies.output._report import UNCHANGED, Kind, Report
+from policies.output._sanitizer import as_clean_text
+
+DEFAULT_BUDGET_CHARS = 10_000
+# Holds the longest marker, or a gap's marker with some text on each side.
+MIN_BUDGET_CHARS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """Raw bytes that a page leaves out. Of these, `dropped_bytes` cannot be read any more."""
+
+    offset_bytes: int
+    size_bytes: int
+    dropped_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    """Text that is fit to show, and the raw offset from which to read on."""
+
+    text: str
+    report: Report
+    next_offset_bytes: int
+    gap: Gap | None = None
+
+
+def show(capture: Capture, *, offset_bytes: int | None, budget_chars: int, finished: bool) -> Page:
+    """Return one page of a stream, of at most `budget_chars`.
+
+    With no offset, that is the whole stream if it fits, else its two ends around a marker, or a
+    summary if it is mostly binary. With an offset, it is the text from there on, binary or not.
+    An offset inside a character or a sequence means its start, and one outside the stream means
+    the nearer end. Until the stream has `finished`, an incomplete last character or sequence is
+    left for a later page.
+
+    The work follows the budget, except that a line which keeps redrawing itself has to be read to
+    its end. A hostile guest can make that the whole capture, so keep this off an event loop.
+
+    Raises:
+        ValueError: `budget_chars` is less than `MIN_BUDGET_CHARS`.
+    """
+    _require_budget(budget_chars, MIN_BUDGET_CHARS)
+    page = _untouched(capture, offset_bytes, budget_chars)
+    return page or _Pager(capture, offset_bytes, budget_chars, finished).page(budget_chars)
+
+
+def show_streams(
+    stdout: Capture,
+    stderr: Capture,
+    *,
+    stdout_offset_bytes: int | None,
+    stderr_offset_bytes: int | None,
+    finished: bool,
+    budget_chars: int = DEFAULT_BUDGET_CHARS,
+) -> tuple[Page, Page]:
+    """Return a page of each stream. Each is sure of half the budget, and gets what the other left.
+
+    Raises:
+        ValueError: `budget_chars` is less than twice `MIN_BUDGET_CHARS`.
+    """
+    _require_budget(budget_chars, 2 * MIN_BUDGET_CHARS)
+    out = _untouched(stdout, stdout_offset_bytes, budget_chars)
+    err = _untouched(stderr, stderr_offset_bytes, budget_chars)
+    if out and err and len(out.text) + len(err.text) <= budget_chars:
+        return out, err
+
+    out_pager = _Pager(stdout, stdout_offset_bytes, budget_chars, finished)
+    err_pager = _Pager(stderr, stderr_offset_bytes, budget_chars, finished)
+    half = budget_chars // 2
+    err = err_pager.page(half)
+    out = out_pager.page(budget_chars - len(err.text))
+    if len(out.text) < half:
+        err = err_pager.page(budget_chars - len(out.text))
+    return out, err
+
+
+def _require_budget(budget_chars: int, minimum_chars: int) -> None:
+    if budget_chars < minimum_chars:
+        raise ValueError(f"budget_chars must be at least {minimum_chars}, not {budget_chars}")
+
+
+def _untouched(capture: Capture, offset_bytes: int | None, budget_chars: int) -> Page | None:
+    """The usual case: a small, clean stream, read from its start."""
+    if offset_bytes or capture.size_bytes > budget_chars * MAX_CHAR_BYTES or capture.dropped_bytes:
+        return None
+    # Nothing needs holding back: an incomplete character or sequence does not count as clean.
+    text = as_clean_text(capture.head + capture.tail)
+    if text is None or len(text) > budget_chars:
+        return None
+    return Page(text, UNCHANGED, capture.size_bytes)
+
+
+class _Pager:
+    """Answers one request to read a capture, for any budget up to `max_budget_chars`."""
+
+    def __init__(
+        self, capture: Capture, offset_bytes: int | None, max_budget_chars: int, finished: bool
+    ) -> None:
+        self._offset_bytes = offset_bytes
+        self._dropped_bytes = capture.dropped_bytes
+        # With nothing dropped, all of the stream is the tail, and the head is that same object.
+        tail = capture.tail if self._dropped_bytes else capture.head + capture.tail
+        self._tail_offset_bytes = capture.size_bytes - len(tail)
+        if not finished:
+            tail = tail[: settled_bytes(tail)]
+        self._end_bytes = self._tail_offset_bytes + len(tail)
+        self._tail = Excerpter(tail, max_budget_chars)
+        self._head = self._tail
+        if self._dropped_bytes:
+            self._head = Excerpter(capture.head, max_budget_chars)
+
+    def page(self, budget_chars: int) -> Page:
+        if self._offset_bytes is not None:
+            return self._forward(min(max(self._offset_bytes, 0), self._end_bytes), budget_chars)
+        kept = self._head.data + self._tail.data if self._dropped_bytes else self._tail.data
+        if is_mostly_binary(kept):
+            return self._binary_summary()
+        if not self._dropped_bytes:
+            page = self._forward(0, budget_chars)
+            if page.next_offset_bytes == self._end_bytes:
+                return page
+        return self._both_ends(budget_chars)
+
+    def _forward(self, offset_bytes: int, budget_chars: int) -> Page:
+        if offset_bytes >= self._tail_offset_bytes:
+            return _read(self._tail, self._tail_offset_bytes, offset_bytes, budget_chars)
+        if offset_bytes < len(self._head.data):
+            return _read(self._head, 0, offset_bytes, budget_chars)
+        skipped = self._tail_offset_bytes - offset_bytes
+        marker = gap_marker(offset_bytes, skipped, skipped)
+        tail = self._tail.first(0, budget_chars - len(marker))
+        return Page(
+            marker + tail.text,
+            tail.report + Report({Kind.DROPPED_BYTES: skipped}),
+            self._tail_offset_bytes + tail.size_bytes,
+            Gap(offset_bytes, skipped, skipped),
+        )
+
+    def _both_ends(self, budget_chars: int) -> Page:
+        end, dropped = self._end_bytes, self._dropped_bytes
+        # The marker's numbers depend on the room that it leaves, so allow for the widest.
+        room = budget_chars - len("\n" + gap_marker(end, end + 1, dropped))
+        head = self._head.first(0, room // 2)
+        tail = self._tail.last(0 if dropped else head.size_bytes, room - len(head.text))
+        size = end - head.size_bytes - tail.size_bytes
+        newline = "\n" if head.text and not head.text.endswith("\n") else ""
+        left_out = Report({Kind.OMITTED_BYTES: size - dropped, Kind.DROPPED_BYTES: dropped})
+        return Page(
+            head.text + newline + gap_marker(head.size_bytes, size, dropped) + tail.text,
+            head.report + tail.report + left_out,
+            end,
+            Gap(head.size_bytes, size, dropped),
+        )
+
+    def _binary_summary(self) -> Page:
+        end, dropped, hashed = self._end_bytes, self._dropped_bytes, self._head.data
+        return Page(
+            binary_marker(end, len(hashed), hashlib.sha256(hashed).hexdigest()),
+            Report({Kind.BINARY_BYTES: end - dropped, Kind.DROPPED_BYTES: dropped}),
+            end,
+            Gap(0, end, dropped),
+        )
+
+
+def _read(part: Excerpter, part_offset_bytes: int, offset_bytes: int, budget_chars: int) -> Page:
+    start, _ = cuts_around(part.data, offset_bytes - part_offset_bytes)
+    excerpt = part.first(start, budget_chars)
+    return Page(excerpt.text, excerpt.report, part_offset_bytes + start + excerpt.size_bytes)

@@ -1,0 +1,69 @@
+"""The account of what sanitizing changed."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from enum import StrEnum, auto
+from typing import TypeAlias
+
+
+class Kind(StrEnum):
+    """A kind of change. Its name says what is counted."""
+
+    INVALID_BYTES = auto()  # Not UTF-8, or a lone surrogate; each became U+FFFD.
+    ESCAPE_SEQUENCES = auto()  # Colours, cursor moves, modes and queries; removed.
+    CONTROL_STRINGS = auto()  # Titles, links, clipboard writes; removed with their payload.
+    CONCEAL_SEQUENCES = auto()  # Requests to hide text from a person. The text is shown.
+    CARRIAGE_RETURNS = auto()
+    BACKSPACES = auto()
+    OVERWRITTEN_CHARS = auto()  # Printed, then replaced or erased within their own line.
+    CAPPED_SEQUENCES = auto()  # Asked for more blanks or copies than they were given.
+    CONTROL_CHARS = auto()  # Shown as escapes.
+    LINE_BREAKS = auto()  # Shown as escapes.
+    COMBINING_MARKS = auto()  # Removed from an overlong run.
+    FORGED_MARKERS = auto()  # The opening bracket is shown as an escape.
+    REPEATED_LINES = auto()  # Folded into a marker.
+    OMITTED_BYTES = auto()  # Left out of this page, but kept and readable by offset.
+    DROPPED_BYTES = auto()  # Left out of this page, and not kept.
+    BINARY_BYTES = auto()  # Summarised by size and hash.
+    OMITTED_CHARS = auto()  # Cut from the end of a name or an error text.
+
+
+Counts: TypeAlias = defaultdict[Kind, int]
+
+
+class Report:
+    """Counts of changes by kind. Immutable, and false when nothing changed."""
+
+    __slots__ = ("_counts",)
+
+    def __init__(self, counts: Mapping[Kind, int] | None = None) -> None:
+        self._counts = {kind: count for kind, count in counts.items() if count} if counts else {}
+
+    @classmethod
+    def total(cls, reports: Iterable["Report"]) -> "Report":
+        counts: Counts = defaultdict(int)
+        for report in reports:
+            for kind, count in report._counts.items():
+                counts[kind] += count
+        return cls(counts)
+
+    def as_dict(self) -> dict[str, int]:
+        return {kind.value: count for kind, count in sorted(self._counts.items())}
+
+    def __add__(self, other: "Report") -> "Report":
+        return Report.total((self, other))
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)
+
+    def __eq__(self, other: object) -> bool:
+        return self._counts == other._counts if isinstance(other, Report) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._counts.items()))
+
+    def __repr__(self) -> str:
+        return f"Report({self.as_dict()})"
+
+
+UNCHANGED = Report()

@@ -1,0 +1,144 @@
+"""The stage that acts on terminal controls and removes them.
+
+Merely deleting them would leave every frame of a progress bar, and a REPL's prompt once for each
+key pressed. Emulating a screen would let output wipe out an error that came before it. So this is
+a terminal with a single row: edits within the current line take effect, and a line that has ended
+is out of reach. A move to any other row starts a new line. Queries are never answered.
+"""
+
+import re
+
+from policies.output._report import Counts, Kind
+from policies.output._row import Row
+from policies.output._sequences import ESC, SEQUENCE, STRING_INTRODUCERS, settled_chars
+from policies.output._stage import Stage
+
+_CONTROL = re.compile(rf"(\r\r*|\x08\x08*|{SEQUENCE.pattern})")
+# Private and intermediate characters give a final character some other meaning.
+_STANDARD_CSI = re.compile(r"\x1b\[(?P<first>[0-9]*)[0-9:;]*(?P<final>[@-~])")
+
+_SGR_CONCEAL = "8"
+_SGR_COLOURS = ("38", "48", "58")
+_SGR_COLOUR_ARGUMENTS = {"5": 1, "2": 3}  # A palette index, or red, green and blue.
+
+
+class Terminal(Stage):
+    def __init__(self, counts: Counts) -> None:
+        super().__init__(counts)
+        self._row = Row(counts)
+        self._saved_column: int | None = None
+        self._unfinished_sequence = ""
+        self._output: list[str] = []
+
+    @staticmethod
+    def leaves_alone(text: str) -> bool:
+        return ESC not in text and "\r" not in text and "\b" not in text
+
+    def feed(self, text: str, *, final: bool) -> str:
+        text = self._unfinished_sequence + text
+        settled = len(text) if final else settled_chars(text)
+        text, self._unfinished_sequence = text[:settled], text[settled:]
+
+        # Splitting on a group gives text, control, text, ..., text.
+        parts = [text] if self.leaves_alone(text) else _CONTROL.split(text)
+        self._print(parts[0])
+        for control, following in zip(parts[1::2], parts[2::2], strict=True):
+            self._obey(control)
+            self._print(following)
+        if final:
+            self._output.append(self._row.take())
+
+        output = "".join(self._output)
+        self._output.clear()
+        return output
+
+    def _print(self, text: str) -> None:
+        if "\n" in text:
+            first, last = text.index("\n"), text.rindex("\n") + 1
+            self._output += (self._row.write(text[:first]), self._row.take(), text[first:last])
+            self._saved_column = None
+            text = text[last:]
+        if text:
+            self._output.append(self._row.write(text))
+
+    def _obey(self, control: str) -> None:
+        if control[0] == "\r":
+            self._counts[Kind.CARRIAGE_RETURNS] += len(control)
+            self._row.column = 0
+        elif control[0] == "\b":
+            self._counts[Kind.BACKSPACES] += len(control)
+            self._row.move_to(self._row.column - len(control))
+        elif control[1] in STRING_INTRODUCERS:
+            self._counts[Kind.CONTROL_STRINGS] += 1
+        else:
+            self._counts[Kind.ESCAPE_SEQUENCES] += 1
+            if control[1] != "[":
+                self._obey_escape(control[1:])
+            elif control[-1] == "m":
+                self._counts[Kind.CONCEAL_SEQUENCES] += _conceals(control[2:-1])
+            elif csi := _STANDARD_CSI.fullmatch(control):
+                self._obey_csi(csi["final"], int(csi["first"] or 0))
+
+    def _obey_escape(self, name: str) -> None:
+        match name:
+            case "7":
+                self._saved_column = self._row.column
+            case "8":
+                self._restore_cursor()
+            case "D" | "E" | "M" | "c":  # Down, next line, up, reset.
+                self._leave_row()
+
+    def _obey_csi(self, final: str, parameter: int) -> None:
+        row, count = self._row, parameter or 1
+        match final, parameter:
+            case "K" | "J", 0:
+                row.erase(row.column)
+            case "K", 1:
+                row.erase(0, row.column + 1)
+            case "K", 2:
+                row.erase(0)
+            case "C" | "a", _:
+                row.move_to(row.column + count)
+            case "D", _:
+                row.move_to(row.column - count)
+            case "G" | "`", _:
+                row.move_to(count - 1)
+            case "X", _:
+                row.erase(row.column, row.column + count)
+            case "P", _:
+                row.delete(count)
+            case "@", _:
+                row.insert_blanks(count)
+            case "b", _:
+                self._output.append(row.repeat(count))
+            case "s", _:
+                self._saved_column = row.column
+            case "u", _:
+                self._restore_cursor()
+            case "A" | "B" | "E" | "F" | "H" | "J" | "d" | "e" | "f", _:
+                self._leave_row()
+
+    def _restore_cursor(self) -> None:
+        if self._saved_column is None:
+            self._leave_row()
+        else:
+            self._row.move_to(self._saved_column)
+
+    def _leave_row(self) -> None:
+        self._saved_column = None
+        if text := self._row.take():
+            self._output += (text, "\n")
+
+
+def _conceals(parameters: str) -> bool:
+    """Whether these SGR parameters hide text. The 8 in `38;5;8` is only a colour."""
+    if _SGR_CONCEAL not in parameters:
+        return False
+    codes = (code.lstrip("0") for code in parameters.split(";"))
+    for code in codes:
+        if code == _SGR_CONCEAL:
+            return True
+        if code in _SGR_COLOURS:
+            for _ in range(_SGR_COLOUR_ARGUMENTS.get(next(codes, ""), 0)):
+                next(codes, "")
+    return False
