@@ -1,0 +1,256 @@
+"""Facts about this host, for `firecell doctor` and the choice of a backend.
+
+Everything here blocks, briefly, and changes nothing. `root` is where /dev, /etc, /proc and /sys are
+looked for. The module imports on any system, so that any system can be told it is unsupported.
+"""
+
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandbox_core.deadlines import scaled
+from sandbox_core.errors import FirecellError
+from sandbox_core.install.packages import describe, missing_packages
+
+_MIN_KERNEL = (5, 10)
+# An image has files of ids up to that of `nobody`, 65534. This is also what useradd allots.
+_SUBORDINATE_ID_COUNT = 65536
+_FIRST_SUBORDINATE_ID = 100_000
+_PROBE_TIMEOUT_S = 10
+
+# Making the namespace proves too little: under Ubuntu's AppArmor restriction that succeeds, and
+# then every use of a capability fails. So go on to the steps that a jail takes. This needs a
+# process of its own, because there is no way back and a process with threads may not do it.
+_NAMESPACE_PROBE = """
+import ctypes, os, sys
+
+NEWNS, NEWUSER, NEWPID, NEWNET = 0x20000, 0x10000000, 0x20000000, 0x40000000
+libc = ctypes.CDLL(None, use_errno=True)
+uid = os.geteuid()
+
+def unshare(flags, what):
+    if libc.unshare(flags) != 0:
+        sys.exit(f"cannot make {what}: {os.strerror(ctypes.get_errno())}")
+
+unshare(NEWUSER, "a user namespace")
+try:
+    with open("/proc/self/uid_map", "w") as file:
+        file.write(f"0 {uid} 1")
+except OSError as error:
+    sys.exit(f"cannot map ids in a user namespace: {error.strerror}")
+unshare(NEWNS | NEWPID | NEWNET, "mount, pid and network namespaces in a user namespace")
+"""
+
+# The settings that forbid namespaces: name, the value that forbids, and one that allows.
+_NAMESPACE_SYSCTLS = (
+    ("kernel.unprivileged_userns_clone", "0", "1"),
+    ("user.max_user_namespaces", "0", "15000"),
+    ("user.max_mnt_namespaces", "0", "15000"),
+    ("user.max_pid_namespaces", "0", "15000"),
+    ("user.max_net_namespaces", "0", "15000"),
+)
+_APPARMOR_SYSCTL = "kernel.apparmor_restrict_unprivileged_userns"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+
+
+def require_supported_host() -> None:
+    """Raise `not_ready` unless this is x86-64 Linux."""
+    check = _check_platform()
+    if not check.ok:
+        raise FirecellError("not_ready", f"This host is {check.detail}. {check.fix}")
+
+
+def kvm_obstacle(*, root: Path = Path("/")) -> str | None:
+    """Why KVM cannot be used and what would fix it, or None if a trial boot is worth making."""
+    # The processor comes first, since no change to /dev/kvm would help with these two.
+    if (root / "sys/module/kvm_pvm").exists():
+        return (
+            "KVM on this host is PVM, which cannot boot a stock kernel. Use bare metal, or a VM "
+            "with nested hardware virtualization."
+        )
+    if not re.search(r"^flags\s*:.*\b(vmx|svm)\b", _read(root / "proc/cpuinfo"), re.MULTILINE):
+        return (
+            "The processor offers no hardware virtualization (no vmx or svm flag). Turn on VT-x "
+            "or AMD-V in the firmware or, if this host is a VM, nested virtualization."
+        )
+    match _try_to_open(root / "dev/kvm"):
+        case None:
+            return None
+        case FileNotFoundError():
+            return (
+                "There is no /dev/kvm. Run `sudo modprobe kvm_intel` or `sudo modprobe kvm_amd`. "
+                "A container needs `--device /dev/kvm`."
+            )
+        case PermissionError():
+            return (
+                "This user may not open /dev/kvm. Run `sudo usermod -aG kvm $USER` and log in "
+                "again. A container needs `--device /dev/kvm`."
+            )
+        case error:
+            return f"/dev/kvm cannot be opened: {error.strerror}. See `sudo dmesg | grep -i kvm`."
+
+
+def host_checks(*, need_qemu: bool, root: Path = Path("/")) -> list[Check]:
+    """Check all that this user needs of the host, apart from KVM."""
+    supported = _check_platform()
+    if not supported.ok:
+        return [supported]
+    checks = [supported, _check_kernel(root), _check_programs(need_qemu, root), _check_tun(root)]
+    if os.geteuid() != 0:
+        checks += [_check_user_namespaces(root), _check_subordinate_ids(root)]
+    return checks
+
+
+def _check_platform() -> Check:
+    system, machine = platform.system(), platform.machine()
+    ok = (system, machine) == ("Linux", "x86_64")
+    fix = "firecell runs machines only on x86-64 Linux. Run it on such a host."
+    return Check("platform", ok, f"{system} on {machine}", None if ok else fix)
+
+
+def _check_kernel(root: Path) -> Check:
+    release = _read(root / "proc/sys/kernel/osrelease") or "of an unknown version"
+    version = re.match(r"(\d+)\.(\d+)", release)
+    ok = version is not None and (int(version[1]), int(version[2])) >= _MIN_KERNEL
+    fix = f"Boot Linux {_MIN_KERNEL[0]}.{_MIN_KERNEL[1]} or later."
+    return Check("kernel", ok, f"Linux {release}", None if ok else fix)
+
+
+def _check_programs(need_qemu: bool, root: Path) -> Check:
+    missing = missing_packages(need_qemu=need_qemu, root=root)
+    if not missing:
+        return Check("programs", True, "all are installed")
+    return Check(
+        "programs",
+        False,
+        f"missing {', '.join(item.program for item in missing)}",
+        f"Run `firecell setup`, or install:\n{describe(missing)}",
+    )
+
+
+def _check_tun(root: Path) -> Check:
+    error = _try_to_open(root / "dev/net/tun")
+    if error is None:
+        return Check("tun", True, "/dev/net/tun can be opened")
+    fix = "Run `sudo modprobe tun`."
+    if isinstance(error, PermissionError):
+        fix = (
+            "Run `sudo chmod 0666 /dev/net/tun`. That is its usual mode, and a safe one, since "
+            "making an interface also takes CAP_NET_ADMIN; some hosts leave it at 0600."
+        )
+    return Check(
+        "tun",
+        False,
+        f"/dev/net/tun cannot be opened: {error.strerror}",
+        f"{fix} A container needs `--device /dev/net/tun`.",
+    )
+
+
+def _check_user_namespaces(root: Path) -> Check:
+    name = "user namespaces"
+    timeout_s = scaled(_PROBE_TIMEOUT_S)
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-I", "-S", "-c", _NAMESPACE_PROBE],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=timeout_s,
+        )
+    except subprocess.TimeoutExpired:
+        detail = f"a trial took over {timeout_s:.0f} s"
+        return Check(name, False, detail, "Try again when the host is less busy.")
+    except OSError as error:
+        detail = f"a trial could not start: {error.strerror}"
+        return Check(name, False, detail, f"See that this user can run {sys.executable}.")
+    if probe.returncode == 0:
+        return Check(name, True, "they work without root")
+    last_line = probe.stderr.strip().rpartition("\n")[2]
+    detail = last_line or f"a trial ended with status {probe.returncode}"
+    return Check(name, False, detail, _fix_for_namespaces(root))
+
+
+def _fix_for_namespaces(root: Path) -> str:
+    def sysctl(name: str) -> str:
+        return _read(root / "proc/sys" / name.replace(".", "/"))
+
+    fixes = [
+        f"Run `sudo sysctl {name}={allowing}`, and keep that setting in /etc/sysctl.d."
+        for name, forbidding, allowing in _NAMESPACE_SYSCTLS
+        if sysctl(name) == forbidding
+    ]
+    if sysctl(_APPARMOR_SYSCTL) == "1":
+        fixes.append(
+            "AppArmor restricts them, as Ubuntu does from 24.04. Give firecell's Python an "
+            "AppArmor profile that allows `userns`, or lift the restriction for every program "
+            f"with `sudo sysctl {_APPARMOR_SYSCTL}=0`, and keep that setting in /etc/sysctl.d."
+        )
+    if not fixes:
+        fixes.append(
+            "A container's seccomp profile or a security module forbids them. Allow them there."
+        )
+    return " ".join([*fixes, "Or run firecell as root."])
+
+
+def _check_subordinate_ids(root: Path) -> Check:
+    import pwd  # Windows has no such module.
+
+    name = "subordinate ids"
+    try:
+        user = pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        detail = f"uid {os.geteuid()} has no user name"
+        return Check(name, False, detail, "Run firecell as a user that `useradd` made.")
+
+    faults, fixes = [], []
+    for file, option in (("etc/subuid", "--add-subuids"), ("etc/subgid", "--add-subgids")):
+        ranges = _id_ranges(root / file)
+        # As mmdebstrap reads the file: by name, never by number, and only the first match.
+        own = next((ids for owner, ids in ranges if owner == user), None)
+        if own is None:
+            # Past every range in use: whoever shares a range can take the other's files.
+            first = max([_FIRST_SUBORDINATE_ID, *(ids.stop for _, ids in ranges)])
+            span = f"{first}-{first + _SUBORDINATE_ID_COUNT - 1}"
+            faults.append(f"{user} has no range in /{file}")
+            fixes.append(f"Run `sudo usermod {option} {span} {shlex.quote(user)}`.")
+        elif (count := own.stop - own.start) < _SUBORDINATE_ID_COUNT:
+            faults.append(f"{user} has only {count} ids in /{file}")
+            fixes.append(f"Make the first range of {user} in /{file} {_SUBORDINATE_ID_COUNT} long.")
+    if faults:
+        return Check(name, False, "; ".join(faults), " ".join(fixes))
+    return Check(name, True, f"{user} has ranges in /etc/subuid and /etc/subgid")
+
+
+def _id_ranges(path: Path) -> list[tuple[str, range]]:
+    entries = re.findall(r"^([^:#\n]+):([0-9]+):([0-9]+)$", _read(path), re.MULTILINE)
+    return [(owner, range(int(first), int(first) + int(count))) for owner, first, count in entries]
+
+
+def _read(path: Path) -> str:
+    """A file's text, or nothing if it cannot be read."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _try_to_open(device: Path) -> OSError | None:
+    # Modes do not tell the whole story: ACLs, device cgroups and security modules have a say.
+    try:
+        os.close(os.open(device, os.O_RDWR | os.O_NONBLOCK))
+    except OSError as error:
+        return error
+    return None
