@@ -9,11 +9,15 @@ from pathlib import Path
 import anyio
 
 
+def host_boot() -> str:
+    """Differs each time the host starts."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
+
+
 def _birth(pid: int) -> str:
     """What tells this process from every other that ever has its pid."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
     after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
-    return f"{boot}:{int(after_name.split()[19])}"
+    return f"{host_boot()}:{int(after_name.split()[19])}"
 
 
 class Process:

@@ -26,6 +26,12 @@ def _search_path() -> str:
     return f"{_SYSTEM_PATH}:{os.environ.get('PATH', '')}".rstrip(":")
 
 
+def _network_settings() -> dict[str, str]:
+    """All that a program inherits. The rest could end up in an image, or change how it is built."""
+    names = ("http_proxy", "https_proxy", "no_proxy", "ssl_cert_file", "ssl_cert_dir")
+    return {name: value for name, value in os.environ.items() if name.lower() in names}
+
+
 def find_program(name: str) -> Path | None:
     found = shutil.which(name, path=_search_path())
     return Path(found) if found else None
@@ -59,7 +65,7 @@ async def run_program(
             [program, *command[1:]],
             stdin=source,
             stderr=subprocess.STDOUT,
-            env={**os.environ, "PATH": _search_path(), **(environment or {})},
+            env={**_network_settings(), "PATH": _search_path(), **(environment or {})},
             start_new_session=True,
         )
     try:
@@ -93,11 +99,12 @@ async def _read_lines(process: Process, lines: deque[str], on_line: Progress) ->
 
 async def _end(process: Process) -> None:
     """Ask first, so that a program can undo its mounts and temporary files."""
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        if process.returncode is not None:
-            break
+    if process.returncode is None:
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, number)
+            os.killpg(process.pid, signal.SIGTERM)
         with anyio.move_on_after(_CLEAN_UP_S):
             await process.wait()
+    # Its children can outlive it. While one does, the group's id cannot be anyone else's.
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
     await process.aclose()

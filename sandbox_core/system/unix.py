@@ -8,11 +8,9 @@ import socket
 import struct
 from pathlib import Path
 
-import anyio
 from anyio.abc import SocketAttribute, UNIXSocketStream
 
 _BACKLOG = 512
-_RETRY_INTERVAL_S = 0.002
 
 
 async def connect(path: Path) -> UNIXSocketStream:
@@ -31,16 +29,6 @@ async def connect(path: Path) -> UNIXSocketStream:
         raise
     finally:
         os.close(descriptor)
-
-
-async def connect_when_listening(path: Path) -> UNIXSocketStream:
-    """Connect to a server that is starting. The caller sets the deadline."""
-    while True:
-        try:
-            return await connect(path)
-        except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):
-            # No event marks the step from bind() to listen(), so this has to poll.
-            await anyio.sleep(_RETRY_INTERVAL_S)
 
 
 def listen(path: Path) -> socket.socket:

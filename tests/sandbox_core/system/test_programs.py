@@ -14,11 +14,6 @@ pytestmark = pytest.mark.anyio
 WAIT_S = 10
 END_WAIT_S = 3
 
-orphans_survive = pytest.mark.xfail(
-    reason="run_program stops signalling the group once its leader has ended",
-    raises=AssertionError,
-)
-
 
 class Family:
     """Runs a script that prints pids, and holds on to those processes."""
@@ -106,7 +101,6 @@ async def test_a_failure_quotes_the_status_and_output():
     assert (caught.value.code, caught.value.message) == ("not_ready", "`sh` failed (3):\nbroken")
 
 
-@orphans_survive
 async def test_a_failure_ends_the_children(family):
     with pytest.raises(FirecellError, match=r"failed \(3\)"):
         await family.run("sleep 60 >/dev/null 2>&1 & echo $$ $!; read go; exit 3")
@@ -119,7 +113,6 @@ async def test_a_timeout_ends_the_children(family):
     assert await family.survivors() == []
 
 
-@orphans_survive
 async def test_a_timeout_ends_a_child_that_outlived_the_program(family):
     with pytest.raises(FirecellError, match="`sh` took over 1 s"):
         await family.run("sleep 60 & echo $$ $!; read go", timeout_s=1)
@@ -140,7 +133,6 @@ async def test_a_program_that_ignores_the_request_is_killed(family, monkeypatch)
     assert await family.survivors() == []
 
 
-@orphans_survive
 async def test_a_child_that_ignores_the_request_is_killed(family, monkeypatch):
     monkeypatch.setattr(programs, "_CLEAN_UP_S", 0.2)
     await family.run("trap '' TERM; sleep 60 & trap - TERM; echo $$ $!; wait", cancel=True)

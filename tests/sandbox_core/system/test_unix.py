@@ -1,9 +1,8 @@
 import os
 
-import anyio
 import pytest
 
-from sandbox_core.system.unix import connect, connect_when_listening, listen, peer_pid
+from sandbox_core.system.unix import connect, listen, peer_pid
 
 pytestmark = pytest.mark.anyio
 
@@ -46,22 +45,6 @@ async def test_listening_replaces_a_socket_that_was_left(tmp_path):
         await connect(path)
     with listen(path) as server:
         await assert_reaches(await connect(path), server)
-
-
-async def test_connecting_can_wait_for_a_server(tmp_path):
-    path, streams = tmp_path / "api.sock", []
-
-    async def dial():
-        streams.append(await connect_when_listening(path))
-
-    with anyio.fail_after(WAIT_S):
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(dial)
-            await anyio.wait_all_tasks_blocked()
-            assert streams == []
-            server = listen(path)
-    with server:
-        await assert_reaches(streams[0], server)
 
 
 async def test_the_peer_is_named_by_the_kernel(tmp_path):

@@ -1,0 +1,146 @@
+"""Starting a bash command in the user's root, as the user."""
+
+import fcntl
+import os
+import struct
+import termios
+from typing import NamedTuple
+
+from . import libc
+from .cgroups import Cgroup
+from .protocol import HOMES, USER_IDS, RefusedError
+from .root import Root
+
+_BASH = "/bin/bash"
+_PATH = (
+    "/opt/venv/bin:{home}/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+)
+_ENVIRONMENTS = {
+    user: {
+        "PATH": _PATH.format(home=home),
+        "HOME": home,
+        "USER": user,
+        "LOGNAME": user,
+        "SHELL": _BASH,
+        "LANG": "C.UTF-8",
+        # The reader is a model: no colours, no pager, no question that nobody can answer.
+        "TERM": "dumb",
+        "PAGER": "cat",
+        "DEBIAN_FRONTEND": "noninteractive",
+        "PYTHON_BASIC_REPL": "1",
+        # Else a job that is still running, or was killed, shows none of what it printed.
+        "PYTHONUNBUFFERED": "1",
+    }
+    for user, home in HOMES.items()
+}
+_TERMINAL_SIZE = struct.pack("HHHH", 50, 200, 0, 0)
+_TIOCGPTN = 0x80045430
+_TIOCSPTLCK = 0x40045431
+
+
+class Child(NamedTuple):
+    """A new process, and the agent's non-blocking ends of its streams."""
+
+    pid: int
+    stdin: int | None
+    stdout: int
+    stderr: int | None
+
+
+def default_environment(user: str) -> dict[str, str]:
+    return _ENVIRONMENTS[user]
+
+
+def start_command(
+    root: Root,
+    cgroup: Cgroup,
+    script: str,
+    *,
+    user: str,
+    cwd: str,
+    environment: dict[str, str],
+    with_stdin: bool,
+    interactive: bool,
+    descriptors: dict[int, int],
+) -> Child:
+    ours: list[int] = []
+    theirs: list[int] = []
+    terminal = None
+    stdin: int | None
+    try:
+        if interactive:
+            master, terminal = _open_terminal(root, USER_IDS[user], ours, theirs)
+            ours.append(os.dup(master))
+            stdin, stdout, stderr = ours[-1], master, None
+        else:
+            stdout, child_stdout = pipe(ours, theirs, agent_reads=True)
+            stderr, child_stderr = pipe(ours, theirs, agent_reads=True)
+            stdin, child_stdin = (
+                pipe(ours, theirs, agent_reads=False) if with_stdin else (None, root.null)
+            )
+            descriptors = {0: child_stdin, 1: child_stdout, 2: child_stderr, **descriptors}
+        with root.inside():
+            pid = _spawn_as(USER_IDS[user], script, environment, cwd, cgroup, descriptors, terminal)
+    except BaseException:
+        theirs += ours
+        raise
+    finally:
+        for descriptor in theirs:
+            os.close(descriptor)
+    return Child(pid, stdin, stdout, stderr)
+
+
+def pipe(ours: list[int], theirs: list[int], *, agent_reads: bool) -> tuple[int, int]:
+    """Make a pipe, note each end in its list, and return the agent's end first."""
+    reader, writer = os.pipe()
+    own, other = (reader, writer) if agent_reads else (writer, reader)
+    ours.append(own)
+    theirs.append(other)
+    os.set_blocking(own, False)
+    # `> /dev/stderr` opens the pipe anew, which needs permission.
+    os.fchmod(own, 0o666)
+    return own, other
+
+
+def _open_terminal(root: Root, uid: int, ours: list[int], theirs: list[int]) -> tuple[int, str]:
+    flags = os.O_RDWR | os.O_NOCTTY
+    master = os.open("ptmx", flags | os.O_NONBLOCK, dir_fd=root.terminals)
+    ours.append(master)
+    fcntl.ioctl(master, _TIOCSPTLCK, bytes(4))
+    fcntl.ioctl(master, termios.TIOCSWINSZ, _TERMINAL_SIZE)
+    (number,) = struct.unpack("I", fcntl.ioctl(master, _TIOCGPTN, bytes(4)))
+    theirs.append(os.open(str(number), flags, dir_fd=root.terminals))
+    os.fchown(theirs[-1], uid, -1)
+    return master, f"/dev/pts/{number}"
+
+
+def _spawn_as(
+    uid: int,
+    script: str,
+    environment: dict[str, str],
+    cwd: str,
+    cgroup: Cgroup,
+    descriptors: dict[int, int],
+    terminal: str | None,
+) -> int:
+    # Only the real ids change. The child takes them as its effective ids before it changes
+    # directory, and loses the saved ones when it starts bash.
+    os.setresgid(uid, 0, 0)
+    os.setresuid(uid, 0, 0)
+    try:
+        return libc.spawn(
+            (_BASH, "-c", "--", script, "bash"),
+            environment,
+            cwd=cwd,
+            cgroup=cgroup.descriptor,
+            descriptors=descriptors,
+            terminal=terminal,
+        )
+    except OSError as error:
+        # access() judges by the real ids, and so as the child was judged.
+        if not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
+            raise RefusedError("bad_cwd", f"{cwd}: {error.strerror}") from None
+        raise RefusedError("cannot_start", f"{_BASH}: {error.strerror}") from None
+    finally:
+        os.setresuid(0, 0, 0)
+        os.setresgid(0, 0, 0)

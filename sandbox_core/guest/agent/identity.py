@@ -1,0 +1,62 @@
+"""What must differ between two guests that were restored from the same memory."""
+
+import fcntl
+import os
+import socket
+import struct
+import time
+from contextlib import suppress
+
+from . import libc
+from .root import Root
+
+_RNDADDENTROPY = 0x40085203
+_RNDRESEEDCRNG = 0x5207
+
+_FILES = {
+    "hostname": "/etc/hostname",
+    "machine-id": "/etc/machine-id",
+    "boot_id": "/proc/sys/kernel/random/boot_id",
+}
+
+
+class Identity:
+    """The files that name a machine are mounted from memory, so that they can be rewritten with
+    one call each, also on a full disk, and never count as a change that a command made."""
+
+    def __init__(self, root: Root) -> None:
+        self._random = os.open("/dev/urandom", os.O_WRONLY)
+        self._files = {}
+        with root.inside():
+            os.mkdir("/run/firecell")
+            for name, target in {**_FILES, "hosts": "/etc/hosts"}.items():
+                source = f"/run/firecell/{name}"
+                self._files[name] = os.open(source, os.O_RDWR | os.O_CREAT, 0o644)
+                with suppress(OSError):  # An image need not have such a file.
+                    if not os.path.lexists(target):
+                        os.mknod(target, 0o644)
+                    libc.mount(source, target, flags=libc.MS_BIND)
+        self._own_hosts_line = b""
+        self._write("hosts", b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")
+
+    def refresh(self, time_ns: int, seed: bytes) -> None:
+        time.clock_settime_ns(time.CLOCK_REALTIME, time_ns)
+        fcntl.ioctl(
+            self._random, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed
+        )
+        # New entropy would otherwise wait up to a minute to reach what programs read.
+        fcntl.ioctl(self._random, _RNDRESEEDCRNG)
+
+    def rename(self, hostname: str, machine_id: str, boot_id: str) -> None:
+        socket.sethostname(hostname)
+        for name, value in zip(_FILES, (hostname, machine_id, boot_id), strict=True):
+            self._write(name, f"{value}\n".encode())
+        # Lines that the user added stay.
+        hosts = os.pread(self._files["hosts"], os.fstat(self._files["hosts"]).st_size, 0)
+        line = f"127.0.1.1\t{hostname}\n".encode()
+        self._write("hosts", line + hosts.replace(self._own_hosts_line, b""))
+        self._own_hosts_line = line
+
+    def _write(self, name: str, content: bytes) -> None:
+        os.pwrite(self._files[name], content, 0)
+        os.ftruncate(self._files[name], len(content))

@@ -1,0 +1,146 @@
+"""One process tree, from its start until its result is known."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from .cgroups import Cgroup, Cgroups
+from .codec import Fields, Frame
+from .commands import Child
+from .loop import Loop, Timer
+from .root import DISK
+from .streams import Input, Output
+
+# After the first process ends, how long others may go on writing: `cmd > >(tee log)` needs it.
+_SETTLE_S = 0.1
+# A tree that keeps growing is watched this long, so that a fork bomb's own result reports it.
+_MAX_SETTLE_S = 20
+_KILL_POLL_S = 0.01
+_FULL_DISK_BYTES = 1024 * 1024
+
+
+class Job:
+    def __init__(
+        self,
+        loop: Loop,
+        cgroups: Cgroups,
+        cgroup: Cgroup,
+        child: Child,
+        *,
+        timeout_s: float,
+        interactive: bool,
+    ) -> None:
+        self._loop = loop
+        self._cgroups = cgroups
+        self.cgroup = cgroup
+        self.pid = child.pid
+        self.interactive = interactive
+        self._terminal = child.stdout if interactive else None
+        self.stdin = Input(loop, child.stdin)
+        self.stdout = Output(loop, child.stdout, self._on_output)
+        self.stderr = Output(loop, child.stderr, self._on_output)
+        self.end: Fields | None = None
+        self.listeners: list[Callable[[], None]] = []
+
+        self._started = time.monotonic()
+        self._oom_kills_before = cgroups.oom_kills
+        self._ended_by: str | None = None
+        self._signalled = False
+        self._exhausted: list[str] = []
+        self._exit_code: int | None = None
+        self._exited = 0.0
+        self._timer: Timer | None = loop.call_later(timeout_s, lambda: self.kill("timed_out"))
+        cgroup.on_too_many_processes = self._on_too_many_processes
+
+    def kill(self, status: str = "killed") -> None:
+        self._ended_by = self._ended_by or status
+        self.cgroup.send(signal.SIGKILL)
+
+    def send(self, number: int) -> None:
+        if number == signal.SIGKILL:
+            self.kill()
+            return
+        self._signalled = True
+        if number == signal.SIGINT and self._terminal is not None and not self.stdout.ended:
+            # As Ctrl-C would: a shell's background jobs are spared.
+            with suppress(OSError):
+                if (group := os.tcgetpgrp(self._terminal)) > 0:
+                    os.killpg(group, number)
+        else:
+            self.cgroup.send(number)
+
+    def _on_too_many_processes(self) -> None:
+        if "processes" not in self._exhausted:
+            self._exhausted.append("processes")
+            self.kill()
+
+    def _on_output(self) -> None:
+        if self._exit_code is not None and self.cgroup.task_count() == 0:
+            self._finish()
+        else:
+            self._notify()
+
+    def _notify(self) -> None:
+        for listener in tuple(self.listeners):
+            listener()
+
+    def on_exit(self, wait_status: int) -> None:
+        """The first process has ended. Others may be left."""
+        code = os.waitstatus_to_exitcode(wait_status)
+        if code < 0 and self._signalled:
+            self._ended_by = self._ended_by or "killed"
+        self._exit_code = code if code >= 0 else 128 - code
+        self._exited = time.monotonic()
+        self._loop.cancel(self._timer)
+        self._settle(0)
+
+    def _settle(self, tasks_before: int) -> None:
+        tasks = self.cgroup.task_count()
+        waited_s = time.monotonic() - self._exited
+        if tasks == 0 or waited_s > _MAX_SETTLE_S:
+            self._finish()
+        elif self.cgroup.killed:
+            self._timer = self._loop.call_later(_KILL_POLL_S, lambda: self._settle(tasks))
+        elif tasks > tasks_before:
+            self._timer = self._loop.call_later(_SETTLE_S, lambda: self._settle(tasks))
+        else:
+            self._finish()
+
+    def _finish(self) -> None:
+        if self.end is not None:
+            return
+        self._loop.cancel(self._timer)
+        self.stdin.close()
+        self.stdout.seal()
+        self.stderr.seal()
+        if self._exit_code != 0:
+            # The events that report these may not have reached us yet.
+            self.cgroup.check_limit()
+            self._cgroups.count_oom_kills()
+        if self._cgroups.oom_kills > self._oom_kills_before:
+            self._exhausted.append("memory")
+        disk = os.statvfs(DISK)
+        if disk.f_bavail * disk.f_frsize < _FULL_DISK_BYTES or disk.f_favail == 0:
+            self._exhausted.append("disk")
+        left, left_count = self.cgroup.describe() if self.cgroup.task_count() else ([], 0)
+        self.end = {
+            "status": self._ended_by or "exited",
+            "exit_code": self._exit_code,
+            "exhausted": self._exhausted,
+            "processes_left": left,
+            "processes_left_count": left_count,
+        }
+        self._notify()
+
+    def report(self, *, with_output: bool) -> Frame:
+        """How the job stands. The payload is the head and tail of stdout, then of stderr."""
+        now = self._exited if self.end else time.monotonic()
+        fields: Fields = {"end": self.end, "duration_ms": int((now - self._started) * 1000)}
+        parts: list[bytearray] = []
+        for name, output in (("stdout", self.stdout), ("stderr", self.stderr)):
+            kept = (output.head, output.tail) if with_output else (bytearray(), bytearray())
+            fields[name] = (len(kept[0]), len(kept[1]), output.size_bytes)
+            parts += kept
+        return Frame(fields, b"".join(parts))

@@ -1,0 +1,97 @@
+"""The table of jobs, and the reaping of every process, which falls to a first process."""
+
+import os
+import select
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+from . import libc
+from .cgroups import Cgroup, Cgroups
+from .commands import Child
+from .job import Job
+from .loop import Loop
+from .protocol import MAX_RUNNING_JOBS, RefusedError
+
+# The host says when it has stored a result. This bounds what a host that died leaves behind.
+_MAX_ENDED_JOBS = 64
+
+
+class Jobs:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._cgroups = Cgroups(loop)
+        self._jobs: dict[str, Job] = {}
+        self._by_pid: dict[int, Job] = {}
+        # Ended jobs whose children live on. They can still be signalled.
+        self._lingering: dict[str, Job] = {}
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
+        self._child_signals = libc.signalfd(signal.SIGCHLD)
+        loop.watch(self._child_signals, select.EPOLLIN, self._reap)
+
+    def find(self, name: str) -> Job | None:
+        return self._jobs.get(name)
+
+    def get(self, name: str) -> Job:
+        if name not in self._jobs:
+            raise RefusedError("unknown_job")
+        return self._jobs[name]
+
+    def start(
+        self, name: str, spawn: Callable[[Cgroup], Child], *, timeout_s: float, interactive: bool
+    ) -> Job:
+        if len(self._by_pid) >= MAX_RUNNING_JOBS:
+            raise RefusedError("too_many_jobs")
+        if len(self._jobs) >= _MAX_ENDED_JOBS + MAX_RUNNING_JOBS:
+            self.forget(next(old for old, job in self._jobs.items() if job.end))
+        cgroup = self._cgroups.take()
+        try:
+            child = spawn(cgroup)
+        except BaseException:
+            self._cgroups.give_back(cgroup)
+            raise
+        job = Job(
+            self._loop, self._cgroups, cgroup, child, timeout_s=timeout_s, interactive=interactive
+        )
+        self._jobs[name] = self._by_pid[child.pid] = job
+        job.listeners.append(lambda: self._on_change(name, job))
+        return job
+
+    def send(self, name: str, number: int) -> None:
+        job = self._lingering.get(name) or self._jobs.get(name)
+        if job is not None and (job.end is None or name in self._lingering):
+            job.send(number)
+
+    def forget(self, name: str) -> None:
+        job = self._jobs.get(name)
+        if job is not None and job.end is not None:
+            del self._jobs[name]
+            job.stdout.free()
+            job.stderr.free()
+
+    def _on_change(self, name: str, job: Job) -> None:
+        if job.end is None:
+            return
+        if job.end["processes_left_count"] or job.cgroup.killed:
+            self._lingering[name] = job
+            self._release_empty_cgroups()
+        else:
+            self._cgroups.give_back(job.cgroup)
+
+    def _release_empty_cgroups(self) -> None:
+        for name, job in tuple(self._lingering.items()):
+            if job.cgroup.task_count() == 0:
+                del self._lingering[name]
+                self._cgroups.give_back(job.cgroup)
+
+    def _reap(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self._child_signals, 4096)
+        exited = []
+        with suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] in self._by_pid:
+                    exited.append(child)
+        for pid, status in exited:
+            self._by_pid.pop(pid).on_exit(status)
+        self._release_empty_cgroups()

@@ -1,0 +1,95 @@
+"""The calls that Python's standard library lacks."""
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+
+MS_RDONLY = 1
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_NOEXEC = 8
+MS_REMOUNT = 32
+MS_NOATIME = 1024
+MS_BIND = 4096
+MS_MOVE = 8192
+MS_REC = 16384
+MS_PRIVATE = 1 << 18
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+_SIGSET_BYTES = 128
+_NO_SIGNALS = bytes(_SIGSET_BYTES)
+_ALL_SIGNALS = b"\xff" * _SIGSET_BYTES
+# Larger than glibc's posix_spawnattr_t and posix_spawn_file_actions_t, which are opaque.
+_Opaque = ctypes.c_char * 1024
+_SPAWN_FLAGS = 0x01 | 0x04 | 0x08 | 0x80 | 0x100  # RESETIDS SETSIGDEF SETSIGMASK SETSID SETCGROUP
+
+
+def _check(result: int, name: str) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), name)
+    return result
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    names = (os.fsencode(source), os.fsencode(target), kind.encode())
+    _check(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
+
+
+def unshare(flags: int) -> None:
+    _check(_libc.unshare(flags), "unshare")
+
+
+def signalfd(number: int) -> int:
+    mask = (1 << (number - 1)).to_bytes(_SIGSET_BYTES, "little")
+    return _check(_libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC), "signalfd")
+
+
+def spawn(
+    argv: Sequence[str],
+    environment: Mapping[str, str],
+    *,
+    cwd: str,
+    cgroup: int,
+    descriptors: Mapping[int, int],
+    terminal: str | None,
+) -> int:
+    """Start a program in a new session and in `cgroup`, as the caller's *real* user.
+
+    `subprocess` would have to fork the agent to change user or cgroup, and a fork costs more
+    than most commands. posix_spawn copies nothing, and the child is born in its cgroup.
+    """
+    attributes, actions, pid = _Opaque(), _Opaque(), ctypes.c_int()
+    _libc.posix_spawnattr_init(attributes)
+    _libc.posix_spawnattr_setflags(attributes, _SPAWN_FLAGS)
+    _libc.posix_spawnattr_setsigmask(attributes, _NO_SIGNALS)
+    _libc.posix_spawnattr_setsigdefault(attributes, _ALL_SIGNALS)
+    _libc.posix_spawnattr_setcgroup_np(attributes, cgroup)
+    _libc.posix_spawn_file_actions_init(actions)
+    try:
+        if terminal is not None:
+            # Opening it, as a session's leader, makes it the controlling terminal.
+            _libc.posix_spawn_file_actions_addopen(actions, 0, terminal.encode(), os.O_RDWR, 0)
+            descriptors = {1: 0, 2: 0, **descriptors}
+        for target, source in descriptors.items():
+            _libc.posix_spawn_file_actions_adddup2(actions, source, target)
+        _libc.posix_spawn_file_actions_addchdir_np(actions, os.fsencode(cwd))
+        number = _libc.posix_spawn(
+            ctypes.byref(pid),
+            os.fsencode(argv[0]),
+            actions,
+            attributes,
+            _strings(argv),
+            _strings([f"{name}={value}" for name, value in environment.items()]),
+        )
+    finally:
+        _libc.posix_spawn_file_actions_destroy(actions)
+    if number != 0:
+        raise OSError(number, os.strerror(number))
+    return pid.value
+
+
+def _strings(items: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
+    encoded = [item.encode("utf-8", "surrogateescape") for item in items]
+    return (ctypes.c_char_p * (len(items) + 1))(*encoded, None)

@@ -1,0 +1,127 @@
+"""The agent's end of the line to the host: a vsock connection, or a virtio serial port."""
+
+import os
+import select
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from .codec import SYNC, Decoder, Fields, Frame, Marker, ProtocolError, encode
+from .loop import Loop
+from .protocol import VSOCK_PORT, RefusedError
+
+_READ_BYTES = 64 * 1024
+_WRITE_BYTES = 32 * 1024
+_PORT_WAIT_S = 60
+# An idle serial port with nobody at the other end is always "ready", so only changes count.
+_EVENTS = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
+
+
+class Request:
+    """One request, to be answered now or later. A late answer to an old conversation is dropped."""
+
+    def __init__(self, line: "Line", frame: Frame) -> None:
+        self._line = line
+        self._conversation = line.conversation
+        self.fields = frame.fields
+        self.payload = frame.payload
+
+    def answer(self, fields: Fields | None = None, payload: bytes = b"") -> None:
+        self._send(Frame({"id": self.fields["id"], "ok": fields or {}}, payload))
+
+    def refuse(self, error: RefusedError) -> None:
+        refusal = {"reason": error.reason, "detail": error.detail}
+        self._send(Frame({"id": self.fields["id"], "refused": refusal}))
+
+    def _send(self, frame: Frame) -> None:
+        if self._conversation == self._line.conversation:
+            self._line.send(encode(frame))
+
+
+class Line:
+    def __init__(self, loop: Loop, transport: str, handle: Callable[[Request], None]) -> None:
+        self._loop = loop
+        self._handle = handle
+        self._descriptor: int | None = None
+        self._decoder = Decoder()
+        self._unsent = bytearray()
+        self.conversation = 0
+        if transport == "vsock":
+            self._listener = socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM)
+            self._listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
+            self._listener.listen()
+            self._listener.setblocking(False)
+            loop.watch(self._listener.fileno(), select.EPOLLIN, self._accept)
+        else:
+            self._attach(_open_serial_port())
+
+    def _accept(self) -> None:
+        with suppress(BlockingIOError, ConnectionError):
+            connection, (peer, _) = self._listener.accept()
+            with connection:
+                # Anyone else would be a process in the guest, asking to be root.
+                if peer == socket.VMADDR_CID_HOST:
+                    connection.setblocking(False)
+                    self._attach(connection.detach())
+
+    def _attach(self, descriptor: int) -> None:
+        if self._descriptor is not None:
+            self._loop.unwatch(self._descriptor)
+            os.close(self._descriptor)
+        self._descriptor = descriptor
+        self._decoder = Decoder()
+        self._start_conversation()
+        self._loop.watch(descriptor, _EVENTS, self._on_ready)
+
+    def _start_conversation(self) -> None:
+        self.conversation += 1
+        self._unsent.clear()
+
+    def _on_ready(self) -> None:
+        assert self._descriptor is not None
+        self._flush()
+        while True:
+            try:
+                data = os.read(self._descriptor, _READ_BYTES)
+            except OSError:  # Nothing more for now, or a broken line that the host will redial.
+                return
+            if not data:
+                return
+            self._decoder.feed(data)
+            self._handle_events()
+
+    def _handle_events(self) -> None:
+        while True:
+            try:
+                event = self._decoder.next_event()
+            except ProtocolError:
+                continue  # The end of a frame that a dead daemon left half sent.
+            if event is Marker.NEED_DATA:
+                return
+            if isinstance(event, Frame):
+                self._handle(Request(self, event))
+            else:
+                self._start_conversation()
+                self._unsent += SYNC
+
+    def send(self, data: bytes) -> None:
+        self._unsent += data
+        self._flush()
+
+    def _flush(self) -> None:
+        assert self._descriptor is not None
+        with suppress(OSError):
+            while self._unsent:
+                del self._unsent[: os.write(self._descriptor, self._unsent[:_WRITE_BYTES])]
+
+
+def _open_serial_port() -> int:
+    """The VMM announces the port some time after its device appears."""
+    deadline = time.monotonic() + _PORT_WAIT_S
+    while time.monotonic() < deadline:
+        for name in os.listdir("/dev"):
+            if name.startswith("vport"):
+                return os.open(f"/dev/{name}", os.O_RDWR | os.O_NONBLOCK)
+        time.sleep(0.01)
+    raise TimeoutError("no virtio serial port appeared")

@@ -1,0 +1,46 @@
+"""From the kernel's hand-over to serving the host."""
+
+import gc
+import os
+import resource
+import signal
+import subprocess
+
+from .line import Line
+from .loop import Loop
+from .operations import Operations
+from .protocol import GUEST_ADDRESS, PREFIX_LENGTH
+from .root import Root
+
+_SETTINGS = {
+    # Its announcements would wake an idle machine for nothing.
+    "net/ipv6/conf/eth0/disable_ipv6": "1",
+    # The user `agent` can serve on any port, but cannot aim root's writes by a link in /tmp.
+    "net/ipv4/ip_unprivileged_port_start": "0",
+    "fs/protected_symlinks": "1",
+    "fs/protected_hardlinks": "1",
+}
+_OPEN_FILES = 65536
+
+
+def main() -> None:
+    # The first process is immune to every signal for which it has no handler.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
+    os.setgroups([])
+    root = Root()
+    for name, value in _SETTINGS.items():
+        with open(f"/proc/sys/{name}", "w", encoding="ascii") as file:
+            file.write(value)
+    for arguments in (
+        ("link", "set", "lo", "up"),
+        ("address", "add", f"{GUEST_ADDRESS}/{PREFIX_LENGTH}", "dev", "eth0"),
+        ("link", "set", "eth0", "up"),
+    ):
+        subprocess.run(("/usr/bin/busybox", "ip", *arguments), check=True)
+    loop = Loop()
+    # The kernel hands unknown words of its command line to the first process as variables.
+    Line(loop, os.environ["firecell_line"], Operations(loop, root))  # noqa: SIM112
+    # A collection would write to every object so far, and so unshare pages between machines.
+    gc.freeze()
+    loop.run()

@@ -1,0 +1,33 @@
+"""What host and agent agree on, beyond the shape of a frame.
+
+The host asks and the agent answers, in any order. A request has an `id` and an `op`, which names
+a method of `operations.Operations`. Its answer has that `id` and either `ok` or `refused`. Every
+request is safe to repeat, since a snapshot can break the line at any moment.
+"""
+
+VSOCK_PORT = 1024
+
+# Of each stream of a job, this much of the start and this much of the end are kept.
+KEPT_HEAD_BYTES = 512 * 1024
+KEPT_TAIL_BYTES = 512 * 1024
+
+MAX_RUNNING_JOBS = 64
+MAX_PENDING_STDIN_BYTES = 1024 * 1024
+MAX_LISTED_PROCESSES = 10
+
+# Every guest has the same addresses, so a copy of one needs no renumbering.
+GUEST_ADDRESS = "100.127.255.2"
+HOST_ADDRESS = "100.127.255.1"
+PREFIX_LENGTH = 30
+
+USER_IDS = {"root": 0, "agent": 1000}
+HOMES = {"root": "/root", "agent": "/home/agent"}
+
+
+class RefusedError(Exception):
+    """The agent cannot do what was asked. `reason` is a word that the host acts on."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail

@@ -1,0 +1,69 @@
+"""The user's root filesystem, which the agent builds and then stays out of.
+
+The overlay is mounted on top of `/`, so for commands it is the true root of the mount namespace
+and not a chroot, in which the kernel would refuse them user namespaces. It is the agent that is
+left behind, on its read-only disk, where nothing that a command deletes can reach it.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from . import libc
+
+DISK = "/disk"
+CGROUPS = "/sys/fs/cgroup"
+
+_OVERLAY = f"lowerdir=/image,upperdir={DISK}/upper,workdir={DISK}/work,redirect_dir=on"
+_QUIET = libc.MS_NOSUID | libc.MS_NODEV
+_SYSTEM_MOUNTS = (
+    ("proc", "proc", _QUIET, ""),
+    ("sys", "sysfs", _QUIET, ""),
+    ("dev", "devtmpfs", libc.MS_NOSUID, ""),
+    ("dev/pts", "devpts", libc.MS_NOSUID, "gid=5,mode=620,ptmxmode=666"),
+    # Files here take memory that no kill gives back, so they cannot have all of it.
+    ("dev/shm", "tmpfs", _QUIET, "size=40%"),
+    ("run", "tmpfs", _QUIET, "size=10%,mode=755"),
+)
+_DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
+
+
+class Root:
+    def __init__(self) -> None:
+        libc.mount("proc", "/proc", "proc")
+        libc.mount("sysfs", "/sys", "sysfs")
+        libc.mount("cgroup2", CGROUPS, "cgroup2")
+        libc.mount("/dev/vdc", "/image", "squashfs", libc.MS_RDONLY)
+        # Zeroing the inode tables in the background would fill a sparse disk with nothing.
+        libc.mount("/dev/vdd", DISK, "ext4", libc.MS_NOATIME, "noinit_itable")
+        for name in ("upper", "work"):
+            os.makedirs(f"{DISK}/{name}", exist_ok=True)
+        libc.mount("overlay", "/machine", "overlay", libc.MS_NOATIME, _OVERLAY)
+        for name, kind, flags, options in _SYSTEM_MOUNTS:
+            os.makedirs(f"/machine/{name}", exist_ok=True)
+            libc.mount(kind, f"/machine/{name}", kind, flags, options)
+        libc.mount(CGROUPS, f"/machine{CGROUPS}", flags=libc.MS_BIND)
+        libc.mount("", f"/machine{CGROUPS}", flags=libc.MS_BIND | libc.MS_REMOUNT | libc.MS_RDONLY)
+        for name, suffix in _DEVICE_LINKS.items():
+            os.symlink(f"/proc/self/fd{suffix}", f"/dev/{name}")
+
+        # Held open, because root in the guest can delete their names.
+        self.null = os.open("/dev/null", os.O_RDWR)
+        self.terminals = os.open("/machine/dev/pts", os.O_PATH)
+        self._own = os.open("/", os.O_PATH)
+        self._users = os.open("/machine", os.O_PATH)
+        libc.mount("/machine", "/", flags=libc.MS_MOVE)
+
+    def enter(self) -> None:
+        os.fchdir(self._users)
+        os.chroot(".")
+
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        """See the user's root for a moment. Nothing may be imported meanwhile."""
+        self.enter()
+        try:
+            yield
+        finally:
+            os.fchdir(self._own)
+            os.chroot(".")

@@ -1,0 +1,124 @@
+"""The agent's ends of a job's standard streams."""
+
+import fcntl
+import os
+import select
+from collections.abc import Callable
+from contextlib import suppress
+
+from .loop import Loop
+from .protocol import KEPT_HEAD_BYTES, KEPT_TAIL_BYTES, MAX_PENDING_STDIN_BYTES, RefusedError
+
+_PIPE_BYTES = 64 * 1024
+_FLOOD_PIPE_BYTES = 1024 * 1024
+
+
+class Output:
+    """Reads a stream without ever making the job wait, and keeps its start and its end."""
+
+    def __init__(self, loop: Loop, descriptor: int | None, on_change: Callable[[], None]) -> None:
+        self._loop = loop
+        self._descriptor = descriptor
+        self._on_change = on_change
+        self._read_bytes = _PIPE_BYTES
+        self._keeping = True
+        self.head = bytearray()
+        self.tail = bytearray()
+        self.size_bytes = 0
+        if descriptor is not None:
+            loop.watch(descriptor, select.EPOLLIN, self._on_readable)
+
+    @property
+    def ended(self) -> bool:
+        return self._descriptor is None
+
+    def _on_readable(self) -> None:
+        self.read()
+        if self._keeping:
+            self._on_change()
+
+    def read(self) -> bool:
+        """Read once, and say whether there was anything."""
+        if self._descriptor is None:
+            return False
+        try:
+            data = os.read(self._descriptor, self._read_bytes)
+        except BlockingIOError:
+            return False
+        except OSError:  # How a terminal says that its last user has gone.
+            data = b""
+        if not data:
+            self._loop.unwatch(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = None
+            return False
+        if len(data) == _PIPE_BYTES == self._read_bytes:
+            self._read_bytes = _FLOOD_PIPE_BYTES
+            with suppress(OSError):
+                fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, _FLOOD_PIPE_BYTES)
+        if self._keeping:
+            self._keep(data)
+        return True
+
+    def _keep(self, data: bytes) -> None:
+        self.size_bytes += len(data)
+        room = KEPT_HEAD_BYTES - len(self.head)
+        self.head += data[:room]
+        if len(data) > room:
+            self.tail += memoryview(data)[room:][-KEPT_TAIL_BYTES:]
+            del self.tail[:-KEPT_TAIL_BYTES]
+
+    def seal(self) -> None:
+        """Take what has been written, then discard the rest.
+
+        Children left in the background still write here. Closing it would kill them.
+        """
+        # A terminal gives 4 KiB at a time; a child that writes without pause must not hold us.
+        for _ in range(32):
+            if not self.read():
+                break
+        self._keeping = False
+
+    def free(self) -> None:
+        self.head = self.tail = bytearray()
+
+
+class Input:
+    """Writes to a job's stdin as fast as the job reads."""
+
+    def __init__(self, loop: Loop, descriptor: int | None) -> None:
+        self._loop = loop
+        self._descriptor = descriptor
+        self._pending = bytearray()
+        self._closing = False
+
+    def write(self, data: bytes, *, close: bool) -> None:
+        if data and (self._descriptor is None or self._closing):
+            raise RefusedError("stdin_closed")
+        if len(self._pending) + len(data) > MAX_PENDING_STDIN_BYTES:
+            raise RefusedError("stdin_full")
+        self._pending += data
+        self._closing |= close
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._descriptor is None:
+            return
+        self._loop.unwatch(self._descriptor)
+        try:
+            while self._pending:
+                del self._pending[: os.write(self._descriptor, self._pending)]
+        except BlockingIOError:
+            self._loop.watch(self._descriptor, select.EPOLLOUT, self._flush)
+            return
+        except OSError:
+            self._closing = True
+        if self._closing:
+            self.close()
+
+    def close(self) -> None:
+        self._pending.clear()
+        if self._descriptor is not None:
+            self._loop.unwatch(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = None

@@ -1,0 +1,49 @@
+"""The `base` image: the root filesystem that an agent's commands see."""
+
+from pathlib import Path
+
+from sandbox_core.images import debian
+from sandbox_core.images.cache import Cache, entry_name
+from sandbox_core.progress import Progress
+
+NAME = "base"
+DISK = "image.img"
+
+RECIPE = debian.Recipe(
+    title="the base image",
+    variant="apt",
+    packages=(
+        *("bash", "ca-certificates", "curl", "git", "jq", "ripgrep"),
+        *("python3", "python3-pip", "python3-venv"),
+        *("iproute2", "less", "netbase", "passwd", "patch", "procps", "unzip", "xz-utils"),
+    ),
+    commands=(
+        'chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash agent',
+        'chroot "$1" python3 -m venv /opt/venv',
+        'chroot "$1" chown -R agent:agent /opt/venv',
+        """echo 'PATH=/opt/venv/bin:$HOME/.local/bin:$PATH' > "$1/etc/profile.d/venv.sh" """,
+        # Without an identity, git refuses to commit.
+        'chroot "$1" git config --system user.name agent',
+        'chroot "$1" git config --system user.email agent@localhost',
+        'chroot "$1" git config --system init.defaultBranch main',
+        # mmdebstrap copies these from the host, of which a guest must learn nothing.
+        'cd "$1/etc" && rm -f resolv.conf hostname hosts && touch resolv.conf hostname hosts',
+        # Each of these would be a way for the user `agent` to become root.
+        'chroot "$1" find /usr -type f -perm /6000 -exec chmod ug-s {} +',
+    ),
+)
+
+
+def entry(mirror: str | None) -> str:
+    return entry_name(NAME, repr(RECIPE), debian.SUITE, mirror or "")
+
+
+async def ensure(cache: Cache, mirror: str | None, progress: Progress) -> Path:
+    async def build(directory: Path) -> None:
+        archive = directory / "root.tar"
+        await debian.bootstrap(RECIPE, archive, mirror, progress)
+        await progress(f"Building {RECIPE.title}: packing the disk")
+        await debian.pack_disk(archive, directory / DISK)
+        archive.unlink()
+
+    return await cache.ensure(entry(mirror), build, progress)

@@ -1,0 +1,75 @@
+"""Turning Debian packages into a tar archive, and an archive into a read-only disk.
+
+Neither step needs root, and neither unpacks anything where the user's files live.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandbox_core.install.packages import debian_keyring
+from sandbox_core.progress import Progress
+from sandbox_core.system.programs import run_program
+
+SUITE = "trixie"
+_BOOTSTRAP_TIMEOUT_S = 3600
+_PACK_TIMEOUT_S = 600
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to install. `commands` are constants of ours, never input; $1 is the new root."""
+
+    title: str
+    variant: str
+    packages: Sequence[str]
+    commands: Sequence[str]
+
+
+async def bootstrap(recipe: Recipe, archive: Path, mirror: str | None, progress: Progress) -> None:
+    async def report(line: str) -> None:
+        if line.startswith("I: ") and line.endswith("...") and "tempdir" not in line:
+            await progress(f"Building {recipe.title}: {line[3:-3]}")
+
+    hook = "extract" if recipe.variant == "extract" else "customize"
+    keyring = debian_keyring()
+    await progress(f"Building {recipe.title}")
+    await run_program(
+        [
+            "mmdebstrap",
+            # Also as root: its mounts are then private, and go away however it ends.
+            "--mode=unshare",
+            "--format=tar",
+            "--architectures=amd64",
+            f"--variant={recipe.variant}",
+            f"--include={','.join(recipe.packages)}",
+            *(f"--{hook}-hook={command}" for command in recipe.commands),
+            '--aptopt=Acquire::Retries "3"',
+            *([f"--keyring={keyring}"] if keyring else []),
+            SUITE,
+            archive,
+            *([mirror] if mirror else []),
+        ],
+        # It works under subordinate uids, which cannot enter a private TMPDIR. /tmp is often
+        # small, or mounted noexec.
+        environment={"TMPDIR": "/var/tmp", "LC_ALL": "C.UTF-8"},  # noqa: S108
+        timeout_s=_BOOTSTRAP_TIMEOUT_S,
+        on_line=report,
+    )
+
+
+async def pack_disk(archive: Path, disk: Path) -> None:
+    """Make a squashfs disk from a tar archive."""
+    await run_program(
+        [
+            "sqfstar",
+            *("-quiet", "-no-progress", "-mem", "256M"),
+            *("-root-mode", "755", "-root-uid", "0", "-root-gid", "0"),
+            # Uncompressed, since every guest would otherwise pay to unpack what it reads. Small
+            # blocks and no fragments keep it from reading, and caching, more than it asked for.
+            *("-noI", "-noD", "-noF", "-noX", "-no-fragments", "-b", "32K"),
+            disk,
+        ],
+        stdin=archive,
+        timeout_s=_PACK_TIMEOUT_S,
+    )

@@ -1,0 +1,125 @@
+"""The runtime: the kernel, and the read-only disk with the guest agent's interpreter.
+
+It is the same for every image, so an image needs neither a kernel nor Python.
+"""
+
+import lzma
+import re
+import struct
+import tarfile
+from pathlib import Path
+
+import zstandard
+from anyio import to_thread
+
+from sandbox_core.errors import FirecellError
+from sandbox_core.images import debian
+from sandbox_core.images.cache import Cache, entry_name
+from sandbox_core.images.cpio import pack_cpio
+from sandbox_core.progress import Progress
+
+KERNEL = "kernel"
+INITRAMFS = "initramfs"
+DISK = "runtime.img"
+
+RECIPE = debian.Recipe(
+    title="the guest kernel",
+    variant="extract",
+    packages=(
+        *("base-files", "busybox-static", "kmod", "linux-image-cloud-amd64"),
+        *("python3.13-minimal", "libpython3.13-stdlib"),
+    ),
+    commands=(
+        'chroot "$1" depmod "$(ls "$1/usr/lib/modules")"',
+        'chroot "$1" python3.13 -m compileall -q /usr/lib/python3.13',
+        'cd "$1/usr" && rm -rf share/locale share/man lib/udev lib/systemd',
+        'cd "$1" && rm -f etc/resolv.conf etc/hostname && mkdir agent disk image machine',
+    ),
+)
+
+_MODULES = (
+    *("virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport"),
+    *("squashfs", "overlay"),
+)
+
+# Disks are told apart by their order, which `sandbox_core.vmm.bundle.DISKS` fixes.
+_INIT = """#!/busybox sh
+set -e
+/busybox mount -t devtmpfs dev /dev
+exec </dev/console >/dev/console 2>&1
+for module in /modules/*; do /busybox insmod "$module"; done
+/busybox mount -t squashfs -o ro /dev/vda /runtime
+/busybox mount -t squashfs -o ro /dev/vdb /runtime/agent
+/busybox mount --move /dev /runtime/dev
+exec /busybox switch_root /runtime /usr/bin/python3.13 -I -S -B -X utf8 /agent
+"""
+
+
+def entry(mirror: str | None) -> str:
+    return entry_name("runtime", repr(RECIPE), debian.SUITE, mirror or "", _INIT, *_MODULES)
+
+
+async def ensure(cache: Cache, mirror: str | None, progress: Progress) -> Path:
+    async def build(directory: Path) -> None:
+        archive = directory / "root.tar"
+        await debian.bootstrap(RECIPE, archive, mirror, progress)
+        await to_thread.run_sync(_write_boot_files, archive, directory)
+        await debian.pack_disk(archive, directory / DISK)
+        archive.unlink()
+
+    return await cache.ensure(entry(mirror), build, progress)
+
+
+def _write_boot_files(archive: Path, directory: Path) -> None:
+    with tarfile.open(archive) as tar:
+        modules = _only(tar, r"\./usr/lib/modules/[^/]+/modules\.dep").removesuffix("modules.dep")
+        files = {"init": _INIT.encode(), "busybox": _read(tar, "./usr/bin/busybox")}
+        for number, path in enumerate(_load_order(_read(tar, f"{modules}modules.dep").decode())):
+            # Unpacked here, because a guest may be emulated and would be slow at it.
+            files[f"modules/{number:02}.ko"] = lzma.decompress(_read(tar, modules + path))
+        (directory / INITRAMFS).write_bytes(pack_cpio(("dev", "modules", "runtime"), files))
+        (directory / KERNEL).write_bytes(
+            _unpack_kernel(_read(tar, _only(tar, r"\./boot/vmlinuz-.*")))
+        )
+
+
+def _only(tar: tarfile.TarFile, pattern: str) -> str:
+    names = [name for name in tar.getnames() if re.fullmatch(pattern, name)]
+    if len(names) != 1:
+        raise _unexpected(f"{len(names)} files match {pattern}")
+    return names[0]
+
+
+def _read(tar: tarfile.TarFile, name: str) -> bytes:
+    file = tar.extractfile(_only(tar, re.escape(name)))
+    if file is None:
+        raise _unexpected(f"{name} is not a file")
+    return file.read()
+
+
+def _load_order(modules_dep: str) -> list[str]:
+    """The files of `_MODULES`, each after those that it needs. Built-in modules have none."""
+    needs = {}
+    for line in modules_dep.splitlines():
+        path, _, dependencies = line.partition(":")
+        needs[Path(path).name.partition(".")[0]] = [*reversed(dependencies.split()), path]
+    return list(dict.fromkeys(path for name in _MODULES for path in needs.get(name, ())))
+
+
+def _unpack_kernel(bzimage: bytes) -> bytes:
+    """The ELF inside a bzImage, which both VMMs load directly.
+
+    The offsets are those of the x86 boot protocol: https://docs.kernel.org/arch/x86/boot.html
+    """
+    setup_bytes = (bzimage[0x1F1] + 1) * 512
+    offset, length = struct.unpack_from("<II", bzimage, 0x248)
+    payload = bzimage[setup_bytes + offset :][:length]
+    if not payload.startswith(zstandard.FRAME_HEADER):
+        raise _unexpected("the kernel is not compressed with zstd")
+    return zstandard.ZstdDecompressor().decompressobj().decompress(payload)
+
+
+def _unexpected(what: str) -> FirecellError:
+    return FirecellError(
+        "not_ready", f"Debian's packages have changed shape: {what}. Upgrade firecell."
+    )
