@@ -1,0 +1,1 @@
+"""The programs that run guests, Firecracker and QEMU, and the jail around each."""

@@ -1,0 +1,142 @@
+"""A bundle is a directory with every file that one guest needs.
+
+Files that never change are hard links, shared between a bundle and all that were made from it.
+So the filesystem counts the references: any bundle can be removed at any time, and a file goes
+when the last bundle that needs it does. Nothing depends on the cache staying as it is.
+
+A *saved* bundle has `memory`, `state` and `disk` from one instant, and no VMM ever runs in it. A
+*live* bundle has a VMM, which maps `memory` copy-on-write and writes only to `disk`.
+
+Everything here blocks.
+"""
+
+import os
+import secrets
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from sandbox_core.images.kit import Kit, file_identity
+from sandbox_core.system.files import clone, create_sparse
+
+MIB = 1024 * 1024
+GIB = 1024 * MIB
+
+KERNEL = "kernel"
+INITRAMFS = "initramfs"
+MEMORY = "memory"
+STATE = "state"
+DISK = "disk.img"
+# In the order in which the guest finds them, from /dev/vda on.
+DISKS = ("runtime.img", "agent.img", "image.img", DISK)
+# Where a VMM writes when it is saved. It cannot make or replace a file that the daemon reads.
+NEW_MEMORY = "new-memory"
+NEW_STATE = "new-state"
+SOCKETS = "sockets"
+
+BOOT_FILES = (KERNEL, INITRAMFS, *DISKS[:-1])
+_MANIFEST = "manifest.json"
+
+BackendName = Literal["firecracker", "qemu"]
+
+
+class Size(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    vcpus: int
+    memory_mib: int
+    disk_gib: int
+
+
+class Manifest(BaseModel):
+    """What a guest is, and what its memory was saved by. Stored, so fields can only be added."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal[1] = 1
+    image: str
+    size: Size
+    backend: BackendName
+    vmm_version: str
+    cpu: str
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+
+    @classmethod
+    def unused(cls, parent: Path) -> "Bundle":
+        """Choose a place, so that its owner knows what to remove before anything is there."""
+        return cls(parent / secrets.token_hex(8))
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    def manifest(self) -> Manifest:
+        return Manifest.model_validate_json((self / _MANIFEST).read_bytes())
+
+    def create_from_kit(self, kit: Kit, manifest: Manifest, imports: Path) -> None:
+        """Make a bundle to boot from. Its disk has yet to be formatted."""
+        self._create(manifest)
+        for source, name in zip(kit.files, BOOT_FILES, strict=True):
+            _link_or_import(source, self / name, imports)
+        create_sparse(self / DISK, manifest.size.disk_gib * GIB)
+        self.create_empty_memory(manifest.size)
+
+    def create_like(self, other: "Bundle", manifest: Manifest) -> None:
+        """Make a bundle that shares what `other` boots from, and has nothing else yet."""
+        self._create(manifest)
+        self.link_from(other, *BOOT_FILES)
+
+    def link_from(self, other: "Bundle", *names: str) -> None:
+        for name in names:
+            os.link(other / name, self / name)
+
+    def clone_from(self, other: "Bundle", name: str) -> None:
+        clone(other / name, self / name)
+
+    def create_empty_memory(self, size: Size) -> None:
+        create_sparse(self / MEMORY, size.memory_mib * MIB)
+        self.seal(MEMORY)
+
+    def seal(self, *names: str) -> None:
+        for name in names:
+            (self / name).chmod(0o444)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def _create(self, manifest: Manifest) -> None:
+        self.path.mkdir(mode=0o700, parents=True)
+        (self / _MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+
+
+def _link_or_import(source: Path, target: Path, imports: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        # Another filesystem, or another user's file. One copy then serves the whole home.
+        copy = imports / file_identity(source)
+        try:
+            os.link(copy, target)
+        except FileNotFoundError:
+            clone(source, target)
+            target.chmod(0o444)
+            imports.mkdir(exist_ok=True)
+            partial = imports / f"{copy.name}.{secrets.token_hex(4)}"
+            os.link(target, partial)
+            partial.replace(copy)
+
+
+def remove_unused_imports(imports: Path) -> None:
+    for copy in imports.glob("*"):
+        if copy.stat().st_nlink == 1:
+            copy.unlink()

@@ -1,0 +1,31 @@
+"""What the daemon tells the launcher. Both import this, and the launcher little else."""
+
+from typing import TypedDict
+
+TAP = "tap0"
+# Fixed, so that the neighbour cache in a restored guest is still right.
+TAP_MAC = "02:fc:00:00:00:01"
+GUEST_MAC = "02:fc:00:00:00:02"
+
+# The program gets its standard streams, then these.
+TAP_DESCRIPTOR = 3
+EXTRA_DESCRIPTOR = 4
+
+MAX_MESSAGE_BYTES = 256 * 1024
+
+
+class Bind(TypedDict):
+    source: str
+    target: str
+    writable: bool
+
+
+class Plan(TypedDict):
+    argv: list[str]
+    # Who may attach to the tap.
+    uid: int
+    # Whether to hand the tap over open, or leave it for the program to find by name.
+    pass_tap: bool
+    # A directory to cover with a tmpfs, and what to mount within it. Only the program sees them.
+    stage: str | None
+    binds: list[Bind]

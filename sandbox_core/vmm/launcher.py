@@ -1,0 +1,118 @@
+"""The daemon's side of the launcher, which `launcher_main` describes."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+import anyio
+from anyio import abc
+
+from sandbox_core.system.process import Process
+from sandbox_core.vmm.errors import VmmError
+from sandbox_core.vmm.launch_plan import MAX_MESSAGE_BYTES, Plan
+
+_INHERITED_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH")
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours.setblocking(False)
+    return ours, theirs
+
+
+class Slot:
+    """A process that waits in new namespaces to become a VMM. It ends if the slot is closed."""
+
+    def __init__(self, line: socket.socket) -> None:
+        self._line = line
+
+    async def process(self) -> Process:
+        """Call once. The caller owns the result."""
+        message, descriptors = await self._receive()
+        if not descriptors:
+            raise _failure(message)
+        return Process(int(message), descriptors[0])
+
+    async def run(self, plan: Plan, descriptors: Sequence[int]) -> None:
+        """`descriptors` are the program's stdin, its stdout and stderr, and one extra."""
+        try:
+            socket.send_fds(self._line, [json.dumps(plan).encode()], descriptors)
+        except ConnectionError:
+            raise _failure((await self._receive())[0]) from None
+        if message := (await self._receive())[0]:
+            raise _failure(message)
+
+    async def _receive(self) -> tuple[bytes, list[int]]:
+        await anyio.wait_readable(self._line)
+        message, descriptors, _, _ = socket.recv_fds(self._line, MAX_MESSAGE_BYTES, 1)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return message, descriptors
+
+
+def _failure(message: bytes) -> VmmError:
+    return VmmError(f"its jail could not be made ({message.decode() or 'the launcher ended'})")
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self._lock = anyio.Lock()
+        self._running: tuple[abc.Process, socket.socket] | None = None
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[Slot]:
+        """The caller sets the deadline."""
+        ours, theirs = _socket_pair()
+        try:
+            with theirs:
+                await self._send(theirs)
+            yield Slot(ours)
+        finally:
+            anyio.notify_closing(ours)
+            ours.close()
+
+    async def _send(self, line: socket.socket) -> None:
+        async with self._lock:
+            try:
+                control = await self._start()
+                await anyio.wait_writable(control)
+                socket.send_fds(control, [b"."], [line.fileno()])
+            except ConnectionError:
+                await self.aclose()
+                socket.send_fds(await self._start(), [b"."], [line.fileno()])
+
+    async def start(self) -> None:
+        """Start now, so that the first machine need not wait for it."""
+        async with self._lock:
+            await self._start()
+
+    async def _start(self) -> socket.socket:
+        if self._running is None:
+            ours, theirs = _socket_pair()
+            with theirs, anyio.CancelScope(shield=True):
+                process = await anyio.open_process(
+                    [sys.executable, "-P", "-m", "sandbox_core.vmm.launcher_main"],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,  # It reports on each slot's own line.
+                    cwd="/",
+                    env={k: v for k, v in os.environ.items() if k in _INHERITED_VARIABLES},
+                    start_new_session=True,
+                )
+                self._running = process, ours
+        assert self._running is not None
+        return self._running[1]
+
+    async def aclose(self) -> None:
+        """End the launcher. The VMMs that it started go on."""
+        if self._running is not None:
+            (process, control), self._running = self._running, None
+            control.close()
+            with anyio.CancelScope(shield=True):
+                if process.returncode is None:
+                    process.kill()
+                await process.aclose()

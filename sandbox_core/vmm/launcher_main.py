@@ -1,0 +1,148 @@
+"""The launcher: a small process that starts each VMM in namespaces of its own.
+
+Only a process with one thread can make a user namespace, which rules out the daemon, and starting
+Python anew for each machine would cost more than restoring it. So this process waits, and forks.
+
+For each socket that it is sent, it makes network, mount and pid namespaces (and a user namespace,
+unless it is root) and sends back a pidfd for their first process. That process makes the tap and
+waits for a plan. If the daemon dies first it just ends, so no VMM runs that is not on record. As
+the first of its pid namespace, it takes every process of the jail with it when it is killed.
+"""
+
+import ctypes
+import fcntl
+import json
+import os
+import resource
+import signal
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from pyroute2 import IPRoute
+
+from sandbox_core.guest.agent import libc
+from sandbox_core.guest.agent.protocol import HOST_ADDRESS, PREFIX_LENGTH
+from sandbox_core.vmm.launch_plan import MAX_MESSAGE_BYTES, TAP, TAP_MAC, Bind, Plan
+
+_CLONE_NEWNS = 0x00020000
+_CLONE_NEWUSER = 0x10000000
+_CLONE_NEWPID = 0x20000000
+_CLONE_NEWNET = 0x40000000
+_PR_SET_CHILD_SUBREAPER = 36
+
+_TUNSETIFF = 0x400454CA
+_TUNSETPERSIST = 0x400454CB
+_TUNSETOWNER = 0x400454CC
+_TAP_FLAGS = 0x0002 | 0x1000 | 0x4000  # IFF_TAP, IFF_NO_PI, IFF_VNET_HDR
+_FIRST_SPARE_DESCRIPTOR = 100
+
+
+def main() -> None:
+    # Adopt the VMMs and let the kernel reap them: the init of a container may not.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with socket.socket(fileno=0) as daemon:
+        while descriptors := socket.recv_fds(daemon, 1, 1)[1]:
+            with socket.socket(fileno=descriptors[0]) as line:
+                if os.fork() == 0:
+                    daemon.close()
+                    _in_child(_make_namespaces, line)
+
+
+def _in_child(step: Callable[[socket.socket], None], line: socket.socket) -> NoReturn:
+    try:
+        step(line)
+    except BaseException as error:
+        with suppress(OSError):
+            line.send(f"{type(error).__name__}: {error}".encode(errors="replace"))
+    finally:
+        os._exit(0)
+
+
+def _make_namespaces(line: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    uid, gid = os.geteuid(), os.getegid()
+    libc.unshare(_CLONE_NEWNET | _CLONE_NEWNS | _CLONE_NEWPID | (_CLONE_NEWUSER if uid else 0))
+    if uid != 0:
+        # The user keeps its ids, so the capabilities that it has now end at the next exec.
+        for name, text in (
+            ("setgroups", "deny"),
+            ("uid_map", f"{uid} {uid} 1"),
+            ("gid_map", f"{gid} {gid} 1"),
+        ):
+            Path("/proc/self", name).write_text(text, encoding="ascii")
+    tap = _make_tap()
+    pid = os.fork()
+    if pid == 0:
+        _in_child(lambda line: _become_vmm(line, tap), line)
+    os.close(tap)
+    socket.send_fds(line, [str(pid).encode()], [os.pidfd_open(pid)])
+
+
+def _make_tap() -> int:
+    """The namespace's one link. Nothing is routed to or from it."""
+    tap = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", TAP.encode(), _TAP_FLAGS))
+    fcntl.ioctl(tap, _TUNSETPERSIST, 1)
+    with suppress(OSError):  # Its announcements would wake an idle guest for nothing.
+        Path(f"/proc/sys/net/ipv6/conf/{TAP}/disable_ipv6").write_text("1", encoding="ascii")
+    index = socket.if_nametoindex(TAP)
+    with IPRoute(groups=0) as links:
+        links.link("set", index=index, address=TAP_MAC, state="up")
+        links.addr("add", index=index, address=HOST_ADDRESS, prefixlen=PREFIX_LENGTH)
+    return tap
+
+
+def _become_vmm(line: socket.socket, tap: int) -> None:
+    os.setsid()
+    libc.mount("", "/", flags=libc.MS_REC | libc.MS_PRIVATE)
+    # bubblewrap looks up its child there, by a pid of this namespace.
+    libc.mount("proc", "/proc", "proc", libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOEXEC)
+    message, descriptors, _, _ = socket.recv_fds(line, MAX_MESSAGE_BYTES, 3)
+    if not message:
+        return
+    plan: Plan = json.loads(message)
+    stdin, log, extra = descriptors
+    fcntl.ioctl(tap, _TUNSETOWNER, plan["uid"])
+    os.umask(0o022)
+    if plan["stage"] is not None:
+        libc.mount("tmpfs", plan["stage"], "tmpfs", libc.MS_NOSUID, "mode=700,size=64m")
+        for bind in plan["binds"]:
+            _mount(bind)
+    # A core dump would put a guest's memory wherever the host keeps those.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+
+    # `line` closes on exec, which is how the daemon learns that all went well.
+    report = fcntl.fcntl(line, fcntl.F_DUPFD_CLOEXEC, _FIRST_SPARE_DESCRIPTOR)
+    wanted = (stdin, log, log, tap if plan["pass_tap"] else log, extra)
+    spares = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _FIRST_SPARE_DESCRIPTOR) for each in wanted]
+    line.detach()
+    os.closerange(0, _FIRST_SPARE_DESCRIPTOR)
+    for target, spare in enumerate(spares):
+        os.dup2(spare, target)
+    _in_child(
+        lambda _: os.execve(plan["argv"][0], plan["argv"], {}),  # noqa: S606 (no shell is the point)
+        socket.socket(fileno=report),
+    )
+
+
+def _mount(bind: Bind) -> None:
+    target = Path(bind["target"])
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if Path(bind["source"]).is_dir():
+        target.mkdir()
+    else:
+        target.touch()
+    libc.mount(bind["source"], bind["target"], flags=libc.MS_BIND)
+    flags = libc.MS_BIND | libc.MS_REMOUNT | libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOEXEC
+    libc.mount("", bind["target"], flags=flags | (0 if bind["writable"] else libc.MS_RDONLY))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,220 @@
+"""The interface that Firecracker and QEMU share, and the process handling common to both."""
+
+import fcntl
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from signal import SIGKILL
+from typing import ClassVar, Literal
+
+import anyio
+from anyio import to_thread
+from anyio.abc import ByteStream, UNIXSocketStream
+
+from sandbox_core.deadlines import scaled
+from sandbox_core.system import unix
+from sandbox_core.system.process import Process
+from sandbox_core.vmm import bundle as files
+from sandbox_core.vmm import jail
+from sandbox_core.vmm.bundle import BackendName, Bundle, Size
+from sandbox_core.vmm.errors import VmmError
+from sandbox_core.vmm.launch_plan import Plan
+from sandbox_core.vmm.launcher import Launcher
+
+Boundary = Literal["kvm", "emulated"]
+BOUNDARIES: dict[BackendName, Boundary] = {"firecracker": "kvm", "qemu": "emulated"}
+
+KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 pci=off"
+START_TIMEOUT_S = 30
+CONTROL_TIMEOUT_S = 10
+SAVE_TIMEOUT_S = 300
+
+_PROCESS_FILE = "process"
+_KILL_TIMEOUT_S = 30
+_SOCKET_POLL_S = 0.002
+_LOG_BYTES = 64 * 1024
+_QUOTED_LOG_BYTES = 600
+
+
+class Vmm(ABC):
+    """One jailed VMM process, running one live bundle.
+
+    Begin with `boot`, `restore` or `adopt`. End with `kill`, also if that failed, or with
+    `release` to leave the process for a later daemon.
+    """
+
+    def __init__(self, bundle: Bundle, size: Size, launcher: Launcher) -> None:
+        self.bundle = bundle
+        self.size = size
+        self._launcher = launcher
+        self._process: Process | None = None
+        self._log: int | None = None
+
+    @abstractmethod
+    async def boot(self) -> None:
+        """Start the kernel. The agent answers some time later."""
+
+    @abstractmethod
+    async def restore(self) -> None:
+        """Load the bundle's memory and state, and stay paused."""
+
+    @abstractmethod
+    async def pause(self) -> None: ...
+
+    @abstractmethod
+    async def resume(self) -> None: ...
+
+    @abstractmethod
+    async def save(self, target: Bundle) -> None:
+        """While paused, write `target`'s state and bring its memory up to date.
+
+        That memory must start as a copy of this bundle's. Making the copy is the slow part, and
+        needs no pause. Connections to the agent are of no use afterwards.
+        """
+
+    @abstractmethod
+    async def connect_agent(self) -> ByteStream:
+        """Raises ConnectionError if it is worth trying again. The caller sets the deadline."""
+
+    @abstractmethod
+    def _plan(self, uid: int, *, restoring: bool) -> Plan:
+        """Runs in a worker thread."""
+
+    def _descriptors(self, stack: ExitStack) -> tuple[int, int]:
+        """The VMM's stdin and its extra descriptor. Runs in a worker thread."""
+        null = stack.enter_context(open(os.devnull, "rb")).fileno()  # noqa: SIM115
+        return null, null
+
+    async def adopt(self) -> bool:
+        """Take over the VMM that an earlier daemon started, if it still runs."""
+        self._process = await to_thread.run_sync(find_process, self.bundle)
+        return self._process is not None
+
+    @property
+    def pid(self) -> int | None:
+        """The first process of the jail."""
+        return self._process.pid if self._process else None
+
+    @property
+    def alive(self) -> bool:
+        return self._process is not None and self._process.alive
+
+    async def wait_ended(self) -> None:
+        if self._process is not None:
+            await self._process.wait()
+
+    async def kill(self) -> None:
+        if self._process is not None:
+            await kill_process(self._process)
+        self.release()
+
+    def release(self) -> None:
+        if self._process is not None:
+            self._process.close()
+        if self._log is not None:
+            os.close(self._log)
+        self._process = self._log = None
+
+    def last_words(self) -> str:
+        """The end of what the VMM and the guest's console printed. Hostile text."""
+        if self._log is None:
+            return ""
+        written = os.pread(self._log, _LOG_BYTES, 0).rstrip(b"\0")
+        return " ".join(written[-_QUOTED_LOG_BYTES:].decode(errors="replace").split())
+
+    @contextmanager
+    def _step(self, what: str, timeout_s: float) -> Iterator[None]:
+        """Put a deadline on a step, and turn each way that it can fail into a `VmmError`."""
+        try:
+            with anyio.fail_after(scaled(timeout_s)):
+                yield
+        except TimeoutError:
+            raise VmmError(f"the VMM did not {what} within {scaled(timeout_s):g} s") from None
+        except (
+            ConnectionError,
+            anyio.BrokenResourceError,
+            anyio.EndOfStream,
+            anyio.IncompleteRead,
+        ) as error:
+            raise VmmError(f"the VMM could not {what}: {self.last_words()}") from error
+
+    async def _launch(self, *, restoring: bool) -> None:
+        self._log = _bounded_log()
+        async with self._launcher.slot() as slot:
+            self._process = await slot.process()
+            with ExitStack() as stack:
+                plan, stdin, extra = await to_thread.run_sync(
+                    self._prepare, self._process, restoring, stack
+                )
+                await slot.run(plan, (stdin, self._log, extra))
+
+    def _prepare(
+        self, process: Process, restoring: bool, stack: ExitStack
+    ) -> tuple[Plan, int, int]:
+        (self.bundle / _PROCESS_FILE).write_text(process.identity(), encoding="ascii")
+        for name in (files.SOCKETS, jail.STAGE):
+            (self.bundle / name).mkdir(mode=0o700)
+        for name in (files.NEW_MEMORY, files.NEW_STATE):
+            (self.bundle / name).touch(mode=0o600)
+        uid = jail.vmm_uid(process.pid)
+        for name in jail.WRITABLE:
+            os.chown(self.bundle / name, uid, -1)
+        return self._plan(uid, restoring=restoring), *self._descriptors(stack)
+
+    async def _connect(self, name: str) -> UNIXSocketStream:
+        while self.alive:
+            try:
+                return await unix.connect(self.bundle / files.SOCKETS / name)
+            except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):
+                # No event marks the moment when a starting VMM begins to listen.
+                await anyio.sleep(_SOCKET_POLL_S)
+        raise VmmError(f"the VMM has ended: {self.last_words() or 'it gave no reason'}")
+
+    def _take_state(self, target: Bundle) -> None:
+        target.clone_from(self.bundle, files.NEW_STATE)
+        (target / files.NEW_STATE).rename(target / files.STATE)
+        target.seal(files.STATE, files.MEMORY)
+
+
+class Backend(ABC):
+    """An installed VMM program."""
+
+    name: ClassVar[BackendName]
+    version: str
+
+    @property
+    def boundary(self) -> Boundary:
+        return BOUNDARIES[self.name]
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes with anything that could change how a guest boots, or is saved."""
+
+    @abstractmethod
+    def vmm(self, bundle: Bundle, size: Size, launcher: Launcher) -> Vmm: ...
+
+
+def find_process(bundle: Bundle) -> Process | None:
+    try:
+        return Process.find((bundle / _PROCESS_FILE).read_text(encoding="ascii"))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+async def kill_process(process: Process) -> None:
+    """Kill a jail and wait until it is gone, even when cancelled."""
+    process.send(SIGKILL)
+    with anyio.move_on_after(scaled(_KILL_TIMEOUT_S), shield=True):
+        await process.wait()
+
+
+def _bounded_log() -> int:
+    """A file in memory that cannot grow, so that a guest cannot fill the host by printing.
+
+    Unlike a pipe it needs no reader, and the daemon may be gone for a while.
+    """
+    log = os.memfd_create("vmm-log", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(log, _LOG_BYTES)
+    fcntl.fcntl(log, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+    return log
