@@ -1,1 +1,8 @@
-"""Machines."""
+"""Machines, with no knowledge of MCP.
+
+The public Python API is what this package exports at its top level. Every other module is private.
+"""
+
+from sandbox_core.errors import FirecellError
+
+__all__ = ["FirecellError"]

@@ -1,0 +1,112 @@
+"""What all requests and results have in common."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Generic, Protocol, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from policies.output import clean_line
+from sandbox_core.errors import FirecellError
+from sandbox_core.progress import Progress, ignore_progress
+
+MAX_NAME_CHARS = 48
+_MAX_REPORTED_PROBLEMS = 5
+
+
+def check_name(name: str) -> str:
+    """A name is also a host name, and so is safe in any path, header or message."""
+    if len(name) > MAX_NAME_CHARS or not re.fullmatch(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?", name):
+        raise ValueError(
+            f"use 1 to {MAX_NAME_CHARS} lower-case letters, digits and inner hyphens, "
+            "such as `fix-login-2`"
+        )
+    return name
+
+
+def _check_no_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("remove the NUL character, which Linux cannot pass on")
+    return text
+
+
+def at_most_bytes(limit: int, remedy: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if len(text.encode()) > limit:
+            raise ValueError(f"it is over {limit} bytes; {remedy}")
+        return text
+
+    return AfterValidator(check)
+
+
+NoNul = AfterValidator(_check_no_nul)
+Name = Annotated[str, AfterValidator(check_name)]
+MachineName = Annotated[Name, Field(description="The machine's name.")]
+GuestPath = Annotated[str, Field(min_length=1), NoNul, at_most_bytes(4095, "use a shorter path")]
+
+
+class Result(BaseModel):
+    """Results gain fields, and their enums gain values, from one release to the next."""
+
+    model_config = ConfigDict(frozen=True)
+
+    notes: list[str] = []
+    """What the caller should know or do next. Written by the host, never by a guest."""
+
+
+ResultT = TypeVar("ResultT", bound=Result)
+
+REQUESTS: dict[str, type["Request[Any]"]] = {}
+"""Every request model, by its operation."""
+
+
+class Request(BaseModel, Generic[ResultT]):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    operation: ClassVar[str]
+
+    def __init_subclass__(cls, operation: str | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if operation is not None:
+            cls.operation = operation
+            REQUESTS[operation] = cls
+
+    @classmethod
+    def result_type(cls) -> type[ResultT]:
+        arguments = (vars(base).get("__pydantic_generic_metadata__") for base in cls.__mro__)
+        result: type[ResultT] = next(each["args"][0] for each in arguments if each and each["args"])
+        return result
+
+    @classmethod
+    def parse(cls, arguments: Mapping[str, Any]) -> Self:
+        """Validate what a caller sent, or say all that is wrong with it."""
+        # Models often send null for an argument that they mean to leave out.
+        given = {k: v for k, v in arguments.items() if v is not None or k not in cls.model_fields}
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            problems = [cls._explain(each) for each in error.errors()[:_MAX_REPORTED_PROBLEMS]]
+            raise FirecellError("invalid_argument", " ".join(problems)) from None
+
+    @classmethod
+    def _explain(cls, problem: ErrorDetails) -> str:
+        where, _ = clean_line(".".join(str(part) for part in problem["loc"]), 80)
+        if problem["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(where, cls.model_fields, n=1)
+            takes = f"It takes: {', '.join(cls.model_fields) or 'no arguments'}."
+            return f"There is no argument `{where}`. {f'Use `{close[0]}`.' if close else takes}"
+        if problem["type"] == "missing":
+            return f"`{where}` is required."
+        what = problem["msg"].removeprefix("Value error, ")
+        return f"{f'`{where}`' if where else 'The call'} is not valid: {what}."
+
+
+class Host(Protocol):
+    """Where machines live. Every call is made for one tenant, and sees only that tenant's."""
+
+    async def call(
+        self, tenant: str, request: Request[ResultT], progress: Progress = ignore_progress
+    ) -> ResultT:
+        """Carry out `request`, or raise FirecellError. Cancelling leaves nothing half done."""

@@ -1,0 +1,73 @@
+"""The daemon's process. `control` starts it, and reads its output until it is ready."""
+
+import logging
+import logging.handlers
+import os
+import resource
+import signal
+import sys
+
+import anyio
+
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home, cache_directory
+from sandbox_core.system.locks import try_lock
+from sandbox_core.system.process import Process
+
+logger = logging.getLogger("sandbox_core.daemon")
+
+_MAX_LOG_BYTES = 4 * 1024 * 1024
+
+
+def main() -> None:
+    # So that it is nobody's child, and whoever started it has nothing to wait for or to kill.
+    if os.fork() != 0:
+        os._exit(0)
+    os.umask(0o077)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    home = Home.from_environment()
+    with try_lock(home.lock) as taken:
+        if not taken:
+            return
+        itself = Process(os.getpid(), os.pidfd_open(os.getpid()))
+        home.lock.write_text(itself.identity(), encoding="ascii")
+        logging.basicConfig(
+            level=logging.INFO,
+            format="%(asctime)s %(levelname)s %(message)s",
+            handlers=[logging.handlers.RotatingFileHandler(home.log, "a", _MAX_LOG_BYTES, 1)],
+        )
+        try:
+            anyio.run(_run, home)
+        except FirecellError as error:
+            sys.exit(error.message)
+
+
+async def _run(home: Home) -> None:
+    # Imported late, so that a daemon which finds the lock taken leaves at once.
+    from sandbox_core.config import load_config
+    from sandbox_core.daemon.server import serve
+    from sandbox_core.images.cache import Cache
+    from sandbox_core.local_host import open_local_host
+
+    config = load_config(home)
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with open_local_host(home, Cache(cache_directory()), config) as host:
+            async with anyio.create_task_group() as server:
+                await server.start(serve, host, home.socket)
+                _leave_starter(home)
+                logger.info("Started, with pid %d", os.getpid())
+                await anext(signals)
+                host.stopping = True
+                server.cancel_scope.cancel()
+            await host.hibernate_all()
+    logger.info("Stopped")
+
+
+def _leave_starter(home: Home) -> None:
+    with home.log.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+
+main()

@@ -1,0 +1,65 @@
+"""The `Host` on the other side of the daemon's socket."""
+
+import anyio
+from anyio.abc import UNIXSocketStream
+
+from sandbox_core.api import Request
+from sandbox_core.api.base import ResultT
+from sandbox_core.daemon import control
+from sandbox_core.daemon.wire import VERSION, Call, Reply, Wire
+from sandbox_core.deadlines import scaled
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home
+from sandbox_core.progress import Progress, ignore_progress
+
+_SILENCE_TIMEOUT_S = 30
+
+
+class SocketHost:
+    """Holds no connection and no state, so it carries on when the daemon restarts.
+
+    A call starts the daemon if none is running.
+    """
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    async def call(
+        self, tenant: str, request: Request[ResultT], progress: Progress = ignore_progress
+    ) -> ResultT:
+        async with await control.connect_or_start(self._home) as stream:
+            return await exchange(stream, self._home, tenant, request, progress)
+
+
+async def exchange(
+    stream: UNIXSocketStream,
+    home: Home,
+    tenant: str,
+    request: Request[ResultT],
+    progress: Progress = ignore_progress,
+) -> ResultT:
+    wire = Wire(stream)
+    arguments = request.model_dump(mode="json", exclude_unset=True)
+    call = Call(version=VERSION, tenant=tenant, operation=request.operation, arguments=arguments)
+    try:
+        with anyio.fail_after(scaled(_SILENCE_TIMEOUT_S)):
+            await wire.send(call)
+        while True:
+            with anyio.fail_after(scaled(_SILENCE_TIMEOUT_S)):
+                reply = await wire.receive(Reply)
+            if reply.error is not None:
+                raise FirecellError(*reply.error)
+            if reply.result is not None:
+                return request.result_type().model_validate(reply.result)
+            if reply.progress is not None:
+                await progress(reply.progress)
+    except TimeoutError:
+        raise FirecellError(
+            "not_ready", f"The daemon does not answer. Its log is {home.log}."
+        ) from None
+    except (anyio.IncompleteRead, anyio.BrokenResourceError):
+        raise FirecellError(
+            "not_ready",
+            "The daemon stopped during this call, which may or may not have taken effect. Your "
+            "machines are kept. Check with list_machines, which starts the daemon again.",
+        ) from None

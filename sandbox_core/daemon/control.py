@@ -1,0 +1,96 @@
+"""Finding, starting and stopping the daemon of a home."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import anyio
+from anyio import to_thread
+from anyio.abc import UNIXSocketStream
+
+from sandbox_core.deadlines import scaled
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home, cache_directory
+from sandbox_core.system import unix
+from sandbox_core.system.locks import try_lock
+from sandbox_core.system.process import Process
+
+_START_TIMEOUT_S = 40
+_STOP_TIMEOUT_S = 900
+_POLL_S = 0.02
+
+
+async def connect(home: Home) -> UNIXSocketStream | None:
+    """None if no daemon is listening."""
+    try:
+        return await unix.connect(home.socket)
+    except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError, BlockingIOError):
+        return None
+    except PermissionError:
+        await to_thread.run_sync(home.create)  # Explains whose home it is.
+        raise
+
+
+async def connect_or_start(home: Home) -> UNIXSocketStream:
+    """Many may do this at once. The home's lock lets one daemon stay, and the rest leave."""
+    with anyio.move_on_after(scaled(_START_TIMEOUT_S)):
+        while (stream := await connect(home)) is None:
+            if await to_thread.run_sync(_is_unowned, home):
+                await _spawn(home)
+            else:
+                await anyio.sleep(_POLL_S)  # A daemon is starting, or stopping.
+        return stream
+    raise FirecellError(
+        "not_ready", f"The daemon is still starting or stopping. Call again, or see {home.log}."
+    )
+
+
+def _is_unowned(home: Home) -> bool:
+    home.create()
+    with try_lock(home.lock) as taken:
+        return taken
+
+
+async def _spawn(home: Home) -> None:
+    """Return when the daemon listens, or has left to another. Only a failure prints anything."""
+    # By these paths, which are absolute: the daemon does not share our directory.
+    paths = {"FIRECELL_HOME": str(home.path), "FIRECELL_CACHE": str(cache_directory())}
+    started = await anyio.run_process(
+        # -P keeps a package in the current directory from standing in for one of ours.
+        [sys.executable, "-P", "-m", "sandbox_core.daemon"],
+        stdin=subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
+        env={**os.environ, **paths},
+        cwd="/",
+        check=False,
+        start_new_session=True,
+    )
+    if started.stdout or started.returncode != 0:
+        why = started.stdout.decode(errors="replace").strip() or f"See {home.log}."
+        raise FirecellError("not_ready", f"The daemon could not start. {why}")
+
+
+def find_daemon(home: Home) -> Process | None:
+    """Blocks. Works whatever the daemon's release, and whether or not it answers."""
+    try:
+        return Process.find(home.lock.read_text(encoding="ascii"))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+async def stop(home: Home) -> bool:
+    """Have the daemon hibernate its machines and end. Returns whether there was one."""
+    daemon = await to_thread.run_sync(find_daemon, home)
+    if daemon is None:
+        return False
+    try:
+        daemon.send(signal.SIGTERM)
+        with anyio.move_on_after(scaled(_STOP_TIMEOUT_S)):
+            await daemon.wait()
+            return True
+    finally:
+        daemon.close()
+    raise FirecellError(
+        "not_ready", f"The daemon (pid {daemon.pid}) has not stopped yet. See {home.log}."
+    )

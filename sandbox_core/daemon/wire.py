@@ -1,0 +1,48 @@
+"""The daemon's socket: one connection for each call, and one line of JSON for each message.
+
+The caller sends a `Call`. The daemon answers with any number of progress messages, then a result
+or an error. Hanging up cancels the call. Nothing here names an operation, so a new request model
+needs no change on either side.
+"""
+
+from typing import Any, TypeVar
+
+from anyio.abc import ByteStream
+from anyio.streams.buffered import BufferedByteReceiveStream
+from pydantic import BaseModel
+
+from sandbox_core.errors import ErrorCode
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 32 * 1024 * 1024
+# The daemon says something at least this often, so a caller can tell slow work from a hung daemon.
+HEARTBEAT_S = 5
+
+_Message = TypeVar("_Message", bound=BaseModel)
+
+
+class Call(BaseModel):
+    version: int
+    tenant: str
+    operation: str
+    arguments: dict[str, Any]
+
+
+class Reply(BaseModel):
+    """At most one field is set. With none, it is a heartbeat."""
+
+    progress: str | None = None
+    result: dict[str, Any] | None = None
+    error: tuple[ErrorCode, str] | None = None
+
+
+class Wire:
+    def __init__(self, stream: ByteStream) -> None:
+        self._stream = stream
+        self._lines = BufferedByteReceiveStream(stream)
+
+    async def send(self, message: BaseModel) -> None:
+        await self._stream.send(message.model_dump_json().encode() + b"\n")
+
+    async def receive(self, kind: type[_Message]) -> _Message:
+        return kind.model_validate_json(await self._lines.receive_until(b"\n", MAX_MESSAGE_BYTES))

@@ -1,0 +1,82 @@
+"""Whether machines can run on this host, and if not, why. Installs and builds nothing."""
+
+from dataclasses import dataclass, field
+
+from anyio import to_thread
+
+from policies.policy import PolicyFile
+from policies.toml_file import BadFileError
+from sandbox_core.config import Config, load_config
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import LOCAL_TENANT, Home, cache_directory
+from sandbox_core.images.cache import Cache
+from sandbox_core.images.kit import ensure_kit, is_built
+from sandbox_core.install.checks import Check, host_checks, kvm_obstacle
+from sandbox_core.install.setup import expects_qemu, open_backends
+from sandbox_core.progress import Progress
+from sandbox_core.vmm.bundle import BackendName
+
+_RUN_SETUP = "Run `firecell setup`."
+
+
+@dataclass
+class Diagnosis:
+    """A check that is ok and still has a `fix` is advice."""
+
+    checks: list[Check] = field(default_factory=list)
+    backend: BackendName | None = None
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks)
+
+
+async def diagnose(home: Home, progress: Progress) -> Diagnosis:
+    diagnosis = Diagnosis()
+    cache = Cache(cache_directory())
+    try:
+        config = await to_thread.run_sync(_inspect, home, cache, diagnosis.checks)
+        if diagnosis.ok:
+            await _try_machine(home, cache, config, diagnosis, progress)
+    except FirecellError as error:
+        diagnosis.checks.append(Check("set-up", False, "is not complete", error.message))
+    return diagnosis
+
+
+def _inspect(home: Home, cache: Cache, checks: list[Check]) -> Config:
+    home.create()
+    config = load_config(home)
+    checks += host_checks(need_qemu=expects_qemu(config))
+    policy = home.policy(LOCAL_TENANT)
+    try:
+        PolicyFile(policy).current()
+    except BadFileError as error:
+        checks.append(Check("policy", False, "cannot be used", str(error)))
+    else:
+        checks.append(Check("policy", True, str(policy) if policy.exists() else "standard"))
+    if is_built(cache, config.debian_mirror):
+        checks.append(Check("image", True, f"built, in {cache.path}"))
+    else:
+        checks.append(Check("image", False, f"not built in {cache.path}", _RUN_SETUP))
+    return config
+
+
+async def _try_machine(
+    home: Home, cache: Cache, config: Config, diagnosis: Diagnosis, progress: Progress
+) -> None:
+    kit = await ensure_kit(cache, config.debian_mirror, progress)
+    async with open_backends(home, cache, config) as backends:
+        if config.backend != "qemu" and await to_thread.run_sync(kvm_obstacle) is None:
+            await backends.guests("firecracker")  # If it is missing, say so rather than fetch it.
+        choice = await backends.choose(kit, progress, afresh=True)
+        program = f"{choice.backend} {(await backends.guests(choice.backend)).backend.version}"
+        if choice.backend == "qemu":
+            detail = "emulated, which is slower and is not a hardware boundary"
+            diagnosis.checks.append(Check("boundary", True, detail, choice.reason))
+            if failure := await backends.trial("qemu", kit, progress):
+                diagnosis.checks.append(Check("trial", False, f"{program}: {failure}", _RUN_SETUP))
+                return
+        else:
+            diagnosis.checks.append(Check("boundary", True, "kvm"))
+        diagnosis.checks.append(Check("trial", True, f"{program} booted and restored a guest"))
+        diagnosis.backend = choice.backend

@@ -1,0 +1,142 @@
+"""Which VMM this host uses. A device that opens proves nothing, so a guest is really booted."""
+
+import json
+import os
+from dataclasses import dataclass
+
+import anyio
+from anyio import to_thread
+
+from policies.output import clean_line
+from sandbox_core.config import Config
+from sandbox_core.errors import FirecellError
+from sandbox_core.guest.client import Command
+from sandbox_core.home import Home
+from sandbox_core.images.cache import Cache
+from sandbox_core.images.kit import Kit
+from sandbox_core.install.checks import kvm_obstacle
+from sandbox_core.install.firecracker_release import Binaries, fetch_release, find_release
+from sandbox_core.machines.guests import GUEST_FAULTS, Guest, Guests, remove_bundles
+from sandbox_core.progress import Progress
+from sandbox_core.system.files import tracks_single_pages
+from sandbox_core.system.locks import try_lock
+from sandbox_core.system.process import host_boot
+from sandbox_core.vmm.bundle import BackendName, Size
+from sandbox_core.vmm.errors import VmmError
+from sandbox_core.vmm.firecracker import FirecrackerBackend
+from sandbox_core.vmm.launcher import Launcher
+from sandbox_core.vmm.qemu import QemuBackend
+from sandbox_core.vmm.vmm import Backend
+
+_TRIAL_SIZE = Size(vcpus=1, memory_mib=256, disk_gib=1)
+_TRIAL_BOOT_TIMEOUT_S: dict[BackendName, float] = {"firecracker": 20, "qemu": 120}
+_TRIAL_COMMAND_S = 30
+_TRIAL_LOCK_WAIT_S = 600
+_TRIAL_LOCK_POLL_S = 0.2
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: BackendName
+    reason: str
+
+
+class Backends:
+    def __init__(self, home: Home, cache: Cache, config: Config, launcher: Launcher) -> None:
+        self._home = home
+        self._cache = cache
+        self._config = config
+        self._launcher = launcher
+        self._guests: dict[BackendName, Guests] = {}
+
+    async def guests(self, name: BackendName) -> Guests:
+        """Raises `not_ready` if that VMM is not installed."""
+        if name not in self._guests:
+            backend = await (QemuBackend.installed() if name == "qemu" else self._firecracker())
+            self._guests[name] = Guests(self._home, backend, self._launcher)
+        return self._guests[name]
+
+    async def _firecracker(self) -> Backend:
+        directory = self._config.firecracker_directory
+        binaries = Binaries.in_directory(directory) if directory else find_release(self._cache)
+        if binaries is None:
+            raise FirecellError("not_ready", "Firecracker is not installed. Run `firecell setup`.")
+        diffs = self._config.diff_snapshots
+        return await FirecrackerBackend.installed(
+            binaries,
+            allow_old=self._config.unsafe_allow_old_firecracker,
+            diff_snapshots=diffs and await to_thread.run_sync(tracks_single_pages, self._home.path),
+        )
+
+    async def choose(self, kit: Kit, progress: Progress, *, afresh: bool = False) -> Choice:
+        """Firecracker if it works here. Only `auto` ever falls back to emulation."""
+        wanted = self._config.backend
+        if wanted == "qemu":
+            return Choice("qemu", "The backend is set to qemu.")
+        obstacle = await to_thread.run_sync(kvm_obstacle)
+        if obstacle is None:
+            if self._config.firecracker_directory is None:
+                await fetch_release(self._cache, progress)
+            if wanted == "firecracker" and not afresh:
+                return Choice("firecracker", "The backend is set to firecracker.")
+            failure = await self._kvm_failure(kit, progress, afresh)
+            if failure is None:
+                return Choice("firecracker", "KVM booted and restored a trial guest.")
+            obstacle = f"A trial on KVM failed: {failure}."
+        if wanted == "firecracker":
+            raise FirecellError("not_ready", f"The backend is set to firecracker. {obstacle}")
+        return Choice("qemu", obstacle)
+
+    async def _kvm_failure(self, kit: Kit, progress: Progress, afresh: bool) -> str | None:
+        """The answer is remembered until the host reboots or Firecracker changes."""
+        backend = (await self.guests("firecracker")).backend
+        memo = anyio.Path(self._home.path / "kvm-trial.json")
+        key = f"{await to_thread.run_sync(host_boot)} {backend.version}"
+        if not afresh:
+            try:
+                failure: str | None = json.loads(await memo.read_bytes())[key]
+            except (OSError, ValueError, LookupError):
+                pass
+            else:
+                return failure
+        failure = await self.trial("firecracker", kit, progress)
+        await memo.write_text(json.dumps({key: failure}), encoding="utf-8")
+        return failure
+
+    async def trial(self, name: BackendName, kit: Kit, progress: Progress) -> str | None:
+        """Boot, save and restore a guest, and run a command. Returns what failed, if any."""
+        backend = (await self.guests(name)).backend
+        await progress(f"Trying a boot and a restore on {name} {backend.version}")
+        # Apart from the daemon's bundles, since `setup` and `doctor` run beside a daemon.
+        scratch = Home(self._home.path / "trial")
+        await to_thread.run_sync(scratch.create)
+        with anyio.fail_after(_TRIAL_LOCK_WAIT_S):
+            while True:
+                with try_lock(scratch.lock) as taken:
+                    if taken:
+                        return await _trial(scratch, Guests(scratch, backend, self._launcher), kit)
+                await anyio.sleep(_TRIAL_LOCK_POLL_S)
+
+
+async def _trial(scratch: Home, guests: Guests, kit: Kit) -> str | None:
+    guest: Guest | None = None
+    try:
+        guest = await guests.boot(kit, _TRIAL_SIZE, _TRIAL_BOOT_TIMEOUT_S[guests.backend.name])
+        saved = guests.unused_bundle()
+        await guest.save(saved, resume=False)
+        await guest.destroy()
+        guest = await guests.restore(saved, guest.manifest)
+        await guest.vmm.resume()
+        word = os.urandom(4).hex()
+        await guest.agent.refresh(word)
+        report = await guest.agent.start("trial", Command("echo $HOSTNAME"), _TRIAL_COMMAND_S)
+        if report.stdout.head != f"{word}\n".encode():
+            raise VmmError("a restored guest did not run its command")
+    except GUEST_FAULTS as error:
+        return clean_line(str(error), 1000)[0]
+    finally:
+        if guest is not None:
+            await guest.destroy()
+        # Also whatever a trial that was killed left here.
+        await remove_bundles(scratch, keep=())
+    return None

@@ -1,0 +1,202 @@
+"""A guest is a live bundle, its VMM and its agent. This module makes, saves and ends them."""
+
+from collections.abc import AsyncIterator, Callable, Container
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import anyio
+from anyio import to_thread
+
+from sandbox_core.guest.agent.codec import ProtocolError
+from sandbox_core.guest.agent.protocol import RefusedError
+from sandbox_core.guest.channel import UnresponsiveError
+from sandbox_core.guest.client import Agent
+from sandbox_core.home import Home
+from sandbox_core.images.kit import Kit
+from sandbox_core.system.cpu import cpu_model
+from sandbox_core.system.programs import run_program
+from sandbox_core.vmm import bundle as files
+from sandbox_core.vmm.bundle import Bundle, Manifest, Size
+from sandbox_core.vmm.errors import VmmError
+from sandbox_core.vmm.launcher import Launcher
+from sandbox_core.vmm.vmm import Backend, Vmm, find_process, kill_process
+
+BOOT_TIMEOUT_S = 120
+_FORMAT_TIMEOUT_S = 60
+
+GUEST_FAULTS = (VmmError, UnresponsiveError, ProtocolError, RefusedError)
+"""Every way in which a guest can fail us. Their messages are hostile text."""
+
+_T = TypeVar("_T")
+
+
+async def finish_in_thread(function: Callable[..., _T], *arguments: object) -> _T:
+    """Run blocking clean-up, also when the caller has been cancelled."""
+    with anyio.CancelScope(shield=True):
+        result = await to_thread.run_sync(function, *arguments)
+    return result
+
+
+class Guest:
+    """Its owner must end it with `destroy`, or with `release` to leave it for the next daemon."""
+
+    def __init__(self, vmm: Vmm, manifest: Manifest) -> None:
+        self.vmm = vmm
+        self.bundle = vmm.bundle
+        self.manifest = manifest
+        self.agent = Agent(vmm.connect_agent)
+
+    async def hang_up(self) -> None:
+        """Fail the requests under way with ClosedError. Later ones open a new connection."""
+        old, self.agent = self.agent, Agent(self.vmm.connect_agent)
+        await old.aclose()
+
+    async def save(self, target: Bundle, *, resume: bool) -> None:
+        """Fill the unused bundle `target` with this guest as it is now.
+
+        Without `resume`, the guest stays paused and the disk is shared instead of copied, so one
+        of the two bundles must then be destroyed. If saving fails the guest always runs on, and
+        `target` is the caller's to remove.
+        """
+        await to_thread.run_sync(self._begin_save, target)
+        saved = False
+        # A VMM cannot be stopped halfway through a save. Each step has a deadline of its own.
+        with anyio.CancelScope(shield=True):
+            try:
+                await self.hang_up()
+                await self.vmm.pause()
+                await self.vmm.save(target)
+                take = target.clone_from if resume else target.link_from
+                await to_thread.run_sync(take, self.bundle, files.DISK)
+                saved = True
+            finally:
+                if resume or not saved:
+                    await self.vmm.resume()
+
+    def _begin_save(self, target: Bundle) -> None:
+        target.create_like(self.bundle, self.manifest)
+        target.clone_from(self.bundle, files.MEMORY)
+
+    async def stop(self) -> None:
+        """End the VMM and keep the bundle."""
+        await self.agent.aclose()
+        await self.vmm.kill()
+
+    async def destroy(self) -> None:
+        await self.stop()
+        await finish_in_thread(self.bundle.remove)
+
+    async def release(self) -> None:
+        await self.agent.aclose()
+        self.vmm.release()
+
+
+class Guests:
+    """Makes the guests of one home on one backend. What fails to start leaves nothing behind."""
+
+    def __init__(self, home: Home, backend: Backend, launcher: Launcher) -> None:
+        self.backend = backend
+        self._home = home
+        self._launcher = launcher
+
+    def unused_bundle(self) -> Bundle:
+        return Bundle.unused(self._home.bundles)
+
+    def manifest(self, image: str, size: Size) -> Manifest:
+        """Blocks the first time."""
+        return Manifest(
+            image=image,
+            size=size,
+            backend=self.backend.name,
+            vmm_version=self.backend.version,
+            cpu=cpu_model(),
+        )
+
+    def _guest(self, bundle: Bundle, manifest: Manifest) -> Guest:
+        return Guest(self.backend.vmm(bundle, manifest.size, self._launcher), manifest)
+
+    @asynccontextmanager
+    async def _starting(self, manifest: Manifest) -> AsyncIterator[Guest]:
+        guest = self._guest(self.unused_bundle(), manifest)
+        try:
+            yield guest
+        except BaseException:
+            await guest.destroy()
+            raise
+
+    async def boot(self, kit: Kit, size: Size, timeout_s: float = BOOT_TIMEOUT_S) -> Guest:
+        """Boot with an empty disk, and wait until the agent answers."""
+        manifest = await to_thread.run_sync(self.manifest, kit.image, size)
+        async with self._starting(manifest) as guest:
+            await to_thread.run_sync(
+                guest.bundle.create_from_kit, kit, manifest, self._home.imports
+            )
+            await format_disk(guest.bundle / files.DISK)
+            await _boot(guest, timeout_s)
+            return guest
+
+    async def restore(
+        self, saved: Bundle, manifest: Manifest, *, share_disk: bool = False
+    ) -> Guest:
+        """Restore a saved bundle into a new one. The guest is left paused.
+
+        With `share_disk`, `saved` is spoiled as soon as the guest resumes.
+        """
+        async with self._starting(manifest) as guest:
+            await to_thread.run_sync(_fill, guest.bundle, saved, manifest, share_disk)
+            await guest.vmm.restore()
+            return guest
+
+    async def adopt(self, bundle: Bundle, manifest: Manifest) -> Guest | None:
+        guest = self._guest(bundle, manifest)
+        return guest if await guest.vmm.adopt() else None
+
+
+def _fill(bundle: Bundle, saved: Bundle, manifest: Manifest, share_disk: bool) -> None:
+    bundle.create_like(saved, manifest)
+    bundle.link_from(saved, files.MEMORY, files.STATE)
+    (bundle.link_from if share_disk else bundle.clone_from)(saved, files.DISK)
+
+
+async def _boot(guest: Guest, timeout_s: float) -> None:
+    await guest.vmm.boot()
+    try:
+        await guest.agent.ping(timeout_s)
+    except UnresponsiveError as error:
+        console = guest.vmm.last_words() or "nothing"
+        raise VmmError(f"the guest did not boot: {error}, and printed {console}") from error
+
+
+async def format_disk(disk: Path, *options: str | Path) -> None:
+    await run_program(
+        [
+            *("mke2fs", "-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-O", "^resize_inode"),
+            # The file is all holes, which read as zeros. Writing zeros would only slow each copy.
+            *("-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard,root_owner=0:0"),
+            *options,
+            disk,
+        ],
+        timeout_s=_FORMAT_TIMEOUT_S,
+    )
+
+
+async def remove_bundle(bundle: Bundle) -> None:
+    """Remove a bundle that no `Guest` owns, and any VMM that an earlier daemon left in it."""
+    await end_stray_vmm(bundle)
+    await finish_in_thread(bundle.remove)
+
+
+async def end_stray_vmm(bundle: Bundle) -> None:
+    process = await finish_in_thread(find_process, bundle)
+    if process is not None:
+        await kill_process(process)
+        process.close()
+
+
+async def remove_bundles(home: Home, *, keep: Container[str]) -> None:
+    """Remove all but the named bundles. Nothing may be making bundles in the home meanwhile."""
+    for path in await finish_in_thread(lambda: list(home.bundles.glob("*"))):
+        if path.name not in keep:
+            await remove_bundle(Bundle(path))
+    await finish_in_thread(files.remove_unused_imports, home.imports)

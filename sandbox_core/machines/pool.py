@@ -1,0 +1,93 @@
+"""The pool: restored guests that nobody has used. A used guest never comes back to it."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+
+import anyio
+
+from sandbox_core.machines.guests import GUEST_FAULTS, Guest
+from sandbox_core.machines.templates import Template, warm_up
+
+logger = logging.getLogger(__name__)
+
+MAX_POOLED_TEMPLATES = 4
+IDLE_S = 30 * 60
+# A refill would otherwise compete with the first command of the machine just taken.
+_REFILL_DELAY_S = 0.3
+
+
+@dataclass
+class _Shelf:
+    template: Template
+    taken_at: float
+    guests: list[Guest] = field(default_factory=list)
+
+
+async def restore_running(template: Template) -> Guest:
+    guest = await template.guests.restore(template.bundle, template.manifest)
+    try:
+        await guest.vmm.resume()
+    except BaseException:
+        await guest.destroy()
+        raise
+    return guest
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        # Least lately used first.
+        self._shelves: dict[str, _Shelf] = {}
+        self._changed = anyio.Event()
+
+    def __len__(self) -> int:
+        return sum(len(shelf.guests) for shelf in self._shelves.values())
+
+    def take(self, template: Template) -> Guest | None:
+        """The caller owns the guest, and must refresh it before use."""
+        shelf = self._shelves.get(template.key)
+        return shelf.guests.pop(0) if shelf and shelf.guests else None
+
+    def restock(self, template: Template) -> None:
+        """Have guests of this template ready from now on, until it goes unused."""
+        shelf = self._shelves.pop(template.key, None) or _Shelf(template, 0)
+        shelf.template, shelf.taken_at = template, time.monotonic()
+        self._shelves[template.key] = shelf
+        self._changed.set()
+
+    async def run(self) -> None:
+        """Keep the pool filled, and empty it when cancelled."""
+        try:
+            while True:
+                with anyio.move_on_after(IDLE_S):
+                    await self._changed.wait()
+                self._changed = anyio.Event()
+                await anyio.sleep(_REFILL_DELAY_S)
+                for position, (key, shelf) in enumerate(reversed(list(self._shelves.items()))):
+                    idle_s = time.monotonic() - shelf.taken_at
+                    if position >= MAX_POOLED_TEMPLATES or idle_s >= IDLE_S:
+                        await self._clear(key)
+                    else:
+                        await self._fill(shelf)
+        finally:
+            for key in list(self._shelves):
+                await self._clear(key)
+
+    async def _fill(self, shelf: _Shelf) -> None:
+        try:
+            while len(shelf.guests) < self._size:
+                guest = await restore_running(shelf.template)
+                try:
+                    await warm_up(guest)
+                except BaseException:
+                    await guest.destroy()
+                    raise
+                shelf.guests.append(guest)
+        except (*GUEST_FAULTS, OSError) as error:
+            # The next create restores for itself, and reports the cause if it lasts.
+            logger.warning("Could not fill the pool: %r", error)
+
+    async def _clear(self, key: str) -> None:
+        for guest in self._shelves.pop(key).guests:
+            await guest.destroy()

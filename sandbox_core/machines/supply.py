@@ -1,0 +1,55 @@
+"""Where new machines come from: the pool, else a template, else a boot that makes the template."""
+
+import logging
+
+from sandbox_core.machines.guests import GUEST_FAULTS, Guest
+from sandbox_core.machines.pool import Pool, restore_running
+from sandbox_core.machines.readiness import Readiness
+from sandbox_core.machines.templates import Templates
+from sandbox_core.progress import Progress
+from sandbox_core.vmm.bundle import Size
+
+logger = logging.getLogger(__name__)
+
+
+class Supply:
+    def __init__(self, readiness: Readiness, templates: Templates, pool: Pool) -> None:
+        self._readiness = readiness
+        self._templates = templates
+        self._pool = pool
+
+    async def new_guest(self, tenant: str, size: Size, hostname: str, progress: Progress) -> Guest:
+        """A running guest with its own clock, randomness and identity. The caller owns it."""
+        ready = await self._readiness.wait(progress)
+        try:
+            template = await self._templates.get(tenant, ready, size, progress)
+        except FileNotFoundError:
+            # The cache has been cleared since.
+            self._readiness.start()
+            ready = await self._readiness.wait(progress)
+            template = await self._templates.get(tenant, ready, size, progress)
+
+        guest = None
+        while guest is None and (pooled := self._pool.take(template)) is not None:
+            try:
+                guest = await _named(pooled, hostname)
+            except GUEST_FAULTS as error:
+                logger.warning("A pooled guest had failed: %r", error)
+        if guest is None:
+            try:
+                guest = await _named(await restore_running(template), hostname)
+            except (*GUEST_FAULTS, FileNotFoundError):
+                # In case the template is at fault, the next call makes another.
+                await self._templates.discard(template.key)
+                raise
+        self._pool.restock(template)
+        return guest
+
+
+async def _named(guest: Guest, hostname: str) -> Guest:
+    try:
+        await guest.agent.refresh(hostname)
+    except BaseException:
+        await guest.destroy()
+        raise
+    return guest

@@ -1,0 +1,132 @@
+"""Templates: guests that were booted once and saved, for machines to be restored from.
+
+Machines from one template share its pages until they write to them. Shared pages are a side
+channel, so each tenant has templates of its own.
+"""
+
+import hashlib
+import logging
+import time
+from dataclasses import dataclass
+
+import anyio
+from anyio import to_thread
+
+from sandbox_core.guest.client import Command
+from sandbox_core.home import Home
+from sandbox_core.machines.guests import Guest, Guests, remove_bundle
+from sandbox_core.machines.keyed_lock import KeyedLock
+from sandbox_core.machines.readiness import Ready
+from sandbox_core.progress import Progress
+from sandbox_core.store import tables
+from sandbox_core.store.store import Store
+from sandbox_core.system.process import host_boot
+from sandbox_core.vmm.bundle import Bundle, Manifest, Size
+from sandbox_core.vmm.errors import VmmError
+
+logger = logging.getLogger(__name__)
+
+MAX_TEMPLATES_PER_TENANT = 8
+UNUSED_FOR_S = 7 * 24 * 3600
+# One used this lately may be in the middle of a restore.
+_IN_USE_FOR_S = 120
+_WARM_UP_WAIT_S = 60
+
+
+@dataclass
+class Template:
+    key: str
+    tenant: str
+    bundle: Bundle
+    manifest: Manifest
+    guests: Guests
+    used_at: float
+
+
+async def warm_up(guest: Guest) -> None:
+    """Take the path of a command once, so that the first real one finds all of it in memory."""
+    await guest.agent.refresh("unnamed")
+    # A name that no real job has, and that a guest from a template has forgotten.
+    job = f"warm-up-{guest.bundle.name}"
+    report = await guest.agent.start(job, Command("true"), _WARM_UP_WAIT_S)
+    if report.end is None or report.end.exit_code != 0:
+        raise VmmError("the guest cannot run `true`")
+
+
+class Templates:
+    def __init__(self, home: Home, store: Store) -> None:
+        self._home = home
+        self._store = store
+        self._rows: dict[str, tables.TemplateRow] = {}
+        self._templates: dict[str, Template] = {}
+        self._building = KeyedLock[str]()
+        self._host_boot = ""
+
+    async def load(self) -> set[str]:
+        """Return the bundles to keep.
+
+        Templates from before the host last started are dropped. They are never synced to disk,
+        and the processor or the kernel may have changed.
+        """
+        self._host_boot = await to_thread.run_sync(host_boot)
+        for row in await self._store.run(tables.templates):
+            if row.host_boot == self._host_boot:
+                self._rows[row.key] = row
+            else:
+                await self._store.run(tables.remove_template, row.key)
+        return {row.bundle for row in self._rows.values()}
+
+    async def get(self, tenant: str, ready: Ready, size: Size, progress: Progress) -> Template:
+        backend = ready.guests.backend
+        inputs = (tenant, ready.kit_identity, size.model_dump_json(), backend.fingerprint())
+        key = hashlib.sha256(repr(inputs).encode()).hexdigest()
+        async with self._building.hold(key):
+            if key not in self._rows:
+                await progress("Booting the first machine of this size; later ones start at once")
+                await self._build(key, tenant, ready, size)
+            if key not in self._templates:
+                row = self._rows[key]
+                bundle = Bundle(self._home.bundles / row.bundle)
+                manifest = await to_thread.run_sync(ready.guests.manifest, ready.kit.image, size)
+                self._templates[key] = Template(key, tenant, bundle, manifest, ready.guests, 0)
+            self._templates[key].used_at = time.time()
+            return self._templates[key]
+
+    async def _build(self, key: str, tenant: str, ready: Ready, size: Size) -> None:
+        guest = await ready.guests.boot(ready.kit, size)
+        bundle = ready.guests.unused_bundle()
+        try:
+            await warm_up(guest)
+            await guest.save(bundle, resume=False)
+            await guest.stop()
+            row = tables.TemplateRow(key, tenant, bundle.name, self._host_boot, time.time())
+            await self._store.run(tables.put_template, row)
+            self._rows[key] = row
+        except BaseException:
+            await remove_bundle(bundle)
+            raise
+        finally:
+            await guest.destroy()
+
+    async def discard(self, key: str) -> None:
+        """Machines that were restored from it are not affected."""
+        self._templates.pop(key, None)
+        if (row := self._rows.pop(key, None)) is not None:
+            with anyio.CancelScope(shield=True):
+                await self._store.run(tables.remove_template, key)
+                await remove_bundle(Bundle(self._home.bundles / row.bundle))
+
+    async def evict(self, now: float) -> None:
+        """Record when each was last used, and discard the old ones and those over the limit."""
+        for key, template in list(self._templates.items()):
+            if key in self._rows and self._rows[key].used_at != template.used_at:
+                self._rows[key] = self._rows[key]._replace(used_at=template.used_at)
+                await self._store.run(tables.put_template, self._rows[key])
+        kept: dict[str, int] = {}
+        for row in sorted(self._rows.values(), key=lambda row: -row.used_at):
+            kept[row.tenant] = kept.get(row.tenant, 0) + 1
+            idle_s = now - self._templates.get(row.key, row).used_at
+            too_many = kept[row.tenant] > MAX_TEMPLATES_PER_TENANT
+            if idle_s > (_IN_USE_FOR_S if too_many else UNUSED_FOR_S):
+                logger.info("Evicting template %s", row.bundle)
+                await self.discard(row.key)

@@ -1,0 +1,1 @@
+"""The store: what the daemon must remember, in SQLite."""

@@ -1,0 +1,66 @@
+"""The store's schema, as the steps that lead to it.
+
+The version of a store is the number of steps that it has had, kept in `user_version`. A step that
+has been released is never changed: add another.
+"""
+
+import sqlite3
+from collections.abc import Sequence
+
+from sandbox_core.errors import FirecellError
+
+MIGRATIONS = (
+    """
+    CREATE TABLE machines (
+        id TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        name TEXT NOT NULL,
+        state TEXT NOT NULL,
+        bundle TEXT NOT NULL,
+        manifest TEXT NOT NULL,
+        created_at REAL NOT NULL,
+        expires_at REAL NOT NULL,
+        problem TEXT,
+        UNIQUE (tenant, name)
+    );
+
+    CREATE TABLE templates (
+        key TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        bundle TEXT NOT NULL,
+        host_boot TEXT NOT NULL,
+        used_at REAL NOT NULL
+    );
+
+    CREATE TABLE jobs (
+        machine_id TEXT NOT NULL REFERENCES machines ON DELETE CASCADE,
+        name TEXT NOT NULL,
+        command TEXT NOT NULL,
+        timeout_s REAL NOT NULL,
+        outcome TEXT,
+        output BLOB,
+        PRIMARY KEY (machine_id, name)
+    );
+    """,
+)
+
+
+def migrate(connection: sqlite3.Connection, migrations: Sequence[str] = MIGRATIONS) -> None:
+    """Bring a store up to date. Each step happens whole or not at all."""
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > len(migrations):
+        raise FirecellError(
+            "not_ready",
+            f"The store is of version {version}, from a newer firecell; this one knows "
+            f"{len(migrations)}. Nothing was changed. Upgrade firecell, or use another "
+            "FIRECELL_HOME.",
+        )
+    if version == 0:
+        # Gives the space of removed rows back. It can only be chosen while there are no tables.
+        connection.execute("PRAGMA auto_vacuum = FULL")
+    for number, step in enumerate(migrations[version:], start=version + 1):
+        try:
+            connection.executescript(f"BEGIN; {step}; PRAGMA user_version = {number}; COMMIT;")
+        except BaseException:
+            connection.rollback()
+            raise

@@ -1,0 +1,78 @@
+"""The connection to the store. Only the daemon that holds the home's lock opens it."""
+
+import sqlite3
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+import anyio
+from anyio import to_thread
+
+from sandbox_core.errors import FirecellError
+from sandbox_core.store.migrations import migrate
+
+_MAX_IDLE_LOG_BYTES = 1024 * 1024
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class Store:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self._one_at_a_time = anyio.CapacityLimiter(1)
+
+    async def run(
+        self,
+        query: Callable[Concatenate[sqlite3.Connection, _P], _T],
+        *arguments: _P.args,
+        **options: _P.kwargs,
+    ) -> _T:
+        """Run a function of `store.tables` as one transaction.
+
+        It cannot be cancelled, so the caller always knows whether it happened. A commit survives
+        the death of any process; to survive a power cut it needs `flush`.
+        """
+
+        def transaction() -> _T:
+            with self._connection:
+                return query(self._connection, *arguments, **options)
+
+        with anyio.CancelScope(shield=True):
+            result = await to_thread.run_sync(transaction, limiter=self._one_at_a_time)
+        return result
+
+    async def flush(self) -> None:
+        await self.run(lambda connection: connection.execute("PRAGMA wal_checkpoint").fetchall())
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, check_same_thread=False)
+    try:
+        migrate(connection)
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = NORMAL")
+        connection.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_LOG_BYTES}")
+        connection.execute("PRAGMA foreign_keys = ON")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+@asynccontextmanager
+async def open_store(path: Path) -> AsyncIterator[Store]:
+    try:
+        connection = await to_thread.run_sync(_connect, path)
+    except sqlite3.Error as error:
+        raise FirecellError(
+            "not_ready",
+            f"The store {path} cannot be opened: {error}. Check the disk, or restore the file "
+            "from a backup.",
+        ) from error
+    try:
+        yield Store(connection)
+    finally:
+        with anyio.CancelScope(shield=True):
+            await to_thread.run_sync(connection.close)

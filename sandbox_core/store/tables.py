@@ -1,0 +1,111 @@
+"""Each table's row, and the queries on it. All are run through `Store.run`."""
+
+from sqlite3 import Connection
+from typing import NamedTuple
+
+from sandbox_core.api.machines import MachineState
+
+MAX_KEPT_JOBS = 1000
+MAX_KEPT_OUTPUT_BYTES = 32 * 1024 * 1024
+
+
+class MachineRow(NamedTuple):
+    id: str
+    tenant: str
+    name: str
+    state: MachineState
+    bundle: str
+    manifest: str
+    created_at: float
+    expires_at: float
+    problem: str | None = None
+
+
+def machines(db: Connection) -> list[MachineRow]:
+    return [MachineRow(*row) for row in db.execute("SELECT * FROM machines ORDER BY created_at")]
+
+
+def add_machine(db: Connection, row: MachineRow) -> None:
+    db.execute("INSERT INTO machines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+
+def update_machine(db: Connection, row: MachineRow) -> None:
+    db.execute(
+        "UPDATE machines SET state = ?, bundle = ?, manifest = ?, problem = ? WHERE id = ?",
+        (row.state, row.bundle, row.manifest, row.problem, row.id),
+    )
+
+
+def remove_machine(db: Connection, machine_id: str) -> None:
+    db.execute("DELETE FROM machines WHERE id = ?", (machine_id,))
+
+
+class TemplateRow(NamedTuple):
+    key: str
+    tenant: str
+    bundle: str
+    host_boot: str
+    used_at: float
+
+
+def templates(db: Connection) -> list[TemplateRow]:
+    return [TemplateRow(*row) for row in db.execute("SELECT * FROM templates")]
+
+
+def put_template(db: Connection, row: TemplateRow) -> None:
+    db.execute("INSERT OR REPLACE INTO templates VALUES (?, ?, ?, ?, ?)", row)
+
+
+def remove_template(db: Connection, key: str) -> None:
+    db.execute("DELETE FROM templates WHERE key = ?", (key,))
+
+
+class JobRow(NamedTuple):
+    machine_id: str
+    name: str
+    command: str
+    timeout_s: float
+    outcome: str | None = None
+    output: bytes | None = None
+
+
+def running_jobs(db: Connection, machine_id: str) -> list[JobRow]:
+    query = "SELECT * FROM jobs WHERE machine_id = ? AND outcome IS NULL ORDER BY rowid"
+    return [JobRow(*row) for row in db.execute(query, (machine_id,))]
+
+
+def find_job(db: Connection, machine_id: str, name: str) -> JobRow | None:
+    query = "SELECT * FROM jobs WHERE machine_id = ? AND name = ?"
+    row = db.execute(query, (machine_id, name)).fetchone()
+    return JobRow(*row) if row else None
+
+
+def add_job(db: Connection, row: JobRow) -> None:
+    db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?)", row)
+
+
+def end_job(db: Connection, machine_id: str, name: str, outcome: str, output: bytes) -> None:
+    db.execute(
+        "UPDATE jobs SET outcome = ?, output = ? WHERE machine_id = ? AND name = ?",
+        (outcome, output, machine_id, name),
+    )
+
+
+def remove_job(db: Connection, machine_id: str, name: str) -> None:
+    db.execute("DELETE FROM jobs WHERE machine_id = ? AND name = ?", (machine_id, name))
+
+
+def prune_jobs(db: Connection, machine_id: str) -> None:
+    """Drop the output of the oldest jobs, and then the jobs, to keep a machine within bounds."""
+    rows = db.execute(
+        "SELECT rowid, length(output) FROM jobs WHERE machine_id = ? AND outcome IS NOT NULL "
+        "ORDER BY rowid DESC",
+        (machine_id,),
+    ).fetchall()
+    total_bytes = 0
+    for position, (rowid, size_bytes) in enumerate(rows):
+        total_bytes += size_bytes or 0
+        if position >= MAX_KEPT_JOBS:
+            db.execute("DELETE FROM jobs WHERE rowid = ?", (rowid,))
+        elif size_bytes and total_bytes > MAX_KEPT_OUTPUT_BYTES:
+            db.execute("UPDATE jobs SET output = NULL WHERE rowid = ?", (rowid,))
