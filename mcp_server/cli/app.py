@@ -1,0 +1,105 @@
+"""The commands and their flags."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from sandbox_core.home import Home
+
+app = typer.Typer(
+    help="One microVM per task, for AI agents, over MCP.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+daemon = typer.Typer(help="The process that owns the machines.", no_args_is_help=True)
+app.add_typer(daemon, name="daemon")
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _home() -> "Home":
+    from sandbox_core.home import Home
+    from sandbox_core.install.checks import require_supported_host
+
+    require_supported_host()
+    return Home.from_environment()
+
+
+@app.command()
+def setup() -> None:
+    """Install system packages, build the image and try a machine. Safe to repeat."""
+    home = _home()
+    from mcp_server.cli.setup import print_next_steps, run_setup
+
+    run_setup(home)
+    print_next_steps()
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Check this host, try a boot and a restore, and give a fix for each fault."""
+    home = _home()
+    from mcp_server.cli.doctor import run_doctor
+
+    raise typer.Exit(0 if run_doctor(home, as_json=as_json) else 1)
+
+
+@app.command()
+def demo() -> None:
+    """Show the main job as an MCP client does it. Sets up first if need be."""
+    home = _home()
+    from mcp_server.cli.demo import run_demo
+
+    run_demo(home)
+
+
+@app.command()
+def mcp(
+    tenant: Annotated[str, typer.Option(help="Whose machines and policy to use.")] = "local",
+) -> None:
+    """Serve MCP on standard input and output."""
+    home = _home()
+    import signal
+
+    import anyio
+
+    from mcp_server.stdio import serve_stdio
+    from sandbox_core.api.base import check_name
+
+    try:
+        check_name(tenant)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--tenant") from None
+    # There is nothing to clean up, and Python's own handler would wait for a line on stdin.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    anyio.run(serve_stdio, home, tenant)
+
+
+@daemon.command()
+def start() -> None:
+    """Start the daemon. The first client does this by itself."""
+    home = _home()
+    from mcp_server.cli.daemon import start_daemon
+
+    start_daemon(home)
+
+
+@daemon.command()
+def stop() -> None:
+    """Hibernate every machine and stop the daemon. Each machine wakes when it is next used."""
+    home = _home()
+    from mcp_server.cli.daemon import stop_daemon
+
+    stop_daemon(home)
+
+
+@daemon.command()
+def status(as_json: AsJson = False) -> None:
+    """Say whether the daemon runs. Exits with 3 if it does not."""
+    home = _home()
+    from mcp_server.cli.daemon import print_status
+
+    raise typer.Exit(0 if print_status(home, as_json=as_json) else 3)

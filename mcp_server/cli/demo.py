@@ -1,0 +1,91 @@
+"""`firecell demo`: a real MCP client, talking to a real `firecell mcp` on stdio."""
+
+import os
+import platform
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import anyio
+from mcp import Client, StdioServerParameters, types
+
+from mcp_server.cli.setup import run_setup
+from sandbox_core.daemon import control
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home
+
+
+def run_demo(home: Home) -> None:
+    run_setup(home)
+    # A home of its own, so that stopping its daemon leaves nothing running and disturbs nobody.
+    with tempfile.TemporaryDirectory(prefix="demo-", dir=home.path) as directory:
+        demo_home = Home(Path(directory))
+        shutil.copy(home.config, demo_home.config)
+        try:
+            failure = anyio.run(_connect_and_show, demo_home)
+        finally:
+            anyio.run(control.stop, demo_home)
+    if failure is not None:
+        raise failure
+
+
+async def _connect_and_show(home: Home) -> FirecellError | None:
+    server = StdioServerParameters(
+        command=sys.executable,
+        args=["-P", "-m", "mcp_server", "mcp"],
+        env={**os.environ, "FIRECELL_HOME": str(home.path)},
+        cwd=home.path,
+    )
+    async with Client(server) as client:
+        try:
+            await _show(_Narrator(client))
+        except FirecellError as error:
+            return error  # Raised here, the client would wrap it in exception groups.
+    return None
+
+
+class _Narrator:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def heading(self, text: str) -> None:
+        print(f"\n== {text}", flush=True)
+
+    async def call(self, tool: str, **arguments: object) -> dict[str, Any]:
+        shown = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+        print(f"-> {tool}({shown})", flush=True)
+        started = time.monotonic()
+        result = await self._client.call_tool(tool, arguments, progress_callback=self._progress)
+        if result.is_error or result.structured_content is None:
+            texts = (part.text for part in result.content if isinstance(part, types.TextContent))
+            raise FirecellError("machine_failed", f"The demo failed. {' '.join(texts)}")
+        fields: dict[str, Any] = result.structured_content
+        print(f"<- {_summary(fields)}  ({time.monotonic() - started:.2f} s)")
+        for line in (fields.get("stdout", "") + fields.get("stderr", "")).splitlines():
+            print(f"   | {line}", flush=True)
+        return fields
+
+    async def _progress(self, progress: float, total: float | None, message: str | None) -> None:
+        print(f"   ... {message}", flush=True)
+
+
+def _summary(fields: dict[str, Any]) -> str:
+    names = ("machine", "state", "backend", "boundary", "status", "exit_code", "sanitized")
+    return " ".join(f"{n}={fields[n]}" for n in names if fields.get(n) not in (None, {}))
+
+
+async def _show(demo: _Narrator) -> None:
+    demo.heading("The agent gets a machine")
+    await demo.call("create_isolated_machine", name="demo")
+
+    demo.heading(f"It has a kernel of its own. This host's is {platform.release()}")
+    await demo.call("exec", machine="demo", command="uname -r; hostname; whoami; python3 -V")
+
+    demo.heading("What it prints is cleaned before a model sees it")
+    await demo.call("exec", machine="demo", command=r"printf '\e]52;c;ZXZpbA==\a\e[31mred\e[0m\n'")
+
+    demo.heading("The task is done")
+    await demo.call("destroy_machine", machine="demo")

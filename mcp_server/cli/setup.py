@@ -1,0 +1,40 @@
+"""`firecell setup`."""
+
+import shlex
+import sys
+import time
+from pathlib import Path
+
+import anyio
+
+from sandbox_core.home import Home
+from sandbox_core.install import setup
+from sandbox_core.progress import Progress
+
+EMULATION_WARNING = (
+    "Machines will be emulated by QEMU: slower than on KVM, and without its hardware boundary."
+)
+
+
+def timed_progress() -> Progress:
+    started = time.monotonic()
+
+    async def show(message: str) -> None:
+        print(f"[{time.monotonic() - started:3.0f} s] {message}", file=sys.stderr, flush=True)
+
+    return show
+
+
+def run_setup(home: Home) -> None:
+    choice = anyio.run(setup.set_up, home, timed_progress())
+    if choice.backend == "qemu":
+        print(f"Ready. {choice.reason}\n{EMULATION_WARNING}", flush=True)
+    else:
+        print(f"Ready. {choice.reason} Machines will run on Firecracker.", flush=True)
+
+
+def print_next_steps() -> None:
+    script = Path(sys.argv[0])
+    command = [str(script.absolute())] if script.name == "firecell" else ["firecell"]
+    print("\nTo use it from Claude Code:")
+    print(f"  claude mcp add --scope user firecell -- {shlex.join(command)} mcp")

@@ -1,0 +1,30 @@
+"""MCP on standard input and output. Clients kill this process without warning, and may."""
+
+import logging
+
+import anyio
+from mcp.server.stdio import stdio_server
+
+from mcp_server.server import make_server
+from sandbox_core.daemon import control
+from sandbox_core.daemon.client import SocketHost
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home
+
+logger = logging.getLogger(__name__)
+
+
+async def serve_stdio(home: Home, tenant: str) -> None:
+    server = make_server(SocketHost(home), tenant)
+    async with stdio_server() as (reader, writer), anyio.create_task_group() as tasks:
+        tasks.start_soon(_start_daemon, home)
+        await server.run(reader, writer, server.create_initialization_options())
+        tasks.cancel_scope.cancel()
+
+
+async def _start_daemon(home: Home) -> None:
+    """Early, so that it can build the image, yet in the background, so that discovery is quick."""
+    try:
+        await (await control.connect_or_start(home)).aclose()
+    except FirecellError as error:
+        logger.warning("%s", error)  # The first call will meet it again, and tell the model.
