@@ -1,6 +1,62 @@
+import os
+
 import pytest
+
+from sandbox_core.home import cache_directory
+from tests.support import processes
+from tests.support.homes import open_home
+from tests.support.mcp import connect
+
+
+def pytest_configure(config):
+    processes.adopt_orphans()
+    # The cache is shared with the user's own set-up, which is what makes the tests quick.
+    os.environ["FIRECELL_CACHE"] = str(cache_directory())
+    os.environ["FIRECELL_HOME"] = "/dev/null/a-test-forgot-its-home"
+    # The Firecracker lane sets this. Elsewhere QEMU is used even if KVM works, to cover both.
+    os.environ.setdefault("FIRECELL_BACKEND", "qemu")
 
 
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_process_is_left():
+    yield
+    processes.assert_gone(processes.descendants())
+
+
+@pytest.fixture
+def home():
+    """A home for one test. Its first machine costs a boot."""
+    with open_home() as home:
+        yield home
+
+
+@pytest.fixture(scope="session")
+def shared_home(no_process_is_left):
+    """For tests that leave the daemon and the policy as they found them."""
+    with open_home() as home:
+        yield home
+
+
+@pytest.fixture(scope="session")
+async def shared_tools(shared_home):
+    async with connect(shared_home) as tools:
+        yield tools
+
+
+@pytest.fixture
+async def tools(shared_tools):
+    """The tools of a stdio server on the shared home. Machines made through it go afterwards."""
+    before = await shared_tools.names()
+    yield shared_tools
+    for name in await shared_tools.names() - before:
+        await shared_tools.call("destroy_machine", machine=name)
+
+
+@pytest.fixture
+async def machine(tools):
+    return await tools.create()

@@ -115,7 +115,7 @@ class Firecracker(vmm.Vmm):
 
     def _plan(self, uid: int, *, restoring: bool) -> Plan:
         binaries = self._backend.binaries
-        arguments = ["--api-sock", str(JAIL / files.SOCKETS / "api"), "--level", "Warning"]
+        arguments = ["--api-sock", str(self._inside / files.SOCKETS / "api"), "--level", "Warning"]
         if os.geteuid() == 0:
             return jail.jailer_plan(
                 self.bundle, uid, binaries.jailer, binaries.firecracker, arguments
@@ -129,13 +129,13 @@ class Firecracker(vmm.Vmm):
     async def boot(self) -> None:
         with self._step("start", vmm.START_TIMEOUT_S):
             await self._launch(restoring=False)
-            for path, body in self._backend.boot_requests(self.size, JAIL).items():
+            for path, body in self._backend.boot_requests(self.size, self._inside).items():
                 await self._request("PUT", path, body)
 
     async def restore(self) -> None:
         with self._step("restore", vmm.START_TIMEOUT_S):
             await self._launch(restoring=True)
-            await self._request("PUT", "/snapshot/load", self._backend.load_request(JAIL))
+            await self._request("PUT", "/snapshot/load", self._backend.load_request(self._inside))
 
     async def pause(self) -> None:
         with self._step("pause", vmm.CONTROL_TIMEOUT_S):
@@ -151,8 +151,8 @@ class Firecracker(vmm.Vmm):
         with self._step("save", vmm.SAVE_TIMEOUT_S):
             body: dict[str, object] = {
                 "snapshot_type": await to_thread.run_sync(self._begin_save),
-                "snapshot_path": str(JAIL / files.NEW_STATE),
-                "mem_file_path": str(JAIL / files.NEW_MEMORY),
+                "snapshot_path": str(self._inside / files.NEW_STATE),
+                "mem_file_path": str(self._inside / files.NEW_MEMORY),
             }
             await self._request("PUT", "/snapshot/create", body)
             await to_thread.run_sync(self._finish_save, target)

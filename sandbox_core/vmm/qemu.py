@@ -129,7 +129,7 @@ class Qemu(vmm.Vmm):
 
     def _plan(self, uid: int, *, restoring: bool) -> Plan:
         options = [*jail.system_software(), "--seccomp", str(EXTRA_DESCRIPTOR)]
-        command = self._backend.command(self.size, JAIL, restoring=restoring)
+        command = self._backend.command(self.size, self._inside, restoring=restoring)
         return jail.bubblewrap_plan(self.bundle, uid, options, command, pass_tap=True)
 
     def _descriptors(self, stack: ExitStack) -> tuple[int, int]:
@@ -169,7 +169,7 @@ class Qemu(vmm.Vmm):
         # exactly those that QEMU's private mapping no longer shares with the file.
         with self._step("save", vmm.SAVE_TIMEOUT_S):
             async with self._monitor() as monitor:
-                state = str(JAIL / files.NEW_STATE)
+                state = str(self._inside / files.NEW_STATE)
                 await monitor.execute("xen-save-devices-state", filename=state, live=False)
                 pid = unix.peer_pid(monitor.stream)
             await to_thread.run_sync(self._save_memory, pid, target)

@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from signal import SIGKILL
 from typing import ClassVar, Literal
 
@@ -43,6 +44,9 @@ class Vmm(ABC):
     Begin with `boot`, `restore` or `adopt`. End with `kill`, also if that failed, or with
     `release` to leave the process for a later daemon.
     """
+
+    # Where the VMM sees its bundle.
+    _inside: ClassVar[Path] = jail.JAIL
 
     def __init__(self, bundle: Bundle, size: Size, launcher: Launcher) -> None:
         self.bundle = bundle

@@ -1,0 +1,168 @@
+"""Machines outlive their clients, and their daemon."""
+
+import signal
+import sqlite3
+import time
+from contextlib import closing, suppress
+
+import anyio
+import psutil
+import pytest
+
+from sandbox_core.deadlines import scaled
+from tests.support import processes
+from tests.support.homes import open_home, until
+from tests.support.mcp import Machine, connect
+
+pytestmark = pytest.mark.anyio
+
+# Holds a value only in memory, and tells it to whoever reads ~/ask.
+KEEPER = "mkfifo ask; (n=$SRANDOM; while :; do echo $n > ask; sleep 0.2; done) >/dev/null 2>&1 &"
+ASK = "head -n1 ask"
+
+
+def ours(word, sandbox):
+    found = []
+    for process in processes.descendants():
+        with suppress(psutil.Error):
+            if word in process.cmdline() and process.environ()["FIRECELL_HOME"] == str(
+                sandbox.path
+            ):
+                found.append(process)
+    return found
+
+
+async def test_killing_the_stdio_server_loses_no_machine(home):
+    async with connect(home) as tools:
+        await (await tools.create(name="kept")).run("echo still here > note")
+        (server,) = ours("mcp", home)
+        server.send_signal(signal.SIGKILL)
+        await until(lambda: not processes.is_running(server))
+    async with connect(home) as tools:
+        assert await tools.names() == {"kept"}
+        assert await Machine(tools, "kept").run("cat note") == "still here\n"
+
+
+async def test_servers_that_start_together_share_one_daemon():
+    everyone_has_created, seen, names = anyio.Event(), [], set()
+
+    async def client(sandbox, name):
+        async with connect(sandbox) as tools:
+            names.add((await tools.create(name=name)).name)
+            if len(names) == 3:
+                everyone_has_created.set()
+            await everyone_has_created.wait()
+            seen.append(await tools.names())
+
+    # The path is far too long for a socket's address, and awkward in any command line.
+    with open_home(depth=f"{'long' * 40}/with space,comma=é") as sandbox:
+        async with anyio.create_task_group() as tasks:
+            for name in "abc":
+                tasks.start_soon(client, sandbox, name)
+        assert seen == [{"a", "b", "c"}] * 3
+        assert [daemon.pid for daemon in ours("sandbox_core.daemon", sandbox)] == [
+            sandbox.status()["pid"]
+        ]
+
+
+@pytest.mark.lane
+async def test_processes_survive_a_daemon_that_is_killed_or_stopped(tools, shared_home):
+    machine = await tools.create()
+    await machine.run(KEEPER)
+    value = await machine.run(ASK)
+    vmm = shared_home.vmm(machine.name)
+
+    shared_home.kill_daemon()
+    assert await machine.run(ASK) == value
+    assert shared_home.vmm(machine.name) == vmm
+
+    shared_home.cli("daemon", "stop")
+    assert shared_home.vmms() == []
+    assert await machine.state() == "hibernated"
+    before = time.time()
+    assert await machine.run(ASK) == value
+    assert before <= float(await machine.run("echo $EPOCHREALTIME")) <= time.time() + 1
+    assert await machine.state() == "running"
+    assert shared_home.stray_bundles() == set()
+
+
+async def test_the_pool_hands_out_unused_machines_and_goes_with_the_daemon(home):
+    home.configure(pool_size=2)
+    async with connect(home) as tools:
+        first = await tools.create()
+        await first.run("touch used")
+        await until(lambda: home.status()["pooled"] == 2)
+        pooled = home.stray_bundles()
+        await first.call("destroy_machine")
+
+        before = time.time()
+        second = await tools.create(name="second")
+        assert home.bundle("second").name in pooled
+        name, now = (await second.run("ls; echo $HOSTNAME $EPOCHREALTIME")).split()
+        assert name == "second"
+        assert before <= float(now) <= time.time() + 1
+
+        await until(lambda: home.status()["pooled"] == 2)
+        for name in home.stray_bundles():
+            processes.vmms(home.home.bundles / name)[0].kill()
+        assert await (await tools.create()).run("echo works") == "works\n"
+
+        # The next daemon finds a pool that is nobody's.
+        await until(lambda: home.status()["pooled"] == 2)
+        home.kill_daemon()
+        assert len(home.vmms()) == 4
+        assert len(await tools.names()) == len(home.vmms()) == 2
+        await tools.create()
+    home.cli("daemon", "stop")
+    assert (home.vmms(), home.stray_bundles()) == ([], set())
+
+
+async def test_an_expired_machine_is_destroyed(tools, shared_home):
+    staying, expiring = await tools.create(), await tools.create(lifetime_s=2)
+    bundle = shared_home.bundle(expiring.name)
+    await until(lambda: not bundle.exists())
+    assert "expired" in await expiring.error("exec", command="true")
+    assert await staying.run("echo here") == "here\n"
+
+
+async def test_a_machine_that_crashes_is_listed_as_failed(machine, shared_home):
+    error = await machine.error("exec", command="echo c > /proc/sysrq-trigger", user="root")
+    assert error.startswith("machine_failed")
+    assert await machine.state() == "failed"
+    assert (await machine.error("exec", command="true")).startswith("machine_failed")
+
+
+async def test_a_call_that_loses_its_daemon_says_so(machine, shared_home):
+    async def kill_when_running():
+        with anyio.fail_after(scaled(30)):
+            while not (await machine.tools.listed())[machine.name]["jobs"]:
+                pass
+        shared_home.kill_daemon()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(kill_when_running)
+        error = await machine.error("exec", command="sleep 300")
+    assert error.startswith("not_ready: The daemon stopped during this call")
+    assert await machine.run("echo back") == "back\n"
+
+
+def test_start_status_and_stop(home):
+    assert home.cli("daemon", "status", check=False).returncode == 3
+    assert home.status() == {"running": False, "pid": None, "home": str(home.path)}
+    home.cli("daemon", "start")
+    assert home.status()["pid"] == home.daemon().pid
+    assert home.home.socket.stat().st_mode & 0o077 == 0
+    assert "has stopped" in home.cli("daemon", "stop").stdout
+    assert "was not running" in home.cli("daemon", "stop").stdout
+
+
+def test_a_daemon_that_cannot_start_says_why(home):
+    home.configure(more="pool_sise = 1")
+    assert "pool_size" in home.cli("daemon", "start", check=False).stderr
+
+    home.configure()
+    with closing(sqlite3.connect(home.home.store)) as db:
+        db.execute("PRAGMA user_version = 9999")
+    before = home.home.store.read_bytes()
+    assert "newer firecell" in home.cli("daemon", "start", check=False).stderr
+    assert home.home.store.read_bytes() == before

@@ -1,0 +1,126 @@
+"""A home of a test's own, which is checked for leaks when the test is done with it."""
+
+import json
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import anyio
+import psutil
+
+from sandbox_core.daemon import control
+from sandbox_core.deadlines import scaled
+from sandbox_core.home import Home
+from tests.support import processes
+
+FIRECELL = [sys.executable, "-P", "-m", "mcp_server"]
+BACKEND_SETTINGS = "FIRECELL_TEST_CONFIG"
+
+
+class Sandbox:
+    """A `Home`, with what tests need to set it up and look into it."""
+
+    def __init__(self, path):
+        self.home = Home(path)
+        self.path = path
+        self.environment = {**os.environ, "FIRECELL_HOME": str(path)}
+        self.home.create()
+        self.configure()
+        self.set_policy()
+
+    def configure(self, pool_size=0, more=""):
+        """No pool unless asked for, so that every VMM is one that the test made."""
+        settings = os.environ.get(BACKEND_SETTINGS, "")
+        self.home.config.write_text(f"pool_size = {pool_size}\n{settings}\n{more}\n")
+
+    def set_policy(self, limits="", more=""):
+        # The ceiling is also the default size, and nested Firecracker is slow with large guests.
+        small = "max_memory_mib = 256" if os.environ["FIRECELL_BACKEND"] == "firecracker" else ""
+        draft = self.path / "policy.draft"
+        draft.write_text(f"[limits]\n{small}\n{limits}\n{more}\n")
+        draft.replace(self.home.policy("local"))
+
+    def cli(self, *arguments, check=True, **options):
+        done = subprocess.run(
+            [*FIRECELL, *arguments],
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            timeout=scaled(240),
+            **options,
+        )
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    def status(self):
+        return json.loads(self.cli("daemon", "status", "--json", check=False).stdout)
+
+    def daemon(self):
+        found = control.find_daemon(self.home)
+        if found is None:
+            return None
+        found.close()
+        return psutil.Process(found.pid)
+
+    def kill_daemon(self):
+        if (daemon := self.daemon()) is not None:
+            daemon.send_signal(signal.SIGKILL)
+            daemon.wait(scaled(30))
+
+    def vmms(self):
+        return processes.vmms(self.path)
+
+    def query(self, sql, *arguments):
+        with closing(sqlite3.connect(self.home.store)) as db, db:
+            return db.execute(sql, arguments).fetchall()
+
+    def bundle(self, machine):
+        ((name,),) = self.query("SELECT bundle FROM machines WHERE name = ?", machine)
+        return self.home.bundles / name
+
+    def vmm(self, machine):
+        (vmm,) = processes.vmms(self.bundle(machine))
+        return vmm
+
+    def stray_bundles(self):
+        """Bundles that nothing in the store accounts for. The pool's are among them."""
+        known = self.query("SELECT bundle FROM machines UNION SELECT bundle FROM templates")
+        return {path.name for path in self.home.bundles.glob("*")} - {name for (name,) in known}
+
+
+@contextmanager
+def open_home(depth=""):
+    parent = Path(
+        tempfile.mkdtemp(prefix="firecell-test-", dir=os.environ.get("TMPDIR", "/var/tmp"))
+    )
+    sandbox = Sandbox(parent / depth / parent.name)
+    try:
+        yield sandbox
+    finally:
+        try:
+            _shut_down(sandbox)
+        finally:
+            if sandbox.home.log.exists():
+                print(sandbox.home.log.read_text()[-8000:])
+            shutil.rmtree(parent)
+
+
+def _shut_down(sandbox):
+    if (daemon := sandbox.daemon()) is not None:
+        daemon.terminate()
+        processes.assert_gone([daemon], timeout_s=120)
+    processes.assert_gone(sandbox.vmms())
+
+
+async def until(condition, timeout_s=30):
+    """For what has no event to wait on, such as another process's clean-up."""
+    with anyio.fail_after(scaled(timeout_s)):
+        while not (result := condition()):  # noqa: ASYNC110
+            await anyio.sleep(0.02)
+    return result

@@ -1,0 +1,49 @@
+"""Finding the processes that the tests started, however they have detached themselves."""
+
+import ctypes
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from sandbox_core.deadlines import scaled
+
+_PR_SET_CHILD_SUBREAPER = 36
+VMM_NAMES = ("qemu-system-x86", "firecracker")
+
+
+def adopt_orphans():
+    """From now on a daemon that we start stays our descendant, so a leak cannot hide."""
+    assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0) == 0
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def descendants():
+    return [each for each in psutil.Process().children(recursive=True) if is_running(each)]
+
+
+def vmms(directory):
+    """Our VMM processes that have files from `directory` in their jail."""
+    found = []
+    for process in descendants():
+        with suppress(psutil.NoSuchProcess, OSError):
+            mounts = Path(f"/proc/{process.pid}/mountinfo").read_text()
+            if process.name().startswith(VMM_NAMES) and f"/{directory.name}/" in mounts:
+                found.append(process)
+    return found
+
+
+def assert_gone(processes, timeout_s=3):
+    """Fail if any is still there after a moment to end. It is killed, to spare later tests."""
+    _, left = psutil.wait_procs(processes, timeout=scaled(timeout_s))
+    leaked = []
+    for process in filter(is_running, left):
+        with suppress(psutil.NoSuchProcess):
+            leaked.append(" ".join(process.cmdline())[:200])
+            process.kill()
+    assert not leaked, f"processes were left running: {leaked}"
