@@ -60,3 +60,11 @@ async def tools(shared_tools):
 @pytest.fixture
 async def machine(tools):
     return await tools.create()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI allows no skips: {report.longrepr}"
+    return report

@@ -78,6 +78,7 @@ class Backends:
             if self._config.firecracker_directory is None:
                 await fetch_release(self._cache, progress)
             if wanted == "firecracker" and not afresh:
+                await self.guests("firecracker")
                 return Choice("firecracker", "The backend is set to firecracker.")
             failure = await self._kvm_failure(kit, progress, afresh)
             if failure is None:

@@ -1,0 +1,1 @@
+"""The product beside the bare VMM, in one run: `python -m benchmarks`."""

@@ -1,0 +1,65 @@
+"""Run the benchmarks, on Firecracker where KVM works and otherwise on QEMU."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import anyio
+
+from benchmarks import machines
+from benchmarks.bare import Bare
+from benchmarks.measuring import Rig
+from benchmarks.product import open_product
+from sandbox_core.api import machines as defaults
+from sandbox_core.config import Config, load_config
+from sandbox_core.home import Home, cache_directory
+from sandbox_core.images.cache import Cache
+from sandbox_core.images.kit import ensure_kit
+from sandbox_core.install.setup import open_backends
+from sandbox_core.progress import ignore_progress
+from sandbox_core.vmm.bundle import Size
+
+GROUPS = {"create": machines.create, "exec": machines.warm_exec}
+SIZE = Size(
+    vcpus=defaults.DEFAULT_VCPUS,
+    memory_mib=defaults.DEFAULT_MEMORY_MIB,
+    disk_gib=defaults.DEFAULT_DISK_GIB,
+)
+
+
+async def run(config: Config, directory: Path, groups: list[str], runs: int) -> None:
+    cache, home = Cache(cache_directory()), Home(directory / "bare")
+    home.create()
+    kit = await ensure_kit(cache, config.debian_mirror, ignore_progress)
+    async with open_backends(home, cache, config) as backends:
+        choice = await backends.choose(kit, ignore_progress)
+        backend = (await backends.guests(choice.backend)).backend
+    print(f"{backend.name} {backend.version}, {backend.boundary}; {os.cpu_count()} cores; {SIZE}")
+    print(f"{runs} interleaved runs. Each ratio is to the first row of its table.")
+    config = config.model_copy(update={"backend": backend.name})
+    bare = await Bare.prepare(home, cache, backend, kit, SIZE)
+    async with (
+        open_product(Home(directory / "pooled"), config.model_copy(update={"pool_size": 2})) as one,
+        open_product(Home(directory / "empty"), config.model_copy(update={"pool_size": 0})) as two,
+    ):
+        for name in groups:
+            await GROUPS[name](Rig(runs, directory, bare, pooled=one, unpooled=two))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; default: all")
+    parser.add_argument("--runs", type=int, default=30)
+    parser.add_argument("--directory", default="/var/tmp", help="where to put the homes")  # noqa: S108
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - set(GROUPS):
+        parser.error(f"no such group: {', '.join(unknown)}")
+    if arguments.runs < 2:
+        parser.error("--runs must be at least 2")
+    config = load_config(Home.from_environment())
+    with tempfile.TemporaryDirectory(prefix="firecell-", dir=arguments.directory) as directory:
+        anyio.run(run, config, Path(directory), arguments.groups or list(GROUPS), arguments.runs)
+
+
+main()

@@ -1,0 +1,56 @@
+"""Interleaved runs, and how their figures are printed."""
+
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.bare import Bare
+from benchmarks.product import Product
+
+Measure = Callable[[], Awaitable[float]]
+
+
+@dataclass(frozen=True)
+class Rig:
+    """What a group of benchmarks has to work with."""
+
+    runs: int
+    workspace: Path
+    bare: Bare
+    pooled: Product
+    unpooled: Product
+
+
+def timed(action: Callable[[], Awaitable[object]]) -> Measure:
+    async def measure() -> float:
+        started = time.perf_counter()
+        await action()
+        return time.perf_counter() - started
+
+    return measure
+
+
+def start_up_of(start: Callable[[], AbstractAsyncContextManager[tuple[object, float]]]) -> Measure:
+    async def measure() -> float:
+        async with start() as (_, elapsed_s):
+            return elapsed_s
+
+    return measure
+
+
+async def compare(title: str, measures: Mapping[str, Measure], runs: int) -> None:
+    """Take the measures in turn, so that noise falls on all alike. The first is the baseline."""
+    samples: dict[str, list[float]] = {name: [] for name in measures}
+    for _ in range(runs):
+        for name, measure in measures.items():
+            samples[name].append(await measure())
+    baseline_s = statistics.median(next(iter(samples.values())))
+    print(f"\n{title:<52}{'median ms':>10}{'p95 ms':>10}{'ratio':>8}")
+    for name, times_s in samples.items():
+        median_s = statistics.median(times_s)
+        p95_s = statistics.quantiles(times_s, n=20, method="inclusive")[-1]
+        figures = f"{median_s * 1000:>10.1f}{p95_s * 1000:>10.1f}{median_s / baseline_s:>8.2f}"
+        print(f"  {name:<50}{figures}", flush=True)

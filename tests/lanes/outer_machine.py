@@ -1,0 +1,136 @@
+"""A machine with a working /dev/kvm, for a host that has none.
+
+QEMU emulates AMD's virtualization, so real Firecracker runs inside an emulated guest. That proves
+behaviour and says nothing of speed. The outer machine is an ordinary firecell guest, with a disk
+that holds this checkout and the cache.
+"""
+
+import dataclasses
+import itertools
+import shutil
+import subprocess
+import tarfile
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
+
+from sandbox_core.guest.client import Command
+from sandbox_core.images import debian
+from sandbox_core.images.cache import entry_name
+from sandbox_core.images.kit import ensure_kit
+from sandbox_core.machines.guests import Guest, Guests, format_disk
+from sandbox_core.progress import ignore_progress
+from sandbox_core.vmm import bundle as files
+from sandbox_core.vmm.bundle import Size
+from sandbox_core.vmm.launcher import Launcher
+from sandbox_core.vmm.qemu import QemuBackend
+from tests.lanes.firecracker_binaries import for_outer_machine, pip
+from tests.support import unprivileged
+
+CHECKOUT = Path(__file__).parents[2]
+# With two processors, nesting is reported to be unreliable.
+_SIZE = Size(vcpus=1, memory_mib=6144, disk_gib=16)
+_CPU = "max,erms=off,fsrm=off,la57=off,vendor=AuthenticAMD"
+_PACKAGES = ("python3", "python3-venv", "bubblewrap", "e2fsprogs", "kmod", "mount")
+_REQUIREMENTS = ("hypothesis", "psutil", "pytest", "pytest-timeout")
+_SITE = "opt/venv/lib/python3.13/site-packages"
+
+ENVIRONMENT = {
+    "FIRECELL_CACHE": "/mnt/cache",
+    "TMPDIR": "/mnt/tmp",
+    "FIRECELL_DEADLINE_SCALE": "10",
+}
+PYTHON = "/opt/venv/bin/python"
+FIRECRACKER = Path("/mnt/firecracker")
+
+# The writable disk is mounted again without the overlay, so that hard links work as on a host.
+_PREPARE = f"""
+set -e
+mount /dev/vdd /mnt
+mount -o ro /dev/vda /media
+modprobe -d /media -a kvm_amd tun
+chown -R {unprivileged.UID} /mnt/cache /mnt/checkout
+mkdir -m 1777 /mnt/tmp
+echo /mnt/checkout > /{_SITE}/checkout.pth
+"""
+
+
+async def _image(cache):
+    inputs = [(CHECKOUT / name).read_bytes() for name in ("constraints.txt", "pyproject.toml")]
+
+    async def build(directory):
+        await pip(
+            *("install", CHECKOUT, *_REQUIREMENTS, "-c", CHECKOUT / "constraints.txt"),
+            *("--target", directory / "site", "--python-version", "3.13", "--no-compile"),
+        )
+        for package in ("mcp_server", "policies", "sandbox_core"):
+            shutil.rmtree(directory / "site" / package)  # The checkout's own are used.
+        with tarfile.open(directory / "site.tar", "w") as tar:
+            tar.add(directory / "site", ".")
+        shutil.rmtree(directory / "site")
+        commands = (
+            'chroot "$1" python3 -m venv --without-pip /opt/venv',
+            f"tar-in '{directory / 'site.tar'}' /{_SITE}",
+            # Here at native speed, rather than at each import under emulation.
+            f'chroot "$1" python3 -m compileall -qq -j0 /{_SITE} || true',
+            'mkdir "$1/home/agent"',
+        )
+        recipe = debian.Recipe("the lane's image", "apt", _PACKAGES, commands)
+        await debian.bootstrap(recipe, directory / "root.tar", None, ignore_progress)
+        await debian.pack_disk(directory / "root.tar", directory / "image.img")
+        for archive in directory.glob("*.tar"):
+            archive.unlink()
+
+    name = entry_name("lane-image", *inputs, *_PACKAGES, *_REQUIREMENTS)
+    return await cache.ensure(name, build, ignore_progress) / "image.img"
+
+
+def _stage(payload, kit, firecracker):
+    listed = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listed, cwd=CHECKOUT, text=True).split("\0"):
+        if (CHECKOUT / name).is_file():
+            (payload / "checkout" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, payload / "checkout" / name)
+    for entry in {path.parent for path in kit.files}:
+        shutil.copytree(entry, payload / "cache" / entry.name)
+    shutil.copytree(firecracker, payload / "firecracker")
+    subprocess.run(["chmod", "-R", "a+rX", payload], check=True)
+
+
+class OuterMachine:
+    def __init__(self, guest):
+        self._guest = guest
+        self._jobs = itertools.count()
+
+    async def run(self, command, environment, timeout_s):
+        """The exit code and the output."""
+        job = f"lane-{next(self._jobs)}"
+        spec = Command(f"exec 2>&1; {command}", "root", env=environment, timeout_s=timeout_s)
+        report = await self._guest.agent.start(job, spec, timeout_s + 60)
+        return report.end.exit_code, (report.stdout.head + report.stdout.tail).decode(
+            errors="replace"
+        )
+
+
+@asynccontextmanager
+async def outer_machine(home, cache):
+    kit = await ensure_kit(cache, None, ignore_progress)
+    payload = home.path / "payload"
+    _stage(payload, kit, await for_outer_machine(cache))
+    outer_kit = dataclasses.replace(kit, image_disk=await _image(cache))
+    backend = dataclasses.replace(await QemuBackend.installed(), cpu=_CPU)
+    async with aclosing(Launcher()) as launcher:
+        guests = Guests(home, backend, launcher)
+        bundle, manifest = guests.unused_bundle(), guests.manifest("lane", _SIZE)
+        guest = Guest(backend.vmm(bundle, _SIZE, launcher), manifest)
+        try:
+            bundle.create_from_kit(outer_kit, manifest, home.imports)
+            await format_disk(bundle / files.DISK, "-d", payload)
+            await guest.vmm.boot()
+            await guest.agent.ping(timeout_s=120)
+            await guest.agent.refresh("outer")
+            outer = OuterMachine(guest)
+            code, output = await outer.run(_PREPARE, {}, 120)
+            assert code == 0, output
+            yield outer
+        finally:
+            await guest.destroy()

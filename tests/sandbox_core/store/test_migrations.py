@@ -1,0 +1,44 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from sandbox_core.errors import FirecellError
+from sandbox_core.store.migrations import MIGRATIONS, migrate
+
+NEXT_STEP = "ALTER TABLE templates ADD COLUMN colour TEXT DEFAULT 'red'"
+
+
+@pytest.fixture
+def db(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "store")) as db:
+        migrate(db)
+        with db:
+            db.execute("INSERT INTO templates VALUES ('key', 'local', 'bundle', 'boot', 1)")
+        yield db
+
+
+def version(db):
+    return db.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_a_later_release_adds_its_steps_once_and_keeps_the_rows(db):
+    for _ in range(2):
+        migrate(db, (*MIGRATIONS, NEXT_STEP))
+    assert version(db) == len(MIGRATIONS) + 1
+    assert db.execute("SELECT key, colour FROM templates").fetchall() == [("key", "red")]
+
+
+def test_a_step_that_fails_changes_nothing(db):
+    with pytest.raises(sqlite3.OperationalError):
+        migrate(db, (*MIGRATIONS, f"DELETE FROM templates; {NEXT_STEP}; NOT SQL"))
+    assert version(db) == len(MIGRATIONS)
+    assert db.execute("SELECT * FROM templates").fetchall() == [
+        ("key", "local", "bundle", "boot", 1)
+    ]
+
+
+def test_a_newer_store_is_refused(db):
+    migrate(db, (*MIGRATIONS, NEXT_STEP))
+    with pytest.raises(FirecellError, match="newer firecell"):
+        migrate(db)
