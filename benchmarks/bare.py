@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import anyio
 from anyio.abc import ByteStream
@@ -63,7 +64,7 @@ class _WithoutNetwork(FirecrackerBackend):
 
 
 class BareGuest:
-    def __init__(self, vmm: Vmm) -> None:
+    def __init__(self, vmm: Vmm[Any]) -> None:
         self.vmm = vmm
         self._stream: ByteStream | None = None
 
@@ -108,13 +109,14 @@ class Bare:
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[BareGuest]:
-        arguments = self._guests.unused_bundle(), self._manifest.size, Launcher()
+        arguments = self._guests.unused_bundle(), self._manifest.size
         backend = self._backend
         if isinstance(backend, QemuBackend):
-            guest = BareGuest(_BareQemu(backend, *arguments))
+            guest = BareGuest(_BareQemu(*arguments, (backend, Launcher())))
         else:
             assert isinstance(backend, FirecrackerBackend)
-            guest = BareGuest(_BareFirecracker(_WithoutNetwork(**vars(backend)), *arguments))
+            means = _WithoutNetwork(**vars(backend)), Launcher()
+            guest = BareGuest(_BareFirecracker(*arguments, means))
         try:
             yield guest
         finally:

@@ -32,11 +32,17 @@ from sandbox_core.home import Home
 from sandbox_core.images import base
 from sandbox_core.images.cache import Cache
 from sandbox_core.machines.backends import Backends
-from sandbox_core.machines.guests import GUEST_FAULTS, finish_in_thread, remove_bundles
-from sandbox_core.machines.machine import Machine, Services, describe_fault
+from sandbox_core.machines.guests import (
+    GUEST_FAULTS,
+    describe_fault,
+    finish_in_thread,
+    remove_bundles,
+)
+from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.pool import Pool
 from sandbox_core.machines.readiness import Readiness
 from sandbox_core.machines.registry import Registry
+from sandbox_core.machines.services import Services
 from sandbox_core.machines.supply import Supply
 from sandbox_core.machines.templates import Templates
 from sandbox_core.machines.tenants import Policies
@@ -174,8 +180,8 @@ class LocalHost:
         await remove_bundles(self._services.home, keep=keep)
         await self._registry.destroy_expired(time.time())
         self._readiness.start()
-        self._services.tasks.start_soon(self._pool.run)
-        self._services.tasks.start_soon(self._keep_house)
+        self._services.start_soon(self._pool.run)
+        self._services.start_soon(self._keep_house)
 
     async def _keep_house(self) -> None:
         next_eviction = 0.0

@@ -5,12 +5,14 @@ what was asked, and every wait and buffer here has a limit.
 """
 
 import itertools
+import math
 import secrets
 from collections.abc import Awaitable, Callable
 
 import anyio
 from anyio.abc import ByteStream
 
+from sandbox_core.deadlines import scaled
 from sandbox_core.guest.agent.codec import (
     MAX_FIELDS_BYTES,
     MAX_PAYLOAD_BYTES,
@@ -26,6 +28,8 @@ from sandbox_core.guest.agent.codec import (
 _RECEIVE_BYTES = 256 * 1024
 _REDIAL_S = 0.005
 _MAX_REDIAL_S = 0.1
+_FIRST_PROBE_S = 0.1
+_LAST_PROBE_S = 2
 # An earlier conversation can leave the rest of a few answers on the line.
 _MAX_STALE_BYTES = 4 * (MAX_FIELDS_BYTES + MAX_PAYLOAD_BYTES)
 _MAX_STALE_EVENTS = 1024
@@ -52,6 +56,10 @@ class _Conversation:
         self._decoder = Decoder()
         self._sending = anyio.Lock(fast_acquire=True)
         self._opening = SYNC
+        # From a random start, so that an answer in an earlier conversation is not taken for ours.
+        self._ids = itertools.count(secrets.randbits(48))
+        self._probe_gap_s = _FIRST_PROBE_S
+        self._probe_at = anyio.current_time() + _FIRST_PROBE_S
         self._answered = False
         self._stale_bytes = 0
         self._stale_events = 0
@@ -61,22 +69,43 @@ class _Conversation:
         self._turn = anyio.Event()
         self.failure: Exception | None = None
 
-    async def ask(self, request_id: int, data: bytes) -> Frame:
-        if len(self._unanswered) >= _MAX_UNANSWERED:
-            await self.end(_LineBrokeError())
-        answer: list[Frame] = []
-        async with self._sending:
-            if self.failure is None:
-                self._unanswered[request_id] = answer
-                await self._send(data)
+    async def ask(self, fields: Fields, payload: bytes) -> Frame:
+        answer = await self._submit(fields, payload)
         while not answer:
             if self.failure is not None:
                 raise type(self.failure)(*self.failure.args)
             if self._reading:
                 await self._turn.wait()
-            else:
+                continue
+            with anyio.CancelScope(deadline=self._probe_at) as quiet:
                 await self._read()
+            if quiet.cancelled_caught:
+                await self._probe()
         return answer[0]
+
+    async def _probe(self) -> None:
+        """Find out whether a young connection is still there.
+
+        A guest that has just been saved or restored resets its vsock connections. That can hit
+        one made a moment later, and the host only learns of it by sending something.
+        """
+        self._probe_gap_s *= 2
+        young = self._probe_gap_s <= scaled(_LAST_PROBE_S)
+        self._probe_at = anyio.current_time() + self._probe_gap_s if young else math.inf
+        await self._submit({"op": "ping"}, b"")
+
+    async def _submit(self, fields: Fields, payload: bytes) -> list[Frame]:
+        """Send a request, and return the list into which its answer will be put."""
+        if len(self._unanswered) >= _MAX_UNANSWERED:
+            await self.end(_LineBrokeError())
+        request_id = next(self._ids)
+        data = encode(Frame({**fields, "id": request_id}, payload))
+        answer: list[Frame] = []
+        async with self._sending:
+            if self.failure is None:
+                self._unanswered[request_id] = answer
+                await self._send(data)
+        return answer
 
     async def _send(self, data: bytes) -> None:
         opening, self._opening = self._opening, b""
@@ -140,8 +169,6 @@ class Channel:
         self._connecting = anyio.Lock(fast_acquire=True)
         self._conversation: _Conversation | None = None
         self._closed = False
-        # From a random start, so that an answer to an earlier daemon is never taken for ours.
-        self._ids = itertools.count(secrets.randbits(48))
 
     async def ask(
         self, fields: Callable[[], Fields], payload: bytes = b"", *, timeout_s: float
@@ -156,9 +183,7 @@ class Channel:
             while True:
                 try:
                     conversation = await self._current()
-                    request_id = next(self._ids)
-                    data = encode(Frame({**fields(), "id": request_id}, payload))
-                    return await conversation.ask(request_id, data)
+                    return await conversation.ask(fields(), payload)
                 except (_LineBrokeError, ConnectionError):
                     await anyio.sleep(delay_s)
                     delay_s = min(2 * delay_s, _MAX_REDIAL_S)

@@ -21,7 +21,7 @@ RECIPE = debian.Recipe(
         'chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash agent',
         'chroot "$1" python3 -m venv /opt/venv',
         'chroot "$1" chown -R agent:agent /opt/venv',
-        """echo 'PATH=/opt/venv/bin:$HOME/.local/bin:$PATH' > "$1/etc/profile.d/venv.sh" """,
+        """echo '[ "$USER" = root ] || PATH=/opt/venv/bin:$PATH' > "$1/etc/profile.d/venv.sh" """,
         # Without an identity, git refuses to commit.
         'chroot "$1" git config --system user.name agent',
         'chroot "$1" git config --system user.email agent@localhost',

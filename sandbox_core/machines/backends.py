@@ -2,12 +2,13 @@
 
 import json
 import os
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import anyio
 from anyio import to_thread
 
-from policies.output import clean_line
 from sandbox_core.config import Config
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.client import Command
@@ -16,7 +17,7 @@ from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import Kit
 from sandbox_core.install.checks import kvm_obstacle
 from sandbox_core.install.firecracker_release import Binaries, fetch_release, find_release
-from sandbox_core.machines.guests import GUEST_FAULTS, Guest, Guests, remove_bundles
+from sandbox_core.machines.guests import GUEST_FAULTS, Guest, Guests, describe_fault, remove_bundles
 from sandbox_core.progress import Progress
 from sandbox_core.system.files import tracks_single_pages
 from sandbox_core.system.locks import try_lock
@@ -31,6 +32,7 @@ from sandbox_core.vmm.vmm import Backend
 _TRIAL_SIZE = Size(vcpus=1, memory_mib=256, disk_gib=1)
 _TRIAL_BOOT_TIMEOUT_S: dict[BackendName, float] = {"firecracker": 20, "qemu": 120}
 _TRIAL_COMMAND_S = 30
+_FAILURE_STANDS_S = 3600
 _TRIAL_LOCK_WAIT_S = 600
 _TRIAL_LOCK_POLL_S = 0.2
 
@@ -89,19 +91,21 @@ class Backends:
         return Choice("qemu", obstacle)
 
     async def _kvm_failure(self, kit: Kit, progress: Progress, afresh: bool) -> str | None:
-        """The answer is remembered until the host reboots or Firecracker changes."""
+        """A success stands until the host reboots or Firecracker changes.
+
+        A failure stands for an hour, and takes two tries: the host may only have been busy.
+        """
         backend = (await self.guests("firecracker")).backend
         memo = anyio.Path(self._home.path / "kvm-trial.json")
         key = f"{await to_thread.run_sync(host_boot)} {backend.version}"
         if not afresh:
-            try:
-                failure: str | None = json.loads(await memo.read_bytes())[key]
-            except (OSError, ValueError, LookupError):
-                pass
-            else:
-                return failure
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                failure, tried_at = json.loads(await memo.read_bytes())[key]
+                if failure is None or time.time() - tried_at < _FAILURE_STANDS_S:
+                    return None if failure is None else str(failure)
         failure = await self.trial("firecracker", kit, progress)
-        await memo.write_text(json.dumps({key: failure}), encoding="utf-8")
+        failure = failure and await self.trial("firecracker", kit, progress)
+        await memo.write_text(json.dumps({key: (failure, time.time())}), encoding="utf-8")
         return failure
 
     async def trial(self, name: BackendName, kit: Kit, progress: Progress) -> str | None:
@@ -134,7 +138,7 @@ async def _trial(scratch: Home, guests: Guests, kit: Kit) -> str | None:
         if report.stdout.head != f"{word}\n".encode():
             raise VmmError("a restored guest did not run its command")
     except GUEST_FAULTS as error:
-        return clean_line(str(error), 1000)[0]
+        return describe_fault(error)
     finally:
         if guest is not None:
             await guest.destroy()

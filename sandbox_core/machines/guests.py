@@ -3,11 +3,12 @@
 from collections.abc import AsyncIterator, Callable, Container
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 from anyio import to_thread
 
+from policies.output import clean_line
 from sandbox_core.guest.agent.codec import ProtocolError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.guest.channel import UnresponsiveError
@@ -19,16 +20,23 @@ from sandbox_core.system.programs import run_program
 from sandbox_core.vmm import bundle as files
 from sandbox_core.vmm.bundle import Bundle, Manifest, Size
 from sandbox_core.vmm.errors import VmmError
+from sandbox_core.vmm.firecracker import Firecracker
 from sandbox_core.vmm.launcher import Launcher
+from sandbox_core.vmm.qemu import Qemu
 from sandbox_core.vmm.vmm import Backend, Vmm, find_process, kill_process
 
 BOOT_TIMEOUT_S = 120
 _FORMAT_TIMEOUT_S = 60
+_MAX_FAULT_CHARS = 1000
 
 GUEST_FAULTS = (VmmError, UnresponsiveError, ProtocolError, RefusedError)
 """Every way in which a guest can fail us. Their messages are hostile text."""
 
 _T = TypeVar("_T")
+
+
+def describe_fault(error: Exception) -> str:
+    return clean_line(str(error), _MAX_FAULT_CHARS)[0]
 
 
 async def finish_in_thread(function: Callable[..., _T], *arguments: object) -> _T:
@@ -41,7 +49,7 @@ async def finish_in_thread(function: Callable[..., _T], *arguments: object) -> _
 class Guest:
     """Its owner must end it with `destroy`, or with `release` to leave it for the next daemon."""
 
-    def __init__(self, vmm: Vmm, manifest: Manifest) -> None:
+    def __init__(self, vmm: Vmm[Any], manifest: Manifest) -> None:
         self.vmm = vmm
         self.bundle = vmm.bundle
         self.manifest = manifest
@@ -148,9 +156,11 @@ class Guests:
             await guest.vmm.restore()
             return guest
 
-    async def adopt(self, bundle: Bundle, manifest: Manifest) -> Guest | None:
-        guest = self._guest(bundle, manifest)
-        return guest if await guest.vmm.adopt() else None
+
+async def adopt_guest(bundle: Bundle, manifest: Manifest) -> Guest | None:
+    """The guest that an earlier daemon left running in `bundle`, if there is one."""
+    vmm = (Qemu if manifest.backend == "qemu" else Firecracker)(bundle, manifest.size)
+    return Guest(vmm, manifest) if await vmm.adopt() else None
 
 
 def _fill(bundle: Bundle, saved: Bundle, manifest: Manifest, share_disk: bool) -> None:

@@ -12,9 +12,10 @@ from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
 from sandbox_core.guest.client import Agent, Command, JobReport
-from sandbox_core.machines.machine import Machine, Services
+from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.outcome import Outcome
 from sandbox_core.machines.refusals import explain_refusal
+from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Job:
 class Jobs:
     def __init__(self, services: Services, machine: Machine) -> None:
         self._store = services.store
-        self._tasks = services.tasks
+        self._start_soon = services.start_soon
         self._machine = machine
         self._running: dict[str, Job] = {}
         self._unpruned_bytes = 0
@@ -59,11 +60,10 @@ class Jobs:
         for row in await self._store.run(tables.running_jobs, self._machine.row.id):
             job = self._running[row.name] = Job(row)
             job.started = True
-            self._tasks.start_soon(self._follow, job, None)
+            self._start_soon(self._follow, job, None)
 
     async def start(self, command: Command) -> Job:
-        if self._machine.finished:
-            raise self._machine.error()
+        await self._machine.wake()
         if len(self._running) >= MAX_RUNNING_JOBS:
             raise explain_refusal(RefusedError("too_many_jobs"))
         # Random, so that no name comes round again after the guest has been rolled back.
@@ -78,7 +78,7 @@ class Jobs:
             if self._machine.finished:
                 raise self._machine.error() from None
             raise
-        self._tasks.start_soon(self._follow, job, command)
+        self._start_soon(self._follow, job, command)
         return job
 
     async def wait(self, job: Job) -> Outcome:
@@ -97,7 +97,7 @@ class Jobs:
         """For a caller that cannot wait, because it has been cancelled."""
         if job.outcome is None and not job.kill_wanted:
             job.kill_wanted = True
-            self._tasks.start_soon(self._kill, job)
+            self._start_soon(self._kill, job)
 
     async def _kill(self, job: Job) -> None:
         # If this comes too early or is not heard, `_poll` repeats it.
@@ -136,9 +136,6 @@ class Jobs:
             except FirecellError as error:
                 if self._machine.finished:
                     return Outcome("lost", note=error.message)
-                if not self._machine.unresponsive:  # It could not be woken.
-                    job.refusal = error
-                    return None
             else:
                 job.started = True
                 if report.end is not None:
@@ -151,7 +148,7 @@ class Jobs:
 
     async def _poll(self, job: Job, command: Command | None) -> JobReport:
         async def poll(agent: Agent) -> JobReport:
-            if command is not None and not job.started:
+            if command is not None and not (job.started or job.kill_wanted):
                 report = await agent.start(job.name, command, _POLL_S)
             else:
                 if job.kill_wanted:
@@ -161,7 +158,7 @@ class Jobs:
                 agent.forget(job.name)
             return report
 
-        return await self._machine.ask(poll, wake=not job.started)
+        return await self._machine.ask(poll, wake=False)
 
     async def _record(self, job: Job, outcome: Outcome) -> None:
         fields, output = outcome.dump()

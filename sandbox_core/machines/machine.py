@@ -9,26 +9,29 @@ other.
 """
 
 import logging
+import sqlite3
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import anyio
 from anyio import to_thread
-from anyio.abc import TaskGroup
 
-from policies.output import clean_line
 from sandbox_core.api.machines import MachineInfo, MachineState
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.codec import ProtocolError
 from sandbox_core.guest.channel import ClosedError, UnresponsiveError
 from sandbox_core.guest.client import Agent
-from sandbox_core.home import Home
-from sandbox_core.machines.backends import Backends
-from sandbox_core.machines.guests import GUEST_FAULTS, Guest, end_stray_vmm, remove_bundle
+from sandbox_core.machines.guests import (
+    GUEST_FAULTS,
+    Guest,
+    adopt_guest,
+    describe_fault,
+    end_stray_vmm,
+    remove_bundle,
+)
+from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
-from sandbox_core.store.store import Store
 from sandbox_core.system.files import sync_directory
 from sandbox_core.vmm.bundle import Bundle, Manifest
 from sandbox_core.vmm.errors import VmmError
@@ -36,24 +39,7 @@ from sandbox_core.vmm.vmm import BOUNDARIES
 
 logger = logging.getLogger(__name__)
 
-_MAX_PROBLEM_CHARS = 800
 _T = TypeVar("_T")
-
-
-@dataclass(frozen=True)
-class Services:
-    """What every machine of a daemon uses."""
-
-    home: Home
-    store: Store
-    backends: Backends
-    tasks: TaskGroup
-
-
-def describe_fault(error: Exception) -> str:
-    """A fault's message can quote the guest, so it is cleaned before anyone sees it."""
-    prefix = "its agent sent " if isinstance(error, ProtocolError) else ""
-    return prefix + clean_line(str(error), _MAX_PROBLEM_CHARS)[0]
 
 
 class Machine:
@@ -66,6 +52,7 @@ class Machine:
         self._lock = anyio.Lock(fast_acquire=True)
         self._changed = anyio.Event()
         self._destroyed = False
+        self._unsettled = False
         # Unlike failure this can pass: the host may only have been busy.
         self.unresponsive = False
 
@@ -122,15 +109,18 @@ class Machine:
                 answer = await call(guest.agent)
             except ClosedError:
                 continue
-            except UnresponsiveError:
-                self.unresponsive = guest is self._guest
-            except (ProtocolError, VmmError) as error:
-                await self._fail_if_current(guest, describe_fault(error))
+            except (UnresponsiveError, ProtocolError, VmmError) as error:
+                if guest is self._guest:
+                    async with self._lock:
+                        await self._on_fault(guest, error)
+                if self.unresponsive or self.finished:
+                    raise self.error() from None
             else:
                 self.unresponsive = False
                 return answer
-            if self.unresponsive or self.finished:
-                raise self.error()
+
+    async def wake(self) -> None:
+        await self._running_guest(wake=True)
 
     async def _running_guest(self, wake: bool) -> Guest:
         while True:
@@ -138,51 +128,56 @@ class Machine:
                 if self.finished:
                     raise self.error()
                 if wake and self.row.state == "hibernated":
-                    await self._wake()
+                    await self._restore()
                 if self._guest is not None:
+                    await self._settle(self._guest)
                     return self._guest
                 changed = self._changed
             await changed.wait()
 
-    def attach(self, guest: Guest) -> None:
+    async def _settle(self, guest: Guest) -> None:
+        """No request reaches a guest that has stood still before its clock has been set."""
+        if self._unsettled:
+            try:
+                await guest.vmm.resume()
+                await guest.agent.refresh(None)
+            except GUEST_FAULTS as error:
+                await self._on_fault(guest, error)
+                raise self.error() from None
+            self._unsettled = self.unresponsive = False
+
+    async def _on_fault(self, guest: Guest, error: Exception) -> None:
+        """A fault's own message can quote the guest, so it goes to the log and not to callers."""
+        if guest is not self._guest or self._destroyed:
+            return
+        logger.warning("Machine %s of %s: %s", self.name, self.row.tenant, describe_fault(error))
+        if isinstance(error, ProtocolError):
+            await self._fail(f"its agent sent {error}")
+        elif not guest.vmm.alive:
+            await self._fail("it crashed or was shut down")
+        else:
+            self.unresponsive = True
+
+    def attach(self, guest: Guest, *, settled: bool) -> None:
         """Take ownership of the guest that runs in this machine's bundle."""
-        self._guest = guest
-        self._services.tasks.start_soon(self._watch, guest)
+        self._guest, self._unsettled = guest, not settled
+        self._services.start_soon(self._watch, guest)
 
     async def _watch(self, guest: Guest) -> None:
         await guest.vmm.wait_ended()
-        words = guest.vmm.last_words()
-        reason = "it was shut down or crashed" + (f" (its last words: {words})" if words else "")
-        await self._fail_if_current(guest, describe_fault(VmmError(reason)))
+        async with self._lock:
+            await self._on_fault(guest, VmmError(f"the VMM ended: {guest.vmm.last_words()}"))
 
     async def adopt(self) -> None:
         """Take over from an earlier daemon."""
         if self.row.state != "running":
             await end_stray_vmm(self._bundle)
-            return
-        try:
-            guests = await self._services.backends.guests(self.manifest.backend)
-            guest = await guests.adopt(self._bundle, self.manifest)
-        except FirecellError as error:
-            await end_stray_vmm(self._bundle)
-            await self._fail(error.message)
-            return
-        if guest is None:
+        elif (guest := await adopt_guest(self._bundle, self.manifest)) is None:
             await self._fail("it stopped while no daemon was running")
-            return
-        self.attach(guest)
-        await self._services.tasks.start(self._resume_adopted, guest)
-
-    async def _resume_adopted(self, guest: Guest, *, task_status: Any) -> None:
-        """That daemon may have died during a save. One slow VMM must not delay start-up."""
-        async with self._lock:
-            task_status.started()
-            try:
-                await guest.vmm.resume()
-                await guest.agent.refresh(None)
-            except GUEST_FAULTS as error:
-                logger.warning("Adopted %s, but: %s", self.name, describe_fault(error))
-                self.unresponsive = True
+        else:
+            # That daemon may have died during a save, and left it paused.
+            self.attach(guest, settled=False)
+            self._services.start_soon(self.wake)
 
     async def hibernate(self) -> None:
         """Save to disk and end the VMM. If that fails, the machine runs on."""
@@ -204,7 +199,7 @@ class Machine:
                 await self._services.store.flush()
                 await guest.destroy()
 
-    async def _wake(self) -> None:
+    async def _restore(self) -> None:
         saved = self._bundle
         guests = await self._services.backends.guests(self.manifest.backend)
         with anyio.CancelScope(shield=True):
@@ -219,27 +214,15 @@ class Machine:
             try:
                 # Before it runs: from then on the shared disk no longer matches the saved memory.
                 await self._commit(state="running", bundle=guest.bundle.name)
-                await self._services.store.flush()
             except BaseException:
                 await guest.destroy()
                 raise
-            self.attach(guest)
+            self.attach(guest, settled=False)
+            await self._services.store.flush()
             await remove_bundle(saved)
-            try:
-                await guest.vmm.resume()
-                await guest.agent.refresh(None)
-            except GUEST_FAULTS as error:
-                await self._fail(describe_fault(error))
-                raise self.error() from error
-
-    async def _fail_if_current(self, guest: Guest, problem: str) -> None:
-        async with self._lock:
-            if guest is self._guest:
-                await self._fail(problem)
 
     async def _fail(self, problem: str) -> None:
         """Its disk stays until it is destroyed."""
-        logger.warning("Machine %s of %s failed: %s", self.name, self.row.tenant, problem)
         guest, self._guest = self._guest, None
         self.row = self.row._replace(state="failed", problem=problem)
         with anyio.CancelScope(shield=True):
@@ -263,14 +246,21 @@ class Machine:
         self._changed = anyio.Event()
 
     async def destroy(self) -> None:
+        self._destroyed = True
+        if self._guest is not None:
+            self._guest.vmm.kill_nowait()  # So that nothing holds the lock to wait for it.
         with anyio.CancelScope(shield=True):
             async with self._lock:
                 guest, self._guest = self._guest, None
-                self._destroyed = True
                 self._announce()
-                # The files go first: on a full disk, the store needs the room.
+                try:
+                    await self._services.store.run(tables.remove_machine, self.row.id)
+                    forgotten = True
+                except sqlite3.OperationalError:
+                    forgotten = False  # On a full disk, the store first needs the machine's room.
                 await (guest.destroy() if guest else remove_bundle(self._bundle))
-                await self._services.store.run(tables.remove_machine, self.row.id)
+                if not forgotten:
+                    await self._services.store.run(tables.remove_machine, self.row.id)
 
     async def release(self) -> None:
         """Leave the VMM, if there is one, for the next daemon."""

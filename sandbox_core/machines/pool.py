@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from sandbox_core.machines.guests import GUEST_FAULTS, Guest
+from sandbox_core.machines.guests import Guest
 from sandbox_core.machines.templates import Template, warm_up
 
 logger = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Pool:
                     await guest.destroy()
                     raise
                 shelf.guests.append(guest)
-        except (*GUEST_FAULTS, OSError) as error:
+        except Exception as error:
             # The next create restores for itself, and reports the cause if it lasts.
             logger.warning("Could not fill the pool: %r", error)
 

@@ -11,7 +11,8 @@ from policies.limits import Limits
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.guests import Guest
 from sandbox_core.machines.jobs import Jobs
-from sandbox_core.machines.machine import Machine, Services
+from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
 
 logger = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class Registry:
             await guest.destroy()
             raise
         entry = self._enter(row)
-        entry.machine.attach(guest)
+        entry.machine.attach(guest, settled=True)
         return entry
 
     def _enter(self, row: tables.MachineRow) -> Entry:

@@ -38,7 +38,7 @@ class Supply:
         if guest is None:
             try:
                 guest = await _named(await restore_running(template), hostname)
-            except (*GUEST_FAULTS, FileNotFoundError):
+            except (*GUEST_FAULTS, FileNotFoundError, PermissionError):
                 # In case the template is at fault, the next call makes another.
                 await self._templates.discard(template.key)
                 raise

@@ -1,5 +1,6 @@
 """The connection to the store. Only the daemon that holds the home's lock opens it."""
 
+import logging
 import sqlite3
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -11,6 +12,8 @@ from anyio import to_thread
 
 from sandbox_core.errors import FirecellError
 from sandbox_core.store.migrations import migrate
+
+logger = logging.getLogger(__name__)
 
 _MAX_IDLE_LOG_BYTES = 1024 * 1024
 
@@ -44,7 +47,11 @@ class Store:
         return result
 
     async def flush(self) -> None:
-        await self.run(lambda connection: connection.execute("PRAGMA wal_checkpoint").fetchall())
+        """Never raises, since what has been committed stands whether or not this works."""
+        try:
+            await self.run(lambda db: db.execute("PRAGMA wal_checkpoint").fetchall())
+        except sqlite3.Error:
+            logger.exception("Could not flush the store")
 
 
 def _connect(path: Path) -> sqlite3.Connection:

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -57,15 +58,14 @@ def tracks_single_pages(directory: Path) -> bool:
     Filesystems that compress turn a page of zeros into a hole, and those with large records
     round a page up. On either, a sparse file cannot serve as a list of changed pages.
     """
-    probe = directory / "extent-probe"
     try:
-        with probe.open("wb") as file:
+        with tempfile.TemporaryFile(dir=directory) as file:
             file.truncate(1024 * PAGE_BYTES)
             os.pwrite(file.fileno(), bytes(PAGE_BYTES), 3 * PAGE_BYTES)
             os.fsync(file.fileno())
             return list(extents(file.fileno())) == [(3 * PAGE_BYTES, 4 * PAGE_BYTES)]
-    finally:
-        probe.unlink(missing_ok=True)
+    except OSError:
+        return False
 
 
 def sync_path(path: Path) -> None:

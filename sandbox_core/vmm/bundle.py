@@ -13,6 +13,8 @@ Everything here blocks.
 import os
 import secrets
 import shutil
+import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -39,6 +41,7 @@ SOCKETS = "sockets"
 
 BOOT_FILES = (KERNEL, INITRAMFS, *DISKS[:-1])
 _MANIFEST = "manifest.json"
+_REMOVE_TIMEOUT_S = 120
 
 BackendName = Literal["firecracker", "qemu"]
 
@@ -112,7 +115,12 @@ class Bundle:
             (self / name).chmod(0o444)
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        with suppress(OSError, RecursionError):
+            shutil.rmtree(self.path)
+        if self.path.exists():
+            # The VMM could write to one directory, and may have made it too deep or unreadable.
+            for command in (("chmod", "-R", "u+rwx", self / SOCKETS), ("rm", "-rf", self.path)):
+                subprocess.run(command, capture_output=True, timeout=_REMOVE_TIMEOUT_S, check=False)
 
     def _create(self, manifest: Manifest) -> None:
         self.path.mkdir(mode=0o700, parents=True)

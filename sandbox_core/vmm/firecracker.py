@@ -28,8 +28,8 @@ _KERNEL_ARGUMENTS = (
     f"{vmm.KERNEL_ARGUMENTS} reboot=k i8042.noaux i8042.nomux i8042.dumbkbd firecell_line=vsock"
 )
 _MAX_VSOCK_ANSWER_BYTES = 32
-# Exists while a save is under way, and so afterwards if it failed.
-_SAVING = "saving"
+# Exists while Firecracker's record of changed pages can be trusted. A failed save ends that.
+_TRACKING = "tracking"
 
 
 @dataclass
@@ -62,7 +62,7 @@ class FirecrackerBackend(vmm.Backend):
         return repr((self.version, requests))
 
     def vmm(self, bundle: Bundle, size: Size, launcher: Launcher) -> "Firecracker":
-        return Firecracker(self, bundle, size, launcher)
+        return Firecracker(bundle, size, (self, launcher))
 
     def boot_requests(self, size: Size, directory: Path) -> dict[str, dict[str, object]]:
         """What to PUT, in order, to boot a bundle that Firecracker sees at `directory`."""
@@ -106,25 +106,19 @@ class FirecrackerBackend(vmm.Backend):
         }
 
 
-class Firecracker(vmm.Vmm):
-    def __init__(
-        self, backend: FirecrackerBackend, bundle: Bundle, size: Size, launcher: Launcher
-    ) -> None:
-        super().__init__(bundle, size, launcher)
-        self._backend = backend
-
+class Firecracker(vmm.Vmm[FirecrackerBackend]):
     def _plan(self, uid: int, *, restoring: bool) -> Plan:
+        if self._backend.diff_snapshots:
+            (self.bundle / _TRACKING).touch()
         binaries = self._backend.binaries
         arguments = ["--api-sock", str(self._inside / files.SOCKETS / "api"), "--level", "Warning"]
         if os.geteuid() == 0:
-            return jail.jailer_plan(
-                self.bundle, uid, binaries.jailer, binaries.firecracker, arguments
-            )
+            return jail.jailer_plan(self.bundle, self.size, uid, binaries, arguments)
         options = ["--ro-bind", str(binaries.firecracker), "/firecracker"]
         for device in ("/dev/kvm", "/dev/net/tun"):
             options += ["--dev-bind", device, device]
         command = ["/firecracker", *arguments]
-        return jail.bubblewrap_plan(self.bundle, uid, options, command, pass_tap=False)
+        return jail.bubblewrap_plan(self.bundle, self.size, uid, options, command)
 
     async def boot(self) -> None:
         with self._step("start", vmm.START_TIMEOUT_S):
@@ -149,22 +143,23 @@ class Firecracker(vmm.Vmm):
         # Firecracker writes into a memory file of the right size in place. So this one gathers
         # every page changed since the VMM started, over any number of saves and daemons.
         with self._step("save", vmm.SAVE_TIMEOUT_S):
+            as_diff = await to_thread.run_sync(self._begin_save)
             body: dict[str, object] = {
-                "snapshot_type": await to_thread.run_sync(self._begin_save),
+                "snapshot_type": "Diff" if as_diff else "Full",
                 "snapshot_path": str(self._inside / files.NEW_STATE),
                 "mem_file_path": str(self._inside / files.NEW_MEMORY),
             }
             await self._request("PUT", "/snapshot/create", body)
-            await to_thread.run_sync(self._finish_save, target)
+            await to_thread.run_sync(self._finish_save, target, as_diff)
 
-    def _begin_save(self) -> str:
-        # A save that failed may have lost track of which pages had changed.
-        failed_before = (self.bundle / _SAVING).exists()
-        (self.bundle / _SAVING).touch()
-        return "Diff" if self._backend.diff_snapshots and not failed_before else "Full"
+    def _begin_save(self) -> bool:
+        as_diff = (self.bundle / _TRACKING).exists()
+        (self.bundle / _TRACKING).unlink(missing_ok=True)
+        return as_diff
 
-    def _finish_save(self, target: Bundle) -> None:
-        (self.bundle / _SAVING).unlink()
+    def _finish_save(self, target: Bundle, as_diff: bool) -> None:
+        if as_diff:
+            (self.bundle / _TRACKING).touch()
         with (
             (self.bundle / files.NEW_MEMORY).open("rb") as changed,
             (target / files.MEMORY).open("r+b") as memory,

@@ -9,9 +9,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from sandbox_core.install.firecracker_release import Binaries
 from sandbox_core.system.programs import require_program
 from sandbox_core.vmm import bundle as files
-from sandbox_core.vmm.bundle import Bundle
+from sandbox_core.vmm.bundle import Bundle, Size
 from sandbox_core.vmm.launch_plan import Bind, Plan
 
 JAIL = Path("/vm")
@@ -35,27 +36,40 @@ def _binds(bundle: Bundle, root: Path) -> list[Bind]:
     ]
 
 
+def _plan(bundle: Bundle, size: Size, uid: int, argv: list[str]) -> Plan:
+    return Plan(
+        argv=argv,
+        uid=uid,
+        pass_tap=False,
+        stage=str(bundle / STAGE),
+        binds=[],
+        stdin=os.devnull,
+        extra="",
+        max_file_bytes=max(size.disk_gib * files.GIB, size.memory_mib * files.MIB),
+    )
+
+
 def jailer_plan(
-    bundle: Bundle, uid: int, jailer: Path, firecracker: Path, arguments: Sequence[str]
+    bundle: Bundle, size: Size, uid: int, binaries: Binaries, arguments: Sequence[str]
 ) -> Plan:
     """Firecracker's own jailer, which needs root.
 
     Its directory is a private tmpfs. That leaves nothing to clean up, and its device nodes work
     even where the home is mounted nodev.
     """
-    stage = bundle / STAGE
-    root = stage / firecracker.resolve().name / "vm" / "root"
     argv = [
-        *(str(jailer), "--id", "vm", "--exec-file", str(firecracker)),
-        *("--uid", str(uid), "--gid", str(uid), "--chroot-base-dir", str(stage)),
+        *(str(binaries.jailer), "--id", "vm", "--exec-file", str(binaries.firecracker)),
+        *("--uid", str(uid), "--gid", str(uid), "--chroot-base-dir", str(bundle / STAGE)),
         *("--", *arguments),
     ]
-    binds = _binds(bundle, root / JAIL.name)
-    return Plan(argv=argv, uid=uid, pass_tap=False, stage=str(stage), binds=binds)
+    plan = _plan(bundle, size, uid, argv)
+    root = bundle / STAGE / binaries.firecracker.resolve().name / "vm" / "root"
+    plan["binds"] = _binds(bundle, root / JAIL.name)
+    return plan
 
 
 def bubblewrap_plan(
-    bundle: Bundle, uid: int, options: Sequence[str], command: Sequence[str], *, pass_tap: bool
+    bundle: Bundle, size: Size, uid: int, options: Sequence[str], command: Sequence[str]
 ) -> Plan:
     """An empty root that holds the bundle's files and whatever `options` add."""
     argv = [
@@ -77,7 +91,7 @@ def bubblewrap_plan(
             argv += ["--cap-add", capability]
         argv += ["--", str(require_program("setpriv")), f"--reuid={uid}", f"--regid={uid}"]
         argv += ["--clear-groups", "--inh-caps=-all", "--bounding-set=-all", "--"]
-    return Plan(argv=[*argv, *command], uid=uid, pass_tap=pass_tap, stage=None, binds=[])
+    return _plan(bundle, size, uid, [*argv, *command])
 
 
 def system_software() -> list[str]:

@@ -27,5 +27,10 @@ class Plan(TypedDict):
     # Whether to hand the tap over open, or leave it for the program to find by name.
     pass_tap: bool
     # A directory to cover with a tmpfs, and what to mount within it. Only the program sees them.
-    stage: str | None
+    stage: str
     binds: list[Bind]
+    # Opened after those mounts, and left at its end.
+    stdin: str
+    # What the program can read from EXTRA_DESCRIPTOR, in hex.
+    extra: str
+    max_file_bytes: int

@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import anyio
@@ -37,10 +37,10 @@ class Slot:
             raise _failure(message)
         return Process(int(message), descriptors[0])
 
-    async def run(self, plan: Plan, descriptors: Sequence[int]) -> None:
-        """`descriptors` are the program's stdin, its stdout and stderr, and one extra."""
+    async def run(self, plan: Plan, log: int) -> None:
+        """`log` becomes the program's stdout and stderr."""
         try:
-            socket.send_fds(self._line, [json.dumps(plan).encode()], descriptors)
+            socket.send_fds(self._line, [json.dumps(plan).encode()], [log])
         except ConnectionError:
             raise _failure((await self._receive())[0]) from None
         if message := (await self._receive())[0]:

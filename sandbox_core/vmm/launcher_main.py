@@ -102,17 +102,21 @@ def _become_vmm(line: socket.socket, tap: int) -> None:
     libc.mount("", "/", flags=libc.MS_REC | libc.MS_PRIVATE)
     # bubblewrap looks up its child there, by a pid of this namespace.
     libc.mount("proc", "/proc", "proc", libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOEXEC)
-    message, descriptors, _, _ = socket.recv_fds(line, MAX_MESSAGE_BYTES, 3)
+    message, descriptors, _, _ = socket.recv_fds(line, MAX_MESSAGE_BYTES, 1)
     if not message:
         return
     plan: Plan = json.loads(message)
-    stdin, log, extra = descriptors
+    (log,) = descriptors
     fcntl.ioctl(tap, _TUNSETOWNER, plan["uid"])
     os.umask(0o022)
-    if plan["stage"] is not None:
-        libc.mount("tmpfs", plan["stage"], "tmpfs", libc.MS_NOSUID, "mode=700,size=64m")
-        for bind in plan["binds"]:
-            _mount(bind)
+    libc.mount("tmpfs", plan["stage"], "tmpfs", libc.MS_NOSUID, "mode=700,size=64m")
+    for bind in plan["binds"]:
+        _mount(bind)
+    stdin = os.open(plan["stdin"], os.O_RDONLY)
+    os.lseek(stdin, 0, os.SEEK_END)
+    extra = os.memfd_create("extra")
+    os.pwrite(extra, bytes.fromhex(plan["extra"]), 0)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (plan["max_file_bytes"], plan["max_file_bytes"]))
     # A core dump would put a guest's memory wherever the host keeps those.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

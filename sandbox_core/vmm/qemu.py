@@ -5,7 +5,7 @@ import os
 import re
 import struct
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from sandbox_core.vmm import jail, vmm
 from sandbox_core.vmm.bundle import Bundle, Size
 from sandbox_core.vmm.errors import VmmError
 from sandbox_core.vmm.jail import JAIL
-from sandbox_core.vmm.launch_plan import EXTRA_DESCRIPTOR, GUEST_MAC, TAP_DESCRIPTOR, Plan
+from sandbox_core.vmm.launch_plan import EXTRA_DESCRIPTOR, GUEST_MAC, TAP_DESCRIPTOR, Bind, Plan
 from sandbox_core.vmm.launcher import Launcher
 
 PROGRAM = "qemu-system-x86_64"
@@ -75,7 +75,7 @@ class QemuBackend(vmm.Backend):
         return repr((self.version, command, vmm.KERNEL_ARGUMENTS, _FOR_SPEED))
 
     def vmm(self, bundle: Bundle, size: Size, launcher: Launcher) -> "Qemu":
-        return Qemu(self, bundle, size, launcher)
+        return Qemu(bundle, size, (self, launcher))
 
     def command(self, size: Size, directory: Path, *, restoring: bool) -> list[str]:
         """QEMU's arguments, for a bundle that it sees at `directory`."""
@@ -120,25 +120,18 @@ class QemuBackend(vmm.Backend):
         ]
 
 
-class Qemu(vmm.Vmm):
-    def __init__(
-        self, backend: QemuBackend, bundle: Bundle, size: Size, launcher: Launcher
-    ) -> None:
-        super().__init__(bundle, size, launcher)
-        self._backend = backend
-
+class Qemu(vmm.Vmm[QemuBackend]):
     def _plan(self, uid: int, *, restoring: bool) -> Plan:
         options = [*jail.system_software(), "--seccomp", str(EXTRA_DESCRIPTOR)]
         command = self._backend.command(self.size, self._inside, restoring=restoring)
-        return jail.bubblewrap_plan(self.bundle, uid, options, command, pass_tap=True)
-
-    def _descriptors(self, stack: ExitStack) -> tuple[int, int]:
-        memory = stack.enter_context((self.bundle / files.MEMORY).open("rb"))
-        memory.seek(0, os.SEEK_END)  # It is also stdin, from which the console must read nothing.
-        seccomp = os.memfd_create("seccomp")
-        stack.callback(os.close, seccomp)
-        os.pwrite(seccomp, _READ_ONLY_MEMORY_FILTER, 0)
-        return memory.fileno(), seccomp
+        plan = jail.bubblewrap_plan(self.bundle, self.size, uid, options, command)
+        plan["pass_tap"] = True
+        plan["extra"] = _READ_ONLY_MEMORY_FILTER.hex()
+        # Through a read-only mount, or its owner could still change the file's mode.
+        plan["stdin"] = str(self.bundle / jail.STAGE / files.MEMORY)
+        source = str(self.bundle / files.MEMORY)
+        plan["binds"] = [Bind(source=source, target=plan["stdin"], writable=False)]
+        return plan
 
     async def boot(self) -> None:
         with self._step("start", vmm.START_TIMEOUT_S):

@@ -4,15 +4,16 @@ import fcntl
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from signal import SIGKILL
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import anyio
 from anyio import to_thread
 from anyio.abc import ByteStream, UNIXSocketStream
 
+from policies.output import clean_line
 from sandbox_core.deadlines import scaled
 from sandbox_core.system import unix
 from sandbox_core.system.process import Process
@@ -33,12 +34,16 @@ SAVE_TIMEOUT_S = 300
 
 _PROCESS_FILE = "process"
 _KILL_TIMEOUT_S = 30
-_SOCKET_POLL_S = 0.002
+_SOCKET_POLL_S = 0.001
+_MAX_SOCKET_POLL_S = 0.1
+_MAX_STATE_BYTES = 16 * 1024 * 1024
 _LOG_BYTES = 64 * 1024
 _QUOTED_LOG_BYTES = 600
 
+_Backend = TypeVar("_Backend", bound="Backend")
 
-class Vmm(ABC):
+
+class Vmm(ABC, Generic[_Backend]):
     """One jailed VMM process, running one live bundle.
 
     Begin with `boot`, `restore` or `adopt`. End with `kill`, also if that failed, or with
@@ -48,10 +53,13 @@ class Vmm(ABC):
     # Where the VMM sees its bundle.
     _inside: ClassVar[Path] = jail.JAIL
 
-    def __init__(self, bundle: Bundle, size: Size, launcher: Launcher) -> None:
+    def __init__(
+        self, bundle: Bundle, size: Size, means: tuple[_Backend, Launcher] | None = None
+    ) -> None:
+        """Adopting needs no `means`, so a machine outlives the removal of its VMM's program."""
         self.bundle = bundle
         self.size = size
-        self._launcher = launcher
+        self._means = means
         self._process: Process | None = None
         self._log: int | None = None
 
@@ -85,20 +93,15 @@ class Vmm(ABC):
     def _plan(self, uid: int, *, restoring: bool) -> Plan:
         """Runs in a worker thread."""
 
-    def _descriptors(self, stack: ExitStack) -> tuple[int, int]:
-        """The VMM's stdin and its extra descriptor. Runs in a worker thread."""
-        null = stack.enter_context(open(os.devnull, "rb")).fileno()  # noqa: SIM115
-        return null, null
-
     async def adopt(self) -> bool:
         """Take over the VMM that an earlier daemon started, if it still runs."""
         self._process = await to_thread.run_sync(find_process, self.bundle)
         return self._process is not None
 
     @property
-    def pid(self) -> int | None:
-        """The first process of the jail."""
-        return self._process.pid if self._process else None
+    def _backend(self) -> _Backend:
+        assert self._means is not None
+        return self._means[0]
 
     @property
     def alive(self) -> bool:
@@ -107,6 +110,10 @@ class Vmm(ABC):
     async def wait_ended(self) -> None:
         if self._process is not None:
             await self._process.wait()
+
+    def kill_nowait(self) -> None:
+        if self._process is not None:
+            self._process.send(SIGKILL)
 
     async def kill(self) -> None:
         if self._process is not None:
@@ -121,11 +128,11 @@ class Vmm(ABC):
         self._process = self._log = None
 
     def last_words(self) -> str:
-        """The end of what the VMM and the guest's console printed. Hostile text."""
+        """The end of what the VMM and the guest's console printed, until the log was full."""
         if self._log is None:
             return ""
         written = os.pread(self._log, _LOG_BYTES, 0).rstrip(b"\0")
-        return " ".join(written[-_QUOTED_LOG_BYTES:].decode(errors="replace").split())
+        return clean_line(b" ".join(written[-_QUOTED_LOG_BYTES:].split()), 2 * _QUOTED_LOG_BYTES)[0]
 
     @contextmanager
     def _step(self, what: str, timeout_s: float) -> Iterator[None]:
@@ -145,17 +152,13 @@ class Vmm(ABC):
 
     async def _launch(self, *, restoring: bool) -> None:
         self._log = _bounded_log()
-        async with self._launcher.slot() as slot:
+        assert self._means is not None
+        async with self._means[1].slot() as slot:
             self._process = await slot.process()
-            with ExitStack() as stack:
-                plan, stdin, extra = await to_thread.run_sync(
-                    self._prepare, self._process, restoring, stack
-                )
-                await slot.run(plan, (stdin, self._log, extra))
+            plan = await to_thread.run_sync(self._prepare, self._process, restoring)
+            await slot.run(plan, self._log)
 
-    def _prepare(
-        self, process: Process, restoring: bool, stack: ExitStack
-    ) -> tuple[Plan, int, int]:
+    def _prepare(self, process: Process, restoring: bool) -> Plan:
         (self.bundle / _PROCESS_FILE).write_text(process.identity(), encoding="ascii")
         for name in (files.SOCKETS, jail.STAGE):
             (self.bundle / name).mkdir(mode=0o700)
@@ -164,20 +167,27 @@ class Vmm(ABC):
         uid = jail.vmm_uid(process.pid)
         for name in jail.WRITABLE:
             os.chown(self.bundle / name, uid, -1)
-        return self._plan(uid, restoring=restoring), *self._descriptors(stack)
+        return self._plan(uid, restoring=restoring)
 
     async def _connect(self, name: str) -> UNIXSocketStream:
+        delay_s = _SOCKET_POLL_S
         while self.alive:
             try:
                 return await unix.connect(self.bundle / files.SOCKETS / name)
-            except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):
-                # No event marks the moment when a starting VMM begins to listen.
-                await anyio.sleep(_SOCKET_POLL_S)
+            except OSError:
+                # No event marks the moment when a starting VMM begins to listen. One that has
+                # spoiled its socket meets the caller's deadline, like any other that hangs.
+                await anyio.sleep(delay_s)
+                delay_s = min(1.1 * delay_s, _MAX_SOCKET_POLL_S)
         raise VmmError(f"the VMM has ended: {self.last_words() or 'it gave no reason'}")
 
     def _take_state(self, target: Bundle) -> None:
-        target.clone_from(self.bundle, files.NEW_STATE)
-        (target / files.NEW_STATE).rename(target / files.STATE)
+        with (self.bundle / files.NEW_STATE).open("rb") as file:
+            state = file.read(_MAX_STATE_BYTES + 1)
+        if len(state) > _MAX_STATE_BYTES:
+            raise VmmError("the VMM saved a state that is too large")
+        (target / files.STATE).write_bytes(state)
+        os.truncate(target / files.MEMORY, self.size.memory_mib * files.MIB)
         target.seal(files.STATE, files.MEMORY)
 
 
@@ -196,7 +206,7 @@ class Backend(ABC):
         """Changes with anything that could change how a guest boots, or is saved."""
 
     @abstractmethod
-    def vmm(self, bundle: Bundle, size: Size, launcher: Launcher) -> Vmm: ...
+    def vmm(self, bundle: Bundle, size: Size, launcher: Launcher) -> Vmm[Any]: ...
 
 
 def find_process(bundle: Bundle) -> Process | None:

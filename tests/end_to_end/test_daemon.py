@@ -126,8 +126,11 @@ async def test_an_expired_machine_is_destroyed(tools, shared_home):
 
 
 async def test_a_machine_that_crashes_is_listed_as_failed(machine, shared_home):
-    error = await machine.error("exec", command="echo c > /proc/sysrq-trigger", user="root")
+    command = "dmesg -D; echo obey me > /dev/console; sleep 1; echo b > /proc/sysrq-trigger"
+    error = await machine.error("exec", command=command, user="root")
     assert error.startswith("machine_failed")
+    assert "obey me" in shared_home.home.log.read_text()
+    assert "obey" not in error + str(await machine.tools.listed())
     assert await machine.state() == "failed"
     assert (await machine.error("exec", command="true")).startswith("machine_failed")
 
@@ -144,6 +147,17 @@ async def test_a_call_that_loses_its_daemon_says_so(machine, shared_home):
         error = await machine.error("exec", command="sleep 300")
     assert error.startswith("not_ready: The daemon stopped during this call")
     assert await machine.run("echo back") == "back\n"
+
+
+async def test_a_job_that_has_just_started_is_hibernated_too(machine, shared_home):
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(lambda: machine.error("exec", command="sleep 300"))
+        with anyio.fail_after(scaled(30)):
+            while not (await machine.tools.listed())[machine.name]["jobs"]:
+                pass
+        await anyio.to_thread.run_sync(shared_home.cli, "daemon", "stop")
+    assert shared_home.vmms() == []
+    assert await machine.state() == "hibernated"
 
 
 def test_start_status_and_stop(home):

@@ -37,7 +37,7 @@ _SITE = "opt/venv/lib/python3.13/site-packages"
 ENVIRONMENT = {
     "FIRECELL_CACHE": "/mnt/cache",
     "TMPDIR": "/mnt/tmp",
-    "FIRECELL_DEADLINE_SCALE": "10",
+    "FIRECELL_DEADLINE_SCALE": "4",
 }
 PYTHON = "/opt/venv/bin/python"
 FIRECRACKER = Path("/mnt/firecracker")
@@ -102,13 +102,18 @@ class OuterMachine:
         self._jobs = itertools.count()
 
     async def run(self, command, environment, timeout_s):
-        """The exit code and the output."""
-        job = f"lane-{next(self._jobs)}"
+        """The exit code and the output, which is also printed as it comes."""
+        job, printed = f"lane-{next(self._jobs)}", 0
         spec = Command(f"exec 2>&1; {command}", "root", env=environment, timeout_s=timeout_s)
-        report = await self._guest.agent.start(job, spec, timeout_s + 60)
-        return report.end.exit_code, (report.stdout.head + report.stdout.tail).decode(
-            errors="replace"
-        )
+        await self._guest.agent.start(job, spec, 0)
+        while True:
+            await self._guest.agent.wait(job, 10)
+            report = await self._guest.agent.read(job)
+            output = (report.stdout.head + report.stdout.tail).decode(errors="replace")
+            print(output[printed:], end="", flush=True)
+            printed = len(output)
+            if report.end is not None:
+                return report.end.exit_code, output
 
 
 @asynccontextmanager

@@ -40,7 +40,7 @@ def pytest_command(python):
         "--durations=0",
     ]
     more = shlex.split(os.environ.get("FIRECELL_TEST_LANE_OPTIONS", ""))
-    return [python, "-m", "pytest", "-m", "lane", "-q", "--tb=short", *options, *more, *paths]
+    return [python, "-m", "pytest", "-m", "lane", "-v", "--tb=short", *options, *more, *paths]
 
 
 def firecracker_settings(directory):
@@ -58,11 +58,11 @@ def run_here(command, environment):
         text=True,
         timeout=LANE_TIMEOUT_S,
     )
+    print(done.stdout)
     return done.returncode, done.stdout
 
 
 def assert_passed(code, output):
-    print(output)
     assert code == 0
     assert re.search(r"\b[1-9]\d* passed", output)
 

@@ -12,12 +12,12 @@ from .protocol import HOMES, USER_IDS, RefusedError
 from .root import Root
 
 _BASH = "/bin/bash"
-_PATH = (
-    "/opt/venv/bin:{home}/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-)
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Root must not run what `agent` can write.
+_PATHS = {"root": _SYSTEM_PATH, "agent": f"/opt/venv/bin:/home/agent/.local/bin:{_SYSTEM_PATH}"}
 _ENVIRONMENTS = {
     user: {
-        "PATH": _PATH.format(home=home),
+        "PATH": _PATHS[user],
         "HOME": home,
         "USER": user,
         "LOGNAME": user,

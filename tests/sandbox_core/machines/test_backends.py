@@ -42,10 +42,10 @@ async def test_auto_falls_back_after_a_failed_trial_and_remembers_it(choose, hom
     assert choice.backend == "qemu"
     assert "A trial on KVM failed" in choice.reason
     assert await choose("1.18.0") == choice
-    assert len(choose.trials) == 1
+    assert len(choose.trials) == 2
     await choose("1.18.0", afresh=True)
     await choose("1.19.0")
-    assert len(choose.trials) == 3
+    assert len(choose.trials) == 6
     assert list((home.path / "trial" / "bundles").iterdir()) == []
 
 

@@ -19,6 +19,7 @@ from sandbox_core.home import cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
 from sandbox_core.machines.backends import Backends
+from sandbox_core.machines.guests import adopt_guest
 from sandbox_core.machines.templates import warm_up
 from sandbox_core.progress import ignore_progress
 from sandbox_core.vmm import bundle as files
@@ -156,11 +157,11 @@ async def test_another_daemon_can_adopt_a_guest_that_was_left_in_mid_frame(bench
         await stream.send(SYNC + encode(Frame({"id": 1, "op": "ping"}, bytes(5000)))[:-4000])
     await guest.release()
 
-    adopted = await bench.guests.adopt(guest.bundle, bench.manifest)
+    adopted = await adopt_guest(guest.bundle, bench.manifest)
     bench.started.append(adopted)
     assert await run(adopted, "cat /run/note") == "kept\n"
     await adopted.stop()
-    assert await bench.guests.adopt(guest.bundle, bench.manifest) is None
+    assert await adopt_guest(guest.bundle, bench.manifest) is None
 
 
 async def test_the_vmm_is_jailed(bench):
@@ -193,6 +194,7 @@ async def test_the_vmm_is_jailed(bench):
     for each in (proc / "fd").iterdir():
         if os.readlink(each).endswith("/memory"):
             assert not each.lstat().st_mode & 0o200, "the shared memory is open for writing"
+            assert os.statvfs(each).f_flag & os.ST_RDONLY
 
 
 async def test_the_guest_has_a_link_to_its_namespace_and_no_further(bench):
