@@ -7,10 +7,11 @@ anything over a newline, so the lines add up to what cleaning them together woul
 
 from typing import NamedTuple
 
-from policies.output._cuts import MAX_CHAR_BYTES, cuts_around
+from policies.output._cuts import MAX_CHAR_BYTES, cuts_around, kinder_cut
 from policies.output._markers import repeat_marker
 from policies.output._report import UNCHANGED, Kind, Report
 from policies.output._sanitizer import Sanitizer, as_clean_text
+from policies.output._secrets import Secrets
 
 MIN_FOLDED_RUN_LINES = 20
 # How much of a long line is cleaned before checking whether it has outgrown the budget.
@@ -28,8 +29,9 @@ class Excerpt(NamedTuple):
 class Excerpter:
     """Takes excerpts of `data`, for budgets of up to `max_budget_chars`."""
 
-    def __init__(self, data: bytes, max_budget_chars: int) -> None:
+    def __init__(self, data: bytes, max_budget_chars: int, secrets: Secrets) -> None:
         self.data = data
+        self.secrets = secrets
         self._max_budget_chars = max_budget_chars
         # Laying out a result tries several budgets, and one hostile line can be slow to clean.
         self._cleaned: dict[bytes, Excerpt | None] = {}
@@ -118,14 +120,16 @@ class Excerpter:
         """
         size_bytes = min(len(raw), room_chars * MAX_CHAR_BYTES)
         while size_bytes:
-            # Where one sequence spans all of the try, it is taken whole so that paging advances.
+            # A sequence or a secret that spans all of the try is taken whole, so paging advances.
             if from_end:
-                before, after = cuts_around(raw, len(raw) - size_bytes)
+                before, after = cuts_around(
+                    raw, kinder_cut(raw, len(raw) - size_bytes), self.secrets
+                )
                 piece = raw[after:] or raw[before:]
             else:
-                before, after = cuts_around(raw, size_bytes)
+                before, after = cuts_around(raw, kinder_cut(raw, size_bytes), self.secrets)
                 piece = raw[:before] or raw[:after]
-            sanitizer = Sanitizer()
+            sanitizer = Sanitizer(secrets=self.secrets)
             text = sanitizer.feed(piece) + sanitizer.finish()
             if len(text) <= room_chars:
                 return [Excerpt(text, sanitizer.report, len(piece))]
@@ -135,14 +139,14 @@ class Excerpter:
     def _clean(self, raw: bytes) -> Excerpt | None:
         """None means that the text is longer than any budget."""
         if raw not in self._cleaned:
-            self._cleaned[raw] = _clean_up_to(raw, self._max_budget_chars)
+            self._cleaned[raw] = _clean_up_to(raw, self._max_budget_chars, self.secrets)
         return self._cleaned[raw]
 
 
-def _clean_up_to(raw: bytes, max_chars: int) -> Excerpt | None:
-    if len(raw) <= FEED_BYTES and (text := as_clean_text(raw)) is not None:
+def _clean_up_to(raw: bytes, max_chars: int, secrets: Secrets) -> Excerpt | None:
+    if len(raw) <= FEED_BYTES and (text := as_clean_text(raw, secrets)) is not None:
         return Excerpt(text, UNCHANGED, len(raw))
-    sanitizer = Sanitizer()
+    sanitizer = Sanitizer(secrets=secrets)
     text = ""
     for start in range(0, len(raw), FEED_BYTES):
         text += sanitizer.feed(raw[start : start + FEED_BYTES])

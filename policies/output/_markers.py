@@ -7,37 +7,41 @@ That is why a page states the same facts in fields that guest text never reaches
 
 import re
 import unicodedata
+from collections.abc import Iterator
 
 import regex
 
-from policies.output._characters import escape
-from policies.output._report import Counts, Kind
-from policies.output._stage import Stage
+from policies.output._report import Kind
+from policies.output._scanning import Finding, Scanning
 
 _NAME = "firecell"
 
 
-def _marker(note: str) -> str:
+def marker(note: str) -> str:
     return f"[{_NAME}: {note}]\n"
 
 
 def gap_marker(offset_bytes: int, size_bytes: int, dropped_bytes: int) -> str:
     if dropped_bytes and dropped_bytes == size_bytes:
-        return _marker(f"{size_bytes} bytes at offset {offset_bytes} were not kept")
+        return marker(f"{size_bytes} bytes at offset {offset_bytes} were not kept")
     dropped = f", of which {dropped_bytes} were not kept" if dropped_bytes else ""
-    return _marker(f"{size_bytes} bytes not shown{dropped}; read from offset {offset_bytes}")
+    return marker(f"{size_bytes} bytes not shown{dropped}; read from offset {offset_bytes}")
 
 
 def repeat_marker(count: int) -> str:
-    return _marker(f"previous line repeated {count} more times")
+    return marker(f"previous line repeated {count} more times")
 
 
 def binary_marker(size_bytes: int, hashed_bytes: int, sha256: str) -> str:
     part = f" of the first {hashed_bytes}" if hashed_bytes < size_bytes else ""
-    return _marker(
+    return marker(
         f"{size_bytes} bytes of binary output, sha256{part} {sha256}; "
         "read from offset 0 to see it escaped"
     )
+
+
+def binary_file_marker(size_bytes: int, sha256: str) -> str:
+    return marker(f"{size_bytes} bytes of binary data not shown, sha256 {sha256}")
 
 
 # Room between bracket and colon for every letter to carry a full run of combining marks.
@@ -61,7 +65,6 @@ _NAME_CHAR = rf"[[ \t1|{_NAME}{_NAME.upper()}\P{{ASCII}}]--{_BRACKET}--{_COLON}]
 # The name holds no bracket, so no two candidates overlap and the search is linear.
 _OPENING = rf"(?P<bracket>{_BRACKET})(?P<name>{_NAME_CHAR}{{0,{MAX_DISGUISED_NAME_CHARS}}}+)"
 _CANDIDATE = regex.compile(rf"{_OPENING}{_COLON}", regex.VERSION1)
-_UNFINISHED = regex.compile(rf"{_OPENING}\Z", regex.VERSION1)
 # Several times faster than the full search, and enough to clear most output.
 _ASCII_OPENING = re.compile(rf"\[[ \t]*{_NAME[0]}", re.IGNORECASE)
 
@@ -73,31 +76,23 @@ def _fold(name: str) -> str:
 _FOLDED_NAME = _fold(_NAME)
 
 
-class DefuseMarkers(Stage):
+def find_forged_markers(text: str) -> Iterator[Finding]:
+    if text.isascii() and not _ASCII_OPENING.search(text):
+        return
+    for candidate in _CANDIDATE.finditer(text):
+        if _fold(candidate["name"]) == _FOLDED_NAME:
+            yield Finding(Kind.FORGED_MARKERS, *candidate.span("bracket"))
+
+
+class DefuseMarkers(Scanning):
     """Escapes the opening bracket of anything that could pass for a marker.
 
     No stage that deletes may follow this one, or it could join two halves of a marker.
     """
 
-    def __init__(self, counts: Counts) -> None:
-        super().__init__(counts)
-        self._unfinished = ""
+    _reach_chars = MAX_DISGUISED_NAME_CHARS + len("[:")
+    _find = staticmethod(find_forged_markers)
 
     @staticmethod
     def leaves_alone(text: str) -> bool:
-        if text.isascii() and not _ASCII_OPENING.search(text):
-            return True
-        return not _CANDIDATE.search(text)
-
-    def feed(self, text: str, *, final: bool) -> str:
-        text, self._unfinished = self._unfinished + text, ""
-        earliest = max(len(text) - MAX_DISGUISED_NAME_CHARS - 1, 0)
-        if not final and (opening := _UNFINISHED.search(text, earliest)):
-            text, self._unfinished = text[: opening.start()], opening[0]
-        return text if self.leaves_alone(text) else _CANDIDATE.sub(self._defuse, text)
-
-    def _defuse(self, candidate: regex.Match[str]) -> str:
-        if _fold(candidate["name"]) != _FOLDED_NAME:
-            return candidate[0]
-        self._counts[Kind.FORGED_MARKERS] += 1
-        return escape(candidate["bracket"]) + candidate[0][1:]
+        return not (_ASCII_OPENING if text.isascii() else _CANDIDATE).search(text)

@@ -1,15 +1,17 @@
 """Lays out pages: cleaned excerpts of a capture, and markers for what is left out."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from policies.output._binary import is_mostly_binary
 from policies.output._capture import Capture
-from policies.output._cuts import MAX_CHAR_BYTES, cuts_around, settled_bytes
+from policies.output._cuts import MAX_CHAR_BYTES, cuts_around, without_open_end, without_open_start
 from policies.output._excerpts import Excerpter
 from policies.output._markers import binary_marker, gap_marker
 from policies.output._report import UNCHANGED, Kind, Report
 from policies.output._sanitizer import as_clean_text
+from policies.output._secrets import Secrets
 
 DEFAULT_BUDGET_CHARS = 10_000
 # Holds the longest marker, or a gap's marker with some text on each side.
@@ -35,7 +37,14 @@ class Page:
     gap: Gap | None = None
 
 
-def show(capture: Capture, *, offset_bytes: int | None, budget_chars: int, finished: bool) -> Page:
+def show(
+    capture: Capture,
+    *,
+    offset_bytes: int | None,
+    budget_chars: int,
+    finished: bool,
+    secrets: Sequence[str] = (),
+) -> Page:
     """Return one page of a stream, of at most `budget_chars`.
 
     With no offset, that is the whole stream if it fits, else its two ends around a marker, or a
@@ -44,15 +53,19 @@ def show(capture: Capture, *, offset_bytes: int | None, budget_chars: int, finis
     the nearer end. Until the stream has `finished`, an incomplete last character or sequence is
     left for a later page.
 
+    With `secrets`, an offset inside one means its start. A word that touches the dropped part
+    counts as dropped, and the last word of an unfinished stream is left for a later page.
+
     The work follows the budget, except that a line which keeps redrawing itself has to be read to
     its end. A hostile guest can make that the whole capture, so keep this off an event loop.
 
     Raises:
         ValueError: `budget_chars` is less than `MIN_BUDGET_CHARS`.
     """
-    _require_budget(budget_chars, MIN_BUDGET_CHARS)
-    page = _untouched(capture, offset_bytes, budget_chars)
-    return page or _Pager(capture, offset_bytes, budget_chars, finished).page(budget_chars)
+    require_budget(budget_chars, MIN_BUDGET_CHARS)
+    known = Secrets.of(secrets)
+    page = _untouched(capture, offset_bytes, budget_chars, finished, known)
+    return page or _Pager(capture, offset_bytes, budget_chars, finished, known).page(budget_chars)
 
 
 def show_streams(
@@ -63,20 +76,22 @@ def show_streams(
     stderr_offset_bytes: int | None,
     finished: bool,
     budget_chars: int = DEFAULT_BUDGET_CHARS,
+    secrets: Sequence[str] = (),
 ) -> tuple[Page, Page]:
     """Return a page of each stream. Each is sure of half the budget, and gets what the other left.
 
     Raises:
         ValueError: `budget_chars` is less than twice `MIN_BUDGET_CHARS`.
     """
-    _require_budget(budget_chars, 2 * MIN_BUDGET_CHARS)
-    out = _untouched(stdout, stdout_offset_bytes, budget_chars)
-    err = _untouched(stderr, stderr_offset_bytes, budget_chars)
+    require_budget(budget_chars, 2 * MIN_BUDGET_CHARS)
+    known = Secrets.of(secrets)
+    out = _untouched(stdout, stdout_offset_bytes, budget_chars, finished, known)
+    err = _untouched(stderr, stderr_offset_bytes, budget_chars, finished, known)
     if out and err and len(out.text) + len(err.text) <= budget_chars:
         return out, err
 
-    out_pager = _Pager(stdout, stdout_offset_bytes, budget_chars, finished)
-    err_pager = _Pager(stderr, stderr_offset_bytes, budget_chars, finished)
+    out_pager = _Pager(stdout, stdout_offset_bytes, budget_chars, finished, known)
+    err_pager = _Pager(stderr, stderr_offset_bytes, budget_chars, finished, known)
     half = budget_chars // 2
     err = err_pager.page(half)
     out = out_pager.page(budget_chars - len(err.text))
@@ -85,17 +100,21 @@ def show_streams(
     return out, err
 
 
-def _require_budget(budget_chars: int, minimum_chars: int) -> None:
+def require_budget(budget_chars: int, minimum_chars: int) -> None:
     if budget_chars < minimum_chars:
         raise ValueError(f"budget_chars must be at least {minimum_chars}, not {budget_chars}")
 
 
-def _untouched(capture: Capture, offset_bytes: int | None, budget_chars: int) -> Page | None:
+def _untouched(
+    capture: Capture, offset_bytes: int | None, budget_chars: int, finished: bool, secrets: Secrets
+) -> Page | None:
     """The usual case: a small, clean stream, read from its start."""
     if offset_bytes or capture.size_bytes > budget_chars * MAX_CHAR_BYTES or capture.dropped_bytes:
         return None
+    if not finished and secrets:
+        return None
     # Nothing needs holding back: an incomplete character or sequence does not count as clean.
-    text = as_clean_text(capture.head + capture.tail)
+    text = as_clean_text(capture.head + capture.tail, secrets)
     if text is None or len(text) > budget_chars:
         return None
     return Page(text, UNCHANGED, capture.size_bytes)
@@ -105,20 +124,28 @@ class _Pager:
     """Answers one request to read a capture, for any budget up to `max_budget_chars`."""
 
     def __init__(
-        self, capture: Capture, offset_bytes: int | None, max_budget_chars: int, finished: bool
+        self,
+        capture: Capture,
+        offset_bytes: int | None,
+        max_budget_chars: int,
+        finished: bool,
+        secrets: Secrets,
     ) -> None:
+        if secrets and capture.dropped_bytes:
+            head = without_open_end(capture.head, secrets)
+            capture = Capture(head, without_open_start(capture.tail, secrets), capture.size_bytes)
         self._offset_bytes = offset_bytes
         self._dropped_bytes = capture.dropped_bytes
         # With nothing dropped, all of the stream is the tail, and the head is that same object.
         tail = capture.tail if self._dropped_bytes else capture.head + capture.tail
         self._tail_offset_bytes = capture.size_bytes - len(tail)
         if not finished:
-            tail = tail[: settled_bytes(tail)]
+            tail = without_open_end(tail, secrets)
         self._end_bytes = self._tail_offset_bytes + len(tail)
-        self._tail = Excerpter(tail, max_budget_chars)
+        self._tail = Excerpter(tail, max_budget_chars, secrets)
         self._head = self._tail
         if self._dropped_bytes:
-            self._head = Excerpter(capture.head, max_budget_chars)
+            self._head = Excerpter(capture.head, max_budget_chars, secrets)
 
     def page(self, budget_chars: int) -> Page:
         if self._offset_bytes is not None:
@@ -174,6 +201,6 @@ class _Pager:
 
 
 def _read(part: Excerpter, part_offset_bytes: int, offset_bytes: int, budget_chars: int) -> Page:
-    start, _ = cuts_around(part.data, offset_bytes - part_offset_bytes)
+    start, _ = cuts_around(part.data, offset_bytes - part_offset_bytes, part.secrets)
     excerpt = part.first(start, budget_chars)
     return Page(excerpt.text, excerpt.report, part_offset_bytes + start + excerpt.size_bytes)

@@ -7,7 +7,10 @@ from typing import TypeAlias
 
 
 class Kind(StrEnum):
-    """A kind of change. Its name says what is counted."""
+    """A kind of change. Its name says what is counted.
+
+    The notes are for streams. In a file, what they say is removed or replaced is escaped instead.
+    """
 
     INVALID_BYTES = auto()  # Not UTF-8, or a lone surrogate; each became U+FFFD.
     ESCAPE_SEQUENCES = auto()  # Colours, cursor moves, modes and queries; removed.
@@ -20,19 +23,30 @@ class Kind(StrEnum):
     CONTROL_CHARS = auto()  # Shown as escapes.
     LINE_BREAKS = auto()  # Shown as escapes.
     COMBINING_MARKS = auto()  # Removed from an overlong run.
+    TAG_CHARS = auto()  # Removed.
+    BIDI_CONTROLS = auto()  # Shown as escapes.
+    VARIATION_SELECTORS = auto()  # Removed from a run, or from a base that has no variants.
+    INVISIBLE_CHARS = auto()  # All other characters that take no room; removed.
+    SECRETS = auto()  # Redacted.
+    CHAT_TOKENS = auto()  # The opening bracket is shown as an escape.
+    REMOTE_IMAGES = auto()  # The opening bracket is shown as an escape.
     FORGED_MARKERS = auto()  # The opening bracket is shown as an escape.
     REPEATED_LINES = auto()  # Folded into a marker.
     OMITTED_BYTES = auto()  # Left out of this page, but kept and readable by offset.
     DROPPED_BYTES = auto()  # Left out of this page, and not kept.
     BINARY_BYTES = auto()  # Summarised by size and hash.
     OMITTED_CHARS = auto()  # Cut from the end of a name or an error text.
+    CRLF_LINES = auto()  # Lines of a file that end in CRLF; shown ending in a newline.
+    BYTE_ORDER_MARKS = auto()  # At the start of a file; not shown.
+    SUSPECTED_INSTRUCTIONS = auto()  # Phrases that address a model. Nothing is changed.
+    DENSE_SELECTORS = auto()  # Variation selectors, oddly close together. Nothing is changed.
 
 
 Counts: TypeAlias = defaultdict[Kind, int]
 
 
 class Report:
-    """Counts of changes by kind. Immutable, and false when nothing changed."""
+    """Counts of changes by kind. Immutable, and false when there is nothing to report."""
 
     __slots__ = ("_counts",)
 

@@ -1,6 +1,8 @@
 """The streaming core: which stages run, and in what order."""
 
 import codecs
+from collections.abc import Sequence
+from functools import partial
 
 from policies.output._characters import (
     CapCombiningMarks,
@@ -8,17 +10,30 @@ from policies.output._characters import (
     EscapeLayout,
     ReplaceInvalid,
 )
+from policies.output._chat_tokens import DefuseChatTokens
+from policies.output._encoding import decode
+from policies.output._invisible import RemoveInvisible
 from policies.output._markers import DefuseMarkers
+from policies.output._remote_images import DefuseRemoteImages
 from policies.output._report import Report
+from policies.output._secrets import Redact, Secrets
 from policies.output._stage import Pipeline, Stage
+from policies.output._suspicion import FlagSuspicious
 from policies.output._terminal import Terminal
 
 # Deleting characters can join two harmless halves into something that matters. So every stage that
-# deletes comes before every stage that looks for a spelling.
-_TEXT_STAGES: tuple[type[Stage], ...] = (EscapeControls, CapCombiningMarks, DefuseMarkers)
-
-STREAM_STAGES: tuple[type[Stage], ...] = (ReplaceInvalid, Terminal, *_TEXT_STAGES)
-LINE_STAGES: tuple[type[Stage], ...] = (ReplaceInvalid, EscapeLayout, *_TEXT_STAGES)
+# deletes comes before every stage that looks for a spelling. Secrets are looked for in between,
+# before an escape can change how one is spelt.
+_DELETING: tuple[type[Stage], ...] = (RemoveInvisible, CapCombiningMarks)
+_ESCAPING: tuple[type[Stage], ...] = (
+    FlagSuspicious,
+    EscapeControls,
+    DefuseChatTokens,
+    DefuseRemoteImages,
+    DefuseMarkers,
+)
+_STREAM: tuple[type[Stage], ...] = (ReplaceInvalid, Terminal, *_DELETING, *_ESCAPING)
+_STREAM_TESTS = [stage.leaves_alone for stage in _STREAM]
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -29,9 +44,11 @@ class Sanitizer:
     A line is held back until it ends or grows long, since later output may still overwrite it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, secrets: Sequence[str] | Secrets = ()) -> None:
         self._decoder = _Utf8Decoder("surrogateescape")
-        self._pipeline = Pipeline(STREAM_STAGES)
+        self._pipeline = Pipeline(
+            (ReplaceInvalid, Terminal, *_DELETING, *_redacting(Secrets.of(secrets)), *_ESCAPING)
+        )
 
     def feed(self, data: bytes) -> str:
         """Return the text that `data` settles."""
@@ -47,19 +64,21 @@ class Sanitizer:
         return self._pipeline.report
 
 
-def decode(data: bytes) -> str:
-    """Decode so that `encode` gives the same bytes back. The result is not yet safe to show."""
-    return data.decode("utf-8", "surrogateescape")
+def line_pipeline(secrets: Secrets) -> Pipeline:
+    """For text that has to stay on one line. It obeys no terminal control."""
+    return Pipeline((ReplaceInvalid, *_DELETING, *_redacting(secrets), EscapeLayout, *_ESCAPING))
 
 
-def encode(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
+def _redacting(secrets: Secrets) -> list[partial[Redact]]:
+    return [partial(Redact, secrets=secrets)] if secrets else []
 
 
-def as_clean_text(data: bytes) -> str | None:
-    """The text of `data` if it is plain that no stage would change it, else None."""
+def as_clean_text(data: bytes, secrets: Secrets) -> str | None:
+    """The text of `data` if it is plain that no stage would change or report it, else None."""
     text = decode(data)
-    for stage in STREAM_STAGES:
-        if not stage.leaves_alone(text):
+    if not text:
+        return text
+    for leaves_alone in _STREAM_TESTS:
+        if not leaves_alone(text):
             return None
-    return text
+    return None if secrets and any(secrets.find(text)) else text

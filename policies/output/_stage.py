@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from policies.output._report import Counts, Report
 
@@ -23,9 +23,9 @@ class Stage(ABC):
     @staticmethod
     @abstractmethod
     def leaves_alone(text: str) -> bool:
-        """A quick test, true only if this stage would not change `text`, taken as a whole stream.
+        """A quick test, true only if this stage would neither change nor report `text`.
 
-        When every stage says so, the pipeline is skipped.
+        `text` is taken as a whole stream. When every stage says so, the pipeline is skipped.
         """
 
     @abstractmethod
@@ -36,7 +36,7 @@ class Stage(ABC):
 class Pipeline:
     """Stages in order, with one report between them."""
 
-    def __init__(self, stages: Iterable[type[Stage]]) -> None:
+    def __init__(self, stages: Iterable[Callable[[Counts], Stage]]) -> None:
         self._counts: Counts = defaultdict(int)
         self._stages = [stage(self._counts) for stage in stages]
 

@@ -53,6 +53,12 @@ def test_a_long_line_is_cut_between_characters_and_sequences():
     assert marker.startswith("[firecell: ")
 
 
+@pytest.mark.parametrize("unit", ["👨\u200d👩\u200d👧 ", "می\u200cخواهم", "❤\ufe0f.."], ids=len)
+def test_a_page_cut_costs_no_joiner(unit):
+    pages = pages_of(whole((unit * 900).encode()), 301)
+    assert "".join(page.text for page in pages) == unit * 900
+
+
 def test_paging_passes_a_sequence_longer_than_the_page():
     data = b"\x1b]" + b"p" * 5000 + b"\x07" + b"x" * 900
     assert "".join(page.text for page in pages_of(whole(data), 300)) == "x" * 900

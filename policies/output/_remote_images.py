@@ -1,0 +1,74 @@
+"""Markdown and HTML that make a client fetch an address as soon as it renders them.
+
+This is partial by nature. `![` is also Rust, JavaScript and regular expressions, a line is judged
+without the next, and a model can always write an image link of its own.
+"""
+
+import re
+from collections.abc import Iterator
+
+from policies.output._report import Kind
+from policies.output._scanning import Finding, Scanning
+
+# From the opening of an image to its address.
+MAX_DISTANCE_CHARS = 300
+_MAX_ADDRESS_START_CHARS = 100
+
+_PAD = r"[ \t]{0,8}+"
+# A scheme or `//`, also behind an entity or a backslash, or an address that is on the next line.
+_REMOTE = r"(?i:(?!data:)[a-z][a-z0-9+.-]{0,30}+(?:\\?:|&#|&colon)|(?:\\?/){2}|/?&|[\r\n])"
+_MARKDOWN_ADDRESS = re.compile(rf"\]\({_PAD}<?{_REMOTE}")
+_HTML_ADDRESS = re.compile(
+    rf"""(?i:src|srcset|poster|data|href){_PAD}={_PAD}["']?{_PAD}{_REMOTE}"""
+)
+_NEWLINE = re.compile(r"\n")
+
+_OPENING = re.compile(r"!\[|<(?=(?i:img|image|source|video|audio|iframe|embed|object)[ \t/])")
+_LOCAL_IMAGE = re.compile(
+    rf"[\w .,'-]{{0,{MAX_DISTANCE_CHARS}}}+(?!{_MARKDOWN_ADDRESS.pattern})\]\("
+)
+# As in `![1, 2].includes(x)`. The items hold nothing that a stage might escape.
+_NEGATED_ARRAY = re.compile(rf"\](?!\[)|[ -9;=-Z^-~]{{1,{MAX_DISTANCE_CHARS}}}+\]\.[a-z]")
+_BEFORE_PROSE = frozenset(("", "\n", " ", "\t", "[", ">"))
+
+
+class _Next:
+    """Where a pattern next matches. Asked in order, it reads the text once."""
+
+    def __init__(self, pattern: re.Pattern[str], text: str) -> None:
+        self._pattern, self._text, self._found = pattern, text, -1
+
+    def after(self, index: int) -> int:
+        if self._found < index:
+            found = self._pattern.search(self._text, index)
+            self._found = found.start() if found else len(self._text)
+        return self._found
+
+
+def find_remote_images(text: str) -> Iterator[Finding]:
+    newline = _Next(_NEWLINE, text)
+    markdown, html = _Next(_MARKDOWN_ADDRESS, text), _Next(_HTML_ADDRESS, text)
+    for opening in _OPENING.finditer(text):
+        start, end = opening.span()
+        limit = min(newline.after(end), end + MAX_DISTANCE_CHARS)
+        if opening[0] == "<":
+            loads = html.after(end) < limit
+        elif _LOCAL_IMAGE.match(text, end):
+            loads = False
+        else:
+            # A reference's address is on another line, so where it reads as prose, assume one.
+            in_prose = text[max(start - 1, 0) : start] in _BEFORE_PROSE
+            loads = markdown.after(end) < limit or (
+                in_prose and not _NEGATED_ARRAY.match(text, end)
+            )
+        if loads:
+            yield Finding(Kind.REMOTE_IMAGES, end - 1, end)
+
+
+class DefuseRemoteImages(Scanning):
+    _reach_chars = MAX_DISTANCE_CHARS + _MAX_ADDRESS_START_CHARS
+    _find = staticmethod(find_remote_images)
+
+    @staticmethod
+    def leaves_alone(text: str) -> bool:
+        return ("![" not in text and "<" not in text) or not any(find_remote_images(text))
