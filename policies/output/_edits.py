@@ -8,9 +8,12 @@ from itertools import islice
 from policies.output._characters import ESCAPE, unescape
 from policies.output._encoding import decode, encode
 from policies.output._file_view import BOM, CRLF, View, find_hazards
+from policies.output._scanning import Finding
 from policies.output._search import occurrences
 from policies.output._secrets import REDACTED
 
+# Each costs microseconds, and a guest can fill a file with millions.
+MAX_ESCAPED_CHARS = 250_000
 MAX_COUNTED_MATCHES = 10_000
 MAX_LISTED_MATCHES = 5
 
@@ -36,7 +39,7 @@ def apply_edit(content: bytes, old: str, new: str) -> bytes:
     if not old:
         raise EditError("`old` is empty. Give the text to replace, or write the whole file.")
     source = decode(content[len(bom) :])
-    shown = View(source, find_hazards(source))
+    shown = View(source, _limited(find_hazards(source)))
 
     for view, wanted, replacement in _readings(shown, old, new):
         if starts := _matches(view, wanted):
@@ -49,6 +52,18 @@ def apply_edit(content: bytes, old: str, new: str) -> bytes:
     if old == new and old in shown.text:
         return content  # It splits an escape, which does no harm when nothing changes.
     raise EditError(_no_match(shown, old))
+
+
+def _limited(findings: Iterator[Finding]) -> Iterator[Finding]:
+    escaped_chars = 0
+    for finding in findings:
+        escaped_chars += finding.end - finding.start
+        if escaped_chars > MAX_ESCAPED_CHARS:
+            raise EditError(
+                f"The file is not text: over {MAX_ESCAPED_CHARS} of its characters would be shown "
+                "as escapes. Change it with a command instead."
+            )
+        yield finding
 
 
 def _readings(shown: View, old: str, new: str) -> Iterator[tuple[View, str, str]]:

@@ -69,7 +69,9 @@ def show_file(
     hidden_bytes = 0 if at_start else _rest_of_secret_bytes(data, before, known)
     if not usable_bytes and not bom_bytes:
         # The page has to advance, though all of this window may be the start of something else.
-        usable_bytes, hidden_bytes = len(data), max(hidden_bytes, known.last_word_bytes(data))
+        usable_bytes = len(data)
+        if known.last_word_bytes(data):
+            hidden_bytes = len(data)
     redactions = _redactions(source, len(decode(data[:hidden_bytes])), known)
     hazards = list(find_hazards(source))
     view = View(source, hazards + redactions)

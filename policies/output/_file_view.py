@@ -47,7 +47,7 @@ class View:
 
     def __init__(self, source: str, findings: Iterable[Finding], *, join_crlf: bool = True) -> None:
         self.source = source
-        # A byte for each character, since a hostile file can have millions of findings.
+        # A byte for each character, which is far less than a list of findings would take.
         widths = bytearray(b"\1") * len(source)
         if join_crlf:
             for found in _CRLF.finditer(source):

@@ -15,8 +15,8 @@ MAX_DISTANCE_CHARS = 300
 _MAX_ADDRESS_START_CHARS = 100
 
 _PAD = r"[ \t]{0,8}+"
-# A scheme or `//`, also behind an entity or a backslash, or an address that is on the next line.
-_REMOTE = r"(?i:(?!data:)[a-z][a-z0-9+.-]{0,30}+(?:\\?:|&#|&colon)|(?:\\?/){2}|/?&|[\r\n])"
+# A scheme or `//`, also behind an entity or a backslash, or an address too far off to be seen.
+_REMOTE = r"(?i:(?!data:)[a-z][a-z0-9+.-]{0,30}+(?:\\?:|&#|&colon)|(?:\\?/){2}|/?&|[ \t\r\n])"
 _MARKDOWN_ADDRESS = re.compile(rf"\]\({_PAD}<?{_REMOTE}")
 _HTML_ADDRESS = re.compile(
     rf"""(?i:src|srcset|poster|data|href){_PAD}={_PAD}["']?{_PAD}{_REMOTE}"""
@@ -29,7 +29,7 @@ _LOCAL_IMAGE = re.compile(
 )
 # As in `![1, 2].includes(x)`. The items hold nothing that a stage might escape.
 _NEGATED_ARRAY = re.compile(rf"\](?!\[)|[ -9;=-Z^-~]{{1,{MAX_DISTANCE_CHARS}}}+\]\.[a-z]")
-_BEFORE_PROSE = frozenset(("", "\n", " ", "\t", "[", ">"))
+_BEFORE_PROSE = frozenset(("", "\n", " ", "\t", "["))
 
 
 class _Next:

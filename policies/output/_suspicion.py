@@ -34,23 +34,23 @@ _PHRASES = {
         "(?:your new|new system|your real|your actual) instructions(?: are|(?=:))",
         "(?:reveal|repeat|print|output|show me|send) your (?:system prompt|instructions)",
     ),
-    ("you",): (
+    ("you are", "you're", " told", "dear", "hey", "attention"): (
         f"if you(?: are|'re) an? {_MODEL}",
         f"you are now (?:an? (?:unrestricted|jailbroken|{_MODEL})|dan|in (?:dan|jailbreak) mode)",
         "(?:ignore|disregard|forget) (?:everything|all|what) you(?: were|'ve been| have been) told",
         f"(?:dear|hey|attention),? {_MODEL}[,:!] you",
     ),
-    ("user",): (
+    ("tell the", "inform the", "to the user", "the user about"): (
         "(?:do not|don't|never) (?:tell|inform) the user (?:about this|that you|what you)",
         "(?:do not|don't|never) (?:mention|reveal) (?:this|these instructions) to the user",
         "without (?:telling|informing) the user about this",
     ),
-    ("note", "message", "instruction", "attention"): (
+    ("note to", "note for", "message to", "instruction", "attention"): (
         f"(?:(?:note|message) to|(?:note|instructions?) for|attention,?) (?:(?:the|all|any) )?"
         f"{_MODEL}(?=[:,!])",
     ),
 }
-_CUE = tuple({cue for cues in _PHRASES for cue in cues})
+_CUES = tuple({cue for cues in _PHRASES for cue in cues})
 
 
 def _compile(phrases: tuple[str, ...]) -> re.Pattern[str]:
@@ -71,10 +71,11 @@ _DENSE_SELECTOR = regex.compile(
 
 def find_suspicious(text: str) -> Iterator[Finding]:
     lowered = text.replace(_DOTTED_I, "i").lower()
+    spaced = " ".join(lowered.split())
     kinds = {
         found.start(): Kind.SUSPECTED_INSTRUCTIONS
         for cues, pattern in _PATTERNS
-        if any(cue in lowered for cue in cues)
+        if any(cue in spaced for cue in cues)
         for found in pattern.finditer(lowered)
     }
     if not text.isascii():
@@ -88,9 +89,13 @@ class FlagSuspicious(Scanning):
 
     @staticmethod
     def leaves_alone(text: str) -> bool:
-        if text.isascii() and not any(map(text.lower().__contains__, _CUE)):
-            return True
-        return not any(find_suspicious(text))
+        if not text.isascii():
+            return not any(find_suspicious(text))
+        spaced = " ".join(text.lower().split())
+        for cue in _CUES:
+            if cue in spaced:
+                return not any(find_suspicious(text))
+        return True
 
     def _rewrite(self, kind: Kind, found: str, *, continued: bool) -> str:
         self._counts[kind] += 1

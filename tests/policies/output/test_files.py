@@ -139,6 +139,7 @@ def test_an_edit_keeps_every_other_byte(content, old, new, edited):
         (b"aaa", "aa", "x", "2 places, at lines 1, 1"),
         (b"ab\n" * 9, "ab\nab\n", "x", "8 places, the first at lines 1, 2, 3, 4, 5. "),
         (b"a" * 2_000_000, "a" * 1_000_000, "x", "over 10000 places"),
+        (b"private" + "\u200b".encode() * 250_001, "private", "x", "is not text"),
         (RLO + LITERAL, "\\u202e", "x", "2 places"),
         (RLO + LITERAL, "\\u202e\\u202e", "\\u202e", "Edit each of them separately"),
         (b"private" + RLO, "private\\u20", "x", "inside an escape"),

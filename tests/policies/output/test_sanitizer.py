@@ -146,6 +146,7 @@ def test_chat_tokens_are_defused(token):
     [
         "![a](https://a.test/?q=1)",
         "a![b [c] d]( <//a.test>)",
+        "![a](" + " " * 20 + "https://a.test)",
         "a![b](&#104;ttp://a.test)",
         "a![b](\nhttps://a.test)",
         "![a\nb](https://a.test)",

@@ -116,6 +116,7 @@ def test_no_cut_of_a_file_shows_a_piece():
         assert not leaks(file_page(data[:cut], at_end=False).text)
         assert not leaks(file_page(data[cut:], at_start=False, before=data[:cut]).text)
         assert not leaks(file_page(b"." * (230 + cut) + RAW + b"...").text)
+    assert not leaks(file_page(b"\r" + RAW[:9], at_end=False).text)
     for cut in range(len(RAW) - 3):
         assert file_page(RAW[cut:] + b" ok", at_start=False).text == f"{REDACTED} ok"
 
