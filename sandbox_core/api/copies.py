@@ -1,0 +1,80 @@
+"""Copying between the workspace and a machine. The front does it, since the workspace is its."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from sandbox_core.api.base import (
+    GuestPath,
+    MachineName,
+    NoNul,
+    Request,
+    Result,
+    User,
+    at_most_bytes,
+)
+
+MAX_PATTERNS = 100
+MAX_PATTERN_CHARS = 500
+
+_HostPath = Annotated[str, Field(min_length=1), NoNul, at_most_bytes(4095, "use a shorter path")]
+_Patterns = Annotated[
+    list[Annotated[str, Field(max_length=MAX_PATTERN_CHARS)]], Field(max_length=MAX_PATTERNS)
+]
+
+
+class Copied(Result):
+    """Listed paths are relative to the source. Each `more_` counts the rest of its list."""
+
+    untrusted: ClassVar[tuple[str, ...]] = ("skipped",)
+
+    files: int
+    """How many files and links were written."""
+    size_bytes: int
+    skipped: list[str]
+    """Each as `path (reason)`."""
+    more_skipped: int = 0
+    sanitized: dict[str, int]
+
+
+class CopiedOut(Copied):
+    untrusted = ("skipped", "deleted", "conflicts")
+
+    deleted: list[str]
+    more_deleted: int = 0
+    conflicts: list[str]
+    more_conflicts: int = 0
+
+
+class CopyIn(Request[Copied], operation="copy_in", in_daemon=False):
+    """Copy a file or directory from the host's workspace into a machine, replacing files there.
+    Skips what .gitignore names, and always secrets (.env, keys, git credentials).
+    """
+
+    machine: MachineName
+    source: _HostPath = Field(description="In the workspace; `.` is all of it.")
+    destination: GuestPath = Field(
+        description="The path that source gets, not its parent. Absolute, or from the user's home."
+    )
+    include: _Patterns = Field([], description="Copy these even if ignored. Gitignore syntax.")
+    exclude: _Patterns = Field([], description="Also skip these. Gitignore syntax.")
+    user: User = "agent"
+
+
+class CopyOut(Request[CopiedOut], operation="copy_out", in_daemon=False):
+    """Copy a file or directory from a machine into the host's workspace. To get a fix back, reverse
+    the copy_in with changed_only. A host file that is not as a copy left it is kept, and listed
+    in `conflicts`. Never deletes, or writes .git, secrets, or agent, editor or CI settings.
+    """
+
+    machine: MachineName
+    source: GuestPath = Field(description="Absolute, or from the user's home.")
+    destination: _HostPath = Field(
+        description="The path in the workspace that source gets, not its parent."
+    )
+    changed_only: bool = Field(
+        False, description="Only what changed since copy_in and is not ignored; lists `deleted`."
+    )
+    exclude: _Patterns = Field([], description="Skip these. Gitignore syntax.")
+    overwrite: bool = Field(False, description="Replace conflicting host files, losing them.")
+    user: User = "agent"

@@ -1,0 +1,13 @@
+"""Copies between the workspace and a machine. They run in the front, on top of `api.trees`.
+
+Neither the guest nor the caller is trusted: a prompt injection speaks with the model's voice. So
+no argument lifts a rule in `secrets` or `protection`, and all access to the host's files goes
+through `host_tree`, which follows no link.
+
+`inward` copies in. `outward` copies out in three steps: `survey` lists the guest's tree,
+`baseline` decides about each file, and `delivery` writes.
+"""
+
+from sandbox_core.copying.workspace_host import WorkspaceHost
+
+__all__ = ["WorkspaceHost"]

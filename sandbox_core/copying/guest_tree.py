@@ -1,0 +1,112 @@
+"""One machine's files as one user sees them, in requests of a size that the daemon takes."""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from sandbox_core.api import trees
+from sandbox_core.api.base import Host, Request, ResultT, User
+from sandbox_core.copying.names import MAX_PATH_BYTES, Parts, is_utf8, joined
+from sandbox_core.errors import FirecellError
+
+_T = TypeVar("_T")
+
+
+def nonsense(what: str) -> FirecellError:
+    return FirecellError(
+        "machine_failed",
+        f"The machine answered with {what}, which a sound one never does. Do not trust it.",
+    )
+
+
+def below(root: str, path: Parts) -> str:
+    return f"{root.rstrip('/')}/{joined(path)}" if path else root
+
+
+def can_name(path: str) -> bool:
+    return is_utf8(path) and "\0" not in path and len(path.encode()) <= MAX_PATH_BYTES
+
+
+def batches(items: Iterable[_T], cost: Callable[[_T], tuple[int, int]]) -> Iterator[list[_T]]:
+    """Group items by their `cost`, in characters of paths and in bytes of data."""
+    batch: list[_T] = []
+    total_chars = total_bytes = 0
+    for item in items:
+        chars, size_bytes = cost(item)
+        if batch and (
+            len(batch) == trees.MAX_BATCH_PATHS
+            or total_chars + chars >= trees.MAX_BATCH_PATH_CHARS
+            or total_bytes + size_bytes > trees.MAX_BATCH_BYTES
+        ):
+            yield batch
+            batch, total_chars, total_bytes = [], 0, 0
+        batch.append(item)
+        total_chars += chars
+        total_bytes += size_bytes
+    if batch:
+        yield batch
+
+
+class GuestTree:
+    def __init__(self, host: Host, tenant: str, machine: str, user: User) -> None:
+        self._host = host
+        self._tenant = tenant
+        self._machine = machine
+        self._user = user
+
+    async def status(self, path: str) -> trees.PathStatus:
+        found = await self._call(trees.StatPath(machine=self._machine, user=self._user, path=path))
+        if not found.path.startswith("/") or not can_name(found.path):
+            raise nonsense("a path that is not one")
+        return found
+
+    async def list_some(self, paths: Iterable[str]) -> list[trees.Listing]:
+        """The listings of as many of the first paths as one answer holds."""
+
+        async def ask(batch: list[str]) -> list[trees.Listing]:
+            request = trees.ListDirectories(machine=self._machine, user=self._user, paths=batch)
+            return (await self._call(request)).listings
+
+        return await _ask_for_some(ask, paths)
+
+    async def digest_some(self, paths: Iterable[str]) -> list[str | None]:
+        async def ask(batch: list[str]) -> list[str | None]:
+            request = trees.DigestFiles(machine=self._machine, user=self._user, paths=batch)
+            return (await self._call(request)).digests
+
+        return await _ask_for_some(ask, paths)
+
+    async def get(self, spans: Sequence[trees.Span]) -> list[trees.Piece]:
+        request = trees.GetFiles(machine=self._machine, user=self._user, spans=list(spans))
+        pieces = (await self._call(request)).pieces
+        if len(pieces) != len(spans):
+            raise nonsense("the wrong number of files")
+        return pieces
+
+    async def put(self, upload: str, parts: list[trees.Part]) -> None:
+        await self._call(
+            trees.PutFiles(machine=self._machine, user=self._user, upload=upload, parts=parts)
+        )
+
+    async def discard(self, upload: str, path: str) -> None:
+        await self._call(
+            trees.DiscardUpload(machine=self._machine, user=self._user, upload=upload, path=path)
+        )
+
+    async def records(self) -> dict[str, str]:
+        return (await self._call(trees.GetBaseline(machine=self._machine))).records
+
+    async def update_records(self, records: Mapping[str, str | None]) -> None:
+        await self._call(trees.UpdateBaseline(machine=self._machine, records=dict(records)))
+
+    async def _call(self, request: Request[ResultT]) -> ResultT:
+        return await self._host.call(self._tenant, request)
+
+
+async def _ask_for_some(
+    ask: Callable[[list[str]], Awaitable[list[_T]]], paths: Iterable[str]
+) -> list[_T]:
+    batch = next(batches(paths, lambda path: (len(path), 0)))
+    answers = await ask(batch)
+    if not 0 < len(answers) <= len(batch):
+        raise nonsense("the wrong number of results")
+    return answers

@@ -1,0 +1,132 @@
+"""The account of one copy: its progress, and what it did and did not do."""
+
+from collections import Counter
+from enum import Enum
+
+import anyio
+
+from policies.output import Report, clean_line
+from sandbox_core.api.copies import Copied, CopiedOut
+from sandbox_core.copying.names import Parts, joined
+from sandbox_core.progress import Progress
+
+MAX_LISTED_PATHS = 30
+MAX_LISTED_PATH_CHARS = 160
+_PROGRESS_INTERVAL_S = 1
+
+
+class Reason(Enum):
+    """Why an entry was skipped. The earlier ones get the room in a list that is cut short."""
+
+    SECRET = "secret"  # noqa: S105
+    SCRUBBED = "copied without credentials"
+    PROTECTED = "protected"
+    UNSTABLE = "changed during the copy"
+    UNREADABLE = "unreadable"
+    UNWRITABLE = "not writable on the host"
+    UNSAFE_NAME = "unsafe name"
+    UNSAFE_LINK = "unsafe link"
+    SPECIAL = "not a regular file"
+    EXCLUDED = "excluded"
+    IGNORED = "ignored"
+
+
+_ADVICE = {
+    Reason.SECRET: "Secrets are never copied, whatever `include` or `overwrite` say.",
+    Reason.PROTECTED: (
+        "Protected paths are firecell's own, or ones that the host's tools act on unasked. No "
+        "argument lifts this: if one has to change, show the user the change."
+    ),
+    Reason.UNSTABLE: "Some files changed during the copy. Stop what writes them, and copy again.",
+}
+
+
+class _Paths:
+    """The first few, and a count of all."""
+
+    def __init__(self) -> None:
+        self.first: list[str] = []
+        self.count = 0
+
+    def add(self, path: str) -> None:
+        self.count += 1
+        if len(self.first) < MAX_LISTED_PATHS:
+            self.first.append(path)
+
+
+class Ledger:
+    def __init__(self, progress: Progress) -> None:
+        self.files = 0
+        self.size_bytes = 0
+        self.notes: list[str] = []
+        self.source_name = "."
+        """What to call the source itself, whose path from the source is empty."""
+        self._skipped = {reason: _Paths() for reason in Reason}
+        self._deleted = _Paths()
+        self._conflicts = _Paths()
+        self._progress = progress
+        self._reported_at = anyio.current_time()
+        self._moved: Counter[str] = Counter()
+
+    def wrote(self, size_bytes: int) -> None:
+        self.files += 1
+        self.size_bytes += size_bytes
+
+    def skip(self, path: Parts, reason: Reason, is_directory: bool = False) -> None:
+        self._skipped[reason].add(self._name(path) + ("/" if is_directory else ""))
+
+    def deleted(self, path: Parts) -> None:
+        self._deleted.add(self._name(path))
+
+    def conflict(self, path: Parts) -> None:
+        self._conflicts.add(self._name(path))
+
+    async def advance(self, what: str, amount: int) -> None:
+        """Add to a running total, such as of `bytes copied`, and now and then report it."""
+        self._moved[what] += amount
+        if anyio.current_time() - self._reported_at >= _PROGRESS_INTERVAL_S:
+            self._reported_at = anyio.current_time()
+            await self._progress(f"{self._moved[what]:,} {what}")
+
+    def copied(self) -> Copied:
+        return Copied.model_validate(dict(self.copied_out()))
+
+    def copied_out(self) -> CopiedOut:
+        reports: list[Report] = []
+
+        def show(path: str) -> str:
+            line, report = clean_line(path, MAX_LISTED_PATH_CHARS)
+            reports.append(report)
+            return line
+
+        listed = [(path, why) for why, paths in self._skipped.items() for path in paths.first]
+        skipped = [f"{show(path)} ({why.value})" for path, why in listed[:MAX_LISTED_PATHS]]
+        deleted = [show(path) for path in self._deleted.first]
+        conflicts = [show(path) for path in self._conflicts.first]
+        return CopiedOut(
+            files=self.files,
+            size_bytes=self.size_bytes,
+            skipped=skipped,
+            more_skipped=sum(paths.count for paths in self._skipped.values()) - len(skipped),
+            deleted=deleted,
+            more_deleted=self._deleted.count - len(deleted),
+            conflicts=conflicts,
+            more_conflicts=self._conflicts.count - len(conflicts),
+            sanitized=Report.total(reports).as_dict(),
+            notes=self.notes + self._advice(),
+        )
+
+    def _name(self, path: Parts) -> str:
+        return joined(path) if path else self.source_name
+
+    def _advice(self) -> list[str]:
+        advice = [text for reason, text in _ADVICE.items() if self._skipped[reason].count]
+        if self._deleted.count:
+            advice.append("What is in `deleted` is gone from the machine, but not from the host.")
+        if self._conflicts.count:
+            advice.append(
+                "The host's side of each conflict was kept. Copy out to another directory and "
+                "merge, or use `overwrite` if the user agrees to lose it. A directory and a file "
+                "never replace each other."
+            )
+        return advice

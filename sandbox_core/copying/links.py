@@ -1,0 +1,35 @@
+"""Which of a guest's links may be made on the host. Blocks.
+
+Resolving a target once is not enough, since a link made later, by this copy or another, can change
+where it leads: `a -> b/..` is harmless until `b -> .` exists. So a target must climb first, no
+higher than the destination, and then descend through real directories only. A copy never replaces
+a directory, so only the last name can ever be a link, and that link has passed this test too or
+is the user's own, which is followed to its end.
+"""
+
+import stat
+from itertools import takewhile
+
+from sandbox_core.copying.guest_tree import can_name
+from sandbox_core.copying.host_tree import HostTree
+from sandbox_core.copying.names import Parts, is_safe, joined
+from sandbox_core.copying.protection import Protection
+
+
+def is_safe_link(
+    tree: HostTree, protection: Protection, destination: Parts, path: Parts, target: str
+) -> bool:
+    """`path` is from `destination`, which is from the workspace."""
+    if not target or target.startswith("/") or not can_name(target):
+        return False
+    names = [name for name in target.split("/") if name not in ("", ".")]
+    climbs = len(list(takewhile(lambda name: name == "..", names)))
+    if climbs >= len(path) or not all(map(is_safe, names[climbs:])):
+        return False
+    end = (*destination, *path[: len(path) - 1 - climbs], *names[climbs:])
+    if len(names) - climbs > 1 and not stat.S_ISDIR(tree.mode(end[:-1])):
+        return False
+    real = tree.resolve(joined(end))
+    if real is None or real[: len(destination)] != destination:
+        return False
+    return not any(protection.refusal(each, "directory") for each in (end, real))

@@ -1,0 +1,205 @@
+"""copy_out. Every decision is made, and every limit checked, before anything is written."""
+
+import hashlib
+import os
+import stat
+from collections import deque
+from pathlib import PurePosixPath
+
+import anyio
+from anyio import from_thread, to_thread
+
+from sandbox_core.api.copies import CopiedOut, CopyOut
+from sandbox_core.api.trees import MAX_BATCH_BYTES, Entry
+from sandbox_core.copying.baseline import Baseline, Verdict, file_fingerprint, link_fingerprint
+from sandbox_core.copying.delivery import Delivery, Order
+from sandbox_core.copying.guest_tree import GuestTree, below
+from sandbox_core.copying.host_tree import HostTree
+from sandbox_core.copying.ledger import Ledger, Reason
+from sandbox_core.copying.names import Parts, is_safe
+from sandbox_core.copying.protection import Protection
+from sandbox_core.copying.selection import Scope, Selection
+from sandbox_core.copying.survey import Item, Route, Survey
+from sandbox_core.errors import FirecellError
+
+
+async def copy_out(request: CopyOut, tree: HostTree, guest: GuestTree, ledger: Ledger) -> CopiedOut:
+    destination = await to_thread.run_sync(tree.locate, request.destination, "destination")
+    found = await guest.status(request.source)
+    if found.entry is None:
+        raise FirecellError("not_found", "There is no such `source` in the machine.")
+    if found.entry.kind not in ("file", "directory"):
+        raise FirecellError("invalid_argument", "`source` must be a regular file or a directory.")
+    baseline = Baseline(await guest.records(), found.path, tree.path.joinpath(*destination))
+    protection = await to_thread.run_sync(Protection, tree)
+    route = Route(found.path, destination)
+    orders = await _Planner(request, route, tree, protection, baseline, ledger).plan(
+        guest, found.entry
+    )
+    try:
+        await Delivery(route, tree, guest, protection, baseline, ledger).carry_out(orders)
+    except BaseException:
+        with anyio.CancelScope(shield=True):
+            await to_thread.run_sync(tree.remove_empty_directories)
+        raise
+    finally:
+        await baseline.save(guest, ledger)
+    return ledger.copied_out()
+
+
+class _Planner:
+    """Paths are from the source. What is not async blocks."""
+
+    def __init__(
+        self,
+        request: CopyOut,
+        route: Route,
+        tree: HostTree,
+        protection: Protection,
+        baseline: Baseline,
+        ledger: Ledger,
+    ) -> None:
+        self._request = request
+        self._route = route
+        self._tree = tree
+        self._protection = protection
+        self._baseline = baseline
+        self._ledger = ledger
+
+    async def plan(self, guest: GuestTree, source: Entry) -> list[Order]:
+        await to_thread.run_sync(self._check_destination, source.kind)
+        items = [Item.of((), source)]
+        if source.kind == "directory":
+            items += await self._survey(guest)
+        else:
+            self._ledger.source_name = PurePosixPath(self._request.source).name
+        fingerprints = await self._fingerprints(guest, items)
+        return await to_thread.run_sync(self._decide_all, items, fingerprints)
+
+    def _check_destination(self, kind: str) -> None:
+        destination = self._route.destination
+        status = self._tree.status(destination)
+        if status is not None and stat.S_ISDIR(status.st_mode) != (kind == "directory"):
+            raise FirecellError(
+                "invalid_argument",
+                "One of `source` and `destination` is a directory, and the other is not. "
+                "`destination` is the path that `source` gets, so end it with the new name.",
+            )
+        if not all(map(is_safe, destination)):
+            raise FirecellError(
+                "invalid_argument", "Give a `destination` without control or invisible characters."
+            )
+        self._protection.look_around(destination)
+        if self._protection.refusal(destination, kind):
+            raise FirecellError(
+                "policy_denied",
+                "`destination` is where secrets are kept, or where the host's tools would act on "
+                "it unasked. Use another path, and let the user review it and move it there.",
+            )
+
+    async def _survey(self, guest: GuestTree) -> list[Item]:
+        known = await to_thread.run_sync(self._known)
+        selection, scope = await to_thread.run_sync(self._select, known)
+        survey = Survey(self._route, selection, self._protection, self._ledger)
+        await survey.walk(guest, scope, honour_gitignore=self._request.changed_only)
+        await to_thread.run_sync(self._list_deleted, known, survey, selection)
+        return survey.items
+
+    def _known(self) -> set[Parts]:
+        return self._baseline.known() if self._request.changed_only else set()
+
+    def _select(self, known: set[Parts]) -> tuple[Selection, Scope]:
+        """The guest has the tree's own ignore files, but not those that were above it."""
+        origin = self._baseline.origin() if self._request.changed_only else None
+        base = None if origin is None else self._tree.resolve(origin)
+        selection = Selection(base or (), exclude=self._request.exclude, known=known)
+        if base is None:
+            return selection, Scope()
+        return selection, selection.with_host_rules(
+            selection.above_source(self._tree), self._tree, ()
+        )
+
+    def _list_deleted(self, known: set[Parts], survey: Survey, selection: Selection) -> None:
+        for path in sorted(filter(survey.is_gone, known)):
+            from_thread.check_cancelled()
+            if selection.excludes(path):
+                continue
+            # Once the user has made the deletion too, there is nothing left to tell.
+            is_shared = self._baseline.history(path).is_shared
+            if not is_shared or self._tree.mode(self._route.destination + path):
+                self._ledger.deleted(path)
+
+    async def _fingerprints(self, guest: GuestTree, items: list[Item]) -> dict[Parts, str]:
+        """The guest's word on the files that there is something to compare with.
+
+        A lie can hide its own change or fetch an unchanged file. It cannot make a host file
+        replaceable, which rests on digests that were computed on the host.
+        """
+        waiting = await to_thread.run_sync(lambda: deque(filter(self._is_worth_a_digest, items)))
+        fingerprints = {}
+        while waiting:
+            digests = await guest.digest_some(below(self._route.source, x.path) for x in waiting)
+            for digest in digests:
+                item = waiting.popleft()
+                if digest is not None:
+                    fingerprints[item.path] = file_fingerprint(digest, item.executable)
+            await self._ledger.advance("files compared", len(digests))
+        return fingerprints
+
+    def _is_worth_a_digest(self, item: Item) -> bool:
+        from_thread.check_cancelled()
+        if item.kind != "file":
+            return False
+        if self._request.changed_only and self._baseline.history(item.path).copied_in:
+            return True
+        return bool(self._tree.mode(self._route.destination + item.path))
+
+    def _decide_all(self, items: list[Item], fingerprints: dict[Parts, str]) -> list[Order]:
+        orders = []
+        for item in items:
+            from_thread.check_cancelled()
+            is_link = item.kind == "link"
+            theirs = link_fingerprint(item.target) if is_link else fingerprints.get(item.path)
+            try:
+                if order := self._decide(item, theirs):
+                    orders.append(order)
+            except NotADirectoryError:
+                self._ledger.conflict(item.path)
+            except OSError:
+                self._ledger.skip(item.path, Reason.UNWRITABLE)
+        return orders
+
+    def _decide(self, item: Item, theirs: str | None) -> Order | None:
+        history, changed_only = self._baseline.history(item.path), self._request.changed_only
+        if changed_only and (item.kind == "directory" or not history.has_changed(theirs)):
+            return None
+        path = self._route.destination + item.path
+        if reason := self._protection.refusal(path, item.kind):
+            self._ledger.skip(item.path, reason)
+            return None
+        if item.kind == "directory":
+            return Order(item)
+        status = self._tree.status(path)
+        if status and not stat.S_ISREG(status.st_mode) and not stat.S_ISLNK(status.st_mode):
+            self._ledger.conflict(item.path)
+            return None
+        ours = status and self._host_fingerprint(path, status)
+        verdict = history.verdict(theirs, ours, changed_only)
+        if verdict is Verdict.WRITE or (verdict is Verdict.CONFLICT and self._request.overwrite):
+            return Order(item, status)
+        if verdict is Verdict.CONFLICT:
+            self._ledger.conflict(item.path)
+        # Only if shared: else guessing what a host file holds would earn the right to replace it.
+        elif ours is not None and ours == theirs and history.is_shared:
+            self._baseline.record_out(item.path, ours)
+        return None
+
+    def _host_fingerprint(self, path: Parts, status: os.stat_result) -> str:
+        if stat.S_ISLNK(status.st_mode):
+            return link_fingerprint(self._tree.target(path))
+        digest = hashlib.sha256()
+        with self._tree.open(path) as file:
+            while data := file.read(MAX_BATCH_BYTES):
+                from_thread.check_cancelled()
+                digest.update(data)
+        return file_fingerprint(digest.hexdigest(), bool(status.st_mode & stat.S_IXUSR))
