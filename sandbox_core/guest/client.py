@@ -36,7 +36,9 @@ class JobEnd(BaseModel):
 
     status: Literal["exited", "timed_out", "killed"]
     exit_code: int = Field(ge=0, le=255)
-    exhausted: list[Literal["memory", "processes", "disk"]] = Field(max_length=3)
+    exhausted: list[Literal["memory", "processes", "processes_in_background", "disk"]] = Field(
+        max_length=4
+    )
     processes_left: list[tuple[Count, _Text]] = Field(max_length=protocol.MAX_LISTED_PROCESSES)
     processes_left_count: Count
 
@@ -46,6 +48,7 @@ class _JobAnswer(BaseModel):
     duration_ms: Count
     stdout: _Kept
     stderr: _Kept
+    quiet: bool = False
 
 
 class _Refusal(BaseModel):
@@ -59,6 +62,7 @@ class JobReport:
     duration_ms: int
     stdout: Capture
     stderr: Capture
+    quiet: bool
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Command:
     stdin: bytes = b""
     interactive: bool = False
     timeout_s: float = 600
+    shell: str | None = None
 
 
 class Agent:
@@ -109,6 +114,7 @@ class Agent:
             "user": command.user,
             "cwd": command.cwd,
             "env": command.env or {},
+            "shell": command.shell,
             "interactive": command.interactive,
             "timeout_s": command.timeout_s,
             "wait_s": wait_s,
@@ -116,15 +122,31 @@ class Agent:
         }
         return _report(await self._ask(fields, command.stdin, wait_s=wait_s))
 
-    async def wait(self, job: str, wait_s: float) -> JobReport:
+    async def wait(
+        self, job: str, wait_s: float, quiet_after_bytes: int | None = None
+    ) -> JobReport:
         """The report has output only if the job has ended."""
-        return _report(await self._ask({"op": "wait", "job": job, "wait_s": wait_s}, wait_s=wait_s))
+        fields = {
+            "op": "wait",
+            "job": job,
+            "wait_s": wait_s,
+            "quiet_after_bytes": quiet_after_bytes,
+        }
+        return _report(await self._ask(fields, wait_s=wait_s))
 
     async def read(self, job: str) -> JobReport:
         return _report(await self._ask({"op": "read", "job": job}))
 
-    async def signal(self, job: str, signal: str) -> None:
-        await self._ask({"op": "signal", "job": job, "signal": signal})
+    async def signal(self, job: str, signal: str, once: str | None = None) -> None:
+        await self._ask({"op": "signal", "job": job, "signal": signal, "once": once})
+
+    async def write_stdin(self, job: str, data: bytes, close: bool, once: str) -> None:
+        await self._ask({"op": "write_stdin", "job": job, "close": close, "once": once}, data)
+
+    async def files(self, fields: Fields, payload: bytes, timeout_s: float) -> Frame:
+        """The answer is the caller's to validate."""
+        fields = {**fields, "op": "files", "timeout_s": scaled(timeout_s)}
+        return await self._ask(fields, payload, wait_s=scaled(timeout_s))
 
     def forget(self, job: str) -> None:
         """Let the agent drop an ended job. Word goes with the next start, which saves a trip."""
@@ -145,16 +167,21 @@ class Agent:
         return _accepted(await self._channel.ask(lambda: fields, payload, timeout_s=timeout_s))
 
 
+def new_once() -> str:
+    """Make it before the first attempt, and use it for each repeat."""
+    return secrets.token_hex(8)
+
+
 def _accepted(answer: Frame) -> Frame:
     if "refused" in answer.fields:
-        refusal = _validate(_Refusal, answer.fields["refused"])
+        refusal = validate(_Refusal, answer.fields["refused"])
         raise protocol.RefusedError(refusal.reason, refusal.detail)
     if not isinstance(answer.fields.get("ok"), dict):
         raise ProtocolError("an answer that is neither yes nor no")
     return Frame(answer.fields["ok"], answer.payload)
 
 
-def _validate(model: type[_Model], fields: object) -> _Model:
+def validate(model: type[_Model], fields: object) -> _Model:
     try:
         return model.model_validate(fields)
     except ValidationError:
@@ -162,7 +189,7 @@ def _validate(model: type[_Model], fields: object) -> _Model:
 
 
 def _report(answer: Frame) -> JobReport:
-    fields = _validate(_JobAnswer, answer.fields)
+    fields = validate(_JobAnswer, answer.fields)
     captures = []
     start = 0
     for head_bytes, tail_bytes, size_bytes in (fields.stdout, fields.stderr):
@@ -172,4 +199,4 @@ def _report(answer: Frame) -> JobReport:
         head, tail = answer.payload[start:middle], answer.payload[middle:end]
         captures.append(Capture(head, tail, size_bytes))
         start = end
-    return JobReport(fields.end, fields.duration_ms, *captures)
+    return JobReport(fields.end, fields.duration_ms, captures[0], captures[1], fields.quiet)

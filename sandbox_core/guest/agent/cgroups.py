@@ -60,6 +60,9 @@ class Cgroup:
     def task_count(self) -> int:
         return int(os.pread(self._count, 32, 0))
 
+    def cpu_time_us(self) -> int:
+        return _field(_read(f"{self._path}/cpu.stat"), b"usage_usec")
+
     def pids(self) -> list[int]:
         return [int(word) for word in _read(f"{self._path}/cgroup.procs").split()]
 
@@ -106,6 +109,8 @@ class Cgroups:
         self._made = 0
         self._spare: Cgroup | None = None
         self.oom_kills = 0
+        # Set when that happens to what a finished job left behind, until the next job reports it.
+        self.too_many_in_background = False
         loop.watch(self._memory_events, select.EPOLLPRI, self.count_oom_kills)
 
     def count_oom_kills(self) -> None:

@@ -54,7 +54,7 @@ def default_environment(user: str) -> dict[str, str]:
 def start_command(
     root: Root,
     cgroup: Cgroup,
-    script: str,
+    arguments: tuple[str, ...],
     *,
     user: str,
     cwd: str,
@@ -63,6 +63,7 @@ def start_command(
     interactive: bool,
     descriptors: dict[int, int],
 ) -> Child:
+    """`arguments` are a script for bash, and then its own arguments."""
     ours: list[int] = []
     theirs: list[int] = []
     terminal = None
@@ -73,14 +74,16 @@ def start_command(
             ours.append(os.dup(master))
             stdin, stdout, stderr = ours[-1], master, None
         else:
-            stdout, child_stdout = pipe(ours, theirs, agent_reads=True)
-            stderr, child_stderr = pipe(ours, theirs, agent_reads=True)
+            stdout, child_stdout = _pipe(ours, theirs, agent_reads=True)
+            stderr, child_stderr = _pipe(ours, theirs, agent_reads=True)
             stdin, child_stdin = (
-                pipe(ours, theirs, agent_reads=False) if with_stdin else (None, root.null)
+                _pipe(ours, theirs, agent_reads=False) if with_stdin else (None, root.null)
             )
             descriptors = {0: child_stdin, 1: child_stdout, 2: child_stderr, **descriptors}
         with root.inside():
-            pid = _spawn_as(USER_IDS[user], script, environment, cwd, cgroup, descriptors, terminal)
+            pid = _spawn_as(
+                USER_IDS[user], arguments, environment, cwd, cgroup, descriptors, terminal
+            )
     except BaseException:
         theirs += ours
         raise
@@ -90,7 +93,7 @@ def start_command(
     return Child(pid, stdin, stdout, stderr)
 
 
-def pipe(ours: list[int], theirs: list[int], *, agent_reads: bool) -> tuple[int, int]:
+def _pipe(ours: list[int], theirs: list[int], *, agent_reads: bool) -> tuple[int, int]:
     """Make a pipe, note each end in its list, and return the agent's end first."""
     reader, writer = os.pipe()
     own, other = (reader, writer) if agent_reads else (writer, reader)
@@ -116,7 +119,7 @@ def _open_terminal(root: Root, uid: int, ours: list[int], theirs: list[int]) -> 
 
 def _spawn_as(
     uid: int,
-    script: str,
+    arguments: tuple[str, ...],
     environment: dict[str, str],
     cwd: str,
     cgroup: Cgroup,
@@ -129,7 +132,7 @@ def _spawn_as(
     os.setresuid(uid, 0, 0)
     try:
         return libc.spawn(
-            (_BASH, "-c", "--", script, "bash"),
+            (_BASH, "-c", "--", arguments[0], "bash", *arguments[1:]),
             environment,
             cwd=cwd,
             cgroup=cgroup.descriptor,

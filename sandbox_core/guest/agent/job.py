@@ -71,9 +71,17 @@ class Job:
         else:
             self.cgroup.send(number)
 
+    def write(self, data: bytes, *, close: bool) -> None:
+        if self.interactive:
+            # A terminal cannot be closed in one direction. Ctrl-D ends its input.
+            self.stdin.write(data + b"\x04" * close, close=False)
+        else:
+            self.stdin.write(data, close=close)
+
     def _on_too_many_processes(self) -> None:
         if "processes" not in self._exhausted:
             self._exhausted.append("processes")
+            self._cgroups.too_many_in_background |= self.end is not None
             self.kill()
 
     def _on_output(self) -> None:
@@ -121,6 +129,9 @@ class Job:
             self._cgroups.count_oom_kills()
         if self._cgroups.oom_kills > self._oom_kills_before:
             self._exhausted.append("memory")
+        if self._cgroups.too_many_in_background:
+            self._cgroups.too_many_in_background = False
+            self._exhausted.append("processes_in_background")
         disk = os.statvfs(DISK)
         if disk.f_bavail * disk.f_frsize < _FULL_DISK_BYTES or disk.f_favail == 0:
             self._exhausted.append("disk")
@@ -128,7 +139,7 @@ class Job:
         self.end = {
             "status": self._ended_by or "exited",
             "exit_code": self._exit_code,
-            "exhausted": self._exhausted,
+            "exhausted": tuple(self._exhausted),
             "processes_left": left,
             "processes_left_count": left_count,
         }

@@ -14,6 +14,7 @@ from .protocol import VSOCK_PORT, RefusedError
 _READ_BYTES = 64 * 1024
 _WRITE_BYTES = 32 * 1024
 _PORT_WAIT_S = 60
+_MAX_DETAIL_CHARS = 300
 # An idle serial port with nobody at the other end is always "ready", so only changes count.
 _EVENTS = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
 
@@ -26,17 +27,27 @@ class Request:
         self._conversation = line.conversation
         self.fields = frame.fields
         self.payload = frame.payload
+        self._answer: Frame | None = None
 
     def answer(self, fields: Fields | None = None, payload: bytes = b"") -> None:
-        self._send(Frame({"id": self.fields["id"], "ok": fields or {}}, payload))
+        self._send(Frame({"ok": fields or {}}, payload))
 
     def refuse(self, error: RefusedError) -> None:
-        refusal = {"reason": error.reason, "detail": error.detail}
-        self._send(Frame({"id": self.fields["id"], "refused": refusal}))
+        detail = os.fsencode(error.detail[-_MAX_DETAIL_CHARS:]).decode(errors="replace")
+        self._send(Frame({"refused": {"reason": error.reason, "detail": detail}}))
 
-    def _send(self, frame: Frame) -> None:
+    def repeated_by(self, repeat: "Request") -> None:
+        """Send this request's answer, now or when it comes, to its repeat."""
+        self._conversation, self.fields["id"] = repeat._conversation, repeat.fields["id"]
+        if self._answer is not None:
+            self._send(self._answer)
+
+    def _send(self, answer: Frame) -> None:
+        self._answer, self.payload = answer, b""
         if self._conversation == self._line.conversation:
-            self._line.send(encode(frame))
+            self._line.send(
+                encode(Frame({"id": self.fields["id"], **answer.fields}, answer.payload))
+            )
 
 
 class Line:

@@ -4,6 +4,7 @@ import os
 import signal
 import traceback
 
+from . import shells
 from .cgroups import Cgroup
 from .commands import Child, default_environment, start_command
 from .identity import Identity
@@ -13,6 +14,10 @@ from .line import Request
 from .loop import Loop
 from .protocol import HOMES, RefusedError
 from .root import Root
+from .waiting import Wait
+from .workers import Workers
+
+_MAX_REMEMBERED_REQUESTS = 128
 
 
 class Operations:
@@ -21,8 +26,18 @@ class Operations:
         self._root = root
         self._identity = Identity(root)
         self._jobs = Jobs(loop)
+        self._shells = shells.Shells()
+        self._workers = Workers(loop, root)
+        self._done_once: dict[str, Request] = {}
 
     def __call__(self, request: Request) -> None:
+        if (once := request.fields.get("once")) is not None:
+            if once in self._done_once:
+                self._done_once[once].repeated_by(request)
+                return
+            self._done_once[once] = request
+            if len(self._done_once) > _MAX_REMEMBERED_REQUESTS:
+                del self._done_once[next(iter(self._done_once))]
         try:
             getattr(self, request.fields["op"])(request)
         except RefusedError as error:
@@ -51,10 +66,37 @@ class Operations:
         fields = request.fields
         for name in fields["forget"]:
             self._jobs.forget(name)
-        job = self._jobs.find(fields["job"]) or self._start(request)
-        self._wait(request, job)
+        Wait(self._loop, request, self._jobs.find(fields["job"]) or self._start(request))
 
     def _start(self, request: Request) -> Job:
+        user, shell = request.fields["user"], request.fields["shell"]
+        state = shells.State(HOMES[user], default_environment(user))
+        if shell is None:
+            return self._start_from(state, request, (request.fields["command"],), {})
+        state = self._shells.state(user, shell, state)
+        saved = os.memfd_create("shell")
+
+        def keep_state() -> None:
+            if job.end is not None:
+                self._shells.keep(user, shell, saved)
+                os.close(saved)
+
+        try:
+            arguments = (shells.SCRIPT, request.fields["command"])
+            job = self._start_from(state, request, arguments, {shells.STATE_DESCRIPTOR: saved})
+        except BaseException:
+            os.close(saved)
+            raise
+        job.listeners.append(keep_state)
+        return job
+
+    def _start_from(
+        self,
+        state: shells.State,
+        request: Request,
+        arguments: tuple[str, ...],
+        descriptors: dict[int, int],
+    ) -> Job:
         fields = request.fields
         user, interactive = fields["user"], fields["interactive"]
 
@@ -62,39 +104,32 @@ class Operations:
             return start_command(
                 self._root,
                 cgroup,
-                fields["command"],
+                arguments,
                 user=user,
-                cwd=os.path.join(HOMES[user], fields["cwd"]) if fields["cwd"] else HOMES[user],
-                environment=default_environment(user) | fields["env"],
+                cwd=os.path.join(HOMES[user], fields["cwd"]) if fields["cwd"] else state.cwd,
+                environment=state.environment | fields["env"],
                 with_stdin=bool(request.payload),
                 interactive=interactive,
-                descriptors={},
+                descriptors=descriptors,
             )
 
         job = self._jobs.start(
             fields["job"], spawn, timeout_s=fields["timeout_s"], interactive=interactive
         )
         if request.payload:
-            job.stdin.write(request.payload, close=not interactive)
+            job.write(request.payload, close=not interactive)
         return job
 
     def wait(self, request: Request) -> None:
-        """Answer when the job has ended, with its output, or after `wait_s`, without."""
-        self._wait(request, self._jobs.get(request.fields["job"]))
+        Wait(self._loop, request, self._jobs.get(request.fields["job"]))
 
-    def _wait(self, request: Request, job: Job) -> None:
-        def answer() -> None:
-            self._loop.cancel(timer)
-            job.listeners.remove(on_change)
-            request.answer(*job.report(with_output=job.end is not None))
+    def write_stdin(self, request: Request) -> None:
+        self._jobs.get(request.fields["job"]).write(request.payload, close=request.fields["close"])
+        request.answer()
 
-        def on_change() -> None:
-            if job.end is not None:
-                answer()
-
-        timer = self._loop.call_later(request.fields["wait_s"], answer)
-        job.listeners.append(on_change)
-        on_change()
+    def files(self, request: Request) -> None:
+        """Have a worker run the function of `files` that `action` names."""
+        self._workers.submit(request)
 
     def read(self, request: Request) -> None:
         """Answer at once, with the output so far."""

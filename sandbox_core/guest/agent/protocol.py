@@ -2,7 +2,8 @@
 
 The host asks and the agent answers, in any order. A request has an `id` and an `op`, which names
 a method of `operations.Operations`. Its answer has that `id` and either `ok` or `refused`. Every
-request is safe to repeat, since a snapshot can break the line at any moment.
+request is safe to repeat, since a snapshot can break the line at any moment. One that would not be
+safe by itself has a random `once`, and a repeat of it only gets the first answer.
 """
 
 VSOCK_PORT = 1024
@@ -12,8 +13,12 @@ KEPT_HEAD_BYTES = 512 * 1024
 KEPT_TAIL_BYTES = 512 * 1024
 
 MAX_RUNNING_JOBS = 64
+MAX_SHELLS = 100
 MAX_PENDING_STDIN_BYTES = 1024 * 1024
 MAX_LISTED_PROCESSES = 10
+
+# How the name of a file begins while it is being written.
+UPLOAD_PREFIX = ".firecell-upload-"
 
 # Every guest has the same addresses, so a copy of one needs no renumbering.
 GUEST_ADDRESS = "100.127.255.2"

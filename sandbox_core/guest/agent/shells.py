@@ -1,0 +1,48 @@
+"""Named shells: a directory and exported variables, carried from one command to the next.
+
+Each command still gets a bash of its own, so one that hangs or is killed cannot wedge the next.
+That bash writes out its state as it ends.
+"""
+
+import os
+from typing import NamedTuple
+
+from .protocol import MAX_SHELLS, RefusedError
+
+STATE_DESCRIPTOR = 63
+_MAX_STATE_BYTES = 512 * 1024
+_END = b"end"
+
+# The command is $1. The trap covers `exit`, and the last call covers a command that sets its own.
+SCRIPT = (
+    "__firecell_save() { local status=$?; set +xv; "
+    '[[ -v __firecell_saved ]] || { printf "%s\\0" "${PWD-}" && /usr/bin/env -0 && printf end; } '
+    f">&{STATE_DESCRIPTOR}; __firecell_saved=; return $status; }} 2>/dev/null; "
+    "trap '{ __firecell_save; } 2>/dev/null' EXIT; "
+    'eval "shift; $1"; { __firecell_save; } 2>/dev/null'
+)
+
+
+class State(NamedTuple):
+    cwd: str
+    environment: dict[str, str]
+
+
+class Shells:
+    def __init__(self) -> None:
+        self._states: dict[tuple[str, str], State] = {}
+
+    def state(self, user: str, name: str, default: State) -> State:
+        if (user, name) not in self._states and len(self._states) >= MAX_SHELLS:
+            raise RefusedError("too_many_shells")
+        return self._states.setdefault((user, name), default)
+
+    def keep(self, user: str, name: str, descriptor: int) -> None:
+        """Take the state that a command wrote. One that was killed leaves its shell as it was."""
+        size = min(os.fstat(descriptor).st_size, _MAX_STATE_BYTES)
+        parts = os.pread(descriptor, size, 0).split(b"\0")
+        if len(parts) > 1 and parts[-1] == _END:
+            cwd, *variables, _ = parts
+            pairs = (os.fsdecode(each).partition("=") for each in variables)
+            environment = {k: v for k, _, v in pairs if k not in ("_", "SHLVL")}
+            self._states[user, name] = State(os.fsdecode(cwd) or "/", environment)

@@ -1,0 +1,158 @@
+"""Processes that do the work on files.
+
+A worker is a fork of the agent that has entered the user's root and become the user for good. So
+the kernel checks its permissions, and a file that never answers holds up only the worker.
+"""
+
+import os
+import resource
+import select
+import signal
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from . import files
+from .codec import SYNC, Decoder, Frame, Marker, encode
+from .line import Request
+from .loop import Loop, Timer
+from .protocol import HOMES, USER_IDS, RefusedError
+from .root import Root
+
+_MAX_WORKERS = 4
+_IDLE_S = 30
+_RECEIVE_BYTES = 1024 * 1024
+
+
+def _frames(decoder: Decoder, data: bytes) -> list[Frame]:
+    decoder.feed(data)
+    return [each for each in iter(decoder.next_event, Marker.NEED_DATA) if isinstance(each, Frame)]
+
+
+def _serve(root: Root, user: str, line: socket.socket) -> NoReturn:
+    try:
+        root.enter()
+        os.closerange(0, line.fileno())
+        os.closerange(line.fileno() + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        uid = USER_IDS[user]
+        os.setresgid(uid, uid, uid)
+        os.setresuid(uid, uid, uid)
+        decoder = Decoder()
+        while data := line.recv(_RECEIVE_BYTES):
+            for frame in _frames(decoder, data):
+                line.sendall(SYNC + encode(_carry_out(frame, user)))
+    finally:
+        os._exit(0)
+
+
+def _carry_out(frame: Frame, user: str) -> Frame:
+    try:
+        try:
+            os.chdir(HOMES[user])
+        except OSError:
+            os.chdir("/")
+        answer: Frame = getattr(files, frame.fields["action"])(frame.fields, frame.payload)
+    except RefusedError as error:
+        return Frame({"refused": (error.reason, error.detail)})
+    except Exception as error:
+        return Frame({"refused": ("fault", repr(error))})
+    return Frame({"ok": answer.fields}, answer.payload)
+
+
+class _Worker:
+    def __init__(self, loop: Loop, root: Root, user: str, on_change: Callable[[], None]) -> None:
+        self._loop = loop
+        self._on_change = on_change
+        self.user = user
+        self.request: Request | None = None
+        self.ended = False
+        self._decoder = Decoder()
+        self._unsent = memoryview(b"")
+        self._timer: Timer | None = None
+        self._line, theirs = socket.socketpair()
+        with theirs:
+            pid = os.fork()
+            if pid == 0:
+                _serve(root, user, theirs)
+        self._process = os.pidfd_open(pid)
+        self._line.setblocking(False)
+        events = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
+        loop.watch(self._line.fileno(), events, self._on_ready)
+
+    def give(self, request: Request) -> None:
+        self.request = request
+        self._unsent = memoryview(SYNC + encode(Frame(request.fields, request.payload)))
+        self._end_after(request.fields["timeout_s"], "too_slow")
+        self._on_ready()
+
+    def _end_after(self, delay_s: float, reason: str) -> None:
+        self._loop.cancel(self._timer)
+        self._timer = self._loop.call_later(delay_s, lambda: self.end(reason))
+
+    def _on_ready(self) -> None:
+        try:
+            with suppress(BlockingIOError):
+                while self._unsent:
+                    self._unsent = self._unsent[self._line.send(self._unsent) :]
+            while data := self._line.recv(_RECEIVE_BYTES):
+                for frame in _frames(self._decoder, data):
+                    self._answer(frame)
+        except BlockingIOError:
+            return
+        except OSError:
+            pass
+        self.end("worker_killed")
+
+    def _answer(self, frame: Frame) -> None:
+        request, self.request = self.request, None
+        assert request is not None
+        if "ok" in frame.fields:
+            request.answer(frame.fields["ok"], frame.payload)
+        else:
+            request.refuse(RefusedError(*frame.fields["refused"]))
+        self._end_after(_IDLE_S, "idle")
+        self._loop.call_later(0, self._on_change)
+
+    def end(self, reason: str) -> None:
+        self.ended = True
+        self._loop.cancel(self._timer)
+        self._loop.unwatch(self._line.fileno())
+        self._line.close()
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._process, signal.SIGKILL)
+        os.close(self._process)
+        if self.request is not None:
+            self.request.refuse(RefusedError(reason))
+        self._loop.call_later(0, self._on_change)
+
+
+class Workers:
+    def __init__(self, loop: Loop, root: Root) -> None:
+        self._loop = loop
+        self._root = root
+        self._workers: list[_Worker] = []
+        self._waiting: deque[Request] = deque()
+
+    def submit(self, request: Request) -> None:
+        self._waiting.append(request)
+        self._hand_out()
+
+    def _hand_out(self) -> None:
+        while True:
+            self._workers = [worker for worker in self._workers if not worker.ended]
+            idle = [worker for worker in self._workers if worker.request is None]
+            if not self._waiting or len(self._workers) - len(idle) >= _MAX_WORKERS:
+                return
+            request = self._waiting.popleft()
+            user = request.fields["user"]
+            worker = next((worker for worker in idle if worker.user == user), None)
+            try:
+                if worker is None:
+                    worker = _Worker(self._loop, self._root, user, self._hand_out)
+                    self._workers.append(worker)
+            except OSError as error:
+                request.refuse(RefusedError("fault", repr(error)))
+            else:
+                worker.give(request)
