@@ -1,21 +1,24 @@
 """MCP on standard input and output. Clients kill this process without warning, and may."""
 
 import logging
+from pathlib import Path
 
 import anyio
 from mcp.server.stdio import stdio_server
+from sandbox_core.copying import WorkspaceHost
 
 from mcp_server.server import make_server
 from sandbox_core.daemon import control
 from sandbox_core.daemon.client import SocketHost
 from sandbox_core.errors import FirecellError
-from sandbox_core.home import Home
+from sandbox_core.home import Home, cache_directory
 
 logger = logging.getLogger(__name__)
 
 
-async def serve_stdio(home: Home, tenant: str) -> None:
-    server = make_server(SocketHost(home), tenant)
+async def serve_stdio(home: Home, tenant: str, workspace: Path) -> None:
+    host = WorkspaceHost(SocketHost(home), workspace, protected=(home.path, cache_directory()))
+    server = make_server(host, tenant)
     async with stdio_server() as (reader, writer), anyio.create_task_group() as tasks:
         tasks.start_soon(_start_daemon, home)
         await server.run(reader, writer, server.create_initialization_options())

@@ -1,4 +1,4 @@
-"""The `Host` that runs machines on this computer. Each request's `operation` names its method."""
+"""The `Host` that runs machines on this computer, from its start to its end."""
 
 import errno
 import logging
@@ -6,30 +6,17 @@ import sqlite3
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import cast
 
 import anyio
-import anyio.lowlevel
 
-from policies.limits import Limits, Refusal
+from policies.limits import Refusal
 from sandbox_core.api import Request
-from sandbox_core.api import machines as defaults
 from sandbox_core.api.base import ResultT, check_name
-from sandbox_core.api.daemon import DaemonStatus, GetStatus
-from sandbox_core.api.jobs import Exec, JobResult
-from sandbox_core.api.machines import (
-    CreateMachine,
-    DestroyMachine,
-    ListedMachine,
-    ListMachines,
-    MachineInfo,
-    MachineList,
-    MachineResult,
-)
 from sandbox_core.config import Config
 from sandbox_core.errors import FirecellError
-from sandbox_core.guest.client import Command
+from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.home import Home
-from sandbox_core.images import base
 from sandbox_core.images.cache import Cache
 from sandbox_core.machines.backends import Backends
 from sandbox_core.machines.guests import (
@@ -41,14 +28,17 @@ from sandbox_core.machines.guests import (
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.pool import Pool
 from sandbox_core.machines.readiness import Readiness
+from sandbox_core.machines.refusals import explain_refusal
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.services import Services
 from sandbox_core.machines.supply import Supply
 from sandbox_core.machines.templates import Templates
 from sandbox_core.machines.tenants import Policies
+from sandbox_core.operations import OPERATIONS, Call, Daemon
 from sandbox_core.progress import Progress, ignore_progress
+from sandbox_core.store import tables
 from sandbox_core.store.store import open_store
-from sandbox_core.vmm.bundle import Size, remove_unused_imports
+from sandbox_core.vmm.bundle import remove_unused_imports
 from sandbox_core.vmm.launcher import Launcher
 
 logger = logging.getLogger(__name__)
@@ -61,13 +51,16 @@ _HIBERNATING_AT_ONCE = 4
 class LocalHost:
     def __init__(self, services: Services, cache: Cache, config: Config) -> None:
         self._services = services
-        self._policies = Policies(services.home)
         self._registry = Registry(services)
-        self._readiness = Readiness(cache, config, services.backends, services.tasks)
-        self._templates = Templates(services.home, services.store)
-        self._pool = Pool(config.pool_size)
-        self._supply = Supply(self._readiness, self._templates, self._pool)
-        self.stopping = False
+        self._supply = Supply(
+            Readiness(cache, config, services.backends, services.tasks),
+            Templates(services.home, services.store),
+            Pool(config.pool_size),
+        )
+        self._daemon = Daemon(services, Policies(services.home), self._registry, self._supply)
+
+    def begin_stopping(self) -> None:
+        self._daemon.stopping = True
 
     async def call(
         self, tenant: str, request: Request[ResultT], progress: Progress = ignore_progress
@@ -77,16 +70,18 @@ class LocalHost:
         except ValueError as error:
             raise FirecellError("invalid_argument", f"Bad tenant name: {error}.") from None
         try:
-            result: ResultT = await getattr(self, request.operation)(tenant, request, progress)
+            result = await OPERATIONS[type(request)](Call(self._daemon, tenant, progress), request)
         except FirecellError:
             raise
         except Exception as error:
             raise self._translate(error) from error
-        return result
+        return cast(ResultT, result)
 
     def _translate(self, error: Exception) -> FirecellError:
         if isinstance(error, Refusal):
             return FirecellError(error.code, str(error))
+        if isinstance(error, RefusedError):
+            return explain_refusal(error)
         logger.error("A call failed", exc_info=error)
         if _is_disk_full(error):
             return FirecellError(
@@ -100,87 +95,13 @@ class LocalHost:
             what = f"firecell met a fault of its own. The details are in {self._services.home.log}."
         return FirecellError("machine_failed", what)
 
-    async def create_isolated_machine(
-        self, tenant: str, request: CreateMachine, progress: Progress
-    ) -> MachineInfo:
-        limits = (await self._policies.current(tenant)).limits
-        size = _size(request, limits)
-        lifetime_s = limits.lifetime_s(request.lifetime_s)
-        if request.image != base.NAME:
-            raise FirecellError(
-                "not_found", f"There is no image `{request.image}`. Use `{base.NAME}`."
-            )
-        with self._registry.reserve(tenant, request.name, limits) as name:
-            if (await self._readiness.wait(progress)).guests.backend.boundary == "emulated":
-                limits.check_emulated()
-            guest = await self._supply.new_guest(tenant, size, name, progress)
-            entry = await self._registry.add(tenant, name, guest, lifetime_s)
-        try:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-        except BaseException:
-            await self._registry.destroy(entry)  # Nobody would ever learn its name.
-            raise
-        return entry.machine.info().model_copy(update={"notes": self._policies.notes(tenant)})
-
-    async def exec(self, tenant: str, request: Exec, progress: Progress) -> JobResult:
-        entry = self._registry.get(tenant, request.machine)
-        await self._check_use(entry.machine, request.user)
-        job = await entry.jobs.start(
-            Command(
-                request.command, request.user, request.cwd, request.env, timeout_s=request.timeout_s
-            )
-        )
-        try:
-            outcome = await entry.jobs.wait(job)
-        except BaseException:
-            if not self.stopping:
-                entry.jobs.kill_soon(job)
-            raise
-        return await outcome.result(job.name)
-
-    async def _check_use(self, machine: Machine, user: str) -> None:
-        """A policy that has been tightened also binds the machines that were made before."""
-        limits = (await self._policies.current(machine.row.tenant)).limits
-        if machine.manifest.backend == "qemu":
-            limits.check_emulated()
-        if user == "root":
-            limits.check_root()
-
-    async def list_machines(
-        self, tenant: str, request: ListMachines, progress: Progress
-    ) -> MachineList:
-        # Machines can be listed and destroyed whatever state the policy is in.
-        try:
-            limits = (await self._policies.current(tenant)).limits.model_dump()
-            notes = self._policies.notes(tenant)
-        except FirecellError as error:
-            limits, notes = {}, [error.message]
-        machines = [
-            ListedMachine(**dict(entry.machine.info()), jobs=entry.jobs.listing())
-            for entry in self._registry.entries(tenant)
-        ]
-        return MachineList(machines=machines, images=[base.NAME], limits=limits, notes=notes)
-
-    async def destroy_machine(
-        self, tenant: str, request: DestroyMachine, progress: Progress
-    ) -> MachineResult:
-        await self._registry.destroy(self._registry.get(tenant, request.machine))
-        return MachineResult(machine=request.machine)
-
-    async def get_status(self, tenant: str, request: GetStatus, progress: Progress) -> DaemonStatus:
-        return DaemonStatus(
-            machines=len(self._registry.entries()),
-            pooled=len(self._pool),
-            readiness=self._readiness.step,
-        )
-
     async def start(self) -> None:
         """Adopt what the store names, remove all else, and begin the work in the background."""
-        keep = await self._registry.load() | await self._templates.load()
+        keep = await self._registry.load() | await self._supply.templates.load()
         await remove_bundles(self._services.home, keep=keep)
         await self._registry.destroy_expired(time.time())
-        self._readiness.start()
-        self._services.start_soon(self._pool.run)
+        self._supply.readiness.start()
+        self._services.start_soon(self._supply.pool.run)
         self._services.start_soon(self._keep_house)
 
     async def _keep_house(self) -> None:
@@ -192,7 +113,8 @@ class LocalHost:
                 await self._registry.destroy_expired(time.time())
                 if anyio.current_time() >= next_eviction:
                     next_eviction = anyio.current_time() + _EVICTION_CHECK_S
-                    await self._templates.evict(time.time())
+                    await self._supply.templates.evict(time.time())
+                    await self._services.store.run(tables.prune_requests, time.time())
                     await finish_in_thread(remove_unused_imports, self._services.home.imports)
             except Exception:
                 logger.exception("Housekeeping failed")
@@ -215,16 +137,6 @@ class LocalHost:
     async def release(self) -> None:
         for entry in self._registry.entries():
             await entry.machine.release()
-
-
-def _size(request: CreateMachine, limits: Limits) -> Size:
-    size = Size(
-        vcpus=request.vcpus or min(defaults.DEFAULT_VCPUS, limits.max_vcpus),
-        memory_mib=request.memory_mib or min(defaults.DEFAULT_MEMORY_MIB, limits.max_memory_mib),
-        disk_gib=request.disk_gib or min(defaults.DEFAULT_DISK_GIB, limits.max_disk_gib),
-    )
-    limits.check_size(**size.model_dump())
-    return size
 
 
 def _is_disk_full(error: Exception) -> bool:

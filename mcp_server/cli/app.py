@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -58,6 +59,15 @@ def demo() -> None:
 
 @app.command()
 def mcp(
+    workspace: Annotated[
+        Path,
+        typer.Option(
+            help="The directory that copies may use.",
+            exists=True,
+            file_okay=False,
+            resolve_path=True,
+        ),
+    ] = Path(),
     tenant: Annotated[str, typer.Option(help="Whose machines and policy to use.")] = "local",
 ) -> None:
     """Serve MCP on standard input and output."""
@@ -75,7 +85,7 @@ def mcp(
         raise typer.BadParameter(str(error), param_hint="--tenant") from None
     # There is nothing to clean up, and Python's own handler would wait for a line on stdin.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    anyio.run(serve_stdio, home, tenant)
+    anyio.run(serve_stdio, home, tenant, workspace)
 
 
 @daemon.command()

@@ -21,27 +21,30 @@ from sandbox_core.home import Home
 def run_demo(home: Home) -> None:
     run_setup(home)
     # A home of its own, so that stopping its daemon leaves nothing running and disturbs nobody.
-    with tempfile.TemporaryDirectory(prefix="demo-", dir=home.path) as directory:
+    with (
+        tempfile.TemporaryDirectory(prefix="demo-", dir=home.path) as directory,
+        tempfile.TemporaryDirectory(prefix="firecell-demo-") as workspace,
+    ):
         demo_home = Home(Path(directory))
         shutil.copy(home.config, demo_home.config)
         try:
-            failure = anyio.run(_connect_and_show, demo_home)
+            failure = anyio.run(_connect_and_show, demo_home, Path(workspace))
         finally:
             anyio.run(control.stop, demo_home)
     if failure is not None:
         raise failure
 
 
-async def _connect_and_show(home: Home) -> FirecellError | None:
+async def _connect_and_show(home: Home, workspace: Path) -> FirecellError | None:
     server = StdioServerParameters(
         command=sys.executable,
         args=["-P", "-m", "mcp_server", "mcp"],
         env={**os.environ, "FIRECELL_HOME": str(home.path)},
-        cwd=home.path,
+        cwd=workspace,
     )
     async with Client(server) as client:
         try:
-            await _show(_Narrator(client))
+            await _show(_Narrator(client), workspace)
         except FirecellError as error:
             return error  # Raised here, the client would wrap it in exception groups.
     return None
@@ -73,11 +76,27 @@ class _Narrator:
 
 
 def _summary(fields: dict[str, Any]) -> str:
-    names = ("machine", "state", "backend", "boundary", "status", "exit_code", "sanitized")
-    return " ".join(f"{n}={fields[n]}" for n in names if fields.get(n) not in (None, {}))
+    names = (
+        "machine",
+        "state",
+        "backend",
+        "boundary",
+        "status",
+        "exit_code",
+        "sanitized",
+        "files",
+        "skipped",
+        "rolled_back",
+        "machines",
+    )
+    return " ".join(
+        f"{n}={fields[n]}"
+        for n in names
+        if fields.get(n) or (fields.get(n) == 0 and n == "exit_code")
+    )
 
 
-async def _show(demo: _Narrator) -> None:
+async def _show(demo: _Narrator, workspace: Path) -> None:
     demo.heading("The agent gets a machine")
     await demo.call("create_isolated_machine", name="demo")
 
@@ -86,6 +105,19 @@ async def _show(demo: _Narrator) -> None:
 
     demo.heading("What it prints is cleaned before a model sees it")
     await demo.call("exec", machine="demo", command=r"printf '\e]52;c;ZXZpbA==\a\e[31mred\e[0m\n'")
+
+    demo.heading("A command that hangs ends at its timeout, with all its children")
+    command = "echo started; sleep 300 & sleep 300"
+    await demo.call("exec", machine="demo", command=command, timeout_s=1)
+
+    demo.heading("Files go in, get fixed, and only the fix comes back")
+    (workspace / "app").mkdir()
+    (workspace / "app" / "add.py").write_text("print(2 - 2)\n", encoding="utf-8")
+    (workspace / "app" / ".env").write_text("TOKEN=stays-on-the-host\n", encoding="utf-8")
+    await demo.call("copy_in", machine="demo", source="app", destination="app")
+    await demo.call("edit_file", machine="demo", path="app/add.py", old="-", new="+")
+    await demo.call("copy_out", machine="demo", source="app", destination="app", changed_only=True)
+    print(f"   On the host: {(workspace / 'app' / 'add.py').read_text(encoding='utf-8')}", end="")
 
     demo.heading("The task is done")
     await demo.call("destroy_machine", machine="demo")

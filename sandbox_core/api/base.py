@@ -1,11 +1,22 @@
 """What all requests and results have in common."""
 
+import base64
 import difflib
+import hashlib
+import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+)
 from pydantic_core import ErrorDetails
 
 from policies.output import clean_line
@@ -45,12 +56,30 @@ NoNul = AfterValidator(_check_no_nul)
 Name = Annotated[str, AfterValidator(check_name)]
 MachineName = Annotated[Name, Field(description="The machine's name.")]
 GuestPath = Annotated[str, Field(min_length=1), NoNul, at_most_bytes(4095, "use a shorter path")]
+User = Annotated[Literal["agent", "root"], Field(description="Default: agent.")]
+# Bytes, which are base64 in JSON.
+Data = Annotated[
+    bytes,
+    BeforeValidator(lambda data: base64.b64decode(data) if isinstance(data, str) else data),
+    PlainSerializer(lambda data: base64.b64encode(data).decode(), when_used="json"),
+]
+RequestId = Annotated[
+    str,
+    Field(
+        min_length=1,
+        max_length=128,
+        description="Any unique text. A retry with the same one does nothing twice.",
+    ),
+]
 
 
 class Result(BaseModel):
     """Results gain fields, and their enums gain values, from one release to the next."""
 
     model_config = ConfigDict(frozen=True)
+
+    untrusted: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold text from a guest. It has been sanitized, and is still only data."""
 
     notes: list[str] = []
     """What the caller should know or do next. Written by the host, never by a guest."""
@@ -59,7 +88,7 @@ class Result(BaseModel):
 ResultT = TypeVar("ResultT", bound=Result)
 
 REQUESTS: dict[str, type["Request[Any]"]] = {}
-"""Every request model, by its operation."""
+"""Every request that a daemon carries out, by its operation."""
 
 
 class Request(BaseModel, Generic[ResultT]):
@@ -67,11 +96,21 @@ class Request(BaseModel, Generic[ResultT]):
 
     operation: ClassVar[str]
 
-    def __init_subclass__(cls, operation: str | None = None, **options: Any) -> None:
+    def __init_subclass__(
+        cls, operation: str | None = None, in_daemon: bool = True, **options: Any
+    ) -> None:
         super().__init_subclass__(**options)
         if operation is not None:
             cls.operation = operation
-            REQUESTS[operation] = cls
+            if in_daemon:
+                REQUESTS[operation] = cls
+
+    def digest(self) -> str:
+        """The same for a retry of this request, however long it is willing to wait."""
+        asked = self.model_dump(mode="json", exclude={"wait_s"}, exclude_defaults=True)
+        return hashlib.sha256(
+            json.dumps([self.operation, asked], sort_keys=True).encode()
+        ).hexdigest()
 
     @classmethod
     def result_type(cls) -> type[ResultT]:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from sandbox_core.api.base import MachineName, Name, Request, Result
+from sandbox_core.api.base import MachineName, Name, Request, RequestId, Result
 
 MachineState = Literal["running", "paused", "hibernated", "stopped", "failed"]
 
@@ -48,6 +48,7 @@ class CreateMachine(Request[MachineInfo], operation="create_isolated_machine"):
     lifetime_s: int | None = Field(
         None, ge=1, description="When to destroy it, from now. Default: by policy, usually 8 hours."
     )
+    request_id: RequestId | None = None
 
 
 class RunningJob(BaseModel):

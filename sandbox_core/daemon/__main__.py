@@ -58,7 +58,7 @@ async def _run(home: Home) -> None:
                 _leave_starter(home)
                 logger.info("Started, with pid %d", os.getpid())
                 await anext(signals)
-                host.stopping = True
+                host.begin_stopping()
                 server.cancel_scope.cancel()
             await host.hibernate_all()
     logger.info("Stopped")

@@ -1,169 +1,144 @@
-"""The jobs of one machine. Each has a task that follows it to its end, whoever is waiting."""
+"""The jobs of one machine. Running ones are in memory, and all of them are in the store."""
 
 import logging
 import secrets
-from contextlib import suppress
 
-import anyio
+import anyio.lowlevel
 
 from policies.output import clean_line
 from sandbox_core.api.machines import RunningJob
-from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
-from sandbox_core.guest.client import Agent, Command, JobReport
+from sandbox_core.guest.client import Command
+from sandbox_core.machines.follower import POLL_S, Job
+from sandbox_core.machines.keyed_lock import KeyedLock
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.outcome import Outcome
-from sandbox_core.machines.refusals import explain_refusal
+from sandbox_core.machines.refusals import explain_refusal, reused_request_id
 from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
 
 logger = logging.getLogger(__name__)
 
-# The agent answers at least this often, which is how a hung guest is told from a quiet command.
-_POLL_S = 5
-# The agent enforces timeouts. This long after one, the host stops believing it.
-_OVERDUE_S = 60
 _LISTED_COMMAND_CHARS = 120
 _PRUNE_EVERY_BYTES = 4 * 1024 * 1024
+# What a row counts for, so that many small jobs also lead to pruning.
 _BYTES_PER_ROW = 64 * 1024
-
-
-class Job:
-    def __init__(self, row: tables.JobRow) -> None:
-        self.row = row
-        self.name = row.name
-        self.started = False
-        self.outcome: Outcome | None = None
-        # Why it never started.
-        self.refusal: FirecellError | None = None
-        self.kill_wanted = False
-        self.news = anyio.Event()
-
-    def announce(self) -> None:
-        self.news.set()
-        self.news = anyio.Event()
+_LOST_TRACK = Outcome("lost", note="firecell lost track of this job.")
 
 
 class Jobs:
     def __init__(self, services: Services, machine: Machine) -> None:
+        self._services = services
         self._store = services.store
-        self._start_soon = services.start_soon
         self._machine = machine
-        self._running: dict[str, Job] = {}
+        self._machine_id = machine.row.id
+        # A job stays here until its outcome is in the store.
+        self._followed: dict[str, Job] = {}
+        self._requests = KeyedLock[str]()
         self._unpruned_bytes = 0
 
+    def running(self) -> list[Job]:
+        return [job for job in self._followed.values() if job.outcome is None]
+
     def listing(self) -> list[RunningJob]:
-        return [RunningJob(job=job.name, command=job.row.command) for job in self._running.values()]
+        return [RunningJob(job=job.name, command=job.row.command) for job in self.running()]
 
     async def adopt(self) -> None:
-        for row in await self._store.run(tables.running_jobs, self._machine.row.id):
-            job = self._running[row.name] = Job(row)
-            job.started = True
-            self._start_soon(self._follow, job, None)
+        for row in await self._store.run(tables.running_jobs, self._machine_id):
+            self._followed[row.name] = Job(self._machine, row, None)
+            self._services.start_soon(self._follow, self._followed[row.name], POLL_S)
 
-    async def start(self, command: Command) -> Job:
+    async def get(self, name: str) -> Job:
+        if name in self._followed:
+            return self._followed[name]
+        row = await self._store.run(tables.find_job, self._machine_id, name)
+        if row is None:
+            running = ", ".join(job.name for job in self.running()) or "none"
+            raise FirecellError(
+                "not_found",
+                f"Machine `{self._machine.name}` has no job `{name}`; it keeps its last "
+                f"{tables.MAX_KEPT_JOBS}. Use the `job` of an exec's result. "
+                f"Running now: {running}.",
+            )
+        job = Job(self._machine, row, None)
+        job.outcome = Outcome.load(row.outcome, row.output) if row.outcome else _LOST_TRACK
+        return job
+
+    async def start_once(
+        self, command: Command, wait_s: float, request_id: str, digest: str
+    ) -> Job:
+        async with self._requests.hold(request_id):
+            found = await self._store.run(tables.job_of_request, self._machine_id, request_id)
+            if found is None:
+                return await self.start(command, wait_s, request_id, digest)
+        if found[1] != digest:
+            raise reused_request_id()
+        return await self.get(found[0])
+
+    async def start(
+        self,
+        command: Command,
+        wait_s: float,
+        request_id: str | None = None,
+        digest: str | None = None,
+    ) -> Job:
+        """`job.started` is known within `wait_s`."""
         await self._machine.wake()
-        if len(self._running) >= MAX_RUNNING_JOBS:
+        if len(self.running()) >= MAX_RUNNING_JOBS:
             raise explain_refusal(RefusedError("too_many_jobs"))
-        # Random, so that no name comes round again after the guest has been rolled back.
-        name = f"job-{secrets.token_hex(5)}"
-        summary, _ = clean_line(command.command, _LISTED_COMMAND_CHARS)
-        job = Job(tables.JobRow(self._machine.row.id, name, summary, command.timeout_s))
-        self._running[name] = job
+        row = tables.JobRow(
+            machine_id=self._machine_id,
+            # Random, so that no name comes round again after the guest has been rolled back.
+            name=f"job-{secrets.token_hex(5)}",
+            command=clean_line(command.command[: 2 * _LISTED_COMMAND_CHARS], _LISTED_COMMAND_CHARS)[
+                0
+            ],
+            timeout_s=command.timeout_s,
+            interactive=command.interactive,
+            as_root=command.user == "root",
+            request_id=request_id,
+            request_digest=digest,
+        )
+        job = self._followed[row.name] = Job(self._machine, row, command)
         try:
-            await self._store.run(tables.add_job, job.row)
+            await self._store.run(tables.add_job, row)
         except BaseException:
-            del self._running[name]
+            del self._followed[row.name]
             if self._machine.finished:
                 raise self._machine.error() from None
             raise
-        self._start_soon(self._follow, job, command)
+        self._services.start_soon(self._follow, job, wait_s)
         return job
-
-    async def wait(self, job: Job) -> Outcome:
-        while job.outcome is None:
-            await job.news.wait()
-            if job.refusal is not None:
-                raise job.refusal
-            if (
-                self._machine.state == "failed"
-                and (job.outcome or Outcome("lost")).status == "lost"
-            ):
-                raise self._machine.error()
-        return job.outcome
 
     def kill_soon(self, job: Job) -> None:
         """For a caller that cannot wait, because it has been cancelled."""
         if job.outcome is None and not job.kill_wanted:
             job.kill_wanted = True
-            self._start_soon(self._kill, job)
+            self._services.start_soon(job.kill)
 
-    async def _kill(self, job: Job) -> None:
-        # If this comes too early or is not heard, `_poll` repeats it.
-        with suppress(FirecellError, RefusedError):
-            await self._machine.ask(lambda agent: agent.signal(job.name, "KILL"), wake=False)
-
-    async def _follow(self, job: Job, command: Command | None) -> None:
+    async def _follow(self, job: Job, first_wait_s: float) -> None:
         try:
-            outcome = await self._outcome(job, command)
-            if outcome is None:
-                await self._store.run(tables.remove_job, job.row.machine_id, job.name)
+            job.outcome = await job.follow(first_wait_s)
+            if job.outcome is None:
+                await self._store.run(tables.remove_job, self._machine_id, job.name)
             else:
-                job.outcome = outcome
+                # The result goes out meanwhile. Until it is stored the guest still has it too.
                 job.announce()
-                await self._record(job, outcome)
+                await anyio.lowlevel.checkpoint()
+                await self._record(job.name, job.outcome)
+                self._machine.forget_job(job.name)
         except Exception:
             logger.exception("Lost track of %s in %s", job.name, self._machine.name)
-            job.outcome = job.outcome or Outcome("lost", note="firecell lost track of this job.")
+            job.outcome = job.outcome or _LOST_TRACK
         finally:
-            del self._running[job.name]
+            del self._followed[job.name]
             job.announce()
 
-    async def _outcome(self, job: Job, command: Command | None) -> Outcome | None:
-        """None if the job never started."""
-        polls_left = (job.row.timeout_s + scaled(_OVERDUE_S)) // _POLL_S
-        while polls_left >= 0:
-            polls_left -= 1
-            next_poll = anyio.current_time() + _POLL_S
-            try:
-                report = await self._poll(job, command)
-            except RefusedError as error:
-                if job.started:
-                    return Outcome("lost", note="The machine no longer knows this job.")
-                job.refusal = explain_refusal(error)
-                return None
-            except FirecellError as error:
-                if self._machine.finished:
-                    return Outcome("lost", note=error.message)
-            else:
-                job.started = True
-                if report.end is not None:
-                    return Outcome.of(report)
-            job.announce()
-            # An agent that answers early, again and again, must not keep the daemon busy.
-            await anyio.sleep_until(next_poll)
-        await self._kill(job)
-        return Outcome("timed_out", note="The machine did not confirm that the command has ended.")
-
-    async def _poll(self, job: Job, command: Command | None) -> JobReport:
-        async def poll(agent: Agent) -> JobReport:
-            if command is not None and not (job.started or job.kill_wanted):
-                report = await agent.start(job.name, command, _POLL_S)
-            else:
-                if job.kill_wanted:
-                    await agent.signal(job.name, "KILL")
-                report = await agent.wait(job.name, _POLL_S)
-            if report.end is not None:
-                agent.forget(job.name)
-            return report
-
-        return await self._machine.ask(poll, wake=False)
-
-    async def _record(self, job: Job, outcome: Outcome) -> None:
+    async def _record(self, name: str, outcome: Outcome) -> None:
         fields, output = outcome.dump()
-        await self._store.run(tables.end_job, job.row.machine_id, job.name, fields, output)
+        await self._store.run(tables.end_job, self._machine_id, name, fields, output)
         self._unpruned_bytes += len(output) + _BYTES_PER_ROW
         if self._unpruned_bytes > _PRUNE_EVERY_BYTES:
             self._unpruned_bytes = 0
-            await self._store.run(tables.prune_jobs, job.row.machine_id)
+            await self._store.run(tables.prune_jobs, self._machine_id)

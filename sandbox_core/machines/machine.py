@@ -35,7 +35,7 @@ from sandbox_core.store import tables
 from sandbox_core.system.files import sync_directory
 from sandbox_core.vmm.bundle import Bundle, Manifest
 from sandbox_core.vmm.errors import VmmError
-from sandbox_core.vmm.vmm import BOUNDARIES
+from sandbox_core.vmm.vmm import BOUNDARIES, Boundary
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +65,10 @@ class Machine:
         return "failed" if self.unresponsive else self.row.state
 
     @property
+    def boundary(self) -> Boundary:
+        return BOUNDARIES[self.manifest.backend]
+
+    @property
     def finished(self) -> bool:
         """Whether nothing will ever run in it again."""
         return self._destroyed or self.row.state == "failed"
@@ -77,7 +81,7 @@ class Machine:
         return MachineInfo(
             machine=self.name,
             state=self.state,
-            boundary=BOUNDARIES[self.manifest.backend],
+            boundary=self.boundary,
             backend=self.manifest.backend,
             image=self.manifest.image,
             **self.manifest.size.model_dump(),
@@ -118,6 +122,17 @@ class Machine:
             else:
                 self.unresponsive = False
                 return answer
+
+    def forget_job(self, job: str) -> None:
+        if self._guest is not None:
+            self._guest.agent.forget(job)
+
+    async def with_bundle(self, work: Callable[[Bundle], _T]) -> _T:
+        """Do blocking work on the machine's bundle, while no change of state can replace it."""
+        async with self._lock:
+            if self._destroyed:
+                raise self.error()
+            return await to_thread.run_sync(work, self._bundle)
 
     async def wake(self) -> None:
         await self._running_guest(wake=True)

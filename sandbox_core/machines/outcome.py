@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from anyio import to_thread
 from pydantic import BaseModel
 
-from policies.output import Capture, clean_line, show_streams
-from sandbox_core.api.jobs import Effects, JobResult, JobStatus
+from policies.output import Capture, Page, clean_line, show_streams
+from sandbox_core.api.jobs import Effects, Gap, JobResult, JobStatus
 from sandbox_core.guest.client import JobEnd, JobReport
+from sandbox_core.machines.sanitizing import sanitize_in_thread
+
+Offsets = tuple[int | None, int | None]
 
 _NOTHING = Capture(b"", b"", 0)
 # Up to this size, cleaning is too quick to be worth a thread.
@@ -17,6 +19,8 @@ _EXHAUSTED = {
     "memory": "The machine ran out of memory, and the kernel killed a process. Use less, or "
     "create a machine with more memory_mib.",
     "processes": "The command reached the limit on processes, as a fork bomb does, and was killed.",
+    "processes_in_background": "What an earlier command left running reached the limit on "
+    "processes, as a fork bomb does, and was killed.",
     "disk": "The machine's disk is full. Delete files, or create a machine with more disk_gib.",
 }
 
@@ -57,18 +61,30 @@ class Outcome:
         )
         return stored.model_dump_json(), b"".join(each.head + each.tail for each in streams)
 
-    async def result(self, job: str) -> JobResult:
+    @classmethod
+    def load(cls, fields: str, output: bytes | None) -> "Outcome":
+        stored = _Stored.model_validate_json(fields)
+        captures, start = [], 0
+        for head_bytes, tail_bytes, size_bytes in stored.sizes:
+            middle, end = start + head_bytes, start + head_bytes + tail_bytes
+            kept = output or b""  # Once it has been pruned, all of it counts as dropped.
+            captures.append(Capture(kept[start:middle], kept[middle:end], size_bytes))
+            start = end
+        stdout, stderr = captures
+        return cls(stored.status, stored.end, stored.duration_ms, stdout, stderr, stored.note)
+
+    async def result(self, job: str, offsets: Offsets = (None, None)) -> JobResult:
         """The one way from a job's raw output to a caller."""
         if self.stdout.size_bytes + self.stderr.size_bytes <= _INLINE_BYTES:
-            return self._result(job)
-        return await to_thread.run_sync(self._result, job)
+            return self._result(job, offsets)
+        return await sanitize_in_thread(self._result, job, offsets)
 
-    def _result(self, job: str) -> JobResult:
+    def _result(self, job: str, offsets: Offsets) -> JobResult:
         stdout, stderr = show_streams(
             self.stdout,
             self.stderr,
-            stdout_offset_bytes=None,
-            stderr_offset_bytes=None,
+            stdout_offset_bytes=offsets[0],
+            stderr_offset_bytes=offsets[1],
             finished=self.status != "running",
         )
         report = stdout.report + stderr.report
@@ -90,7 +106,27 @@ class Outcome:
             duration_ms=self.duration_ms,
             stdout=stdout.text,
             stderr=stderr.text,
+            next_stdout_offset=stdout.next_offset_bytes,
+            next_stderr_offset=stderr.next_offset_bytes,
+            stdout_gap=_gap(stdout, self.stdout),
+            stderr_gap=_gap(stderr, self.stderr),
             sanitized=report.as_dict(),
             effects=effects,
             notes=notes,
         )
+
+
+def _gap(page: Page, capture: Capture) -> Gap | None:
+    """The middle that a page leaves out, or else all that follows it."""
+    offset = page.next_offset_bytes
+    if offset < capture.size_bytes and (
+        page.gap is None or page.gap.size_bytes == page.gap.dropped_bytes
+    ):
+        dropped = capture.size_bytes - len(capture.tail) - max(offset, len(capture.head))
+        return Gap(
+            offset=offset, size_bytes=capture.size_bytes - offset, dropped_bytes=max(0, dropped)
+        )
+    if page.gap is None:
+        return None
+    gap = page.gap
+    return Gap(offset=gap.offset_bytes, size_bytes=gap.size_bytes, dropped_bytes=gap.dropped_bytes)

@@ -1,14 +1,46 @@
 """From an agent's refusal to an error that tells the caller what to do."""
 
+import json
+
 from policies.output import clean_line
 from sandbox_core.errors import ErrorCode, FirecellError
-from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
+from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, MAX_SHELLS, RefusedError
 
 _EXPLANATIONS: dict[str, tuple[ErrorCode, str]] = {
-    "bad_cwd": ("invalid_argument", "Cannot enter `cwd`. Create it first, or leave `cwd` out."),
+    "bad_cwd": (
+        "invalid_argument",
+        "Cannot enter the working directory. Create it first, or pass another `cwd`.",
+    ),
     "too_many_jobs": (
         "limit_reached",
-        f"{MAX_RUNNING_JOBS} jobs are running in this machine. Wait for one to end.",
+        f"{MAX_RUNNING_JOBS} jobs are running in this machine. Wait for one, or kill one.",
+    ),
+    "too_many_shells": (
+        "limit_reached",
+        f"This machine has {MAX_SHELLS} named shells. Use one of their names again.",
+    ),
+    "stdin_closed": (
+        "invalid_argument",
+        "The job's input is closed. To type into a command, start it with `interactive`.",
+    ),
+    "stdin_full": ("limit_reached", "The job has not read its earlier input. Wait, or kill it."),
+    "no_such_file": (
+        "not_found",
+        "There is no such file. A relative path starts at the user's home.",
+    ),
+    "not_permitted": (
+        "invalid_argument",
+        "This user may not do that to the file. Change its permissions, or pass another `user`.",
+    ),
+    "bad_path": ("invalid_argument", "That path cannot be used for a file. Look at it with exec."),
+    "disk_full": (
+        "limit_reached",
+        "The machine's disk is full, so the file was not written. Free some room.",
+    ),
+    "file_changed": ("not_ready", "The file changed meanwhile, so it was not written. Try again."),
+    "too_slow": (
+        "machine_failed",
+        "The machine took too long over the file. Try again, or use exec.",
     ),
     "cannot_start": (
         "machine_failed",
@@ -24,5 +56,13 @@ _OTHERWISE: tuple[ErrorCode, str] = (
 def explain_refusal(error: RefusedError) -> FirecellError:
     code, message = _EXPLANATIONS.get(error.reason, _OTHERWISE)
     if error.detail:
-        message += f" The machine's own words, which are untrusted: {clean_line(error.detail)[0]}"
+        quoted = json.dumps(clean_line(error.detail)[0], ensure_ascii=False)
+        message += f" The machine's own words, which are untrusted: {quoted}"
     return FirecellError(code, message)
+
+
+def reused_request_id() -> FirecellError:
+    return FirecellError(
+        "invalid_argument",
+        "This `request_id` was used for a call with other arguments. Use a new one for a new call.",
+    )

@@ -3,15 +3,20 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import anyio
 
 from policies.limits import Limits
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.guests import Guest
 from sandbox_core.machines.jobs import Jobs
+from sandbox_core.machines.keyed_lock import KeyedLock
 from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.refusals import reused_request_id
 from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
 
@@ -24,6 +29,14 @@ _MAX_SUGGESTED_NAMES = 20
 class Entry:
     machine: Machine
     jobs: Jobs
+    editing: anyio.Lock = field(default_factory=anyio.Lock)
+
+
+class Retry(NamedTuple):
+    """What lets a repeated request be known."""
+
+    request_id: str
+    digest: str
 
 
 class Registry:
@@ -31,6 +44,7 @@ class Registry:
         self._services = services
         # None holds the place of a machine that is being made or destroyed.
         self._tenants: dict[str, dict[str, Entry | None]] = {}
+        self._requests = KeyedLock[tuple[str, str]]()
 
     def entries(self, tenant: str | None = None) -> list[Entry]:
         tenants = self._tenants.values() if tenant is None else [self._tenants.get(tenant, {})]
@@ -56,6 +70,25 @@ class Registry:
             await entry.jobs.adopt()
         return {row.bundle for row in rows}
 
+    @asynccontextmanager
+    async def made_before(self, tenant: str, retry: Retry | None) -> AsyncIterator[list[Entry]]:
+        """The machines that this request has made already. Its repeats wait for the block."""
+        if retry is None:
+            yield []
+            return
+        async with self._requests.hold((tenant, retry.request_id)):
+            row = await self._services.store.run(tables.find_request, tenant, retry.request_id)
+            if row is not None and row.digest != retry.digest:
+                raise reused_request_id()
+            ids = row.machine_ids.split() if row else []
+            made = [entry for entry in self.entries(tenant) if entry.machine.row.id in ids]
+            if ids and not made:
+                raise FirecellError(
+                    "not_found",
+                    "What this `request_id` made has since been destroyed. Use a new `request_id`.",
+                )
+            yield made
+
     @contextmanager
     def reserve(self, tenant: str, name: str | None, limits: Limits) -> Iterator[str]:
         """Hold a name and a place in the quota. Nothing here waits, so two cannot both pass."""
@@ -75,7 +108,9 @@ class Registry:
             if names[name] is None:
                 del names[name]
 
-    async def add(self, tenant: str, name: str, guest: Guest, lifetime_s: int) -> Entry:
+    async def add(
+        self, tenant: str, name: str, guest: Guest, lifetime_s: int, retry: Retry | None
+    ) -> Entry:
         """Give a reserved name its guest. If this fails, the guest is destroyed."""
         now = time.time()
         row = tables.MachineRow(
@@ -89,7 +124,8 @@ class Registry:
             expires_at=now + lifetime_s,
         )
         try:
-            await self._services.store.run(tables.add_machine, row)
+            request = retry and tables.RequestRow(tenant, *retry, row.id, now)
+            await self._services.store.run(tables.add_machines, [row], request)
         except BaseException:
             await guest.destroy()
             raise

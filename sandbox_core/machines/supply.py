@@ -8,29 +8,33 @@ from sandbox_core.machines.readiness import Readiness
 from sandbox_core.machines.templates import Templates
 from sandbox_core.progress import Progress
 from sandbox_core.vmm.bundle import Size
+from sandbox_core.vmm.vmm import Boundary
 
 logger = logging.getLogger(__name__)
 
 
 class Supply:
     def __init__(self, readiness: Readiness, templates: Templates, pool: Pool) -> None:
-        self._readiness = readiness
-        self._templates = templates
-        self._pool = pool
+        self.readiness = readiness
+        self.templates = templates
+        self.pool = pool
+
+    async def boundary(self, progress: Progress) -> Boundary:
+        return (await self.readiness.wait(progress)).guests.backend.boundary
 
     async def new_guest(self, tenant: str, size: Size, hostname: str, progress: Progress) -> Guest:
         """A running guest with its own clock, randomness and identity. The caller owns it."""
-        ready = await self._readiness.wait(progress)
+        ready = await self.readiness.wait(progress)
         try:
-            template = await self._templates.get(tenant, ready, size, progress)
+            template = await self.templates.get(tenant, ready, size, progress)
         except FileNotFoundError:
             # The cache has been cleared since.
-            self._readiness.start()
-            ready = await self._readiness.wait(progress)
-            template = await self._templates.get(tenant, ready, size, progress)
+            self.readiness.start()
+            ready = await self.readiness.wait(progress)
+            template = await self.templates.get(tenant, ready, size, progress)
 
         guest = None
-        while guest is None and (pooled := self._pool.take(template)) is not None:
+        while guest is None and (pooled := self.pool.take(template)) is not None:
             try:
                 guest = await _named(pooled, hostname)
             except GUEST_FAULTS as error:
@@ -40,9 +44,9 @@ class Supply:
                 guest = await _named(await restore_running(template), hostname)
             except (*GUEST_FAULTS, FileNotFoundError, PermissionError):
                 # In case the template is at fault, the next call makes another.
-                await self._templates.discard(template.key)
+                await self.templates.discard(template.key)
                 raise
-        self._pool.restock(template)
+        self.pool.restock(template)
         return guest
 
 

@@ -37,9 +37,23 @@ MIGRATIONS = (
         name TEXT NOT NULL,
         command TEXT NOT NULL,
         timeout_s REAL NOT NULL,
+        interactive INTEGER NOT NULL,
+        as_root INTEGER NOT NULL,
+        request_id TEXT,
+        request_digest TEXT,
         outcome TEXT,
         output BLOB,
-        PRIMARY KEY (machine_id, name)
+        PRIMARY KEY (machine_id, name),
+        UNIQUE (machine_id, request_id)
+    );
+
+    CREATE TABLE requests (
+        tenant TEXT NOT NULL,
+        request_id TEXT NOT NULL,
+        digest TEXT NOT NULL,
+        machine_ids TEXT NOT NULL,
+        made_at REAL NOT NULL,
+        PRIMARY KEY (tenant, request_id)
     );
     """,
 )

@@ -1,12 +1,34 @@
 """Each table's row, and the queries on it. All are run through `Store.run`."""
 
+from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import NamedTuple
 
 from sandbox_core.api.machines import MachineState
 
+REQUESTS_KEPT_S = 24 * 3600
 MAX_KEPT_JOBS = 1000
 MAX_KEPT_OUTPUT_BYTES = 32 * 1024 * 1024
+
+
+class RequestRow(NamedTuple):
+    """A request with a `request_id` that made machines. Their ids are joined by spaces."""
+
+    tenant: str
+    request_id: str
+    digest: str
+    machine_ids: str
+    made_at: float
+
+
+def find_request(db: Connection, tenant: str, request_id: str) -> RequestRow | None:
+    query = "SELECT * FROM requests WHERE tenant = ? AND request_id = ?"
+    row = db.execute(query, (tenant, request_id)).fetchone()
+    return RequestRow(*row) if row else None
+
+
+def prune_requests(db: Connection, now: float) -> None:
+    db.execute("DELETE FROM requests WHERE made_at < ?", (now - REQUESTS_KEPT_S,))
 
 
 class MachineRow(NamedTuple):
@@ -25,8 +47,11 @@ def machines(db: Connection) -> list[MachineRow]:
     return [MachineRow(*row) for row in db.execute("SELECT * FROM machines ORDER BY created_at")]
 
 
-def add_machine(db: Connection, row: MachineRow) -> None:
-    db.execute("INSERT INTO machines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+def add_machines(db: Connection, rows: Sequence[MachineRow], request: RequestRow | None) -> None:
+    """With the request that made them, so that a retry finds either both or neither."""
+    db.executemany("INSERT INTO machines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+    if request is not None:
+        db.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?)", request)
 
 
 def update_machine(db: Connection, row: MachineRow) -> None:
@@ -65,6 +90,10 @@ class JobRow(NamedTuple):
     name: str
     command: str
     timeout_s: float
+    interactive: bool
+    as_root: bool
+    request_id: str | None
+    request_digest: str | None
     outcome: str | None = None
     output: bytes | None = None
 
@@ -80,8 +109,15 @@ def find_job(db: Connection, machine_id: str, name: str) -> JobRow | None:
     return JobRow(*row) if row else None
 
 
+def job_of_request(db: Connection, machine_id: str, request_id: str) -> tuple[str, str] | None:
+    """The job's name, and the digest of the request that started it."""
+    query = "SELECT name, request_digest FROM jobs WHERE machine_id = ? AND request_id = ?"
+    found: tuple[str, str] | None = db.execute(query, (machine_id, request_id)).fetchone()
+    return found
+
+
 def add_job(db: Connection, row: JobRow) -> None:
-    db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?)", row)
+    db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
 
 def end_job(db: Connection, machine_id: str, name: str, outcome: str, output: bytes) -> None:

@@ -38,6 +38,7 @@ DISKS = ("runtime.img", "agent.img", "image.img", DISK)
 NEW_MEMORY = "new-memory"
 NEW_STATE = "new-state"
 SOCKETS = "sockets"
+BASELINE = "baseline.json"
 
 BOOT_FILES = (KERNEL, INITRAMFS, *DISKS[:-1])
 _MANIFEST = "manifest.json"
@@ -98,6 +99,8 @@ class Bundle:
         """Make a bundle that shares what `other` boots from, and has nothing else yet."""
         self._create(manifest)
         self.link_from(other, *BOOT_FILES)
+        with suppress(FileNotFoundError):
+            self.link_from(other, BASELINE)
 
     def link_from(self, other: "Bundle", *names: str) -> None:
         for name in names:

@@ -4,7 +4,7 @@ from jsonschema import Draft202012Validator
 
 from mcp_server.tools import INSTRUCTIONS, TOOLS
 from sandbox_core.api import REQUESTS
-from sandbox_core.local_host import LocalHost
+from sandbox_core.operations import OPERATIONS
 
 DEFINITIONS = [tool.definition() for tool in TOOLS.values()]
 
@@ -26,5 +26,5 @@ def test_schemas_are_flat_closed_and_described():
             assert {"type", "description"} <= set(argument), (definition.name, name)
 
 
-def test_every_request_has_its_method():
-    assert [name for name in REQUESTS if not hasattr(LocalHost, name)] == []
+def test_every_request_has_its_operation():
+    assert set(REQUESTS.values()) == set(OPERATIONS)

@@ -1,0 +1,175 @@
+"""The steps that copies are made of. They are not tools.
+
+Names, link targets, problems and data in these results come raw from the guest. Their shape and
+size have been checked, and nothing else: whoever shows or stores one must treat it as hostile.
+
+A request that names many paths may be answered for only the first of them, and always for at
+least one. Ask again for the rest.
+"""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from sandbox_core.api.base import Data, GuestPath, MachineName, NoNul, Request, Result, User
+
+MAX_BATCH_PATHS = 256
+MAX_BATCH_BYTES = 1024 * 1024
+MAX_BATCH_PATH_CHARS = 64 * 1024
+MAX_BASELINE_BYTES = 16 * 1024 * 1024
+
+_Text = Annotated[str, Field(max_length=4096)]
+_Size = Annotated[int, Field(ge=0, lt=2**53)]
+_Paths = Annotated[list[GuestPath], Field(min_length=1, max_length=MAX_BATCH_PATHS)]
+Upload = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+
+
+class Entry(BaseModel):
+    """A name that is not UTF-8 has the kind `other`, as a device, socket or pipe does."""
+
+    name: _Text
+    kind: Literal["file", "directory", "link", "other"]
+    size_bytes: _Size = 0
+    executable: bool = False
+    target: _Text | None = None
+
+
+class PathStatus(Result):
+    path: _Text
+    """Absolute, and without `.` or `..`."""
+    entry: Entry | None
+    """None if nothing is there."""
+
+
+class StatPath(Request[PathStatus], operation="stat_path"):
+    """What is at a path, with links followed."""
+
+    machine: MachineName
+    user: User
+    path: GuestPath
+
+
+class Listing(BaseModel):
+    entries: list[Entry] = []
+    problem: _Text | None = None
+
+
+class Listings(Result):
+    listings: list[Listing]
+
+
+class ListDirectories(Request[Listings], operation="list_directories"):
+    """Links among the entries are not followed."""
+
+    machine: MachineName
+    user: User
+    paths: _Paths
+
+
+class Digests(Result):
+    digests: list[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None]
+    """SHA-256, or None for what is not a readable file."""
+
+
+class DigestFiles(Request[Digests], operation="digest_files"):
+    machine: MachineName
+    user: User
+    paths: _Paths
+
+
+class Span(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    path: GuestPath
+    offset_bytes: _Size = 0
+    length_bytes: _Size
+
+
+class Piece(BaseModel):
+    """`data` is shorter than its span only at the end of the file."""
+
+    data: Data = b""
+    size_bytes: _Size = 0
+    version: _Text = ""
+    """Differs once the file has changed."""
+    problem: _Text | None = None
+
+
+class Pieces(Result):
+    pieces: list[Piece]
+
+
+class GetFiles(Request[Pieces], operation="get_files"):
+    """Always answered whole."""
+
+    machine: MachineName
+    user: User
+    spans: list[Span] = Field(min_length=1, max_length=MAX_BATCH_PATHS)
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if sum(span.length_bytes for span in self.spans) > MAX_BATCH_BYTES:
+            raise ValueError(f"ask for at most {MAX_BATCH_BYTES} bytes at a time")
+        return self
+
+
+class Part(BaseModel):
+    """A directory, a link, or some of a file. Parents are made, and a file or link is replaced.
+
+    A file's parts come in order, and it appears whole with the `last` of them.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    path: GuestPath
+    kind: Literal["file", "directory", "link"] = "file"
+    target: Annotated[_Text, NoNul] = ""
+    offset_bytes: _Size = 0
+    data: Data = b""
+    last: bool = True
+    mode: int = Field(0o644, ge=0, le=0o777)
+    mtime_ns: int | None = Field(None, ge=0, lt=2**63)
+
+
+class PutFiles(Request[Result], operation="put_files"):
+    """Fails at the first part that cannot be written. The parts before it stay."""
+
+    machine: MachineName
+    user: User
+    upload: Upload
+    """The same for all the parts of one file, and random."""
+    parts: list[Part] = Field(min_length=1, max_length=MAX_BATCH_PATHS)
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if sum(len(part.data) for part in self.parts) > MAX_BATCH_BYTES:
+            raise ValueError(f"send at most {MAX_BATCH_BYTES} bytes at a time")
+        return self
+
+
+class DiscardUpload(Request[Result], operation="discard_upload"):
+    """Remove what has been sent of a file that will not be finished."""
+
+    machine: MachineName
+    user: User
+    upload: Upload
+    path: GuestPath
+
+
+class Baseline(Result):
+    records: dict[str, str]
+
+
+class GetBaseline(Request[Baseline], operation="get_baseline"):
+    """What copies have recorded about a machine's files.
+
+    It is kept on the host, out of the guest's reach, and is saved and restored with the machine.
+    """
+
+    machine: MachineName
+
+
+class UpdateBaseline(Request[Result], operation="update_baseline"):
+    machine: MachineName
+    records: dict[str, str | None]
+    """None removes a record. Others are left as they are."""

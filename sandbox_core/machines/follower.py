@@ -1,0 +1,87 @@
+"""A job that has not ended, and the task that follows it to its end, whoever is waiting."""
+
+from contextlib import suppress
+
+import anyio
+
+from sandbox_core.deadlines import scaled
+from sandbox_core.errors import FirecellError
+from sandbox_core.guest.agent.protocol import RefusedError
+from sandbox_core.guest.client import Agent, Command, JobReport
+from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.outcome import Outcome
+from sandbox_core.machines.refusals import explain_refusal
+from sandbox_core.store.tables import JobRow
+
+# The agent answers at least this often, which is how a hung guest is told from a quiet command.
+POLL_S = 5
+# The agent enforces timeouts. This long after one, the host stops believing it.
+_OVERDUE_S = 60
+
+
+class Job:
+    def __init__(self, machine: Machine, row: JobRow, command: Command | None) -> None:
+        """Without a `command`, the guest already has this job."""
+        self._machine = machine
+        self.row = row
+        self.name = row.name
+        self._command = command
+        self.outcome: Outcome | None = None
+        # Why it never started.
+        self.refusal: FirecellError | None = None
+        self.kill_wanted = False
+        # How much of its terminal a caller has been shown.
+        self.shown_bytes = 0
+        self.news = anyio.Event()
+
+    @property
+    def started(self) -> bool:
+        return self._command is None
+
+    def announce(self) -> None:
+        self.news.set()
+        self.news = anyio.Event()
+
+    async def kill(self) -> None:
+        """If this comes too early or is not heard, `follow` repeats it."""
+        self.kill_wanted = True
+        with suppress(FirecellError, RefusedError):
+            await self._machine.ask(lambda agent: agent.signal(self.name, "KILL"), wake=False)
+
+    async def follow(self, first_wait_s: float) -> Outcome | None:
+        """None if the job never started. Time in which the machine is suspended does not count."""
+        time_left_s = self.row.timeout_s + scaled(_OVERDUE_S)
+        wait_s = min(first_wait_s, POLL_S)
+        while time_left_s > 0:
+            next_poll = anyio.current_time() + wait_s
+            try:
+                report = await self._poll(wait_s)
+            except RefusedError as error:
+                if self.started:
+                    return Outcome("lost", note="The machine no longer knows this job.")
+                self.refusal = explain_refusal(error)
+                return None
+            except FirecellError as error:
+                if self._machine.finished:
+                    return Outcome("lost", note=error.message)
+            else:
+                self._command = None
+                if report.end is not None:
+                    return Outcome.of(report)
+            self.announce()
+            # An agent that answers early, again and again, must not keep the daemon busy.
+            await anyio.sleep_until(next_poll)
+            time_left_s -= wait_s
+            wait_s = POLL_S
+        await self.kill()
+        return Outcome("timed_out", note="The machine did not confirm that the command has ended.")
+
+    async def _poll(self, wait_s: float) -> JobReport:
+        async def poll(agent: Agent) -> JobReport:
+            if self.kill_wanted:
+                await agent.signal(self.name, "KILL")
+            elif self._command is not None:
+                return await agent.start(self.name, self._command, wait_s)
+            return await agent.wait(self.name, wait_s)
+
+        return await self._machine.ask(poll, wake=False)

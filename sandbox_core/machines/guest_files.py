@@ -1,0 +1,173 @@
+"""One user's files in one machine. Answers are checked for shape and size, and not sanitized."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Annotated, NamedTuple, TypeVar
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from sandbox_core.api import trees
+from sandbox_core.errors import FirecellError
+from sandbox_core.guest.agent.codec import Fields, Frame, ProtocolError
+from sandbox_core.guest.agent.protocol import RefusedError
+from sandbox_core.guest.client import Agent, Count, new_once, validate
+from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.services import Services
+
+_TIMEOUT_S = 30
+_DIGEST_TIMEOUT_S = 300
+
+_T = TypeVar("_T")
+_Text = Annotated[str, Field(max_length=200)]
+_LISTINGS = TypeAdapter(list[trees.Listing])
+
+
+class Window(NamedTuple):
+    data: bytes
+    offset_bytes: int
+    size_bytes: int
+    version: str
+
+
+class _WindowAnswer(BaseModel):
+    offset_bytes: Count
+    size_bytes: Count
+    version: _Text
+
+
+class _PieceAnswer(BaseModel):
+    data_bytes: Count = 0
+    size_bytes: Count = 0
+    version: _Text = ""
+    problem: _Text | None = None
+
+
+class _PiecesAnswer(BaseModel):
+    pieces: list[_PieceAnswer]
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ProtocolError("an answer that does not fit its request")
+
+
+class GuestFiles:
+    def __init__(self, machine: Machine, user: str, services: Services) -> None:
+        self._machine = machine
+        self._user = user
+        self._services = services
+
+    async def _ask(
+        self,
+        action: str,
+        fields: Fields,
+        parse: Callable[[Frame], _T],
+        payload: bytes = b"",
+        timeout_s: float = _TIMEOUT_S,
+    ) -> _T:
+        async def ask(agent: Agent) -> _T:
+            request = {**fields, "action": action, "user": self._user}
+            return parse(await agent.files(request, payload, timeout_s))
+
+        return await self._machine.ask(ask)
+
+    async def read(
+        self, path: str, offset_bytes: int, length_bytes: int, skip_lines: int = 0
+    ) -> Window:
+        def parse(answer: Frame) -> Window:
+            _require(len(answer.payload) <= length_bytes)
+            return Window(answer.payload, **dict(validate(_WindowAnswer, answer.fields)))
+
+        where = {
+            "offset_bytes": offset_bytes,
+            "length_bytes": length_bytes,
+            "skip_lines": skip_lines,
+        }
+        return await self._ask("read_window", {"path": path, **where}, parse)
+
+    async def read_whole(self, path: str, max_bytes: int) -> Window:
+        last = first = await self.read(path, 0, trees.MAX_BATCH_BYTES)
+        data = bytearray(first.data)
+        while (
+            len(last.data) == trees.MAX_BATCH_BYTES
+            and max(len(data), first.size_bytes) <= max_bytes
+        ):
+            last = await self.read(path, len(data), trees.MAX_BATCH_BYTES)
+            if last.version != first.version:
+                raise FirecellError("not_ready", "The file changed while it was read. Try again.")
+            data += last.data
+        if max(len(data), first.size_bytes) > max_bytes:
+            raise FirecellError(
+                "limit_reached", f"The file is over {max_bytes} bytes. Work on it with exec."
+            )
+        return first._replace(data=bytes(data))
+
+    async def write(self, path: str, content: bytes, version: str | None = None) -> None:
+        """All or nothing. With a `version`, only if the file still has it."""
+        upload = secrets.token_hex(8)
+        try:
+            for offset in range(0, len(content) or 1, trees.MAX_BATCH_BYTES):
+                end = offset + trees.MAX_BATCH_BYTES
+                fields = {"path": path, "upload": upload, "version": version, "once": new_once()}
+                fields_of_part = {**fields, "offset_bytes": offset, "last": end >= len(content)}
+                await self._ask("write_file", fields_of_part, lambda _: None, content[offset:end])
+        except BaseException:
+            if len(content) > trees.MAX_BATCH_BYTES:
+                self._services.start_soon(self._discard_quietly, upload, path)
+            raise
+
+    async def _discard_quietly(self, upload: str, path: str) -> None:
+        with suppress(FirecellError, RefusedError):
+            if self._machine.state == "running":
+                await self.discard(upload, path)
+
+    async def discard(self, upload: str, path: str) -> None:
+        await self._ask("discard_upload", {"upload": upload, "path": path}, lambda _: None)
+
+    async def stat(self, path: str) -> trees.PathStatus:
+        def parse(answer: Frame) -> trees.PathStatus:
+            return validate(trees.PathStatus, {**answer.fields, "notes": []})
+
+        return await self._ask("stat_path", {"path": path}, parse)
+
+    async def list_directories(self, paths: Sequence[str]) -> trees.Listings:
+        def parse(answer: Frame) -> trees.Listings:
+            try:
+                listings = _LISTINGS.validate_json(answer.payload)
+            except ValidationError:
+                listings = []
+            _require(1 <= len(listings) <= len(paths))
+            return trees.Listings(listings=listings)
+
+        return await self._ask("list_directories", {"paths": paths}, parse)
+
+    async def digest(self, paths: Sequence[str]) -> trees.Digests:
+        def parse(answer: Frame) -> trees.Digests:
+            result = validate(trees.Digests, {**answer.fields, "notes": []})
+            _require(1 <= len(result.digests) <= len(paths))
+            return result
+
+        return await self._ask("digest_files", {"paths": paths}, parse, timeout_s=_DIGEST_TIMEOUT_S)
+
+    async def get(self, spans: Sequence[trees.Span]) -> trees.Pieces:
+        def parse(answer: Frame) -> trees.Pieces:
+            answers = validate(_PiecesAnswer, answer.fields).pieces
+            _require(len(answers) == len(spans))
+            pieces, start = [], 0
+            for each, span in zip(answers, spans, strict=True):
+                data = answer.payload[start : start + each.data_bytes]
+                _require(len(data) == each.data_bytes <= span.length_bytes)
+                start += len(data)
+                pieces.append(trees.Piece(data=data, **each.model_dump(exclude={"data_bytes"})))
+            return trees.Pieces(pieces=pieces)
+
+        wanted = [(span.path, span.offset_bytes, span.length_bytes) for span in spans]
+        return await self._ask("get_files", {"spans": wanted}, parse)
+
+    async def put(self, upload: str, parts: Sequence[trees.Part]) -> None:
+        described = [
+            {**part.model_dump(exclude={"data"}), "data_bytes": len(part.data)} for part in parts
+        ]
+        fields = {"upload": upload, "parts": described, "once": new_once()}
+        await self._ask("put_files", fields, lambda _: None, b"".join(part.data for part in parts))

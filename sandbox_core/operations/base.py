@@ -1,0 +1,54 @@
+"""What every operation has to work with."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from sandbox_core.api import Request, Result
+from sandbox_core.machines.registry import Entry, Registry
+from sandbox_core.machines.services import Services
+from sandbox_core.machines.supply import Supply
+from sandbox_core.machines.tenants import Policies
+from sandbox_core.progress import Progress
+
+
+@dataclass
+class Daemon:
+    services: Services
+    policies: Policies
+    registry: Registry
+    supply: Supply
+    # From then on a cancelled call is our doing, and must not kill its job.
+    stopping: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    daemon: Daemon
+    tenant: str
+    progress: Progress
+
+    def find(self, machine: str) -> Entry:
+        return self.daemon.registry.get(self.tenant, machine)
+
+    async def use(self, machine: str, user: str = "agent") -> Entry:
+        """A policy that has been tightened also binds the machines that were made before."""
+        entry = self.find(machine)
+        limits = (await self.daemon.policies.current(self.tenant)).limits
+        if entry.machine.boundary == "emulated":
+            limits.check_emulated()
+        if user == "root":
+            limits.check_root()
+        return entry
+
+
+Operation = Callable[[Call, Any], Awaitable[Result]]
+_Operation = TypeVar("_Operation", bound=Operation)
+
+OPERATIONS: dict[type[Request[Any]], Operation] = {}
+
+
+def operation(function: _Operation) -> _Operation:
+    """Make `function` the one that carries out requests of the type that it takes."""
+    OPERATIONS[function.__annotations__["request"]] = function
+    return function
