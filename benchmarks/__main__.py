@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from benchmarks import machines
+from benchmarks import copies, machines, sanitizer
 from benchmarks.bare import Bare
 from benchmarks.measuring import Rig
 from benchmarks.product import open_product
@@ -20,7 +20,13 @@ from sandbox_core.install.setup import open_backends
 from sandbox_core.progress import ignore_progress
 from sandbox_core.vmm.bundle import Size
 
-GROUPS = {"create": machines.create, "exec": machines.warm_exec}
+GROUPS = {
+    "create": machines.create,
+    "exec": machines.warm_exec,
+    "flood": machines.flood,
+    "sanitizer": sanitizer.scaling,
+    "copies": copies.copies,
+}
 SIZE = Size(
     vcpus=defaults.DEFAULT_VCPUS,
     memory_mib=defaults.DEFAULT_MEMORY_MIB,
@@ -38,13 +44,19 @@ async def run(config: Config, directory: Path, groups: list[str], runs: int) -> 
     print(f"{backend.name} {backend.version}, {backend.boundary}; {os.cpu_count()} cores; {SIZE}")
     print(f"{runs} interleaved runs. Each ratio is to the first row of its table.")
     config = config.model_copy(update={"backend": backend.name})
+    workspace = directory / "workspace"
+    workspace.mkdir()
     bare = await Bare.prepare(home, cache, backend, kit, SIZE)
     async with (
-        open_product(Home(directory / "pooled"), config.model_copy(update={"pool_size": 2})) as one,
-        open_product(Home(directory / "empty"), config.model_copy(update={"pool_size": 0})) as two,
+        open_product(
+            Home(directory / "pooled"), config.model_copy(update={"pool_size": 2}), workspace
+        ) as one,
+        open_product(
+            Home(directory / "empty"), config.model_copy(update={"pool_size": 0}), workspace
+        ) as two,
     ):
         for name in groups:
-            await GROUPS[name](Rig(runs, directory, bare, pooled=one, unpooled=two))
+            await GROUPS[name](Rig(runs, workspace, bare, pooled=one, unpooled=two))
 
 
 def main() -> None:

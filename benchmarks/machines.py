@@ -1,6 +1,9 @@
 """How long it takes to get a machine, and to run a command in one."""
 
+import anyio
+
 from benchmarks.measuring import Rig, compare, start_up_of, timed
+from sandbox_core.daemon import control
 
 _WARM_UP_RUNS = 10
 
@@ -24,3 +27,22 @@ async def warm_exec(rig: Rig) -> None:
         for measure in [*measures.values()] * _WARM_UP_RUNS:
             await measure()
         await compare("A warm `true`", measures, rig.runs)
+
+
+async def flood(rig: Rig) -> None:
+    daemon = control.find_daemon(rig.unpooled.home)
+    assert daemon is not None
+    daemon.close()
+    proc = anyio.Path(f"/proc/{daemon.pid}")
+
+    async def megabytes(field: str) -> float:
+        words = (await (proc / "status").read_text()).split()
+        return int(words[words.index(field) + 1]) * 1024 / 1e6
+
+    async with rig.unpooled.created() as (machine, _):
+        await (proc / "clear_refs").write_text("5")  # Resets the peak.
+        before_mb = await megabytes("VmRSS:")
+        command = "yes 'a line of output, over and over' | head -c 1000000000"
+        elapsed_s = await timed(lambda: rig.unpooled.run(machine, command, wait_s=600))()
+        growth_mb = await megabytes("VmHWM:") - before_mb
+    print(f"\n1 GB of output took {elapsed_s:.1f} s. The daemon's peak grew by {growth_mb:.1f} MB.")

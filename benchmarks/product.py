@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -56,7 +57,7 @@ class Product:
 
 
 @asynccontextmanager
-async def open_product(home: Home, config: Config) -> AsyncIterator[Product]:
+async def open_product(home: Home, config: Config, workspace: Path) -> AsyncIterator[Product]:
     home.create()
     settings = config.model_dump(mode="json", exclude_none=True)
     home.config.write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))
@@ -64,7 +65,7 @@ async def open_product(home: Home, config: Config) -> AsyncIterator[Product]:
         command=sys.executable,
         args=["-P", "-m", "mcp_server", "mcp"],
         env={**os.environ, "FIRECELL_HOME": str(home.path)},
-        cwd=home.path.parent,
+        cwd=workspace,
     )
     try:
         async with Client(server) as client:
