@@ -1,4 +1,8 @@
-"""Git's own files: taking credentials out of them, and reading its settings."""
+"""Git's own files: taking credentials out of them, and reading its settings.
+
+A file with such a name may have come from a guest, and `re` cannot be interrupted, so every
+expression here must take linear time.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -16,7 +20,7 @@ _DROPPED_KEY = re.compile(r"pass|token|secret|auth|key|header|cookie|proxy|comma
 _STATEMENT = re.compile(
     r"""
     [#;].*
-    | (?P<header> \[ (?P<section> [\w-]+ ) (?: "(?:\\.|[^"\\\n])*" | [^]"\n] )* \] )
+    | (?P<header> \[ (?P<section> [\w-]++ ) (?: "(?:\\.|[^"\\\n])*" | [^]"\n] )* \] )
     | (?P<key> [A-Za-z][\w-]* ) [ \t]*
       (?: = (?P<value> (?: \\\r?\n | \\. | "(?:\\\r?\n|\\.|[^"\\\n])*" | [^"\\\n#;] )* ) )?
     | \S.*
@@ -25,7 +29,13 @@ _STATEMENT = re.compile(
 )
 # A token may stand where the user's name does. Only ssh's, which is no secret, is kept.
 _USERINFO = re.compile(r"(?<=://)(?:[^/\s:]*:\S*|(?<!ssh://)[^/\s]*)@")
-_QUERY = re.compile(r"(://[^\s?\"]*)\?[^\s\"]*")
+# On this much of a word, `_USERINFO` never reads to the end only to fail.
+_UP_TO_LAST_AT = re.compile(r"(?<!\S)\S*@")
+# It matches a URL without a query too, so that none is read twice.
+_QUERY = re.compile(r"(://[^\s?\"]*)(?:\?[^\s\"]*)?")
+_FIRST_SECTION = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s++|[#;].*+)*+\[")
+_ANY_SECTION = re.compile(rb"(?m)^(?:\xef\xbb\xbf)?[^\S\n]*+\[")
+_FORMAT_VERSION = re.compile(rb"(?mi)^[^\S\n]*+repositoryformatversion\s*+=")
 
 Scrubber = Callable[[bytes], bytes]
 
@@ -57,14 +67,15 @@ def scrubber_for(path: Parts, start: bytes) -> Scrubber | None:
     *parents, name = map(fold, path)
     if name in (".gitconfig", "config.worktree"):
         return scrub_config
-    if name.startswith("config") and re.search(rb"(?mi)^\s*repositoryformatversion\s*=", start):
+    # Source such as `config_test.go` may quote a repository's config, but does not begin as one.
+    if name.startswith("config") and _FIRST_SECTION.match(start) and _FORMAT_VERSION.search(start):
         return scrub_config
     if name in (".gitmodules", ".lfsconfig", "fetch_head"):
         return scrub_urls
     inside = next((parents[i:] for i, each in enumerate(parents) if each.endswith(".git")), None)
     if inside is None:
         return None
-    if "config" in name and re.search(rb"(?m)^(\xef\xbb\xbf)?\s*\[", start):
+    if "config" in name and _ANY_SECTION.search(start):
         return scrub_config
     # A reflog records the arguments of `git pull URL`.
     return scrub_urls if "logs" in inside else None
@@ -86,7 +97,8 @@ def scrub_config(config: bytes) -> bytes:
 
 
 def scrub_urls(content: bytes) -> bytes:
-    return _encode(_QUERY.sub(r"\1", _USERINFO.sub("", _decode(content))))
+    text = _UP_TO_LAST_AT.sub(lambda word: _USERINFO.sub("", word[0]), _decode(content))
+    return _encode(_QUERY.sub(r"\1", text))
 
 
 def _decode(content: bytes) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from sandbox_core.copying import git_files
+from sandbox_core.copying import git_hooks
 from sandbox_core.copying.host_tree import HostTree
 from sandbox_core.copying.ledger import Reason
 from sandbox_core.copying.names import Parts, fold, is_within
@@ -59,7 +59,6 @@ _PROTECTED_BESIDE = {
 _IMPORTABLE = re.compile(r".*\.(py|pyc|so|dist-info|egg-info)")
 _CODE_ROOT = Path(__file__).resolve().parents[2]
 _PACKAGES = ("mcp_server", "policies", "sandbox_core")
-_MAX_GIT_CONFIG_BYTES = 1024 * 1024
 _MAX_LINK_HOPS = 40
 
 
@@ -74,6 +73,10 @@ class Protection:
         code = [sys.prefix, sys.base_prefix, *(f"{_CODE_ROOT}/{name}" for name in _PACKAGES)]
         places = [*programs, *code, *map(str, tree.protected)]
         self._places = {place for each in places if (place := tree.resolve(each))}
+        # The workspace may be only a part of a work tree.
+        for parent in tree.path.parents:
+            if os.path.lexists(parent / ".git"):
+                self._protect(git_hooks.potent_paths(parent))
 
     def look_around(self, path: Parts) -> None:
         """Learn what the directories on the way to `path` protect in other places."""
@@ -121,9 +124,12 @@ class Protection:
                 for marker in _PROTECTED_BESIDE.keys() & names
                 for name in _PROTECTED_BESIDE[marker]
             }
-            for each in self._referred_to(directory, names):
-                self._places.update(filter(None, self._hops(self._tree.path / each)))
+            self._protect(self._referred_to(directory, names))
         return self._beside[directory]
+
+    def _protect(self, paths: Iterator[Path]) -> None:
+        for path in paths:
+            self._places.update(filter(None, self._hops(self._tree.path / path)))
 
     def _hops(self, path: Path) -> Iterator[Parts | None]:
         """Where a path ends, and the links on the way, since replacing one would move the end."""
@@ -139,17 +145,9 @@ class Protection:
 
     def _referred_to(self, directory: Parts, names: list[str]) -> Iterator[Path]:
         """Ordinary paths that the user's own links and git settings have made as potent."""
-        links = [(*directory, name) for name in names if _PROTECTED.match(fold(name))]
         if ".git" in names:
-            git = (*directory, ".git")
-            links += [(*git, "hooks"), *((*git, "hooks", n) for n in self._names((*git, "hooks")))]
-            config = self._tree.read_if_there((*git, "config"), _MAX_GIT_CONFIG_BYTES)
-            for setting in git_files.settings(config):
-                value = os.path.expanduser((setting.value or "").replace('"', ""))
-                if setting.section == "core" and setting.key in ("hookspath", "fsmonitor"):
-                    yield Path(*directory, value)
-                elif setting.section in ("include", "includeif"):
-                    yield Path(*git, value)
+            yield from git_hooks.potent_paths(self._tree.path.joinpath(*directory))
+        links = [(*directory, name) for name in names if _PROTECTED.match(fold(name))]
         yield from (Path(*link) for link in links if stat.S_ISLNK(self._tree.mode(link)))
 
     def _names(self, directory: Parts) -> list[str]:

@@ -3,9 +3,11 @@
 import os
 import random
 import subprocess
+import time
 
 import pytest
 
+from sandbox_core.copying import WorkspaceHost
 from sandbox_core.copying.git_files import scrub_config, scrubber_for
 
 pytestmark = pytest.mark.anyio
@@ -78,3 +80,57 @@ def test_credentials_are_taken_out_of_a_config(tmp_path, secret):
 )
 def test_which_files_are_scrubbed(path, scrubbed):
     assert (scrubber_for(tuple(path.split("/")), b"[core]\n") is not None) == scrubbed
+
+
+async def test_source_that_quotes_a_config_is_copied_as_it_is(guest, write):
+    config = b"[core]\n\trepositoryformatversion = 0\n[http]\n\textraheader = SECRET\n"
+    source = b"package git\nconst sample = `\n" + config + b"`\n"
+    write("config_test.go", source)
+    write("bare/config", b"# A comment\n\n" + config)
+    await guest.copy_in()
+    assert guest.received()["config_test.go"] == source
+    assert b"SECRET" not in guest.received()["bare/config"]
+
+
+@pytest.mark.parametrize(
+    ("path", "start", "unit"),
+    [
+        ("config.txt", b"", b"\n"),
+        ("config.txt", b"[a]", b"\n"),
+        ("a.git/config", b"", b"\n"),
+        ("a.git/config", b"[", b"a"),
+        ("FETCH_HEAD", b"", b"://a:"),
+        ("FETCH_HEAD", b"@", b"://a:"),
+    ],
+)
+async def test_no_file_makes_scrubbing_slow(guest, write, path, start, unit):
+    write(path, start + unit * 50_000)
+    started = time.process_time()
+    assert (await guest.copy_in()).files == 1
+    assert time.process_time() - started < 2
+
+
+@pytest.mark.parametrize("layout", ["worktree", "part of a work tree", "included", "global"])
+async def test_hooks_are_protected_wherever_the_setting_is(
+    guest, tmp_path_factory, monkeypatch, layout
+):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(home))
+    project = main = home / "main"
+    git(home, "init", "--template=", "main")
+    if layout == "worktree":
+        git(main, "-c", "user.name=a", "-c", "user.email=a@b", "commit", "--allow-empty", "-ma")
+        git(main, "worktree", "add", project := home / "linked")
+        git(main, "config", "core.hooksPath", "ci")
+    elif layout == "part of a work tree":
+        (project := main / "web").mkdir()
+        git(main, "config", "core.hooksPath", "web/ci")
+    elif layout == "included":
+        git(main, "config", "include.path", "../shared")
+        (main / "shared").write_text("[core]\nhooksPath = ci\n[include]\npath = ../main/shared\n")
+    else:
+        (home / ".gitconfig").write_text("[core]\nhooksPath = ci\n")
+    guest.host = WorkspaceHost(guest, project, [])
+    guest.tree = {"ci": {"pre-commit": b"guest"}, "main.py": b"guest"}
+    result = await guest.copy_out()
+    assert (result.skipped, result.files) == (["ci/ (protected)"], 1)
