@@ -1,9 +1,10 @@
 """The agent's operations as typed calls. No answer is used before it has been validated."""
 
+import json
 import secrets
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeVar
 
@@ -18,17 +19,43 @@ from sandbox_core.guest.channel import Channel
 
 # How long an agent may take, beyond any wait that it was asked to make.
 ANSWER_TIMEOUT_S = 15
-_SYNC_TIMEOUT_S = 60
+_CATCH_UP_TIMEOUT_S = 60
 _SEED_BYTES = 64
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 _Text = Annotated[str, Field(max_length=8192)]
+_Path = Annotated[str, Field(pattern="^/", max_length=4 * 4096)]
 _Kept = tuple[
     Annotated[int, Field(ge=0, le=protocol.KEPT_HEAD_BYTES)],
     Annotated[int, Field(ge=0, le=protocol.KEPT_TAIL_BYTES)],
     Count,
 ]
 _Model = TypeVar("_Model", bound=BaseModel)
+
+
+_Lines = Annotated[list[tuple[_Path, Count]], Field(max_length=protocol.MAX_EFFECT_LINES)]
+_Signature = Annotated[int, Field(ge=-(2**63), lt=2**63)] | None
+
+
+class FileSummary(BaseModel):
+    """Lines as `agent.summary.summarize` makes them."""
+
+    added: _Lines = []
+    modified: _Lines = []
+    deleted: _Lines = []
+    complete: bool = True
+
+
+class ChangesPage(BaseModel):
+    changes: list[tuple[_Path, _Signature, _Signature]] = Field(
+        max_length=protocol.MAX_CHANGES_PER_ANSWER
+    )
+    complete: bool
+    more: bool
+
+
+class _Frozen(BaseModel):
+    jobs: list[_Text] = Field(max_length=4 * protocol.MAX_RUNNING_JOBS)
 
 
 class JobEnd(BaseModel):
@@ -41,6 +68,7 @@ class JobEnd(BaseModel):
     )
     processes_left: list[tuple[Count, _Text]] = Field(max_length=protocol.MAX_LISTED_PROCESSES)
     processes_left_count: Count
+    files: FileSummary = FileSummary()
 
 
 class _JobAnswer(BaseModel):
@@ -83,12 +111,23 @@ class Agent:
     def __init__(self, connect: Callable[[], Awaitable[ByteStream]]) -> None:
         self._channel = Channel(connect)
         self._to_forget: list[str] = []
+        # While this is set, each request brings the time.
+        self.clock_is_wrong = False
+        self.requests_under_way = 0
 
     async def ping(self, timeout_s: float = ANSWER_TIMEOUT_S) -> None:
         await self._ask({"op": "ping"}, timeout_s=timeout_s)
 
-    async def sync(self) -> None:
-        await self._ask({"op": "sync"}, timeout_s=_SYNC_TIMEOUT_S)
+    async def is_idle(self) -> bool:
+        """Whether no command has a process left."""
+        return (await self._ask({"op": "is_idle"})).fields.get("idle") is True
+
+    async def freeze(self, mark: str, keep_marks: Sequence[str], *, sync: bool) -> list[str]:
+        """Stop every process until `refresh`, mark the journal, and return the jobs' names."""
+        fields = {"op": "freeze", "mark": mark, "keep_marks": keep_marks, "sync": sync}
+        return validate(
+            _Frozen, (await self._ask(fields, timeout_s=_CATCH_UP_TIMEOUT_S)).fields
+        ).jobs
 
     async def refresh(self, hostname: str | None) -> None:
         """Set the clock and reseed the kernel. With a hostname, the guest becomes a new machine."""
@@ -97,12 +136,17 @@ class Agent:
             "machine_id": secrets.token_hex(16),
             "boot_id": str(uuid.uuid4()),
         }
-        answer = await self._channel.ask(
-            lambda: {"op": "refresh", "identity": identity, "time_ns": time.time_ns()},
-            secrets.token_bytes(_SEED_BYTES),
-            timeout_s=scaled(ANSWER_TIMEOUT_S),
-        )
-        _accepted(answer)
+        self.clock_is_wrong = True
+        await self._ask({"op": "refresh", "identity": identity}, secrets.token_bytes(_SEED_BYTES))
+
+    async def changes(self, mark: str, skip: int) -> ChangesPage:
+        fields = {"op": "changes", "mark": mark, "skip": skip}
+        answer = await self._ask(fields, timeout_s=_CATCH_UP_TIMEOUT_S)
+        try:
+            changes = json.loads(answer.payload)
+        except (ValueError, RecursionError):
+            changes = None
+        return validate(ChangesPage, {**answer.fields, "changes": changes})
 
     async def start(self, job: str, command: Command, wait_s: float) -> JobReport:
         """Start the job unless it exists, then as `wait`."""
@@ -163,8 +207,18 @@ class Agent:
         wait_s: float = 0,
         timeout_s: float = ANSWER_TIMEOUT_S,
     ) -> Frame:
-        timeout_s = wait_s + scaled(timeout_s)
-        return _accepted(await self._channel.ask(lambda: fields, payload, timeout_s=timeout_s))
+        sets_clock = self.clock_is_wrong
+
+        def attempt() -> Fields:
+            return {**fields, "time_ns": time.time_ns()} if sets_clock else fields
+
+        self.requests_under_way += 1
+        try:
+            answer = await self._channel.ask(attempt, payload, timeout_s=wait_s + scaled(timeout_s))
+        finally:
+            self.requests_under_way -= 1
+        self.clock_is_wrong &= not sets_clock
+        return _accepted(answer)
 
 
 def new_once() -> str:

@@ -107,6 +107,7 @@ class Cgroups:
         self.max_processes = max(128, _field(memory, b"MemTotal:") * 1024 // _BYTES_PER_PROCESS)
         self._memory_events = os.open(f"{_JOBS}/memory.events", os.O_RDONLY)
         self._made = 0
+        self._frozen = False
         self._spare: Cgroup | None = None
         self.oom_kills = 0
         # Set when that happens to what a finished job left behind, until the next job reports it.
@@ -115,6 +116,14 @@ class Cgroups:
 
     def count_oom_kills(self) -> None:
         self.oom_kills = _field(os.pread(self._memory_events, 512, 0), b"oom_kill")
+
+    def set_frozen(self, frozen: bool) -> None:
+        if frozen != self._frozen:
+            _write(f"{_JOBS}/cgroup.freeze", str(int(frozen)))
+            self._frozen = frozen
+
+    def are_empty(self) -> bool:
+        return int(_read(f"{_JOBS}/pids.current")) == 0
 
     def take(self) -> Cgroup:
         spare, self._spare = self._spare, None

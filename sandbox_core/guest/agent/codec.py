@@ -11,6 +11,7 @@ fields never hold sixteen of those in a row, and a payload that would is sent as
 import binascii
 import enum
 import json
+import math
 import struct
 from typing import Any, NamedTuple
 
@@ -22,6 +23,15 @@ MAX_PAYLOAD_BYTES = 2 * 1024 * 1024
 _HEADER = struct.Struct(">BBII")
 _TRAILER = b"\n"
 _encode_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError("JSON has no such number")
+    return number
+
+
+_decode_json = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
 
 Fields = dict[str, Any]
 
@@ -101,7 +111,7 @@ class Decoder:
         if self._buffer[end] != _TRAILER[0]:
             raise ProtocolError("a frame that does not end where it says")
         try:
-            fields = json.loads(self._buffer[_HEADER.size : middle].decode("ascii"))
+            fields = _decode_json(self._buffer[_HEADER.size : middle].decode("ascii"))
             payload = bytes(self._buffer[middle:end])
             if as_hex:
                 payload = binascii.unhexlify(payload)

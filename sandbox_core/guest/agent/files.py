@@ -3,8 +3,10 @@
 Each public function takes a request's fields and payload, and returns its answer.
 """
 
+import difflib
 import errno
 import hashlib
+import io
 import json
 import os
 import stat
@@ -14,7 +16,7 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from .codec import MAX_PAYLOAD_BYTES, Fields, Frame
-from .protocol import UPLOAD_PREFIX, RefusedError
+from .protocol import HOMES, UPLOAD_PREFIX, RefusedError
 
 _CHUNK_BYTES = 1024 * 1024
 # A request for many paths is answered for those that were done by then.
@@ -106,19 +108,19 @@ def stat_path(fields: Fields, payload: bytes) -> Frame:
 
 def list_directories(fields: Fields, payload: bytes) -> Frame:
     listings: list[bytes] = []
-    room_bytes, deadline = MAX_PAYLOAD_BYTES - 2, time.monotonic() + _BATCH_S
+    room_bytes, deadline = MAX_PAYLOAD_BYTES, time.monotonic() + _BATCH_S
     for path in fields["paths"]:
         try:
             listing = _json({"entries": list(_entries(path))})
         except OSError as error:
             listing = _json({"problem": error.strerror})
-        if len(listing) > MAX_PAYLOAD_BYTES - 3:
+        if len(listing) > MAX_PAYLOAD_BYTES:
             listing = _json({"problem": "Too many entries in one directory"})
-        room_bytes -= len(listing) + 1
+        room_bytes -= len(listing)
         if listings and (room_bytes < 0 or time.monotonic() > deadline):
             break
         listings.append(listing)
-    return Frame({}, b"[" + b",".join(listings) + b"]")
+    return Frame({"sizes": [len(listing) for listing in listings]}, b"".join(listings))
 
 
 def _entries(directory: str) -> Iterator[Fields]:
@@ -178,6 +180,40 @@ def _after_lines(descriptor: int, count: int) -> int:
         count -= found
         offset += len(chunk)
     return offset
+
+
+def resolve(fields: Fields, payload: bytes) -> Frame:
+    """A path as the journal of changes has it: absolute, with no links among its parents."""
+    path = os.path.abspath(os.path.join(HOMES["agent"], fields["path"]))
+    parent = path if os.path.isdir(path) else os.path.dirname(path)
+    real = os.path.join(os.path.realpath(parent), "" if parent == path else os.path.basename(path))
+    return Frame({"path": os.fsencode(real.rstrip("/")).decode(errors="backslashreplace")})
+
+
+def patch(fields: Fields, payload: bytes) -> Frame:
+    """A unified diff from the payload to the file.
+
+    It is made here because some inputs take very long, and that time should be the guest's own.
+    """
+    path, new = fields["path"], None
+    with (
+        _refusing(path),
+        suppress(FileNotFoundError, NotADirectoryError),
+        _reading(path) as (descriptor, _),
+    ):
+        new = _read(descriptor, fields["max_bytes"] + 1, 0)
+    old_name = os.fsencode("a" + path if fields["existed"] else "/dev/null")
+    new_name = os.fsencode("/dev/null" if new is None else "b" + path)
+    new = new or b""
+    if max(len(new), len(payload)) > fields["max_bytes"]:
+        raise RefusedError("too_large")
+    if new != payload and b"\0" in new + payload:
+        return Frame({}, b"Binary files %s and %s differ\n" % (old_name, new_name))
+    sides = (io.BytesIO(payload).readlines(), io.BytesIO(new).readlines())
+    lines = difflib.diff_bytes(difflib.unified_diff, *sides, old_name, new_name)
+    ending = b"\n\\ No newline at end of file\n"
+    text = b"".join(line if line.endswith(b"\n") else line + ending for line in lines)
+    return Frame({}, text[: fields["max_bytes"]])
 
 
 def put_files(fields: Fields, payload: bytes) -> Frame:

@@ -4,7 +4,6 @@ import fcntl
 import os
 import socket
 import struct
-import time
 from contextlib import suppress
 
 from . import libc
@@ -39,8 +38,7 @@ class Identity:
         self._own_hosts_line = b""
         self._write("hosts", b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")
 
-    def refresh(self, time_ns: int, seed: bytes) -> None:
-        time.clock_settime_ns(time.CLOCK_REALTIME, time_ns)
+    def reseed(self, seed: bytes) -> None:
         fcntl.ioctl(
             self._random, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed
         )

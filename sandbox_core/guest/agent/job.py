@@ -2,11 +2,13 @@
 
 import os
 import signal
+import termios
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from .cgroups import Cgroup, Cgroups
+from .changes import Changes
 from .codec import Fields, Frame
 from .commands import Child
 from .loop import Loop, Timer
@@ -17,8 +19,15 @@ from .streams import Input, Output
 _SETTLE_S = 0.1
 # A tree that keeps growing is watched this long, so that a fork bomb's own result reports it.
 _MAX_SETTLE_S = 20
+_MAX_LINE_BYTES = 4000
 _KILL_POLL_S = 0.01
 _FULL_DISK_BYTES = 1024 * 1024
+
+
+def _in_pieces(line: bytes) -> bytes:
+    return b"\x04".join(
+        line[at : at + _MAX_LINE_BYTES] for at in range(0, len(line), _MAX_LINE_BYTES)
+    )
 
 
 class Job:
@@ -29,11 +38,16 @@ class Job:
         cgroup: Cgroup,
         child: Child,
         *,
+        changes: Changes,
+        mark: str,
         timeout_s: float,
         interactive: bool,
     ) -> None:
         self._loop = loop
         self._cgroups = cgroups
+        self._changes = changes
+        self._mark = mark
+        self._finishing = False
         self.cgroup = cgroup
         self.pid = child.pid
         self.interactive = interactive
@@ -48,6 +62,7 @@ class Job:
         self._oom_kills_before = cgroups.oom_kills
         self._ended_by: str | None = None
         self._signalled = False
+        self._line_is_open = False
         self._exhausted: list[str] = []
         self._exit_code: int | None = None
         self._exited = 0.0
@@ -63,7 +78,12 @@ class Job:
             self.kill()
             return
         self._signalled = True
-        if number == signal.SIGINT and self._terminal is not None and not self.stdout.ended:
+        if (
+            number == signal.SIGINT
+            and self._terminal is not None
+            and self._exit_code is None
+            and not self.stdout.ended
+        ):
             # As Ctrl-C would: a shell's background jobs are spared.
             with suppress(OSError):
                 if (group := os.tcgetpgrp(self._terminal)) > 0:
@@ -72,11 +92,17 @@ class Job:
             self.cgroup.send(number)
 
     def write(self, data: bytes, *, close: bool) -> None:
-        if self.interactive:
-            # A terminal cannot be closed in one direction. Ctrl-D ends its input.
-            self.stdin.write(data + b"\x04" * close, close=False)
-        else:
+        if self._terminal is None or self.stdout.ended:
             self.stdin.write(data, close=close)
+            return
+        # While a terminal gathers lines it drops the end of a long one, and cannot be closed in
+        # one direction. Ctrl-D hands over the line so far, and on an empty line ends the input.
+        if data:
+            self._line_is_open = not data.endswith((b"\n", b"\r"))
+        if termios.tcgetattr(self._terminal)[3] & termios.ICANON:
+            data = b"\n".join(map(_in_pieces, data.split(b"\n")))
+            data += b"\x04" * (close and self._line_is_open)
+        self.stdin.write(data + b"\x04" * close, close=False)
 
     def _on_too_many_processes(self) -> None:
         if "processes" not in self._exhausted:
@@ -117,8 +143,9 @@ class Job:
             self._finish()
 
     def _finish(self) -> None:
-        if self.end is not None:
+        if self._finishing:
             return
+        self._finishing = True
         self._loop.cancel(self._timer)
         self.stdin.close()
         self.stdout.seal()
@@ -135,6 +162,9 @@ class Job:
         disk = os.statvfs(DISK)
         if disk.f_bavail * disk.f_frsize < _FULL_DISK_BYTES or disk.f_favail == 0:
             self._exhausted.append("disk")
+        self._changes.summarize_and_unmark(self._mark, self._end_with)
+
+    def _end_with(self, files: Fields) -> None:
         left, left_count = self.cgroup.describe() if self.cgroup.task_count() else ([], 0)
         self.end = {
             "status": self._ended_by or "exited",
@@ -142,6 +172,7 @@ class Job:
             "exhausted": tuple(self._exhausted),
             "processes_left": left,
             "processes_left_count": left_count,
+            "files": files,
         }
         self._notify()
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from . import libc
 from .cgroups import Cgroup, Cgroups
+from .changes import Changes
 from .commands import Child
 from .job import Job
 from .loop import Loop
@@ -18,9 +19,10 @@ _MAX_ENDED_JOBS = 64
 
 
 class Jobs:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, cgroups: Cgroups, changes: Changes) -> None:
         self._loop = loop
-        self._cgroups = Cgroups(loop)
+        self._cgroups = cgroups
+        self._changes = changes
         self._jobs: dict[str, Job] = {}
         self._by_pid: dict[int, Job] = {}
         # Ended jobs whose children live on. They can still be signalled.
@@ -28,6 +30,9 @@ class Jobs:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
         self._child_signals = libc.signalfd(signal.SIGCHLD)
         loop.watch(self._child_signals, select.EPOLLIN, self._reap)
+
+    def names(self) -> list[str]:
+        return list(self._jobs)
 
     def find(self, name: str) -> Job | None:
         return self._jobs.get(name)
@@ -45,13 +50,22 @@ class Jobs:
         if len(self._jobs) >= _MAX_ENDED_JOBS + MAX_RUNNING_JOBS:
             self.forget(next(old for old, job in self._jobs.items() if job.end))
         cgroup = self._cgroups.take()
+        self._changes.mark(name)
         try:
             child = spawn(cgroup)
         except BaseException:
             self._cgroups.give_back(cgroup)
+            self._changes.summarize_and_unmark(name, lambda _: None)
             raise
         job = Job(
-            self._loop, self._cgroups, cgroup, child, timeout_s=timeout_s, interactive=interactive
+            self._loop,
+            self._cgroups,
+            cgroup,
+            child,
+            changes=self._changes,
+            mark=name,
+            timeout_s=timeout_s,
+            interactive=interactive,
         )
         self._jobs[name] = self._by_pid[child.pid] = job
         job.listeners.append(lambda: self._on_change(name, job))

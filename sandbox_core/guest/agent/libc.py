@@ -17,6 +17,8 @@ MS_PRIVATE = 1 << 18
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
+_AT_FDCWD = -100
+_MAX_HANDLE_BYTES = 128
 _SIGSET_BYTES = 128
 _NO_SIGNALS = bytes(_SIGSET_BYTES)
 _ALL_SIGNALS = b"\xff" * _SIGSET_BYTES
@@ -93,3 +95,22 @@ def spawn(
 def _strings(items: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
     encoded = [item.encode("utf-8", "surrogateescape") for item in items]
     return (ctypes.c_char_p * (len(items) + 1))(*encoded, None)
+
+
+def fanotify(init_flags: int, mark_flags: int, mask: int, path: str) -> int:
+    descriptor = _check(_libc.fanotify_init(init_flags, os.O_RDONLY), "fanotify_init")
+    arguments = (mark_flags, ctypes.c_uint64(mask), _AT_FDCWD, os.fsencode(path))
+    _check(_libc.fanotify_mark(descriptor, *arguments), path)
+    return descriptor
+
+
+def file_handle(path: str) -> bytes | None:
+    """What names a file however it moves, and is never another's. None if there is no file."""
+    buffer = ctypes.create_string_buffer(
+        _MAX_HANDLE_BYTES.to_bytes(4, "little"), 8 + _MAX_HANDLE_BYTES
+    )
+    if _libc.name_to_handle_at(
+        _AT_FDCWD, os.fsencode(path), buffer, ctypes.byref(ctypes.c_int()), 0
+    ):
+        return None
+    return buffer.raw[8 : 8 + int.from_bytes(buffer.raw[:4], "little")]

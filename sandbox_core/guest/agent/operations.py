@@ -1,18 +1,22 @@
 """What the host can ask of the agent. Each public method is an `op`."""
 
+import json
 import os
 import signal
+import time
 import traceback
 
 from . import shells
-from .cgroups import Cgroup
+from .cgroups import Cgroup, Cgroups
+from .changes import Changes, printable
+from .codec import MAX_PAYLOAD_BYTES
 from .commands import Child, default_environment, start_command
 from .identity import Identity
 from .job import Job
 from .jobs import Jobs
 from .line import Request
 from .loop import Loop
-from .protocol import HOMES, RefusedError
+from .protocol import HOMES, MAX_CHANGES_PER_ANSWER, RefusedError
 from .root import Root
 from .waiting import Wait
 from .workers import Workers
@@ -25,12 +29,16 @@ class Operations:
         self._loop = loop
         self._root = root
         self._identity = Identity(root)
-        self._jobs = Jobs(loop)
+        self._cgroups = Cgroups(loop)
+        self._changes = Changes(loop)
+        self._jobs = Jobs(loop, self._cgroups, self._changes)
         self._shells = shells.Shells()
         self._workers = Workers(loop, root)
         self._done_once: dict[str, Request] = {}
 
     def __call__(self, request: Request) -> None:
+        if "time_ns" in request.fields:
+            time.clock_settime_ns(time.CLOCK_REALTIME, request.fields["time_ns"])
         if (once := request.fields.get("once")) is not None:
             if once in self._done_once:
                 self._done_once[once].repeated_by(request)
@@ -49,17 +57,62 @@ class Operations:
     def ping(self, request: Request) -> None:
         request.answer()
 
-    def sync(self, request: Request) -> None:
-        """Write everything out, so that the disk is whole without the memory."""
-        os.sync()
-        request.answer()
+    def is_idle(self, request: Request) -> None:
+        request.answer({"idle": self._cgroups.are_empty()})
+
+    def freeze(self, request: Request) -> None:
+        """Get ready to be saved, and name the jobs that the saved guest will have.
+
+        Every process stands still until `refresh`, so none runs in a copy with the original's
+        clock or randomness, and a copy can be looked at exactly as it was saved.
+        """
+        fields = request.fields
+
+        def answer() -> None:
+            journal, jobs = self._changes.journal, self._jobs.names()
+            for mark in set(journal.marks) - {*fields["keep_marks"], *jobs}:
+                journal.unmark(mark)
+            journal.mark(fields["mark"])
+            request.answer({"jobs": jobs})
+
+        if fields["sync"]:
+            os.sync()  # Most of the work, while processes still run.
+        self._cgroups.set_frozen(True)
+        if fields["sync"]:
+            os.sync()  # The disk is then whole without the memory.
+        self._changes.when_caught_up(answer)
 
     def refresh(self, request: Request) -> None:
-        """Set the clock, reseed the kernel from the payload and, if given one, take a new name."""
-        self._identity.refresh(request.fields["time_ns"], request.payload)
+        """Reseed the kernel from the payload, take any new name, and let processes run."""
+        self._identity.reseed(request.payload)
         if request.fields["identity"]:
             self._identity.rename(**request.fields["identity"])
+        self._cgroups.set_frozen(False)
         request.answer()
+
+    def changes(self, request: Request) -> None:
+        """Some of the paths that have changed since a mark, in order, less the first `skip`.
+
+        The payload is a list of path, signature before and signature after.
+        """
+        fields = request.fields
+
+        def answer() -> None:
+            if fields["mark"] not in self._changes.journal.marks:
+                request.refuse(RefusedError("unknown_mark"))
+                return
+            before, after, complete = self._changes.journal.since(fields["mark"])
+            paths = sorted(after)[fields["skip"] :]
+            page, size_bytes = [], 0
+            for path in paths[:MAX_CHANGES_PER_ANSWER]:
+                page.append(json.dumps((printable(path), before[path], after[path])))
+                size_bytes += len(page[-1])
+                if size_bytes > MAX_PAYLOAD_BYTES // 2:
+                    break
+            more = len(page) < len(paths)
+            request.answer({"complete": complete, "more": more}, f"[{','.join(page)}]".encode())
+
+        self._changes.when_caught_up(answer)
 
     def start(self, request: Request) -> None:
         """Start a job unless it exists, with the payload as its stdin, then do as `wait`."""
@@ -78,7 +131,8 @@ class Operations:
 
         def keep_state() -> None:
             if job.end is not None:
-                self._shells.keep(user, shell, saved)
+                if job.end["status"] == "exited":
+                    self._shells.keep(user, shell, state, saved)
                 os.close(saved)
 
         try:

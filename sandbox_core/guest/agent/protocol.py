@@ -3,7 +3,8 @@
 The host asks and the agent answers, in any order. A request has an `id` and an `op`, which names
 a method of `operations.Operations`. Its answer has that `id` and either `ok` or `refused`. Every
 request is safe to repeat, since a snapshot can break the line at any moment. One that would not be
-safe by itself has a random `once`, and a repeat of it only gets the first answer.
+safe by itself has a random `once`, and a repeat of it only gets the first answer. Any request
+can bring the time, as `time_ns`, which saves a guest that has just woken a round trip.
 """
 
 VSOCK_PORT = 1024
@@ -16,6 +17,11 @@ MAX_RUNNING_JOBS = 64
 MAX_SHELLS = 100
 MAX_PENDING_STDIN_BYTES = 1024 * 1024
 MAX_LISTED_PROCESSES = 10
+MAX_EFFECT_LINES = 15
+MAX_CHANGES_PER_ANSWER = 5000
+
+# The mark that every journal of changes has: the image, untouched.
+ORIGIN = "origin"
 
 # How the name of a file begins while it is being written.
 UPLOAD_PREFIX = ".firecell-upload-"

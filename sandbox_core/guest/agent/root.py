@@ -12,9 +12,13 @@ from contextlib import contextmanager
 from . import libc
 
 DISK = "/disk"
+IMAGE = "/image"
+UPPER = f"{DISK}/upper"
+# The overlay once more, with nothing mounted in it.
+MERGED = "/machine"
 CGROUPS = "/sys/fs/cgroup"
 
-_OVERLAY = f"lowerdir=/image,upperdir={DISK}/upper,workdir={DISK}/work,redirect_dir=on"
+_OVERLAY = f"lowerdir={IMAGE},upperdir={UPPER},workdir={DISK}/work,redirect_dir=on"
 _QUIET = libc.MS_NOSUID | libc.MS_NODEV
 _SYSTEM_MOUNTS = (
     ("proc", "proc", _QUIET, ""),
@@ -33,7 +37,7 @@ class Root:
         libc.mount("proc", "/proc", "proc")
         libc.mount("sysfs", "/sys", "sysfs")
         libc.mount("cgroup2", CGROUPS, "cgroup2")
-        libc.mount("/dev/vdc", "/image", "squashfs", libc.MS_RDONLY)
+        libc.mount("/dev/vdc", IMAGE, "squashfs", libc.MS_RDONLY)
         # Zeroing the inode tables in the background would fill a sparse disk with nothing.
         libc.mount("/dev/vdd", DISK, "ext4", libc.MS_NOATIME, "noinit_itable")
         for name in ("upper", "work"):
@@ -53,6 +57,7 @@ class Root:
         self._own = os.open("/", os.O_PATH)
         self._users = os.open("/machine", os.O_PATH)
         libc.mount("/machine", "/", flags=libc.MS_MOVE)
+        libc.mount(f"/proc/self/fd/{self._users}", MERGED, flags=libc.MS_BIND)
 
     def enter(self) -> None:
         os.fchdir(self._users)

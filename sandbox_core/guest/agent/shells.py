@@ -12,6 +12,8 @@ from .protocol import MAX_SHELLS, RefusedError
 STATE_DESCRIPTOR = 63
 _MAX_STATE_BYTES = 512 * 1024
 _END = b"end"
+# Each bash sets these for itself.
+_OWN = ("_", "SHLVL", "PWD")
 
 # The command is $1. The trap covers `exit`, and the last call covers a command that sets its own.
 SCRIPT = (
@@ -37,12 +39,17 @@ class Shells:
             raise RefusedError("too_many_shells")
         return self._states.setdefault((user, name), default)
 
-    def keep(self, user: str, name: str, descriptor: int) -> None:
-        """Take the state that a command wrote. One that was killed leaves its shell as it was."""
+    def keep(self, user: str, name: str, before: State, descriptor: int) -> None:
+        """Take on what a command changed. Others may have changed the rest while it ran."""
         size = min(os.fstat(descriptor).st_size, _MAX_STATE_BYTES)
         parts = os.pread(descriptor, size, 0).split(b"\0")
-        if len(parts) > 1 and parts[-1] == _END:
-            cwd, *variables, _ = parts
-            pairs = (os.fsdecode(each).partition("=") for each in variables)
-            environment = {k: v for k, _, v in pairs if k not in ("_", "SHLVL")}
-            self._states[user, name] = State(os.fsdecode(cwd) or "/", environment)
+        if len(parts) < 2 or parts[-1] != _END:
+            return
+        cwd, *variables, _ = map(os.fsdecode, parts)
+        after = {k: v for k, _, v in (each.partition("=") for each in variables) if k not in _OWN}
+        now = self._states[user, name]
+        environment = {
+            k: v for k, v in now.environment.items() if k in after or k not in before.environment
+        }
+        environment |= {k: v for k, v in after.items() if before.environment.get(k) != v}
+        self._states[user, name] = State(now.cwd if cwd in ("", before.cwd) else cwd, environment)

@@ -9,6 +9,7 @@ import resource
 import select
 import signal
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -81,10 +82,10 @@ class _Worker:
         events = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
         loop.watch(self._line.fileno(), events, self._on_ready)
 
-    def give(self, request: Request) -> None:
+    def give(self, request: Request, timeout_s: float) -> None:
         self.request = request
         self._unsent = memoryview(SYNC + encode(Frame(request.fields, request.payload)))
-        self._end_after(request.fields["timeout_s"], "too_slow")
+        self._end_after(timeout_s, "too_slow")
         self._on_ready()
 
     def _end_after(self, delay_s: float, reason: str) -> None:
@@ -133,10 +134,17 @@ class Workers:
         self._loop = loop
         self._root = root
         self._workers: list[_Worker] = []
-        self._waiting: deque[Request] = deque()
+        self._waiting: deque[tuple[Request, Timer]] = deque()
 
     def submit(self, request: Request) -> None:
-        self._waiting.append(request)
+        """Its deadline runs from now, also while it waits its turn."""
+
+        def give_up() -> None:
+            self._waiting.remove((request, timer))
+            request.refuse(RefusedError("too_slow"))
+
+        timer = self._loop.call_later(request.fields["timeout_s"], give_up)
+        self._waiting.append((request, timer))
         self._hand_out()
 
     def _hand_out(self) -> None:
@@ -145,7 +153,8 @@ class Workers:
             idle = [worker for worker in self._workers if worker.request is None]
             if not self._waiting or len(self._workers) - len(idle) >= _MAX_WORKERS:
                 return
-            request = self._waiting.popleft()
+            request, timer = self._waiting.popleft()
+            self._loop.cancel(timer)
             user = request.fields["user"]
             worker = next((worker for worker in idle if worker.user == user), None)
             try:
@@ -155,4 +164,4 @@ class Workers:
             except OSError as error:
                 request.refuse(RefusedError("fault", repr(error)))
             else:
-                worker.give(request)
+                worker.give(request, timer.due - time.monotonic())

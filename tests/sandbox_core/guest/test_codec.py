@@ -60,11 +60,13 @@ def raw(fields, version=codec.VERSION, as_hex=0, payload=b"", payload_bytes=None
         raw(b"{}", as_hex=1, payload=b"zz"),
         raw(b"{"),
         raw(b"[]"),
+        raw(b'{"a":NaN}'),
+        raw(b'{"a":1e999}'),
         raw(b'{"\xff":1}'),
         raw(b"[" * 100_000),
         raw(b'{"a":' + b"9" * 10_000 + b"}"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_frame_is_an_error_and_nothing_counts_until_the_next_sync(frame):
     good = raw(b'{"a":1}')

@@ -1,0 +1,120 @@
+"""Keeps the journal of changed files up to date, a little at a time.
+
+The kernel reports each name that changes on the writable disk. Those are compared with what was
+last seen there, so a command that changes nothing costs nothing, however much is on the disk.
+"""
+
+import os
+import select
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from . import fanotify
+from .codec import Fields
+from .journal import Journal
+from .loop import Loop, Timer
+from .protocol import MAX_EFFECT_LINES
+from .root import IMAGE, MERGED, UPPER
+from .summary import classify, summarize
+from .tree import Tree
+
+# Events wait this long, so that the kernel can merge the many that one file causes.
+_GATHER_S = 0.25
+_SLICE_S = 0.05
+_CATCH_UP_S = 10
+# An entry takes some 400 bytes, so this keeps the journal to a twentieth of the memory.
+_MEMORY_BYTES_PER_ENTRY = 8192
+
+
+class Changes:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self.journal = Journal()
+        self._fanotify = fanotify.Fanotify(UPPER)
+        memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._tree = Tree(
+            self.journal, IMAGE, UPPER, MERGED, memory_bytes // _MEMORY_BYTES_PER_ENTRY
+        )
+        self._work: deque[Iterator[None]] = deque([self._tree.compare_upper()])
+        self._timer: Timer | None = None
+        self._run_slice()
+
+    def when_caught_up(self, callback: Callable[[], None]) -> None:
+        """Call back once all that has changed so far is in the journal."""
+        self._take_events()
+        if self._work:
+            self._work.append(_calling(callback))
+            self._run_after(0)
+        else:
+            callback()
+
+    def mark(self, name: str) -> None:
+        self.when_caught_up(lambda: self.journal.mark(name))
+
+    def summarize_and_unmark(self, name: str, callback: Callable[[Fields], None]) -> None:
+        """Call back once with the changes since a mark, or with those found by a deadline."""
+        waiting = True
+
+        def report(caught_up: bool) -> None:
+            nonlocal waiting
+            if waiting:
+                waiting = False
+                self._loop.cancel(deadline)
+                callback(self._summary(name, caught_up))
+            if caught_up:
+                self.journal.unmark(name)
+
+        deadline = self._loop.call_later(_CATCH_UP_S, lambda: report(False))
+        self.when_caught_up(lambda: report(True))
+
+    def _summary(self, name: str, caught_up: bool) -> Fields:
+        if name not in self.journal.marks:
+            return {"complete": False}
+        before, after, complete = self.journal.since(name)
+        summary: Fields = {"complete": complete and caught_up}
+        if after:
+            for kind, paths in classify(before, after).items():
+                summary[kind] = [(printable(p), n) for p, n in summarize(paths, MAX_EFFECT_LINES)]
+        return summary
+
+    def _take_events(self) -> None:
+        self._work.extend(self._compare(chunk) for chunk in self._fanotify.take())
+
+    def _compare(self, chunk: bytes) -> Iterator[None]:
+        for event in dict.fromkeys(fanotify.events(chunk)):
+            yield from self._tree.compare_name(*event) if event else self._tree.compare_all()
+
+    def _run_after(self, delay_s: float) -> None:
+        self._loop.unwatch(self._fanotify.descriptor)
+        self._loop.cancel(self._timer)
+        self._timer = self._loop.call_later(delay_s, self._run_slice)
+
+    def _run_slice(self) -> None:
+        end = time.monotonic() + _SLICE_S
+        try:
+            if not self._work:  # Meanwhile the kernel's queue, which is bounded, holds the rest.
+                self._take_events()
+            while self._work:
+                for _ in self._work[0]:
+                    if time.monotonic() > end:
+                        return
+                self._work.popleft()
+        finally:
+            if self._work:
+                self._run_after(0)
+            else:
+                self._loop.cancel(self._timer)
+                self._loop.watch(
+                    self._fanotify.descriptor, select.EPOLLIN, lambda: self._run_after(_GATHER_S)
+                )
+
+
+def _calling(callback: Callable[[], None]) -> Iterator[None]:
+    callback()
+    yield from ()
+
+
+def printable(path: str) -> str:
+    """A name that is not UTF-8 cannot go into JSON as it is."""
+    return os.fsencode(path).decode(errors="backslashreplace")
