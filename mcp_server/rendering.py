@@ -56,6 +56,8 @@ def _without_empty_parts(fields: dict[str, Any]) -> dict[str, Any]:
     for name, value in fields.items():
         if name == "effects":
             value = _pruned(value)
+        elif isinstance(value, dict) and name == "files":
+            value = _without_empty_parts(value)
         elif name == "machines":
             value = [
                 _without_empty_parts(each) if isinstance(each, dict) else each for each in value

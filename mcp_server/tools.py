@@ -7,7 +7,7 @@ from typing import Any
 from mcp import types
 
 from mcp_server.schemas import flat_schema
-from sandbox_core.api import Request, copies, files, jobs, machines
+from sandbox_core.api import Request, copies, files, jobs, machines, saving
 
 INSTRUCTIONS = """\
 firecell gives you Linux microVMs in which to run anything without risk to the host.
@@ -17,8 +17,11 @@ firecell gives you Linux microVMs in which to run anything without risk to the h
 3. exec runs bash. Files and background processes stay from one call to the next. A long command \
 returns `running`: follow it with read_job, and type into it or stop it with send_to_job. \
 read_file, write_file and edit_file work on one file.
-4. copy_out with changed_only brings your changes back.
-5. destroy_machine when the task is done. A machine outlives this conversation until it expires; \
+4. Be bold, since anything can be undone. exec with rollback="on_failure" undoes a command that \
+fails, and "always" is a dry run. checkpoint and restore_checkpoint undo many steps. \
+fork_before_risky_op makes live copies, for attempts side by side. diff_machine shows what changed.
+5. copy_out with changed_only brings your changes back.
+6. destroy_machine when the task is done. A machine outlives this conversation until it expires; \
 list_machines finds it again.
 
 A machine has no network access and no host file that was not copied in.
@@ -70,6 +73,13 @@ TOOLS = {
         Tool(files.EditFile, "Edit a file", destructive=True),
         Tool(copies.CopyIn, "Copy into a machine", destructive=True, idempotent=True),
         Tool(copies.CopyOut, "Copy out of a machine", destructive=True, idempotent=True),
+        Tool(saving.Fork, "Fork a machine"),
+        Tool(saving.Checkpoint, "Save a checkpoint"),
+        Tool(saving.RestoreCheckpoint, "Restore a checkpoint", destructive=True, idempotent=True),
+        Tool(saving.DiffMachine, "Show what changed", read_only=True, idempotent=True),
+        Tool(saving.SaveSnapshot, "Save a snapshot"),
+        Tool(saving.DeleteSavedState, "Delete a saved state", destructive=True, idempotent=True),
+        Tool(saving.SuspendMachine, "Suspend a machine", idempotent=True),
         Tool(machines.DestroyMachine, "Destroy a machine", destructive=True, idempotent=True),
     )
 }

@@ -34,6 +34,9 @@ class Limits(BaseModel):
     max_vcpus: int = Field(ge=1)
     max_memory_mib: int = Field(ge=1)
     max_disk_gib: int = Field(ge=1)
+    max_saved_states: int = Field(ge=0)
+    max_saved_mib: int = Field(ge=0)
+    idle_hibernate_s: int = Field(ge=0)
 
     @field_validator("default_lifetime_s")
     @classmethod
@@ -68,6 +71,21 @@ class Limits(BaseModel):
             f"limits.machines = {self.machines}. {remedy}.",
             code="limit_reached",
         )
+
+    def check_saved(self, *, count: int, size_bytes: int) -> None:
+        """For all of a tenant's checkpoints and snapshots, with the one that it asks for."""
+        size_mib = -(-size_bytes // 2**20)
+        for rule, wanted, most, unit in (
+            ("max_saved_states", count, self.max_saved_states, ""),
+            ("max_saved_mib", size_mib, self.max_saved_mib, " MiB"),
+        ):
+            if wanted > most:
+                raise Refusal(
+                    f"This would bring your checkpoints and snapshots to {wanted}{unit}, which is "
+                    f"refused by limits.{rule} = {most}. Remove one with delete_saved_state, or "
+                    "ask the operator to raise that limit.",
+                    code="limit_reached",
+                )
 
     def lifetime_s(self, requested: int | None) -> int:
         """Return the lifetime to grant. One too long is refused, so nothing expires by surprise."""

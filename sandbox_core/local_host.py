@@ -11,53 +11,51 @@ from typing import cast
 import anyio
 
 from policies.limits import Refusal
-from sandbox_core.api import Request
+from sandbox_core.api import Request, trees
 from sandbox_core.api.base import ResultT, check_name
 from sandbox_core.config import Config
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.home import Home
+from sandbox_core.housekeeping import Housekeeping
 from sandbox_core.images.cache import Cache
 from sandbox_core.machines.backends import Backends
 from sandbox_core.machines.guests import (
     GUEST_FAULTS,
     describe_fault,
-    finish_in_thread,
     remove_bundles,
 )
-from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.pool import Pool
 from sandbox_core.machines.readiness import Readiness
 from sandbox_core.machines.refusals import explain_refusal
 from sandbox_core.machines.registry import Registry
+from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.services import Services
 from sandbox_core.machines.supply import Supply
 from sandbox_core.machines.templates import Templates
 from sandbox_core.machines.tenants import Policies
 from sandbox_core.operations import OPERATIONS, Call, Daemon
 from sandbox_core.progress import Progress, ignore_progress
-from sandbox_core.store import tables
 from sandbox_core.store.store import open_store
-from sandbox_core.vmm.bundle import remove_unused_imports
 from sandbox_core.vmm.launcher import Launcher
 
 logger = logging.getLogger(__name__)
-
-_EXPIRY_CHECK_S = 1
-_EVICTION_CHECK_S = 60
-_HIBERNATING_AT_ONCE = 4
 
 
 class LocalHost:
     def __init__(self, services: Services, cache: Cache, config: Config) -> None:
         self._services = services
-        self._registry = Registry(services)
+        self._saved_states = SavedStates(services)
+        self._registry = Registry(services, self._saved_states)
         self._supply = Supply(
             Readiness(cache, config, services.backends, services.tasks),
             Templates(services.home, services.store),
             Pool(config.pool_size),
         )
-        self._daemon = Daemon(services, Policies(services.home), self._registry, self._supply)
+        self._daemon = Daemon(
+            services, Policies(services.home), self._registry, self._supply, self._saved_states
+        )
+        self._housekeeping = Housekeeping(self._daemon)
 
     def begin_stopping(self) -> None:
         self._daemon.stopping = True
@@ -69,12 +67,18 @@ class LocalHost:
             check_name(tenant)
         except ValueError as error:
             raise FirecellError("invalid_argument", f"Bad tenant name: {error}.") from None
+        call = Call(self._daemon, tenant, progress)
         try:
-            result = await OPERATIONS[type(request)](Call(self._daemon, tenant, progress), request)
+            result = await OPERATIONS[type(request)](call, request)
         except FirecellError:
             raise
         except Exception as error:
             raise self._translate(error) from error
+        if type(request).__module__ != trees.__name__:  # Nobody reads the notes of those.
+            for machine in call.machines:
+                notes, machine.notes = machine.notes, []
+                if notes:
+                    result = result.model_copy(update={"notes": notes + result.notes})
         return cast(ResultT, result)
 
     def _translate(self, error: Exception) -> FirecellError:
@@ -85,7 +89,9 @@ class LocalHost:
         logger.error("A call failed", exc_info=error)
         if _is_disk_full(error):
             return FirecellError(
-                "limit_reached", "The host's disk is full. Destroy a machine, or free some room."
+                "limit_reached",
+                "The host's disk is too full for this. Destroy a machine, delete a saved state, "
+                "or free some room.",
             )
         if isinstance(error, GUEST_FAULTS):
             what = (
@@ -97,42 +103,19 @@ class LocalHost:
 
     async def start(self) -> None:
         """Adopt what the store names, remove all else, and begin the work in the background."""
-        keep = await self._registry.load() | await self._supply.templates.load()
+        keep = (
+            await self._saved_states.load()
+            | await self._registry.load()
+            | await self._supply.templates.load()
+        )
         await remove_bundles(self._services.home, keep=keep)
         await self._registry.destroy_expired(time.time())
         self._supply.readiness.start()
         self._services.start_soon(self._supply.pool.run)
-        self._services.start_soon(self._keep_house)
-
-    async def _keep_house(self) -> None:
-        next_eviction = 0.0
-        while True:
-            # By the wall clock, which unlike a timer goes on while the host sleeps.
-            await anyio.sleep(_EXPIRY_CHECK_S)
-            try:
-                await self._registry.destroy_expired(time.time())
-                if anyio.current_time() >= next_eviction:
-                    next_eviction = anyio.current_time() + _EVICTION_CHECK_S
-                    await self._supply.templates.evict(time.time())
-                    await self._services.store.run(tables.prune_requests, time.time())
-                    await finish_in_thread(remove_unused_imports, self._services.home.imports)
-            except Exception:
-                logger.exception("Housekeeping failed")
+        self._housekeeping.start()
 
     async def hibernate_all(self) -> None:
-        """A machine that cannot be hibernated runs on, for the next daemon to adopt."""
-        limiter = anyio.CapacityLimiter(_HIBERNATING_AT_ONCE)
-
-        async def hibernate(machine: Machine) -> None:
-            async with limiter:
-                try:
-                    await machine.hibernate()
-                except Exception:
-                    logger.exception("Could not hibernate %s", machine.name)
-
-        async with anyio.create_task_group() as tasks:
-            for entry in self._registry.entries():
-                tasks.start_soon(hibernate, entry.machine)
+        await self._housekeeping.hibernate_all()
 
     async def release(self) -> None:
         for entry in self._registry.entries():

@@ -17,8 +17,11 @@ app = typer.Typer(
 )
 daemon = typer.Typer(help="The process that owns the machines.", no_args_is_help=True)
 app.add_typer(daemon, name="daemon")
+snapshot = typer.Typer(help="Saved machines that new ones can start from.", no_args_is_help=True)
+app.add_typer(snapshot, name="snapshot")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Tenant = Annotated[str, typer.Option(help="Whose machines and policy to use.")]
 
 
 def _home() -> "Home":
@@ -68,7 +71,7 @@ def mcp(
             resolve_path=True,
         ),
     ] = Path(),
-    tenant: Annotated[str, typer.Option(help="Whose machines and policy to use.")] = "local",
+    tenant: Tenant = "local",
 ) -> None:
     """Serve MCP on standard input and output."""
     home = _home()
@@ -113,3 +116,21 @@ def status(as_json: AsJson = False) -> None:
     from mcp_server.cli.daemon import print_status
 
     raise typer.Exit(0 if print_status(home, as_json=as_json) else 3)
+
+
+@snapshot.command("list")
+def list_snapshots(tenant: Tenant = "local", as_json: AsJson = False) -> None:
+    """List snapshots."""
+    home = _home()
+    from mcp_server.cli import snapshots
+
+    snapshots.list_snapshots(home, tenant, as_json=as_json)
+
+
+@snapshot.command("remove")
+def remove_snapshot(name: str, tenant: Tenant = "local") -> None:
+    """Remove a snapshot. Machines that came from it are not affected."""
+    home = _home()
+    from mcp_server.cli import snapshots
+
+    snapshots.remove_snapshot(home, tenant, name)

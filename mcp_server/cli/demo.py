@@ -1,5 +1,6 @@
 """`firecell demo`: a real MCP client, talking to a real `firecell mcp` on stdio."""
 
+import json
 import os
 import platform
 import shutil
@@ -16,6 +17,18 @@ from mcp_server.cli.setup import run_setup
 from sandbox_core.daemon import control
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
+
+_SQL = """\
+import sqlite3, sys
+db = sqlite3.connect("app.db", isolation_level=None)
+for statement in sys.argv[1].split(";"):
+    try:
+        for row in db.execute(statement):
+            print(*row)
+    except sqlite3.Error as error:
+        sys.exit(f"failed: {error}")
+"""
+_MAX_SHOWN_CHARS = 110
 
 
 def run_demo(home: Home) -> None:
@@ -58,7 +71,7 @@ class _Narrator:
         print(f"\n== {text}", flush=True)
 
     async def call(self, tool: str, **arguments: object) -> dict[str, Any]:
-        shown = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+        shown = ", ".join(f"{name}={_shortened(value)}" for name, value in arguments.items())
         print(f"-> {tool}({shown})", flush=True)
         started = time.monotonic()
         result = await self._client.call_tool(tool, arguments, progress_callback=self._progress)
@@ -69,10 +82,17 @@ class _Narrator:
         print(f"<- {_summary(fields)}  ({time.monotonic() - started:.2f} s)")
         for line in (fields.get("stdout", "") + fields.get("stderr", "")).splitlines():
             print(f"   | {line}", flush=True)
+        if fields.get("effects"):
+            print(f"   effects: {json.dumps(fields['effects'])}", flush=True)
         return fields
 
     async def _progress(self, progress: float, total: float | None, message: str | None) -> None:
         print(f"   ... {message}", flush=True)
+
+
+def _shortened(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= _MAX_SHOWN_CHARS else f"{text[:40]}..."
 
 
 def _summary(fields: dict[str, Any]) -> str:
@@ -118,6 +138,21 @@ async def _show(demo: _Narrator, workspace: Path) -> None:
     await demo.call("edit_file", machine="demo", path="app/add.py", old="-", new="+")
     await demo.call("copy_out", machine="demo", source="app", destination="app", changed_only=True)
     print(f"   On the host: {(workspace / 'app' / 'add.py').read_text(encoding='utf-8')}", end="")
+
+    demo.heading("A bad migration breaks a database, and is undone")
+    await demo.call("write_file", machine="demo", path="sql.py", text=_SQL)
+    create = "create table users(name); insert into users values ('ada'), ('alan')"
+    await demo.call("exec", machine="demo", command=f'python3 sql.py "{create}"')
+    migrate = "python3 sql.py 'drop table users; insert into people select * from users'"
+    await demo.call("exec", machine="demo", command=migrate, rollback="on_failure")
+    check = "python3 sql.py 'pragma integrity_check; select name from users'"
+    await demo.call("exec", machine="demo", command=check)
+
+    demo.heading("A fork can be ruined without harm to its parent")
+    await demo.call("fork_before_risky_op", machine="demo", name="reckless")
+    await demo.call("exec", machine="reckless", command="rm -r app app.db; ls")
+    await demo.call("exec", machine="demo", command="ls")
+    await demo.call("destroy_machine", machine="reckless")
 
     demo.heading("The task is done")
     await demo.call("destroy_machine", machine="demo")

@@ -3,7 +3,7 @@
 A request's docstring and field descriptions are what a model reads about the tool of that name.
 """
 
-from sandbox_core.api import copies, daemon, files, jobs, machines, trees
+from sandbox_core.api import copies, daemon, files, jobs, machines, saving, trees
 from sandbox_core.api.base import REQUESTS, Host, Request, Result
 
 __all__ = [
@@ -16,5 +16,6 @@ __all__ = [
     "files",
     "jobs",
     "machines",
+    "saving",
     "trees",
 ]

@@ -19,6 +19,7 @@ from sandbox_core.api.base import (
 from sandbox_core.guest.agent.protocol import MAX_PENDING_STDIN_BYTES
 
 JobStatus = Literal["exited", "running", "timed_out", "killed", "lost"]
+Rollback = Literal["never", "on_failure", "always"]
 
 # Linux passes at most 128 KiB in one argument or variable.
 _MAX_COMMAND_BYTES = 100_000
@@ -40,7 +41,19 @@ _Stdin = Annotated[str, at_most_bytes(MAX_PENDING_STDIN_BYTES - 1, "use write_fi
 _JobName = Annotated[Name, Field(description="From exec's result.")]
 
 
+class FileChanges(BaseModel):
+    """A line is a path, or a directory with a count. Each `more_` is the sum of those counts."""
+
+    added: list[str] = []
+    modified: list[str] = []
+    deleted: list[str] = []
+    more_added: int = 0
+    more_modified: int = 0
+    more_deleted: int = 0
+
+
 class Effects(BaseModel):
+    files: FileChanges = FileChanges()
     processes_left: list[str] = []
     more_processes_left: int = 0
 
@@ -68,11 +81,13 @@ class JobResult(Result):
     stderr_gap: Gap | None = None
     sanitized: dict[str, int]
     effects: Effects
+    rolled_back: bool
 
 
 class Exec(Request[JobResult], operation="exec"):
     """Run a bash command in a machine. A command that fails is a normal result: check `status`
-    and `exit_code`. One that outlasts `wait_s` returns `running` and goes on: follow it with
+    and `exit_code`. `effects` lists the files that changed.
+    One that outlasts `wait_s` returns `running` and goes on: follow it with
     read_job. Long output is cut to its head and tail, and read_job pages through the gap. To
     leave a server running, end the command with `>log 2>&1 &`.
     """
@@ -102,6 +117,11 @@ class Exec(Request[JobResult], operation="exec"):
         600, gt=0, le=86400, description="Kill it and all its children after this. Default 600."
     )
     wait_s: float = Field(45, ge=0, le=_MAX_WAIT_S, description="Default 45.")
+    rollback: Rollback = Field(
+        "never",
+        description="on_failure: undo all that it did if it fails or times out. always: a dry run. "
+        "You still get its output and effects. Needs no other job to be running.",
+    )
     request_id: RequestId | None = None
 
 

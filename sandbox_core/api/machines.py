@@ -39,7 +39,10 @@ class CreateMachine(Request[MachineInfo], operation="create_isolated_machine"):
     name: Name | None = Field(
         None, description="Lower-case letters, digits and hyphens. Default: a generated name."
     )
-    image: Name = Field("base", description="One of `images` in list_machines. Default: base.")
+    image: Name | None = Field(None, description="One of `images` in list_machines. Default: base.")
+    from_snapshot: Name | None = Field(
+        None, description="Start as this snapshot was saved, with its image and size."
+    )
     vcpus: int | None = Field(None, ge=1, le=32, description=f"Default {DEFAULT_VCPUS}.")
     memory_mib: int | None = Field(
         None, ge=256, le=2**20, description=f"At least 256. Default {DEFAULT_MEMORY_MIB}."
@@ -58,19 +61,21 @@ class RunningJob(BaseModel):
 
 class ListedMachine(MachineInfo):
     jobs: list[RunningJob]
+    checkpoints: list[str]
+    parent: str | None
 
 
 class MachineList(Result):
     machines: list[ListedMachine]
     images: list[str]
-    snapshots: list[str] = []
+    snapshots: list[str]
     credentials: list[str] = []
     egress_ceiling: list[str] = []
     limits: dict[str, int | bool]
 
 
 class ListMachines(Request[MachineList], operation="list_machines"):
-    """List your machines with their running jobs, and what policy offers: images and limits."""
+    """List your machines with their jobs and checkpoints, and your snapshots, images and limits."""
 
 
 class MachineResult(Result):

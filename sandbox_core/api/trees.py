@@ -50,7 +50,7 @@ class StatPath(Request[PathStatus], operation="stat_path"):
 
 
 class Listing(BaseModel):
-    entries: list[Entry] = []
+    entries: list[Entry] = Field([], fail_fast=True)
     problem: _Text | None = None
 
 
@@ -67,7 +67,9 @@ class ListDirectories(Request[Listings], operation="list_directories"):
 
 
 class Digests(Result):
-    digests: list[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None]
+    digests: list[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None] = Field(
+        max_length=MAX_BATCH_PATHS, fail_fast=True
+    )
     """SHA-256, or None for what is not a readable file."""
 
 

@@ -128,12 +128,11 @@ async def _trial(scratch: Home, guests: Guests, kit: Kit) -> str | None:
     try:
         guest = await guests.boot(kit, _TRIAL_SIZE, _TRIAL_BOOT_TIMEOUT_S[guests.backend.name])
         saved = guests.unused_bundle()
-        await guest.save(saved, resume=False)
+        await guest.save_for_good(saved)
         await guest.destroy()
         guest = await guests.restore(saved, guest.manifest)
-        await guest.vmm.resume()
-        word = os.urandom(4).hex()
-        await guest.agent.refresh(word)
+        word = guest.new_name = os.urandom(4).hex()
+        await guest.settle()
         report = await guest.agent.start("trial", Command("echo $HOSTNAME"), _TRIAL_COMMAND_S)
         if report.stdout.head != f"{word}\n".encode():
             raise VmmError("a restored guest did not run its command")

@@ -38,6 +38,9 @@ class Job:
     def started(self) -> bool:
         return self._command is None
 
+    def never_start_again(self) -> None:
+        self._command = None
+
     def announce(self) -> None:
         self.news.set()
         self.news = anyio.Event()
@@ -58,11 +61,12 @@ class Job:
                 report = await self._poll(wait_s)
             except RefusedError as error:
                 if self.started:
-                    return Outcome("lost", note="The machine no longer knows this job.")
+                    return Outcome("lost", note="The machine went back to a time without this job.")
                 self.refusal = explain_refusal(error)
                 return None
             except FirecellError as error:
-                if self._machine.finished:
+                # A rollback needs no help from the guest, so it is a way out of one that hangs.
+                if self._machine.finished or (self.kill_wanted and self.row.undo_bundle):
                     return Outcome("lost", note=error.message)
             else:
                 self._command = None

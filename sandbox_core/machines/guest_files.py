@@ -1,26 +1,28 @@
 """One user's files in one machine. Answers are checked for shape and size, and not sanitized."""
 
+import itertools
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, Protocol, TypeVar
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+import anyio
+from pydantic import BaseModel, Field, ValidationError
 
 from sandbox_core.api import trees
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.codec import Fields, Frame, ProtocolError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.guest.client import Agent, Count, new_once, validate
-from sandbox_core.machines.machine import Machine
-from sandbox_core.machines.services import Services
 
 _TIMEOUT_S = 30
+_DISCARD_S = 5
 _DIGEST_TIMEOUT_S = 300
 
 _T = TypeVar("_T")
 _Text = Annotated[str, Field(max_length=200)]
-_LISTINGS = TypeAdapter(list[trees.Listing])
+# Validation stops at the first fault, or a frame full of them would hold up the daemon.
+_BATCH = Field(max_length=trees.MAX_BATCH_PATHS, fail_fast=True)
 
 
 class Window(NamedTuple):
@@ -36,6 +38,14 @@ class _WindowAnswer(BaseModel):
     version: _Text
 
 
+class _Sizes(BaseModel):
+    sizes: Annotated[list[Count], _BATCH]
+
+
+class _Resolved(BaseModel):
+    path: str
+
+
 class _PieceAnswer(BaseModel):
     data_bytes: Count = 0
     size_bytes: Count = 0
@@ -44,7 +54,7 @@ class _PieceAnswer(BaseModel):
 
 
 class _PiecesAnswer(BaseModel):
-    pieces: list[_PieceAnswer]
+    pieces: Annotated[list[_PieceAnswer], _BATCH]
 
 
 def _require(condition: bool) -> None:
@@ -52,11 +62,14 @@ def _require(condition: bool) -> None:
         raise ProtocolError("an answer that does not fit its request")
 
 
+class Asker(Protocol):
+    async def ask(self, call: Callable[[Agent], Awaitable[_T]]) -> _T: ...
+
+
 class GuestFiles:
-    def __init__(self, machine: Machine, user: str, services: Services) -> None:
+    def __init__(self, machine: Asker, user: str) -> None:
         self._machine = machine
         self._user = user
-        self._services = services
 
     async def _ask(
         self,
@@ -114,13 +127,21 @@ class GuestFiles:
                 await self._ask("write_file", fields_of_part, lambda _: None, content[offset:end])
         except BaseException:
             if len(content) > trees.MAX_BATCH_BYTES:
-                self._services.start_soon(self._discard_quietly, upload, path)
+                with (
+                    anyio.move_on_after(_DISCARD_S, shield=True),
+                    suppress(FirecellError, RefusedError),
+                ):
+                    await self.discard(upload, path)
             raise
 
-    async def _discard_quietly(self, upload: str, path: str) -> None:
-        with suppress(FirecellError, RefusedError):
-            if self._machine.state == "running":
-                await self.discard(upload, path)
+    async def resolve(self, path: str) -> str:
+        return await self._ask(
+            "resolve", {"path": path}, lambda answer: validate(_Resolved, answer.fields).path
+        )
+
+    async def patch(self, path: str, old: bytes | None, max_bytes: int) -> bytes:
+        fields = {"path": path, "existed": old is not None, "max_bytes": max_bytes}
+        return await self._ask("patch", fields, lambda answer: answer.payload, old or b"")
 
     async def discard(self, upload: str, path: str) -> None:
         await self._ask("discard_upload", {"upload": upload, "path": path}, lambda _: None)
@@ -133,11 +154,15 @@ class GuestFiles:
 
     async def list_directories(self, paths: Sequence[str]) -> trees.Listings:
         def parse(answer: Frame) -> trees.Listings:
+            ends = list(itertools.accumulate(validate(_Sizes, answer.fields).sizes))
+            _require(1 <= len(ends) <= len(paths))
             try:
-                listings = _LISTINGS.validate_json(answer.payload)
+                listings = [
+                    trees.Listing.model_validate_json(answer.payload[start:end])
+                    for start, end in itertools.pairwise([0, *ends])
+                ]
             except ValidationError:
-                listings = []
-            _require(1 <= len(listings) <= len(paths))
+                raise ProtocolError("a listing of the wrong shape") from None
             return trees.Listings(listings=listings)
 
         return await self._ask("list_directories", {"paths": paths}, parse)

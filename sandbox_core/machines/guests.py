@@ -1,6 +1,7 @@
 """A guest is a live bundle, its VMM and its agent. This module makes, saves and ends them."""
 
-from collections.abc import AsyncIterator, Callable, Container
+import logging
+from collections.abc import AsyncIterator, Callable, Container, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,7 +26,11 @@ from sandbox_core.vmm.launcher import Launcher
 from sandbox_core.vmm.qemu import Qemu
 from sandbox_core.vmm.vmm import Backend, Vmm, find_process, kill_process
 
+logger = logging.getLogger(__name__)
+
 BOOT_TIMEOUT_S = 120
+# One failure may be the host's, and giving up costs a machine its processes.
+_RESTORE_TRIES = 2
 _FORMAT_TIMEOUT_S = 60
 _MAX_FAULT_CHARS = 1000
 
@@ -54,37 +59,61 @@ class Guest:
         self.bundle = vmm.bundle
         self.manifest = manifest
         self.agent = Agent(vmm.connect_agent)
+        # What `settle` has yet to do.
+        self.paused = False
+        self.stale = False
+        self.new_name: str | None = None
+        # Whether it was meant to be restored, and had to be booted from its disk instead.
+        self.lost_memory = False
+
+    async def settle(self) -> None:
+        """Have it run. No request may reach a guest before this, if it has stood still."""
+        if self.paused:
+            await self.vmm.resume()
+            self.paused = False
+        if self.stale or self.new_name:
+            await self.agent.refresh(self.new_name)
+            self.stale, self.new_name = False, None
+
+    async def pause(self) -> None:
+        if self.agent.requests_under_way:  # They would meet their deadlines meanwhile.
+            await self.hang_up()
+        self.paused = self.agent.clock_is_wrong = True
+        await self.vmm.pause()
 
     async def hang_up(self) -> None:
         """Fail the requests under way with ClosedError. Later ones open a new connection."""
         old, self.agent = self.agent, Agent(self.vmm.connect_agent)
+        self.agent.clock_is_wrong = old.clock_is_wrong
         await old.aclose()
 
-    async def save(self, target: Bundle, *, resume: bool) -> None:
-        """Fill the unused bundle `target` with this guest as it is now.
+    async def begin_save(self, target: Bundle) -> None:
+        """The slow part of saving into the unused bundle `target`. The guest runs meanwhile."""
+        await to_thread.run_sync(target.create_like, self.bundle, self.manifest)
+        await to_thread.run_sync(target.clone_from, self.bundle, files.MEMORY)
 
-        Without `resume`, the guest stays paused and the disk is shared instead of copied, so one
-        of the two bundles must then be destroyed. If saving fails the guest always runs on, and
-        `target` is the caller's to remove.
-        """
-        await to_thread.run_sync(self._begin_save, target)
-        saved = False
+    async def freeze(self, mark: str, keep_marks: Sequence[str], *, sync: bool) -> list[str]:
+        """As `Agent.freeze`, until `settle`."""
+        if self.agent.requests_under_way:  # The agent may now be too busy to answer them.
+            await self.hang_up()
+        self.stale = True
+        return await self.agent.freeze(mark, keep_marks, sync=sync)
+
+    async def finish_save(self, target: Bundle, *, share_disk: bool) -> None:
+        """Leaves the guest paused. If the disk is shared, one of the two bundles must then go."""
         # A VMM cannot be stopped halfway through a save. Each step has a deadline of its own.
         with anyio.CancelScope(shield=True):
-            try:
-                await self.hang_up()
-                await self.vmm.pause()
-                await self.vmm.save(target)
-                take = target.clone_from if resume else target.link_from
-                await to_thread.run_sync(take, self.bundle, files.DISK)
-                saved = True
-            finally:
-                if resume or not saved:
-                    await self.vmm.resume()
+            self.stale = True
+            await self.hang_up()
+            await self.pause()
+            await self.vmm.save(target)
+            take = target.link_from if share_disk else target.clone_from
+            await to_thread.run_sync(take, self.bundle, files.DISK)
 
-    def _begin_save(self, target: Bundle) -> None:
-        target.create_like(self.bundle, self.manifest)
-        target.clone_from(self.bundle, files.MEMORY)
+    async def save_for_good(self, target: Bundle) -> None:
+        """Save a guest that has run nobody's commands, and is about to be destroyed."""
+        await self.begin_save(target)
+        await self.finish_save(target, share_disk=True)
 
     async def stop(self) -> None:
         """End the VMM and keep the bundle."""
@@ -145,28 +174,76 @@ class Guests:
             return guest
 
     async def restore(
-        self, saved: Bundle, manifest: Manifest, *, share_disk: bool = False
+        self,
+        saved: Bundle,
+        manifest: Manifest,
+        *,
+        birth: Bundle | None = None,
+        share_disk: bool = False,
     ) -> Guest:
-        """Restore a saved bundle into a new one. The guest is left paused.
+        """Restore a saved bundle into a new one. The guest has yet to be settled.
 
-        With `share_disk`, `saved` is spoiled as soon as the guest resumes.
+        With `share_disk`, `saved` is spoiled as soon as it runs.
         """
         async with self._starting(manifest) as guest:
-            await to_thread.run_sync(_fill, guest.bundle, saved, manifest, share_disk)
+            await to_thread.run_sync(_fill, guest, saved, birth, share_disk)
+            await to_thread.run_sync(guest.bundle.link_from, saved, files.MEMORY, files.STATE)
+            guest.paused = guest.stale = True
             await guest.vmm.restore()
             return guest
+
+    async def revive(
+        self, saved: Bundle, birth: Bundle | None, *, share_disk: bool, may_boot: bool
+    ) -> Guest:
+        """As `restore`, for a state that may be from before an upgrade or a change of processor.
+
+        If its memory cannot be loaded and `may_boot` is set, it boots from a copy of its disk.
+        """
+        was = await to_thread.run_sync(saved.manifest)
+        now = await to_thread.run_sync(self.manifest, was.image, was.size)
+        if not may_boot:
+            return await self.restore(saved, now, birth=birth, share_disk=share_disk)
+        # On another processor it might load, and then meet an instruction that is not there.
+        for _ in range(_RESTORE_TRIES if was.cpu == now.cpu else 0):
+            try:
+                if was == now:
+                    return await self.restore(saved, now, birth=birth, share_disk=share_disk)
+                return await _if_it_answers(await self.restore(saved, now, birth=birth))
+            except GUEST_FAULTS as error:
+                logger.warning("Could not restore %s: %s", saved.name, describe_fault(error))
+        async with self._starting(now) as guest:
+            await to_thread.run_sync(_fill, guest, saved, birth, False)
+            await to_thread.run_sync(guest.bundle.create_empty_memory, now.size)
+            await _boot(guest, BOOT_TIMEOUT_S)
+            guest.stale = guest.lost_memory = True
+            return guest
+
+
+async def _if_it_answers(guest: Guest) -> Guest:
+    try:
+        await guest.vmm.resume()
+        await guest.agent.ping()
+    except BaseException:
+        await guest.destroy()
+        raise
+    return guest
 
 
 async def adopt_guest(bundle: Bundle, manifest: Manifest) -> Guest | None:
     """The guest that an earlier daemon left running in `bundle`, if there is one."""
     vmm = (Qemu if manifest.backend == "qemu" else Firecracker)(bundle, manifest.size)
-    return Guest(vmm, manifest) if await vmm.adopt() else None
+    if not await vmm.adopt():
+        return None
+    guest = Guest(vmm, manifest)
+    guest.paused = guest.stale = True  # That daemon may have died during a save.
+    return guest
 
 
-def _fill(bundle: Bundle, saved: Bundle, manifest: Manifest, share_disk: bool) -> None:
-    bundle.create_like(saved, manifest)
-    bundle.link_from(saved, files.MEMORY, files.STATE)
-    (bundle.link_from if share_disk else bundle.clone_from)(saved, files.DISK)
+def _fill(guest: Guest, saved: Bundle, birth: Bundle | None, share_disk: bool) -> None:
+    guest.bundle.create_like(saved, guest.manifest)
+    (guest.bundle.link_from if share_disk else guest.bundle.clone_from)(saved, files.DISK)
+    if birth is not None:
+        birth.link_as(guest.bundle.birth)
 
 
 async def _boot(guest: Guest, timeout_s: float) -> None:

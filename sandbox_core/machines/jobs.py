@@ -2,21 +2,32 @@
 
 import logging
 import secrets
+import sqlite3
+import time
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from sqlite3 import Connection
 
+import anyio
 import anyio.lowlevel
 
 from policies.output import clean_line
+from sandbox_core.api.jobs import Exec
 from sandbox_core.api.machines import RunningJob
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
 from sandbox_core.guest.client import Command
+from sandbox_core.machines import transitions
 from sandbox_core.machines.follower import POLL_S, Job
+from sandbox_core.machines.guests import remove_bundle
 from sandbox_core.machines.keyed_lock import KeyedLock
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.outcome import Outcome
 from sandbox_core.machines.refusals import explain_refusal, reused_request_id
 from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
+from sandbox_core.vmm.bundle import Bundle
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +35,18 @@ _LISTED_COMMAND_CHARS = 120
 _PRUNE_EVERY_BYTES = 4 * 1024 * 1024
 # What a row counts for, so that many small jobs also lead to pruning.
 _BYTES_PER_ROW = 64 * 1024
+_ROLLED_BACK = (
+    f"Rolled back: the machine is as it was before this command. {transitions.NETWORK_NOTE}"
+)
+_NOT_ROLLED_BACK = "The rollback FAILED, so what the command did remains. See the daemon's log."
 _LOST_TRACK = Outcome("lost", note="firecell lost track of this job.")
 
 
 class Jobs:
-    def __init__(self, services: Services, machine: Machine) -> None:
+    def __init__(
+        self, services: Services, machine: Machine, marks: Callable[[], list[str]]
+    ) -> None:
+        self._marks = marks
         self._services = services
         self._store = services.store
         self._machine = machine
@@ -37,6 +55,7 @@ class Jobs:
         self._followed: dict[str, Job] = {}
         self._requests = KeyedLock[str]()
         self._unpruned_bytes = 0
+        self._others_at_work = 0
 
     def running(self) -> list[Job]:
         return [job for job in self._followed.values() if job.outcome is None]
@@ -44,10 +63,52 @@ class Jobs:
     def listing(self) -> list[RunningJob]:
         return [RunningJob(job=job.name, command=job.row.command) for job in self.running()]
 
-    async def adopt(self) -> None:
-        for row in await self._store.run(tables.running_jobs, self._machine_id):
-            self._followed[row.name] = Job(self._machine, row, None)
-            self._services.start_soon(self._follow, self._followed[row.name], POLL_S)
+    def rows(self, names: Container[str]) -> list[tables.JobRow]:
+        return [job.row for job in self.running() if job.name in names]
+
+    async def adopt(self) -> list[str]:
+        """Take over from an earlier daemon, and return the bundles to keep."""
+        rows = await self._store.run(tables.running_jobs, self._machine_id)
+        for row in rows:
+            self._follow_soon(Job(self._machine, row, None), POLL_S)
+        return [row.undo_bundle for row in rows if row.undo_bundle]
+
+    async def take_on(self, rows: Sequence[tables.JobRow]) -> None:
+        """Follow the jobs that were running in the saved state that the guest has come from."""
+        with anyio.CancelScope(shield=True):
+            for row in rows:
+                while (job := self._followed.get(row.name)) and job.outcome is not None:
+                    await job.news.wait()  # Its end, which has now been undone, is being stored.
+                if job is None:
+                    job = Job(self._machine, row._replace(machine_id=self._machine_id), None)
+                    self._followed[job.name] = job
+                    try:
+                        await self._store.run(tables.put_job, job.row)
+                    finally:
+                        self._follow_soon(job, POLL_S)
+
+    def never_start_again(self) -> None:
+        """The guest has gone back in time, and would take a repeated start for a new job."""
+        for job in self._followed.values():
+            job.never_start_again()
+
+    def _undoable(self) -> Job | None:
+        return next((job for job in self.running() if job.row.rollback != "never"), None)
+
+    @contextmanager
+    def outside_rollback(self) -> Iterator[None]:
+        """For work that a rollback would erase, or be confused by. The two exclude each other."""
+        if (job := self._undoable()) is not None:
+            raise FirecellError(
+                "not_ready",
+                f"`{job.name}` is running with `rollback`, which could erase this too. Wait for it "
+                "with read_job, or kill it with send_to_job.",
+            )
+        self._others_at_work += 1
+        try:
+            yield
+        finally:
+            self._others_at_work -= 1
 
     async def get(self, name: str) -> Job:
         if name in self._followed:
@@ -65,51 +126,88 @@ class Jobs:
         job.outcome = Outcome.load(row.outcome, row.output) if row.outcome else _LOST_TRACK
         return job
 
-    async def start_once(
-        self, command: Command, wait_s: float, request_id: str, digest: str
-    ) -> Job:
-        async with self._requests.hold(request_id):
-            found = await self._store.run(tables.job_of_request, self._machine_id, request_id)
+    async def start_once(self, request: Exec) -> Job:
+        if request.request_id is None:
+            return await self._start(request)
+        async with self._requests.hold(request.request_id):
+            found = await self._store.run(
+                tables.job_of_request, self._machine_id, request.request_id
+            )
             if found is None:
-                return await self.start(command, wait_s, request_id, digest)
-        if found[1] != digest:
+                return await self._start(request)
+        if found[1] != request.digest():
             raise reused_request_id()
         return await self.get(found[0])
 
-    async def start(
-        self,
-        command: Command,
-        wait_s: float,
-        request_id: str | None = None,
-        digest: str | None = None,
-    ) -> Job:
-        """`job.started` is known within `wait_s`."""
+    async def _start(self, request: Exec) -> Job:
+        """`job.started` is known within the request's `wait_s`."""
         await self._machine.wake()
-        if len(self.running()) >= MAX_RUNNING_JOBS:
+        if self._machine.unresponsive:  # Then nothing is started that nobody would wait for.
+            await self._machine.ask(lambda agent: agent.ping())
+        self._check_room(request)
+        job = Job(self._machine, self._row(request), _command(request))
+        self._followed[job.name] = job
+        try:
+            if request.rollback != "never":
+                job.row = job.row._replace(undo_bundle=await self._save_for_undo())
+            await self._store.run(tables.put_job, job.row)
+        except BaseException:
+            await self._discard_undo(job)
+            del self._followed[job.name]
+            job.refusal = FirecellError("not_found", "That job was never started.")
+            job.announce()
+            if self._machine.destroyed:
+                raise self._machine.error() from None
+            raise
+        self._follow_soon(job, 0 if request.interactive else request.wait_s)
+        return job
+
+    def _check_room(self, request: Exec) -> None:
+        running = self.running()
+        if len(running) >= MAX_RUNNING_JOBS:
             raise explain_refusal(RefusedError("too_many_jobs"))
-        row = tables.JobRow(
+        if request.rollback != "never" and (running or self._others_at_work):
+            names = ", ".join(job.name for job in running) or "another call"
+            raise FirecellError(
+                "not_ready",
+                f"`rollback` would also undo what is running in this machine: {names}. Wait for "
+                "that or kill it, or run this command in a fork.",
+            )
+        with self.outside_rollback():
+            pass
+
+    def _row(self, request: Exec) -> tables.JobRow:
+        return tables.JobRow(
             machine_id=self._machine_id,
             # Random, so that no name comes round again after the guest has been rolled back.
             name=f"job-{secrets.token_hex(5)}",
-            command=clean_line(command.command[: 2 * _LISTED_COMMAND_CHARS], _LISTED_COMMAND_CHARS)[
+            command=clean_line(request.command[: 2 * _LISTED_COMMAND_CHARS], _LISTED_COMMAND_CHARS)[
                 0
             ],
-            timeout_s=command.timeout_s,
-            interactive=command.interactive,
-            as_root=command.user == "root",
-            request_id=request_id,
-            request_digest=digest,
+            timeout_s=request.timeout_s,
+            interactive=request.interactive,
+            as_root=request.user == "root",
+            request_id=request.request_id,
+            request_digest=request.digest() if request.request_id else None,
+            rollback=request.rollback,
         )
-        job = self._followed[row.name] = Job(self._machine, row, command)
-        try:
-            await self._store.run(tables.add_job, row)
-        except BaseException:
-            del self._followed[row.name]
-            if self._machine.finished:
-                raise self._machine.error() from None
-            raise
-        self._services.start_soon(self._follow, job, wait_s)
-        return job
+
+    async def _save_for_undo(self) -> str:
+        async with self._machine.locked():
+            await transitions.require_installed_vmm(self._services, self._machine)
+            saved = await transitions.save(
+                self._services, self._machine, self._marks(), durable=False
+            )
+        return saved.bundle.name
+
+    async def _discard_undo(self, job: Job) -> None:
+        if job.row.undo_bundle is not None:
+            await remove_bundle(self._services.bundle(job.row.undo_bundle))
+
+    async def discard_undo(self) -> None:
+        """For a machine that has been destroyed."""
+        for job in list(self._followed.values()):
+            await self._discard_undo(job)
 
     def kill_soon(self, job: Job) -> None:
         """For a caller that cannot wait, because it has been cancelled."""
@@ -117,28 +215,84 @@ class Jobs:
             job.kill_wanted = True
             self._services.start_soon(job.kill)
 
+    def _follow_soon(self, job: Job, first_wait_s: float) -> None:
+        self._followed[job.name] = job
+        self._services.start_soon(self._follow, job, first_wait_s)
+
     async def _follow(self, job: Job, first_wait_s: float) -> None:
         try:
-            job.outcome = await job.follow(first_wait_s)
-            if job.outcome is None:
+            outcome = await job.follow(first_wait_s)
+            if outcome is None:
                 await self._store.run(tables.remove_job, self._machine_id, job.name)
+                await self._discard_undo(job)
+            elif job.row.undo_bundle is not None:
+                job.outcome = await self._end_undoable(
+                    job, self._services.bundle(job.row.undo_bundle), outcome
+                )
             else:
                 # The result goes out meanwhile. Until it is stored the guest still has it too.
+                job.outcome = outcome
                 job.announce()
                 await anyio.lowlevel.checkpoint()
-                await self._record(job.name, job.outcome)
-                self._machine.forget_job(job.name)
+                await self._record(job.name, outcome)
+            self._machine.forget_job(job.name)
         except Exception:
             logger.exception("Lost track of %s in %s", job.name, self._machine.name)
             job.outcome = job.outcome or _LOST_TRACK
         finally:
+            self._machine.used_at = time.monotonic()
             del self._followed[job.name]
             job.announce()
 
+    async def _end_undoable(self, job: Job, undo: Bundle, outcome: Outcome) -> Outcome:
+        """Roll back if need be. Nobody sees the outcome before it is known whether that worked."""
+        if (job.row.rollback == "always" or not outcome.succeeded) and not self._machine.destroyed:
+            why = "The machine crashed or hung. " if outcome.status == "lost" else ""
+            undone = replace(outcome, rolled_back=True, note=why + _ROLLED_BACK)
+
+            def record(db: Connection) -> None:
+                # With the change itself, since the guest that knew the outcome is then gone.
+                tables.end_job(db, self._machine_id, job.name, *undone.dump())
+
+            try:
+                async with self._machine.locked():
+                    await transitions.go_back(
+                        self._services, self._machine, undo, consume=True, also=record
+                    )
+            except (FirecellError, OSError, sqlite3.Error) as error:
+                logger.warning("Could not roll back %s: %r", job.name, error)
+                outcome = replace(outcome, note=_NOT_ROLLED_BACK)
+            else:
+                await remove_bundle(undo)
+                await self._prune_after(undone)
+                return undone
+        try:
+            await self._record(job.name, outcome)
+        finally:
+            await remove_bundle(undo)
+        return outcome
+
     async def _record(self, name: str, outcome: Outcome) -> None:
-        fields, output = outcome.dump()
-        await self._store.run(tables.end_job, self._machine_id, name, fields, output)
-        self._unpruned_bytes += len(output) + _BYTES_PER_ROW
+        await self._store.run(tables.end_job, self._machine_id, name, *outcome.dump())
+        await self._prune_after(outcome)
+
+    async def _prune_after(self, outcome: Outcome) -> None:
+        self._unpruned_bytes += (
+            outcome.stdout.size_bytes + outcome.stderr.size_bytes + _BYTES_PER_ROW
+        )
         if self._unpruned_bytes > _PRUNE_EVERY_BYTES:
             self._unpruned_bytes = 0
             await self._store.run(tables.prune_jobs, self._machine_id)
+
+
+def _command(request: Exec) -> Command:
+    return Command(
+        request.command,
+        user=request.user,
+        cwd=request.cwd,
+        env=request.env,
+        stdin=request.stdin.encode(),
+        interactive=request.interactive,
+        timeout_s=request.timeout_s,
+        shell=request.shell,
+    )

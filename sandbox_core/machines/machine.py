@@ -1,7 +1,8 @@
-"""One named machine: its state, and the only ways from one state to another.
+"""One named machine: its state, and the way to its agent. `transitions` has the other changes.
 
-    running ──▶ hibernated ──▶ running
-       └──────────┴──▶ failed
+    paused ◀──▶ running ◀──▶ hibernated        Any use wakes a suspended machine.
+                  ▼ ▲
+                 failed                        Only an earlier state brings one back.
 
 The store always names a bundle that is whole. Each change makes a new bundle, commits its name
 and only then removes the old one, so a daemon can die at any point and the next finds one or the
@@ -9,9 +10,11 @@ other.
 """
 
 import logging
-import sqlite3
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from sqlite3 import Connection
 from typing import Any, TypeVar
 
 import anyio
@@ -32,13 +35,17 @@ from sandbox_core.machines.guests import (
 )
 from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
-from sandbox_core.system.files import sync_directory
 from sandbox_core.vmm.bundle import Bundle, Manifest
 from sandbox_core.vmm.errors import VmmError
 from sandbox_core.vmm.vmm import BOUNDARIES, Boundary
 
 logger = logging.getLogger(__name__)
 
+_RECORD_DELAY_S = 0.1
+_LOST_MEMORY = (
+    "The saved memory of `{name}` could not be loaded, as can happen after an upgrade, so it was "
+    "booted from its disk. Its files are whole, but its processes were lost."
+)
 _T = TypeVar("_T")
 
 
@@ -47,12 +54,14 @@ class Machine:
         self._services = services
         self.row = row
         self.manifest = Manifest.model_validate_json(row.manifest)
-        self._guest: Guest | None = None
+        self.guest: Guest | None = None
         # Held for each change of state. Requests to the agent wait for it but do not hold it.
         self._lock = anyio.Lock(fast_acquire=True)
         self._changed = anyio.Event()
-        self._destroyed = False
-        self._unsettled = False
+        self.destroyed = False
+        self.used_at = time.monotonic()
+        # For the next result about this machine.
+        self.notes: list[str] = []
         # Unlike failure this can pass: the host may only have been busy.
         self.unresponsive = False
 
@@ -69,13 +78,17 @@ class Machine:
         return BOUNDARIES[self.manifest.backend]
 
     @property
-    def finished(self) -> bool:
-        """Whether nothing will ever run in it again."""
-        return self._destroyed or self.row.state == "failed"
+    def suspended(self) -> bool:
+        return self.row.state in ("paused", "hibernated")
 
     @property
-    def _bundle(self) -> Bundle:
-        return Bundle(self._services.home.bundles / self.row.bundle)
+    def finished(self) -> bool:
+        """Whether its processes are gone for good."""
+        return self.destroyed or self.row.state == "failed"
+
+    @property
+    def bundle(self) -> Bundle:
+        return self._services.bundle(self.row.bundle)
 
     def info(self) -> MachineInfo:
         return MachineInfo(
@@ -92,12 +105,12 @@ class Machine:
 
     def error(self) -> FirecellError:
         """Why the machine cannot be used."""
-        if self._destroyed:
+        if self.destroyed:
             return FirecellError(
                 "not_found", f"Machine `{self.name}` has been destroyed. Create another."
             )
         if self.row.state == "failed":
-            why = f"has failed: {self.row.problem}. Destroy it and create another."
+            why = f"has failed: {self.row.problem}. Restore a checkpoint, or destroy it."
         else:
             why = "does not answer. It may recover, so try once more; if not, destroy it."
         return FirecellError("machine_failed", f"Machine `{self.name}` {why}")
@@ -114,9 +127,9 @@ class Machine:
             except ClosedError:
                 continue
             except (UnresponsiveError, ProtocolError, VmmError) as error:
-                if guest is self._guest:
+                if guest is self.guest:
                     async with self._lock:
-                        await self._on_fault(guest, error)
+                        await self.on_fault(guest, error)
                 if self.unresponsive or self.finished:
                     raise self.error() from None
             else:
@@ -124,15 +137,20 @@ class Machine:
                 return answer
 
     def forget_job(self, job: str) -> None:
-        if self._guest is not None:
-            self._guest.agent.forget(job)
+        if self.guest is not None:
+            self.guest.agent.forget(job)
+
+    @asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
+        """Keep the machine's state and bundle from changing, and hold back new requests."""
+        async with self._lock:
+            if self.destroyed:
+                raise self.error()
+            yield
 
     async def with_bundle(self, work: Callable[[Bundle], _T]) -> _T:
-        """Do blocking work on the machine's bundle, while no change of state can replace it."""
-        async with self._lock:
-            if self._destroyed:
-                raise self.error()
-            return await to_thread.run_sync(work, self._bundle)
+        async with self.locked():
+            return await to_thread.run_sync(work, self.bundle)
 
     async def wake(self) -> None:
         await self._running_guest(wake=True)
@@ -140,30 +158,45 @@ class Machine:
     async def _running_guest(self, wake: bool) -> Guest:
         while True:
             async with self._lock:
-                if self.finished:
-                    raise self.error()
-                if wake and self.row.state == "hibernated":
-                    await self._restore()
-                if self._guest is not None:
-                    await self._settle(self._guest)
-                    return self._guest
+                if wake or self.finished or not self.suspended:
+                    return await self.awake_guest()
                 changed = self._changed
             await changed.wait()
 
-    async def _settle(self, guest: Guest) -> None:
-        """No request reaches a guest that has stood still before its clock has been set."""
-        if self._unsettled:
-            try:
-                await guest.vmm.resume()
-                await guest.agent.refresh(None)
-            except GUEST_FAULTS as error:
-                await self._on_fault(guest, error)
-                raise self.error() from None
-            self._unsettled = self.unresponsive = False
+    async def awake_guest(self) -> Guest:
+        """The guest, running. The caller holds the lock."""
+        if self.finished:
+            raise self.error()
+        if self.guest is None:
+            birth = self.bundle.birth
+            woken = await self._services.revive(self.bundle, birth, share_disk=True, may_boot=True)
+            # Before it runs: from then on the shared disk no longer matches the saved memory.
+            await self.move_to(woken.bundle, woken)
+        guest = self.guest
+        assert guest is not None
+        if self.row.state == "paused":
+            # The store can wait. If it says paused after a crash, the next use resumes again.
+            self.row = self.row._replace(state="running")
+            self._announce()
+            self._services.start_soon(self._record_soon)
+        try:
+            await guest.settle()
+        except GUEST_FAULTS as error:
+            await self.on_fault(guest, error)
+            raise self.error() from None
+        return guest
 
-    async def _on_fault(self, guest: Guest, error: Exception) -> None:
-        """A fault's own message can quote the guest, so it goes to the log and not to callers."""
-        if guest is not self._guest or self._destroyed:
+    async def _record_soon(self) -> None:
+        await anyio.sleep(_RECORD_DELAY_S)
+        async with self._lock:
+            await self._services.store.run(tables.update_machine, self.row)
+
+    async def on_fault(self, guest: Guest, error: Exception) -> None:
+        """The caller holds the lock.
+
+        A fault's own message can quote the guest, so it goes to the log and not to callers.
+        """
+        if guest is not self.guest or self.destroyed:
             return
         logger.warning("Machine %s of %s: %s", self.name, self.row.tenant, describe_fault(error))
         if isinstance(error, ProtocolError):
@@ -173,85 +206,86 @@ class Machine:
         else:
             self.unresponsive = True
 
-    def attach(self, guest: Guest, *, settled: bool) -> None:
+    def attach(self, guest: Guest) -> None:
         """Take ownership of the guest that runs in this machine's bundle."""
-        self._guest, self._unsettled = guest, not settled
+        self.guest = guest
+        if guest.lost_memory:
+            guest.new_name = self.name
+            self.notes.append(_LOST_MEMORY.format(name=self.name))
         self._services.start_soon(self._watch, guest)
 
     async def _watch(self, guest: Guest) -> None:
         await guest.vmm.wait_ended()
         async with self._lock:
-            await self._on_fault(guest, VmmError(f"the VMM ended: {guest.vmm.last_words()}"))
+            await self.on_fault(guest, VmmError(f"the VMM ended: {guest.vmm.last_words()}"))
 
     async def adopt(self) -> None:
         """Take over from an earlier daemon."""
-        if self.row.state != "running":
-            await end_stray_vmm(self._bundle)
-        elif (guest := await adopt_guest(self._bundle, self.manifest)) is None:
+        if self.row.state not in ("running", "paused"):
+            await end_stray_vmm(self.bundle)
+        elif (guest := await adopt_guest(self.bundle, self.manifest)) is None:
             await self._fail("it stopped while no daemon was running")
         else:
-            # That daemon may have died during a save, and left it paused.
-            self.attach(guest, settled=False)
-            self._services.start_soon(self.wake)
+            self.attach(guest)
+            if self.row.state == "running":
+                self._services.start_soon(self.wake)
 
-    async def hibernate(self) -> None:
-        """Save to disk and end the VMM. If that fails, the machine runs on."""
-        async with self._lock:
-            guest = self._guest
-            if guest is None:
-                return
-            saved = Bundle.unused(self._services.home.bundles)
-            with anyio.CancelScope(shield=True):
-                try:
-                    await guest.save(saved, resume=False)
-                    await to_thread.run_sync(sync_directory, saved.path)
-                    await self._commit(state="hibernated", bundle=saved.name)
-                except BaseException:
-                    await remove_bundle(saved)
-                    await guest.vmm.resume()
-                    raise
-                self._guest = None
-                await self._services.store.flush()
-                await guest.destroy()
+    async def move_to(
+        self, bundle: Bundle, guest: Guest | None, also: Callable[[Connection], None] | None = None
+    ) -> None:
+        """Make `bundle` the machine's, and remove its old one. The caller holds the lock.
 
-    async def _restore(self) -> None:
-        saved = self._bundle
-        guests = await self._services.backends.guests(self.manifest.backend)
+        With no guest, the machine is then hibernated. If this fails, `guest` is destroyed.
+        """
+        old_bundle, old_guest = self.bundle, self.guest
+        manifest = guest.manifest if guest else self.manifest
         with anyio.CancelScope(shield=True):
             try:
-                guest = await guests.restore(saved, self.manifest, share_disk=True)
-            except VmmError as error:
-                raise FirecellError(
-                    "machine_failed",
-                    f"Machine `{self.name}` could not be woken: {describe_fault(error)}. "
-                    "It is unchanged. Run `firecell doctor`, then try again.",
-                ) from error
-            try:
-                # Before it runs: from then on the shared disk no longer matches the saved memory.
-                await self._commit(state="running", bundle=guest.bundle.name)
+                await self.commit(
+                    also,
+                    state="running" if guest else "hibernated",
+                    bundle=bundle.name,
+                    manifest=manifest.model_dump_json(),
+                    problem=None,
+                )
             except BaseException:
-                await guest.destroy()
+                if guest is not None:
+                    await guest.destroy()
                 raise
-            self.attach(guest, settled=False)
-            await self._services.store.flush()
-            await remove_bundle(saved)
+            self.guest, self.manifest = None, manifest
+            if guest is not None:
+                self.attach(guest)
+            if guest is None or old_guest is None:
+                # After a power cut, the store must not name a hibernated bundle that has gone.
+                await self._services.store.flush()
+            await (old_guest.destroy() if old_guest else remove_bundle(old_bundle))
 
     async def _fail(self, problem: str) -> None:
         """Its disk stays until it is destroyed."""
-        guest, self._guest = self._guest, None
+        guest, self.guest = self.guest, None
         self.row = self.row._replace(state="failed", problem=problem)
+        self._announce()
         with anyio.CancelScope(shield=True):
             if guest is not None:
                 await guest.stop()
             try:
-                await self._commit()
+                await self.commit()
             except Exception:
                 # The next daemon finds no VMM, and comes to the same conclusion.
                 logger.exception("Could not record that")
 
-    async def _commit(self, **changes: Any) -> None:
+    async def commit(
+        self, also: Callable[[Connection], None] | None = None, **changes: Any
+    ) -> None:
+        """The caller holds the lock."""
         row = self.row._replace(**changes)
-        await self._services.store.run(tables.update_machine, row)
+
+        def transaction(db: Connection) -> None:
+            tables.update_machine(db, row)
+            if also is not None:
+                also(db)
+
+        await self._services.store.run(transaction)
         self.row = row
         self._announce()
 
@@ -261,24 +295,20 @@ class Machine:
         self._changed = anyio.Event()
 
     async def destroy(self) -> None:
-        self._destroyed = True
-        if self._guest is not None:
-            self._guest.vmm.kill_nowait()  # So that nothing holds the lock to wait for it.
+        self.destroyed = True
+        if self.guest is not None:
+            self.guest.vmm.kill_nowait()  # So that nothing holds the lock to wait for it.
         with anyio.CancelScope(shield=True):
             async with self._lock:
-                guest, self._guest = self._guest, None
+                guest, self.guest = self.guest, None
                 self._announce()
-                try:
-                    await self._services.store.run(tables.remove_machine, self.row.id)
-                    forgotten = True
-                except sqlite3.OperationalError:
-                    forgotten = False  # On a full disk, the store first needs the machine's room.
-                await (guest.destroy() if guest else remove_bundle(self._bundle))
-                if not forgotten:
-                    await self._services.store.run(tables.remove_machine, self.row.id)
+                await self._services.forget_then_free(
+                    lambda db: tables.remove_machine(db, self.row.id),
+                    guest.destroy if guest else lambda: remove_bundle(self.bundle),
+                )
 
     async def release(self) -> None:
         """Leave the VMM, if there is one, for the next daemon."""
-        guest, self._guest = self._guest, None
+        guest, self.guest = self.guest, None
         if guest is not None:
             await guest.release()

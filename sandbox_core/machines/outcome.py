@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from policies.output import Capture, Page, clean_line, show_streams
 from sandbox_core.api.jobs import Effects, Gap, JobResult, JobStatus
 from sandbox_core.guest.client import JobEnd, JobReport
+from sandbox_core.machines.file_changes import INCOMPLETE, show_changes
 from sandbox_core.machines.sanitizing import sanitize_in_thread
 
 Offsets = tuple[int | None, int | None]
@@ -32,6 +33,7 @@ class _Stored(BaseModel):
     end: JobEnd | None
     duration_ms: int
     note: str | None
+    rolled_back: bool
     # For stdout and then stderr: the bytes in its head, in its tail, and in all.
     sizes: list[tuple[int, int, int]]
 
@@ -44,6 +46,11 @@ class Outcome:
     stdout: Capture = _NOTHING
     stderr: Capture = _NOTHING
     note: str | None = None
+    rolled_back: bool = False
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status == "exited" and self.end is not None and self.end.exit_code == 0
 
     @classmethod
     def of(cls, report: JobReport) -> "Outcome":
@@ -57,6 +64,7 @@ class Outcome:
             end=self.end,
             duration_ms=self.duration_ms,
             note=self.note,
+            rolled_back=self.rolled_back,
             sizes=[(len(each.head), len(each.tail), each.size_bytes) for each in streams],
         )
         return stored.model_dump_json(), b"".join(each.head + each.tail for each in streams)
@@ -71,7 +79,15 @@ class Outcome:
             captures.append(Capture(kept[start:middle], kept[middle:end], size_bytes))
             start = end
         stdout, stderr = captures
-        return cls(stored.status, stored.end, stored.duration_ms, stdout, stderr, stored.note)
+        return cls(
+            stored.status,
+            stored.end,
+            stored.duration_ms,
+            stdout,
+            stderr,
+            stored.note,
+            stored.rolled_back,
+        )
 
     async def result(self, job: str, offsets: Offsets = (None, None)) -> JobResult:
         """The one way from a job's raw output to a caller."""
@@ -98,7 +114,10 @@ class Outcome:
                 left.append(f"{pid} {line}")
                 report += changes
             more = max(0, self.end.processes_left_count - len(left))
-            effects = Effects(processes_left=left, more_processes_left=more)
+            files, changes = show_changes(self.end.files.model_dump(exclude={"complete"}))
+            report += changes
+            notes += [] if self.end.files.complete else [INCOMPLETE]
+            effects = Effects(files=files, processes_left=left, more_processes_left=more)
         return JobResult(
             job=job,
             status=self.status,
@@ -112,8 +131,14 @@ class Outcome:
             stderr_gap=_gap(stderr, self.stderr),
             sanitized=report.as_dict(),
             effects=effects,
+            rolled_back=self.rolled_back,
             notes=notes,
         )
+
+
+def gap_in(capture: Capture, start: int, end: int) -> Gap:
+    dropped = min(end, capture.size_bytes - len(capture.tail)) - max(start, len(capture.head))
+    return Gap(offset=start, size_bytes=end - start, dropped_bytes=max(0, dropped))
 
 
 def _gap(page: Page, capture: Capture) -> Gap | None:
@@ -122,10 +147,7 @@ def _gap(page: Page, capture: Capture) -> Gap | None:
     if offset < capture.size_bytes and (
         page.gap is None or page.gap.size_bytes == page.gap.dropped_bytes
     ):
-        dropped = capture.size_bytes - len(capture.tail) - max(offset, len(capture.head))
-        return Gap(
-            offset=offset, size_bytes=capture.size_bytes - offset, dropped_bytes=max(0, dropped)
-        )
+        return gap_in(capture, offset, capture.size_bytes)
     if page.gap is None:
         return None
     gap = page.gap

@@ -24,16 +24,6 @@ class _Shelf:
     guests: list[Guest] = field(default_factory=list)
 
 
-async def restore_running(template: Template) -> Guest:
-    guest = await template.guests.restore(template.bundle, template.manifest)
-    try:
-        await guest.vmm.resume()
-    except BaseException:
-        await guest.destroy()
-        raise
-    return guest
-
-
 class Pool:
     def __init__(self, size: int) -> None:
         self._size = size
@@ -77,7 +67,7 @@ class Pool:
     async def _fill(self, shelf: _Shelf) -> None:
         try:
             while len(shelf.guests) < self._size:
-                guest = await restore_running(shelf.template)
+                guest = await shelf.template.restore()
                 try:
                     await warm_up(guest)
                 except BaseException:

@@ -3,20 +3,23 @@
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
+import anyio.lowlevel
 
 from policies.limits import Limits
+from sandbox_core.api import Request
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.guests import Guest
 from sandbox_core.machines.jobs import Jobs
 from sandbox_core.machines.keyed_lock import KeyedLock
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.refusals import reused_request_id
+from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
 
@@ -29,7 +32,20 @@ _MAX_SUGGESTED_NAMES = 20
 class Entry:
     machine: Machine
     jobs: Jobs
+    saved_states: SavedStates
     editing: anyio.Lock = field(default_factory=anyio.Lock)
+    diffing: anyio.Lock = field(default_factory=anyio.Lock)
+
+    def checkpoints(self) -> list[tables.SavedRow]:
+        return self.saved_states.of(self.machine.row.tenant, self.machine.row.id)
+
+    def marks(self) -> list[str]:
+        """What its journal of changes must go on knowing, besides its birth."""
+        return [row.bundle for row in self.checkpoints()]
+
+
+class Reserved:
+    """Holds the place of a machine that is being made or destroyed."""
 
 
 class Retry(NamedTuple):
@@ -38,20 +54,33 @@ class Retry(NamedTuple):
     request_id: str
     digest: str
 
+    @classmethod
+    def of(cls, request_id: str | None, request: Request[Any]) -> "Retry | None":
+        return cls(request_id, request.digest()) if request_id else None
+
+
+class Birth(NamedTuple):
+    """What new machines begin with, besides their guests."""
+
+    expires_at: float
+    mark: str
+    jobs: Sequence[tables.JobRow]
+    parent: str | None
+
 
 class Registry:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, saved_states: SavedStates) -> None:
         self._services = services
-        # None holds the place of a machine that is being made or destroyed.
-        self._tenants: dict[str, dict[str, Entry | None]] = {}
+        self._saved_states = saved_states
+        self._tenants: dict[str, dict[str, Entry | Reserved]] = {}
         self._requests = KeyedLock[tuple[str, str]]()
 
     def entries(self, tenant: str | None = None) -> list[Entry]:
         tenants = self._tenants.values() if tenant is None else [self._tenants.get(tenant, {})]
-        return [entry for names in tenants for entry in names.values() if entry is not None]
+        return [entry for names in tenants for entry in names.values() if isinstance(entry, Entry)]
 
     def get(self, tenant: str, name: str) -> Entry:
-        if (entry := self._tenants.get(tenant, {}).get(name)) is not None:
+        if isinstance(entry := self._tenants.get(tenant, {}).get(name), Entry):
             return entry
         names = [entry.machine.name for entry in self.entries(tenant)][:_MAX_SUGGESTED_NAMES]
         others = f"Use one of: {', '.join(names)}; or create" if names else "Create"
@@ -63,12 +92,12 @@ class Registry:
 
     async def load(self) -> set[str]:
         """Adopt the machines in the store, and return the bundles to keep."""
-        rows = await self._services.store.run(tables.machines)
-        for row in rows:
+        keep = set()
+        for row in await self._services.store.run(tables.machines):
             entry = self._enter(row)
             await entry.machine.adopt()
-            await entry.jobs.adopt()
-        return {row.bundle for row in rows}
+            keep |= {row.bundle, *await entry.jobs.adopt()}
+        return keep
 
     @asynccontextmanager
     async def made_before(self, tenant: str, retry: Retry | None) -> AsyncIterator[list[Entry]]:
@@ -90,61 +119,88 @@ class Registry:
             yield made
 
     @contextmanager
-    def reserve(self, tenant: str, name: str | None, limits: Limits) -> Iterator[str]:
-        """Hold a name and a place in the quota. Nothing here waits, so two cannot both pass."""
+    def reserve(
+        self, tenant: str, wanted: Iterator[str], count: int, limits: Limits, *, exact: bool
+    ) -> Iterator[list[str]]:
+        """Hold names and places in the quota, all or none. It never waits, so it cannot race.
+
+        A wanted name that is taken is passed over, unless they must be `exact`.
+        """
         names = self._tenants.setdefault(tenant, {})
-        if name in names:
-            raise FirecellError(
-                "already_exists",
-                f"There is already a machine `{name}`. Use it, or choose another name.",
-            )
-        limits.check_count(existing=len(names), adding=1)
-        while name is None or name in names:
-            name = f"cell-{secrets.token_hex(3)}"
-        names[name] = None
+        chosen: list[str] = []
+        for name in wanted:
+            if name in names and exact:
+                raise FirecellError(
+                    "already_exists",
+                    f"There is already a machine `{name}`. Use it, or choose another name.",
+                )
+            limits.check_count(existing=len(names), adding=count)
+            if name not in names:
+                chosen.append(name)
+            if len(chosen) == count:
+                break
+        place = Reserved()
+        names.update(dict.fromkeys(chosen, place))
         try:
-            yield name
+            yield chosen
         finally:
-            if names[name] is None:
-                del names[name]
+            for name in chosen:
+                if names.get(name) is place:
+                    del names[name]
 
     async def add(
-        self, tenant: str, name: str, guest: Guest, lifetime_s: int, retry: Retry | None
-    ) -> Entry:
-        """Give a reserved name its guest. If this fails, the guest is destroyed."""
+        self, tenant: str, guests: Mapping[str, Guest], birth: Birth, retry: Retry | None
+    ) -> list[Entry]:
+        """Give reserved names their guests, all or none. On failure the guests are destroyed."""
         now = time.time()
-        row = tables.MachineRow(
-            id=secrets.token_hex(8),
-            tenant=tenant,
-            name=name,
-            state="running",
-            bundle=guest.bundle.name,
-            manifest=guest.manifest.model_dump_json(),
-            created_at=now,
-            expires_at=now + lifetime_s,
-        )
+        rows = [
+            tables.MachineRow(
+                id=secrets.token_hex(8),
+                tenant=tenant,
+                name=name,
+                state="running",
+                bundle=guest.bundle.name,
+                manifest=guest.manifest.model_dump_json(),
+                created_at=now,
+                expires_at=birth.expires_at,
+                birth_mark=birth.mark,
+                parent=birth.parent,
+            )
+            for name, guest in guests.items()
+        ]
+        request = retry and tables.RequestRow(tenant, *retry, " ".join(row.id for row in rows), now)
         try:
-            request = retry and tables.RequestRow(tenant, *retry, row.id, now)
-            await self._services.store.run(tables.add_machines, [row], request)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            await self._services.store.run(tables.add_machines, rows, request)
         except BaseException:
-            await guest.destroy()
+            for guest in guests.values():
+                await guest.destroy()
             raise
-        entry = self._enter(row)
-        entry.machine.attach(guest, settled=True)
-        return entry
+        entries = [self._enter(row) for row in rows]
+        for entry, guest in zip(entries, guests.values(), strict=True):
+            entry.machine.attach(guest)
+        for entry in entries:
+            await entry.jobs.take_on(birth.jobs)
+        return entries
 
     def _enter(self, row: tables.MachineRow) -> Entry:
         machine = Machine(self._services, row)
-        entry = Entry(machine, Jobs(self._services, machine))
+        entry: Entry = Entry(
+            machine, Jobs(self._services, machine, lambda: entry.marks()), self._saved_states
+        )
         self._tenants.setdefault(row.tenant, {})[row.name] = entry
         return entry
 
     async def destroy(self, entry: Entry) -> None:
         names, name = self._tenants[entry.machine.row.tenant], entry.machine.name
         if names.get(name) is entry:
-            names[name] = None
+            names[name] = Reserved()
             try:
-                await entry.machine.destroy()
+                with anyio.CancelScope(shield=True):
+                    await entry.machine.destroy()
+                    for row in entry.checkpoints():
+                        await self._saved_states.remove(row)
+                    await entry.jobs.discard_undo()
             finally:
                 del names[name]
 

@@ -1,15 +1,20 @@
 """What every machine of a daemon uses."""
 
 import logging
+import sqlite3
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVarTuple
 
+from anyio import to_thread
 from anyio.abc import TaskGroup
 
+from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.machines.backends import Backends
+from sandbox_core.machines.guests import GUEST_FAULTS, Guest, describe_fault
 from sandbox_core.store.store import Store
+from sandbox_core.vmm.bundle import Bundle
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +27,40 @@ class Services:
     store: Store
     backends: Backends
     tasks: TaskGroup
+
+    def bundle(self, name: str) -> Bundle:
+        return Bundle(self.home.bundles / name)
+
+    async def revive(
+        self, saved: Bundle, birth: Bundle | None, *, share_disk: bool = False, may_boot: bool
+    ) -> Guest:
+        """As `Guests.revive`, on the backend that saved it: a boundary never changes unasked."""
+        guests = await self.backends.guests((await to_thread.run_sync(saved.manifest)).backend)
+        try:
+            return await guests.revive(saved, birth, share_disk=share_disk, may_boot=may_boot)
+        except GUEST_FAULTS as error:
+            raise self.could_not_start(error) from error
+
+    def could_not_start(self, error: Exception) -> FirecellError:
+        """The fault's own message can quote the guest, so it goes only to the log."""
+        logger.warning("A saved state did not start: %s", describe_fault(error))
+        return FirecellError(
+            "machine_failed",
+            "The saved machine could not be started. Nothing was changed. Try again, or run "
+            f"`firecell doctor`; the cause is in {self.home.log}.",
+        )
+
+    async def forget_then_free(
+        self, forget: Callable[[sqlite3.Connection], None], free: Callable[[], Awaitable[None]]
+    ) -> None:
+        """In that order, unless the disk is so full that the store first needs the room."""
+        try:
+            await self.store.run(forget)
+        except sqlite3.OperationalError:
+            await free()
+            await self.store.run(forget)
+        else:
+            await free()
 
     def start_soon(
         self, work: Callable[[*_Arguments], Awaitable[object]], *arguments: *_Arguments

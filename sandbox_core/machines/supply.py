@@ -3,7 +3,7 @@
 import logging
 
 from sandbox_core.machines.guests import GUEST_FAULTS, Guest
-from sandbox_core.machines.pool import Pool, restore_running
+from sandbox_core.machines.pool import Pool
 from sandbox_core.machines.readiness import Readiness
 from sandbox_core.machines.templates import Templates
 from sandbox_core.progress import Progress
@@ -41,7 +41,7 @@ class Supply:
                 logger.warning("A pooled guest had failed: %r", error)
         if guest is None:
             try:
-                guest = await _named(await restore_running(template), hostname)
+                guest = await _named(await template.restore(), hostname)
             except (*GUEST_FAULTS, FileNotFoundError, PermissionError):
                 # In case the template is at fault, the next call makes another.
                 await self.templates.discard(template.key)
@@ -52,7 +52,8 @@ class Supply:
 
 async def _named(guest: Guest, hostname: str) -> Guest:
     try:
-        await guest.agent.refresh(hostname)
+        guest.new_name = hostname
+        await guest.settle()
     except BaseException:
         await guest.destroy()
         raise

@@ -42,15 +42,19 @@ class Template:
     guests: Guests
     used_at: float
 
+    async def restore(self) -> Guest:
+        return await self.guests.restore(self.bundle, self.manifest, birth=self.bundle)
 
-async def warm_up(guest: Guest) -> None:
+
+async def warm_up(guest: Guest, command: str = "true") -> None:
     """Take the path of a command once, so that the first real one finds all of it in memory."""
-    await guest.agent.refresh("unnamed")
+    guest.new_name = "unnamed"
+    await guest.settle()
     # A name that no real job has, and that a guest from a template has forgotten.
     job = f"warm-up-{guest.bundle.name}"
-    report = await guest.agent.start(job, Command("true"), _WARM_UP_WAIT_S)
+    report = await guest.agent.start(job, Command(command), _WARM_UP_WAIT_S)
     if report.end is None or report.end.exit_code != 0:
-        raise VmmError("the guest cannot run `true`")
+        raise VmmError(f"the guest cannot run `{command}`")
 
 
 class Templates:
@@ -96,8 +100,8 @@ class Templates:
         guest = await ready.guests.boot(ready.kit, size)
         bundle = ready.guests.unused_bundle()
         try:
-            await warm_up(guest)
-            await guest.save(bundle, resume=False)
+            await warm_up(guest, "sync")
+            await guest.save_for_good(bundle)
             await guest.stop()
             row = tables.TemplateRow(key, tenant, bundle.name, self._host_boot, time.time())
             await self._store.run(tables.put_template, row)

@@ -1,11 +1,15 @@
 """What every operation has to work with."""
 
+import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from policies.limits import Limits
 from sandbox_core.api import Request, Result
+from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.registry import Entry, Registry
+from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.services import Services
 from sandbox_core.machines.supply import Supply
 from sandbox_core.machines.tenants import Policies
@@ -18,6 +22,7 @@ class Daemon:
     policies: Policies
     registry: Registry
     supply: Supply
+    saved_states: SavedStates
     # From then on a cancelled call is our doing, and must not kill its job.
     stopping: bool = False
 
@@ -28,13 +33,21 @@ class Call:
     tenant: str
     progress: Progress
 
+    # The machines that it has been about, whose notes go out with its result.
+    machines: list[Machine] = field(default_factory=list)
+
+    async def limits(self) -> Limits:
+        return (await self.daemon.policies.current(self.tenant)).limits
+
     def find(self, machine: str) -> Entry:
-        return self.daemon.registry.get(self.tenant, machine)
+        entry = self.daemon.registry.get(self.tenant, machine)
+        entry.machine.used_at = time.monotonic()
+        self.machines.append(entry.machine)
+        return entry
 
     async def use(self, machine: str, user: str = "agent") -> Entry:
         """A policy that has been tightened also binds the machines that were made before."""
-        entry = self.find(machine)
-        limits = (await self.daemon.policies.current(self.tenant)).limits
+        entry, limits = self.find(machine), await self.limits()
         if entry.machine.boundary == "emulated":
             limits.check_emulated()
         if user == "root":

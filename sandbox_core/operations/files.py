@@ -19,7 +19,7 @@ _WINDOW_BYTES = 64 * 1024
 
 
 async def files_of(call: Call, machine: str, user: str) -> GuestFiles:
-    return GuestFiles((await call.use(machine, user)).machine, user, call.daemon.services)
+    return GuestFiles((await call.use(machine, user)).machine, user)
 
 
 @operation
@@ -73,15 +73,18 @@ async def _as_image(files: GuestFiles, path: str, start: Window) -> FileText | N
 @operation
 async def write_file(call: Call, request: WriteFile) -> FileSize:
     content = request.content()
-    await (await files_of(call, request.machine, request.user)).write(request.path, content)
+    files = await files_of(call, request.machine, request.user)
+    with call.find(request.machine).jobs.outside_rollback():
+        await files.write(request.path, content)
     return FileSize(size_bytes=len(content))
 
 
 @operation
 async def edit_file(call: Call, request: EditFile) -> FileSize:
     files = await files_of(call, request.machine, request.user)
+    entry = call.find(request.machine)
     # Edits that a model sends together take turns, so that none is refused because of another.
-    async with call.find(request.machine).editing:
+    async with entry.editing:
         before = await files.read_whole(request.path, MAX_FILE_BYTES)
         try:
             after = await sanitize_in_thread(
@@ -89,5 +92,6 @@ async def edit_file(call: Call, request: EditFile) -> FileSize:
             )
         except output.EditError as error:
             raise FirecellError("invalid_argument", str(error)) from None
-        await files.write(request.path, after, before.version)
+        with entry.jobs.outside_rollback():
+            await files.write(request.path, after, before.version)
     return FileSize(size_bytes=len(after))

@@ -2,44 +2,30 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 import anyio
 
 from sandbox_core.api.jobs import Exec, JobResult, ReadJob, SendToJob
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import RefusedError
-from sandbox_core.guest.client import Command, new_once
+from sandbox_core.guest.client import new_once
 from sandbox_core.machines.follower import Job
 from sandbox_core.machines.machine import Machine
-from sandbox_core.machines.outcome import Offsets, Outcome
+from sandbox_core.machines.outcome import Offsets, Outcome, gap_in
 from sandbox_core.operations.base import Call, operation
 
 _PROGRESS_INTERVAL_S = 2
 _REPLY_WAIT_S = 30
 _SIGNAL_WAIT_S = 5
 _PAGE_BYTES = 10_000
+_REPLY_BYTES = 8_000
 
 
 @operation
 async def exec_command(call: Call, request: Exec) -> JobResult:
     entry = await call.use(request.machine, request.user)
-    command = Command(
-        request.command,
-        user=request.user,
-        cwd=request.cwd,
-        env=request.env,
-        stdin=request.stdin.encode(),
-        interactive=request.interactive,
-        timeout_s=request.timeout_s,
-        shell=request.shell,
-    )
-    first_wait_s = 0 if request.interactive else request.wait_s
-    if request.request_id is None:
-        job = await entry.jobs.start(command, first_wait_s)
-    else:
-        job = await entry.jobs.start_once(
-            command, first_wait_s, request.request_id, request.digest()
-        )
+    job = await entry.jobs.start_once(request)
     try:
         await _wait(call, entry.machine, job, request.wait_s, quiet_after_bytes=0)
         return await _result(entry.machine, job, (None, None))
@@ -91,6 +77,7 @@ async def send_to_job(call: Call, request: SendToJob) -> JobResult:
             lambda agent: agent.write_stdin(job.name, data, request.close_stdin, typing)
         )
     if signal is not None:
+        job.kill_wanted |= signal == "KILL" and job.outcome is None  # Even if the guest hangs.
         await machine.ask(lambda agent: agent.signal(job.name, signal, signalling))
         if job.outcome is not None:
             notes.append(
@@ -98,7 +85,16 @@ async def send_to_job(call: Call, request: SendToJob) -> JobResult:
             )
     wait_s = _REPLY_WAIT_S if job.row.interactive else _SIGNAL_WAIT_S
     await _wait(call, machine, job, wait_s, quiet_after_bytes=0)
-    result = await _result(machine, job, (job.shown_bytes if job.row.interactive else None, None))
+    outcome = await _outcome(machine, job)
+    if not job.row.interactive:
+        result = await _shown(job, outcome, (None, None))
+    else:
+        # The reply is at the end, and must not wait behind pages of what came before it.
+        unseen = job.shown_bytes
+        start = max(unseen, outcome.stdout.size_bytes - _REPLY_BYTES)
+        result = await _shown(job, outcome, (start, None))
+        if start > unseen:
+            result = result.model_copy(update={"stdout_gap": gap_in(outcome.stdout, unseen, start)})
     return result.model_copy(update={"notes": notes + result.notes})
 
 
@@ -110,7 +106,11 @@ async def _wait(
     if job.outcome is not None:
         return
     while job.outcome is None:
-        left_s = started + wait_s - anyio.current_time() if job.started else math.inf
+        left_s = (
+            started + wait_s - anyio.current_time()
+            if job.started or machine.suspended
+            else math.inf
+        )
         if left_s <= 0:
             return
         step_s = min(left_s, _PROGRESS_INTERVAL_S)
@@ -122,7 +122,9 @@ async def _wait(
                 await job.news.wait()
         if job.refusal is not None:
             raise job.refusal
-        if (machine.finished or machine.unresponsive) and not (job.outcome and job.outcome.end):
+        # After a crash, a rollback brings the machine back.
+        gone = machine.destroyed or (machine.finished and job.row.undo_bundle is None)
+        if (gone or machine.unresponsive) and not (job.outcome and job.outcome.end):
             raise _cut_off(machine, job)
         if step.cancelled_caught and job.outcome is None:
             await call.progress(f"{job.name} is running ({anyio.current_time() - started:.0f} s)")
@@ -151,15 +153,22 @@ def _cut_off(machine: Machine, job: Job) -> FirecellError:
 
 
 async def _outcome(machine: Machine, job: Job) -> Outcome:
+    if job.outcome is None and machine.suspended:
+        return Outcome("running", note="Another call has suspended the machine. read_job wakes it.")
     if job.outcome is None:
-        try:
-            return Outcome.of(await machine.ask(lambda agent: agent.read(job.name)))
-        except RefusedError:
-            pass  # It has ended meanwhile, and the guest has dropped it.
+        # If it is refused, it has ended meanwhile and the guest has dropped it.
+        with suppress(RefusedError):
+            outcome = Outcome.of(await machine.ask(lambda agent: agent.read(job.name)))
+            # Its end is not a result until it is known whether it has been rolled back.
+            return replace(outcome, status="running", end=None) if job.row.undo_bundle else outcome
     return job.outcome or Outcome("running")
 
 
 async def _result(machine: Machine, job: Job, offsets: Offsets) -> JobResult:
-    result = await (await _outcome(machine, job)).result(job.name, offsets)
+    return await _shown(job, await _outcome(machine, job), offsets)
+
+
+async def _shown(job: Job, outcome: Outcome, offsets: Offsets) -> JobResult:
+    result = await outcome.result(job.name, offsets)
     job.shown_bytes = max(job.shown_bytes, result.next_stdout_offset)
     return result

@@ -31,7 +31,9 @@ async def get_files(call: Call, request: api.GetFiles) -> api.Pieces:
 
 @operation
 async def put_files(call: Call, request: api.PutFiles) -> Result:
-    await (await files_of(call, request.machine, request.user)).put(request.upload, request.parts)
+    files = await files_of(call, request.machine, request.user)
+    with call.find(request.machine).jobs.outside_rollback():
+        await files.put(request.upload, request.parts)
     return Result()
 
 
@@ -51,6 +53,7 @@ async def get_baseline(call: Call, request: api.GetBaseline) -> api.Baseline:
 
 @operation
 async def update_baseline(call: Call, request: api.UpdateBaseline) -> Result:
-    machine = call.find(request.machine).machine
-    await machine.with_bundle(lambda bundle: baseline.update(bundle, request.records))
+    entry = call.find(request.machine)
+    with entry.jobs.outside_rollback():
+        await entry.machine.with_bundle(lambda bundle: baseline.update(bundle, request.records))
     return Result()

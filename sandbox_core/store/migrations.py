@@ -20,6 +20,8 @@ MIGRATIONS = (
         manifest TEXT NOT NULL,
         created_at REAL NOT NULL,
         expires_at REAL NOT NULL,
+        birth_mark TEXT NOT NULL,
+        parent TEXT,
         problem TEXT,
         UNIQUE (tenant, name)
     );
@@ -41,11 +43,25 @@ MIGRATIONS = (
         as_root INTEGER NOT NULL,
         request_id TEXT,
         request_digest TEXT,
+        rollback TEXT NOT NULL,
+        undo_bundle TEXT,
         outcome TEXT,
         output BLOB,
         PRIMARY KEY (machine_id, name),
         UNIQUE (machine_id, request_id)
     );
+
+    CREATE TABLE saved_states (
+        bundle TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        machine_id TEXT REFERENCES machines ON DELETE CASCADE,
+        name TEXT NOT NULL,
+        manifest TEXT NOT NULL,
+        jobs TEXT NOT NULL,
+        size_bytes INTEGER NOT NULL,
+        created_at REAL NOT NULL
+    );
+    CREATE UNIQUE INDEX saved_names ON saved_states (tenant, ifnull(machine_id, ''), name);
 
     CREATE TABLE requests (
         tenant TEXT NOT NULL,

@@ -1,14 +1,21 @@
 """Each table's row, and the queries on it. All are run through `Store.run`."""
 
+import json
 from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import NamedTuple
 
+from sandbox_core.api.jobs import Rollback
 from sandbox_core.api.machines import MachineState
 
 REQUESTS_KEPT_S = 24 * 3600
 MAX_KEPT_JOBS = 1000
 MAX_KEPT_OUTPUT_BYTES = 32 * 1024 * 1024
+
+
+def _insert(db: Connection, table: str, row: tuple[object, ...], mode: str = "") -> None:
+    """A row's fields are in the order of its table's columns. `table` and `mode` are constants."""
+    db.execute(f"INSERT {mode} INTO {table} VALUES ({', '.join('?' * len(row))})", row)  # noqa: S608
 
 
 class RequestRow(NamedTuple):
@@ -40,6 +47,9 @@ class MachineRow(NamedTuple):
     manifest: str
     created_at: float
     expires_at: float
+    # In the guest's journal of changes.
+    birth_mark: str
+    parent: str | None
     problem: str | None = None
 
 
@@ -49,9 +59,10 @@ def machines(db: Connection) -> list[MachineRow]:
 
 def add_machines(db: Connection, rows: Sequence[MachineRow], request: RequestRow | None) -> None:
     """With the request that made them, so that a retry finds either both or neither."""
-    db.executemany("INSERT INTO machines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+    for row in rows:
+        _insert(db, "machines", row)
     if request is not None:
-        db.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?)", request)
+        _insert(db, "requests", request)
 
 
 def update_machine(db: Connection, row: MachineRow) -> None:
@@ -78,11 +89,36 @@ def templates(db: Connection) -> list[TemplateRow]:
 
 
 def put_template(db: Connection, row: TemplateRow) -> None:
-    db.execute("INSERT OR REPLACE INTO templates VALUES (?, ?, ?, ?, ?)", row)
+    _insert(db, "templates", row, "OR REPLACE")
 
 
 def remove_template(db: Connection, key: str) -> None:
     db.execute("DELETE FROM templates WHERE key = ?", (key,))
+
+
+class SavedRow(NamedTuple):
+    bundle: str
+    tenant: str
+    # Whose checkpoint it is. A snapshot is nobody's.
+    machine_id: str | None
+    name: str
+    manifest: str
+    # The jobs that were running, from `dump_jobs`.
+    jobs: str
+    size_bytes: int
+    created_at: float
+
+
+def saved_states(db: Connection) -> list[SavedRow]:
+    return [SavedRow(*row) for row in db.execute("SELECT * FROM saved_states ORDER BY created_at")]
+
+
+def add_saved_state(db: Connection, row: SavedRow) -> None:
+    _insert(db, "saved_states", row)
+
+
+def remove_saved_state(db: Connection, bundle: str) -> None:
+    db.execute("DELETE FROM saved_states WHERE bundle = ?", (bundle,))
 
 
 class JobRow(NamedTuple):
@@ -94,6 +130,9 @@ class JobRow(NamedTuple):
     as_root: bool
     request_id: str | None
     request_digest: str | None
+    rollback: Rollback
+    # The machine as it was before the job, while that may be needed.
+    undo_bundle: str | None = None
     outcome: str | None = None
     output: bytes | None = None
 
@@ -116,13 +155,23 @@ def job_of_request(db: Connection, machine_id: str, request_id: str) -> tuple[st
     return found
 
 
-def add_job(db: Connection, row: JobRow) -> None:
-    db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+def put_job(db: Connection, row: JobRow) -> None:
+    _insert(db, "jobs", row, "OR REPLACE")
+
+
+def dump_jobs(rows: Sequence[JobRow]) -> str:
+    return json.dumps([row._asdict() for row in rows])
+
+
+def load_jobs(text: str) -> list[JobRow]:
+    return [JobRow(**fields) for fields in json.loads(text)]
 
 
 def end_job(db: Connection, machine_id: str, name: str, outcome: str, output: bytes) -> None:
     db.execute(
-        "UPDATE jobs SET outcome = ?, output = ? WHERE machine_id = ? AND name = ?",
+        # It moves to the end of the table, so that pruning goes by when jobs ended.
+        "UPDATE jobs SET outcome = ?, output = ?, rowid = (SELECT max(rowid) + 1 FROM jobs) "
+        "WHERE machine_id = ? AND name = ?",
         (outcome, output, machine_id, name),
     )
 

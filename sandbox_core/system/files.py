@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PAGE_BYTES = 4096
+# A copy never takes the last of a disk, on which running machines and the store depend.
+_SPARED_BYTES = 64 * 1024 * 1024
 _FICLONE = 0x40049409
 
 
@@ -43,7 +45,10 @@ def clone(source: Path, target: Path) -> None:
         try:
             fcntl.ioctl(writer, _FICLONE, reader.fileno())
         except OSError:
-            writer.truncate(os.fstat(reader.fileno()).st_size)
+            status, disk = os.fstat(reader.fileno()), os.fstatvfs(writer.fileno())
+            if disk.f_bavail * disk.f_frsize < status.st_blocks * 512 + _SPARED_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+            writer.truncate(status.st_size)
             copy_extents(reader.fileno(), writer.fileno())
 
 

@@ -41,6 +41,7 @@ SOCKETS = "sockets"
 BASELINE = "baseline.json"
 
 BOOT_FILES = (KERNEL, INITRAMFS, *DISKS[:-1])
+_BIRTH = "birth"
 _MANIFEST = "manifest.json"
 _REMOVE_TIMEOUT_S = 120
 
@@ -101,6 +102,19 @@ class Bundle:
         self.link_from(other, *BOOT_FILES)
         with suppress(FileNotFoundError):
             self.link_from(other, BASELINE)
+
+    @property
+    def birth(self) -> "Bundle":
+        """The saved bundle that a machine began as, which it keeps so that it can be compared."""
+        return Bundle(self / _BIRTH)
+
+    def link_as(self, target: "Bundle") -> None:
+        """Make the unused `target` a second name for this saved bundle. Nothing is copied."""
+        target.create_like(self, self.manifest())
+        target.link_from(self, MEMORY, STATE, DISK)
+
+    def saved_bytes(self) -> int:
+        return sum((self / name).stat().st_blocks * 512 for name in (MEMORY, DISK))
 
     def link_from(self, other: "Bundle", *names: str) -> None:
         for name in names:

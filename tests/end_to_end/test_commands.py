@@ -79,6 +79,12 @@ async def test_a_named_shell_carries_its_directory_and_variables(machine):
     assert (await machine.exec("if", shell="s"))["exit_code"] == 2
     assert await machine.run("echo $A", shell="s") == "5\n"
 
+    slow = await machine.exec("mkfifo go; read <go; export SLOW=1", shell="s", wait_s=0)
+    await machine.run("until [ -p go ]; do :; done; cd /usr; export A=newer", shell="s")
+    await machine.run("echo >/tmp/go")
+    await machine.call("read_job", job=slow["job"])
+    assert await machine.run("echo $PWD $A $SLOW", shell="s") == "/usr newer 1\n"
+
 
 async def test_a_long_command_returns_running_and_goes_on(machine):
     await machine.run("mkfifo go")
@@ -152,6 +158,22 @@ async def test_a_python_repl(machine):
     assert await say(stdin="time.__name__\n") == "time.__name__\n'time'\n>>> "
     await machine.call("send_to_job", job=job, close_stdin=True)
     assert (await machine.call("read_job", job=job))["exit_code"] == 0
+
+
+async def test_a_terminal_takes_long_lines_and_an_end_in_mid_line(machine):
+    command = "seq 50000; stty -echo; echo ready; wc -c"
+    started = await machine.exec(command, interactive=True)
+    await until_it_prints(machine, started, "ready\n")
+    job = started["job"]
+    await machine.call("send_to_job", job=job, stdin="x" * 9000 + "\nabc", close_stdin=True)
+    assert (await machine.call("read_job", job=job))["stdout"].endswith("ready\n9004\n")
+
+
+async def test_a_reply_is_not_hidden_behind_a_large_print(machine):
+    job = (await machine.exec("read; seq 50000; echo done", interactive=True))["job"]
+    result = await machine.call("send_to_job", job=job, stdin="\n")
+    assert result["stdout"].endswith("50000\ndone\n")
+    assert result["stdout_gap"]["offset"] == 0
 
 
 async def cancel_once_running(machine, **arguments):

@@ -13,12 +13,9 @@ from sandbox_core.deadlines import scaled
 from tests.support import processes
 from tests.support.homes import open_home, until
 from tests.support.mcp import Machine, connect
+from tests.support.workloads import COUNTER, count
 
 pytestmark = pytest.mark.anyio
-
-# Holds a value only in memory, and tells it to whoever reads ~/ask.
-KEEPER = "mkfifo ask; (n=$SRANDOM; while :; do echo $n > ask; sleep 0.2; done) >/dev/null 2>&1 &"
-ASK = "head -n1 ask"
 
 
 def ours(word, sandbox):
@@ -68,19 +65,19 @@ async def test_servers_that_start_together_share_one_daemon():
 @pytest.mark.lane
 async def test_processes_survive_a_daemon_that_is_killed_or_stopped(tools, shared_home):
     machine = await tools.create()
-    await machine.run(KEEPER)
-    value = await machine.run(ASK)
+    await machine.run(COUNTER)
+    value = await count(machine, 1)
     vmm = shared_home.vmm(machine.name)
 
     shared_home.kill_daemon()
-    assert await machine.run(ASK) == value
+    assert await count(machine) == value
     assert shared_home.vmm(machine.name) == vmm
 
     shared_home.cli("daemon", "stop")
     assert shared_home.vmms() == []
     assert await machine.state() == "hibernated"
     before = time.time()
-    assert await machine.run(ASK) == value
+    assert await count(machine) == value
     assert before <= float(await machine.run("echo $EPOCHREALTIME")) <= time.time() + 1
     assert await machine.state() == "running"
     assert shared_home.stray_bundles() == set()

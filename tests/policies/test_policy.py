@@ -17,6 +17,9 @@ STANDARD = {
     "max_vcpus": 4,
     "max_memory_mib": 8192,
     "max_disk_gib": 32,
+    "max_saved_states": 100,
+    "max_saved_mib": 32768,
+    "idle_hibernate_s": 900,
 }
 LOCKED = 'extends = "locked"\n'
 DOCS = Path(__file__).parents[2] / "docs" / "policy.md"

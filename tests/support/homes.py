@@ -90,7 +90,8 @@ class Sandbox:
 
     def stray_bundles(self):
         """Bundles that nothing in the store accounts for. The pool's are among them."""
-        known = self.query("SELECT bundle FROM machines UNION SELECT bundle FROM templates")
+        tables = ("machines", "templates", "saved_states")
+        known = self.query(" UNION ".join(f"SELECT bundle FROM {table}" for table in tables))
         return {path.name for path in self.home.bundles.glob("*")} - {name for (name,) in known}
 
 

@@ -53,13 +53,15 @@ class Bench:
     async def start(self, saved=None, name="restored"):
         guest = await self.guests.restore(saved or self.template, self.manifest)
         self.started.append(guest)
-        await guest.vmm.resume()
-        await guest.agent.refresh(name)
+        guest.new_name = name
+        await guest.settle()
         return guest
 
     async def save(self, guest):
         saved = self.guests.unused_bundle()
-        await guest.save(saved, resume=True)
+        await guest.begin_save(saved)
+        await guest.finish_save(saved, share_disk=False)
+        await guest.settle()
         return saved
 
     def bundles(self):
@@ -77,7 +79,7 @@ async def module_bench():
             try:
                 await warm_up(guest)
                 template = guests.unused_bundle()
-                await guest.save(template, resume=False)
+                await guest.save_for_good(template)
             finally:
                 await guest.destroy()
             yield Bench(sandbox, guests, template, guest.manifest)

@@ -1,0 +1,119 @@
+"""Forks, checkpoints, snapshots and suspending."""
+
+from datetime import datetime
+
+from pydantic import BaseModel, Field
+
+from sandbox_core.api.base import GuestPath, MachineName, Name, Request, RequestId, Result
+from sandbox_core.api.jobs import FileChanges
+from sandbox_core.api.machines import MachineState
+
+_NEW_NAME = "A new name: lower-case letters, digits and hyphens."
+
+
+class Forks(Result):
+    machines: list[str]
+    parent: str
+
+
+class Fork(Request[Forks], operation="fork_before_risky_op"):
+    """Make live copies of a machine, with its files, memory and running processes, in a moment.
+    Try something risky in a copy, or several attempts side by side; the original does not change.
+    Destroy the copies that you do not keep.
+    """
+
+    machine: MachineName
+    name: Name | None = Field(None, description="For the copy. Several get `-1`, `-2` and so on.")
+    count: int = Field(1, ge=1, description="Default 1.")
+    request_id: RequestId | None = None
+
+
+class CheckpointResult(Result):
+    machine: str
+    name: str
+
+
+class Checkpoint(Request[CheckpointResult], operation="checkpoint"):
+    """Save a machine as it is now, files, memory and processes, so that restore_checkpoint can go
+    back to it. The machine runs on. To undo one command, exec's `rollback` is simpler.
+    """
+
+    machine: MachineName
+    name: Name = Field(description=_NEW_NAME)
+
+
+class RestoreCheckpoint(Request[CheckpointResult], operation="restore_checkpoint"):
+    """Put a machine back as it was at a checkpoint, even one that has crashed. All that it did
+    since is lost, but every checkpoint stays and can be restored again.
+    """
+
+    machine: MachineName
+    name: Name = Field(description="The checkpoint.")
+
+
+class Diff(Result):
+    untrusted = ("files", "patch")
+
+    files: FileChanges
+    patch: str | None = None
+    sanitized: dict[str, int]
+
+
+class DiffMachine(Request[Diff], operation="diff_machine"):
+    """List the files that were added, modified or deleted in a machine. With `path`, also get a
+    unified patch of that file or directory.
+    """
+
+    machine: MachineName
+    since: Name | None = Field(None, description="A checkpoint. Default: its creation or fork.")
+    path: GuestPath | None = Field(None, description="Absolute, or from /home/agent.")
+
+
+class SavedResult(Result):
+    name: str
+
+
+class SaveSnapshot(Request[SavedResult], operation="save_snapshot"):
+    """Save a machine as a starting point that outlives it: install a toolchain once, then pass
+    `from_snapshot` to create_isolated_machine. It stays until delete_saved_state.
+    """
+
+    machine: MachineName
+    name: Name = Field(description=_NEW_NAME)
+
+
+class DeleteSavedState(Request[SavedResult], operation="delete_saved_state"):
+    """Delete a snapshot or a checkpoint. Machines that came from it are not affected."""
+
+    name: Name = Field(description="The snapshot or checkpoint.")
+    machine: Name | None = Field(None, description="For a checkpoint: its machine.")
+
+
+class Suspended(Result):
+    machine: str
+    state: MachineState
+
+
+class SuspendMachine(Request[Suspended], operation="suspend_machine"):
+    """Stop a machine's processes where they are. Any later use wakes it. It still expires."""
+
+    machine: MachineName
+    hibernate: bool = Field(False, description="Save it to disk, so that it takes no memory.")
+
+
+class SnapshotInfo(BaseModel):
+    name: str
+    image: str
+    vcpus: int
+    memory_mib: int
+    disk_gib: int
+    size_bytes: int
+    created_at: datetime
+
+
+class SnapshotList(Result):
+    snapshots: list[SnapshotInfo]
+
+
+class ListSnapshots(Request[SnapshotList], operation="list_snapshots"):
+    """Not a tool: list_machines gives their names."""

@@ -1,0 +1,103 @@
+"""What the daemon does unasked: expiry, hibernating idle machines, and removing what is unused."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+from sandbox_core.errors import FirecellError
+from sandbox_core.machines import transitions
+from sandbox_core.machines.guests import finish_in_thread
+from sandbox_core.machines.registry import Entry
+from sandbox_core.operations import Daemon
+from sandbox_core.store import tables
+from sandbox_core.vmm.bundle import remove_unused_imports
+
+logger = logging.getLogger(__name__)
+
+_CHECK_S = 1
+_TIDY_S = 60
+_HIBERNATING_AT_ONCE = 4
+
+
+class Housekeeping:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._limiter = anyio.CapacityLimiter(_HIBERNATING_AT_ONCE)
+
+    def start(self) -> None:
+        for chore, interval_s in (
+            (self._expire, _CHECK_S),
+            (self._find_idle, _CHECK_S),
+            (self._tidy, _TIDY_S),
+        ):
+            self._daemon.services.start_soon(_repeat, chore, interval_s)
+
+    async def _expire(self) -> None:
+        # By the wall clock, which unlike a timer goes on while the host sleeps.
+        await self._daemon.registry.destroy_expired(time.time())
+
+    async def _tidy(self) -> None:
+        services = self._daemon.services
+        await self._daemon.supply.templates.evict(time.time())
+        await services.store.run(tables.prune_requests, time.time())
+        await finish_in_thread(remove_unused_imports, services.home.imports)
+
+    async def _find_idle(self) -> None:
+        awake = [entry for entry in self._daemon.registry.entries() if entry.machine.guest]
+        for tenant in {entry.machine.row.tenant for entry in awake}:
+            try:
+                after_s = (await self._daemon.policies.current(tenant)).limits.idle_hibernate_s
+            except FirecellError:
+                continue
+            for entry in awake:
+                machine = entry.machine
+                if (
+                    machine.row.tenant == tenant
+                    and 0 < after_s < time.monotonic() - machine.used_at
+                ):
+                    # Whatever comes of it, it is not looked at again for as long.
+                    machine.used_at = time.monotonic()
+                    self._daemon.services.start_soon(
+                        self._hibernate_if_idle, entry, machine.used_at
+                    )
+
+    async def _hibernate_if_idle(self, entry: Entry, used_at: float) -> None:
+        machine = entry.machine
+        # A paused machine's processes lose nothing by it.
+        if machine.state == "running" and (
+            entry.jobs.running() or not await machine.ask(lambda agent: agent.is_idle(), wake=False)
+        ):
+            return
+        async with self._limiter, machine.locked():
+            in_use = machine.guest is None or machine.guest.agent.requests_under_way
+            if machine.used_at == used_at and not in_use and machine.state != "failed":
+                logger.info("Machine %s is idle", machine.name)
+                await transitions.hibernate(self._daemon.services, machine, entry.marks())
+
+    async def hibernate_all(self) -> None:
+        """A machine that cannot be hibernated runs on, for the next daemon to adopt."""
+
+        async def hibernate(entry: Entry) -> None:
+            try:
+                async with self._limiter, entry.machine.locked():
+                    if entry.machine.guest is not None:
+                        await transitions.hibernate(
+                            self._daemon.services, entry.machine, entry.marks()
+                        )
+            except Exception:
+                logger.exception("Could not hibernate %s", entry.machine.name)
+
+        async with anyio.create_task_group() as tasks:
+            for entry in self._daemon.registry.entries():
+                tasks.start_soon(hibernate, entry)
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], interval_s: float) -> None:
+    while True:
+        await anyio.sleep(interval_s)
+        try:
+            await chore()
+        except Exception:
+            logger.exception("Housekeeping failed")

@@ -1,0 +1,47 @@
+"""New machines from a saved state: the children of a fork, or one from a snapshot."""
+
+import os
+from collections.abc import Sequence
+
+import anyio
+
+from sandbox_core.machines.guests import GUEST_FAULTS, Guest
+from sandbox_core.machines.services import Services
+from sandbox_core.progress import Progress
+from sandbox_core.vmm.bundle import Bundle
+
+
+async def start_guests(
+    services: Services, saved: Bundle, names: Sequence[str], progress: Progress, *, may_boot: bool
+) -> dict[str, Guest]:
+    """A running guest for each name, with its own clock, randomness and identity; or none."""
+    guests: dict[str, Guest] = {}
+    failures: list[Exception] = []
+    # More at once would only make each slower, and so nearer to its deadlines.
+    limiter = anyio.CapacityLimiter(os.cpu_count() or 1)
+
+    async def start(name: str) -> None:
+        try:
+            async with limiter:
+                guest = guests[name] = await services.revive(saved, saved, may_boot=may_boot)
+                guest.new_name = name
+                await guest.settle()
+            if len(names) > 1:
+                await progress(f"Started {name}")
+        except Exception as error:
+            failures.append(
+                services.could_not_start(error) if isinstance(error, GUEST_FAULTS) else error
+            )
+            tasks.cancel_scope.cancel()
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            for name in names:
+                tasks.start_soon(start, name)
+        if failures:
+            raise failures[0]
+    except BaseException:
+        for guest in guests.values():
+            await guest.destroy()
+        raise
+    return {name: guests[name] for name in names}

@@ -1,0 +1,178 @@
+"""What has changed in a machine's files since its birth or a checkpoint.
+
+The guest's own journal usually knows. The host never reads a guest's disk, so for what a file used
+to hold, or for a checkpoint that is not in the machine's past, it restores the earlier state in a
+guest of its own and asks that. Its processes stay frozen, and it is destroyed afterwards.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from policies.output import Report, show_file
+from sandbox_core.api.saving import Diff, DiffMachine
+from sandbox_core.guest.agent.codec import ProtocolError
+from sandbox_core.guest.agent.protocol import ORIGIN, RefusedError
+from sandbox_core.guest.agent.summary import classify, summarize
+from sandbox_core.guest.channel import UnresponsiveError
+from sandbox_core.guest.client import Agent
+from sandbox_core.machines.file_changes import INCOMPLETE, show_changes
+from sandbox_core.machines.guest_files import Asker, GuestFiles
+from sandbox_core.machines.guests import Guest
+from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.sanitizing import sanitize_in_thread
+from sandbox_core.operations.base import Call, operation
+from sandbox_core.vmm.errors import VmmError
+
+_MAX_LINES = 60
+_MAX_CHANGES_BYTES = 64 * 1024 * 1024
+_BYTES_PER_CHANGE = 200
+_MAX_PAGES = 200
+_MAX_PATCHED_FILES = 30
+_MAX_PATCHED_FILE_BYTES = 1000 * 1000
+_PATCH_CHARS = 10_000
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class _Changes:
+    before: dict[str, int | None] = field(default_factory=dict)
+    after: dict[str, int | None] = field(default_factory=dict)
+    complete: bool = True
+
+
+class _Earlier:
+    """The earlier state, which is only restored if it is asked something."""
+
+    def __init__(self, call: Call, machine: Machine, checkpoint: str | None) -> None:
+        self._call = call
+        self._machine = machine
+        self._checkpoint = checkpoint
+        self._guest: Guest | None = None
+
+    def mark(self) -> str:
+        if self._checkpoint is None:
+            return self._machine.row.birth_mark
+        states = self._call.daemon.saved_states
+        return states.get(self._call.tenant, self._machine.row.id, self._checkpoint).bundle
+
+    async def ask(self, call: Callable[[Agent], Awaitable[_T]]) -> _T:
+        services = self._call.daemon.services
+        try:
+            if self._guest is None:
+                async with self._machine.locked():
+                    saved = (
+                        services.bundle(self.mark())
+                        if self._checkpoint
+                        else self._machine.bundle.birth
+                    )
+                    self._guest = await services.revive(saved, None, may_boot=True)
+                await self._guest.vmm.resume()
+            return await call(self._guest.agent)
+        except (VmmError, UnresponsiveError, ProtocolError) as error:
+            raise services.could_not_start(error) from error
+
+    async def aclose(self) -> None:
+        if self._guest is not None:
+            await self._guest.destroy()
+
+
+@operation
+async def diff_machine(call: Call, request: DiffMachine) -> Diff:
+    entry = await call.use(request.machine)
+    user = "root" if (await call.limits()).allow_root else "agent"
+    # One at a time, which bounds the guests and the memory that diffs can take.
+    async with entry.diffing, aclosing(_Earlier(call, entry.machine, request.since)) as earlier:
+        files = GuestFiles(entry.machine, user)
+        path = await files.resolve(request.path) if request.path else ""
+        changes = await _changes(entry.machine, earlier)
+        kinds = await sanitize_in_thread(_classify_within, changes, path)
+        shown, report = await sanitize_in_thread(
+            lambda: show_changes(
+                {kind: summarize(paths, _MAX_LINES) for kind, paths in kinds.items()}
+            )
+        )
+        notes = [] if changes.complete else [INCOMPLETE]
+        patch = None
+        if request.path:
+            patch, more = await _patch(GuestFiles(earlier, user), files, kinds, notes)
+            report += more
+    return Diff(files=shown, patch=patch, sanitized=report.as_dict(), notes=notes)
+
+
+def _classify_within(changes: _Changes, path: str) -> dict[str, list[str]]:
+    within = {p: s for p, s in changes.after.items() if p == path or p.startswith(path + "/")}
+    return classify(changes.before, within)
+
+
+async def _changes(machine: Machine, earlier: _Earlier) -> _Changes:
+    if (changes := await _since(machine, earlier.mark())) is not None:
+        return changes
+    # Each has gone its own way from a past that they share.
+    for mark in (machine.row.birth_mark, ORIGIN):
+        if (ours := await _since(machine, mark)) and (theirs := await _since(earlier, mark)):
+            return _Changes(
+                before={**ours.before, **theirs.after},
+                after={**theirs.before, **ours.after},
+                complete=ours.complete and theirs.complete,
+            )
+    raise RefusedError("unknown_mark")
+
+
+async def _since(asker: Asker, mark: str) -> _Changes | None:
+    """None if the guest has no such mark."""
+    changes, count, size_bytes = _Changes(), 0, 0
+    for _ in range(_MAX_PAGES):
+        try:
+            page = await asker.ask(lambda agent: agent.changes(mark, count))  # noqa: B023 (called at once)
+        except RefusedError as error:
+            if error.reason == "unknown_mark":
+                return None
+            raise
+        for path, before, after in page.changes:
+            changes.before[path], changes.after[path] = before, after
+            size_bytes += len(path) + _BYTES_PER_CHANGE
+        count += len(page.changes)
+        if not page.more or size_bytes > _MAX_CHANGES_BYTES:
+            break
+    changes.complete = page.complete and not page.more
+    return changes
+
+
+async def _patch(
+    then: GuestFiles, now: GuestFiles, kinds: dict[str, list[str]], notes: list[str]
+) -> tuple[str, Report]:
+    added = set(kinds["added"])
+    paths = sorted(path for each in kinds.values() for path in each if not path.endswith("/"))
+    text, done, unreadable = b"", 0, 0
+    for path in paths[:_MAX_PATCHED_FILES]:
+        if len(text) > _PATCH_CHARS:
+            break
+        done += 1
+        try:
+            old = (
+                None
+                if path in added
+                else (await then.read(path, 0, _MAX_PATCHED_FILE_BYTES + 1)).data
+            )
+            text += await now.patch(path, old, _MAX_PATCHED_FILE_BYTES)
+        except RefusedError:
+            unreadable += 1
+    page = await sanitize_in_thread(
+        lambda: show_file(
+            text[: 8 * _PATCH_CHARS],
+            at_start=False,
+            at_end=True,
+            max_lines=None,
+            budget_chars=_PATCH_CHARS,
+        )
+    )
+    if unreadable:
+        notes.append(
+            f"The patch leaves out {unreadable} that are over 1 MB or are not readable files."
+        )
+    if done < len(paths) or page.consumed_bytes < len(text):
+        notes.append("The patch is cut short. Give a narrower `path`, or use read_file.")
+    return page.text, page.report
