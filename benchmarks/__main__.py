@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from benchmarks import copies, machines, sanitizer
+from benchmarks import copies, forks, machines, sanitizer
 from benchmarks.bare import Bare
 from benchmarks.measuring import Rig
 from benchmarks.product import open_product
@@ -26,6 +26,9 @@ GROUPS = {
     "flood": machines.flood,
     "sanitizer": sanitizer.scaling,
     "copies": copies.copies,
+    "forks": forks.forks,
+    "waking": forks.waking,
+    "growth": forks.growth,
 }
 SIZE = Size(
     vcpus=defaults.DEFAULT_VCPUS,

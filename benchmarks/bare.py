@@ -104,7 +104,7 @@ class Bare:
         bare = cls(home, backend, dataclasses.replace(kit, agent_disk=entry / agent.DISK), size)
         async with bare.booted() as (guest, _):
             await guest.hang_up()
-            await Guest(guest.vmm, bare._manifest).save(bare._template, resume=False)
+            await Guest(guest.vmm, bare._manifest).save_for_good(bare._template)
         return bare
 
     @asynccontextmanager
