@@ -147,6 +147,15 @@ class Jobs:
         self._check_room(request)
         job = Job(self._machine, self._row(request), _command(request))
         self._followed[job.name] = job
+        first_wait_s = 0 if request.interactive else request.wait_s
+        if request.request_id is None and request.rollback == "never":
+            # Nothing depends on its being on record first, so the store and the guest work at once.
+            self._follow_soon(job, first_wait_s)
+            try:
+                await self._store.run(tables.put_job, job.row)
+            except sqlite3.Error:
+                logger.exception("Could not record %s", job.name)
+            return job
         try:
             if request.rollback != "never":
                 job.row = job.row._replace(undo_bundle=await self._save_for_undo())
@@ -159,7 +168,7 @@ class Jobs:
             if self._machine.destroyed:
                 raise self._machine.error() from None
             raise
-        self._follow_soon(job, 0 if request.interactive else request.wait_s)
+        self._follow_soon(job, first_wait_s)
         return job
 
     def _check_room(self, request: Exec) -> None:

@@ -12,7 +12,7 @@ other.
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from sqlite3 import Connection
 from typing import Any, TypeVar
@@ -173,7 +173,8 @@ class Machine:
             # Before it runs: from then on the shared disk no longer matches the saved memory.
             await self.move_to(woken.bundle, woken)
         guest = self.guest
-        assert guest is not None
+        if guest is None:
+            raise self.error()
         if self.row.state == "paused":
             # The store can wait. If it says paused after a crash, the next use resumes again.
             self.row = self.row._replace(state="running")
@@ -258,7 +259,13 @@ class Machine:
             if guest is None or old_guest is None:
                 # After a power cut, the store must not name a hibernated bundle that has gone.
                 await self._services.store.flush()
-            await (old_guest.destroy() if old_guest else remove_bundle(old_bundle))
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(
+                    old_guest.destroy if old_guest else lambda: remove_bundle(old_bundle)
+                )
+                if guest is not None:
+                    with suppress(FirecellError):  # The next use tries again, and reports it.
+                        await self.awake_guest()
 
     async def _fail(self, problem: str) -> None:
         """Its disk stays until it is destroyed."""

@@ -20,8 +20,9 @@ from sandbox_core.machines.readiness import Ready
 from sandbox_core.progress import Progress
 from sandbox_core.store import tables
 from sandbox_core.store.store import Store
+from sandbox_core.system.files import drop_zero_pages
 from sandbox_core.system.process import host_boot
-from sandbox_core.vmm.bundle import Bundle, Manifest, Size
+from sandbox_core.vmm.bundle import MEMORY, Bundle, Manifest, Size
 from sandbox_core.vmm.errors import VmmError
 
 logger = logging.getLogger(__name__)
@@ -103,6 +104,8 @@ class Templates:
             await warm_up(guest, "sync")
             await guest.save_for_good(bundle)
             await guest.stop()
+            # Without reflink, every fork of every machine from here copies this file.
+            await to_thread.run_sync(drop_zero_pages, bundle / MEMORY)
             row = tables.TemplateRow(key, tenant, bundle.name, self._host_boot, time.time())
             await self._store.run(tables.put_template, row)
             self._rows[key] = row

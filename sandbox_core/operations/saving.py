@@ -114,7 +114,6 @@ async def restore_checkpoint(call: Call, request: api.RestoreCheckpoint) -> api.
             await transitions.go_back(call.daemon.services, entry.machine, states.bundle(row))
             entry.jobs.never_start_again()
         await entry.jobs.take_on(load_jobs(row.jobs))
-    await entry.machine.wake()
     return api.CheckpointResult(
         machine=request.machine, name=request.name, notes=[transitions.NETWORK_NOTE]
     )

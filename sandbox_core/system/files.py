@@ -52,6 +52,22 @@ def clone(source: Path, target: Path) -> None:
             copy_extents(reader.fileno(), writer.fileno())
 
 
+def drop_zero_pages(path: Path) -> None:
+    """Replace a file by one that has holes where it had pages of zeros."""
+    zeros, draft = bytes(PAGE_BYTES), path.with_name(f"{path.name}.draft")
+    with path.open("rb", buffering=0) as reader, draft.open("xb") as writer:
+        status = os.fstat(reader.fileno())
+        for start, end in list(extents(reader.fileno())):
+            for offset in range(start, end, PAGE_BYTES):
+                if (page := os.pread(reader.fileno(), PAGE_BYTES, offset)) != zeros[: len(page)]:
+                    if writer.tell() != offset:
+                        writer.seek(offset)
+                    writer.write(page)
+        writer.truncate(status.st_size)
+    draft.chmod(status.st_mode)
+    draft.replace(path)
+
+
 def create_sparse(path: Path, size_bytes: int) -> None:
     with path.open("xb") as file:
         file.truncate(size_bytes)

@@ -54,6 +54,12 @@ class Changes:
 
     def summarize_and_unmark(self, name: str, callback: Callable[[Fields], None]) -> None:
         """Call back once with the changes since a mark, or with those found by a deadline."""
+        self._take_events()
+        if not self._work:
+            summary = self._summary(name, caught_up=True)
+            self.journal.unmark(name)
+            callback(summary)
+            return
         waiting = True
 
         def report(caught_up: bool) -> None:
@@ -79,7 +85,8 @@ class Changes:
         return summary
 
     def _take_events(self) -> None:
-        self._work.extend(self._compare(chunk) for chunk in self._fanotify.take())
+        for chunk in self._fanotify.take():
+            self._work.append(self._compare(chunk))
 
     def _compare(self, chunk: bytes) -> Iterator[None]:
         for event in dict.fromkeys(fanotify.events(chunk)):

@@ -1,6 +1,7 @@
 """The kernel's word of each name that changes on a filesystem. See fanotify(7)."""
 
 import os
+import select
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -33,16 +34,15 @@ class Fanotify:
         with open("/proc/sys/fs/fanotify/max_queued_events", "w", encoding="ascii") as file:
             file.write(str(_MAX_QUEUED_EVENTS))
         self.descriptor = libc.fanotify(_INIT_FLAGS, _MARK_FLAGS, _EVENTS, path)
+        self._poll = select.poll()
+        self._poll.register(self.descriptor, select.POLLIN)
 
     def take(self) -> list[bytes]:
         """What is queued now. Cheap, and the work is left to `events`."""
         chunks: list[bytes] = []
-        try:
-            # Bounded, since programs on other processors can add to the queue as fast as this.
-            while len(chunks) < _MAX_QUEUED_EVENTS // 256:
-                chunks.append(os.read(self.descriptor, _READ_BYTES))
-        except BlockingIOError:
-            pass
+        # Bounded, since programs on other processors can add to the queue as fast as this.
+        while self._poll.poll(0) and len(chunks) < _MAX_QUEUED_EVENTS // 256:
+            chunks.append(os.read(self.descriptor, _READ_BYTES))
         return chunks
 
 

@@ -1,6 +1,7 @@
 """The calls that Python's standard library lacks."""
 
 import ctypes
+import functools
 import os
 from collections.abc import Mapping, Sequence
 
@@ -62,12 +63,7 @@ def spawn(
     `subprocess` would have to fork the agent to change user or cgroup, and a fork costs more
     than most commands. posix_spawn copies nothing, and the child is born in its cgroup.
     """
-    attributes, actions, pid = _Opaque(), _Opaque(), ctypes.c_int()
-    _libc.posix_spawnattr_init(attributes)
-    _libc.posix_spawnattr_setflags(attributes, _SPAWN_FLAGS)
-    _libc.posix_spawnattr_setsigmask(attributes, _NO_SIGNALS)
-    _libc.posix_spawnattr_setsigdefault(attributes, _ALL_SIGNALS)
-    _libc.posix_spawnattr_setcgroup_np(attributes, cgroup)
+    actions, pid = _Opaque(), ctypes.c_int()
     _libc.posix_spawn_file_actions_init(actions)
     try:
         if terminal is not None:
@@ -81,15 +77,32 @@ def spawn(
             ctypes.byref(pid),
             os.fsencode(argv[0]),
             actions,
-            attributes,
+            _attributes(cgroup),
             _strings(argv),
-            _strings([f"{name}={value}" for name, value in environment.items()]),
+            _variables(tuple(environment.items())),
         )
     finally:
         _libc.posix_spawn_file_actions_destroy(actions)
     if number != 0:
         raise OSError(number, os.strerror(number))
     return pid.value
+
+
+# These two are nearly always as they were for the last command.
+@functools.lru_cache(maxsize=1)
+def _attributes(cgroup: int) -> "ctypes.Array[ctypes.c_char]":
+    attributes = _Opaque()
+    _libc.posix_spawnattr_init(attributes)
+    _libc.posix_spawnattr_setflags(attributes, _SPAWN_FLAGS)
+    _libc.posix_spawnattr_setsigmask(attributes, _NO_SIGNALS)
+    _libc.posix_spawnattr_setsigdefault(attributes, _ALL_SIGNALS)
+    _libc.posix_spawnattr_setcgroup_np(attributes, cgroup)
+    return attributes
+
+
+@functools.lru_cache(maxsize=1)
+def _variables(items: tuple[tuple[str, str], ...]) -> "ctypes.Array[ctypes.c_char_p]":
+    return _strings([f"{name}={value}" for name, value in items])
 
 
 def _strings(items: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":

@@ -91,7 +91,8 @@ class Line:
 
     def _on_ready(self) -> None:
         assert self._descriptor is not None
-        self._flush()
+        if self._unsent:
+            self._flush()
         while True:
             try:
                 data = os.read(self._descriptor, _READ_BYTES)
