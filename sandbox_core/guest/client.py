@@ -109,11 +109,22 @@ class Agent:
     """Each call raises RefusedError, or one of the errors of `Channel.ask`."""
 
     def __init__(self, connect: Callable[[], Awaitable[ByteStream]]) -> None:
+        self._connect = connect
         self._channel = Channel(connect)
         self._to_forget: list[str] = []
         # While this is set, each request brings the time.
         self.clock_is_wrong = False
         self.requests_under_way = 0
+
+    def successor(self) -> "Agent":
+        """For the same guest, on a new connection."""
+        agent = Agent(self._connect)
+        agent._to_forget, agent.clock_is_wrong = self._to_forget, self.clock_is_wrong
+        return agent
+
+    async def hold_timeouts(self) -> None:
+        """Until the clock is next set. On KVM a guest's own time runs on while it is paused."""
+        await self._ask({"op": "hold_timeouts"})
 
     async def ping(self, timeout_s: float = ANSWER_TIMEOUT_S) -> None:
         await self._ask({"op": "ping"}, timeout_s=timeout_s)

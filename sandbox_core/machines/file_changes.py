@@ -6,7 +6,7 @@ from typing import Any
 from policies.output import Report, clean_line
 from sandbox_core.api.jobs import FileChanges
 
-INCOMPLETE = "More files changed than the machine could keep track of, so the lists leave some out."
+INCOMPLETE = "The machine could not keep track of every change, so the lists of files may be wrong."
 
 
 def show_changes(lines: Mapping[str, Sequence[tuple[str, int]]]) -> tuple[FileChanges, Report]:

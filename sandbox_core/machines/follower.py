@@ -7,7 +7,7 @@ import anyio
 from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import RefusedError
-from sandbox_core.guest.client import Agent, Command, JobReport
+from sandbox_core.guest.client import ANSWER_TIMEOUT_S, Agent, Command, JobReport
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.outcome import Outcome
 from sandbox_core.machines.refusals import explain_refusal
@@ -30,6 +30,8 @@ class Job:
         # Why it never started.
         self.refusal: FirecellError | None = None
         self.kill_wanted = False
+        # Counted by polls, which leaves out any time in which the machine was suspended.
+        self._waited_s = 0.0
         # How much of its terminal a caller has been shown.
         self.shown_bytes = 0
         self.news = anyio.Event()
@@ -38,8 +40,10 @@ class Job:
     def started(self) -> bool:
         return self._command is None
 
-    def never_start_again(self) -> None:
+    def on_going_back(self) -> None:
+        """The guest is as it was earlier, and would take a repeated start for a new job."""
         self._command = None
+        self._waited_s = 0
 
     def announce(self) -> None:
         self.news.set()
@@ -51,23 +55,22 @@ class Job:
         with suppress(FirecellError, RefusedError):
             await self._machine.ask(lambda agent: agent.signal(self.name, "KILL"), wake=False)
 
-    async def follow(self, first_wait_s: float) -> Outcome | None:
-        """None if the job never started. Time in which the machine is suspended does not count."""
-        time_left_s = self.row.timeout_s + scaled(_OVERDUE_S)
+    async def follow(self, first_wait_s: float) -> Outcome | FirecellError:
+        """An error says why the job never started."""
         wait_s = min(first_wait_s, POLL_S)
-        while time_left_s > 0:
+        while self._waited_s < self.row.timeout_s + scaled(_OVERDUE_S):
             next_poll = anyio.current_time() + wait_s
             try:
                 report = await self._poll(wait_s)
             except RefusedError as error:
                 if self.started:
                     return Outcome("lost", note="The machine went back to a time without this job.")
-                self.refusal = explain_refusal(error)
-                return None
+                return explain_refusal(error)
             except FirecellError as error:
                 # A rollback needs no help from the guest, so it is a way out of one that hangs.
                 if self._machine.finished or (self.kill_wanted and self.row.undo_bundle):
                     return Outcome("lost", note=error.message)
+                self._waited_s += scaled(ANSWER_TIMEOUT_S)
             else:
                 self._command = None
                 if report.end is not None:
@@ -75,7 +78,7 @@ class Job:
             self.announce()
             # An agent that answers early, again and again, must not keep the daemon busy.
             await anyio.sleep_until(next_poll)
-            time_left_s -= wait_s
+            self._waited_s += wait_s
             wait_s = POLL_S
         await self.kill()
         return Outcome("timed_out", note="The machine did not confirm that the command has ended.")

@@ -83,8 +83,7 @@ class Guest:
 
     async def hang_up(self) -> None:
         """Fail the requests under way with ClosedError. Later ones open a new connection."""
-        old, self.agent = self.agent, Agent(self.vmm.connect_agent)
-        self.agent.clock_is_wrong = old.clock_is_wrong
+        old, self.agent = self.agent, self.agent.successor()
         await old.aclose()
 
     async def begin_save(self, target: Bundle) -> None:
@@ -99,7 +98,7 @@ class Guest:
         self.stale = True
         return await self.agent.freeze(mark, keep_marks, sync=sync)
 
-    async def finish_save(self, target: Bundle, *, share_disk: bool) -> None:
+    async def capture(self, target: Bundle, *, share_disk: bool) -> None:
         """Leaves the guest paused. If the disk is shared, one of the two bundles must then go."""
         # A VMM cannot be stopped halfway through a save. Each step has a deadline of its own.
         with anyio.CancelScope(shield=True):
@@ -110,10 +109,14 @@ class Guest:
             take = target.link_from if share_disk else target.clone_from
             await to_thread.run_sync(take, self.bundle, files.DISK)
 
+    async def complete_save(self, target: Bundle) -> None:
+        await to_thread.run_sync(self.vmm.complete_save, target)
+
     async def save_for_good(self, target: Bundle) -> None:
         """Save a guest that has run nobody's commands, and is about to be destroyed."""
         await self.begin_save(target)
-        await self.finish_save(target, share_disk=True)
+        await self.capture(target, share_disk=True)
+        await self.complete_save(target)
 
     async def stop(self) -> None:
         """End the VMM and keep the bundle."""

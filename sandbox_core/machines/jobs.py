@@ -82,15 +82,18 @@ class Jobs:
                 if job is None:
                     job = Job(self._machine, row._replace(machine_id=self._machine_id), None)
                     self._followed[job.name] = job
-                    try:
-                        await self._store.run(tables.put_job, job.row)
-                    finally:
-                        self._follow_soon(job, POLL_S)
+                    await self._put_quietly(job)  # In case its earlier end was stored meanwhile.
+                    self._follow_soon(job, POLL_S)
 
-    def never_start_again(self) -> None:
-        """The guest has gone back in time, and would take a repeated start for a new job."""
+    async def _put_quietly(self, job: Job) -> None:
+        try:
+            await self._store.run(tables.put_job, job.row)
+        except sqlite3.Error:
+            logger.exception("Could not record %s", job.name)
+
+    def on_going_back(self) -> None:
         for job in self._followed.values():
-            job.never_start_again()
+            job.on_going_back()
 
     def _undoable(self) -> Job | None:
         return next((job for job in self.running() if job.row.rollback != "never"), None)
@@ -151,10 +154,7 @@ class Jobs:
         if request.request_id is None and request.rollback == "never":
             # Nothing depends on its being on record first, so the store and the guest work at once.
             self._follow_soon(job, first_wait_s)
-            try:
-                await self._store.run(tables.put_job, job.row)
-            except sqlite3.Error:
-                logger.exception("Could not record %s", job.name)
+            await self._put_quietly(job)
             return job
         try:
             if request.rollback != "never":
@@ -231,9 +231,13 @@ class Jobs:
     async def _follow(self, job: Job, first_wait_s: float) -> None:
         try:
             outcome = await job.follow(first_wait_s)
-            if outcome is None:
+            if isinstance(outcome, FirecellError):
+                if job.row.undo_bundle is not None:  # That nothing ran is only the guest's word.
+                    await self._end_undoable(
+                        job, self._services.bundle(job.row.undo_bundle), Outcome("killed")
+                    )
                 await self._store.run(tables.remove_job, self._machine_id, job.name)
-                await self._discard_undo(job)
+                job.refusal = outcome
             elif job.row.undo_bundle is not None:
                 job.outcome = await self._end_undoable(
                     job, self._services.bundle(job.row.undo_bundle), outcome

@@ -181,7 +181,9 @@ class Machine:
             self._announce()
             self._services.start_soon(self._record_soon)
         try:
+            answers = guest.stale
             await guest.settle()
+            self.unresponsive &= not answers
         except GUEST_FAULTS as error:
             await self.on_fault(guest, error)
             raise self.error() from None
@@ -205,7 +207,8 @@ class Machine:
         elif not guest.vmm.alive:
             await self._fail("it crashed or was shut down")
         else:
-            self.unresponsive = True
+            # QEMU stops by itself when the host's disk is full, and goes on when told to.
+            self.unresponsive = guest.paused = True
 
     def attach(self, guest: Guest) -> None:
         """Take ownership of the guest that runs in this machine's bundle."""

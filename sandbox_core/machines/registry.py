@@ -171,7 +171,7 @@ class Registry:
         request = retry and tables.RequestRow(tenant, *retry, " ".join(row.id for row in rows), now)
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
-            await self._services.store.run(tables.add_machines, rows, request)
+            await self._services.store.run(tables.add_machines, rows, birth.jobs, request)
         except BaseException:
             for guest in guests.values():
                 await guest.destroy()

@@ -49,72 +49,90 @@ async def save(
     A `durable` state survives a power cut, and its disk is whole without its memory.
     """
     guest = await machine.awake_guest()
-    target = Bundle.unused(services.home.bundles)
-    try:
-        async with _running_on(machine, guest):
-            await guest.begin_save(target)
-            jobs = await guest.freeze(
-                target.name, [machine.row.birth_mark, *keep_marks], sync=durable
-            )
-            await guest.finish_save(target, share_disk=False)
+    async with _new_bundle(services, machine, guest) as target:
+        await guest.begin_save(target)
+        jobs = await guest.freeze(target.name, [machine.row.birth_mark, *keep_marks], sync=durable)
+        await guest.capture(target, share_disk=False)
+        await machine.awake_guest()
+        await guest.complete_save(target)
         if durable:
             await to_thread.run_sync(sync_directory, target.path)
-    except BaseException:
-        await remove_bundle(target)
-        raise
     return Saved(target, jobs)
 
 
 @asynccontextmanager
-async def _running_on(machine: Machine, guest: Guest) -> AsyncIterator[None]:
-    """Whatever happens in the block, the guest then runs, unless the machine has left it."""
+async def _new_bundle(services: Services, machine: Machine, guest: Guest) -> AsyncIterator[Bundle]:
+    """A bundle to save into. If the block fails it is removed, and then the guest runs on."""
+    target = Bundle.unused(services.home.bundles)
     try:
-        yield
-    except GUEST_FAULTS as error:
+        yield target
+    except BaseException as error:
+        with anyio.CancelScope(shield=True):
+            if machine.bundle != target:
+                await remove_bundle(target)  # First, in case it has filled the disk.
+            await _run_on(machine, guest, error)
+        raise
+
+
+async def _run_on(machine: Machine, guest: Guest, error: BaseException) -> None:
+    """After a failure. If it was the guest's or the VMM's, raises what the caller should hear."""
+    if isinstance(error, GUEST_FAULTS):
         await machine.on_fault(guest, error)
-        raise machine.error() from None
-    finally:
-        if guest is machine.guest:
-            # Should this fail too, the next use of the machine tries again.
-            with anyio.CancelScope(shield=True), suppress(FirecellError):
-                await machine.awake_guest()
+    if guest is machine.guest and not machine.suspended:
+        with suppress(FirecellError):  # The next use of the machine tries again.
+            await machine.awake_guest()
+    if isinstance(error, GUEST_FAULTS):
+        if machine.finished or machine.unresponsive:
+            raise machine.error() from None
+        raise FirecellError(
+            "machine_failed",
+            f"That failed, and `{machine.name}` runs on as before. Try again; the cause is in "
+            "the daemon's log.",
+        ) from None
 
 
 async def pause(machine: Machine) -> None:
-    if machine.row.state not in ("paused", "hibernated"):
+    if not machine.suspended:
         guest = await machine.awake_guest()
         with anyio.CancelScope(shield=True):
             try:
+                await guest.agent.hold_timeouts()
                 await guest.pause()
                 await machine.commit(state="paused")
-            except BaseException:
-                async with _running_on(machine, guest):
-                    raise
+            except Exception as error:
+                guest.stale = True  # Which lets its timeouts run again.
+                await _run_on(machine, guest, error)
+                raise
 
 
 async def hibernate(services: Services, machine: Machine, keep_marks: Sequence[str]) -> None:
     if machine.row.state == "hibernated":
         return
-    # One whose agent hangs can still be saved, and may be worth it.
-    guest = machine.guest if machine.unresponsive and machine.guest else await machine.awake_guest()
-    target = Bundle.unused(services.home.bundles)
+    guest, was_paused = machine.guest, machine.suspended
+    if guest is None:
+        raise machine.error()
+    marks = [machine.row.birth_mark, *keep_marks]
     with anyio.CancelScope(shield=True):
         try:
-            async with _running_on(machine, guest):
+            async with _new_bundle(services, machine, guest) as target:
                 await guest.begin_save(target)
                 await to_thread.run_sync(guest.bundle.birth.link_as, target.birth)
-                if not machine.unresponsive:
-                    with suppress(UnresponsiveError):
-                        await guest.freeze(
-                            target.name, [machine.row.birth_mark, *keep_marks], sync=True
-                        )
-                await guest.finish_save(target, share_disk=True)
+                # One whose agent hangs can still be saved, and may be worth it.
+                with suppress(UnresponsiveError):
+                    if not machine.unresponsive:
+                        await machine.awake_guest()
+                        if was_paused:  # It must run to sync its disk. Its processes need not.
+                            await guest.freeze(target.name, marks, sync=False)
+                        await guest.freeze(target.name, marks, sync=True)
+                await guest.capture(target, share_disk=True)
+                await guest.complete_save(target)
                 for bundle in (target.birth, target):
                     await to_thread.run_sync(sync_directory, bundle.path)
                 await machine.move_to(target, None)
-        except BaseException:
-            if machine.bundle != target:
-                await remove_bundle(target)
+        except Exception:
+            if was_paused:
+                with suppress(FirecellError):
+                    await pause(machine)
             raise
 
 

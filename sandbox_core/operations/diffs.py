@@ -52,6 +52,10 @@ class _Earlier:
         self._checkpoint = checkpoint
         self._guest: Guest | None = None
 
+    @property
+    def was_booted(self) -> bool:
+        return self._guest is not None and self._guest.lost_memory
+
     def mark(self) -> str:
         if self._checkpoint is None:
             return self._machine.row.birth_mark
@@ -99,6 +103,10 @@ async def diff_machine(call: Call, request: DiffMachine) -> Diff:
         if request.path:
             patch, more = await _patch(GuestFiles(earlier, user), files, kinds, notes)
             report += more
+        if earlier.was_booted:
+            notes.append(
+                "The earlier state had to be booted from its disk, and may lack its last writes."
+            )
     return Diff(files=shown, patch=patch, sanitized=report.as_dict(), notes=notes)
 
 

@@ -15,7 +15,7 @@ from sandbox_core.machines.guests import remove_bundle
 from sandbox_core.machines.offspring import start_guests
 from sandbox_core.machines.registry import Birth, Entry, Retry
 from sandbox_core.operations.base import Call, operation
-from sandbox_core.store.tables import SavedRow, dump_jobs, load_jobs
+from sandbox_core.store.tables import SavedRow, dump_jobs, load_jobs, put_jobs
 from sandbox_core.vmm.bundle import Manifest
 
 
@@ -111,9 +111,15 @@ async def restore_checkpoint(call: Call, request: api.RestoreCheckpoint) -> api.
     with entry.jobs.outside_rollback():
         async with entry.machine.locked():
             row = states.get(call.tenant, entry.machine.row.id, request.name)
-            await transitions.go_back(call.daemon.services, entry.machine, states.bundle(row))
-            entry.jobs.never_start_again()
-        await entry.jobs.take_on(load_jobs(row.jobs))
+            jobs = load_jobs(row.jobs)
+            await transitions.go_back(
+                call.daemon.services,
+                entry.machine,
+                states.bundle(row),
+                also=lambda db: put_jobs(db, entry.machine.row.id, jobs),
+            )
+            entry.jobs.on_going_back()
+        await entry.jobs.take_on(jobs)
     return api.CheckpointResult(
         machine=request.machine, name=request.name, notes=[transitions.NETWORK_NOTE]
     )

@@ -57,10 +57,13 @@ def machines(db: Connection) -> list[MachineRow]:
     return [MachineRow(*row) for row in db.execute("SELECT * FROM machines ORDER BY created_at")]
 
 
-def add_machines(db: Connection, rows: Sequence[MachineRow], request: RequestRow | None) -> None:
+def add_machines(
+    db: Connection, rows: Sequence[MachineRow], jobs: Sequence["JobRow"], request: RequestRow | None
+) -> None:
     """With the request that made them, so that a retry finds either both or neither."""
     for row in rows:
         _insert(db, "machines", row)
+        put_jobs(db, row.id, jobs)
     if request is not None:
         _insert(db, "requests", request)
 
@@ -157,6 +160,11 @@ def job_of_request(db: Connection, machine_id: str, request_id: str) -> tuple[st
 
 def put_job(db: Connection, row: JobRow) -> None:
     _insert(db, "jobs", row, "OR REPLACE")
+
+
+def put_jobs(db: Connection, machine_id: str, rows: Sequence[JobRow]) -> None:
+    for row in rows:
+        put_job(db, row._replace(machine_id=machine_id))
 
 
 def dump_jobs(rows: Sequence[JobRow]) -> str:

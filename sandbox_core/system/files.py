@@ -39,15 +39,21 @@ def copy_extents(source: int, target: int) -> None:
             start += copied
 
 
+def require_room(path: Path, size_bytes: int) -> None:
+    """Raise ENOSPC now, rather than fill the disk that `path` is on and then raise it."""
+    disk = os.statvfs(path)
+    if disk.f_bavail * disk.f_frsize < size_bytes + _SPARED_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+
+
 def clone(source: Path, target: Path) -> None:
     """Make a new, independent copy: by reflink where possible, else of the written parts."""
     with source.open("rb") as reader, target.open("xb") as writer:
         try:
             fcntl.ioctl(writer, _FICLONE, reader.fileno())
         except OSError:
-            status, disk = os.fstat(reader.fileno()), os.fstatvfs(writer.fileno())
-            if disk.f_bavail * disk.f_frsize < status.st_blocks * 512 + _SPARED_BYTES:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+            status = os.fstat(reader.fileno())
+            require_room(target, status.st_blocks * 512)
             writer.truncate(status.st_size)
             copy_extents(reader.fileno(), writer.fileno())
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from sandbox_core.system.files import PAGE_BYTES
+from sandbox_core.system.files import PAGE_BYTES, require_room
 
 _ENTRY_BYTES = 8
 _CHUNK_BYTES = 1024 * 1024
@@ -30,10 +30,17 @@ def copy_private_pages(pid: int, mapped: Path, target: Path) -> None:
             first, count = address // PAGE_BYTES, length // PAGE_BYTES
             entries = _read(pagemap.fileno(), count * _ENTRY_BYTES, first * _ENTRY_BYTES)
             private = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_IS_PRIVATE)
+            require_room(target, private.count(1) * PAGE_BYTES)
             for run in re.finditer(b"\1{1,%d}" % (_CHUNK_BYTES // PAGE_BYTES), private):
                 start, end = run.start() * PAGE_BYTES, run.end() * PAGE_BYTES
                 output.seek(offset + start)
                 output.write(_read(memory.fileno(), end - start, address + start))
+
+
+def private_bytes(pid: int) -> int:
+    """All the memory that a process shares with no file, which is at least what it has written."""
+    status = Path(f"/proc/{pid}/status").read_bytes()
+    return sum(int(kib) * 1024 for kib in re.findall(rb"(?m)^(?:RssAnon|VmSwap):\s*(\d+)", status))
 
 
 def _read(descriptor: int, length: int, offset: int) -> bytes:

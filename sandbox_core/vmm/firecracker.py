@@ -13,7 +13,9 @@ from anyio.abc import ByteStream
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import VSOCK_PORT
 from sandbox_core.install.firecracker_release import Binaries
-from sandbox_core.system.files import copy_extents
+from sandbox_core.system import unix
+from sandbox_core.system.files import copy_extents, require_room
+from sandbox_core.system.private_pages import private_bytes
 from sandbox_core.system.programs import run_program
 from sandbox_core.vmm import bundle as files
 from sandbox_core.vmm import firecracker_api, jail, vmm
@@ -143,29 +145,33 @@ class Firecracker(vmm.Vmm[FirecrackerBackend]):
         # Firecracker writes into a memory file of the right size in place. So this one gathers
         # every page changed since the VMM started, over any number of saves and daemons.
         with self._step("save", vmm.SAVE_TIMEOUT_S):
-            as_diff = await to_thread.run_sync(self._begin_save)
-            body: dict[str, object] = {
-                "snapshot_type": "Diff" if as_diff else "Full",
-                "snapshot_path": str(self._inside / files.NEW_STATE),
-                "mem_file_path": str(self._inside / files.NEW_MEMORY),
-            }
-            await self._request("PUT", "/snapshot/create", body)
-            await to_thread.run_sync(self._finish_save, target, as_diff)
+            async with await self._connect("api") as stream:
+                as_diff = await to_thread.run_sync(self._begin_save, unix.peer_pid(stream))
+                body: dict[str, object] = {
+                    "snapshot_type": "Diff" if as_diff else "Full",
+                    "snapshot_path": str(self._inside / files.NEW_STATE),
+                    "mem_file_path": str(self._inside / files.NEW_MEMORY),
+                }
+                await firecracker_api.request(stream, "PUT", "/snapshot/create", body)
+            if as_diff:
+                await to_thread.run_sync((self.bundle / _TRACKING).touch)
 
-    def _begin_save(self) -> bool:
+    def _begin_save(self, pid: int) -> bool:
         as_diff = (self.bundle / _TRACKING).exists()
+        gathered = self.bundle / files.NEW_MEMORY
+        at_most_bytes = private_bytes(pid) if as_diff else self.size.memory_mib * files.MIB
+        require_room(gathered, at_most_bytes - gathered.stat().st_blocks * 512)
         (self.bundle / _TRACKING).unlink(missing_ok=True)
         return as_diff
 
-    def _finish_save(self, target: Bundle, as_diff: bool) -> None:
-        if as_diff:
-            (self.bundle / _TRACKING).touch()
+    def complete_save(self, target: Bundle) -> None:
         with (
             (self.bundle / files.NEW_MEMORY).open("rb") as changed,
             (target / files.MEMORY).open("r+b") as memory,
         ):
+            require_room(target.path, os.fstat(changed.fileno()).st_blocks * 512)
             copy_extents(changed.fileno(), memory.fileno())
-        self._take_state(target)
+        super().complete_save(target)
 
     async def connect_agent(self) -> ByteStream:
         stream = await self._connect("agent")

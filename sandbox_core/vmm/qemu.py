@@ -172,7 +172,6 @@ class Qemu(vmm.Vmm[QemuBackend]):
             copy_private_pages(pid, self.bundle / files.MEMORY, target / files.MEMORY)
         except LookupError as error:
             raise VmmError(str(error)) from error
-        self._take_state(target)
 
     async def connect_agent(self) -> ByteStream:
         return await self._connect("agent")

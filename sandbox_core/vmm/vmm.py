@@ -79,11 +79,21 @@ class Vmm(ABC, Generic[_Backend]):
 
     @abstractmethod
     async def save(self, target: Bundle) -> None:
-        """While paused, write `target`'s state and bring its memory up to date.
+        """While paused, capture the state and the changed memory for `complete_save`.
 
-        That memory must start as a copy of this bundle's. Making the copy is the slow part, and
-        needs no pause. Connections to the agent are of no use afterwards.
+        `target`'s memory must start as a copy of this bundle's. Making the copy is the slow part,
+        and needs no pause. Connections to the agent are of no use afterwards.
         """
+
+    def complete_save(self, target: Bundle) -> None:
+        """The rest of a save, for which the guest can run again. Blocks."""
+        with (self.bundle / files.NEW_STATE).open("rb") as file:
+            state = file.read(_MAX_STATE_BYTES + 1)
+        if len(state) > _MAX_STATE_BYTES:
+            raise VmmError("the VMM saved a state that is too large")
+        (target / files.STATE).write_bytes(state)
+        os.truncate(target / files.MEMORY, self.size.memory_mib * files.MIB)
+        target.seal(files.STATE, files.MEMORY)
 
     @abstractmethod
     async def connect_agent(self) -> ByteStream:
@@ -180,15 +190,6 @@ class Vmm(ABC, Generic[_Backend]):
                 await anyio.sleep(delay_s)
                 delay_s = min(1.1 * delay_s, _MAX_SOCKET_POLL_S)
         raise VmmError(f"the VMM has ended: {self.last_words() or 'it gave no reason'}")
-
-    def _take_state(self, target: Bundle) -> None:
-        with (self.bundle / files.NEW_STATE).open("rb") as file:
-            state = file.read(_MAX_STATE_BYTES + 1)
-        if len(state) > _MAX_STATE_BYTES:
-            raise VmmError("the VMM saved a state that is too large")
-        (target / files.STATE).write_bytes(state)
-        os.truncate(target / files.MEMORY, self.size.memory_mib * files.MIB)
-        target.seal(files.STATE, files.MEMORY)
 
 
 class Backend(ABC):

@@ -80,6 +80,14 @@ async def test_a_large_tree_is_summarized_and_hides_no_small_change(machine):
     assert "/home/agent/big/tree/1" in inside["added"]
 
 
+async def test_a_change_that_cannot_be_followed_is_owned_up_to(machine):
+    result = await machine.exec(
+        "for _ in {1..25}; do mkdir $LONG; cd $LONG; done", env={"LONG": "x" * 200}
+    )
+    assert "may be wrong" in result["notes"][0]
+    assert "notes" not in await machine.exec("touch plain")
+
+
 LISTING = r"find w \( -type f -printf '%p %s %m %T@\n' \) -o \( -type l -printf '%p %l %T@\n' \)"
 
 

@@ -35,6 +35,7 @@ async def test_memory_goes_on_in_parent_and_child_and_then_differs(machine):
 @pytest.mark.lane
 async def test_eight_forks_have_their_own_randomness_identity_and_disk(machine):
     await machine.run("echo parent > file; sync")
+    await machine.run("date -s 2001-01-01", user="root")  # So that a clock left alone would show.
     started = time.time()
     children = await fork(machine, count=8, name="try")
     assert [child.name for child in children] == [f"try-{n}" for n in range(1, 9)]

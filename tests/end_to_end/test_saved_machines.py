@@ -9,6 +9,7 @@ import time
 import anyio
 import pytest
 
+from sandbox_core.deadlines import scaled
 from tests.support.homes import Sandbox, open_home, until
 from tests.support.mcp import connect
 from tests.support.workloads import COUNTER, count
@@ -35,6 +36,16 @@ async def test_any_use_wakes_a_suspended_machine(machine, shared_home, hibernate
     assert started - 1 < float(await machine.run("echo $EPOCHREALTIME; echo >go")) < time.time() + 1
     assert (await machine.state(), await count(machine)) == ("running", before)
     assert (await machine.call("read_job", job=job))["stdout"] == "woken\n"
+
+
+@pytest.mark.lane
+async def test_a_jobs_timeout_stands_still_in_a_pause(machine):
+    timeout_s = scaled(2)
+    job = (await machine.exec("sleep 300", timeout_s=timeout_s, wait_s=0))["job"]
+    await machine.call("suspend_machine")
+    await anyio.sleep(timeout_s + 0.5)
+    assert (await machine.call("read_job", job=job, wait_s=0.2))["status"] == "running"
+    assert (await machine.call("read_job", job=job))["status"] == "timed_out"
 
 
 async def test_a_paused_machine_stands_still_across_daemons(machine, shared_home):
@@ -200,6 +211,7 @@ async def test_a_disk_too_full_for_a_copy_is_an_error_and_the_machine_runs_on(sm
             ):
                 error = await machine.error(tool, **arguments)
                 assert error.startswith("limit_reached: The host's disk is too full")
+            assert await machine.state() == "running"
             assert (await count(machine), small_disk.stray_bundles()) == (before, set())
         filler.unlink()
         await machine.call("fork_before_risky_op")

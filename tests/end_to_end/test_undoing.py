@@ -5,6 +5,7 @@ import time
 import anyio
 import pytest
 
+from tests.support.homes import until
 from tests.support.workloads import COUNTER, count
 
 pytestmark = pytest.mark.anyio
@@ -102,6 +103,14 @@ async def test_rollback_undoes_a_failure_and_keeps_its_output_and_effects(machin
     result = await machine.exec("echo kept > file", rollback="on_failure")
     assert (result["rolled_back"], await machine.run("cat file")) == (False, "kept\n")
     assert shared_home.stray_bundles() == set()
+
+
+async def test_background_processes_run_again_after_a_rollback(machine, shared_home):
+    await machine.run("(while :; do :; done) &")
+    await machine.exec("false", rollback="on_failure")
+    vmm = shared_home.vmm(machine.name)
+    used_s = sum(vmm.cpu_times()[:2])
+    await until(lambda: sum(vmm.cpu_times()[:2]) > used_s + 1)
 
 
 async def test_dry_runs_timeouts_and_crashes_are_rolled_back(machine):

@@ -22,6 +22,7 @@ from .tree import Tree
 # Events wait this long, so that the kernel can merge the many that one file causes.
 _GATHER_S = 0.25
 _SLICE_S = 0.05
+_BEFORE_JOB_S = 3
 _CATCH_UP_S = 10
 # An entry takes some 400 bytes, so this keeps the journal to a twentieth of the memory.
 _MEMORY_BYTES_PER_ENTRY = 8192
@@ -50,7 +51,14 @@ class Changes:
             callback()
 
     def mark(self, name: str) -> None:
-        self.when_caught_up(lambda: self.journal.mark(name))
+        """For a job that is about to start. What it changes must not pass for earlier work."""
+        self._take_events()
+        if self._work:
+            self._run_slice(_BEFORE_JOB_S)
+        self.journal.mark(name)
+        if self._work:
+            # From here on the two cannot be told apart.
+            self.journal.record_omission()
 
     def summarize_and_unmark(self, name: str, callback: Callable[[Fields], None]) -> None:
         """Call back once with the changes since a mark, or with those found by a deadline."""
@@ -75,8 +83,6 @@ class Changes:
         self.when_caught_up(lambda: report(True))
 
     def _summary(self, name: str, caught_up: bool) -> Fields:
-        if name not in self.journal.marks:
-            return {"complete": False}
         before, after, complete = self.journal.since(name)
         summary: Fields = {"complete": complete and caught_up}
         if after:
@@ -97,8 +103,8 @@ class Changes:
         self._loop.cancel(self._timer)
         self._timer = self._loop.call_later(delay_s, self._run_slice)
 
-    def _run_slice(self) -> None:
-        end = time.monotonic() + _SLICE_S
+    def _run_slice(self, length_s: float = _SLICE_S) -> None:
+        end = time.monotonic() + length_s
         try:
             if not self._work:  # Meanwhile the kernel's queue, which is bounded, holds the rest.
                 self._take_events()
@@ -112,6 +118,7 @@ class Changes:
                 self._run_after(0)
             else:
                 self._loop.cancel(self._timer)
+                self._loop.unwatch(self._fanotify.descriptor)
                 self._loop.watch(
                     self._fanotify.descriptor, select.EPOLLIN, lambda: self._run_after(_GATHER_S)
                 )

@@ -66,8 +66,25 @@ class Job:
         self._exhausted: list[str] = []
         self._exit_code: int | None = None
         self._exited = 0.0
-        self._timer: Timer | None = loop.call_later(timeout_s, lambda: self.kill("timed_out"))
+        self._timeout_s = timeout_s
+        self._held_at: float | None = None
+        self._timer: Timer | None = None
+        self.release_timeout()
         cgroup.on_too_many_processes = self._on_too_many_processes
+
+    def hold_timeout(self) -> None:
+        if self._exit_code is None and self._held_at is None:
+            self._held_at = time.monotonic()
+            self._loop.cancel(self._timer)
+
+    def release_timeout(self) -> None:
+        if self._exit_code is None:
+            now = time.monotonic()
+            self._started += now - (self._held_at or now)
+            self._held_at = None
+            self._loop.cancel(self._timer)
+            left_s = self._started + self._timeout_s - now
+            self._timer = self._loop.call_later(left_s, lambda: self.kill("timed_out"))
 
     def kill(self, status: str = "killed") -> None:
         self._ended_by = self._ended_by or status

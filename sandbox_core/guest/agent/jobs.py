@@ -34,6 +34,9 @@ class Jobs:
     def names(self) -> list[str]:
         return list(self._jobs)
 
+    def running(self) -> list[Job]:
+        return list(self._by_pid.values())
+
     def find(self, name: str) -> Job | None:
         return self._jobs.get(name)
 

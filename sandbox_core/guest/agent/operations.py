@@ -39,6 +39,8 @@ class Operations:
     def __call__(self, request: Request) -> None:
         if "time_ns" in request.fields:
             time.clock_settime_ns(time.CLOCK_REALTIME, request.fields["time_ns"])
+            for job in self._jobs.running():
+                job.release_timeout()
         if (once := request.fields.get("once")) is not None:
             if once in self._done_once:
                 self._done_once[once].repeated_by(request)
@@ -55,6 +57,12 @@ class Operations:
             request.refuse(RefusedError("fault", repr(error)))
 
     def ping(self, request: Request) -> None:
+        request.answer()
+
+    def hold_timeouts(self, request: Request) -> None:
+        """Until a request brings the time."""
+        for job in self._jobs.running():
+            job.hold_timeout()
         request.answer()
 
     def is_idle(self, request: Request) -> None:

@@ -111,8 +111,11 @@ class Tree:
         entries = self._entries(directory, parent)
         try:
             status = os.lstat(self._merged + path)
-        except OSError:
+        except (FileNotFoundError, NotADirectoryError):
             status = None
+        except OSError:  # Its path is too long, most likely.
+            self._journal.record_omission()
+            return
         is_directory = status is not None and stat.S_ISDIR(status.st_mode)
         if old is not None and (status is None or is_directory != isinstance(old, _Directory)):
             yield from self._remove(directory, parent, name)

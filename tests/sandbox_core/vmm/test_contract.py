@@ -60,8 +60,9 @@ class Bench:
     async def save(self, guest):
         saved = self.guests.unused_bundle()
         await guest.begin_save(saved)
-        await guest.finish_save(saved, share_disk=False)
+        await guest.capture(saved, share_disk=False)
         await guest.settle()
+        await guest.complete_save(saved)
         return saved
 
     def bundles(self):
