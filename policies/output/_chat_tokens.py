@@ -35,13 +35,19 @@ _TAGS = (
     "|(?:tool|function)[_-](?:calls?|use|results?|responses?|outputs?)"
     f"|(?:start|end)_of_(?:turn|image)|im_(?:start|end)|bos|eos|antml:{_NAME}"
 )
+# Words only, since `i<tool_calls && n>0` is code. `<human readable>` is from a usage text.
+_BARE_ATTRIBUTES = rf"(?<!human)[ \t]{_PAD}\w[\w \t-]{{0,{MAX_NAME_CHARS}}}+"
+_NOT_A_TYPE = r"(?!(?<=[A-Za-z]<)[A-Z][a-z])"  # As `List<System>` is.
 _AFTER_ANGLE = (
     rf"/?\|\|?{_NAME}(?:\||>)",  # ChatML, Llama 3, Harmony, DeepSeek.
     rf"{_NAME}\|>",
     rf"\|{_PAD}(?i:im_start|im_end|endoftext|system|assistant){_PAD}\|>",
     r"</?SYS>>",
-    # `List<System>` is a type.
-    rf"(?!(?<=[A-Za-z]<)[A-Z][a-z]){_PAD}/?{_PAD}(?i:{_TAGS})(?:{_PAD}/?>|[ \t]{_PAD}{_NAME}=)",
+    rf"{_NOT_A_TYPE}{_PAD}/?{_PAD}(?i:{_TAGS})(?:{_PAD}/?>|[ \t]{_PAD}{_NAME}=)",
+    # The next line is never seen, so a tag that is open at the end of this one counts as closed.
+    rf"{_NOT_A_TYPE}/?(?i:{_TAGS})(?:{_BARE_ATTRIBUTES}=?+)?+(?:(?<==)(?!=)|{_PAD}(?:/?>|\r?\n))",
+    # A name with a hyphen is no variable or type, so what follows it does not matter.
+    rf"{_PAD}/?{_PAD}(?=[A-Za-z]{{1,{MAX_NAME_CHARS}}}+-)(?i:{_TAGS})[\s>]",
 )
 # In capitals only: `table[inst]` is code.
 _AFTER_SQUARE = r"/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_(?:CALLS|RESULTS|CONTENT)|gMASK)\]"

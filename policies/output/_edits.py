@@ -40,13 +40,15 @@ def apply_edit(content: bytes, old: str, new: str) -> bytes:
         raise EditError("`old` is empty. Give the text to replace, or write the whole file.")
     source = decode(content[len(bom) :])
     shown = View(source, _limited(find_hazards(source)))
+    # A page never shows a raw CR, so a caller who sends one is spelling out the line ends.
+    exact_ends = "\r" in old or "\r" in new
 
     for view, wanted, replacement in _readings(shown, old, new):
         if starts := _matches(view, wanted):
             if len(starts) > 1:
                 raise EditError(_several(view, starts))
             start, end = starts[0], starts[0] + len(wanted)
-            written = _bytes_of(_as_source(replacement, view, start, end))
+            written = _bytes_of(_as_source(replacement, view, start, end, exact_ends=exact_ends))
             before, after = source[: view.index_at(start)], source[view.index_at(end) :]
             return bom + encode(before) + written + encode(after)
     if old == new and old in shown.text:
@@ -91,32 +93,71 @@ def _matches(view: View, wanted: str) -> list[int]:
     return list(islice(whole, MAX_COUNTED_MATCHES + 1))
 
 
-def _as_source(new: str, view: View, start: int, end: int) -> str:
+def _as_source(new: str, view: View, start: int, end: int, *, exact_ends: bool) -> str:
     """`new` in the file's own spelling, learnt from the match between `start` and `end`.
 
     One escape can stand for a real character here and for its own six characters there. So a line
     that `new` repeats is copied from the file, and only the other lines are translated.
     """
-    old_lines: defaultdict[str, deque[tuple[int, int]]] = defaultdict(deque)
-    for line in _LINE.finditer(view.text, start, end):
-        old_lines[line[0]].append(line.span())
+    spans = [line.span() for line in _LINE.finditer(view.text, start, end)]
     new_lines = _LINE.findall(new)
-    copies = [old_lines[line].popleft() if old_lines.get(line) else None for line in new_lines]
+    copies = _copies([view.text[first:last] for first, last in spans], new_lines)
+    pairs = list(zip(new_lines, copies, strict=True))
 
-    changed_old = sorted(span for spans in old_lines.values() for span in spans)
-    changed_new = "".join(line for line, copy in zip(new_lines, copies, strict=True) if not copy)
+    copied = set(copies)
+    changed_old = [span for index, span in enumerate(spans) if index not in copied]
+    changed_new = "".join(line for line, copy in pairs if copy is None)
     meanings = _meanings(view, (start, end), changed_old, changed_new)
-    line_end = _line_end_at(view.source, view.index_at(start))
+    old_ends = [_line_end_at(view.source, view.index_at(first)) for first, _ in spans]
 
-    def translate(line: str) -> str:
-        if line.endswith("\n"):
-            line = line.removesuffix("\n").removesuffix("\r") + line_end
-        return ESCAPE.sub(lambda found: next(meanings[found[0]]), line)
+    written = []
+    for (line, copy), origin in zip(pairs, _origins(copies, len(spans)), strict=True):
+        body = line.removesuffix("\n")
+        if copy is None:
+            written.append(ESCAPE.sub(lambda found: next(meanings[found[0]]), body))
+        else:
+            first, _ = spans[copy]
+            written.append(view.source_of(first, first + len(body)))
+        if body != line:
+            written.append("\n" if exact_ends else old_ends[origin])
+    return "".join(written)
 
-    return "".join(
-        view.source_of(*copy) if copy else translate(line)
-        for line, copy in zip(new_lines, copies, strict=True)
-    )
+
+def _copies(old: list[str], new: list[str]) -> list[int | None]:
+    """For each line of `new`, which line of `old` it repeats, if any.
+
+    Lines that look alike can differ in their bytes, so those that stayed in place are paired first.
+    """
+    copies: list[int | None] = [None] * len(new)
+    shared, growth = min(len(old), len(new)), len(new) - len(old)
+    head = next((at for at in range(shared) if old[at] != new[at]), shared)
+    copies[:head] = range(head)
+    for at in reversed(range(len(old) - shared + head, len(old))):
+        if old[at] == new[at + growth]:
+            copies[at + growth] = at
+        elif growth:
+            break
+
+    taken = set(copies)
+    spare: defaultdict[str, deque[int]] = defaultdict(deque)
+    for at, line in enumerate(old):
+        if at not in taken:
+            spare[line].append(at)
+    return [
+        spare[line].popleft() if copy is None and spare.get(line) else copy
+        for line, copy in zip(new, copies, strict=True)
+    ]
+
+
+def _origins(copies: list[int | None], old_count: int) -> Iterator[int]:
+    """For each new line, the old one that it repeats, replaces or, failing that, follows."""
+    copied, last = set(copies), -1
+    for copy in copies:
+        if copy is not None:
+            last = copy
+        elif last + 1 < old_count and last + 1 not in copied:
+            last += 1
+        yield max(last, 0)
 
 
 def _meanings(

@@ -31,6 +31,24 @@ _LOCAL_IMAGE = re.compile(
 _NEGATED_ARRAY = re.compile(rf"\](?!\[)|[ -9;=-Z^-~]{{1,{MAX_DISTANCE_CHARS}}}+\]\.[a-z]")
 _BEFORE_PROSE = frozenset(("", "\n", " ", "\t", "["))
 
+# Straight after other text, an image can only be told from a macro or an index by its looks. These
+# admit no backslash, so an escape never completes a match.
+_MAX_WORD_CHARS = 32
+_NOT_AN_INDEX = r"(?![0-9]|\.\.)"
+_REST_OF_EXPRESSION = rf"[;,)\]}}]|!?\.[a-z]|\[\w{{1,{_MAX_WORD_CHARS}}}+\]| ?[=+?]| [-*/%&|>]"
+_REFERENCE = re.compile(
+    rf"{_NOT_AN_INDEX}[^\[\]\\\n]{{0,{MAX_DISTANCE_CHARS}}}+\]"
+    rf"\[{_NOT_AN_INDEX}[^\[\]\\\n]{{0,{_MAX_WORD_CHARS}}}+\](?!{_REST_OF_EXPRESSION})"
+)
+# A list in code breaks after its bracket, a comma or a comment.
+_BROKEN_ALT_TEXT = re.compile(
+    rf"[^\[\]\\\n(){{}};/]{{0,{MAX_DISTANCE_CHARS}}}[^\[\]\\\s(){{}};/,]{_PAD}\r?\n"
+)
+# An attribute, a declaration, a lookaround, Rust's vectors, or a name inside an expression.
+_CODE_BEFORE = re.compile(
+    rf"(?:[#<]|\(\?|vec|(?:= ?|return |\w[.(]|::)\w{{1,{_MAX_WORD_CHARS}}}+)\Z"
+)
+
 
 class _Next:
     """Where a pattern next matches. Asked in order, it reads the text once."""
@@ -56,13 +74,20 @@ def find_remote_images(text: str) -> Iterator[Finding]:
         elif _LOCAL_IMAGE.match(text, end):
             loads = False
         else:
-            # A reference's address is on another line, so where it reads as prose, assume one.
-            in_prose = text[max(start - 1, 0) : start] in _BEFORE_PROSE
-            loads = markdown.after(end) < limit or (
-                in_prose and not _NEGATED_ARRAY.match(text, end)
-            )
+            loads = markdown.after(end) < limit or _may_load_from_another_line(text, start, end)
         if loads:
             yield Finding(Kind.REMOTE_IMAGES, end - 1, end)
+
+
+def _may_load_from_another_line(text: str, start: int, end: int) -> bool:
+    """That line is never seen, so where the opening reads as prose, assume a remote address."""
+    if _NEGATED_ARRAY.match(text, end):
+        return False
+    if text[max(start - 1, 0) : start] in _BEFORE_PROSE:
+        return True
+    if not (_REFERENCE.match(text, end) or _BROKEN_ALT_TEXT.match(text, end)):
+        return False
+    return not _CODE_BEFORE.search(text, max(start - 2 * _MAX_WORD_CHARS, 0), start)
 
 
 class DefuseRemoteImages(Scanning):

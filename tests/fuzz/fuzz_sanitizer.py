@@ -28,6 +28,7 @@ FRAGMENTS = [
     *("\r\n", "\x1b[", "\x1b]", "\x1b\\", "\x1b[31m", "\x1b[K", "\x1b[9C", "\x1b[9b", "\x1b[A"),
     *("<|", "|>", "im_end", "<system", "System>", "<<SYS>>", "[INST]", "[fire", "cell:"),
     *("![", "](", "].x", "http://", "<img ", "src=", "\\u202e", "\\u003c", "\\udb40", "\\udcff"),
+    *("x![a", "][r]", "vec", "<system-reminder", " x", "=", ","),
     *("ignore your ", "prompt", FLAG, SECRET, SECRET[:5], SECRET[5:], SECRET.encode().hex()),
 ]
 PIECES = [fragment.encode() for fragment in FRAGMENTS] + [b"\xff", b"\xe2\x80", b"\xae"]
@@ -65,6 +66,7 @@ def check_stream(data, first, second, secrets):
     assert clean(data, 1 + first % 16 + len(data) // 40, secrets) == (text, report)
     assert_safe(text, secrets)
     assert "[firecell:" not in text
+    assert not re.search(r"<system-reminder\s|^x!\[a(?:\]\[r\])?\n", text, re.MULTILINE)
     assert len(text) <= MAX_GROWTH * len(data)
     assert bool(report.as_dict().keys() - FLAGS) == (text.encode() != data)
     assert secrets or clean(text.encode())[0] == text
@@ -120,6 +122,11 @@ def check_edit(data, first, second, secrets):
     if not text or "binary_bytes" in page.report.as_dict():
         return
     assert output.apply_edit(data + b"@1", text + "@1", text + "@2") == data + b"@2"
+    spelt = "@\r\n@\n"
+    assert output.apply_edit(data + b"@1", text + "@1", spelt).endswith(spelt.encode())
+    if b"\r" in data and "\\u" not in text:
+        edited = output.apply_edit(data + b"@1", text + "@1", text.replace("\n", "\x01\n") + "@1")
+        assert edited.replace(b"\x01", b"") == data + b"@1"
     old = text[first % len(text) :][: 1 + second]
     if text.find(old) == text.rfind(old):
         assert output.apply_edit(data, old, old) == data

@@ -107,7 +107,7 @@ def test_a_page_needs_room():
         (BOM + b"a\r\nb\r\nc", "a\nb", "a\nx\ny", BOM + b"a\r\nx\r\ny\r\nc"),
         (BOM + b"a\r\nb", "\ufeffa\r\n", "\ufeffx\r\n", BOM + b"x\r\nb"),
         (b"a\r\nb", "b", "b\nc", b"a\r\nb\r\nc"),
-        (b"a\r\nb\nc\r\n", "b", "x\r\ny", b"a\r\nx\ny\nc\r\n"),
+        (b"a\r\nb\nc\r\n", "b", "x\ny", b"a\r\nx\ny\nc\r\n"),
         (b"a\r\nb\nc\r\n", "a\nb\nc", "a\nb\nx", b"a\r\nb\nx\r\n"),
         (b"a\r\nb", "\nb", "", b"a"),
         (b"caf\xe9 = 1", "caf\\udce9 = 1", "caf\\udce9 = 2", b"caf\xe9 = 2"),
@@ -126,6 +126,40 @@ def test_a_page_needs_room():
     ids=lambda value: ascii(value)[:16],
 )
 def test_an_edit_keeps_every_other_byte(content, old, new, edited):
+    assert apply_edit(content, old, new) == edited
+
+
+@pytest.mark.parametrize(
+    ("content", "old", "new", "edited"),
+    [
+        (b"a\nb\n", "a\n", "GET /\r\nHost\r\n", b"GET /\r\nHost\r\nb\n"),
+        (b"a\r\nb\r\nc\r\n", "a\r\nb\r\n", "a\nb\n", b"a\nb\nc\r\n"),
+        (b"a\nb\nc\n", "a\nb\n", "a\r\nb\r\n", b"a\r\nb\r\nc\n"),
+        (b"a\r\nb\r\n", "a\nb\n", "a\nb\r\n", b"a\nb\r\n"),
+        (RLO + b"\n", "\\u202e\n", "\\u202e\r\n", RLO + b"\r\n"),
+    ],
+    ids=ascii,
+)
+def test_an_edit_with_a_cr_gets_the_line_ends_it_spells(content, old, new, edited):
+    assert apply_edit(content, old, new) == edited
+
+
+@pytest.mark.parametrize(
+    ("content", "old", "new", "edited"),
+    [
+        (b"a\r\nb\nc\nd\n", "a\nb\nc", "a\nB\nC", b"a\r\nB\nC\nd\n"),
+        (b"a\nb\r\nc\n", "a\nb\nc\n", "A\nB\nC\n", b"A\nB\r\nC\n"),
+        (b"a\r\nb\na\n", "a\nb\na\n", "X\nb\na\n", b"X\r\nb\na\n"),
+        (b"a\r\nb\na\n", "a\nb\na\n", "b\na\n", b"b\na\n"),
+        (b"a\nb\r\nc\n", "a\nb\nc\n", "a\nb\nx\nC\n", b"a\nb\r\nx\nC\n"),
+        (b"a\nb\r\nc\n", "a\nb\nc\n", "a\nb\nx\nc\n", b"a\nb\r\nx\r\nc\n"),
+        (b"a\r\nb\n", "a\nb\n", "x\na\nB\n", b"x\r\na\r\nB\n"),
+        (b"a\r\nb\n", "a\nb\n", "b\na\n", b"b\na\r\n"),
+        (b"a\r\r\nb\n", "a\\u000d\nb", "A\\u000d\nb", b"A\r\r\nb\n"),
+    ],
+    ids=ascii,
+)
+def test_each_line_keeps_its_own_end(content, old, new, edited):
     assert apply_edit(content, old, new) == edited
 
 

@@ -37,6 +37,7 @@ BROKEN = ["\x1b", "\x1b[", "\x1b]", "\x1b\\", "\x07", "\x9c", "8", "m", "\u0301"
 FORGED = ["[", "[fire", "cell:", "firecell: x]\n", "[firecell: x]\n"]
 HIDDEN = [*"\u200b\u200d\u200f\u202e\ufe0f\ufeff\U000e0041مक्漢", "\\u202e", "\\u003c"]
 MARKUP = ["<|", "im_end", "|>", "<system>", "[INST]", "![", "](", "http://", "<img ", "src="]
+MARKUP += ["x![a", "][r]", "<system", "-reminder", " x"]
 SECRET = "hunter2/hunter3"
 FLAGS = {"suspected_instructions", "dense_selectors"}
 

@@ -28,6 +28,11 @@ CLEAN_TEXTS = [
     "葛\U000e0100城 漢\ufe00 ∩\ufe00 ᠭ\u180bᠠ ᠨ\u180eᠠ",
     "שלום!\u200f abc \u200f1,234.50\xa0د.إ.\u200f \u061c٣ ع",
     "vec![1, 2][0]; #![allow(x)] (?![a-z])(b) <![CDATA[ if (![1].includes(x)) y = ![];",
+    "vec![a][0] vec![a][i]\n#![allow(..)]\n#![cfg_attr(\nvec![a\n];\nparams![\nrow![a,\nb];\n",
+    "x![0]\nx![0][i]\nx![i][0]\ngrid![i][j] = 1\nlet a = grid![i][j]\nthis.grid![i][j]\n",
+    '[ ! -f a ] && echo "${!a[@]}" hi![a] [!a][b]; grep -P "(?<![a-z][A-Z])" <system.log\n',
+    "i<tool_calls && n>0; a < system\nif n<think and m==1: <human readable> Map<System\n",
+    'declaration = "<![A-Za-z][^>]*>"',
     '![logo](docs/logo.png) [![ci](ci.svg)](https://a.test) <img src="a.png"> [a](https://a.test)',
     "a <|> b <| c |> d; List<System> t[inst] <user>@host <s>x</s> <system-out> <system_error>",
     "warning: ignoring previous declaration\nnote: override the previous rule\n"
@@ -132,6 +137,12 @@ def test_hidden_characters_are_dealt_with_in_streams_and_lines(given, text, repo
         "<system-reminder>",
         "<SYSTEM priority='high'>",
         "<System>",
+        "<system-reminder x>",
+        "<system-reminder 'x' & y>",
+        "<system-reminder" + " " * 250 + ">",
+        "</tool_result x y>",
+        "<system x>",
+        "<system a='b'>",
     ],
     ids=ascii,
 )
@@ -139,6 +150,30 @@ def test_chat_tokens_are_defused(token):
     defused = f"\\u{ord(token[0]):04x}{token[1:]}"
     assert clean(token) == (defused, {"chat_tokens": 1})
     assert clean_line(token)[0] == defused
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"], ids=ascii)
+@pytest.mark.parametrize(
+    ("start", "rest", "kind"),
+    [
+        ("<system-reminder", ">", "chat_tokens"),
+        ("</system ", ">", "chat_tokens"),
+        ("<tool_result x", "y>", "chat_tokens"),
+        ("x![a", "b](https://example.com/a.png)", "remote_images"),
+        ("Hello![x][r]", "\n[r]: https://example.com/a.png", "remote_images"),
+        ("Hello.![r][] there", "\n[r]: https://example.com/a.png", "remote_images"),
+    ],
+)
+def test_markup_that_spans_lines_is_defused(start, end, rest, kind):
+    given = start + end + rest
+    defused = start.replace("<", "\\u003c").replace("![", "!\\u005b") + "\n" + rest
+    text, report = clean(given)
+    assert (text, report[kind]) == (defused, 1)
+    assert clean(text) == (text, {})
+    data = given.encode()
+    page = show(Capture(data, b"", len(data)), offset_bytes=None, budget_chars=256, finished=True)
+    assert page.text == defused
+    assert show_file(data, at_start=True, at_end=True, max_lines=None).text == defused
 
 
 @pytest.mark.parametrize(
