@@ -85,6 +85,8 @@ class QemuBackend(vmm.Backend):
             *(str(self.program), "-nodefaults", "-no-user-config", "-no-reboot"),
             *("-display", "none", "-sandbox", _SANDBOX),
             *("-machine", "microvm,acpi=on,rtc=on,memory-backend=ram,suppress-vmdesc=on"),
+            # The default firmware puts ACPI tables where the initramfs may then overwrite them.
+            *("-bios", "qboot.rom"),
             *("-accel", f"tcg,tb-size={_TRANSLATION_CACHE_MIB}"),
             *("-cpu", self.cpu, "-smp", str(size.vcpus), "-m", str(size.memory_mib)),
             *("-object", f"memory-backend-file,id=ram,{memory}"),

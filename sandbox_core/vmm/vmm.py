@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -142,6 +143,8 @@ class Vmm(ABC, Generic[_Backend]):
         if self._log is None:
             return ""
         written = os.pread(self._log, _LOG_BYTES, 0).rstrip(b"\0")
+        # What led to a panic says more than the registers that follow it.
+        written = re.sub(rb"(?s)(Kernel panic[^\n]*).*", rb"\1", written)
         return clean_line(b" ".join(written[-_QUOTED_LOG_BYTES:].split()), 2 * _QUOTED_LOG_BYTES)[0]
 
     @contextmanager

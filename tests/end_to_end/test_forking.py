@@ -145,7 +145,9 @@ async def test_and_so_are_twenty(machine):
 
 
 async def test_children_inherit_and_are_listed(tools):
-    parent = await tools.create(name="p" * 48, lifetime_s=5000, memory_mib=256, disk_gib=1)
+    parent = await tools.create(
+        name="p" * 48, lifetime_s=5000, vcpus=2, memory_mib=4100, disk_gib=1
+    )
     await parent.run("cd /tmp; export A=1", shell="s")
     await parent.call("checkpoint", name="mine")
     first = await parent.call(FORK, count=2, request_id="twins")
@@ -157,6 +159,7 @@ async def test_children_inherit_and_are_listed(tools):
         differences = {"machine": name, "parent": parent.name, "checkpoints": []}
         assert listed[name] == listed[parent.name] | differences
     assert await third.run("echo $PWD $A", shell="s") == "/tmp 1\n"
+    assert await third.run("taskset -c 0 echo a; taskset -c 1 echo b") == "a\nb\n"
 
 
 async def test_a_fork_that_is_refused_makes_nothing_and_changes_nothing(machine, shared_home):
