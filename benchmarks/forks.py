@@ -54,7 +54,7 @@ async def forks(rig: Rig) -> None:
     async with product.created() as (parent, _), product.created() as (other, _):
 
         async def roll_back() -> None:
-            await product.run(other, "touch undone", rollback="always")
+            await product.run(other, ": > undone", rollback="always")
             await product.run(other, "true")
 
         for machine in (parent, other):
@@ -62,7 +62,7 @@ async def forks(rig: Rig) -> None:
         measures = {
             "bare restore": start_up_of(rig.bare.restored),
             "fork, to the child's first result": _fork(product, parent),
-            "dry run of `touch`, to the next first result": timed(roll_back),
+            "dry run of `: > file`, to the next result": timed(roll_back),
             "the parent's pause in a fork": _pause(product, parent),
         }
         await compare("A machine that has done a little work", measures, rig.runs)

@@ -20,7 +20,7 @@ async def fork(machine, **arguments):
     return [Machine(machine.tools, name) for name in result["machines"]]
 
 
-@pytest.mark.lane
+@pytest.mark.lane(both_jails=True)
 async def test_memory_goes_on_in_parent_and_child_and_then_differs(machine):
     await machine.run(COUNTER)
     secret, _ = await count(machine, 5)

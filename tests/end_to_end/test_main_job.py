@@ -14,7 +14,7 @@ from tests.support.mcp import connect
 pytestmark = pytest.mark.anyio
 
 
-@pytest.mark.lane
+@pytest.mark.lane(both_jails=True)
 async def test_a_command_runs_under_the_guests_own_kernel(tools, shared_home):
     created = await tools.call("create_isolated_machine", name="first", lifetime_s=3000)
     backend = os.environ["FIRECELL_BACKEND"]

@@ -76,7 +76,7 @@ async def test_only_an_idle_machine_hibernates_by_itself(home):
         assert states == ["running", "running", "hibernated"]
 
 
-@pytest.mark.lane
+@pytest.mark.lane(both_jails=True)
 async def test_a_snapshot_starts_machines_and_outlives_its_own(machine):
     tools = machine.tools
     await machine.run(f"{COUNTER}\necho toolchain > file")

@@ -24,7 +24,7 @@ LANE_TIMEOUT_S = 1500
 pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.timeout(LANE_TIMEOUT_S + 900)]
 
 
-def pytest_command(python):
+def pytest_command(python, marker="lane"):
     """Only the files with lane tests are named: a nested machine is slow to collect the rest."""
     paths = [
         str(path.relative_to(outer_machine.CHECKOUT))
@@ -40,7 +40,7 @@ def pytest_command(python):
         "--durations=0",
     ]
     more = shlex.split(os.environ.get("FIRECELL_TEST_LANE_OPTIONS", ""))
-    return [python, "-m", "pytest", "-m", "lane", "-v", "--tb=short", *options, *more, *paths]
+    return [python, "-m", "pytest", "-m", marker, "-v", "--tb=short", *options, *more, *paths]
 
 
 def firecracker_settings(directory):
@@ -82,7 +82,8 @@ async def run_on_firecracker():
     async def nested(as_root):
         python = outer_machine.PYTHON
         wrapper = [] if as_root else [python, "-m", "tests.support.unprivileged"]
-        command = f"cd /mnt/checkout && {shlex.join([*wrapper, *pytest_command(python)])}"
+        marker = "lane" if as_root else "lane(both_jails=True)"
+        command = f"cd /mnt/checkout && {shlex.join([*wrapper, *pytest_command(python, marker)])}"
         settings = outer_machine.ENVIRONMENT | firecracker_settings(outer_machine.FIRECRACKER)
         return await outer.run(command, settings, LANE_TIMEOUT_S)
 

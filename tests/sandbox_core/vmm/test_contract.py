@@ -29,7 +29,7 @@ from sandbox_core.vmm.launcher import Launcher
 from tests.support import processes
 from tests.support.homes import open_home
 
-pytestmark = [pytest.mark.anyio, pytest.mark.lane]
+pytestmark = [pytest.mark.anyio, pytest.mark.lane(both_jails=True)]
 
 job_numbers = itertools.count()
 
