@@ -10,7 +10,6 @@ from dataclasses import replace
 from sqlite3 import Connection
 
 import anyio
-import anyio.lowlevel
 
 from policies.output import clean_line
 from sandbox_core.api.jobs import Exec
@@ -32,6 +31,7 @@ from sandbox_core.vmm.bundle import Bundle
 logger = logging.getLogger(__name__)
 
 _LISTED_COMMAND_CHARS = 120
+_REPLY_FIRST_S = 0.005
 _PRUNE_EVERY_BYTES = 4 * 1024 * 1024
 # What a row counts for, so that many small jobs also lead to pruning.
 _BYTES_PER_ROW = 64 * 1024
@@ -246,7 +246,7 @@ class Jobs:
                 # The result goes out meanwhile. Until it is stored the guest still has it too.
                 job.outcome = outcome
                 job.announce()
-                await anyio.lowlevel.checkpoint()
+                await anyio.sleep(_REPLY_FIRST_S)
                 await self._record(job.name, outcome)
             self._machine.forget_job(job.name)
         except Exception:

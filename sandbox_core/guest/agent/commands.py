@@ -80,7 +80,7 @@ def start_command(
                 _pipe(ours, theirs, agent_reads=False) if with_stdin else (None, root.null)
             )
             descriptors = {0: child_stdin, 1: child_stdout, 2: child_stderr, **descriptors}
-        with root.inside():
+        with root:
             pid = _spawn_as(
                 USER_IDS[user], arguments, environment, cwd, cgroup, descriptors, terminal
             )

@@ -26,7 +26,7 @@ class Identity:
     def __init__(self, root: Root) -> None:
         self._random = os.open("/dev/urandom", os.O_WRONLY)
         self._files = {}
-        with root.inside():
+        with root:
             os.mkdir("/run/firecell")
             for name, target in {**_FILES, "hosts": "/etc/hosts"}.items():
                 source = f"/run/firecell/{name}"

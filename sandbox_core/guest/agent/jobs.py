@@ -4,7 +4,6 @@ import os
 import select
 import signal
 from collections.abc import Callable
-from contextlib import suppress
 
 from . import libc
 from .cgroups import Cgroup, Cgroups
@@ -102,13 +101,14 @@ class Jobs:
                 self._cgroups.give_back(job.cgroup)
 
     def _reap(self) -> None:
-        with suppress(BlockingIOError):
-            os.read(self._child_signals, 4096)
         exited = []
-        with suppress(ChildProcessError):
+        try:
+            os.read(self._child_signals, 4096)
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 if child[0] in self._by_pid:
                     exited.append(child)
+        except (BlockingIOError, ChildProcessError):
+            pass
         for pid, status in exited:
             self._by_pid.pop(pid).on_exit(status)
         self._release_empty_cgroups()

@@ -123,9 +123,11 @@ class Line:
 
     def _flush(self) -> None:
         assert self._descriptor is not None
-        with suppress(OSError):
+        try:
             while self._unsent:
                 del self._unsent[: os.write(self._descriptor, self._unsent[:_WRITE_BYTES])]
+        except OSError:  # It goes on when the line is ready again.
+            pass
 
 
 def _open_serial_port() -> int:

@@ -1,9 +1,12 @@
 """A small event loop. asyncio would cost an emulated guest seconds to import."""
 
+import operator
 import select
 import time
 import traceback
 from collections.abc import Callable
+
+_DUE = operator.attrgetter("due")
 
 
 class Timer:
@@ -47,7 +50,7 @@ class Loop:
     def _turn(self) -> None:
         timeout_s = None
         if self._timers:
-            first = min(self._timers, key=lambda timer: timer.due)
+            first = min(self._timers, key=_DUE)
             timeout_s = first.due - time.monotonic()
             if timeout_s <= 0:
                 self._timers.remove(first)

@@ -6,8 +6,6 @@ left behind, on its read-only disk, where nothing that a command deletes can rea
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from . import libc
 
@@ -60,15 +58,12 @@ class Root:
         libc.mount(f"/proc/self/fd/{self._users}", MERGED, flags=libc.MS_BIND)
 
     def enter(self) -> None:
+        """See the user's root, for good or for a `with` block. Import nothing meanwhile."""
         os.fchdir(self._users)
         os.chroot(".")
 
-    @contextmanager
-    def inside(self) -> Iterator[None]:
-        """See the user's root for a moment. Nothing may be imported meanwhile."""
-        self.enter()
-        try:
-            yield
-        finally:
-            os.fchdir(self._own)
-            os.chroot(".")
+    __enter__ = enter
+
+    def __exit__(self, *error: object) -> None:
+        os.fchdir(self._own)
+        os.chroot(".")
