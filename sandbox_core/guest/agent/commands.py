@@ -38,6 +38,9 @@ _TIOCGPTN = 0x80045430
 _TIOCSPTLCK = 0x40045431
 
 
+_spare_pipes: list[tuple[int, int]] = []
+
+
 class Child(NamedTuple):
     """A new process, and the agent's non-blocking ends of its streams."""
 
@@ -95,14 +98,25 @@ def start_command(
 
 def _pipe(ours: list[int], theirs: list[int], *, agent_reads: bool) -> tuple[int, int]:
     """Make a pipe, note each end in its list, and return the agent's end first."""
-    reader, writer = os.pipe()
-    own, other = (reader, writer) if agent_reads else (writer, reader)
+    own, other = _spare_pipes.pop() if agent_reads and _spare_pipes else _new_pipe(agent_reads)
     ours.append(own)
     theirs.append(other)
+    return own, other
+
+
+def _new_pipe(agent_reads: bool) -> tuple[int, int]:
+    reader, writer = os.pipe()
+    own, other = (reader, writer) if agent_reads else (writer, reader)
     os.set_blocking(own, False)
     # `> /dev/stderr` opens the pipe anew, which needs permission.
     os.fchmod(own, 0o666)
     return own, other
+
+
+def make_spare_pipes() -> None:
+    """For the next command's stdout and stderr, while nobody is waiting."""
+    while len(_spare_pipes) < 2:
+        _spare_pipes.append(_new_pipe(agent_reads=True))
 
 
 def _open_terminal(root: Root, uid: int, ours: list[int], theirs: list[int]) -> tuple[int, str]:

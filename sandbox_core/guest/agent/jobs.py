@@ -8,7 +8,7 @@ from collections.abc import Callable
 from . import libc
 from .cgroups import Cgroup, Cgroups
 from .changes import Changes
-from .commands import Child
+from .commands import Child, make_spare_pipes
 from .job import Job
 from .loop import Loop
 from .protocol import MAX_RUNNING_JOBS, RefusedError
@@ -88,6 +88,7 @@ class Jobs:
     def _on_change(self, name: str, job: Job) -> None:
         if job.end is None:
             return
+        self._loop.call_later(0, make_spare_pipes)
         if job.end["processes_left_count"] or job.cgroup.killed:
             self._lingering[name] = job
             self._release_empty_cgroups()
