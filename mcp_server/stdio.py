@@ -5,9 +5,9 @@ from pathlib import Path
 
 import anyio
 from mcp.server.stdio import stdio_server
-from sandbox_core.copying import WorkspaceHost
 
 from mcp_server.server import make_server
+from sandbox_core.copying import WorkspaceHost
 from sandbox_core.daemon import control
 from sandbox_core.daemon.client import SocketHost
 from sandbox_core.errors import FirecellError

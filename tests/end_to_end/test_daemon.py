@@ -83,6 +83,7 @@ async def test_processes_survive_a_daemon_that_is_killed_or_stopped(tools, share
     assert shared_home.stray_bundles() == set()
 
 
+@pytest.mark.slow
 async def test_the_pool_hands_out_unused_machines_and_goes_with_the_daemon(home):
     home.configure(pool_size=2)
     async with connect(home) as tools:

@@ -87,8 +87,12 @@ def frame(fields, payload_bytes=0):
         ("send(frame(b'{}', 2**32 - 1))", "over the size limit"),
         ("send(frame(b'obey me') + b'\\n')", "cannot be decoded"),
         ("while True: send(frame(b'{\"id\":1,\"ok\":{}}') + b'\\n')", "answers no request"),
-        ("send(frame(b'{}', 2**21))\nwhile True: send(b'x'); time.sleep(0.01)", "does not answer"),
-        ("pass", "does not answer"),
+        pytest.param(
+            "send(frame(b'{}', 2**21))\nwhile True: send(b'x'); time.sleep(0.01)",
+            "does not answer",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("pass", "does not answer", marks=pytest.mark.slow),
     ],
     ids=["oversized", "malformed", "endless", "dribbled", "none"],
 )

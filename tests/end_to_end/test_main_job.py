@@ -63,6 +63,7 @@ async def test_the_base_image_has_what_it_promises(machine):
     assert await machine.run("unshare -r id -u") == "0\n"
 
 
+@pytest.mark.slow
 async def test_a_bare_pip_install_works(machine):
     wheel = """
 import zipfile

@@ -62,6 +62,7 @@ async def test_a_paused_machine_stands_still_across_daemons(machine, shared_home
     await machine.run("rm ticks; until [ -e ticks ]; do :; done")
 
 
+@pytest.mark.slow
 async def test_only_an_idle_machine_hibernates_by_itself(home):
     async with connect(home) as tools:
         with_child, with_job, idle = [await tools.create(**SMALL) for _ in range(3)]
@@ -136,6 +137,7 @@ def stored_bytes(sandbox):
     return sum({each.st_ino: each.st_blocks * 512 for each in files}.values())
 
 
+@pytest.mark.slow
 async def test_saved_states_are_limited_need_no_cache_and_leave_nothing(home):
     cache = home.path.parent / "cache"
     shutil.copytree(

@@ -126,8 +126,8 @@ async def test_hooks_are_protected_wherever_the_setting_is(
         (project := main / "web").mkdir()
         git(main, "config", "core.hooksPath", "web/ci")
     elif layout == "included":
-        git(main, "config", "include.path", "../shared")
-        (main / "shared").write_text("[core]\nhooksPath = ci\n[include]\npath = ../main/shared\n")
+        git(main, "config", "include.path", "../common")
+        (main / "common").write_text("[core]\nhooksPath = ci\n[include]\npath = ../main/common\n")
     else:
         (home / ".gitconfig").write_text("[core]\nhooksPath = ci\n")
     guest.host = WorkspaceHost(guest, project, [])

@@ -63,9 +63,9 @@ async def test_a_virtualenv_or_repository_of_any_name(guest, workspace, write, m
     await assert_protected(guest, workspace, path, allowed="other/" + path.partition("/")[2])
 
 
-@pytest.mark.parametrize("path", ["ci/hooks/pre-push", "shared.gitconf", "lint.sh", "real/a.json"])
+@pytest.mark.parametrize("path", ["ci/hooks/pre-push", "common.gitconf", "lint.sh", "real/a.json"])
 async def test_what_the_users_own_settings_point_to(guest, workspace, write, path):
-    write(".git/config", b'[core]\nhooksPath = "ci/hooks"\n[include]\npath = ../shared.gitconf\n')
+    write(".git/config", b'[core]\nhooksPath = "ci/hooks"\n[include]\npath = ../common.gitconf\n')
     write(".git/hooks/README")
     (workspace / ".git/hooks/pre-commit").symlink_to("../../lint.sh")
     (workspace / ".claude").symlink_to("real")

@@ -50,8 +50,8 @@ class Bench:
         self.manifest = manifest
         self.started = []
 
-    async def start(self, saved=None, name="restored"):
-        guest = await self.guests.restore(saved or self.template, self.manifest)
+    async def start(self, saved=None, name="restored", guests=None):
+        guest = await (guests or self.guests).restore(saved or self.template, self.manifest)
         self.started.append(guest)
         guest.new_name = name
         await guest.settle()
@@ -150,6 +150,23 @@ async def test_each_save_has_the_memory_disk_and_jobs_of_its_moment(bench):
     (output,) = outputs
     before, after = output.split()
     assert before == after
+
+
+async def test_a_save_holds_only_used_memory_unless_diff_snapshots_are_off(bench):
+    full_bytes = bench.manifest.size.memory_mib * files.MIB
+    usual = await bench.save(await bench.start())
+    assert (usual / files.MEMORY).stat().st_blocks * 512 < 0.75 * full_bytes
+
+    home = bench.sandbox.home
+    config = load_config(home).model_copy(update={"diff_snapshots": False})
+    async with aclosing(Launcher()) as launcher:
+        backends = Backends(home, Cache(cache_directory()), config, launcher)
+        guest = await bench.start(guests=await backends.guests(config.backend))
+    await run(guest, "echo whole > /run/note")
+    saved = await bench.save(guest)
+    is_full = (saved / files.MEMORY).stat().st_blocks * 512 >= full_bytes
+    assert is_full == (config.backend == "firecracker")
+    assert await run(await bench.start(saved), "cat /run/note") == "whole\n"
 
 
 async def test_another_daemon_can_adopt_a_guest_that_was_left_in_mid_frame(bench):
