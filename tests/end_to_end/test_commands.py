@@ -273,6 +273,22 @@ async def test_gigabytes_of_output_give_head_tail_and_the_count_dropped(machine)
     assert result["stdout_gap"]["dropped_bytes"] == size_bytes - KEPT_HEAD_BYTES - KEPT_TAIL_BYTES
 
 
+# Takes all but a sliver of the memory, then needs more of a file at once than fits in that.
+THRASH = """
+import mmap
+def room():
+    read = lambda name: open("/sys/fs/cgroup/jobs/memory." + name).read().split()
+    return int(read("max")[0]) - int(read("stat")[1])
+with open("/usr/bin/git", "rb") as file:
+    mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+held = [b"x" * (room() - 8 * 2**20)]
+while room() > 2**21:
+    held.append(b"x" * 2**18)
+while True:
+    sum(mapped[::4096])
+"""
+
+
 @pytest.mark.parametrize(
     ("command", "words"),
     [
@@ -282,13 +298,14 @@ async def test_gigabytes_of_output_give_head_tail_and_the_count_dropped(machine)
             "fork bomb",
         ),
         ("python3 -c 'x = []\nwhile True: x.append(b\"x\" * 2**20)'", "out of memory"),
+        (f"python3 -c '{THRASH}'", "out of memory"),
         ("fallocate -l 900M big; cat /dev/zero > rest", "disk is full"),
     ],
-    ids=["fork bomb in the background", "fork bomb", "memory hog", "full disk"],
+    ids=["fork bomb in the background", "fork bomb", "memory hog", "thrashing", "full disk"],
 )
 async def test_a_runaway_ends_in_a_result_that_says_so(tools, command, words):
     machine = await tools.create(memory_mib=256, disk_gib=1)
-    result = await machine.exec(command, wait_s=200)
+    result = await machine.exec(command, wait_s=90)
     assert words in " ".join(result["notes"])
     after = await machine.exec("rm -f big rest; echo alive; ps -e | grep -cE 'bash|python3$'")
     assert after["stdout"].startswith("alive\n")

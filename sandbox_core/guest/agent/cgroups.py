@@ -19,6 +19,9 @@ _RESERVED_BYTES = 40 * 1024 * 1024
 # A job meets its limit of processes before that many small ones could use up the memory.
 _BYTES_PER_PROCESS = 2 * 1024 * 1024
 _MAX_COMMAND_BYTES = 200
+_SCANT_CACHE_BYTES = 4 * 1024 * 1024
+_THRASH_S = 1
+_THRASH_REFAULTS = 100
 
 
 def _write(path: str, text: str) -> None:
@@ -101,9 +104,10 @@ class Cgroups:
         os.mkdir(_JOBS)
         _write(f"{_JOBS}/cgroup.subtree_control", "+pids")
         memory = _read("/proc/meminfo")
-        _write(
-            f"{_JOBS}/memory.max", str(_field(memory, b"MemAvailable:") * 1024 - _RESERVED_BYTES)
-        )
+        max_bytes = self._max_bytes = _field(memory, b"MemAvailable:") * 1024 - _RESERVED_BYTES
+        _write(f"{_JOBS}/memory.max", str(max_bytes))
+        self._scant_cache_bytes = max(_SCANT_CACHE_BYTES, max_bytes // 50)
+        self._watching_memory = False
         self.max_processes = max(128, _field(memory, b"MemTotal:") * 1024 // _BYTES_PER_PROCESS)
         self._memory_events = os.open(f"{_JOBS}/memory.events", os.O_RDONLY)
         self._made = 0
@@ -112,7 +116,27 @@ class Cgroups:
         self.oom_kills = 0
         # Set when that happens to what a finished job left behind, until the next job reports it.
         self.too_many_in_background = False
-        loop.watch(self._memory_events, select.EPOLLPRI, self.count_oom_kills)
+        loop.watch(self._memory_events, select.EPOLLPRI, self._on_memory_event)
+
+    def _on_memory_event(self) -> None:
+        self.count_oom_kills()
+        if not self._watching_memory:
+            self._watching_memory = True
+            refaults = _field(_read(f"{_JOBS}/memory.stat"), b"workingset_refault_file")
+            self._loop.call_later(_THRASH_S, lambda: self._end_thrashing(refaults))
+
+    def _end_thrashing(self, refaults_before: int) -> None:
+        """The kernel kills nothing while it can still drop a program's code and read it again.
+
+        That can go on for minutes, in which nothing gets done, so it is told to kill now.
+        """
+        self._watching_memory = False
+        memory = _read(f"{_JOBS}/memory.stat")
+        cache_bytes = _field(memory, b"active_file") + _field(memory, b"inactive_file")
+        refaults = _field(memory, b"workingset_refault_file") - refaults_before
+        is_full = int(_read(f"{_JOBS}/memory.current")) > self._max_bytes - self._scant_cache_bytes
+        if is_full and cache_bytes < self._scant_cache_bytes and refaults > _THRASH_REFAULTS:
+            _write("/proc/sysrq-trigger", "f")
 
     def count_oom_kills(self) -> None:
         self.oom_kills = _field(os.pread(self._memory_events, 512, 0), b"oom_kill")
