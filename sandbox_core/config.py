@@ -12,6 +12,8 @@ from sandbox_core.home import Home
 
 BackendChoice = Literal["auto", "firecracker", "qemu"]
 
+_URL = r"^https?://\S+$"
+
 
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -20,6 +22,12 @@ class Config(BaseModel):
     pool_size: int = Field(2, ge=0, le=64)
     # No user or password: the address is written into the image, where guests can read it.
     debian_mirror: str | None = Field(None, pattern=r"^https?://[^\s@]+$")
+    # Each of these, if set, replaces what the host's own settings say. They may hold passwords.
+    pip_index: str | None = Field(None, pattern=_URL, repr=False)
+    npm_registry: str | None = Field(None, pattern=_URL, repr=False)
+    # Empty for none.
+    upstream_proxy: str | None = Field(None, pattern=f"^$|{_URL}", repr=False)
+    no_proxy: str | None = None
     firecracker_directory: Path | None = None
     unsafe_allow_old_firecracker: bool = False
     diff_snapshots: bool = True

@@ -1,0 +1,1 @@
+"""All that crosses the wall: the proxy, named networks and exposed ports."""
