@@ -1,0 +1,5 @@
+from sandbox_core.home import Home
+
+
+def record_environment(home: Home) -> None:
+    """Blocks."""

@@ -1,0 +1,101 @@
+"""Which proxy, if any, the host goes through to reach a server."""
+
+import ipaddress
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sandbox_core.config import Config
+from sandbox_core.network.host_settings.urls import (
+    SettingError,
+    address_of,
+    is_loopback,
+    parse_url,
+)
+
+_WITH_PORT = re.compile(r"(\[.*\]|[^:]*):([0-9]{1,5})")
+
+
+@dataclass(frozen=True)
+class UpstreamProxy:
+    host: str
+    port: int
+    # The value of a `Proxy-Authorization` header.
+    authorization: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class _Unusable:
+    problem: str
+
+
+@dataclass(frozen=True)
+class Proxies:
+    for_plain_http: UpstreamProxy | _Unusable | None = None
+    for_the_rest: UpstreamProxy | _Unusable | None = None
+    exemptions: tuple[str, ...] = ()
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        both = self.for_the_rest, self.for_plain_http
+        return tuple(proxy.problem for proxy in both if isinstance(proxy, _Unusable))
+
+    def choose(self, host: str, port: int, *, plain_http: bool) -> UpstreamProxy | None:
+        # A proxy's loopback is not ours.
+        if is_loopback(host) or any(_exempts(entry, host, port) for entry in self.exemptions):
+            return None
+        proxy = self.for_plain_http if plain_http else self.for_the_rest
+        # Going direct would slip past whatever the host's proxy is there to enforce.
+        if isinstance(proxy, _Unusable):
+            raise OSError(proxy.problem)
+        return proxy
+
+
+def read_proxies(config: Config, environment: Mapping[str, str]) -> Proxies:
+    def first(*names: str) -> tuple[str, str]:
+        # Lower case wins, as in curl and Python.
+        spellings = (spelling for name in names for spelling in (name, name.upper()))
+        values = ((name, environment.get(name, "").strip()) for name in spellings)
+        return next(((name, value) for name, value in values if value), ("", ""))
+
+    no_proxy = first("no_proxy")[1] if config.no_proxy is None else config.no_proxy
+    exemptions = tuple(no_proxy.lower().replace(",", " ").split())
+    if config.upstream_proxy is not None:
+        proxy = _parse("upstream_proxy", config.upstream_proxy)
+        return Proxies(proxy, proxy, exemptions)
+    return Proxies(
+        _parse(*first("http_proxy")), _parse(*first("https_proxy", "all_proxy")), exemptions
+    )
+
+
+def _parse(name: str, value: str) -> UpstreamProxy | _Unusable | None:
+    if not value:
+        return None
+    try:
+        url = parse_url(value if "://" in value else f"http://{value}")
+    except SettingError:
+        url = None
+    # An @ after the host is a password with a bare slash, whose user would pass for the host.
+    if url and not url.tls and not re.search(r"[/?#].*@", value.split("://", 1)[-1]):
+        return UpstreamProxy(url.host, url.port, url.authorization)
+    return _Unusable(
+        f"The host's {name} is not of the form http://[user:password@]host:port, the only kind "
+        'of proxy that firecell can use. Set `upstream_proxy` in config.toml to one, or to "" '
+        "to connect directly."
+    )
+
+
+def _exempts(entry: str, host: str, port: int) -> bool:
+    if with_port := _WITH_PORT.fullmatch(entry):
+        if int(with_port[2]) != port:
+            return False
+        entry = with_port[1]
+    if entry == "*":
+        return True
+    if address := address_of(host):
+        try:
+            return address in ipaddress.ip_network(entry.strip("[]"), strict=False)
+        except ValueError:
+            return False
+    suffix = entry.removeprefix("*").strip(".")
+    return host == suffix or host.endswith(f".{suffix}")
