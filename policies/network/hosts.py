@@ -142,6 +142,9 @@ def parse_pattern(text: str) -> Pattern:
     if scheme and scheme[1].lower() not in _WEB_SCHEMES and not colon:
         raise BadHostError("has no port for its protocol", "Write host:port")
     pattern = Pattern(_host_pattern(host), _port(port) if colon else None)
+    # Without its scheme, https://* would open every port and not only the web's.
+    if pattern.is_any_host and scheme and not colon:
+        raise BadHostError("puts a protocol before *", "Write *:443 for one port, or * for all")
     if pattern.is_any_host and pattern.port in MAIL_PORTS:
         raise BadHostError("would open a mail port on every host", "Name the mail server")
     return pattern
