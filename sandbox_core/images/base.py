@@ -1,6 +1,10 @@
 """The `base` image: the root filesystem that an agent's commands see."""
 
+import re
+import tarfile
 from pathlib import Path
+
+from anyio import to_thread
 
 from sandbox_core.images import debian
 from sandbox_core.images.cache import Cache, entry_name
@@ -8,6 +12,11 @@ from sandbox_core.progress import Progress
 
 NAME = "base"
 DISK = "image.img"
+# Copies of the image's apt sources, for the preset @apt, by the suffix of each of their two forms.
+APT_SOURCES = {".list": "apt.list", ".sources": "apt.sources"}
+
+_APT_SOURCES_PATH = re.compile(r"(\./)?etc/apt/(sources\.list|sources\.list\.d/[^/]+)")
+_MAX_APT_SOURCES_BYTES = 256 * 1024
 
 RECIPE = debian.Recipe(
     title="the base image",
@@ -35,7 +44,7 @@ RECIPE = debian.Recipe(
 
 
 def entry(mirror: str | None) -> str:
-    return entry_name(NAME, repr(RECIPE), debian.SUITE, mirror or "")
+    return entry_name(NAME, repr(RECIPE), debian.SUITE, mirror or "", *APT_SOURCES.values())
 
 
 async def ensure(cache: Cache, mirror: str | None, progress: Progress) -> Path:
@@ -44,6 +53,21 @@ async def ensure(cache: Cache, mirror: str | None, progress: Progress) -> Path:
         await debian.bootstrap(RECIPE, archive, mirror, progress)
         await progress(f"Building {RECIPE.title}: packing the disk")
         await debian.pack_disk(archive, directory / DISK)
+        await to_thread.run_sync(save_apt_sources, archive, directory)
         archive.unlink()
 
     return await cache.ensure(entry(mirror), build, progress)
+
+
+def save_apt_sources(archive: Path, directory: Path) -> None:
+    """Blocks. The host cannot read them from the packed disk, and must not ask a guest."""
+    texts: dict[str, list[bytes]] = {suffix: [] for suffix in APT_SOURCES}
+    with tarfile.open(archive, "r:") as tar:
+        for member in tar:
+            if not (member.isfile() and _APT_SOURCES_PATH.fullmatch(member.name)):
+                continue
+            suffix = Path(member.name).suffix
+            if suffix in texts and (file := tar.extractfile(member)):
+                texts[suffix].append(file.read(_MAX_APT_SOURCES_BYTES))
+    for suffix, name in APT_SOURCES.items():
+        (directory / name).write_bytes(b"\n\n".join(texts[suffix]))

@@ -13,6 +13,7 @@ from sandbox_core.images.kit import ensure_kit
 from sandbox_core.install import packages
 from sandbox_core.install.checks import host_checks, kvm_obstacle
 from sandbox_core.machines.backends import Backends, Choice
+from sandbox_core.network.host_settings import record_environment
 from sandbox_core.progress import Progress
 from sandbox_core.vmm.launcher import Launcher
 
@@ -49,6 +50,7 @@ def _prepare_home(home: Home) -> Config:
     home.create()
     with suppress(FileExistsError), home.config.open("x", encoding="utf-8") as file:
         file.write(STARTER_FILE)
+    record_environment(home)
     return load_config(home)
 
 

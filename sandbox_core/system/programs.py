@@ -83,6 +83,44 @@ async def run_program(
     return output
 
 
+async def capture_program(
+    command: Sequence[str | Path],
+    *,
+    environment: Mapping[str, str],
+    timeout_s: float,
+    max_bytes: int,
+) -> str | None:
+    """All that a program prints when run in / with only `environment`, or None if it fails.
+
+    No reason is given, because what it printed may hold a password.
+    """
+    try:
+        process = await anyio.open_process(
+            command,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env=environment,
+            start_new_session=True,
+        )
+    except (OSError, ValueError):
+        return None
+    assert process.stdout is not None
+    output = bytearray()
+    try:
+        with anyio.move_on_after(timeout_s):
+            async for chunk in process.stdout:
+                output += chunk
+                if len(output) > max_bytes:
+                    return None
+            if await process.wait() == 0:
+                return output.decode(errors="replace")
+    finally:
+        with anyio.CancelScope(shield=True):
+            await _end(process)
+    return None
+
+
 async def _read_lines(process: Process, lines: deque[str], on_line: Progress) -> None:
     assert process.stdout is not None
     rest = b""

@@ -35,6 +35,10 @@ class Proxies:
     for_the_rest: UpstreamProxy | _Unusable | None = None
     exemptions: tuple[str, ...] = ()
 
+    @classmethod
+    def unknown(cls, problem: str) -> "Proxies":
+        return cls(_Unusable(problem), _Unusable(problem))
+
     @property
     def problems(self) -> tuple[str, ...]:
         both = self.for_the_rest, self.for_plain_http

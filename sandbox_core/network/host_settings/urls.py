@@ -125,7 +125,7 @@ def parse_mirror(text: str) -> Url:
     if "?" in text or "#" in text:
         raise SettingError("has a query, or a password that is not percent-encoded")
     # With a bare slash in a password, the user would pass for a host and the rest for a path.
-    if re.search(r"[^/]@", url.path):
+    if re.search(r"[^/]@[^/]*[.:]", url.path):
         raise SettingError("seems to hold a password that is not percent-encoded")
     if ":" in url.host and not is_loopback(url.host):
         raise SettingError("is at an IPv6 address, and machines have no IPv6")

@@ -1,0 +1,32 @@
+"""What an index may add to its preset by linking or redirecting to it."""
+
+from dataclasses import replace
+from urllib.parse import unquote
+
+from policies.network.addresses import address_class
+from policies.network.presets import HOST_LOOPBACK, Source
+from sandbox_core.network.host_settings.pip import index_prefix
+from sandbox_core.network.host_settings.urls import Url, address_of, is_loopback
+
+_METADATA_NAMES = ("instance-data", "metadata", "metadata.goog", "metadata.google.internal")
+
+
+def source_for_link(index: Url, link: Url) -> Source | None:
+    """None if the link may be neither added nor followed."""
+    if link.origin != index.origin:
+        return None if _is_off_limits(link.host) else replace(link, authorization=None).source("/")
+    segments = unquote(link.path).split("/")
+    # With these, a path is not under the prefix that it seems to be.
+    if ".." in segments or "." in segments:
+        return None
+    if link.path.startswith(index_prefix(index)):
+        return index.source(index_prefix(index))
+    first, slash, _ = link.path[1:].partition("/")
+    return index.source(f"/{first}{slash}") if first else None
+
+
+def _is_off_limits(host: str) -> bool:
+    if address := address_of(host):
+        # Machines have no IPv6.
+        return address.version == 6 or address_class(address) not in ("public", "private")
+    return is_loopback(host) or host in (HOST_LOOPBACK, *_METADATA_NAMES)
