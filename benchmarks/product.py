@@ -12,11 +12,12 @@ from typing import Any
 import anyio
 from mcp import Client, StdioServerParameters
 
+from policies.names import LOCAL_TENANT
 from sandbox_core.api.daemon import GetStatus
 from sandbox_core.config import Config
 from sandbox_core.daemon import control
 from sandbox_core.daemon.client import SocketHost
-from sandbox_core.home import LOCAL_TENANT, Home
+from sandbox_core.home import Home
 
 _POOL_TIMEOUT_S = 60
 

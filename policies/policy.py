@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 
 from policies import toml_file
 from policies.limits import Limits
+from policies.network.tables import Egress, Ingress, Networks, Upstream
 from policies.toml_file import BadFileError, Table, TomlFile
 
 ShippedName = Literal["locked", "standard", "open"]
@@ -21,6 +22,9 @@ SHIPPED_NAMES: tuple[str, ...] = get_args(ShippedName)
 SETTLE_S = 0.5
 _SETTLE_READS = 25
 
+# Another tenant's user is not the operator, and is not at this host's loopback.
+_UNLESS_LOCAL: Table = {"egress": {"ask": False}, "ingress": {"allow": False}}
+
 
 class Policy(BaseModel):
     """The operator's ceiling. A new table is a field here and its values in `standard.toml`."""
@@ -28,6 +32,10 @@ class Policy(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
     limits: Limits
+    egress: Egress
+    ingress: Ingress
+    networks: Networks
+    upstream: Upstream
 
 
 class _Header(BaseModel):
@@ -40,17 +48,17 @@ class _Document(_Header, Policy):
     """Every key that a file may hold."""
 
 
-def load_policy(path: Path) -> Policy:
+def load_policy(path: Path, *, local: bool = True) -> Policy:
     """Read a policy file. Raises BadFileError, also when there is no such file."""
-    return _resolve(toml_file.load(path))
+    return resolve(toml_file.load(path), local=local)
 
 
 @functools.cache
-def shipped_policy(name: str) -> Policy:
+def shipped_policy(name: str, *, local: bool = True) -> Policy:
     """Return a policy that comes with firecell. Raises ValueError for any other name."""
     if name not in SHIPPED_NAMES:
         raise ValueError(f"No shipped policy is named {name!r}. Use {', '.join(SHIPPED_NAMES)}.")
-    return _resolve(_shipped_file(name))
+    return resolve(toml_file.parse(Path(name), f'extends = "{name}"'.encode()), local=local)
 
 
 class PolicyFile:
@@ -59,8 +67,11 @@ class PolicyFile:
     `problem` says why the latest `current()` could not use the file, and is None if it could.
     """
 
-    def __init__(self, path: Path, *, sleep: Callable[[float], None] = time.sleep) -> None:
+    def __init__(
+        self, path: Path, *, local: bool = True, sleep: Callable[[float], None] = time.sleep
+    ) -> None:
         self.path = path
+        self._local = local
         self.problem: str | None = None
         self._sleep = sleep
         self._lock = threading.Lock()
@@ -90,9 +101,9 @@ class PolicyFile:
         content = self._read_settled()
         if self._policy is None or content != self._content:
             if content is None:
-                self._policy = shipped_policy("standard")
+                self._policy = shipped_policy("standard", local=self._local)
             else:
-                self._policy = _resolve(toml_file.parse(self.path, content))
+                self._policy = resolve(toml_file.parse(self.path, content), local=self._local)
             self._content = content
         return self._policy
 
@@ -108,16 +119,19 @@ class PolicyFile:
         return content
 
 
-def _resolve(file: TomlFile) -> Policy:
-    document = file.validate(_Document, _with_inherited(file))
+def resolve(file: TomlFile, *, local: bool) -> Policy:
+    """Lay a file over the policy that it extends. Raises BadFileError."""
+    document = file.validate(_Document, _with_inherited(file, local))
     return Policy(**{name: getattr(document, name) for name in Policy.model_fields})
 
 
-def _with_inherited(file: TomlFile) -> Table:
+def _with_inherited(file: TomlFile, local: bool) -> Table:
     parent = file.validate(_Header).extends
     inherited = _shipped_file("standard").table
     if parent != "standard":
         inherited = _merge(inherited, _shipped_file(parent).table)
+    if not local:
+        inherited = _merge(inherited, _UNLESS_LOCAL)
     _fit_default_lifetime(inherited["limits"], file.table.get("limits"))
     return _merge(inherited, file.table)
 

@@ -34,6 +34,7 @@ _KEY_PART = rf"[ \t]*(?:{_BARE_KEY}|{_STRING})[ \t]*"
 _STATEMENT_HEAD = re.compile(rf"[ \t]*(?P<brackets>\[*)(?P<key>{_KEY_PART}(?:\.{_KEY_PART})*)[=\]]")
 # Strings and comments are matched only so that the brackets and newlines inside them are not.
 _TOKEN = re.compile(rf"{_LONG_STRING}|{_STRING}|#.*|[\[\]{{}}\n]")
+_LIST_TOKEN = re.compile(rf"{_TOKEN.pattern}|\S")
 # Before Python 3.14, tomllib gives the position of an error only as part of its message.
 _POSITION = re.compile(r" \(at (?:line (\d+), column (\d+)|end of document)\)$")
 
@@ -97,7 +98,7 @@ class TomlFile:
         lines = {key: line for line, key in reversed(list(_keys_by_line(self.text)))}
         # A misspelt key also counts as a missing one, and the misspelling is the better clue.
         first = min(mistakes, key=lambda m: (m["type"] == "missing", _line(lines, m["loc"]) or 0))
-        key = first["loc"]
+        key = tuple(part for part in first["loc"] if part != "[key]")
         # Raised outside the handler, since pydantic's error quotes values into a traceback.
         raise BadFileError(self.path, *_explain(first, model), line=_line(lines, key), key=key)
 
@@ -194,7 +195,8 @@ def _syntax_error(path: Path, text: str, message: str) -> BadFileError:
         # Curly quotes and no-break spaces, pasted from a document, look right in an editor.
         name = unicodedata.name(character, f"U+{ord(character):04X}")
         cause, remedy = f"unexpected {name}", "Retype it with plain ASCII quotes and spaces"
-    key = next((key for start, key in reversed(list(_keys_by_line(text))) if start <= line), ())
+    keys = (key for start, key in reversed(list(_keys_by_line(text))) if start <= line)
+    key = next(keys, ())
     return BadFileError(path, cause, remedy, line=line, key=key)
 
 
@@ -244,6 +246,8 @@ def _keys_by_line(text: str) -> Iterator[tuple[int, Key]]:
             yield line, ()
         elif not head["brackets"]:
             yield line, (*table, *parts)
+            for index, offset in enumerate(_item_offsets(statement[head.end() :])):
+                yield line + offset, (*table, *parts, index)
         else:
             table = ()
             for part in parts[:-1]:
@@ -255,6 +259,20 @@ def _keys_by_line(text: str) -> Iterator[tuple[int, Key]]:
                 last_index[table] = last_index.get(table, -1) + 1
                 table += (last_index[table],)
             yield line, table
+
+
+def _item_offsets(value: str) -> Iterator[int]:
+    """For each item of a list, how many lines below its key it starts."""
+    if not value.lstrip().startswith("["):
+        return
+    offset, depth, item_is_due = 0, 0, False
+    for token in _LIST_TOKEN.findall(value):
+        if item_is_due and token[0] not in "#\n]":
+            yield offset
+            item_is_due = False
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        item_is_due |= depth == 1 and token in ("[", ",")
+        offset += token.count("\n")
 
 
 def _split_key(dotted: str) -> tuple[str, ...]:
@@ -271,6 +289,8 @@ def _split_key(dotted: str) -> tuple[str, ...]:
 
 def _line(lines: dict[Key, int], key: Key) -> int | None:
     """Return the first line that sets `key` or, failing that, the nearest table around it."""
+    if key in lines:
+        return lines[key]
     for length in range(len(key), 0, -1):
         found = [line for other, line in lines.items() if other[:length] == key[:length]]
         if found:

@@ -1,5 +1,6 @@
-"""The one error that callers of a `Host` see."""
+"""The errors that callers of a `Host` see."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 ErrorCode = Literal[
@@ -24,3 +25,11 @@ class FirecellError(Exception):
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
+
+
+class ApprovalNeededError(FirecellError):
+    """A denial that a person may lift. If they do, call again with `entries` as approved."""
+
+    def __init__(self, message: str, entries: Sequence[str]) -> None:
+        super().__init__("policy_denied", message)
+        self.entries = tuple(entries)

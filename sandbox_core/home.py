@@ -6,9 +6,8 @@ from pathlib import Path
 
 import platformdirs
 
+from policies.names import LOCAL_TENANT
 from sandbox_core.errors import FirecellError
-
-LOCAL_TENANT = "local"
 
 
 def _directory(variable: str, default: Path) -> Path:
@@ -73,6 +72,13 @@ class Home:
     def imports(self) -> Path:
         """Copies of cached files, made when the cache is on another filesystem."""
         return self.path / "imports"
+
+    @property
+    def ingress_port(self) -> Path:
+        return self.path / "ingress.port"
+
+    def authority(self, tenant: str) -> Path:
+        return self.path / "authorities" / f"{tenant}.pem"
 
     def policy(self, tenant: str) -> Path:
         if tenant == LOCAL_TENANT:

@@ -11,10 +11,11 @@ from typing import cast
 import anyio
 
 from policies.limits import Refusal
+from policies.network.reach import NeedsApproval
 from sandbox_core.api import Request, trees
-from sandbox_core.api.base import ResultT, check_name
+from sandbox_core.api.base import MODEL, Caller, ResultT, check_name
 from sandbox_core.config import Config
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import ApprovalNeededError, FirecellError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.home import Home
 from sandbox_core.housekeeping import Housekeeping
@@ -61,13 +62,17 @@ class LocalHost:
         self._daemon.stopping = True
 
     async def call(
-        self, tenant: str, request: Request[ResultT], progress: Progress = ignore_progress
+        self,
+        tenant: str,
+        request: Request[ResultT],
+        progress: Progress = ignore_progress,
+        caller: Caller = MODEL,
     ) -> ResultT:
         try:
             check_name(tenant)
         except ValueError as error:
             raise FirecellError("invalid_argument", f"Bad tenant name: {error}.") from None
-        call = Call(self._daemon, tenant, progress)
+        call = Call(self._daemon, tenant, progress, caller)
         try:
             result = await OPERATIONS[type(request)](call, request)
         except FirecellError:
@@ -82,6 +87,8 @@ class LocalHost:
         return cast(ResultT, result)
 
     def _translate(self, error: Exception) -> FirecellError:
+        if isinstance(error, NeedsApproval):
+            return ApprovalNeededError(str(error), error.entries)
         if isinstance(error, Refusal):
             return FirecellError(error.code, str(error))
         if isinstance(error, RefusedError):

@@ -5,11 +5,12 @@ from typing import Any
 
 import anyio
 
+from policies.names import LOCAL_TENANT
 from sandbox_core.api.daemon import GetStatus
 from sandbox_core.daemon import control
 from sandbox_core.daemon.client import SocketHost, exchange
 from sandbox_core.errors import FirecellError
-from sandbox_core.home import LOCAL_TENANT, Home
+from sandbox_core.home import Home
 
 
 def start_daemon(home: Home) -> None:

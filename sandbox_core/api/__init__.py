@@ -3,11 +3,12 @@
 A request's docstring and field descriptions are what a model reads about the tool of that name.
 """
 
-from sandbox_core.api import copies, daemon, files, jobs, machines, saving, trees
-from sandbox_core.api.base import REQUESTS, Host, Request, Result
+from sandbox_core.api import copies, daemon, files, jobs, machines, networks, saving, trees
+from sandbox_core.api.base import REQUESTS, Caller, Host, Request, Result
 
 __all__ = [
     "REQUESTS",
+    "Caller",
     "Host",
     "Request",
     "Result",
@@ -16,6 +17,7 @@ __all__ = [
     "files",
     "jobs",
     "machines",
+    "networks",
     "saving",
     "trees",
 ]

@@ -4,7 +4,6 @@ import base64
 import difflib
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
@@ -19,21 +18,17 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from policies.names import NAME_RULE, is_name
 from policies.output import clean_line
 from sandbox_core.errors import FirecellError
 from sandbox_core.progress import Progress, ignore_progress
 
-MAX_NAME_CHARS = 48
 _MAX_REPORTED_PROBLEMS = 5
 
 
 def check_name(name: str) -> str:
-    """A name is also a host name, and so is safe in any path, header or message."""
-    if len(name) > MAX_NAME_CHARS or not re.fullmatch(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?", name):
-        raise ValueError(
-            f"use 1 to {MAX_NAME_CHARS} lower-case letters, digits and inner hyphens, "
-            "such as `fix-login-2`"
-        )
+    if not is_name(name):
+        raise ValueError(f"use {NAME_RULE}, such as `fix-login-2`")
     return name
 
 
@@ -142,10 +137,28 @@ class Request(BaseModel, Generic[ResultT]):
         return f"{f'`{where}`' if where else 'The call'} is not valid: {what}."
 
 
+class Caller(BaseModel):
+    """What a front vouches for. It is apart from the request, so that no model can claim it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    # A person at this host's command line, who alone can make and use services.
+    operator: bool = False
+    # Entries beyond the policy's ceiling that a person has said yes to, for this call.
+    approved: tuple[str, ...] = ()
+
+
+MODEL = Caller()
+
+
 class Host(Protocol):
     """Where machines live. Every call is made for one tenant, and sees only that tenant's."""
 
     async def call(
-        self, tenant: str, request: Request[ResultT], progress: Progress = ignore_progress
+        self,
+        tenant: str,
+        request: Request[ResultT],
+        progress: Progress = ignore_progress,
+        caller: Caller = MODEL,
     ) -> ResultT:
         """Carry out `request`, or raise FirecellError. Cancelling leaves nothing half done."""

@@ -52,7 +52,26 @@ class FileChanges(BaseModel):
     more_deleted: int = 0
 
 
-class Effects(BaseModel):
+class Denial(BaseModel):
+    host: str
+    rule: str
+    remedy: str
+
+
+class Traffic(BaseModel):
+    """Stored, so fields can only be added. Each `more_` counts the hosts that are not listed."""
+
+    hosts_reached: list[str] = []
+    hosts_denied: list[str] = []
+    # Allowed, yet they could not be used. Each with the cause.
+    hosts_failed: list[str] = []
+    denials: list[Denial] = []
+    more_hosts_reached: int = 0
+    more_hosts_denied: int = 0
+    more_hosts_failed: int = 0
+
+
+class Effects(Traffic):
     files: FileChanges = FileChanges()
     processes_left: list[str] = []
     more_processes_left: int = 0

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from sandbox_core.api.base import MachineName, Name, Request, RequestId, Result
+from sandbox_core.api.networks import Entries
 
 MachineState = Literal["running", "paused", "hibernated", "stopped", "failed"]
 
@@ -24,13 +25,14 @@ class MachineInfo(Result):
     memory_mib: int
     disk_gib: int
     egress: list[str]
+    egress_ceiling: list[str] | None = None
     expires_at: datetime
 
 
 class CreateMachine(Request[MachineInfo], operation="create_isolated_machine"):
     """Create a Linux microVM of your own for a task. It has its own kernel, shares nothing with
-    the host or other machines, and has no network access. It lasts until `destroy_machine` or
-    `expires_at`, also between conversations.
+    the host or other machines, and reaches only the hosts in `egress`. It lasts until
+    `destroy_machine` or `expires_at`, also between conversations.
 
     The `base` image is Debian 13 with bash, python3 (a venv is on PATH), git, curl, jq and
     ripgrep.
@@ -48,10 +50,18 @@ class CreateMachine(Request[MachineInfo], operation="create_isolated_machine"):
         None, ge=256, le=2**20, description=f"At least 256. Default {DEFAULT_MEMORY_MIB}."
     )
     disk_gib: int | None = Field(None, ge=1, le=1024, description=f"Default {DEFAULT_DISK_GIB}.")
+    egress: Entries = Field([], description="As `allow` in set_egress. Default: no network.")
+    egress_ceiling: Entries | None = Field(
+        None, description="The most that it and its forks may ever reach. Default: the policy's."
+    )
     lifetime_s: int | None = Field(
         None, ge=1, description="When to destroy it, from now. Default: by policy, usually 8 hours."
     )
     request_id: RequestId | None = None
+
+
+class CreateService(CreateMachine, operation="create_service"):
+    """For the operator: a machine that the others on its networks can connect to."""
 
 
 class RunningJob(BaseModel):
@@ -63,6 +73,11 @@ class ListedMachine(MachineInfo):
     jobs: list[RunningJob]
     checkpoints: list[str]
     parent: str | None
+    service: bool = False
+    networks: list[str] = []
+    peers: list[str] = []
+    # The URL of each exposed port.
+    ports: dict[int, str] = {}
 
 
 class MachineList(Result):
@@ -71,11 +86,12 @@ class MachineList(Result):
     snapshots: list[str]
     credentials: list[str] = []
     egress_ceiling: list[str] = []
+    networks: list[str] = []
     limits: dict[str, int | bool]
 
 
 class ListMachines(Request[MachineList], operation="list_machines"):
-    """List your machines with their jobs and checkpoints, and your snapshots, images and limits."""
+    """List your machines with their jobs and checkpoints, your snapshots and what policy offers."""
 
 
 class MachineResult(Result):

@@ -10,7 +10,7 @@ from typing import cast
 
 from anyio import to_thread
 
-from sandbox_core.api.base import Host, Request, Result, ResultT
+from sandbox_core.api.base import MODEL, Caller, Host, Request, Result, ResultT
 from sandbox_core.api.copies import CopyIn, CopyOut
 from sandbox_core.copying.guest_tree import GuestTree
 from sandbox_core.copying.host_tree import HostTree
@@ -36,11 +36,15 @@ class WorkspaceHost:
         self._protected = [Path(os.path.realpath(path)) for path in protected]
 
     async def call(
-        self, tenant: str, request: Request[ResultT], progress: Progress = ignore_progress
+        self,
+        tenant: str,
+        request: Request[ResultT],
+        progress: Progress = ignore_progress,
+        caller: Caller = MODEL,
     ) -> ResultT:
         if isinstance(request, CopyIn | CopyOut):
             return cast(ResultT, await self._copy(tenant, request, progress))
-        return await self._host.call(tenant, request, progress)
+        return await self._host.call(tenant, request, progress, caller)
 
     async def _copy(self, tenant: str, request: CopyIn | CopyOut, progress: Progress) -> Result:
         guest = GuestTree(self._host, tenant, request.machine, request.user)

@@ -4,11 +4,11 @@ import anyio
 from anyio.abc import UNIXSocketStream
 
 from sandbox_core.api import Request
-from sandbox_core.api.base import ResultT
+from sandbox_core.api.base import MODEL, Caller, ResultT
 from sandbox_core.daemon import control
 from sandbox_core.daemon.wire import VERSION, Call, Reply, Wire
 from sandbox_core.deadlines import scaled
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import ApprovalNeededError, FirecellError
 from sandbox_core.home import Home
 from sandbox_core.progress import Progress, ignore_progress
 
@@ -25,10 +25,14 @@ class SocketHost:
         self._home = home
 
     async def call(
-        self, tenant: str, request: Request[ResultT], progress: Progress = ignore_progress
+        self,
+        tenant: str,
+        request: Request[ResultT],
+        progress: Progress = ignore_progress,
+        caller: Caller = MODEL,
     ) -> ResultT:
         async with await control.connect_or_start(self._home) as stream:
-            return await exchange(stream, self._home, tenant, request, progress)
+            return await exchange(stream, self._home, tenant, request, progress, caller)
 
 
 async def exchange(
@@ -37,10 +41,17 @@ async def exchange(
     tenant: str,
     request: Request[ResultT],
     progress: Progress = ignore_progress,
+    caller: Caller = MODEL,
 ) -> ResultT:
     wire = Wire(stream)
     arguments = request.model_dump(mode="json", exclude_unset=True)
-    call = Call(version=VERSION, tenant=tenant, operation=request.operation, arguments=arguments)
+    call = Call(
+        version=VERSION,
+        tenant=tenant,
+        operation=request.operation,
+        arguments=arguments,
+        caller=caller,
+    )
     try:
         with anyio.fail_after(scaled(_SILENCE_TIMEOUT_S)):
             await wire.send(call)
@@ -48,6 +59,8 @@ async def exchange(
             with anyio.fail_after(scaled(_SILENCE_TIMEOUT_S)):
                 reply = await wire.receive(Reply)
             if reply.error is not None:
+                if reply.to_approve:
+                    raise ApprovalNeededError(reply.error[1], reply.to_approve)
                 raise FirecellError(*reply.error)
             if reply.result is not None:
                 return request.result_type().model_validate(reply.result)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from sandbox_core.api import REQUESTS, Host
 from sandbox_core.daemon.wire import HEARTBEAT_S, VERSION, Call, Reply, Wire
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import ApprovalNeededError, FirecellError
 from sandbox_core.system import unix
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,9 @@ class _Exchange:
                     "`firecell daemon stop`, which keeps your machines, and call again.",
                 )
             request = REQUESTS[call.operation].parse(call.arguments)
-            result = await host.call(call.tenant, request, self._progress)
+            result = await host.call(call.tenant, request, self._progress, call.caller)
+        except ApprovalNeededError as error:
+            return Reply(error=(error.code, error.message), to_approve=error.entries)
         except FirecellError as error:
             return Reply(error=(error.code, error.message))
         return Reply(result=result.model_dump(mode="json"))

@@ -11,6 +11,7 @@ from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 from pydantic import BaseModel
 
+from sandbox_core.api.base import MODEL, Caller
 from sandbox_core.errors import ErrorCode
 
 VERSION = 1
@@ -26,14 +27,18 @@ class Call(BaseModel):
     tenant: str
     operation: str
     arguments: dict[str, Any]
+    # Believed, since whoever can open the socket can also rewrite the policy.
+    caller: Caller = MODEL
 
 
 class Reply(BaseModel):
-    """At most one field is set. With none, it is a heartbeat."""
+    """Progress, a result or an error. With none, it is a heartbeat."""
 
     progress: str | None = None
     result: dict[str, Any] | None = None
     error: tuple[ErrorCode, str] | None = None
+    # With an error: the entries of an ApprovalNeededError.
+    to_approve: tuple[str, ...] = ()
 
 
 class Wire:

@@ -39,7 +39,7 @@ RECIPE = debian.Recipe(
 
 _MODULES = (
     *("virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport"),
-    *("squashfs", "overlay"),
+    *("squashfs", "overlay", "tcp_diag"),
 )
 
 # Disks are told apart by their order, which `sandbox_core.vmm.bundle.DISKS` fixes.

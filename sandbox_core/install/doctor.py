@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 from anyio import to_thread
 
+from policies.names import LOCAL_TENANT
 from policies.policy import PolicyFile
 from policies.toml_file import BadFileError
 from sandbox_core.config import Config, load_config
 from sandbox_core.errors import FirecellError
-from sandbox_core.home import LOCAL_TENANT, Home, cache_directory
+from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit, is_built
 from sandbox_core.install.checks import Check, host_checks, kvm_obstacle

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from policies.limits import Limits
-from sandbox_core.api import Request, Result
+from sandbox_core.api import Caller, Request, Result
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.registry import Entry, Registry
 from sandbox_core.machines.saved_states import SavedStates
@@ -32,6 +32,7 @@ class Call:
     daemon: Daemon
     tenant: str
     progress: Progress
+    caller: Caller
 
     # The machines that it has been about, whose notes go out with its result.
     machines: list[Machine] = field(default_factory=list)

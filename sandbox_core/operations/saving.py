@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 
 from anyio import to_thread
 
+from policies.names import MAX_NAME_CHARS
 from sandbox_core.api import saving as api
-from sandbox_core.api.base import MAX_NAME_CHARS
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines import transitions
 from sandbox_core.machines.guests import remove_bundle

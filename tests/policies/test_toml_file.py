@@ -113,7 +113,7 @@ def test_mistake_gets_its_line_key_and_remedy(path, good, bad, key, advice):
         ('note = """\nverbose = 1\n[x\n"""\nverbose = 1', "line 5: verbose: "),
         ("# it's [ verbose = 1\nnote = '['\n'verbose' = 1", "line 3: verbose: "),
         ('[[rules]]\nhost = "example.com"\n[[rules]]\nhost = 1', "line 4: rules[1].host: "),
-        ('[[rules]]\nhost = ""\nports = [\n1,\n"2",\n]', "line 3: rules[0].ports[1]: "),
+        ('[[rules]]\nhost = ""\nports = [\n1,\n"2",\n]', "line 5: rules[0].ports[1]: "),
         ("\n[[rules]]\nports = [1]", "line 2: rules[0].host: missing. Add this key."),
         ('[named.a]\nhots = ""', "line 2: named.a.hots: unknown key. Did you mean host?"),
         ('\nnamed."a.b" = { host = 1 }', 'line 2: named."a.b".host: '),

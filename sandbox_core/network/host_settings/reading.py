@@ -6,6 +6,7 @@ from functools import partial
 import anyio
 from anyio import to_thread
 
+from policies.network.presets import GITHUB
 from sandbox_core.config import Config
 from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
@@ -27,7 +28,7 @@ async def read_host_settings(home: Home, cache: Cache, config: Config) -> HostSe
         # Without the record, guessing would send guests past the host's mirror and its proxy.
         presets = ("@apt", "@npm", "@pip")
         return HostSettings(
-            presets=dict.fromkeys(presets, ()),
+            presets={"@github": GITHUB, **dict.fromkeys(presets, ())},
             problems=dict.fromkeys((*presets, "proxy"), str(error)),
             proxies=Proxies.unknown(str(error)),
         )
@@ -49,7 +50,7 @@ async def read_host_settings(home: Home, cache: Cache, config: Config) -> HostSe
     problems = {preset: each.problems for preset, each in found.items()}
     problems["proxy"] = proxies.problems
     return HostSettings(
-        presets={preset: each.sources for preset, each in found.items()},
+        presets={"@github": GITHUB, **{preset: each.sources for preset, each in found.items()}},
         problems={name: as_text(texts) for name, texts in problems.items() if texts},
         guest_files={
             name: text for each in found.values() for name, text in each.guest_files.items()

@@ -1,0 +1,120 @@
+"""What may pass on one connection that has been allowed."""
+
+from dataclasses import dataclass
+
+from policies.network import paths
+from policies.network.hosts import WEB_PORTS, Pattern
+from policies.network.presets import Source
+from policies.network.tables import Rule
+
+
+class DeniedError(Exception):
+    """Policy says no to a guest. Of the guest's text, it quotes only a parsed host."""
+
+    def __init__(self, rule: str, remedy: str) -> None:
+        super().__init__(f"{rule}. {remedy}")
+        self.rule = rule
+        self.remedy = remedy
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What rules see of an HTTP request."""
+
+    method: str
+    path: str
+    query: str = ""
+    has_body: bool = False
+    websocket: bool = False
+    # Whether a header asks the server to take it for another method or path.
+    overrides: bool = False
+
+
+@dataclass(frozen=True)
+class Route:
+    host: str
+    port: int
+    # The entry that allows it in each list. Empty if only a preset does.
+    entries: tuple[Pattern, ...]
+    sources: tuple[Source, ...]
+    rules: tuple[Rule, ...]
+    pin: tuple[str, int] | None
+
+    @property
+    def _only_by_star(self) -> bool:
+        return not self.rules and all(entry.is_any_host for entry in self.entries)
+
+    @property
+    def _may_go_unread(self) -> bool:
+        return (
+            bool(self.entries)
+            and all(rule.passthrough for rule in self.rules)
+            and not any(source.is_mirror for source in self.sources)
+        )
+
+    @property
+    def passes_tls_through(self) -> bool:
+        return self._may_go_unread and (bool(self.rules) or self._only_by_star)
+
+    @property
+    def carries_any_protocol(self) -> bool:
+        """On a web port, what is not HTTP may be a way round the check of `Host`."""
+        if self.port not in WEB_PORTS or self._only_by_star:
+            return self._may_go_unread
+        return self.passes_tls_through and all(e.port or e.is_any_host for e in self.entries)
+
+    def admit(self, ask: Ask) -> Source | None:
+        """Return the source of a preset that the request reads, if any. Raises DeniedError."""
+        rules = [
+            rule
+            for rule in self.rules
+            if rule.admits(ask.method, ask.path) and not (ask.overrides and rule.is_limited)
+        ]
+        if self.rules and not rules:
+            raise DeniedError(
+                f"egress.rules for {self.rules[0].host} allow only {_describe(self.rules)}",
+                "Keep to those, with no dot segment or override header, or ask the operator.",
+            )
+        source = self._source(ask)
+        if source is None and not self.entries:
+            raise DeniedError(
+                "only a preset allows this host, and presets are read-only",
+                f"Keep to downloads. For more, add {Pattern.of(self.host, self.port)} itself with "
+                "set_egress, which may need the operator.",
+            )
+        if ask.websocket and not (
+            self.entries
+            and (self._only_by_star or any(r.websocket or r.passthrough for r in rules))
+        ):
+            raise DeniedError(
+                "no rule in egress.rules allows WebSocket to this host",
+                "Ask the operator for one with websocket = true.",
+            )
+        return source
+
+    def _source(self, ask: Ask) -> Source | None:
+        if ask.overrides or ask.websocket or paths.is_ambiguous(ask.path):
+            return None
+        return max(
+            (
+                s
+                for s in self.sources
+                if s.admits(ask.method, ask.path, ask.query, has_body=ask.has_body)
+            ),
+            key=lambda source: len(source.path_prefix),
+            default=None,
+        )
+
+
+_MAX_DESCRIPTION_CHARS = 300
+
+
+def _describe(rules: tuple[Rule, ...]) -> str:
+    def listed(items: tuple[str, ...] | None, unlimited: str) -> str:
+        return unlimited if items is None else " ".join(items) or "nothing"
+
+    text = "; ".join(
+        f"{listed(rule.methods, 'any method')} on {listed(rule.paths, 'any path')}"
+        for rule in rules
+    )
+    return text if len(text) <= _MAX_DESCRIPTION_CHARS else f"{text[:_MAX_DESCRIPTION_CHARS]}..."

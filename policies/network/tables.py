@@ -1,0 +1,129 @@
+"""The tables of a policy that are about the network."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from policies.names import NAME_RULE, is_name
+from policies.network import paths
+from policies.network.allowlist import parse_entry
+from policies.network.hosts import BadHostError, parse_pattern
+
+
+def mistake(cause: str, remedy: str) -> PydanticCustomError:
+    return PydanticCustomError("bad_value", "{cause}", {"cause": cause, "remedy": remedy})
+
+
+def _read_by(parse: Callable[[str], object]) -> AfterValidator:
+    def read(text: str) -> str:
+        try:
+            return str(parse(text))
+        except BadHostError as error:
+            raise mistake(error.cause, error.remedy) from None
+
+    return AfterValidator(read)
+
+
+def _one_host(text: str) -> object:
+    pattern = parse_pattern(text)
+    if pattern.host.startswith("*"):
+        raise BadHostError("cannot be a wildcard", "Name one host")
+    return pattern
+
+
+def _method(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z-]*", text.strip()):
+        raise mistake("is not an HTTP method", "Write one in each entry, such as GET")
+    return text.strip().upper()
+
+
+def _path(text: str) -> str:
+    text = text.strip()
+    if not re.fullmatch(r"/[!-~]*", text) or "?" in text or paths.is_ambiguous(text):
+        raise mistake(
+            "is not a path that a request could match",
+            "Start it with /, percent-encode spaces and non-ASCII text, and leave out any query",
+        )
+    return text
+
+
+def _network_name(text: str) -> str:
+    if not is_name(name := text.strip().lower()):
+        raise mistake("is not a network's name", f"Use {NAME_RULE}")
+    return name
+
+
+def _absolute(path: Path) -> Path:
+    if not path.is_absolute():
+        raise mistake("must be an absolute path", "Start it with /")
+    return path
+
+
+HostPattern = Annotated[str, _read_by(parse_pattern)]
+OneHost = Annotated[str, _read_by(_one_host)]
+AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+
+class RequestLimits(Table):
+    """None is no limit, and an empty list matches nothing."""
+
+    methods: tuple[Annotated[str, AfterValidator(_method)], ...] | None = None
+    paths: tuple[Annotated[str, AfterValidator(_path)], ...] | None = None
+
+    @property
+    def is_limited(self) -> bool:
+        return self.methods is not None or self.paths is not None
+
+    def admits(self, method: str, path: str) -> bool:
+        if self.methods is not None and method not in self.methods:
+            return False
+        if self.paths is None:
+            return True
+        return not paths.is_ambiguous(path) and any(paths.matches(p, path) for p in self.paths)
+
+
+class Rule(RequestLimits):
+    """Without a port, `host` means that host on every port."""
+
+    host: HostPattern
+    websocket: bool = False
+    passthrough: bool = False
+
+    @model_validator(mode="after")
+    def _can_be_enforced(self) -> Self:
+        if self.passthrough and (self.is_limited or self.websocket):
+            raise mistake(
+                "passes TLS through, so it cannot see methods, paths or WebSocket",
+                "Remove either passthrough or those keys",
+            )
+        return self
+
+
+class Egress(Table):
+    allow: tuple[Annotated[str, _read_by(parse_entry)], ...]
+    ask: bool
+    rules: tuple[Rule, ...]
+    max_connections: int = Field(ge=1, le=4096)
+    max_upload_mib: int = Field(ge=1)
+    idle_timeout_s: int = Field(ge=1, le=7 * 86400)
+
+
+class Ingress(Table):
+    allow: bool
+
+
+class Networks(Table):
+    allow: tuple[Annotated[str, AfterValidator(_network_name)], ...]
+
+
+class Upstream(Table):
+    ca_file: AbsolutePath | None = None
+    pin: dict[HostPattern, OneHost]

@@ -1,0 +1,74 @@
+"""What a machine may reach, and what may reach it."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from policies.network.allowlist import parse_entry
+from policies.network.hosts import BadHostError
+from sandbox_core.api.base import MachineName, Name, Request, Result
+
+_MAX_ENTRIES = 100
+_MAX_NETWORKS = 16
+
+
+def _entry(text: str) -> str:
+    try:
+        return parse_entry(text)
+    except BadHostError as error:
+        raise ValueError(f"it {error}") from None
+
+
+def _tidy(name: object) -> object:
+    return name.strip().lower() if isinstance(name, str) else name
+
+
+Entries = Annotated[list[Annotated[str, AfterValidator(_entry)]], Field(max_length=_MAX_ENTRIES)]
+
+
+class EgressResult(Result):
+    machine: str
+    egress: list[str]
+
+
+class SetEgress(Request[EgressResult], operation="set_egress"):
+    """Set the hosts that a machine may reach, at once. Allow only what the task needs, within
+    `egress_ceiling` in list_machines; for more, the user may be asked.
+    """
+
+    machine: MachineName
+    allow: Entries = Field(
+        description="Replaces the list; [] cuts all. Each is a read-only preset (@pip, @npm, @apt, "
+        "@github), example.com or *.example.com (ports 80 and 443), host:port, or *."
+    )
+
+
+class NetworksResult(Result):
+    machine: str
+    networks: list[str]
+    peers: list[str]
+
+
+class SetNetworks(Request[NetworksResult], operation="set_networks"):
+    """Join networks on which the operator runs services, such as a database. The machine reaches
+    each of its `peers` by that name. Your own machines never reach each other.
+    """
+
+    machine: MachineName
+    networks: list[Annotated[Name, BeforeValidator(_tidy)]] = Field(
+        max_length=_MAX_NETWORKS, description="Replaces the list. See `networks` in list_machines."
+    )
+
+
+class PortResult(Result):
+    machine: str
+    port: int
+    url: str | None
+
+
+class ExposePort(Request[PortResult], operation="expose_port"):
+    """Get a URL at which the user can open an HTTP or WebSocket server that runs in a machine."""
+
+    machine: MachineName
+    port: int = Field(ge=1, le=65535, description="The server's. It may listen on localhost.")
+    close: bool = Field(False, description="Withdraw the URL.")

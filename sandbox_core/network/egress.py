@@ -1,0 +1,243 @@
+"""One connection from a guest to the outside: finding out what it speaks, and holding it to that.
+
+    TLS ──▶ SNI must be the name dialled ──▶ passed through, or terminated and looked at again
+    HTTP ─▶ for each request, Host must be that name and the rules must admit it
+    other ▶ tunnelled, if the route carries any protocol
+
+The address that the guest dialled only tells which name it meant. The server is found by that name.
+"""
+
+import re
+import ssl
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import anyio
+
+from policies.network.hosts import WEB_PORTS, Pattern, is_address
+from policies.network.presets import Source
+from policies.network.route import Ask, DeniedError, Route
+from sandbox_core.deadlines import scaled
+from sandbox_core.network import client_hello, dialer
+from sandbox_core.network.dialer import DIAL_TIMEOUT_S, Dialer
+from sandbox_core.network.host_settings import HostSettings, UpstreamProxy
+from sandbox_core.network.http import Onward, OutageError, relay_http
+from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header
+from sandbox_core.network.streams import Stream, TlsStream
+from sandbox_core.network.traffic import Witness
+from sandbox_core.network.tunnels import first_of, tunnel
+
+HANDSHAKE_TIMEOUT_S = 60
+# On a web port the client speaks first. After this long, the server gets its chance.
+_CLIENT_FIRST_S = 1
+_REQUEST_LINE = re.compile(rb"[A-Z-]+ \S+ HTTP/1\.[01]\r?\n")
+_OTHER_PROTOCOLS = "For another protocol, ask the operator for a rule with passthrough = true."
+
+
+@dataclass(frozen=True)
+class Means:
+    """What the connections of one machine share."""
+
+    dialer: Dialer
+    witness: Witness
+    settings: Callable[[], HostSettings]
+    trust: Callable[[], Awaitable[ssl.SSLContext]]
+    identity: Callable[[str], Awaitable[ssl.SSLContext]]
+    # Counts bytes that are about to go out. Raises DeniedError.
+    meter: Callable[[int], None]
+
+
+class EgressConnection:
+    def __init__(self, guest: Stream, route: Route, means: Means) -> None:
+        self._guest = guest
+        self._route = route
+        self._means = means
+        self._label = str(Pattern.of(route.host, route.port))
+        self._terminated = False
+        # One that was dialled to see who speaks first, until something takes it over.
+        self._server: Stream | None = None
+        self._source: Source | None = None
+        # What it has come to rely on, which any later route must allow too.
+        self._passed_through = False
+        self._tunnelled = False
+        self._ask: Ask | None = None
+
+    def follow(self, route: Route) -> None:
+        """Go on under a new route. Raises DeniedError if that does not allow what it is doing."""
+        source = route.admit(self._ask) if self._ask else None
+        if (
+            route.pin != self._route.pin
+            or (self._passed_through and not route.passes_tls_through)
+            or (self._tunnelled and not route.carries_any_protocol)
+            or (_is_mirror(self._source) and not _is_mirror(source))
+        ):
+            raise DeniedError("the policy for this host has changed", "Connect again.")
+        self._route = route
+
+    async def run(self) -> None:
+        try:
+            await self._run()
+        except (DeniedError, OutageError) as error:
+            self.explain(error)
+        finally:
+            if self._server is not None:
+                self._server.close()
+
+    async def _run(self) -> None:
+        start = await self._first_words()
+        if start and client_hello.looks_like_tls(start):
+            await self._check_hello()
+            if self._route.passes_tls_through:
+                self._passed_through = True
+                return await self._tunnel()
+            await self._terminate()
+            start = await self._first_words()
+        if self._route.carries_any_protocol and not _REQUEST_LINE.match(start):
+            self._tunnelled = True
+            return await self._tunnel()
+        return await relay_http(self._guest, self)
+
+    async def _first_words(self) -> bytes:
+        """What the guest says first. Empty if the server speaks before it, as in SSH."""
+        if not self._route.carries_any_protocol:
+            return await self._guest.peek()
+        if self._route.port in WEB_PORTS:
+            with anyio.move_on_after(scaled(_CLIENT_FIRST_S)):
+                return await self._guest.peek()
+        self._server = await self.connect()
+        hear_guest = self._guest.peek
+        if await first_of(hear_guest, self._server.peek) is hear_guest:
+            return await self._guest.peek()
+        return b""
+
+    async def _check_hello(self) -> None:
+        seen = b""
+        with anyio.fail_after(scaled(HANDSHAKE_TIMEOUT_S)):
+            while True:
+                if not (data := await self._guest.receive()):
+                    raise ConnectionResetError
+                seen += data
+                try:
+                    name = client_hello.server_name(seen)
+                except client_hello.IncompleteHelloError:
+                    continue
+                except client_hello.BadHelloError:
+                    raise DeniedError("its TLS hello is malformed", "Use another client.") from None
+                break
+        self._guest.unread(seen)
+        if name != self._route.host and not (name is None and is_address(self._route.host)):
+            raise DeniedError(
+                "the name in TLS (SNI) must be the name that was dialled",
+                "Connect by the server's own name, with a client that sends it.",
+            )
+
+    async def _terminate(self) -> None:
+        self._guest = TlsStream(self._guest, await self._means.identity(self._route.host), None)
+        self._terminated = True
+        try:
+            with anyio.fail_after(scaled(HANDSHAKE_TIMEOUT_S)):
+                await self._guest.handshake()
+        except ssl.SSLError as error:
+            raise OutageError(
+                "the client refused TLS with firecell's proxy; have it trust the system's CAs"
+            ) from error
+
+    async def _tunnel(self) -> None:
+        self._server = await self.connect()
+        await tunnel(self._guest, self._server)
+
+    async def admit(self, head: Head) -> Onward:
+        route = self._route
+        if head.host not in (None, route.host) or head.port not in (None, route.port):
+            raise DeniedError(
+                "Host must be the name and port that were dialled",
+                "Leave that header to the client.",
+            )
+        source = route.admit(head.ask)
+        self._ask, self._source = head.ask, source
+        headers = [
+            host_header(route.host, head.port if head.host else _odd_port(route)),
+            *head.headers,
+        ]
+        if source is not None and source.authorization is not None:
+            if any(name.lower() == b"authorization" for name, _ in headers):
+                raise DeniedError(
+                    "the proxy signs in to this mirror itself", "Send no credentials of your own."
+                )
+            headers.append((b"Authorization", source.authorization.encode()))
+        proxy = None if self._terminated else self._proxy(plain_http=True)
+        if proxy is not None and self._server is not None:
+            self._server.close()  # Plain HTTP goes through a proxy by request, not by tunnel.
+            self._server = None
+        if proxy is None:
+            return Onward((_is_mirror(source), None), headers)
+        headers += dialer.proxy_headers(proxy)
+        return Onward((_is_mirror(source), proxy), headers, b"http://" + headers[0][1])
+
+    def _proxy(self, *, plain_http: bool) -> UpstreamProxy | None:
+        settings = self._means.settings()
+        return dialer.proxy_for(settings, self._route, self._source, plain_http=plain_http)
+
+    async def connect(self) -> Stream:
+        """With TLS if the guest's has been terminated, so that the server is always verified."""
+        server, self._server = self._server, None
+        try:
+            with anyio.move_on_after(DIAL_TIMEOUT_S):
+                if server is None:
+                    plain_http = self._ask is not None and not self._terminated
+                    proxy = self._proxy(plain_http=plain_http)
+                    server = tcp = await self._means.dialer.dial(
+                        self._route, self._source, proxy, self._guest.pace
+                    )
+                    if proxy is not None and not plain_http:
+                        await dialer.open_tunnel(tcp, proxy, self._route.host, self._route.port)
+                    tcp.meter = self._means.meter
+                if self._terminated and not isinstance(server, TlsStream):
+                    name = dialer.server_name(self._route, self._source)
+                    server = TlsStream(server, await self._means.trust(), name)
+                    await _verify(server)
+                self._means.witness.reached(self._label)
+                return server
+            raise OutageError(f"the server did not answer within {DIAL_TIMEOUT_S} s")
+        except BaseException:
+            if server is not None:
+                server.close()
+            raise
+
+    def response_headers(self, headers: Headers) -> Headers:
+        # Again for each answer, since a connection can outlast the job that opened it.
+        self._means.witness.reached(self._label)
+        return headers
+
+    def explain(self, error: Exception) -> tuple[HTTPStatus, str]:
+        if isinstance(error, OutageError):
+            self._means.witness.failed(self._label, str(error))
+            return HTTPStatus.BAD_GATEWAY, f"{self._label} is allowed, but {error}."
+        status = HTTPStatus.FORBIDDEN
+        if isinstance(error, BadRequestError):
+            status, error = HTTPStatus.BAD_REQUEST, DeniedError(str(error), _OTHER_PROTOCOLS)
+        if not isinstance(error, DeniedError):
+            raise error
+        self._means.witness.denied(self._label, error)
+        return status, f"denied for {self._label}: {error.rule}."
+
+
+def _is_mirror(source: Source | None) -> bool:
+    return source is not None and source.is_mirror
+
+
+def _odd_port(route: Route) -> int | None:
+    return None if route.port in WEB_PORTS else route.port
+
+
+async def _verify(server: TlsStream) -> None:
+    try:
+        await server.handshake()
+    except ssl.SSLCertVerificationError as error:
+        raise OutageError(
+            f"its certificate is not trusted ({error.verify_message}); for a private CA, the "
+            "operator sets upstream.ca_file"
+        ) from error
+    except OSError as error:
+        raise OutageError("TLS with the server failed") from error

@@ -1,0 +1,228 @@
+"""Relaying HTTP/1.1. Each message is parsed and written anew, and bodies stream both ways at once.
+
+Redirects go back to the client, so each hop is judged afresh. Trailers are dropped.
+"""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Protocol
+
+import anyio
+import h11
+
+from sandbox_core.network import http_heads as heads
+from sandbox_core.network.http_heads import BadRequestError, Head, Headers
+from sandbox_core.network.streams import CHUNK_BYTES, Stream
+from sandbox_core.network.tunnels import all_of, tunnel
+
+# One chunk can hold thousands of tiny messages.
+_EVENTS_PER_TURN = 16
+
+
+class OutageError(Exception):
+    """A server that was allowed could not be used. The message is the host's own."""
+
+
+@dataclass(frozen=True)
+class Onward:
+    """How to send a request on. Those with one `server` may share a connection."""
+
+    server: Hashable
+    headers: Headers
+    # For another proxy: what goes before the target.
+    origin: bytes = b""
+
+
+class Gate(Protocol):
+    """Decides on each request of one connection."""
+
+    async def admit(self, head: Head) -> Onward: ...
+
+    async def connect(self) -> Stream:
+        """For the request last admitted. The caller owns the stream."""
+
+    def response_headers(self, headers: Headers) -> Headers: ...
+
+    def explain(self, error: Exception) -> tuple[HTTPStatus, str]:
+        """The answer to a request that failed. Raises `error` again if it is a fault of ours."""
+
+
+class _Side:
+    def __init__(self, stream: Stream, parser: h11.Connection) -> None:
+        self.stream = stream
+        self.parser = parser
+        self._events = 0
+
+    async def next_event(self, max_bytes: int = CHUNK_BYTES) -> object:
+        self._events += 1
+        if self._events % _EVENTS_PER_TURN == 0:
+            await self.stream.pace.take_turn()
+        while (event := self.parser.next_event()) is h11.NEED_DATA:
+            self.parser.receive_data(await self.stream.receive(max_bytes))
+        return event
+
+    async def send(self, event: h11.Event) -> None:
+        if data := b"".join(self.parser.send_with_data_passthrough(event) or ()):
+            await self.stream.send(data)
+
+    def can_go_again(self) -> bool:
+        return self.parser.our_state is h11.DONE and self.parser.their_state is h11.DONE
+
+    def hand_back(self) -> Stream:
+        self.stream.unread(self.parser.trailing_data[0])
+        return self.stream
+
+
+async def relay_http(client: Stream, gate: Gate) -> None:
+    """Until the client is done, or is refused. The caller still has to close `client`."""
+    relay = _Relay(client, gate)
+    try:
+        await relay.run()
+    finally:
+        relay.hang_up()
+
+
+class _Relay:
+    def __init__(self, client: Stream, gate: Gate) -> None:
+        self._gate = gate
+        self._client = _Side(client, h11.Connection(h11.SERVER, heads.MAX_REQUEST_HEAD_BYTES))
+        self._server: _Side | None = None
+        self._server_key: Hashable = None
+        self._method = b""
+
+    async def run(self) -> None:
+        try:
+            while await self._exchange() and self._client.can_go_again():
+                self._client.parser.start_next_cycle()
+        except Exception as error:
+            if isinstance(error, OSError):  # The client's own. A server's is an OutageError.
+                raise
+            if isinstance(error, h11.RemoteProtocolError):
+                if self._client.parser.trailing_data[1]:  # It has hung up halfway.
+                    return
+                error = BadRequestError("a request must be valid HTTP/1, with a head under 32 KiB")
+            status, text = self._gate.explain(error)
+            if self._client.parser.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+                return  # Too late for words. The reset tells the client that it lacks something.
+            self.hang_up()
+            await self._answer(status, text)
+        await self._client.stream.finish()
+
+    async def _exchange(self) -> bool:
+        self._method = b""
+        # In small steps, since h11 checks its limit only on a head that is not yet whole.
+        request = await self._client.next_event(heads.MAX_REQUEST_HEAD_BYTES // 8)
+        if not isinstance(request, h11.Request):
+            return False
+        self._method = request.method
+        head = heads.read_head(request)
+        onward = await self._gate.admit(head)
+        server = await self._server_for(onward)
+        with suppress(ConnectionError):  # Reading says what became of it.
+            await server.send(
+                h11.Request(
+                    method=request.method,
+                    target=onward.origin + head.target,
+                    headers=onward.headers,
+                )
+            )
+        if head.ask.has_body:
+            await self._both_ways(server)
+        else:
+            await self._upload(server)
+            await self._download(server)
+        if server.parser.their_state is h11.SWITCHED_PROTOCOL:
+            await tunnel(self._client.hand_back(), server.hand_back())
+            return False
+        if server.can_go_again() and not server.parser.trailing_data[0]:
+            server.parser.start_next_cycle()
+        else:
+            self.hang_up()
+        return True
+
+    async def _server_for(self, onward: Onward) -> _Side:
+        if self._server and not (
+            self._server_key == onward.server and self._server.stream.is_quiet()
+        ):
+            self.hang_up()
+        if self._server is None:
+            parser = h11.Connection(h11.CLIENT, heads.MAX_RESPONSE_HEAD_BYTES)
+            self._server = _Side(await self._gate.connect(), parser)
+            self._server_key = onward.server
+        return self._server
+
+    async def _both_ways(self, server: _Side) -> None:
+        """A server may answer before the body is over, or ask for it with 100 Continue."""
+        uploading = anyio.CancelScope()
+
+        async def upload() -> None:
+            with uploading:
+                await self._upload(server)
+
+        async def download() -> None:
+            await self._download(server)
+            if server.parser.their_state is not h11.DONE:  # It will read no more.
+                uploading.cancel()
+
+        await all_of(upload, download)
+
+    async def _upload(self, server: _Side) -> None:
+        while True:
+            event = await self._client.next_event()
+            try:
+                if not isinstance(event, h11.Data):
+                    return await server.send(h11.EndOfMessage())
+                await server.send(event)
+            except OSError:
+                return None  # It may have answered first, to say why.
+
+    async def _download(self, server: _Side) -> None:
+        while True:
+            try:
+                event = await server.next_event()
+            except (OSError, h11.RemoteProtocolError) as error:
+                raise OutageError("the server broke off, or did not speak HTTP/1") from error
+            if isinstance(event, h11.Data):
+                await self._client.send(event)
+            elif isinstance(event, h11.Response | h11.InformationalResponse):
+                await self._pass_head(event)
+                if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
+                    return None
+            else:
+                return await self._client.send(h11.EndOfMessage())
+
+    async def _pass_head(self, event: h11.Response | h11.InformationalResponse) -> None:
+        headers = self._gate.response_headers(heads.end_to_end(event))
+        if isinstance(event, h11.InformationalResponse):
+            if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
+                if not heads.is_websocket(event):
+                    raise OutageError("the server switched to a protocol that was not asked for")
+                headers += heads.WEBSOCKET
+            elif self._client.parser.their_http_version == b"1.0":
+                return
+        await self._client.send(
+            type(event)(status_code=event.status_code, headers=headers, reason=event.reason)
+        )
+
+    async def _answer(self, status: HTTPStatus, text: str) -> None:
+        body = f"firecell: {text}\n".encode()
+        headers = [
+            ("Content-Type", "text/plain; charset=utf-8"),
+            ("Content-Length", str(len(body))),
+            ("Connection", "close"),
+        ]
+        await self._client.send(
+            h11.Response(status_code=status, headers=headers, reason=status.phrase)
+        )
+        if self._method != b"HEAD":
+            await self._client.send(h11.Data(body))
+        await self._client.send(h11.EndOfMessage())
+
+    def hang_up(self) -> None:
+        server, self._server = self._server, None
+        if server is not None:
+            if server.parser.our_state is not h11.SEND_BODY:  # Half a body ends in a reset.
+                server.stream.spare()
+            server.stream.close()

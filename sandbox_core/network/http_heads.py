@@ -1,0 +1,96 @@
+"""The heads of HTTP messages, from what was received to what is sent on. No I/O."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import h11
+
+from policies.network.hosts import BadHostError, parse_authority
+from policies.network.route import Ask
+
+Headers = list[tuple[bytes, bytes]]
+
+MAX_REQUEST_HEAD_BYTES = 32 * 1024
+MAX_RESPONSE_HEAD_BYTES = 128 * 1024
+
+_FOR_ONE_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
+    b"upgrade http2-settings".split()
+)
+_FRAMING = frozenset({b"content-length", b"transfer-encoding"})
+_OVERRIDES = frozenset(
+    b"x-http-method x-http-method-override x-method-override x-original-url x-rewrite-url".split()
+)
+# Behind a shared front, these can choose the site in place of `Host`.
+_OTHER_HOSTS = frozenset({b"x-forwarded-host", b"x-host", b"x-http-host-override", b"forwarded"})
+WEBSOCKET: Headers = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+
+
+class BadRequestError(Exception):
+    """A request that is not passed on, whoever it is for. The message never quotes it."""
+
+
+@dataclass(frozen=True)
+class Head:
+    ask: Ask
+    target: bytes
+    # From `Host`, which only HTTP/1.0 may leave out.
+    host: str | None
+    port: int | None
+    # Without `Host`, and without those that were meant for the proxy alone.
+    headers: Headers
+
+
+def read_head(request: h11.Request) -> Head:
+    """Raises BadRequestError."""
+    found = dict(request.headers)
+    if request.http_version not in (b"1.0", b"1.1"):
+        raise BadRequestError("only HTTP/1 is spoken here")
+    if request.method == b"CONNECT" or not request.target.startswith(b"/"):
+        raise BadRequestError("a request must be for a path, and not for another proxy")
+    chunked = b"transfer-encoding" in found
+    if chunked and (b"content-length" in found or request.http_version == b"1.0"):
+        raise BadRequestError("the length of a request must not be ambiguous")
+    try:
+        host, port = parse_authority(found[b"host"]) if b"host" in found else (None, None)
+    except BadHostError:
+        raise BadRequestError("Host must be a host name") from None
+    has_body = chunked or int(found.get(b"content-length", 0)) > 0
+    path, _, query = request.target.decode("ascii").partition("?")
+    ask = Ask(
+        request.method.decode("ascii"),
+        path,
+        query,
+        has_body,
+        websocket=is_websocket(request) and request.method == b"GET" and not has_body,
+        # CGI and its heirs read a hyphen and an underscore alike.
+        overrides=any(name.replace(b"_", b"-") in _OVERRIDES for name in found),
+    )
+    headers = without(end_to_end(request), {b"host", *_OTHER_HOSTS})
+    return Head(ask, request.target, host, port, headers + (WEBSOCKET if ask.websocket else []))
+
+
+def is_websocket(message: h11.Request | h11.InformationalResponse) -> bool:
+    return [value.lower() for name, value in message.headers if name == b"upgrade"] == [
+        b"websocket"
+    ]
+
+
+def end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
+    named = {
+        token.strip().lower()
+        for name, value in message.headers
+        if name == b"connection"
+        for token in value.split(b",")
+    }
+    return without(message.headers.raw_items(), (_FOR_ONE_HOP | named) - _FRAMING)
+
+
+def without(headers: Iterable[tuple[bytes, bytes]], names: Iterable[bytes]) -> Headers:
+    unwanted = set(names)
+    return [(name, value) for name, value in headers if name.lower() not in unwanted]
+
+
+def host_header(host: str, port: int | None) -> tuple[bytes, bytes]:
+    """Made from the parsed values, so that the server sees what was checked."""
+    return b"Host", (host if port is None else f"{host}:{port}").encode()

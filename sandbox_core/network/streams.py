@@ -1,0 +1,248 @@
+"""Byte streams for the proxy, plain and with TLS.
+
+anyio's own are not used because the proxy needs three things that they lack: to put bytes back
+after looking at them, to close one direction of TLS, and to move many TLS records in one step.
+
+A stream ends in a reset unless `finish` was called. So a peer can tell a connection that was cut,
+by policy or by the daemon's death, from one that came to its end.
+"""
+
+import socket
+import ssl
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+import anyio.lowlevel
+
+CHUNK_BYTES = 128 * 1024
+_FINISH_S = 2
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_END_ON_CLOSE = struct.pack("ii", 0, 0)
+
+
+class Turns:
+    """Lets one machine do one piece of work at a time, with a turn of the event loop between.
+
+    However many connections it opens, it then delays a tool call no more than one would.
+    """
+
+    def __init__(self) -> None:
+        self._queue = anyio.Lock(fast_acquire=True)
+
+    async def take(self) -> None:
+        async with self._queue:
+            await anyio.lowlevel.checkpoint()
+
+
+class Pace:
+    """Shared by both sides of a connection. `scope` ends it, also when nothing moves for long."""
+
+    def __init__(self, turns: Turns, idle_timeout_s: float, on_traffic: Callable[[], None]) -> None:
+        self.take_turn = turns.take
+        self.on_traffic = on_traffic
+        self.idle_timeout_s = idle_timeout_s
+        self._moved_at = anyio.current_time()
+        self.scope = anyio.CancelScope(deadline=self._moved_at + idle_timeout_s)
+
+    def moved(self) -> None:
+        now = anyio.current_time()
+        # Moving a deadline costs more than moving a chunk.
+        if now - self._moved_at > 0.1:
+            self._moved_at, self.scope.deadline = now, now + self.idle_timeout_s
+            self.on_traffic()
+
+
+class Stream(ABC):
+    """Every failure is an OSError. One task may receive while another sends."""
+
+    def __init__(self, pace: Pace) -> None:
+        self.pace = pace
+        self._unread = b""
+
+    async def receive(self, max_bytes: int = CHUNK_BYTES) -> bytes:
+        """Empty at the end of the stream. Cancelling loses nothing."""
+        data = self._unread or await self._receive()
+        self._unread = data[max_bytes:]
+        return data[:max_bytes]
+
+    def unread(self, data: bytes) -> None:
+        self._unread = data + self._unread
+
+    async def peek(self) -> bytes:
+        data = await self.receive()
+        self.unread(data)
+        return data
+
+    def is_quiet(self) -> bool:
+        """Whether the peer has neither said more nor hung up."""
+        return not self._unread
+
+    async def finish(self) -> None:
+        """End in good order. Closing with input unread would reset, and lose what was sent."""
+        with suppress(OSError), anyio.move_on_after(_FINISH_S):
+            await self.send_eof()
+            self.spare()
+            while await self.receive():
+                pass
+
+    @abstractmethod
+    async def _receive(self) -> bytes: ...
+
+    @abstractmethod
+    async def send(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    async def send_eof(self) -> None: ...
+
+    @abstractmethod
+    def spare(self) -> None:
+        """Have `close` deliver what is left to send, instead of resetting."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class TcpStream(Stream):
+    """Owns its socket."""
+
+    def __init__(self, connected: socket.socket, pace: Pace) -> None:
+        super().__init__(pace)
+        self._socket = connected
+        self._drained = False
+        self._broken_off = False
+        # Told of all that is about to be sent, and may forbid it by raising.
+        self.meter: Callable[[int], None] | None = None
+        connected.setblocking(False)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        reset_on_close(connected)
+
+    async def _receive(self) -> bytes:
+        while True:
+            if self._drained:
+                await anyio.wait_readable(self._socket)
+            await self.pace.take_turn()
+            if self._broken_off:
+                raise ConnectionResetError
+            try:
+                data = self._socket.recv(CHUNK_BYTES)
+            except BlockingIOError:
+                self._drained = True
+            else:
+                self._drained = len(data) < CHUNK_BYTES
+                self.pace.moved()
+                return data
+
+    async def send(self, data: bytes) -> None:
+        if self.meter is not None:
+            self.meter(len(data))
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self._socket.send(rest) :]
+            except BlockingIOError:
+                await anyio.wait_writable(self._socket)
+                self.pace.moved()
+
+    async def send_eof(self) -> None:
+        self._socket.shutdown(socket.SHUT_WR)
+
+    def is_quiet(self) -> bool:
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError) and super().is_quiet()
+        return False
+
+    def break_off(self) -> None:
+        """From any task, for a peer that has gone without a word. The owner must still close it."""
+        self._broken_off = True
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def spare(self) -> None:
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _END_ON_CLOSE)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class TlsStream(Stream):
+    """Closing it closes `inner`."""
+
+    def __init__(self, inner: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
+        """With a `server_name`, this is the client's end. Call `handshake` first."""
+        super().__init__(inner.pace)
+        self._inner = inner
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(
+            self._incoming, self._outgoing, server_name is None, server_name
+        )
+        self._ended = False
+
+    async def handshake(self) -> None:
+        while True:
+            try:
+                self._tls.do_handshake()
+            except ssl.SSLWantReadError:
+                await self._flush()
+                if not (data := await self._inner.receive()):
+                    raise ConnectionResetError from None
+                self._incoming.write(data)
+            else:
+                return await self._flush()
+
+    async def _receive(self) -> bytes:
+        while not (data := self._decrypt()) and not self._ended:
+            # Many servers hang up without TLS's own farewell. HTTP's framing shows a real cut.
+            if not (records := await self._inner.receive()):
+                break
+            self._incoming.write(records)
+        return data
+
+    def _decrypt(self) -> bytes:
+        parts = []
+        try:
+            while part := self._tls.read(16 * 1024):
+                parts.append(part)
+            self._ended = True
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLZeroReturnError:
+            self._ended = True
+        # Each key update that a peer asks for waits here until something is sent.
+        if self._outgoing.pending > CHUNK_BYTES:
+            raise ConnectionAbortedError
+        return b"".join(parts)
+
+    async def send(self, data: bytes) -> None:
+        self._tls.write(data)
+        await self._flush()
+
+    async def send_eof(self) -> None:
+        # OpenSSL would take any record that it finds while shutting down for an error.
+        self._unread += self._decrypt()
+        with suppress(ssl.SSLWantReadError):
+            self._tls.unwrap()
+        await self._flush()
+        await self._inner.send_eof()
+
+    async def _flush(self) -> None:
+        if self._outgoing.pending:
+            await self._inner.send(self._outgoing.read())
+
+    def is_quiet(self) -> bool:
+        waiting = self._ended or self._incoming.pending
+        return not waiting and super().is_quiet() and self._inner.is_quiet()
+
+    def spare(self) -> None:
+        self._inner.spare()
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+def reset_on_close(connected: socket.socket) -> None:
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
