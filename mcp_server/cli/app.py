@@ -1,12 +1,12 @@
 """The commands and their flags."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-if TYPE_CHECKING:
-    from sandbox_core.home import Home
+from mcp_server.cli import machine, policy
+from mcp_server.cli.shared import AsJson, Tenant, find_home
 
 app = typer.Typer(
     help="One microVM per task, for AI agents, over MCP.",
@@ -19,23 +19,14 @@ daemon = typer.Typer(help="The process that owns the machines.", no_args_is_help
 app.add_typer(daemon, name="daemon")
 snapshot = typer.Typer(help="Saved machines that new ones can start from.", no_args_is_help=True)
 app.add_typer(snapshot, name="snapshot")
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Tenant = Annotated[str, typer.Option(help="Whose machines and policy to use.")]
-
-
-def _home() -> "Home":
-    from sandbox_core.home import Home
-    from sandbox_core.install.checks import require_supported_host
-
-    require_supported_host()
-    return Home.from_environment()
+app.add_typer(machine.commands, name="machine")
+app.add_typer(policy.commands, name="policy")
 
 
 @app.command()
 def setup() -> None:
     """Install system packages, build the image and try a machine. Safe to repeat."""
-    home = _home()
+    home = find_home()
     from mcp_server.cli.setup import print_next_steps, run_setup
 
     run_setup(home)
@@ -45,7 +36,7 @@ def setup() -> None:
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Check this host, try a boot and a restore, and give a fix for each fault."""
-    home = _home()
+    home = find_home()
     from mcp_server.cli.doctor import run_doctor
 
     raise typer.Exit(0 if run_doctor(home, as_json=as_json) else 1)
@@ -54,7 +45,7 @@ def doctor(as_json: AsJson = False) -> None:
 @app.command()
 def demo() -> None:
     """Show the main job as an MCP client does it. Sets up first if need be."""
-    home = _home()
+    home = find_home()
     from mcp_server.cli.demo import run_demo
 
     run_demo(home)
@@ -74,18 +65,13 @@ def mcp(
     tenant: Tenant = "local",
 ) -> None:
     """Serve MCP on standard input and output."""
-    home = _home()
+    home = find_home()
     import signal
 
     import anyio
 
     from mcp_server.stdio import serve_stdio
-    from sandbox_core.api.base import check_name
 
-    try:
-        check_name(tenant)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--tenant") from None
     # There is nothing to clean up, and Python's own handler would wait for a line on stdin.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     anyio.run(serve_stdio, home, tenant, workspace)
@@ -94,7 +80,7 @@ def mcp(
 @daemon.command()
 def start() -> None:
     """Start the daemon. The first client does this by itself."""
-    home = _home()
+    home = find_home()
     from mcp_server.cli.daemon import start_daemon
 
     start_daemon(home)
@@ -103,7 +89,7 @@ def start() -> None:
 @daemon.command()
 def stop() -> None:
     """Hibernate every machine and stop the daemon. Each machine wakes when it is next used."""
-    home = _home()
+    home = find_home()
     from mcp_server.cli.daemon import stop_daemon
 
     stop_daemon(home)
@@ -112,7 +98,7 @@ def stop() -> None:
 @daemon.command()
 def status(as_json: AsJson = False) -> None:
     """Say whether the daemon runs. Exits with 3 if it does not."""
-    home = _home()
+    home = find_home()
     from mcp_server.cli.daemon import print_status
 
     raise typer.Exit(0 if print_status(home, as_json=as_json) else 3)
@@ -121,7 +107,7 @@ def status(as_json: AsJson = False) -> None:
 @snapshot.command("list")
 def list_snapshots(tenant: Tenant = "local", as_json: AsJson = False) -> None:
     """List snapshots."""
-    home = _home()
+    home = find_home()
     from mcp_server.cli import snapshots
 
     snapshots.list_snapshots(home, tenant, as_json=as_json)
@@ -130,7 +116,7 @@ def list_snapshots(tenant: Tenant = "local", as_json: AsJson = False) -> None:
 @snapshot.command("remove")
 def remove_snapshot(name: str, tenant: Tenant = "local") -> None:
     """Remove a snapshot. Machines that came from it are not affected."""
-    home = _home()
+    home = find_home()
     from mcp_server.cli import snapshots
 
     snapshots.remove_snapshot(home, tenant, name)

@@ -1,0 +1,45 @@
+"""Calls to the daemon, made as the person at this host's command line."""
+
+import sys
+from dataclasses import dataclass
+
+import anyio
+
+from sandbox_core.api.base import Caller, Request, Result, ResultT
+from sandbox_core.api.machines import ListedMachine, ListMachines
+from sandbox_core.daemon.client import SocketHost
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home
+from sandbox_core.progress import Progress, ignore_progress
+
+
+@dataclass(frozen=True)
+class Operator:
+    home: Home
+    tenant: str
+
+    def call(self, request: Request[ResultT], progress: Progress = ignore_progress) -> ResultT:
+        host = SocketHost(self.home)
+        return anyio.run(host.call, self.tenant, request, progress, Caller(operator=True))
+
+    def find(self, name: str) -> ListedMachine:
+        for machine in self.call(ListMachines()).machines:
+            if machine.machine == name:
+                return machine
+        raise FirecellError(
+            "not_found", f"There is no machine {name!r}. See `firecell machine list`."
+        )
+
+
+def tell(message: str) -> None:
+    """On stderr, so that stdout holds only the result."""
+    print(f"firecell: {message}", file=sys.stderr, flush=True)
+
+
+def tell_notes(result: Result) -> None:
+    for note in result.notes:
+        tell(note)
+
+
+async def tell_progress(message: str) -> None:
+    tell(message)

@@ -1,0 +1,54 @@
+"""`firecell policy` and its flags. None of these commands starts the daemon."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mcp_server.cli.shared import AsJson, Tenant, find_home
+from policies.names import LOCAL_TENANT
+
+commands = typer.Typer(help="The ceiling on what machines may do.", no_args_is_help=True)
+
+
+@commands.command()
+def check(file: Path, tenant: Tenant = LOCAL_TENANT, as_json: AsJson = False) -> None:
+    """Validate a policy file. Exits with 1 if it is bad."""
+    from mcp_server.cli.policy.checking import check_file
+
+    raise typer.Exit(0 if check_file(file, tenant, as_json=as_json) else 1)
+
+
+@commands.command()
+def explain(
+    host: Annotated[str | None, typer.Argument(help="A host, host:port or URL.")] = None,
+    method: Annotated[str | None, typer.Option(help="Of a request to that host or URL.")] = None,
+    tenant: Tenant = LOCAL_TENANT,
+    as_json: AsJson = False,
+) -> None:
+    """Show the policy, or what it decides for one host. Exits with 1 if that is refused."""
+    if host is None and method is not None:
+        raise typer.BadParameter("give a host or a URL too", param_hint="--method")
+    home = find_home()
+    if host is None:
+        from mcp_server.cli.policy.overview import explain_policy
+
+        explain_policy(home, tenant, as_json=as_json)
+        return
+    from mcp_server.cli.policy.one_host import explain_host
+
+    raise typer.Exit(0 if explain_host(home, tenant, host, method, as_json=as_json) else 1)
+
+
+@commands.command()
+def allow(
+    entries: Annotated[
+        list[str], typer.Argument(help="Such as @pip, example.com, *.example.com or host:port.")
+    ],
+    tenant: Tenant = LOCAL_TENANT,
+) -> None:
+    """Add to egress.allow in the policy, after a yes typed on a terminal."""
+    home = find_home()
+    from mcp_server.cli.policy.allowing import allow_entries
+
+    allow_entries(home, tenant, entries)

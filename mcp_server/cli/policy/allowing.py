@@ -1,0 +1,127 @@
+"""`firecell policy allow`."""
+
+import fcntl
+import os
+import stat
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from mcp_server.cli.policy.current import Current, read_current
+from mcp_server.cli.policy.editing import with_allowed
+from mcp_server.cli.policy.verdicts import with_entries
+from mcp_server.cli.terminal import confirm, has_terminal
+from policies.network import advice
+from policies.network.allowlist import Allowlist, parse_entry
+from policies.network.hosts import BadHostError
+from policies.toml_file import MAX_FILE_BYTES, BadFileError
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home
+
+
+def allow_entries(home: Home, tenant: str, texts: Sequence[str]) -> None:
+    entries = _parse_entries(texts)
+    current = read_current(home, tenant)
+    ceiling = Allowlist(current.policy.egress.allow)
+    added = [entry for entry in entries if not ceiling.covers(entry)]
+    if covered := [entry for entry in entries if entry not in added]:
+        print(f"The ceiling already covers {', '.join(covered)}.", flush=True)
+    if not added:
+        return
+    # There is no flag to skip the question, or an agent with a shell would pass it.
+    if not has_terminal():
+        raise FirecellError(
+            "policy_denied",
+            "Only a person may raise the ceiling, so nothing was changed. Have the operator run "
+            "this command in a terminal.",
+        )
+    content = _edited(current, tenant, added)
+    _ask(current, tenant, added)
+    try:
+        _save(home, tenant, current, content)
+    except OSError as error:
+        raise FirecellError(
+            "not_ready",
+            f"Cannot write {current.file.path}: {error.strerror}. Run this as a user who may "
+            "write the file and its directory.",
+        ) from error
+    print(f"Added {', '.join(added)} to egress.allow. Machines can now ask for it.")
+
+
+def _parse_entries(texts: Sequence[str]) -> list[str]:
+    entries = []
+    for number, text in enumerate(texts, 1):
+        try:
+            entries.append(parse_entry(text))
+        except BadHostError as error:
+            # Named by its place, since it may hold a password.
+            raise FirecellError("invalid_argument", f"Entry {number} {error}.") from None
+    return list(dict.fromkeys(entries))
+
+
+def _edited(current: Current, tenant: str, added: Sequence[str]) -> bytes:
+    """The new file, which is read back to see that it differs by `added` and by nothing else."""
+    content = with_allowed(current.content or b"", current.policy.egress.allow, added)
+    if content is not None and len(content) <= MAX_FILE_BYTES:
+        with suppress(BadFileError):
+            edited = Current.of(current.file.path, content, tenant)
+            if edited.policy == with_entries(current.policy, added):
+                return content
+    raise FirecellError(
+        "not_ready",
+        f"{current.file.path} is too large, or laid out in a way that this command cannot edit "
+        "safely. Add to egress.allow with an editor.",
+    )
+
+
+def _ask(current: Current, tenant: str, added: Sequence[str]) -> None:
+    known = set(advice.warnings(current.policy))
+    warnings = advice.warnings(with_entries(current.policy, added))
+    lines = [
+        f"Any machine of the tenant {tenant} could then be given egress to:",
+        *(f"  {entry}" for entry in added),
+        *(f"warning: {each}" for each in warnings if each not in known),
+    ]
+    print(*lines, sep="\n", file=sys.stderr)
+    if not confirm(f"Add to egress.allow in {current.file.path}?"):
+        raise FirecellError("policy_denied", "Nothing was changed. To go ahead, answer y.")
+
+
+def _save(home: Home, tenant: str, current: Current, content: bytes) -> None:
+    if current.content is None:
+        home.create()
+        current.file.path.parent.mkdir(mode=0o700, exist_ok=True)
+    path = current.file.path.resolve()
+    with ExitStack() as stack:
+        directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, directory)
+        # Of two of these commands at once, the second must see what the first wrote.
+        fcntl.flock(directory, fcntl.LOCK_EX)
+        if read_current(home, tenant).content != current.content:
+            raise FirecellError(
+                "not_ready",
+                f"{current.file.path} changed while the question was open, and was left as it is. "
+                "Run this command again.",
+            )
+        _replace(path, content)
+        os.fsync(directory)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """In one step, since the daemon would take half a file for a whole policy."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(descriptor, "wb") as file:
+            # Opened for writing, because a rename would go past a file that was made read-only.
+            with suppress(FileNotFoundError), path.open("r+b") as old:
+                status = os.fstat(old.fileno())
+                os.fchown(descriptor, status.st_uid, status.st_gid)
+                os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

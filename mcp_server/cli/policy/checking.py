@@ -1,0 +1,71 @@
+"""`firecell policy check`."""
+
+import json
+import os
+import ssl
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel
+
+from policies import toml_file
+from policies.names import LOCAL_TENANT
+from policies.network import advice
+from policies.network.tables import mistake
+from policies.policy import resolve
+from policies.toml_file import BadFileError, TomlFile
+
+
+def _holds_certificates(path: Path) -> Path:
+    # Opening a pipe would wait for ever.
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        raise mistake("is not a file that can be read", "Check the path and its permissions")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(cafile=path)
+        count = context.cert_store_stats()["x509"]
+    except OSError:
+        count = 0
+    if not count:
+        raise mistake(
+            "cannot be loaded as certificates",
+            "Give a PEM file; `openssl x509 -inform der` converts a binary one",
+        )
+    return path
+
+
+class _Upstream(BaseModel):
+    ca_file: Annotated[Path, AfterValidator(_holds_certificates)] | None = None
+
+
+class _NamedFiles(BaseModel):
+    """A model, so that a mistake is traced to its line like any other."""
+
+    upstream: _Upstream | None = None
+
+
+def check_named_files(file: TomlFile) -> None:
+    """For a valid policy. Raises BadFileError if a file that it names cannot be used."""
+    file.validate(_NamedFiles)
+
+
+def check_file(path: Path, tenant: str, *, as_json: bool) -> bool:
+    try:
+        file = toml_file.load(path)
+        policy = resolve(file, local=tenant == LOCAL_TENANT)
+        check_named_files(file)
+    except BadFileError as error:
+        if as_json:
+            place = {"line": error.line, "key": error.key or None}
+            print(json.dumps({"ok": False, **place, "error": str(error)}))
+        else:
+            print(f"firecell: {error}", file=sys.stderr)
+        return False
+    warnings = list(advice.warnings(policy))
+    if as_json:
+        resolved = policy.model_dump(mode="json")
+        print(json.dumps({"ok": True, "warnings": warnings, "policy": resolved}))
+    else:
+        print(f"{path} is valid.", *(f"warning: {each}" for each in warnings), sep="\n")
+    return True

@@ -1,0 +1,112 @@
+"""`firecell policy explain`, for the whole policy."""
+
+import json
+from typing import Any
+
+import anyio
+
+from mcp_server.cli.policy.checking import check_named_files
+from mcp_server.cli.policy.current import Current, read_current
+from mcp_server.cli.policy.layout import print_rows, show_rule
+from mcp_server.cli.policy.this_host import read_settings, show_proxy, show_source
+from policies.network import advice
+from policies.network.allowlist import Allowlist
+from policies.network.presets import PRESET_NAMES
+from policies.policy import Policy
+from policies.toml_file import BadFileError
+from sandbox_core.home import Home
+from sandbox_core.network.host_settings import HostSettings, UpstreamProxy, with_file_hosts
+
+
+def explain_policy(home: Home, tenant: str, *, as_json: bool) -> None:
+    current = read_current(home, tenant)
+    settings = anyio.run(with_file_hosts, read_settings(home))
+    presets, proxy = _presets(current.policy, settings), _upstream_proxy(settings)
+    warnings = _warnings(current)
+    if as_json:
+        report = {
+            "tenant": tenant,
+            "file": None if current.content is None else str(current.file.path),
+            "extends": current.extends,
+            "policy": current.policy.model_dump(mode="json"),
+            "presets": presets,
+            "upstream_proxy": proxy,
+            "warnings": warnings,
+        }
+        print(json.dumps(report))
+        return
+    print_rows(
+        {
+            "tenant": [tenant],
+            "policy": [current.origin],
+            **_policy_rows(current.policy),
+            **{name: _preset_lines(**preset) for name, preset in presets.items()},
+            "upstream proxy": _proxy_lines(**proxy),
+            "warnings": warnings,
+        }
+    )
+
+
+def _warnings(current: Current) -> list[str]:
+    warnings = list(advice.warnings(current.policy))
+    try:
+        check_named_files(current.file)
+    except BadFileError as error:
+        warnings.append(str(error))
+    return warnings
+
+
+def _policy_rows(policy: Policy) -> dict[str, list[str]]:
+    egress, upstream = policy.egress, policy.upstream
+    limits = policy.limits.model_dump() | egress.model_dump(exclude={"allow", "ask", "rules"})
+    return {
+        "ceiling": list(egress.allow) or ["nothing"],
+        "ask": ["yes: a person may approve more for one machine" if egress.ask else "no"],
+        "rules": [show_rule(rule) for rule in egress.rules] or ["none"],
+        "pins": [f"{host} -> {target}" for host, target in upstream.pin.items()] or ["none"],
+        "ca_file": [str(upstream.ca_file or "none")],
+        "ingress": ["yes: ports may be exposed" if policy.ingress.allow else "no"],
+        "networks": list(policy.networks.allow) or ["none"],
+        "limits": [f"{key} = {json.dumps(value)}" for key, value in limits.items()],
+    }
+
+
+def _presets(policy: Policy, settings: HostSettings) -> dict[str, dict[str, Any]]:
+    ceiling = Allowlist(policy.egress.allow)
+    return {
+        name: {
+            "allowed": ceiling.has_preset(name),
+            "sources": [show_source(source) for source in settings.presets.get(name, ())],
+            "problem": settings.problems.get(name),
+        }
+        for name in PRESET_NAMES
+    }
+
+
+def _preset_lines(allowed: bool, sources: list[str], problem: str | None) -> list[str | None]:
+    return [None if allowed else "not in the ceiling", *sources, problem and f"problem: {problem}"]
+
+
+def _upstream_proxy(settings: HostSettings) -> dict[str, Any]:
+    def shown(proxy: object) -> str | None:
+        return show_proxy(proxy) if isinstance(proxy, UpstreamProxy) else None
+
+    return {
+        "https": shown(settings.proxies.for_the_rest),
+        "http": shown(settings.proxies.for_plain_http),
+        "no_proxy": list(settings.proxies.exemptions),
+        "problem": settings.problems.get("proxy"),
+    }
+
+
+def _proxy_lines(
+    https: str | None, http: str | None, no_proxy: list[str], problem: str | None
+) -> list[str | None]:
+    if not (https or http or problem):
+        return ["none"]
+    return [
+        https and f"{https} for TLS and other protocols",
+        http and f"{http} for plain HTTP",
+        f"except for {', '.join(no_proxy)}" if no_proxy else None,
+        problem and f"problem: {problem}",
+    ]

@@ -1,0 +1,81 @@
+"""What a policy decides for one target, found by asking `Access` as the proxy would. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from ipaddress import IPv4Address
+
+from mcp_server.cli.policy.targets import Target
+from policies.network.access import Access
+from policies.network.addresses import address_class
+from policies.network.hosts import Pattern, is_address
+from policies.network.presets import PRESET_NAMES, Presets, Source
+from policies.network.reach import Reach
+from policies.network.route import DeniedError, Route
+from policies.policy import Policy
+
+
+@dataclass(frozen=True)
+class Verdict:
+    # None if even the connection is refused.
+    route: Route | None
+    # Those of the route's that the request reads, or all of them if there is no request.
+    sources: tuple[Source, ...] = ()
+    refused_by: str | None = None
+
+    @property
+    def outcome(self) -> tuple[bool, bool] | None:
+        if self.route is None or self.refused_by:
+            return None
+        return self.route.passes_tls_through, self.route.carries_any_protocol
+
+
+def judge(
+    policy: Policy, presets: Presets, target: Target, egress: Sequence[str] | None = None
+) -> Verdict:
+    """For a machine with this `egress`, or else with all that the ceiling offers."""
+    if egress is None:
+        # Under `*`, a machine reaches an address only by naming it.
+        named = [own_entry(target)] if is_address(target.host) else []
+        egress = [*policy.egress.allow, *named]
+    route = None
+    try:
+        # The names are only for remedies, which speak to an agent and are not shown.
+        access = Access(policy, Reach(allow=tuple(egress)), presets, tenant="", machine="")
+        route = access.route(target.host, target.port)
+        read = route.sources if target.ask is None else (route.admit(target.ask),)
+    except DeniedError as error:
+        return Verdict(route, refused_by=error.rule)
+    sources = tuple(source for source in read if source is not None)
+    return Verdict(route, sources, _bad_address(route, sources))
+
+
+def _bad_address(route: Route, sources: tuple[Source, ...]) -> str | None:
+    """Names are not resolved here, but what an address leads to is plain to see."""
+    if not is_address(route.host) or route.pin or any(source.is_mirror for source in sources):
+        return None
+    kind = address_class(IPv4Address(route.host))
+    return None if kind == "public" else f"it is a {kind} address, which only upstream.pin opens"
+
+
+def own_entry(target: Target) -> str:
+    return str(Pattern.of(target.host, target.port))
+
+
+def with_entries(policy: Policy, entries: Sequence[str]) -> Policy:
+    egress = policy.egress.model_copy(update={"allow": (*policy.egress.allow, *entries)})
+    return policy.model_copy(update={"egress": egress})
+
+
+def missing_entry(policy: Policy, presets: Presets, target: Target) -> str | None:
+    """For a refused target, the narrowest entry that would lift the refusal, if any would."""
+    for entry in (*PRESET_NAMES, own_entry(target)):
+        if judge(with_entries(policy, [entry]), presets, target).outcome is not None:
+            return entry
+    return None
+
+
+def depends_on_file_hosts(policy: Policy, presets: Presets, target: Target) -> bool:
+    """Whether the outcome would be another if pip's index kept its files at the target."""
+    as_file_host = Source(target.host, target.port, tls=not target.plain_http, is_mirror=True)
+    supposed = {**presets, "@pip": (*presets.get("@pip", ()), as_file_host)}
+    return judge(policy, supposed, target).outcome != judge(policy, presets, target).outcome
