@@ -13,6 +13,8 @@ from sandbox_core.api import Result
 from sandbox_core.api.files import FileText
 from sandbox_core.errors import FirecellError
 
+_RARE_IN_A_LISTING = ("service", "networks", "peers", "ports")
+
 
 def render_error(error: FirecellError) -> types.CallToolResult:
     """Text alone: some clients would show structured content in its place."""
@@ -50,7 +52,7 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def _without_empty_parts(fields: dict[str, Any]) -> dict[str, Any]:
+def _without_empty_parts(fields: dict[str, Any], rare: tuple[str, ...] = ()) -> dict[str, Any]:
     """Every token of a result is paid for again in each later turn."""
     kept = {}
     for name, value in fields.items():
@@ -60,9 +62,10 @@ def _without_empty_parts(fields: dict[str, Any]) -> dict[str, Any]:
             value = _without_empty_parts(value)
         elif name == "machines":
             value = [
-                _without_empty_parts(each) if isinstance(each, dict) else each for each in value
+                _without_empty_parts(each, _RARE_IN_A_LISTING) if isinstance(each, dict) else each
+                for each in value
             ]
-        optional = name == "notes" or name.startswith("more_")
+        optional = name in ("notes", *rare) or name.startswith("more_")
         if (value is not None or name == "exit_code") and (value or not optional):
             kept[name] = value
     return kept

@@ -8,10 +8,11 @@ from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 
+from mcp_server import approval
 from mcp_server.rendering import render_error, render_result
 from mcp_server.tools import INSTRUCTIONS, TOOLS
-from sandbox_core.api import Host
-from sandbox_core.errors import FirecellError
+from sandbox_core.api import Caller, Host
+from sandbox_core.errors import ApprovalNeededError, FirecellError
 
 
 def make_server(host: Host, tenant: str) -> Server[Any]:
@@ -25,7 +26,7 @@ def make_server(host: Host, tenant: str) -> Server[Any]:
 
     async def call_tool(
         context: ServerRequestContext[Any], params: types.CallToolRequestParams
-    ) -> types.CallToolResult:
+    ) -> types.CallToolResult | types.InputRequiredResult:
         if params.name not in TOOLS:
             raise MCPError(types.INVALID_PARAMS, f"No such tool. Use one of: {', '.join(TOOLS)}.")
         steps = itertools.count(1)
@@ -35,7 +36,20 @@ def make_server(host: Host, tenant: str) -> Server[Any]:
 
         try:
             request = TOOLS[params.name].request.parse(params.arguments or {})
-            return render_result(await host.call(tenant, request, progress))
+            try:
+                return render_result(await host.call(tenant, request, progress))
+            except ApprovalNeededError as error:
+                if not approval.can_ask(context):
+                    raise
+                denial = error
+            machine = getattr(request, "machine", None) or getattr(request, "name", None)
+            answer = await approval.ask(context, params, approval.question(machine, denial.entries))
+            if isinstance(answer, types.InputRequiredResult):
+                return answer
+            if not answer:
+                raise FirecellError(denial.code, f"The user did not approve. {denial.message}")
+            caller = Caller(approved=denial.entries)
+            return render_result(await host.call(tenant, request, progress, caller))
         except FirecellError as error:
             return render_error(error)
 

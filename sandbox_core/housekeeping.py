@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from sandbox_core.errors import FirecellError
 from sandbox_core.machines import transitions
 from sandbox_core.machines.guests import finish_in_thread
 from sandbox_core.machines.registry import Entry
@@ -29,6 +28,8 @@ class Housekeeping:
     def start(self) -> None:
         for chore, interval_s in (
             (self._expire, _CHECK_S),
+            (self._daemon.network.follow_policies, _CHECK_S),
+            (self._daemon.network.record_uploads, _CHECK_S),
             (self._find_idle, _CHECK_S),
             (self._tidy, _TIDY_S),
         ):
@@ -45,23 +46,13 @@ class Housekeeping:
         await finish_in_thread(remove_unused_imports, services.home.imports)
 
     async def _find_idle(self) -> None:
-        awake = [entry for entry in self._daemon.registry.entries() if entry.machine.guest]
-        for tenant in {entry.machine.row.tenant for entry in awake}:
-            try:
-                after_s = (await self._daemon.policies.current(tenant)).limits.idle_hibernate_s
-            except FirecellError:
-                continue
-            for entry in awake:
-                machine = entry.machine
-                if (
-                    machine.row.tenant == tenant
-                    and 0 < after_s < time.monotonic() - machine.used_at
-                ):
-                    # Whatever comes of it, it is not looked at again for as long.
-                    machine.used_at = time.monotonic()
-                    self._daemon.services.start_soon(
-                        self._hibernate_if_idle, entry, machine.used_at
-                    )
+        for entry in self._daemon.registry.entries():
+            machine, policy = entry.machine, entry.link.policy()
+            after_s = policy.limits.idle_hibernate_s if policy else 0
+            if machine.guest and 0 < after_s < time.monotonic() - machine.used_at:
+                # Whatever comes of it, it is not looked at again for as long.
+                machine.used_at = time.monotonic()
+                self._daemon.services.start_soon(self._hibernate_if_idle, entry, machine.used_at)
 
     async def _hibernate_if_idle(self, entry: Entry, used_at: float) -> None:
         machine = entry.machine

@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import cast
 
 import anyio
@@ -26,6 +27,7 @@ from sandbox_core.machines.guests import (
     describe_fault,
     remove_bundles,
 )
+from sandbox_core.machines.network import Network
 from sandbox_core.machines.pool import Pool
 from sandbox_core.machines.readiness import Readiness
 from sandbox_core.machines.refusals import explain_refusal
@@ -35,6 +37,9 @@ from sandbox_core.machines.services import Services
 from sandbox_core.machines.supply import Supply
 from sandbox_core.machines.templates import Templates
 from sandbox_core.machines.tenants import Policies
+from sandbox_core.network.dialer import Outside
+from sandbox_core.network.host_settings import Keeper, read_host_settings
+from sandbox_core.network.proxy import Proxy
 from sandbox_core.operations import OPERATIONS, Call, Daemon
 from sandbox_core.progress import Progress, ignore_progress
 from sandbox_core.store.store import open_store
@@ -47,14 +52,19 @@ class LocalHost:
     def __init__(self, services: Services, cache: Cache, config: Config) -> None:
         self._services = services
         self._saved_states = SavedStates(services)
-        self._registry = Registry(services, self._saved_states)
+        policies = Policies(services.home)
+        settings = Keeper(
+            partial(read_host_settings, services.home, cache, config), services.start_soon
+        )
+        self._network = Network(services, policies, Proxy(services.home, settings, Outside()))
+        self._registry = Registry(services, self._saved_states, self._network)
         self._supply = Supply(
             Readiness(cache, config, services.backends, services.tasks),
             Templates(services.home, services.store),
             Pool(config.pool_size),
         )
         self._daemon = Daemon(
-            services, Policies(services.home), self._registry, self._supply, self._saved_states
+            services, policies, self._registry, self._network, self._supply, self._saved_states
         )
         self._housekeeping = Housekeeping(self._daemon)
 
@@ -117,12 +127,14 @@ class LocalHost:
         )
         await remove_bundles(self._services.home, keep=keep)
         await self._registry.destroy_expired(time.time())
+        await self._network.start()
         self._supply.readiness.start()
         self._services.start_soon(self._supply.pool.run)
         self._housekeeping.start()
 
     async def hibernate_all(self) -> None:
         await self._housekeeping.hibernate_all()
+        await self._network.record_uploads()
 
     async def release(self) -> None:
         for entry in self._registry.entries():

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from policies.network.allowlist import Allowlist
-from policies.network.hosts import parse_pattern
-from policies.network.presets import PRESET_NAMES
+from policies.network.hosts import Pattern, parse_pattern
+from policies.network.presets import GITHUB, PRESET_NAMES
 from policies.policy import Policy
 
 # Anyone can have a name under these, and so receive whatever a machine sends. Not a full list.
@@ -13,8 +13,10 @@ _SHARED_DOMAINS = (
     *("appspot.com", "cloudfunctions.net", "googleapis.com", "run.app", "web.app"),
     *("github.io", "githubusercontent.com", "gitlab.io", "herokuapp.com", "netlify.app"),
     *("ngrok.io", "ngrok-free.app", "pages.dev", "r2.dev", "trycloudflare.com", "workers.dev"),
-    *("fly.dev", "onrender.com", "vercel.app", "co.uk", "com.au"),
+    *("fly.dev", "onrender.com", "vercel.app"),
 )
+# Like a top-level domain: each name directly under one has a single owner.
+_REGISTRY_DOMAINS = ("co.uk", "com.au")
 
 
 def warnings(policy: Policy) -> Iterator[str]:
@@ -23,7 +25,9 @@ def warnings(policy: Policy) -> Iterator[str]:
         if host == "*":
             yield f"egress.allow has {entry}, so a machine can send its data to anyone."
         elif host.startswith("*.") and (
-            host.count(".") == 1 or host.endswith(tuple(f".{each}" for each in _SHARED_DOMAINS))
+            host.count(".") == 1
+            or host[2:] in _REGISTRY_DOMAINS
+            or host.endswith(tuple(f".{each}" for each in _SHARED_DOMAINS))
         ):
             yield (
                 f"egress.allow has {entry}, where strangers may have names, and so receive a "
@@ -31,11 +35,20 @@ def warnings(policy: Policy) -> Iterator[str]:
             )
     ceiling = Allowlist(policy.egress.allow)
     for number, rule in enumerate(policy.egress.rules):
-        host = parse_pattern(rule.host).host
         if rule.passthrough:
             yield (
                 f"egress.rules[{number}] passes {rule.host} through unread, so a machine can reach "
                 "any site that shares its servers."
             )
-        if not host.startswith("*") and not ceiling.ports(host):
+        if not _can_apply(parse_pattern(rule.host), ceiling):
             yield f"egress.rules[{number}] limits {rule.host}, which egress.allow does not name."
+
+
+def _can_apply(rule: Pattern, ceiling: Allowlist) -> bool:
+    """A rule with a slip in its host or port leaves the intended one unlimited."""
+    if rule.host.startswith("*"):
+        return True
+    if ceiling.has_preset("@github") and any(rule.matches(s.host, s.port) for s in GITHUB):
+        return True
+    ports = [443, *ceiling.ports(rule.host)] if rule.port is None else [rule.port]
+    return any(ceiling.covering(rule.host, port) for port in ports)

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError
 
 from policies.names import NAME_RULE, is_name
@@ -61,6 +61,14 @@ def _absolute(path: Path) -> Path:
     if not path.is_absolute():
         raise mistake("must be an absolute path", "Start it with /")
     return path
+
+
+def _distinct_hosts(written: Any, read: Callable[[Any], dict[str, str]]) -> dict[str, str]:
+    # Two spellings of one host are different keys to TOML, and the later would silently win.
+    pins = read(written)
+    if len(pins) < len(written):
+        raise mistake("names one host twice, in different spellings", "Keep one")
+    return pins
 
 
 HostPattern = Annotated[str, _read_by(parse_pattern)]
@@ -126,4 +134,4 @@ class Networks(Table):
 
 class Upstream(Table):
     ca_file: AbsolutePath | None = None
-    pin: dict[HostPattern, OneHost]
+    pin: Annotated[dict[HostPattern, OneHost], WrapValidator(_distinct_hosts)]

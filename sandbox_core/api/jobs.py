@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from sandbox_core.api.base import (
     GuestPath,
@@ -61,6 +61,8 @@ class Denial(BaseModel):
 class Traffic(BaseModel):
     """Stored, so fields can only be added. Each `more_` counts the hosts that are not listed."""
 
+    model_config = ConfigDict(frozen=True)
+
     hosts_reached: list[str] = []
     hosts_denied: list[str] = []
     # Allowed, yet they could not be used. Each with the cause.
@@ -69,6 +71,9 @@ class Traffic(BaseModel):
     more_hosts_reached: int = 0
     more_hosts_denied: int = 0
     more_hosts_failed: int = 0
+
+
+NO_TRAFFIC = Traffic()
 
 
 class Effects(Traffic):
@@ -105,7 +110,7 @@ class JobResult(Result):
 
 class Exec(Request[JobResult], operation="exec"):
     """Run a bash command in a machine. A command that fails is a normal result: check `status`
-    and `exit_code`. `effects` lists the files that changed.
+    and `exit_code`. `effects` lists the files that changed and the hosts reached or denied.
     One that outlasts `wait_s` returns `running` and goes on: follow it with
     read_job. Long output is cut to its head and tail, and read_job pages through the gap. To
     leave a server running, end the command with `>log 2>&1 &`.

@@ -93,6 +93,10 @@ class JobReport:
     quiet: bool
 
 
+GuestSetup = Mapping[str, str]
+"""The text of each file that `agent.setup` knows."""
+
+
 @dataclass(frozen=True)
 class Command:
     command: str
@@ -103,6 +107,7 @@ class Command:
     interactive: bool = False
     timeout_s: float = 600
     shell: str | None = None
+    setup: GuestSetup | None = None
 
 
 class Agent:
@@ -112,6 +117,7 @@ class Agent:
         self._connect = connect
         self._channel = Channel(connect)
         self._to_forget: list[str] = []
+        self._setup: GuestSetup | None = None
         # While this is set, each request brings the time.
         self.clock_is_wrong = False
         self.requests_under_way = 0
@@ -120,6 +126,7 @@ class Agent:
         """For the same guest, on a new connection."""
         agent = Agent(self._connect)
         agent._to_forget, agent.clock_is_wrong = self._to_forget, self.clock_is_wrong
+        agent._setup = self._setup
         return agent
 
     async def hold_timeouts(self) -> None:
@@ -140,7 +147,7 @@ class Agent:
             _Frozen, (await self._ask(fields, timeout_s=_CATCH_UP_TIMEOUT_S)).fields
         ).jobs
 
-    async def refresh(self, hostname: str | None) -> None:
+    async def refresh(self, hostname: str | None, *, drop_connections: bool = False) -> None:
         """Set the clock and reseed the kernel. With a hostname, the guest becomes a new machine."""
         identity = hostname and {
             "hostname": hostname,
@@ -148,7 +155,8 @@ class Agent:
             "boot_id": str(uuid.uuid4()),
         }
         self.clock_is_wrong = True
-        await self._ask({"op": "refresh", "identity": identity}, secrets.token_bytes(_SEED_BYTES))
+        fields = {"op": "refresh", "identity": identity, "drop_connections": drop_connections}
+        await self._ask(fields, secrets.token_bytes(_SEED_BYTES))
 
     async def changes(self, mark: str, skip: int) -> ChangesPage:
         fields = {"op": "changes", "mark": mark, "skip": skip}
@@ -174,8 +182,11 @@ class Agent:
             "timeout_s": command.timeout_s,
             "wait_s": wait_s,
             "forget": forget,
+            "setup": None if command.setup == self._setup else command.setup,
         }
-        return _report(await self._ask(fields, command.stdin, wait_s=wait_s))
+        answer = await self._ask(fields, command.stdin, wait_s=wait_s)
+        self._setup = command.setup
+        return _report(answer)
 
     async def wait(
         self, job: str, wait_s: float, quiet_after_bytes: int | None = None
@@ -197,6 +208,10 @@ class Agent:
 
     async def write_stdin(self, job: str, data: bytes, close: bool, once: str) -> None:
         await self._ask({"op": "write_stdin", "job": job, "close": close, "once": once}, data)
+
+    async def connect(self, port: int, token: bytes, *, localhost: bool) -> None:
+        """Have it join a server to the gateway. With `localhost`, also one that listens there."""
+        await self._ask({"op": "connect", "port": port, "localhost": localhost}, token)
 
     async def files(self, fields: Fields, payload: bytes, timeout_s: float) -> Frame:
         """The answer is the caller's to validate."""

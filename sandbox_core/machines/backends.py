@@ -48,14 +48,14 @@ class Backends:
         self._home = home
         self._cache = cache
         self._config = config
-        self._launcher = launcher
+        self.launcher = launcher
         self._guests: dict[BackendName, Guests] = {}
 
     async def guests(self, name: BackendName) -> Guests:
         """Raises `not_ready` if that VMM is not installed."""
         if name not in self._guests:
             backend = await (QemuBackend.installed() if name == "qemu" else self._firecracker())
-            self._guests[name] = Guests(self._home, backend, self._launcher)
+            self._guests[name] = Guests(self._home, backend, self.launcher)
         return self._guests[name]
 
     async def _firecracker(self) -> Backend:
@@ -119,7 +119,7 @@ class Backends:
             while True:
                 with try_lock(scratch.lock) as taken:
                     if taken:
-                        return await _trial(scratch, Guests(scratch, backend, self._launcher), kit)
+                        return await _trial(scratch, Guests(scratch, backend, self.launcher), kit)
                 await anyio.sleep(_TRIAL_LOCK_POLL_S)
 
 

@@ -11,6 +11,7 @@ from sandbox_core.guest.client import ANSWER_TIMEOUT_S, Agent, Command, JobRepor
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.outcome import Outcome
 from sandbox_core.machines.refusals import explain_refusal
+from sandbox_core.network.traffic import Tally
 from sandbox_core.store.tables import JobRow
 
 # The agent answers at least this often, which is how a hung guest is told from a quiet command.
@@ -34,6 +35,7 @@ class Job:
         self._waited_s = 0.0
         # How much of its terminal a caller has been shown.
         self.shown_bytes = 0
+        self.tally = Tally()
         self.news = anyio.Event()
 
     @property

@@ -63,6 +63,8 @@ class Guest:
         self.paused = False
         self.stale = False
         self.new_name: str | None = None
+        # Whether it is in a new network namespace, where no connection of its has another end.
+        self.moved = False
         # Whether it was meant to be restored, and had to be booted from its disk instead.
         self.lost_memory = False
 
@@ -72,8 +74,8 @@ class Guest:
             await self.vmm.resume()
             self.paused = False
         if self.stale or self.new_name:
-            await self.agent.refresh(self.new_name)
-            self.stale, self.new_name = False, None
+            await self.agent.refresh(self.new_name, drop_connections=self.moved)
+            self.stale, self.new_name, self.moved = False, None, False
 
     async def pause(self) -> None:
         if self.agent.requests_under_way:  # They would meet their deadlines meanwhile.
@@ -191,8 +193,9 @@ class Guests:
         async with self._starting(manifest) as guest:
             await to_thread.run_sync(_fill, guest, saved, birth, share_disk)
             await to_thread.run_sync(guest.bundle.link_from, saved, files.MEMORY, files.STATE)
-            guest.paused = guest.stale = True
+            guest.paused = guest.stale = guest.moved = True
             await guest.vmm.restore()
+            await guest.vmm.listen()
             return guest
 
     async def revive(
@@ -232,13 +235,17 @@ async def _if_it_answers(guest: Guest) -> Guest:
     return guest
 
 
-async def adopt_guest(bundle: Bundle, manifest: Manifest) -> Guest | None:
+async def adopt_guest(bundle: Bundle, manifest: Manifest, launcher: Launcher) -> Guest | None:
     """The guest that an earlier daemon left running in `bundle`, if there is one."""
     vmm = (Qemu if manifest.backend == "qemu" else Firecracker)(bundle, manifest.size)
     if not await vmm.adopt():
         return None
     guest = Guest(vmm, manifest)
     guest.paused = guest.stale = True  # That daemon may have died during a save.
+    try:
+        await vmm.listen_again(launcher)
+    except VmmError as error:
+        logger.warning("%s has no network until it is next restored: %s", bundle.name, error)
     return guest
 
 
@@ -251,6 +258,7 @@ def _fill(guest: Guest, saved: Bundle, birth: Bundle | None, share_disk: bool) -
 
 async def _boot(guest: Guest, timeout_s: float) -> None:
     await guest.vmm.boot()
+    await guest.vmm.listen()
     try:
         await guest.agent.ping(timeout_s)
     except UnresponsiveError as error:

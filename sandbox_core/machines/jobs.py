@@ -16,11 +16,12 @@ from sandbox_core.api.jobs import Exec
 from sandbox_core.api.machines import RunningJob
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
-from sandbox_core.guest.client import Command
+from sandbox_core.guest.client import Command, GuestSetup
 from sandbox_core.machines import transitions
 from sandbox_core.machines.follower import POLL_S, Job
 from sandbox_core.machines.guests import remove_bundle
 from sandbox_core.machines.keyed_lock import KeyedLock
+from sandbox_core.machines.link import Link
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.outcome import Outcome
 from sandbox_core.machines.refusals import explain_refusal, reused_request_id
@@ -44,8 +45,9 @@ _LOST_TRACK = Outcome("lost", note="firecell lost track of this job.")
 
 class Jobs:
     def __init__(
-        self, services: Services, machine: Machine, marks: Callable[[], list[str]]
+        self, services: Services, machine: Machine, link: Link, marks: Callable[[], list[str]]
     ) -> None:
+        self._link = link
         self._marks = marks
         self._services = services
         self._store = services.store
@@ -144,11 +146,12 @@ class Jobs:
 
     async def _start(self, request: Exec) -> Job:
         """`job.started` is known within the request's `wait_s`."""
+        setup = await self._link.guest_setup()
         await self._machine.wake()
         if self._machine.unresponsive:  # Then nothing is started that nobody would wait for.
             await self._machine.ask(lambda agent: agent.ping())
         self._check_room(request)
-        job = Job(self._machine, self._row(request), _command(request))
+        job = Job(self._machine, self._row(request), _command(request, setup))
         self._followed[job.name] = job
         first_wait_s = 0 if request.interactive else request.wait_s
         if request.request_id is None and request.rollback == "never":
@@ -230,7 +233,10 @@ class Jobs:
 
     async def _follow(self, job: Job, first_wait_s: float) -> None:
         try:
-            outcome = await job.follow(first_wait_s)
+            with self._link.gateway.witness.telling(job.tally):
+                outcome = await job.follow(first_wait_s)
+            if isinstance(outcome, Outcome):
+                outcome = replace(outcome, traffic=job.tally.traffic())
             if isinstance(outcome, FirecellError):
                 if job.row.undo_bundle is not None:  # That nothing ran is only the guest's word.
                     await self._end_undoable(
@@ -298,7 +304,7 @@ class Jobs:
             await self._store.run(tables.prune_jobs, self._machine_id)
 
 
-def _command(request: Exec) -> Command:
+def _command(request: Exec, setup: GuestSetup) -> Command:
     return Command(
         request.command,
         user=request.user,
@@ -308,4 +314,5 @@ def _command(request: Exec) -> Command:
         interactive=request.interactive,
         timeout_s=request.timeout_s,
         shell=request.shell,
+        setup=setup,
     )

@@ -64,6 +64,8 @@ class Machine:
         self.notes: list[str] = []
         # Unlike failure this can pass: the host may only have been busy.
         self.unresponsive = False
+        # Run for each guest that the machine comes to have.
+        self.serve_network: Callable[[Guest], Awaitable[None]] | None = None
 
     @property
     def name(self) -> str:
@@ -90,7 +92,7 @@ class Machine:
     def bundle(self) -> Bundle:
         return self._services.bundle(self.row.bundle)
 
-    def info(self) -> MachineInfo:
+    def info(self, egress: list[str], egress_ceiling: list[str] | None) -> MachineInfo:
         return MachineInfo(
             machine=self.name,
             state=self.state,
@@ -98,7 +100,8 @@ class Machine:
             backend=self.manifest.backend,
             image=self.manifest.image,
             **self.manifest.size.model_dump(),
-            egress=[],
+            egress=egress,
+            egress_ceiling=egress_ceiling,
             expires_at=datetime.fromtimestamp(int(self.row.expires_at), UTC),
             notes=[self.error().message] if self.state == "failed" else [],
         )
@@ -217,6 +220,8 @@ class Machine:
             guest.new_name = self.name
             self.notes.append(_LOST_MEMORY.format(name=self.name))
         self._services.start_soon(self._watch, guest)
+        if self.serve_network is not None:
+            self._services.start_soon(self.serve_network, guest)
 
     async def _watch(self, guest: Guest) -> None:
         await guest.vmm.wait_ended()
@@ -227,7 +232,9 @@ class Machine:
         """Take over from an earlier daemon."""
         if self.row.state not in ("running", "paused"):
             await end_stray_vmm(self.bundle)
-        elif (guest := await adopt_guest(self.bundle, self.manifest)) is None:
+            return
+        guest = await adopt_guest(self.bundle, self.manifest, self._services.backends.launcher)
+        if guest is None:
             await self._fail("it stopped while no daemon was running")
         else:
             self.attach(guest)

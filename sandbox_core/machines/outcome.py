@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from policies.output import Capture, Page, clean_line, show_streams
-from sandbox_core.api.jobs import Effects, Gap, JobResult, JobStatus
+from sandbox_core.api.jobs import NO_TRAFFIC, Effects, Gap, JobResult, JobStatus, Traffic
 from sandbox_core.guest.client import JobEnd, JobReport
 from sandbox_core.machines.file_changes import INCOMPLETE, show_changes
 from sandbox_core.machines.sanitizing import sanitize_in_thread
@@ -24,6 +24,11 @@ _EXHAUSTED = {
     "processes, as a fork bomb does, and was killed.",
     "disk": "The machine's disk is full. Delete files, or create a machine with more disk_gib.",
 }
+# It names no host, since a guest chooses those and notes are the host's own words.
+_DENIED = (
+    "firecell denied some network access; this is no outage. effects.denials gives the rule and "
+    "what would allow it. Allow a host only if the task needs it."
+)
 
 
 class _Stored(BaseModel):
@@ -34,6 +39,7 @@ class _Stored(BaseModel):
     duration_ms: int
     note: str | None
     rolled_back: bool
+    traffic: Traffic
     # For stdout and then stderr: the bytes in its head, in its tail, and in all.
     sizes: list[tuple[int, int, int]]
 
@@ -47,6 +53,7 @@ class Outcome:
     stderr: Capture = _NOTHING
     note: str | None = None
     rolled_back: bool = False
+    traffic: Traffic = NO_TRAFFIC
 
     @property
     def succeeded(self) -> bool:
@@ -65,6 +72,7 @@ class Outcome:
             duration_ms=self.duration_ms,
             note=self.note,
             rolled_back=self.rolled_back,
+            traffic=self.traffic,
             sizes=[(len(each.head), len(each.tail), each.size_bytes) for each in streams],
         )
         return stored.model_dump_json(), b"".join(each.head + each.tail for each in streams)
@@ -87,6 +95,7 @@ class Outcome:
             stderr,
             stored.note,
             stored.rolled_back,
+            stored.traffic,
         )
 
     async def result(self, job: str, offsets: Offsets = (None, None)) -> JobResult:
@@ -105,7 +114,8 @@ class Outcome:
         )
         report = stdout.report + stderr.report
         notes = [self.note] if self.note else []
-        effects = Effects()
+        notes += [_DENIED] if self.traffic.hosts_denied else []
+        effects = Effects(**dict(self.traffic))
         if self.end is not None:
             notes += [_EXHAUSTED[resource] for resource in dict.fromkeys(self.end.exhausted)]
             left = []
@@ -117,7 +127,9 @@ class Outcome:
             files, changes = show_changes(self.end.files.model_dump(exclude={"complete"}))
             report += changes
             notes += [] if self.end.files.complete else [INCOMPLETE]
-            effects = Effects(files=files, processes_left=left, more_processes_left=more)
+            effects = Effects(
+                **dict(self.traffic), files=files, processes_left=left, more_processes_left=more
+            )
         return JobResult(
             job=job,
             status=self.status,

@@ -69,7 +69,7 @@ class Pool:
             while len(shelf.guests) < self._size:
                 guest = await shelf.template.restore()
                 try:
-                    await warm_up(guest)
+                    await warm_up(guest, shelf.template.setup)
                 except BaseException:
                     await guest.destroy()
                     raise

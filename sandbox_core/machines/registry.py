@@ -12,12 +12,16 @@ import anyio
 import anyio.lowlevel
 
 from policies.limits import Limits
+from policies.network.reach import Reach
 from sandbox_core.api import Request
+from sandbox_core.api.machines import MachineInfo
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.guests import Guest
 from sandbox_core.machines.jobs import Jobs
 from sandbox_core.machines.keyed_lock import KeyedLock
+from sandbox_core.machines.link import Link
 from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.network import Network
 from sandbox_core.machines.refusals import reused_request_id
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.services import Services
@@ -31,10 +35,15 @@ _MAX_SUGGESTED_NAMES = 20
 @dataclass(frozen=True)
 class Entry:
     machine: Machine
+    link: Link
     jobs: Jobs
     saved_states: SavedStates
     editing: anyio.Lock = field(default_factory=anyio.Lock)
     diffing: anyio.Lock = field(default_factory=anyio.Lock)
+
+    def info(self) -> MachineInfo:
+        ceiling = self.link.reach.ceiling
+        return self.machine.info(self.link.egress(), None if ceiling is None else list(ceiling))
 
     def checkpoints(self) -> list[tables.SavedRow]:
         return self.saved_states.of(self.machine.row.tenant, self.machine.row.id)
@@ -65,12 +74,14 @@ class Birth(NamedTuple):
     expires_at: float
     mark: str
     jobs: Sequence[tables.JobRow]
-    parent: str | None
+    reach: Reach
+    parent: Link | None = None
 
 
 class Registry:
-    def __init__(self, services: Services, saved_states: SavedStates) -> None:
+    def __init__(self, services: Services, saved_states: SavedStates, network: Network) -> None:
         self._services = services
+        self._network = network
         self._saved_states = saved_states
         self._tenants: dict[str, dict[str, Entry | Reserved]] = {}
         self._requests = KeyedLock[tuple[str, str]]()
@@ -79,10 +90,15 @@ class Registry:
         tenants = self._tenants.values() if tenant is None else [self._tenants.get(tenant, {})]
         return [entry for names in tenants for entry in names.values() if isinstance(entry, Entry)]
 
-    def get(self, tenant: str, name: str) -> Entry:
-        if isinstance(entry := self._tenants.get(tenant, {}).get(name), Entry):
+    def visible(self, tenant: str, *, operator: bool) -> list[Entry]:
+        return [entry for entry in self.entries(tenant) if operator or not entry.link.reach.service]
+
+    def get(self, tenant: str, name: str, *, operator: bool) -> Entry:
+        entry = self._tenants.get(tenant, {}).get(name)
+        if isinstance(entry, Entry) and (operator or not entry.link.reach.service):
             return entry
-        names = [entry.machine.name for entry in self.entries(tenant)][:_MAX_SUGGESTED_NAMES]
+        names = [entry.machine.name for entry in self.visible(tenant, operator=operator)]
+        names = names[:_MAX_SUGGESTED_NAMES]
         others = f"Use one of: {', '.join(names)}; or create" if names else "Create"
         raise FirecellError(
             "not_found",
@@ -164,7 +180,9 @@ class Registry:
                 created_at=now,
                 expires_at=birth.expires_at,
                 birth_mark=birth.mark,
-                parent=birth.parent,
+                parent=birth.parent.name if birth.parent else None,
+                reach=birth.reach.model_dump_json(),
+                uploaded_bytes=birth.parent.gateway.uploaded_bytes if birth.parent else 0,
             )
             for name, guest in guests.items()
         ]
@@ -178,6 +196,8 @@ class Registry:
             raise
         entries = [self._enter(row) for row in rows]
         for entry, guest in zip(entries, guests.values(), strict=True):
+            if birth.parent is not None:
+                entry.link.gateway.stand_ins = birth.parent.gateway.stand_ins.copy()
             entry.machine.attach(guest)
         for entry in entries:
             await entry.jobs.take_on(birth.jobs)
@@ -185,9 +205,9 @@ class Registry:
 
     def _enter(self, row: tables.MachineRow) -> Entry:
         machine = Machine(self._services, row)
-        entry: Entry = Entry(
-            machine, Jobs(self._services, machine, lambda: entry.marks()), self._saved_states
-        )
+        link = self._network.add(machine)
+        jobs = Jobs(self._services, machine, link, lambda: entry.marks())
+        entry: Entry = Entry(machine, link, jobs, self._saved_states)
         self._tenants.setdefault(row.tenant, {})[row.name] = entry
         return entry
 
@@ -195,6 +215,7 @@ class Registry:
         names, name = self._tenants[entry.machine.row.tenant], entry.machine.name
         if names.get(name) is entry:
             names[name] = Reserved()
+            self._network.remove(entry.link)
             try:
                 with anyio.CancelScope(shield=True):
                     await entry.machine.destroy()

@@ -2,6 +2,7 @@
 
 import logging
 
+from sandbox_core.guest.client import GuestSetup
 from sandbox_core.machines.guests import GUEST_FAULTS, Guest
 from sandbox_core.machines.pool import Pool
 from sandbox_core.machines.readiness import Readiness
@@ -22,16 +23,18 @@ class Supply:
     async def boundary(self, progress: Progress) -> Boundary:
         return (await self.readiness.wait(progress)).guests.backend.boundary
 
-    async def new_guest(self, tenant: str, size: Size, hostname: str, progress: Progress) -> Guest:
+    async def new_guest(
+        self, tenant: str, size: Size, hostname: str, setup: GuestSetup, progress: Progress
+    ) -> Guest:
         """A running guest with its own clock, randomness and identity. The caller owns it."""
         ready = await self.readiness.wait(progress)
         try:
-            template = await self.templates.get(tenant, ready, size, progress)
+            template = await self.templates.get(tenant, ready, size, setup, progress)
         except FileNotFoundError:
             # The cache has been cleared since.
             self.readiness.start()
             ready = await self.readiness.wait(progress)
-            template = await self.templates.get(tenant, ready, size, progress)
+            template = await self.templates.get(tenant, ready, size, setup, progress)
 
         guest = None
         while guest is None and (pooled := self.pool.take(template)) is not None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import anyio
 from anyio import to_thread
 
-from sandbox_core.guest.client import Command
+from sandbox_core.guest.client import Command, GuestSetup
 from sandbox_core.home import Home
 from sandbox_core.machines.guests import Guest, Guests, remove_bundle
 from sandbox_core.machines.keyed_lock import KeyedLock
@@ -32,6 +32,8 @@ UNUSED_FOR_S = 7 * 24 * 3600
 # One used this lately may be in the middle of a restore.
 _IN_USE_FOR_S = 120
 _WARM_UP_WAIT_S = 60
+# In the journal of changes, so that setting a guest up is not counted as a change to it.
+TEMPLATE_MARK = "template"
 
 
 @dataclass
@@ -41,19 +43,20 @@ class Template:
     bundle: Bundle
     manifest: Manifest
     guests: Guests
-    used_at: float
+    used_at: float = 0
+    setup: GuestSetup | None = None
 
     async def restore(self) -> Guest:
         return await self.guests.restore(self.bundle, self.manifest, birth=self.bundle)
 
 
-async def warm_up(guest: Guest, command: str = "true") -> None:
+async def warm_up(guest: Guest, setup: GuestSetup | None = None, command: str = "true") -> None:
     """Take the path of a command once, so that the first real one finds all of it in memory."""
     guest.new_name = "unnamed"
     await guest.settle()
     # A name that no real job has, and that a guest from a template has forgotten.
     job = f"warm-up-{guest.bundle.name}"
-    report = await guest.agent.start(job, Command(command), _WARM_UP_WAIT_S)
+    report = await guest.agent.start(job, Command(command, setup=setup), _WARM_UP_WAIT_S)
     if report.end is None or report.end.exit_code != 0:
         raise VmmError(f"the guest cannot run `{command}`")
 
@@ -81,27 +84,34 @@ class Templates:
                 await self._store.run(tables.remove_template, row.key)
         return {row.bundle for row in self._rows.values()}
 
-    async def get(self, tenant: str, ready: Ready, size: Size, progress: Progress) -> Template:
+    async def get(
+        self, tenant: str, ready: Ready, size: Size, setup: GuestSetup, progress: Progress
+    ) -> Template:
         backend = ready.guests.backend
         inputs = (tenant, ready.kit_identity, size.model_dump_json(), backend.fingerprint())
         key = hashlib.sha256(repr(inputs).encode()).hexdigest()
         async with self._building.hold(key):
             if key not in self._rows:
                 await progress("Booting the first machine of this size; later ones start at once")
-                await self._build(key, tenant, ready, size)
+                await self._build(key, tenant, ready, size, setup)
             if key not in self._templates:
                 row = self._rows[key]
                 bundle = Bundle(self._home.bundles / row.bundle)
                 manifest = await to_thread.run_sync(ready.guests.manifest, ready.kit.image, size)
-                self._templates[key] = Template(key, tenant, bundle, manifest, ready.guests, 0)
+                self._templates[key] = Template(key, tenant, bundle, manifest, ready.guests)
             self._templates[key].used_at = time.time()
+            self._templates[key].setup = setup
             return self._templates[key]
 
-    async def _build(self, key: str, tenant: str, ready: Ready, size: Size) -> None:
+    async def _build(
+        self, key: str, tenant: str, ready: Ready, size: Size, setup: GuestSetup
+    ) -> None:
         guest = await ready.guests.boot(ready.kit, size)
         bundle = ready.guests.unused_bundle()
         try:
-            await warm_up(guest, "sync")
+            await warm_up(guest, setup, "sync")
+            await guest.freeze(TEMPLATE_MARK, [], sync=False)
+            await guest.settle()
             await guest.save_for_good(bundle)
             await guest.stop()
             # Without reflink, every fork of every machine from here copies this file.

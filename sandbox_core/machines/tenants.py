@@ -1,7 +1,10 @@
 """Each tenant's policy, as it stands at the moment of a call."""
 
+from collections.abc import Callable
+
 from anyio import to_thread
 
+from policies.names import LOCAL_TENANT
 from policies.policy import Policy, PolicyFile
 from policies.toml_file import BadFileError
 from sandbox_core.errors import FirecellError
@@ -12,15 +15,29 @@ class Policies:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._files: dict[str, PolicyFile] = {}
+        self._latest: dict[str, Policy] = {}
+        # Told the tenant, when `current` finds that its policy has changed.
+        self.on_change: Callable[[str], None] = lambda tenant: None
 
     async def current(self, tenant: str) -> Policy:
-        file = self._files.setdefault(tenant, PolicyFile(self._home.policy(tenant)))
+        if tenant not in self._files:
+            self._files[tenant] = PolicyFile(
+                self._home.policy(tenant), local=tenant == LOCAL_TENANT
+            )
         try:
-            return await to_thread.run_sync(file.current)
+            policy = await to_thread.run_sync(self._files[tenant].current)
         except BadFileError as error:
             raise FirecellError(
                 "policy_denied", f"There is no usable policy until the operator fixes it: {error}"
             ) from error
+        if policy is not self._latest.get(tenant):
+            self._latest[tenant] = policy
+            self.on_change(tenant)
+        return policy
+
+    def latest(self, tenant: str) -> Policy | None:
+        """What `current` last found, for code that cannot wait."""
+        return self._latest.get(tenant)
 
     def notes(self, tenant: str) -> list[str]:
         """A warning, if the last look at the file found it bad."""

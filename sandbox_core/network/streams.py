@@ -43,15 +43,19 @@ class Pace:
     def __init__(self, turns: Turns, idle_timeout_s: float, on_traffic: Callable[[], None]) -> None:
         self.take_turn = turns.take
         self.on_traffic = on_traffic
-        self.idle_timeout_s = idle_timeout_s
+        self._idle_timeout_s = idle_timeout_s
         self._moved_at = anyio.current_time()
         self.scope = anyio.CancelScope(deadline=self._moved_at + idle_timeout_s)
+
+    def set_idle_timeout(self, idle_timeout_s: float) -> None:
+        self._idle_timeout_s = idle_timeout_s
+        self.scope.deadline = self._moved_at + idle_timeout_s
 
     def moved(self) -> None:
         now = anyio.current_time()
         # Moving a deadline costs more than moving a chunk.
         if now - self._moved_at > 0.1:
-            self._moved_at, self.scope.deadline = now, now + self.idle_timeout_s
+            self._moved_at, self.scope.deadline = now, now + self._idle_timeout_s
             self.on_traffic()
 
 

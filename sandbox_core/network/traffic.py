@@ -1,14 +1,17 @@
 """What a machine did on the network while a job ran. Unlike other effects, the host saw it."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from policies.network.route import DeniedError
-from sandbox_core.api.jobs import Denial, Traffic
+from sandbox_core.api.jobs import NO_TRAFFIC, Denial, Traffic
 
 MAX_LISTED_HOSTS = 20
 MAX_LISTED_DENIALS = 5
 _MAX_COUNTED_HOSTS = 1000
+# A guest chooses the names, and could otherwise fill a result with long ones.
+_MAX_LIST_CHARS = 800
 
 
 class Tally:
@@ -27,11 +30,21 @@ class Tally:
             )
 
     def traffic(self) -> Traffic:
-        fields: dict[str, object] = {"denials": list(self._denials.values())}
+        if not any(self._hosts.values()):
+            return NO_TRAFFIC
+        denials = list(self._denials.values())
+        lengths = [len(each.host + each.rule + each.remedy) for each in denials]
+        fields: dict[str, object] = {"denials": denials[: _fitting(lengths, 2 * _MAX_LIST_CHARS)]}
         for kind, hosts in self._hosts.items():
-            fields[f"hosts_{kind}"] = list(hosts)[:MAX_LISTED_HOSTS]
-            fields[f"more_hosts_{kind}"] = max(0, len(hosts) - MAX_LISTED_HOSTS)
+            first = list(hosts)[:MAX_LISTED_HOSTS]
+            fields[f"hosts_{kind}"] = listed = first[: _fitting(map(len, first), _MAX_LIST_CHARS)]
+            fields[f"more_hosts_{kind}"] = len(hosts) - len(listed)
         return Traffic.model_validate(fields)
+
+
+def _fitting(lengths: Iterable[int], max_chars: int) -> int:
+    """How many fit, from the start. The first always does."""
+    return max(1, sum(total <= max_chars for total in itertools.accumulate(lengths)))
 
 
 class Witness:

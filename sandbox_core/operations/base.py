@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from policies.limits import Limits
+from policies.policy import Policy
 from sandbox_core.api import Caller, Request, Result
 from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.network import Network
 from sandbox_core.machines.registry import Entry, Registry
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.services import Services
@@ -21,6 +23,7 @@ class Daemon:
     services: Services
     policies: Policies
     registry: Registry
+    network: Network
     supply: Supply
     saved_states: SavedStates
     # From then on a cancelled call is our doing, and must not kill its job.
@@ -37,11 +40,14 @@ class Call:
     # The machines that it has been about, whose notes go out with its result.
     machines: list[Machine] = field(default_factory=list)
 
+    async def policy(self) -> Policy:
+        return await self.daemon.policies.current(self.tenant)
+
     async def limits(self) -> Limits:
-        return (await self.daemon.policies.current(self.tenant)).limits
+        return (await self.policy()).limits
 
     def find(self, machine: str) -> Entry:
-        entry = self.daemon.registry.get(self.tenant, machine)
+        entry = self.daemon.registry.get(self.tenant, machine, operator=self.caller.operator)
         entry.machine.used_at = time.monotonic()
         self.machines.append(entry.machine)
         return entry

@@ -159,6 +159,7 @@ async def _outcome(machine: Machine, job: Job) -> Outcome:
         # If it is refused, it has ended meanwhile and the guest has dropped it.
         with suppress(RefusedError):
             outcome = Outcome.of(await machine.ask(lambda agent: agent.read(job.name)))
+            outcome = replace(outcome, traffic=job.tally.traffic())
             # Its end is not a result until it is known whether it has been rolled back.
             return replace(outcome, status="running", end=None) if job.row.undo_bundle else outcome
     return job.outcome or Outcome("running")

@@ -1,17 +1,21 @@
 """Making, listing and ending machines."""
 
+import json
 import secrets
 import time
 
-from policies.limits import Limits
+from policies.limits import Limits, Refusal
+from policies.network.allowlist import Allowlist
+from policies.network.reach import Reach
+from policies.policy import Policy
 from sandbox_core.api import machines as api
 from sandbox_core.api.daemon import DaemonStatus, GetStatus
 from sandbox_core.errors import FirecellError
-from sandbox_core.guest.agent.protocol import ORIGIN
 from sandbox_core.images import base
 from sandbox_core.machines.guests import Guest
 from sandbox_core.machines.offspring import start_guests
 from sandbox_core.machines.registry import Birth, Entry, Retry
+from sandbox_core.machines.templates import TEMPLATE_MARK
 from sandbox_core.operations.base import Call, operation
 from sandbox_core.store.tables import SavedRow, load_jobs
 from sandbox_core.vmm.bundle import Manifest, Size
@@ -21,35 +25,69 @@ from sandbox_core.vmm.vmm import BOUNDARIES
 @operation
 async def create_isolated_machine(call: Call, request: api.CreateMachine) -> api.MachineInfo:
     retry = Retry.of(request.request_id, request)
+    notes: list[str] = []
     async with call.daemon.registry.made_before(call.tenant, retry) as earlier:
-        (entry,) = earlier or await _create(call, request, retry)
+        (entry,) = earlier or await _create(call, request, retry, notes)
     call.machines.append(entry.machine)
-    notes = call.daemon.policies.notes(call.tenant)
-    return entry.machine.info().model_copy(update={"notes": notes})
+    notes += call.daemon.policies.notes(call.tenant)
+    return entry.info().model_copy(update={"notes": notes})
 
 
-async def _create(call: Call, request: api.CreateMachine, retry: Retry | None) -> list[Entry]:
-    registry, limits = call.daemon.registry, await call.limits()
+@operation
+async def create_service(call: Call, request: api.CreateService) -> api.MachineInfo:
+    if not call.caller.operator:
+        raise Refusal("Only the operator can make a service: `firecell machine new --service`.")
+    return await create_isolated_machine(call, request)
+
+
+async def _create(
+    call: Call, request: api.CreateMachine, retry: Retry | None, notes: list[str]
+) -> list[Entry]:
+    daemon, policy = call.daemon, await call.policy()
+    limits, proxy = policy.limits, daemon.network.proxy
     lifetime_s = limits.lifetime_s(request.lifetime_s)
     if request.image not in (None, base.NAME):
         raise FirecellError("not_found", f"There is no image `{request.image}`. Use `{base.NAME}`.")
     wanted = (
         iter([request.name]) if request.name else iter(lambda: f"cell-{secrets.token_hex(3)}", "")
     )
-    with registry.reserve(call.tenant, wanted, 1, limits, exact=bool(request.name)) as (name,):
+    with daemon.registry.reserve(call.tenant, wanted, 1, limits, exact=bool(request.name)) as (
+        name,
+    ):
         if request.from_snapshot is None:
-            size = _size(request, limits)
-            if await call.daemon.supply.boundary(call.progress) == "emulated":
+            size, reach = _size(request, limits), _reach(call, request, policy, None)
+            if await daemon.supply.boundary(call.progress) == "emulated":
                 limits.check_emulated()
+            notes += await proxy.settings.prepare(request.egress)  # @apt needs the image built.
+            setup = await proxy.guest_setup(call.tenant)
             guests = {
-                name: await call.daemon.supply.new_guest(call.tenant, size, name, call.progress)
+                name: await daemon.supply.new_guest(call.tenant, size, name, setup, call.progress)
             }
-            birth = Birth(time.time() + lifetime_s, ORIGIN, [], None)
+            birth = Birth(time.time() + lifetime_s, TEMPLATE_MARK, [], reach)
         else:
-            row = call.daemon.saved_states.get(call.tenant, None, request.from_snapshot)
+            row = daemon.saved_states.get(call.tenant, None, request.from_snapshot)
+            reach = _reach(call, request, policy, json.loads(row.egress_ceiling))
+            notes += await proxy.settings.prepare(request.egress)
             guests = await _from_snapshot(call, request, row, name, limits)
-            birth = Birth(time.time() + lifetime_s, row.bundle, load_jobs(row.jobs), None)
-        return await registry.add(call.tenant, guests, birth, retry)
+            birth = Birth(time.time() + lifetime_s, row.bundle, load_jobs(row.jobs), reach)
+        return await daemon.registry.add(call.tenant, guests, birth, retry)
+
+
+def _reach(
+    call: Call, request: api.CreateMachine, policy: Policy, inherited: list[str] | None
+) -> Reach:
+    """A snapshot keeps its machine's ceiling, or saving one would be a way round it."""
+    ceiling = inherited if request.egress_ceiling is None else request.egress_ceiling
+    if inherited is not None and not all(map(Allowlist(inherited).covers, ceiling or ())):
+        raise Refusal(
+            "`egress_ceiling` is beyond that of the snapshot, which is fixed: "
+            f"{', '.join(inherited) or 'nothing'}. Keep within it, or leave it out."
+        )
+    reach = Reach(
+        ceiling=None if ceiling is None else tuple(dict.fromkeys(ceiling)),
+        service=isinstance(request, api.CreateService),
+    )
+    return reach.with_egress(request.egress, policy, call.tenant, call.caller.approved)
 
 
 async def _from_snapshot(
@@ -90,22 +128,30 @@ def _size(request: api.CreateMachine, limits: Limits) -> Size:
 async def list_machines(call: Call, request: api.ListMachines) -> api.MachineList:
     # Machines can be listed and destroyed whatever state the policy is in.
     try:
-        limits = (await call.limits()).model_dump()
-        notes = call.daemon.policies.notes(call.tenant)
+        policy, notes = await call.policy(), call.daemon.policies.notes(call.tenant)
     except FirecellError as error:
-        limits, notes = {}, [error.message]
+        policy, notes = None, [error.message]
     machines = [
         api.ListedMachine(
-            **dict(entry.machine.info()),
+            **dict(entry.info()),
             jobs=entry.jobs.listing(),
             checkpoints=[row.name for row in entry.checkpoints()],
             parent=entry.machine.row.parent,
+            service=entry.link.reach.service,
+            networks=entry.link.networks(),
+            peers=list(entry.link.peers()),
+            ports=call.daemon.network.urls(entry.link),
         )
-        for entry in call.daemon.registry.entries(call.tenant)
+        for entry in call.daemon.registry.visible(call.tenant, operator=call.caller.operator)
     ]
-    snapshots = [row.name for row in call.daemon.saved_states.of(call.tenant, None)]
     return api.MachineList(
-        machines=machines, images=[base.NAME], snapshots=snapshots, limits=limits, notes=notes
+        machines=machines,
+        images=[base.NAME],
+        snapshots=[row.name for row in call.daemon.saved_states.of(call.tenant, None)],
+        egress_ceiling=list(policy.egress.allow) if policy else [],
+        networks=list(policy.networks.allow) if policy else [],
+        limits=policy.limits.model_dump() if policy else {},
+        notes=notes,
     )
 
 

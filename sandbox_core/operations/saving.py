@@ -1,6 +1,7 @@
 """Forks, checkpoints, snapshots and suspending."""
 
 import itertools
+import json
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -49,7 +50,9 @@ async def _fork(call: Call, request: api.Fork, retry: Retry | None) -> list[Entr
             )
         finally:
             await remove_bundle(saved.bundle)
-        birth = Birth(parent.machine.row.expires_at, saved.bundle.name, jobs, parent.machine.name)
+        birth = Birth(
+            parent.machine.row.expires_at, saved.bundle.name, jobs, parent.link.reach, parent.link
+        )
         return await call.daemon.registry.add(call.tenant, guests, birth, retry)
 
 
@@ -98,6 +101,7 @@ async def _save(call: Call, entry: Entry, machine_id: str | None, name: str) -> 
                     jobs=dump_jobs(entry.jobs.rows(saved.jobs)),
                     size_bytes=await to_thread.run_sync(saved.bundle.saved_bytes),
                     created_at=time.time(),
+                    egress_ceiling=json.dumps(entry.link.reach.ceiling),
                 )
                 await states.publish(row, limits)
             except BaseException:

@@ -22,8 +22,17 @@ MIGRATIONS = (
         expires_at REAL NOT NULL,
         birth_mark TEXT NOT NULL,
         parent TEXT,
+        reach TEXT NOT NULL,
+        uploaded_bytes INTEGER NOT NULL,
         problem TEXT,
         UNIQUE (tenant, name)
+    );
+
+    CREATE TABLE ports (
+        label TEXT PRIMARY KEY,
+        machine_id TEXT NOT NULL REFERENCES machines ON DELETE CASCADE,
+        port INTEGER NOT NULL,
+        UNIQUE (machine_id, port)
     );
 
     CREATE TABLE templates (
@@ -59,7 +68,8 @@ MIGRATIONS = (
         manifest TEXT NOT NULL,
         jobs TEXT NOT NULL,
         size_bytes INTEGER NOT NULL,
-        created_at REAL NOT NULL
+        created_at REAL NOT NULL,
+        egress_ceiling TEXT NOT NULL
     );
     CREATE UNIQUE INDEX saved_names ON saved_states (tenant, ifnull(machine_id, ''), name);
 

@@ -50,6 +50,9 @@ class MachineRow(NamedTuple):
     # In the guest's journal of changes.
     birth_mark: str
     parent: str | None
+    # These two are as they were when the row was read. The machine's link has the latest.
+    reach: str
+    uploaded_bytes: int
     problem: str | None = None
 
 
@@ -75,8 +78,36 @@ def update_machine(db: Connection, row: MachineRow) -> None:
     )
 
 
+def set_reach(db: Connection, machine_id: str, reach: str) -> None:
+    db.execute("UPDATE machines SET reach = ? WHERE id = ?", (reach, machine_id))
+
+
+def set_uploaded_bytes(db: Connection, machine_id: str, size_bytes: int) -> None:
+    db.execute("UPDATE machines SET uploaded_bytes = ? WHERE id = ?", (size_bytes, machine_id))
+
+
 def remove_machine(db: Connection, machine_id: str) -> None:
     db.execute("DELETE FROM machines WHERE id = ?", (machine_id,))
+
+
+class PortRow(NamedTuple):
+    label: str
+    machine_id: str
+    port: int
+
+
+def ports(db: Connection) -> list[PortRow]:
+    return [PortRow(*row) for row in db.execute("SELECT * FROM ports")]
+
+
+def add_port(db: Connection, row: PortRow) -> None:
+    """Unless its machine has just been destroyed."""
+    if db.execute("SELECT 1 FROM machines WHERE id = ?", (row.machine_id,)).fetchone():
+        _insert(db, "ports", row)
+
+
+def remove_port(db: Connection, label: str) -> None:
+    db.execute("DELETE FROM ports WHERE label = ?", (label,))
 
 
 class TemplateRow(NamedTuple):
@@ -110,6 +141,8 @@ class SavedRow(NamedTuple):
     jobs: str
     size_bytes: int
     created_at: float
+    # In JSON: that of the machine that was saved, which binds those made from it.
+    egress_ceiling: str
 
 
 def saved_states(db: Connection) -> list[SavedRow]:

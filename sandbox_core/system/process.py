@@ -42,6 +42,10 @@ class Process:
         process.close()
         return None
 
+    def fileno(self) -> int:
+        assert self._pidfd is not None
+        return self._pidfd
+
     def identity(self) -> str:
         return f"{self.pid} {_birth(self.pid)}"
 

@@ -13,7 +13,8 @@ from anyio import abc
 
 from sandbox_core.system.process import Process
 from sandbox_core.vmm.errors import VmmError
-from sandbox_core.vmm.launch_plan import MAX_MESSAGE_BYTES, Plan
+from sandbox_core.vmm.launch_plan import LISTEN_AGAIN, MAX_MESSAGE_BYTES, NEW_VMM, Plan
+from sandbox_core.vmm.listeners import Listeners
 
 _INHERITED_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH")
 
@@ -64,26 +65,31 @@ class Launcher:
         self._running: tuple[abc.Process, socket.socket] | None = None
 
     @asynccontextmanager
-    async def slot(self) -> AsyncIterator[Slot]:
+    async def slot(self, listeners: Listeners) -> AsyncIterator[Slot]:
         """The caller sets the deadline."""
         ours, theirs = _socket_pair()
         try:
-            with theirs:
-                await self._send(theirs)
+            with theirs, listeners.order() as line:
+                await self._send(NEW_VMM, [theirs.fileno(), line.fileno()])
             yield Slot(ours)
         finally:
             anyio.notify_closing(ours)
             ours.close()
 
-    async def _send(self, line: socket.socket) -> None:
+    async def listen_again(self, vmm: Process, listeners: Listeners) -> None:
+        """For a VMM that an earlier daemon started. The caller sets the deadline."""
+        with listeners.order() as line:
+            await self._send(LISTEN_AGAIN, [line.fileno(), vmm.fileno()])
+
+    async def _send(self, order: bytes, descriptors: list[int]) -> None:
         async with self._lock:
             try:
                 control = await self._start()
                 await anyio.wait_writable(control)
-                socket.send_fds(control, [b"."], [line.fileno()])
+                socket.send_fds(control, [order], descriptors)
             except ConnectionError:
                 await self.aclose()
-                socket.send_fds(await self._start(), [b"."], [line.fileno()])
+                socket.send_fds(await self._start(), [order], descriptors)
 
     async def start(self) -> None:
         """Start now, so that the first machine need not wait for it."""

@@ -3,10 +3,12 @@
 Only a process with one thread can make a user namespace, which rules out the daemon, and starting
 Python anew for each machine would cost more than restoring it. So this process waits, and forks.
 
-For each socket that it is sent, it makes network, mount and pid namespaces (and a user namespace,
-unless it is root) and sends back a pidfd for their first process. That process makes the tap and
-waits for a plan. If the daemon dies first it just ends, so no VMM runs that is not on record. As
-the first of its pid namespace, it takes every process of the jail with it when it is killed.
+For each new VMM it makes network, mount and pid namespaces (and a user namespace, unless it is
+root) and sends back a pidfd for their first process. That process waits for a plan. If the daemon
+dies first it just ends, so no VMM runs that is not on record. As the first of its pid namespace,
+it takes every process of the jail with it when it is killed.
+
+It also opens the sockets on which the daemon listens inside a VMM's network namespace.
 """
 
 import ctypes
@@ -16,17 +18,17 @@ import os
 import resource
 import signal
 import socket
-import struct
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from pyroute2 import IPRoute
+from pyroute2.nftables.main import NFTables
 
 from sandbox_core.guest.agent import libc
-from sandbox_core.guest.agent.protocol import HOST_ADDRESS, PREFIX_LENGTH
-from sandbox_core.vmm.launch_plan import MAX_MESSAGE_BYTES, TAP, TAP_MAC, Bind, Plan
+from sandbox_core.vmm import namespace
+from sandbox_core.vmm.launch_plan import MAX_MESSAGE_BYTES, NEW_VMM, Bind, Plan
 
 _CLONE_NEWNS = 0x00020000
 _CLONE_NEWUSER = 0x10000000
@@ -34,10 +36,7 @@ _CLONE_NEWPID = 0x20000000
 _CLONE_NEWNET = 0x40000000
 _PR_SET_CHILD_SUBREAPER = 36
 
-_TUNSETIFF = 0x400454CA
-_TUNSETPERSIST = 0x400454CB
 _TUNSETOWNER = 0x400454CC
-_TAP_FLAGS = 0x0002 | 0x1000 | 0x4000  # IFF_TAP, IFF_NO_PI, IFF_VNET_HDR
 _FIRST_SPARE_DESCRIPTOR = 100
 
 
@@ -46,11 +45,14 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=0) as daemon:
-        while descriptors := socket.recv_fds(daemon, 1, 1)[1]:
-            with socket.socket(fileno=descriptors[0]) as line:
-                if os.fork() == 0:
-                    daemon.close()
-                    _in_child(_make_namespaces, line)
+        while (order := socket.recv_fds(daemon, 1, 2))[1]:
+            kind, descriptors, _, _ = order
+            if os.fork() == 0:
+                daemon.close()
+                step = _make_namespaces if kind == NEW_VMM else _listen_again
+                _in_child(partial(step, descriptors[1]), socket.socket(fileno=descriptors[0]))
+            for descriptor in descriptors:
+                os.close(descriptor)
 
 
 def _in_child(step: Callable[[socket.socket], None], line: socket.socket) -> NoReturn:
@@ -63,7 +65,7 @@ def _in_child(step: Callable[[socket.socket], None], line: socket.socket) -> NoR
         os._exit(0)
 
 
-def _make_namespaces(line: socket.socket) -> None:
+def _make_namespaces(listeners: int, line: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     uid, gid = os.geteuid(), os.getegid()
     libc.unshare(_CLONE_NEWNET | _CLONE_NEWNS | _CLONE_NEWPID | (_CLONE_NEWUSER if uid else 0))
@@ -75,26 +77,27 @@ def _make_namespaces(line: socket.socket) -> None:
             ("gid_map", f"{gid} {gid} 1"),
         ):
             Path("/proc/self", name).write_text(text, encoding="ascii")
-    tap = _make_tap()
+    tap = namespace.make_tap()
     pid = os.fork()
     if pid == 0:
+        os.close(listeners)
         _in_child(lambda line: _become_vmm(line, tap), line)
     os.close(tap)
     socket.send_fds(line, [str(pid).encode()], [os.pidfd_open(pid)])
+    line.close()
+    # While the VMM starts.
+    _in_child(_listen, socket.socket(fileno=listeners))
 
 
-def _make_tap() -> int:
-    """The namespace's one link. Nothing is routed to or from it."""
-    tap = os.open("/dev/net/tun", os.O_RDWR)
-    fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", TAP.encode(), _TAP_FLAGS))
-    fcntl.ioctl(tap, _TUNSETPERSIST, 1)
-    with suppress(OSError):  # Its announcements would wake an idle guest for nothing.
-        Path(f"/proc/sys/net/ipv6/conf/{TAP}/disable_ipv6").write_text("1", encoding="ascii")
-    index = socket.if_nametoindex(TAP)
-    with IPRoute(groups=0) as links:
-        links.link("set", index=index, address=TAP_MAC, state="up")
-        links.addr("add", index=index, address=HOST_ADDRESS, prefixlen=PREFIX_LENGTH)
-    return tap
+def _listen(line: socket.socket) -> None:
+    with NFTables() as rules:  # Slow to close, so the sockets go first.
+        namespace.catch_connections(rules)
+        namespace.send_listeners(line)
+
+
+def _listen_again(vmm: int, line: socket.socket) -> None:
+    libc.setns(vmm, _CLONE_NEWNET | (_CLONE_NEWUSER if os.geteuid() else 0))
+    namespace.send_listeners(line)
 
 
 def _become_vmm(line: socket.socket, tap: int) -> None:

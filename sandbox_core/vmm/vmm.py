@@ -24,6 +24,7 @@ from sandbox_core.vmm.bundle import BackendName, Bundle, Size
 from sandbox_core.vmm.errors import VmmError
 from sandbox_core.vmm.launch_plan import Plan
 from sandbox_core.vmm.launcher import Launcher
+from sandbox_core.vmm.listeners import Listeners
 
 Boundary = Literal["kvm", "emulated"]
 BOUNDARIES: dict[BackendName, Boundary] = {"firecracker": "kvm", "qemu": "emulated"}
@@ -60,6 +61,7 @@ class Vmm(ABC, Generic[_Backend]):
         """Adopting needs no `means`, so a machine outlives the removal of its VMM's program."""
         self.bundle = bundle
         self.size = size
+        self.listeners = Listeners()
         self._means = means
         self._process: Process | None = None
         self._log: int | None = None
@@ -109,6 +111,18 @@ class Vmm(ABC, Generic[_Backend]):
         self._process = await to_thread.run_sync(find_process, self.bundle)
         return self._process is not None
 
+    async def listen(self) -> None:
+        """After `boot` or `restore`, which have the listeners made in the meantime."""
+        with self._step("get its network", START_TIMEOUT_S):
+            await self.listeners.collect()
+
+    async def listen_again(self, launcher: Launcher) -> None:
+        """After `adopt`."""
+        assert self._process is not None
+        with self._step("get its network", START_TIMEOUT_S):
+            await launcher.listen_again(self._process, self.listeners)
+            await self.listeners.collect()
+
     @property
     def _backend(self) -> _Backend:
         assert self._means is not None
@@ -132,6 +146,7 @@ class Vmm(ABC, Generic[_Backend]):
         self.release()
 
     def release(self) -> None:
+        self.listeners.close()
         if self._process is not None:
             self._process.close()
         if self._log is not None:
@@ -166,7 +181,7 @@ class Vmm(ABC, Generic[_Backend]):
     async def _launch(self, *, restoring: bool) -> None:
         self._log = _bounded_log()
         assert self._means is not None
-        async with self._means[1].slot() as slot:
+        async with self._means[1].slot(self.listeners) as slot:
             self._process = await slot.process()
             plan = await to_thread.run_sync(self._prepare, self._process, restoring)
             await slot.run(plan, self._log)

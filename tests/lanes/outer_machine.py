@@ -47,7 +47,7 @@ _PREPARE = f"""
 set -e
 mount /dev/vdd /mnt
 mount -o ro /dev/vda /media
-modprobe -d /media -a kvm_amd tun
+modprobe -d /media -a kvm_amd tun nf_tables nft_tproxy
 chown -R {unprivileged.UID} /mnt/cache /mnt/checkout
 mkdir -m 1777 /mnt/tmp
 echo /mnt/checkout > /{_SITE}/checkout.pth

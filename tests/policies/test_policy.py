@@ -202,6 +202,10 @@ def test_gap_that_lasts_means_standard_after_one_wait(path, make_gap):
 def test_documented_defaults_and_example_are_true(path):
     page = DOCS.read_text(encoding="utf-8")
     documented = dict(re.findall(r"^\| `(\w+)` \| `(\w+)` \|", page, re.MULTILINE))
-    assert documented == {key: str(value).lower() for key, value in STANDARD.items()}
-    [example] = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
-    assert limits_of(path, example)["default_lifetime_s"] == 3600
+    standard = shipped_policy("standard")
+    values = STANDARD | standard.egress.model_dump(exclude={"allow", "rules"})
+    assert documented == {key: str(value).lower() for key, value in values.items()}
+    first, *others = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    assert limits_of(path, first)["default_lifetime_s"] == 3600
+    assert others
+    assert all(load_policy(write(path, example)) != standard for example in others)

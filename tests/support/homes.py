@@ -34,9 +34,11 @@ class Sandbox:
         self.configure()
         self.set_policy()
 
-    def configure(self, pool_size=0, more=""):
+    def configure(self, pool_size=0, more="", mirror="http://mirror.test"):
         """No pool unless asked for, so that every VMM is one that the test made."""
         settings = os.environ.get(BACKEND_SETTINGS, "")
+        if mirror is not None:  # Which spares each daemon asking pip and npm.
+            settings += f'\npip_index = "{mirror}/simple/"\nnpm_registry = "{mirror}/npm/"'
         self.home.config.write_text(f"pool_size = {pool_size}\n{settings}\n{more}\n")
 
     def set_policy(self, limits="", more=""):

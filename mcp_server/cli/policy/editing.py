@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import tomllib
 from collections.abc import Sequence
 
 import tomlkit
@@ -38,8 +39,12 @@ def _edit(text: str, present: Sequence[str], added: Sequence[str]) -> str:
         return document.as_string()
     # Lists replace, so a new one must repeat what was inherited.
     entries = [*present, *added]
-    if egress is None:
-        gap = "\n" if text else ""
-        return f"{text}{gap}[egress]\nallow = {json.dumps(entries)}\n"
-    egress["allow"] = entries
-    return document.as_string()
+    gap = "\n" if text else ""
+    appended = f"{text}{gap}[egress]\nallow = {json.dumps(entries)}\n"
+    try:
+        # Also right after [[egress.rules]] alone, where tomlkit would repeat a comment.
+        tomllib.loads(appended)
+    except tomllib.TOMLDecodeError:
+        document["egress"]["allow"] = entries
+        return document.as_string()
+    return appended

@@ -6,7 +6,7 @@ import struct
 import termios
 from typing import NamedTuple
 
-from . import libc
+from . import libc, setup
 from .cgroups import Cgroup
 from .protocol import HOMES, USER_IDS, RefusedError
 from .root import Root
@@ -30,6 +30,7 @@ _ENVIRONMENTS = {
         "PYTHON_BASIC_REPL": "1",
         # Else a job that is still running, or was killed, shows none of what it printed.
         "PYTHONUNBUFFERED": "1",
+        **setup.ENVIRONMENT,
     }
     for user, home in HOMES.items()
 }

@@ -7,6 +7,7 @@ import struct
 from contextlib import suppress
 
 from . import libc
+from .protocol import HOST_ADDRESS, SETUP_DIRECTORY
 from .root import Root
 
 _RNDADDENTROPY = 0x40085203
@@ -17,6 +18,7 @@ _FILES = {
     "machine-id": "/etc/machine-id",
     "boot_id": "/proc/sys/kernel/random/boot_id",
 }
+_NAME_SERVICE = {"hosts": "/etc/hosts", "resolv.conf": "/etc/resolv.conf"}
 
 
 class Identity:
@@ -27,9 +29,9 @@ class Identity:
         self._random = os.open("/dev/urandom", os.O_WRONLY)
         self._files = {}
         with root:
-            os.mkdir("/run/firecell")
-            for name, target in {**_FILES, "hosts": "/etc/hosts"}.items():
-                source = f"/run/firecell/{name}"
+            os.mkdir(SETUP_DIRECTORY)
+            for name, target in (_FILES | _NAME_SERVICE).items():
+                source = f"{SETUP_DIRECTORY}/{name}"
                 self._files[name] = os.open(source, os.O_RDWR | os.O_CREAT, 0o644)
                 with suppress(OSError):  # An image need not have such a file.
                     if not os.path.lexists(target):
@@ -37,6 +39,7 @@ class Identity:
                     libc.mount(source, target, flags=libc.MS_BIND)
         self._own_hosts_line = b""
         self._write("hosts", b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")
+        self._write("resolv.conf", f"nameserver {HOST_ADDRESS}\n".encode())
 
     def reseed(self, seed: bytes) -> None:
         fcntl.ioctl(

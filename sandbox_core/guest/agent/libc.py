@@ -44,6 +44,10 @@ def unshare(flags: int) -> None:
     _check(_libc.unshare(flags), "unshare")
 
 
+def setns(process: int, flags: int) -> None:
+    _check(_libc.setns(process, flags), "setns")
+
+
 def signalfd(number: int) -> int:
     mask = (1 << (number - 1)).to_bytes(_SIGSET_BYTES, "little")
     return _check(_libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC), "signalfd")

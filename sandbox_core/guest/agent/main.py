@@ -9,7 +9,7 @@ import subprocess
 from .line import Line
 from .loop import Loop
 from .operations import Operations
-from .protocol import GUEST_ADDRESS, PREFIX_LENGTH
+from .protocol import GUEST_ADDRESS, HOST_ADDRESS, PREFIX_LENGTH
 from .root import Root
 
 _SETTINGS = {
@@ -36,6 +36,7 @@ def main() -> None:
         ("link", "set", "lo", "up"),
         ("address", "add", f"{GUEST_ADDRESS}/{PREFIX_LENGTH}", "dev", "eth0"),
         ("link", "set", "eth0", "up"),
+        ("route", "add", "default", "via", HOST_ADDRESS),
     ):
         subprocess.run(("/usr/bin/busybox", "ip", *arguments), check=True)
     loop = Loop()

@@ -5,19 +5,23 @@ import os
 import signal
 import time
 import traceback
+from contextlib import suppress
 
 from . import shells
 from .cgroups import Cgroup, Cgroups
 from .changes import Changes, printable
 from .codec import MAX_PAYLOAD_BYTES
 from .commands import Child, default_environment, start_command
+from .connections import drop_outside_connections
 from .identity import Identity
 from .job import Job
 from .jobs import Jobs
 from .line import Request
 from .loop import Loop
 from .protocol import HOMES, MAX_CHANGES_PER_ANSWER, RefusedError
+from .relays import Relays
 from .root import Root
+from .setup import Setup
 from .waiting import Wait
 from .workers import Workers
 
@@ -34,6 +38,8 @@ class Operations:
         self._jobs = Jobs(loop, self._cgroups, self._changes)
         self._shells = shells.Shells()
         self._workers = Workers(loop, root)
+        self._setup = Setup(root)
+        self._relays = Relays(loop)
         self._done_once: dict[str, Request] = {}
 
     def __call__(self, request: Request) -> None:
@@ -95,6 +101,9 @@ class Operations:
         self._identity.reseed(request.payload)
         if request.fields["identity"]:
             self._identity.rename(**request.fields["identity"])
+        if request.fields["drop_connections"]:
+            with suppress(OSError):
+                drop_outside_connections()
         self._cgroups.set_frozen(False)
         request.answer()
 
@@ -127,6 +136,8 @@ class Operations:
         fields = request.fields
         for name in fields["forget"]:
             self._jobs.forget(name)
+        if fields["setup"] is not None:
+            self._setup.apply(fields["setup"])
         Wait(self._loop, request, self._jobs.find(fields["job"]) or self._start(request))
 
     def _start(self, request: Request) -> Job:
@@ -187,6 +198,12 @@ class Operations:
 
     def write_stdin(self, request: Request) -> None:
         self._jobs.get(request.fields["job"]).write(request.payload, close=request.fields["close"])
+        request.answer()
+
+    def connect(self, request: Request) -> None:
+        """Join a server to a new connection to the gateway, which begins with the payload."""
+        fields = request.fields
+        self._relays.open(fields["port"], request.payload, localhost=fields["localhost"])
         request.answer()
 
     def files(self, request: Request) -> None:

@@ -30,6 +30,13 @@ UPLOAD_PREFIX = ".firecell-upload-"
 GUEST_ADDRESS = "100.127.255.2"
 HOST_ADDRESS = "100.127.255.1"
 PREFIX_LENGTH = 30
+# At HOST_ADDRESS. The agent connects here, and sends a token, to let a connection in.
+GATEWAY_PORT = 1024
+TOKEN_BYTES = 16
+
+# Where the host's `GuestSetup` goes.
+SETUP_DIRECTORY = "/run/firecell"
+AUTHORITY_FILE = "ca.crt"
 
 USER_IDS = {"root": 0, "agent": 1000}
 HOMES = {"root": "/root", "agent": "/home/agent"}

@@ -46,7 +46,7 @@ class ScriptedGuest:
         parts = [part for request in self.sent("put_files") for part in request.parts]
         return {p.path.removeprefix(f"{ROOT}/in/"): p.data for p in parts if p.kind != "directory"}
 
-    async def call(self, tenant, request, progress=ignore_progress):
+    async def call(self, tenant, request, progress=ignore_progress, caller=None):
         self.requests.append(request)
         answer = self._answer(request)
         if request.operation in self.script:

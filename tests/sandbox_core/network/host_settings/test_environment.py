@@ -32,7 +32,7 @@ async def test_the_record_replaces_the_environment_but_files_are_read_live(host)
 async def test_a_damaged_record_fails_closed(host, text):
     (host.home.path / "environment.json").write_text(text)
     settings = await host.read()
-    assert not any(settings.presets.values())
+    assert [name for name, sources in settings.presets.items() if sources] == ["@github"]
     assert "firecell setup" in settings.problems["@pip"]
     with pytest.raises(OSError, match="firecell setup"):
         settings.proxy_for("a.test", 443, plain_http=False)

@@ -1,0 +1,51 @@
+"""Ends the connections that a restored guest had with the world. See sock_diag(7).
+
+Their other ends have gone without a word, so a program that only reads would wait for ever.
+"""
+
+import socket
+import struct
+from collections.abc import Iterator
+
+from .protocol import GUEST_ADDRESS
+
+_NETLINK_SOCK_DIAG = 4
+_DUMP, _DESTROY = 20, 21
+_REQUEST, _ALL = 0x1, 0x300
+_HEADER = struct.Struct("=IHH8x")
+_ID_BYTES = 48
+# Established, or closed in one direction only.
+_STATES = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8
+_OWN = socket.inet_aton(GUEST_ADDRESS)
+# Java and others reach IPv4 through sockets of IPv6.
+_OWN_AS = {socket.AF_INET: _OWN + bytes(12), socket.AF_INET6: bytes(10) + b"\xff\xff" + _OWN}
+
+
+def drop_outside_connections() -> None:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.setblocking(False)  # It answers within each call.
+        doomed = [
+            (family, identity)
+            for family, own in _OWN_AS.items()
+            for identity in _connections(kernel, family)
+            if identity[4:20] == own and identity[20:36] != own
+        ]
+        for family, identity in doomed:
+            kernel.send(_message(_DESTROY, _REQUEST, family, identity))
+
+
+def _connections(kernel: socket.socket, family: int) -> Iterator[bytes]:
+    """For each, two ports, the local address, the remote one, and what else names it."""
+    kernel.send(_message(_DUMP, _REQUEST | _ALL, family, bytes(_ID_BYTES)))
+    while data := kernel.recv(64 * 1024):
+        while data:
+            length, kind, _ = _HEADER.unpack_from(data)
+            if kind != _DUMP:
+                return
+            yield data[_HEADER.size + 4 :][:_ID_BYTES]
+            data = data[(length + 3) & ~3 :]
+
+
+def _message(kind: int, flags: int, family: int, identity: bytes) -> bytes:
+    body = struct.pack("=BBxxI", family, socket.IPPROTO_TCP, _STATES) + identity
+    return _HEADER.pack(_HEADER.size + len(body), kind, flags) + body

@@ -1,0 +1,128 @@
+"""The links of all machines. A change to one is stored, and then holds at once."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from policies.network.reach import Reach
+from sandbox_core.errors import FirecellError
+from sandbox_core.machines.link import Link
+from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.services import Services
+from sandbox_core.machines.tenants import Policies
+from sandbox_core.network.ingress import Ingress, new_label
+from sandbox_core.network.proxy import Proxy
+from sandbox_core.store import tables
+
+logger = logging.getLogger(__name__)
+
+MAX_EXPOSED_PORTS = 16
+
+
+class Network:
+    def __init__(self, services: Services, policies: Policies, proxy: Proxy) -> None:
+        self._services = services
+        self._store = services.store
+        self._policies = policies
+        self.proxy = proxy
+        self._links: dict[str, Link] = {}
+        self._services_of: dict[str, dict[str, Link]] = {}
+        self._exposed: dict[str, tuple[Link, int]] = {}
+        self._ingress = Ingress(services.home.ingress_port, self._find_exposed)
+        policies.on_change = self._review
+
+    def add(self, machine: Machine) -> Link:
+        services = self._services_of.setdefault(machine.row.tenant, {})
+        link = self._links[machine.row.id] = Link(machine, self.proxy, self._policies, services)
+        machine.serve_network = link.serve
+        if link.reach.service:
+            services[link.name] = link
+        return link
+
+    def remove(self, link: Link) -> None:
+        del self._links[link.machine.row.id]
+        self._services_of[link.tenant].pop(link.name, None)
+        for label in link.ports.values():
+            del self._exposed[label]
+        if link.reach.service or link.ports:
+            self._review(link.tenant)
+
+    async def start(self) -> None:
+        """Once the stored machines have been added."""
+        self._services.start_soon(self.proxy.settings.ensure)
+        self._services.start_soon(self._ingress.run)
+        for row in await self._store.run(tables.ports):
+            self._enter_port(self._links[row.machine_id], row.port, row.label)
+        await self.follow_policies()
+        if self._exposed:
+            try:
+                await self._ingress.open()
+            except OSError as error:
+                logger.warning("Exposed ports are closed until the next expose_port: %s", error)
+
+    async def follow_policies(self) -> None:
+        """So that an edit binds machines about which no call is made."""
+        for tenant in {link.tenant for link in self._links.values()}:
+            with suppress(FirecellError):
+                await self._policies.current(tenant)
+
+    async def record_uploads(self) -> None:
+        for machine_id, link in list(self._links.items()):
+            if (size_bytes := link.gateway.uploaded_bytes) != link.recorded_upload_bytes:
+                await self._store.run(tables.set_uploaded_bytes, machine_id, size_bytes)
+                link.recorded_upload_bytes = size_bytes
+
+    async def change(self, link: Link, changed: Callable[[Reach], Reach]) -> None:
+        async with link.changing:
+            reach = changed(link.reach)
+            await self._store.run(tables.set_reach, link.machine.row.id, reach.model_dump_json())
+            link.reach = reach
+            self._review(link.tenant)
+        await self._store.flush()  # A power cut must not give back what was taken away.
+
+    def urls(self, link: Link) -> dict[int, str]:
+        urls = {port: self._ingress.url(label) for port, label in link.ports.items()}
+        return {port: url for port, url in urls.items() if url and _allows_ingress(link)}
+
+    async def expose(self, link: Link, port: int) -> None:
+        await self._ingress.open()
+        async with link.changing:
+            if port in link.ports:
+                return
+            if len(link.ports) >= MAX_EXPOSED_PORTS:
+                raise FirecellError(
+                    "limit_reached",
+                    f"A machine can have {MAX_EXPOSED_PORTS} exposed ports. Close one first.",
+                )
+            row = tables.PortRow(new_label(), link.machine.row.id, port)
+            await self._store.run(tables.add_port, row)
+            if row.machine_id not in self._links:
+                raise link.machine.error()
+            self._enter_port(link, port, row.label)
+
+    async def withdraw(self, link: Link, port: int) -> None:
+        async with link.changing:
+            if (label := link.ports.get(port)) is not None:
+                await self._store.run(tables.remove_port, label)
+                del link.ports[port]
+                self._exposed.pop(label, None)
+                self._ingress.review()
+        await self._store.flush()
+
+    def _enter_port(self, link: Link, port: int, label: str) -> None:
+        link.ports[port], self._exposed[label] = label, (link, port)
+
+    def _find_exposed(self, label: str) -> tuple[Link, int] | None:
+        found = self._exposed.get(label)
+        return found if found and _allows_ingress(found[0]) else None
+
+    def _review(self, tenant: str) -> None:
+        for link in self._links.values():
+            if link.tenant == tenant:
+                link.gateway.review()
+        self._ingress.review()
+
+
+def _allows_ingress(link: Link) -> bool:
+    policy = link.policy()
+    return policy is not None and policy.ingress.allow

@@ -1,0 +1,74 @@
+"""Connections into a guest. Its agent opens them from inside, when asked, and shows a token."""
+
+import secrets
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+import anyio
+
+from sandbox_core.deadlines import scaled
+from sandbox_core.guest.agent.protocol import TOKEN_BYTES
+from sandbox_core.network.http import OutageError
+from sandbox_core.network.streams import Pace, TcpStream
+
+MAX_UNKNOWN = 256
+_ARRIVAL_TIMEOUT_S = 15
+
+
+@dataclass
+class _Awaited:
+    pace: Pace
+    arrived: anyio.Event = field(default_factory=anyio.Event)
+    stream: TcpStream | None = None
+
+
+class Arrivals:
+    def __init__(self) -> None:
+        self._awaited: dict[bytes, _Awaited] = {}
+        self._unknown = 0
+
+    async def expect(self, invite: Callable[[bytes], Awaitable[None]], pace: Pace) -> TcpStream:
+        """`invite` passes a token to the agent. The caller owns the stream."""
+        token = secrets.token_bytes(TOKEN_BYTES)
+        awaited = self._awaited[token] = _Awaited(pace)
+        try:
+            await invite(token)
+            with anyio.move_on_after(scaled(_ARRIVAL_TIMEOUT_S)):
+                await awaited.arrived.wait()
+            if awaited.stream is None:
+                raise OutageError("the machine did not take the connection")
+            return awaited.stream
+        except BaseException:
+            if awaited.stream is not None:
+                awaited.stream.close()
+            raise
+        finally:
+            self._awaited.pop(token, None)
+
+    async def identify(self, accepted: socket.socket) -> TcpStream | None:
+        """Takes the socket over. The result belongs to whoever expected it."""
+        self._unknown += 1
+        with accepted:
+            try:
+                token = await _token(accepted) if self._unknown <= MAX_UNKNOWN else b""
+            finally:
+                self._unknown -= 1
+            awaited = self._awaited.pop(token, None)
+            if awaited is None:
+                return None
+            awaited.stream = TcpStream(socket.socket(fileno=accepted.detach()), awaited.pace)
+            awaited.arrived.set()
+            return awaited.stream
+
+
+async def _token(accepted: socket.socket) -> bytes:
+    token = b""
+    accepted.setblocking(False)
+    with anyio.move_on_after(scaled(_ARRIVAL_TIMEOUT_S)):
+        while len(token) < TOKEN_BYTES:
+            await anyio.wait_readable(accepted)
+            if not (data := accepted.recv(TOKEN_BYTES - len(token))):
+                break
+            token += data
+    return token

@@ -1,0 +1,229 @@
+"""One machine's only way out. It answers the guest's DNS, and takes each of its connections.
+
+The gateway outlives the machine's guests, so going back to an earlier one gives back no egress
+and no upload allowance.
+"""
+
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from ipaddress import IPv4Address
+from typing import Protocol
+from weakref import WeakSet
+
+import anyio
+
+from policies.names import is_name
+from policies.network.access import Access
+from policies.network.hosts import Pattern
+from policies.network.presets import Presets
+from policies.network.reach import Reach
+from policies.network.route import DeniedError, Route
+from policies.policy import Policy
+from sandbox_core.guest.agent.protocol import HOST_ADDRESS
+from sandbox_core.network import dns
+from sandbox_core.network.arrivals import Arrivals
+from sandbox_core.network.connections import OpenConnections, accept_each
+from sandbox_core.network.dialer import Dialer
+from sandbox_core.network.egress import EgressConnection, Means
+from sandbox_core.network.http import OutageError
+from sandbox_core.network.proxy import Proxy
+from sandbox_core.network.streams import Pace, Stream, TcpStream, Turns, reset_on_close
+from sandbox_core.network.traffic import Witness
+from sandbox_core.network.tunnels import first_of, tunnel
+from sandbox_core.vmm.listeners import Listeners
+
+_MIB = 1024 * 1024
+_NOT_A_PEER = (
+    "not a service on one of this machine's networks",
+    "See `peers` and `networks` in list_machines, and call set_networks.",
+)
+
+
+class Peer(Protocol):
+    async def connect(self, port: int, pace: Pace, *, localhost: bool) -> Stream:
+        """Raises OutageError."""
+
+    def on_traffic(self) -> None: ...
+
+
+class Owner(Protocol):
+    """A machine, as it is at each moment. It calls `review` when any of this has changed."""
+
+    tenant: str
+    name: str
+    reach: Reach
+
+    def policy(self) -> Policy | None: ...
+
+    def peers(self) -> Mapping[str, Peer]: ...
+
+    def on_traffic(self) -> None: ...
+
+
+class Gateway:
+    def __init__(self, proxy: Proxy, owner: Owner, uploaded_bytes: int) -> None:
+        self._proxy = proxy
+        self._owner = owner
+        self.uploaded_bytes = uploaded_bytes
+        self.witness = Witness()
+        self.arrivals = Arrivals()
+        self.stand_ins = dns.StandIns()
+        self._turns = Turns()
+        self._open = OpenConnections()
+        self._known: tuple[Access, Reach, Presets] | None = None
+        self._means = Means(
+            Dialer(proxy.outside),
+            self.witness,
+            settings=lambda: proxy.settings.current,
+            trust=lambda: proxy.trust(owner.tenant, self._policy()),
+            identity=lambda host: proxy.identity(owner.tenant, host),
+            meter=self._meter,
+        )
+
+    async def serve(self, listeners: Listeners) -> None:
+        """Until they are closed."""
+        inbound = WeakSet[TcpStream]()
+
+        async def handle(accepted: socket.socket) -> None:
+            reset_on_close(accepted)
+            address, port = accepted.getsockname()
+            if address != HOST_ADDRESS:
+                await self._carry(accepted, IPv4Address(address), port)
+            elif stream := await self.arrivals.identify(accepted):
+                inbound.add(stream)
+
+        try:
+            await first_of(
+                lambda: accept_each(listeners.accept, handle, self._turns),
+                lambda: self._answer_queries(listeners),
+            )
+        finally:
+            for stream in inbound:
+                stream.break_off()
+
+    def review(self) -> None:
+        """Close each connection that would not be allowed now."""
+        self._open.review()
+
+    async def _answer_queries(self, listeners: Listeners) -> None:
+        with suppress(anyio.ClosedResourceError):
+            while True:
+                await self._turns.take()
+                query, sender = await listeners.receive_query()
+                if reply := dns.answer(query, self._resolve):
+                    listeners.send_reply(reply, sender)
+
+    def _resolve(self, host: str) -> IPv4Address | None:
+        try:
+            if host not in self._owner.peers():
+                self._access().check_name(host)
+        except DeniedError as error:
+            self._deny(host, None, error)
+            return None
+        return self.stand_ins.address(host)
+
+    async def _carry(self, accepted: socket.socket, address: IPv4Address, port: int) -> None:
+        host = str(address)
+        try:
+            host = self._host_meant(address)
+            with self._place():
+                if peer := self._owner.peers().get(host):
+                    await self._to_peer(accepted, host, port, peer)
+                else:
+                    await self._to_outside(accepted, self._access().route(host, port))
+        except DeniedError as error:
+            self._deny(host, port, error)
+
+    def _host_meant(self, address: IPv4Address) -> str:
+        if address not in dns.STAND_IN_RANGE:
+            return str(address)
+        if host := self.stand_ins.recover(address, self._named_hosts()):
+            return host
+        raise DeniedError("this address stands for no name", "Look the name up again.")
+
+    def _named_hosts(self) -> Iterator[str]:
+        yield from self._owner.peers()
+        yield from (e.partition(":")[0] for e in self._owner.reach.allow if e[0] not in "@*")
+        for sources in self._proxy.settings.current.presets.values():
+            yield from (source.host for source in sources)
+
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        most = self._policy().egress.max_connections
+        if len(self._open) >= most:
+            raise DeniedError(f"over egress.max_connections ({most})", "Open fewer at once.")
+        if self._proxy.free_connections <= 0:
+            raise DeniedError("this host has all the connections that it can hold", "Try again.")
+        self._proxy.free_connections -= 1
+        try:
+            yield
+        finally:
+            self._proxy.free_connections += 1
+
+    def _stream(self, accepted: socket.socket, on_traffic: Callable[[], None]) -> TcpStream:
+        return TcpStream(
+            accepted, Pace(self._turns, self._policy().egress.idle_timeout_s, on_traffic)
+        )
+
+    async def _to_outside(self, accepted: socket.socket, route: Route) -> None:
+        self._meter(len(route.host))  # Under a wildcard, the name itself can carry data out.
+        guest = self._stream(accepted, self._owner.on_traffic)
+        connection = EgressConnection(guest, route, self._means)
+
+        def is_allowed() -> bool:
+            try:
+                connection.follow(self._access().route(route.host, route.port))
+            except DeniedError as error:
+                self._deny(route.host, route.port, error)
+                return False
+            return True
+
+        with self._open.hold(guest.pace, is_allowed):
+            await connection.run()
+
+    async def _to_peer(self, accepted: socket.socket, host: str, port: int, peer: Peer) -> None:
+        def on_traffic() -> None:
+            self._owner.on_traffic()
+            peer.on_traffic()
+
+        guest, label = self._stream(accepted, on_traffic), str(Pattern.of(host, port))
+        with self._open.hold(guest.pace, lambda: self._owner.peers().get(host) is peer):
+            try:
+                server = await peer.connect(port, guest.pace, localhost=False)
+            except OutageError as error:
+                self.witness.failed(label, str(error))
+                return
+            with closing(server):
+                self.witness.reached(label)
+                await tunnel(guest, server)
+
+    def _meter(self, size_bytes: int) -> None:
+        most_mib = self._policy().egress.max_upload_mib
+        if self.uploaded_bytes + size_bytes > most_mib * _MIB:
+            raise DeniedError(
+                f"this machine has sent all that egress.max_upload_mib ({most_mib}) allows",
+                "Ask the operator to raise it.",
+            )
+        self.uploaded_bytes += size_bytes
+
+    def _deny(self, host: str, port: int | None, error: DeniedError) -> None:
+        # A name with no dot, which the machine does not list, was hardly meant for outside.
+        if is_name(host) and host not in self._named_hosts():
+            error = DeniedError(*_NOT_A_PEER)
+        self.witness.denied(str(Pattern.of(host, port)), error)
+
+    def _policy(self) -> Policy:
+        if (policy := self._owner.policy()) is None:
+            raise DeniedError("there is no usable policy", "Ask the operator to fix it.")
+        return policy
+
+    def _access(self) -> Access:
+        owner, policy, presets = self._owner, self._policy(), self._proxy.settings.current.presets
+        if self._known is not None:
+            access, reach, known_presets = self._known
+            if access.policy is policy and reach is owner.reach and known_presets is presets:
+                return access
+        access = Access(policy, owner.reach, presets, owner.tenant, owner.name)
+        self._known = access, owner.reach, presets
+        return access

@@ -1,0 +1,105 @@
+"""What the machine commands do by themselves. The daemon's answers are scripted."""
+
+import json
+
+import pytest
+
+from mcp_server.cli.machine.operator import Operator
+from sandbox_core.api.jobs import JobResult
+from sandbox_core.api.machines import MachineInfo
+from sandbox_core.api.networks import EgressResult, NetworksResult
+from sandbox_core.errors import FirecellError
+
+CREATED = MachineInfo.model_construct(machine="db")
+
+
+def job(**fields):
+    usual = {"job": "job-1", "status": "exited", "exit_code": 0, "stdout": "", "stderr": ""}
+    numbers = dict.fromkeys(("duration_ms", "next_stdout_offset", "next_stderr_offset"), 0)
+    return JobResult(
+        **usual | numbers | {"sanitized": {}, "effects": {}, "rolled_back": False} | fields
+    )
+
+
+@pytest.fixture(autouse=True)
+def script(monkeypatch):
+    """Takes the answers to give, and returns the list that the requests go into."""
+    answers, requests = [], []
+
+    def call(_operator, request, *_):
+        requests.append(request)
+        if isinstance(answer := answers.pop(0), BaseException):
+            raise answer
+        return answer
+
+    monkeypatch.setattr(Operator, "call", call)
+    return lambda *given: answers.extend(given) or requests
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("new My_Db", "`name` is not valid"),
+        ("new --network a_b", "`networks.0` is not valid"),
+        ("new --egress example.com/a", "has a path"),
+        ("exec db --user admin -- id", "`user` is not valid"),
+        ("egress db @pip --none", "either this or a list"),
+        ("remove db", "Add --yes"),
+    ],
+)
+def test_mistake_is_caught_before_any_call(firecell, script, command, cause):
+    done = firecell("machine", *command.split())
+    assert (bool(done.code), script()) == (True, [])
+    assert cause in done.err
+
+
+def test_service_is_created_and_joined(firecell, script):
+    requests = script(CREATED, NetworksResult(machine="db", networks=["a"], peers=[]))
+    done = firecell("machine", "new", "db", "--service", "--network", "A", "--json")
+    assert [each.operation for each in requests] == ["create_service", "set_networks"]
+    assert requests[1].networks == json.loads(done.out)["networks"] == ["a"]
+
+
+def test_machine_that_cannot_join_is_destroyed(firecell, script):
+    requests = script(CREATED, FirecellError("policy_denied", "No."), None)
+    done = firecell("machine", "new", "--network", "a")
+    assert (done.code, done.out, done.err) == (1, "", "firecell: No.")
+    assert (requests[-1].operation, requests[-1].machine) == ("destroy_machine", "db")
+
+
+def test_none_clears_the_list(firecell, script):
+    requests = script(EgressResult(machine="db", egress=[]))
+    assert firecell("machine", "egress", "db", "--none").out == ""
+    assert requests[0].allow == []
+
+
+def test_exec_follows_the_job_and_says_what_was_cut_and_denied(firecell, script):
+    running = job(status="running", exit_code=None, stdout="ou")
+    denial = {"host": "example.com", "rule": "a rule", "remedy": "A remedy."}
+    last = job(
+        exit_code=7,
+        stdout="out",
+        stderr="err",
+        stdout_gap={"offset": 1, "size_bytes": 99, "dropped_bytes": 0},
+        effects={"denials": [denial], "hosts_denied": ["example.com", "example.org"]},
+    )
+    requests = script(running, running, last)
+    done = firecell("machine", "exec", "db", "--", "ls", "-l", "|", "wc", "--help")
+    assert (requests[0].command, done.code, done.out) == ("ls -l | wc --help", 7, "out")
+    assert done.err.startswith("err\nfirecell: stdout was cut by 99 bytes")
+    assert "example.com: a rule. A remedy.\nfirecell: also denied: example.org\n" in done.err
+
+
+@pytest.mark.parametrize(
+    ("status", "exit_code", "expected"),
+    [("exited", 0, 0), ("exited", 256, 255), ("lost", None, 255), ("killed", 0, 255)],
+)
+def test_only_a_success_exits_with_zero(firecell, script, status, exit_code, expected):
+    script(job(status=status, exit_code=exit_code))
+    assert firecell("machine", "exec", "db", "true").code == expected
+
+
+def test_interrupt_kills_the_job(firecell, script):
+    requests = script(job(status="running"), KeyboardInterrupt(), job(status="killed"))
+    assert firecell("machine", "exec", "db", "sleep", "99").code == 130
+    assert (requests[-1].job, requests[-1].signal) == ("job-1", "KILL")

@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import pytest
+
+from policies import toml_file
+from policies.network.access import Access
+from policies.network.presets import GITHUB, Source
+from policies.network.reach import Reach
+from policies.policy import resolve
+
+PRESETS = {
+    "@github": GITHUB,
+    "@pip": (
+        Source("mirror.example.com", 443, True, "/pypi/", is_mirror=True, authorization="Basic x"),
+    ),
+    "@npm": (Source("mirror.example.com", 443, True, "/npm/", is_mirror=True),),
+    "@apt": (Source("apt.example.com", 3142, False, "/debian/", is_mirror=True),),
+}
+
+
+@pytest.fixture(scope="session")
+def policy_of():
+    """A policy from the text or bytes of a file."""
+
+    def read(text="", local=True):
+        content = text if isinstance(text, bytes) else text.encode()
+        return resolve(toml_file.parse(Path("policy.toml"), content), local=local)
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def access_of(policy_of):
+    """For a machine with the egress `allow`, under a policy whose ceiling is `offer`."""
+
+    def build(allow, offer=None, more="", tenant="local", **reach):
+        policy = policy_of(f"[egress]\nallow = {list(allow if offer is None else offer)}\n{more}")
+        return Access(policy, Reach(allow=allow, **reach), PRESETS, tenant, "box")
+
+    return build
