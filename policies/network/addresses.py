@@ -56,8 +56,24 @@ _TABLE: dict[AddressClass, tuple[str, ...]] = {
     "public": ("0.0.0.0/0", "2000::/3"),
 }
 _RANGES = [(ip_network(text), kind) for kind, texts in _TABLE.items() for text in texts]
+# Reserved, and so never routed on the internet, which is why some networks use them inside.
+_BORROWED = [
+    ip_network(text)
+    for text in (
+        "192.0.2.0/24",
+        "198.18.0.0/15",
+        "198.51.100.0/24",
+        "203.0.113.0/24",
+        "240.0.0.0/4",
+    )
+]
 
 
 def address_class(address: IPv4Address | IPv6Address) -> AddressClass:
     """An IPv4 address inside an IPv6 one (mapped, NAT64, 6to4) is reserved, whichever it is."""
     return next((kind for network, kind in _RANGES if address in network), "reserved")
+
+
+def is_internal(address: IPv4Address | IPv6Address) -> bool:
+    """Whether it is of a kind that a company's own servers have."""
+    return address_class(address) == "private" or any(address in each for each in _BORROWED)

@@ -12,7 +12,7 @@ import anyio
 import h11
 from anyio import to_thread
 
-from policies.network.addresses import address_class
+from policies.network.addresses import address_class, is_internal
 from policies.network.hosts import Pattern
 from policies.network.presets import Source
 from policies.network.route import DeniedError, Route
@@ -131,14 +131,16 @@ class Dialer:
     ) -> list[Address]:
         def obstacle(address: Address) -> str | None:
             kind = address_class(address)
-            if (
-                source is not None
-                and source.is_mirror
-                and kind in ("public", "private", "loopback")
+            mirror = source if source is not None and source.is_mirror else None
+            may_be_this_host = mirror is not None and not mirror.is_linked
+            if not (
+                kind == "public"
+                or (mirror is not None and is_internal(address))
+                or (may_be_this_host and kind == "loopback")
             ):
-                return None
-            if kind != "public":
                 return f"a {kind} address"
+            if may_be_this_host:
+                return None
             return "an address of this host" if self._outside.is_own(address) else None
 
         obstacles = {address: obstacle(address) for address in found[: 4 * _MAX_ADDRESSES]}

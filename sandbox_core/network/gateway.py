@@ -119,7 +119,9 @@ class Gateway:
             if host not in self._owner.peers():
                 self._access().check_name(host)
         except DeniedError as error:
-            self._deny(host, None, error)
+            # Programs ask for service records unbidden, as apt does, and go on without them.
+            if not host.startswith("_"):
+                self._deny(host, None, error)
             return None
         return self.stand_ins.address(host)
 

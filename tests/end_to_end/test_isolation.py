@@ -3,6 +3,7 @@ import socket
 
 import pytest
 
+from sandbox_core.guest.agent.protocol import HOST_ADDRESS
 from tests.support.mcp import connect
 
 pytestmark = pytest.mark.anyio
@@ -28,7 +29,7 @@ async def test_nothing_of_the_host_is_in_a_guests_memory_or_disks(home):
         planted = secrets.token_hex(16)
         await machine.run(f"echo {planted} > /run/planted", user="root")
         assert socket.gethostname() not in (await machine.run("cat /etc/host{name,s}")).split()
-        assert await machine.run("cat /etc/resolv.conf") == ""
+        assert await machine.run("cat /etc/resolv.conf") == f"nameserver {HOST_ADDRESS}\n"
     home.cli("daemon", "stop")
     bundle = home.bundle(machine.name)
     for name in ("memory", "agent.img", "image.img", "runtime.img", "initramfs"):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from urllib.parse import unquote
 
-from policies.network.addresses import address_class
+from policies.network.addresses import address_class, is_internal
 from policies.network.presets import HOST_LOOPBACK, Source
 from sandbox_core.network.host_settings.pip import index_prefix
 from sandbox_core.network.host_settings.urls import Url, address_of, is_loopback
@@ -14,7 +14,8 @@ _METADATA_NAMES = ("instance-data", "metadata", "metadata.goog", "metadata.googl
 def source_for_link(index: Url, link: Url) -> Source | None:
     """None if the link may be neither added nor followed."""
     if link.origin != index.origin:
-        return None if _is_off_limits(link.host) else replace(link, authorization=None).source("/")
+        source = replace(link.source("/"), authorization=None, is_linked=True)
+        return None if _is_off_limits(link.host) else source
     segments = unquote(link.path).split("/")
     # With these, a path is not under the prefix that it seems to be.
     if ".." in segments or "." in segments:
@@ -28,5 +29,7 @@ def source_for_link(index: Url, link: Url) -> Source | None:
 def _is_off_limits(host: str) -> bool:
     if address := address_of(host):
         # Machines have no IPv6.
-        return address.version == 6 or address_class(address) not in ("public", "private")
+        return address.version == 6 or not (
+            is_internal(address) or address_class(address) == "public"
+        )
     return is_loopback(host) or host in (HOST_LOOPBACK, *_METADATA_NAMES)

@@ -139,7 +139,8 @@ def _pip_conf(indexes: Sequence[Url]) -> str:
     plain = dict.fromkeys(index.guest_authority for index in indexes if not index.tls)
     values = {"index-url": [main], "extra-index-url": extra, "trusted-host": list(plain)}
     lines = (f"{name} = {' '.join(words)}\n" for name, words in values.items() if words)
-    return "".join(["[global]\n", *lines])
+    # With its usual five retries, pip would take half a minute to accept a refusal.
+    return "".join(["[global]\ndisable-pip-version-check = true\nretries = 2\n", *lines])
 
 
 def _uv_toml(indexes: Sequence[Url]) -> str:

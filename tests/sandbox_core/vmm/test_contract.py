@@ -43,8 +43,9 @@ async def run(guest, command, user="root"):
 class Bench:
     """One booted and saved guest, from which each test restores its own."""
 
-    def __init__(self, sandbox, guests, template, manifest):
+    def __init__(self, sandbox, launcher, guests, template, manifest):
         self.sandbox = sandbox
+        self.launcher = launcher
         self.guests = guests
         self.template = template
         self.manifest = manifest
@@ -83,7 +84,7 @@ async def module_bench():
                 await guest.save_for_good(template)
             finally:
                 await guest.destroy()
-            yield Bench(sandbox, guests, template, guest.manifest)
+            yield Bench(sandbox, launcher, guests, template, guest.manifest)
 
 
 @pytest.fixture
@@ -177,11 +178,11 @@ async def test_another_daemon_can_adopt_a_guest_that_was_left_in_mid_frame(bench
         await stream.send(SYNC + encode(Frame({"id": 1, "op": "ping"}, bytes(5000)))[:-4000])
     await guest.release()
 
-    adopted = await adopt_guest(guest.bundle, bench.manifest)
+    adopted = await adopt_guest(guest.bundle, bench.manifest, bench.launcher)
     bench.started.append(adopted)
     assert await run(adopted, "cat /run/note") == "kept\n"
     await adopted.stop()
-    assert await adopt_guest(guest.bundle, bench.manifest) is None
+    assert await adopt_guest(guest.bundle, bench.manifest, bench.launcher) is None
 
 
 async def test_the_vmm_is_jailed(bench):

@@ -17,7 +17,9 @@ def basic(pair):
 def guest_pip(settings):
     parser = configparser.RawConfigParser()
     parser.read_string(settings.guest_files["pip.conf"])
-    return dict(parser["global"])
+    options = dict(parser["global"])
+    assert (options.pop("retries"), options.pop("disable-pip-version-check")) == ("2", "true")
+    return options
 
 
 async def test_pips_own_settings_are_followed_and_its_passwords_kept_back(host):
