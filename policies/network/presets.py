@@ -23,13 +23,13 @@ class Source:
     path_prefix: str = "/"
     # Whether it comes from the host's own settings, and so may have a private address.
     is_mirror: bool = False
-    # Whether only an index's pages name it. Those may not point at this host itself.
-    is_linked: bool = field(default=False, compare=False)
     # The host's own name for it, where that is not `host`.
     real_host: str | None = None
     # The value of an `Authorization` header, which only the proxy ever has.
     authorization: str | None = field(default=None, repr=False)
     serves_git: bool = False
+    # Whether only an index's pages name it. Those may not point at this host itself.
+    is_linked: bool = field(default=False, compare=False)
 
     def admits(self, method: str, path: str, query: str, *, has_body: bool) -> bool:
         if self.serves_git and method == "POST":
