@@ -30,6 +30,7 @@ class Sandbox:
         self.home = Home(path)
         self.path = path
         self.environment = {**os.environ, "FIRECELL_HOME": str(path)}
+        self.command = FIRECELL
         self.home.create()
         self.configure()
         self.set_policy()
@@ -50,7 +51,7 @@ class Sandbox:
 
     def cli(self, *arguments, check=True, **options):
         done = subprocess.run(
-            [*FIRECELL, *arguments],
+            [*self.command, *arguments],
             env=self.environment,
             capture_output=True,
             text=True,

@@ -4,8 +4,6 @@ from contextlib import asynccontextmanager
 
 from mcp import Client, StdioServerParameters
 
-from tests.support.homes import FIRECELL
-
 
 class Tools:
     def __init__(self, client):
@@ -52,6 +50,10 @@ class Machine:
         assert (result["status"], result["exit_code"]) == ("exited", 0), result
         return result["stdout"]
 
+    async def fork(self):
+        (name,) = (await self.call("fork_before_risky_op"))["machines"]
+        return Machine(self.tools, name)
+
     async def state(self):
         return (await self.tools.listed())[self.name]["state"]
 
@@ -59,8 +61,8 @@ class Machine:
 @asynccontextmanager
 async def connect(sandbox, *flags, mode="auto", cwd=None, **options):
     server = StdioServerParameters(
-        command=FIRECELL[0],
-        args=[*FIRECELL[1:], "mcp", *flags],
+        command=sandbox.command[0],
+        args=[*sandbox.command[1:], "mcp", *flags],
         env=sandbox.environment,
         cwd=cwd or sandbox.path.parent,
     )
