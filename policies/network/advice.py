@@ -1,10 +1,11 @@
 """What is valid in a policy, yet may not be what its author meant."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from policies.network.allowlist import Allowlist
 from policies.network.hosts import Pattern, parse_pattern
 from policies.network.presets import GITHUB, PRESET_NAMES
+from policies.network.tables import Rule
 from policies.policy import Policy
 
 # Anyone can have a name under these, and so receive whatever a machine sends. Not a full list.
@@ -20,10 +21,22 @@ _REGISTRY_DOMAINS = ("co.uk", "com.au")
 
 
 def warnings(policy: Policy) -> Iterator[str]:
-    for entry in policy.egress.allow:
-        host = "" if entry in PRESET_NAMES else parse_pattern(entry).host
-        if host == "*":
+    ceiling = Allowlist(policy.egress.allow)
+    entries = [parse_pattern(entry) for entry in ceiling.entries if entry not in PRESET_NAMES]
+    yield from _about_entries(entries)
+    if ceiling.has_preset("@github"):
+        entries += [Pattern(source.host, source.port) for source in GITHUB]
+    yield from _about_rules(policy.egress.rules, entries)
+    yield from _about_pins(policy.upstream.pin, entries)
+
+
+def _about_entries(entries: Iterable[Pattern]) -> Iterator[str]:
+    for entry in entries:
+        host = entry.host
+        if entry.is_any_host:
             yield f"egress.allow has {entry}, so a machine can send its data to anyone."
+        elif f"@{entry}" in PRESET_NAMES:
+            yield f"egress.allow has {entry}, which is a host's name. The preset is @{entry}."
         elif host.startswith("*.") and (
             host.count(".") == 1
             or host[2:] in _REGISTRY_DOMAINS
@@ -33,22 +46,40 @@ def warnings(policy: Policy) -> Iterator[str]:
                 f"egress.allow has {entry}, where strangers may have names, and so receive a "
                 "machine's data. Name the hosts that you need."
             )
-    ceiling = Allowlist(policy.egress.allow)
-    for number, rule in enumerate(policy.egress.rules):
+
+
+def _about_rules(rules: Iterable[Rule], entries: Sequence[Pattern]) -> Iterator[str]:
+    for number, rule in enumerate(rules):
         if rule.passthrough:
             yield (
                 f"egress.rules[{number}] passes {rule.host} through unread, so a machine can reach "
                 "any site that shares its servers."
             )
-        if not _can_apply(parse_pattern(rule.host), ceiling):
+        # A rule with a slip in its host or port leaves the intended one unlimited.
+        ruled = parse_pattern(rule.host)
+        if str(ruled) != "*" and not any(
+            _share_a_host(ruled, entry) and (ruled.port is None or entry.matches_port(ruled.port))
+            for entry in entries
+        ):
             yield f"egress.rules[{number}] limits {rule.host}, which egress.allow does not name."
 
 
-def _can_apply(rule: Pattern, ceiling: Allowlist) -> bool:
-    """A rule with a slip in its host or port leaves the intended one unlimited."""
-    if rule.host.startswith("*"):
-        return True
-    if ceiling.has_preset("@github") and any(rule.matches(s.host, s.port) for s in GITHUB):
-        return True
-    ports = [443, *ceiling.ports(rule.host)] if rule.port is None else [rule.port]
-    return any(ceiling.covering(rule.host, port) for port in ports)
+def _about_pins(pins: Iterable[str], entries: Sequence[Pattern]) -> Iterator[str]:
+    for pin in map(parse_pattern, pins):
+        # With none, the pin may be for a preset's mirror, or for a host that a person approves.
+        same_host = [entry for entry in entries if _share_a_host(pin, entry)]
+        if same_host and not any(_share_a_port(pin, entry) for entry in same_host):
+            ports = "ports 80 and 443" if pin.port is None else f"port {pin.port}"
+            yield (
+                f"upstream.pin has {pin}, which is for {ports} only, but egress.allow has "
+                f"{same_host[0]}. Give both the same port."
+            )
+
+
+def _share_a_host(one: Pattern, other: Pattern) -> bool:
+    return any(a.is_any_host or a.matches_host(b.host) for a, b in ((one, other), (other, one)))
+
+
+def _share_a_port(one: Pattern, other: Pattern) -> bool:
+    port = one.port or other.port or 443
+    return one.matches_port(port) and other.matches_port(port)

@@ -5,7 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WrapValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from policies.names import NAME_RULE, is_name
@@ -63,6 +71,15 @@ def _absolute(path: Path) -> Path:
     return path
 
 
+def _not_split_at_dots(value: object) -> object:
+    if isinstance(value, dict):
+        raise mistake(
+            "cannot be a table, which is how TOML reads a name with dots and no quotes",
+            'Write "db.example.com:5432" = "10.0.0.5:5432"',
+        )
+    return value
+
+
 def _distinct_hosts(written: Any, read: Callable[[Any], dict[str, str]]) -> dict[str, str]:
     # Two spellings of one host are different keys to TOML, and the later would silently win.
     pins = read(written)
@@ -72,7 +89,7 @@ def _distinct_hosts(written: Any, read: Callable[[Any], dict[str, str]]) -> dict
 
 
 HostPattern = Annotated[str, _read_by(parse_pattern)]
-OneHost = Annotated[str, _read_by(_one_host)]
+PinTarget = Annotated[str, _read_by(_one_host), BeforeValidator(_not_split_at_dots)]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 
 
@@ -134,4 +151,4 @@ class Networks(Table):
 
 class Upstream(Table):
     ca_file: AbsolutePath | None = None
-    pin: Annotated[dict[HostPattern, OneHost], WrapValidator(_distinct_hosts)]
+    pin: Annotated[dict[HostPattern, PinTarget], WrapValidator(_distinct_hosts)]

@@ -35,9 +35,12 @@ def new(
     service: Annotated[
         bool, typer.Option("--service", help="Let the machines on its networks connect to it.")
     ] = False,
-    network: Annotated[list[str] | None, typer.Option(help="One to join. Repeatable.")] = None,
+    network: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="One to join. Repeatable.")
+    ] = None,
     egress: Annotated[
-        list[str] | None, typer.Option(help="A host or preset that it may reach. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="ENTRY", help="A host or preset that it may reach. Repeatable."),
     ] = None,
     from_snapshot: Annotated[str | None, typer.Option(help="Start as this was saved.")] = None,
     lifetime_s: Annotated[int | None, typer.Option(help="Default: by policy.")] = None,

@@ -47,7 +47,7 @@ def allow(
     ],
     tenant: Tenant = LOCAL_TENANT,
 ) -> None:
-    """Add to egress.allow in the policy, after a yes typed on a terminal."""
+    """Add to the policy's egress.allow. Asks first, and only on a terminal."""
     home = find_home()
     from mcp_server.cli.policy.allowing import allow_entries
 

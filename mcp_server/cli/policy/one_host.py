@@ -1,6 +1,7 @@
 """`firecell policy explain HOST`."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 import anyio
@@ -12,7 +13,8 @@ from mcp_server.cli.policy.targets import Target, parse_target
 from mcp_server.cli.policy.this_host import read_settings, show_source
 from mcp_server.cli.policy.verdicts import Verdict
 from policies.network.allowlist import Allowlist
-from policies.network.hosts import is_address
+from policies.network.hosts import is_address, parse_pattern
+from policies.network.presets import PRESET_NAMES
 from policies.network.reach import allow_command
 from policies.network.route import Route
 from policies.policy import Policy
@@ -70,7 +72,7 @@ def _report(policy: Policy, settings: HostSettings, target: Target, tenant: str)
     else:
         entry = verdicts.missing_entry(policy, settings.presets, target)
         report.command = entry and allow_command(tenant, [entry])
-        report.notes = _ways_out(policy, settings, entry)
+        report.notes = [*_near_misses(policy, target), *_ways_out(policy, settings, entry)]
     return report
 
 
@@ -93,6 +95,18 @@ def _conditions(
     if not (route.pin or is_address(route.host) or any(s.is_mirror for s in verdict.sources)):
         notes.append("The name must resolve to a public address. For any other, pin it.")
     return notes
+
+
+def _near_misses(policy: Policy, target: Target) -> Iterator[str]:
+    """Entries that a person may have taken to cover the target."""
+    if Allowlist(policy.egress.allow).covering(target.host, target.port):
+        return
+    for entry in (parse_pattern(each) for each in policy.egress.allow if each not in PRESET_NAMES):
+        if entry.host == f"*.{target.host}":
+            yield f"The entry {entry} is for subdomains only."
+        elif entry.matches_host(target.host) and not entry.is_any_host:
+            ports = "ports 80 and 443" if entry.port is None else f"port {entry.port}"
+            yield f"The entry {entry} is for {ports} only."
 
 
 def _ways_out(policy: Policy, settings: HostSettings, entry: str | None) -> list[str]:

@@ -159,3 +159,15 @@ def test_bad_file_is_not_explained_as_standard(firecell, home):
     done = firecell("policy", "explain", "github.com")
     assert (done.code, done.out) == (1, "")
     assert "line 1: egress.alow" in done.err
+
+
+@pytest.mark.parametrize(
+    ("host", "note"),
+    [
+        ("example.com", "The entry *.example.com is for subdomains only."),
+        ("a.example.com:22", "The entry *.example.com is for ports 80 and 443 only."),
+        ("db.example.com:5433", "The entry db.example.com:5432 is for port 5432 only."),
+    ],
+)
+def test_refusal_names_an_entry_that_nearly_matches(explain, host, note):
+    assert note in explain(host)["notes"]

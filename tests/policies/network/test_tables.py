@@ -1,4 +1,5 @@
 import codecs
+import re
 
 import pytest
 
@@ -27,15 +28,21 @@ pin = { "api.example.com" = "127.0.0.1:8443" }
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r\n", 5),
+        CLEAN.replace("\n", " # для, 設定 ✅\n"),
         CLEAN.replace("\n", " \t\n  ").strip(),
         CLEAN.replace("api.example.com", "API.Example.COM"),
         CLEAN.replace("api.example.com", "api.example.com."),
         CLEAN.replace("api.example.com", "https://api.example.com/"),
         CLEAN.replace("api.example.com", " api.example.com\u00a0"),
         CLEAN.replace("xn--fa-hia", "Faß"),
+        CLEAN.replace("api.example.com", "\uff41\uff50\uff49\u3002example.com"),
         CLEAN.replace("@pip", " @PIP").replace("GET", "get ").replace('"db"', '" DB"'),
     ],
-    ids=["bom", "utf-16", "crlf", "blanks", "case", "dot", "url", "spaces", "idn", "words"],
+    ids=[
+        *("bom", "utf-16", "crlf", "mixed-ends", "comments", "blanks", "case", "dot", "url"),
+        *("spaces", "idn", "full-width", "words"),
+    ],
 )
 def test_file_as_people_save_it_means_the_same(policy_of, saved):
     assert policy_of(saved) == policy_of(CLEAN) != policy_of()
@@ -49,6 +56,10 @@ def test_file_as_people_save_it_means_the_same(policy_of, saved):
             'alow = ["@pip"',
             "line 2: egress.alow: unknown key. Did you mean allow?",
         ),
+        ("[egress]", "```toml\n[egress]", "line 1: unexpected backtick"),
+        ("host =", "host\u00a0=", "line 5: unexpected NO-BREAK SPACE"),
+        ('"db"', "\u201cdb\u201d", "line 10: networks.allow[0]: unexpected LEFT DOUBLE QUOTATION"),
+        ("[egress]", '[egress]\nask = "false"', "line 2: egress.ask: cannot be text"),
         ("[egress]", "[Egress]", "line 1: Egress: unknown key. Did you mean egress?"),
         ("methods", "method", "line 6: egress.rules[0].method: unknown key. Did you mean methods?"),
         ("egress.rules", "egress.rule", "line 4: egress.rule: unknown key. Did you mean rules?"),
@@ -82,7 +93,7 @@ def test_file_as_people_save_it_means_the_same(policy_of, saved):
         (
             '{ "api.example.com"',
             "{ api.example.com",
-            "line 13: upstream.pin.api: cannot be a table",
+            "line 13: upstream.pin.api: cannot be a table, which is how TOML reads",
         ),
         (" }", ', "API.example.com" = "10.0.0.1" }', "line 13: upstream.pin: names one host twice"),
         (
@@ -102,6 +113,18 @@ def test_mistake_is_named_with_its_line(policy_of, old, new, expected):
         policy_of(CLEAN.replace(old, new).replace("\n", "\r\n"))
     assert expected in str(caught.value)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("key", [*re.finditer(r"(?m)^\[*([a-z.]+)", CLEAN)], ids=lambda key: key[1])
+def test_no_misspelt_key_is_ignored(policy_of, key):
+    line, name = CLEAN.count("\n", 0, key.start()) + 1, key[1].rpartition(".")[2]
+    with pytest.raises(BadFileError, match=rf"line {line}: .*unknown key. Did you mean {name}\?"):
+        policy_of(f"{CLEAN[: key.end()]}x{CLEAN[key.end() :]}")
+
+
+def test_decomposed_accent_is_the_same_name(policy_of):
+    allow = policy_of('egress.allow = ["bücher.example", "bu\u0308cher.example"]').egress.allow
+    assert set(allow) == {"xn--bcher-kva.example"}
 
 
 def test_lists_replace_and_tables_merge(policy_of):
