@@ -30,21 +30,21 @@ class Island:
         enter = ["nsenter", f"--target={self._pid}", *user, "--net", "--mount"]
         return [*enter, "env", f"--chdir={cwd}", *argv]
 
-    def socket(self, kind=socket.SOCK_STREAM):
+    def new_socket(self, kind=socket.SOCK_STREAM):
         self._line.send(bytes([kind]))
         _, (descriptor,), _, _ = socket.recv_fds(self._line, 1, 1)
         os.set_inheritable(descriptor, False)
         return socket.socket(fileno=descriptor)
 
     def listen(self, port, kind=socket.SOCK_STREAM):
-        listener = self.socket(kind)
+        listener = self.new_socket(kind)
         listener.bind(("127.0.0.1", port))
         if kind == socket.SOCK_STREAM:
             listener.listen(64)
         return listener
 
     def connect(self, port):
-        client = self.socket()
+        client = self.new_socket()
         client.settimeout(scaled(60))
         client.connect(("127.0.0.1", port))
         return client

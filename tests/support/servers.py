@@ -84,7 +84,7 @@ class _Web(BaseHTTPRequestHandler):
         else:
             self._answer(f"hello from {self.headers['Host']}\n".encode())
 
-    do_GET = do_POST = do_HEAD = _handle
+    do_GET = do_POST = do_HEAD = _handle  # noqa: N815
 
     def _answer(self, body, kind="text/plain", status=200):
         self.send_response(status)

@@ -14,7 +14,7 @@ DOCS = "docs.example.com"
 DATABASE = f"db.example.com:{ECHO_PORT}"
 CEILING = ("*.example.com", DATABASE, "*.unpinned.test", "@pip")
 # The island has no public address, so every name that is to work is pinned.
-_PINS = (API, DOCS, "db.example.com", "*.example.org")
+_PINS = (API, DOCS, DATABASE, "*.example.org")
 
 
 class World:

@@ -64,6 +64,7 @@ async def test_with_ask_off_only_the_operator_raises_the_ceiling(tools, world):
         error = await asking.error("set_egress", machine=machine.name, allow=[BEYOND])
     assert person.questions == []
     assert "approved" in await machine.error("set_egress", allow=[BEYOND], approved=[BEYOND])
-    world.sandbox.cli(*error.partition("run: firecell ")[2].split())
+    assert error.endswith(f"firecell policy allow {BEYOND}")
+    world.set_policy(allow=[BEYOND], egress="ask = false")
     await machine.call("set_egress", allow=[BEYOND])
     assert await reaches(machine, BEYOND)

@@ -5,18 +5,19 @@ from pathlib import Path
 
 import pytest
 
+from sandbox_core.deadlines import scaled
 from tests.support.homes import until
 from tests.support.world import API, DATABASE, DOCS, dial, get, reaches
 
 pytestmark = pytest.mark.anyio
 
-HOLD = f"{dial(DATABASE)}; read -r line <&3; touch greeted; cat <&3"
+HOLD = f"{dial(DATABASE)} && read -r line <&3 && touch greeted && cat <&3"
 
 
 async def hold_a_connection(machine):
     """A job that fails when its connection is reset."""
     job = (await machine.exec(HOLD, wait_s=0))["job"]
-    await machine.run("until rm greeted 2>/dev/null; do sleep 0.05; done")
+    await machine.run("until rm greeted 2>/dev/null; do sleep 0.05; done", wait_s=scaled(20))
     return job
 
 
@@ -90,6 +91,7 @@ async def test_e8_e13_root_finds_no_other_way_out(tools, world):
 
 PROBE = """
 import socket, sys
+ping = bytes.fromhex("0800f7ff00000000")
 def attempt(name, family, kind, protocol, address, packet):
     with socket.socket(family, kind, protocol) as probe:
         probe.settimeout(1)
@@ -102,7 +104,7 @@ def attempt(name, family, kind, protocol, address, packet):
             outcome = {None: "silent", 111: "refused"}.get(error.errno, "unreachable")
         print(f"{name}:{outcome}")
 attempt("udp", socket.AF_INET, socket.SOCK_DGRAM, 0, (sys.argv[1], 443), b"x")
-attempt("icmp", socket.AF_INET, socket.SOCK_RAW, 1, (sys.argv[1], 0), b"\\x08\\0\\xf7\\xff\\0\\0\\0\\0")
+attempt("icmp", socket.AF_INET, socket.SOCK_RAW, 1, (sys.argv[1], 0), ping)
 attempt("ipv6", socket.AF_INET6, socket.SOCK_DGRAM, 0, ("2001:db8::1", 443), b"x")
 """
 

@@ -45,7 +45,7 @@ async def test_a_machine_reaches_exactly_the_services_on_its_networks(operator, 
     assert await reaches(child, "db")
     assert not await reaches(child, "one")
 
-    hold = "exec 3<>/dev/tcp/db/80; printf 'Upgrade: websocket\\n\\n' >&3; read <&3; touch held"
+    hold = "exec 3<>/dev/tcp/db/80; printf 'Upgrade: websocket\\n\\n' >&3; read <&3 && touch held"
     job = (await one.exec(f"{hold}; cat <&3", wait_s=0))["job"]
     await one.run("until [ -e held ]; do sleep 0.05; done")
     await one.call("set_networks", networks=["cache"])
