@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from benchmarks import copies, forks, machines, sanitizer
+from benchmarks import copies, downloads, forks, machines, proxy, sanitizer
 from benchmarks.bare import Bare
 from benchmarks.measuring import Rig
 from benchmarks.product import open_product
@@ -29,6 +29,8 @@ GROUPS = {
     "forks": forks.forks,
     "waking": forks.waking,
     "growth": forks.growth,
+    "downloads": downloads.downloads,
+    "proxy": proxy.proxy_alone,
 }
 SIZE = Size(
     vcpus=defaults.DEFAULT_VCPUS,
@@ -77,4 +79,5 @@ def main() -> None:
         anyio.run(run, config, Path(directory), arguments.groups or list(GROUPS), arguments.runs)
 
 
-main()
+if __name__ == "__main__":
+    main()

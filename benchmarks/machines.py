@@ -3,7 +3,6 @@
 import anyio
 
 from benchmarks.measuring import Rig, compare, start_up_of, timed
-from sandbox_core.daemon import control
 
 _WARM_UP_RUNS = 10
 
@@ -30,10 +29,7 @@ async def warm_exec(rig: Rig) -> None:
 
 
 async def flood(rig: Rig) -> None:
-    daemon = control.find_daemon(rig.unpooled.home)
-    assert daemon is not None
-    daemon.close()
-    proc = anyio.Path(f"/proc/{daemon.pid}")
+    proc = anyio.Path(f"/proc/{rig.unpooled.daemon_pid()}")
 
     async def megabytes(field: str) -> float:
         words = (await (proc / "status").read_text()).split()

@@ -41,6 +41,10 @@ def start_up_of(start: Callable[[], AbstractAsyncContextManager[tuple[object, fl
     return measure
 
 
+def p95(samples: list[float]) -> float:
+    return statistics.quantiles(samples, n=20, method="inclusive")[-1]
+
+
 async def compare(title: str, measures: Mapping[str, Measure], runs: int) -> None:
     """Take the measures in turn, so that noise falls on all alike. The first is the baseline."""
     samples: dict[str, list[float]] = {name: [] for name in measures}
@@ -51,6 +55,5 @@ async def compare(title: str, measures: Mapping[str, Measure], runs: int) -> Non
     print(f"\n{title:<52}{'median ms':>10}{'p95 ms':>10}{'ratio':>8}")
     for name, times_s in samples.items():
         median_s = statistics.median(times_s)
-        p95_s = statistics.quantiles(times_s, n=20, method="inclusive")[-1]
-        figures = f"{median_s * 1000:>10.1f}{p95_s * 1000:>10.1f}{median_s / baseline_s:>8.2f}"
-        print(f"  {name:<50}{figures}", flush=True)
+        figures = f"{median_s * 1000:>10.2f}{p95(times_s) * 1000:>10.2f}"
+        print(f"  {name:<50}{figures}{median_s / baseline_s:>8.2f}", flush=True)

@@ -28,6 +28,12 @@ class Product:
         self._client = client
         self._pool_size = pool_size
 
+    def daemon_pid(self) -> int:
+        daemon = control.find_daemon(self.home)
+        assert daemon is not None
+        daemon.close()
+        return daemon.pid
+
     async def call(self, tool: str, /, **arguments: object) -> dict[str, Any]:
         result = await self._client.call_tool(tool, arguments)
         if result.is_error or result.structured_content is None:

@@ -14,6 +14,7 @@ from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit, is_built
 from sandbox_core.install.checks import Check, host_checks, kvm_obstacle
 from sandbox_core.install.setup import expects_qemu, open_backends
+from sandbox_core.network.host_settings import read_host_settings
 from sandbox_core.progress import Progress
 from sandbox_core.vmm.bundle import BackendName
 
@@ -38,6 +39,7 @@ async def diagnose(home: Home, progress: Progress) -> Diagnosis:
     try:
         config = await to_thread.run_sync(_inspect, home, cache, diagnosis.checks)
         if diagnosis.ok:
+            diagnosis.checks += await _check_host_settings(home, cache, config)
             await _try_machine(home, cache, config, diagnosis, progress)
     except FirecellError as error:
         diagnosis.checks.append(Check("set-up", False, "is not complete", error.message))
@@ -60,6 +62,14 @@ def _inspect(home: Home, cache: Cache, checks: list[Check]) -> Config:
     else:
         checks.append(Check("image", False, f"not built in {cache.path}", _RUN_SETUP))
     return config
+
+
+async def _check_host_settings(home: Home, cache: Cache, config: Config) -> list[Check]:
+    """Only advice, since machines run without a network."""
+    problems = (await read_host_settings(home, cache, config)).problems
+    return [Check(name, True, "may not work", problem) for name, problem in problems.items()] or [
+        Check("presets", True, "follow this host's settings; see `firecell policy explain`")
+    ]
 
 
 async def _try_machine(
