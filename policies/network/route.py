@@ -28,6 +28,8 @@ class Ask:
     websocket: bool = False
     # Whether a header asks the server to take it for another method or path.
     overrides: bool = False
+    # None for a request that is only being explained.
+    tls: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ class Route:
             )
         source = self._source(ask)
         if source is None and not self.entries:
+            if not self._sources_by_scheme(ask):
+                raise DeniedError(
+                    "only a preset allows this host, and by another scheme",
+                    f"Use {'http' if ask.tls else 'https'}://.",
+                )
             raise DeniedError(
                 "only a preset allows this host, and presets are read-only",
                 f"Keep to downloads. For more, add {Pattern.of(self.host, self.port)} itself with "
@@ -98,12 +105,16 @@ class Route:
         return max(
             (
                 s
-                for s in self.sources
+                for s in self._sources_by_scheme(ask)
                 if s.admits(ask.method, ask.path, ask.query, has_body=ask.has_body)
             ),
             key=lambda source: len(source.path_prefix),
             default=None,
         )
+
+    def _sources_by_scheme(self, ask: Ask) -> list[Source]:
+        """Plain HTTP to a mirror's TLS port would otherwise have its token sent in the clear."""
+        return [source for source in self.sources if ask.tls in (None, source.tls)]
 
 
 _MAX_DESCRIPTION_CHARS = 300

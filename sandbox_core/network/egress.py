@@ -10,7 +10,7 @@ The address that the guest dialled only tells which name it meant. The server is
 import re
 import ssl
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 
 import anyio
@@ -96,13 +96,18 @@ class EgressConnection:
         if self._route.carries_any_protocol and not _REQUEST_LINE.match(start):
             self._tunnelled = True
             return await self._tunnel()
+        # Taken for the start of a head, a greeting such as SSH's would get no answer at all.
+        line, is_whole, _ = start.partition(b"\n")
+        if is_whole and b" HTTP/" not in line:
+            raise DeniedError("only HTTP is allowed on this port", _OTHER_PROTOCOLS)
         return await relay_http(self._guest, self)
 
     async def _first_words(self) -> bytes:
         """What the guest says first. Empty if the server speaks before it, as in SSH."""
         if not self._route.carries_any_protocol:
             return await self._guest.peek()
-        if self._route.port in WEB_PORTS:
+        # Many an upstream proxy carries plain HTTP to a port to which it opens no tunnel.
+        if self._route.port in WEB_PORTS or self._proxy(plain_http=False) is not None:
             with anyio.move_on_after(scaled(_CLIENT_FIRST_S)):
                 return await self._guest.peek()
         self._server = await self.connect()
@@ -154,8 +159,9 @@ class EgressConnection:
                 "Host must be the name and port that were dialled",
                 "Leave that header to the client.",
             )
-        source = route.admit(head.ask)
-        self._ask, self._source = head.ask, source
+        ask = replace(head.ask, tls=self._terminated)
+        source = route.admit(ask)
+        self._ask, self._source = ask, source
         headers = [
             host_header(route.host, head.port if head.host else _odd_port(route)),
             *head.headers,
@@ -173,7 +179,9 @@ class EgressConnection:
         if proxy is None:
             return Onward((_is_mirror(source), None), headers)
         headers += dialer.proxy_headers(proxy)
-        return Onward((_is_mirror(source), proxy), headers, b"http://" + headers[0][1])
+        # Not from `Host`, which may leave out the port and so send the proxy to port 80.
+        origin = f"http://{route.host}" if route.port == 80 else f"http://{route.host}:{route.port}"
+        return Onward((_is_mirror(source), proxy), headers, origin.encode())
 
     def _proxy(self, *, plain_http: bool) -> UpstreamProxy | None:
         settings = self._means.settings()

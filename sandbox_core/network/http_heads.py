@@ -63,11 +63,15 @@ def read_head(request: h11.Request) -> Head:
         query,
         has_body,
         websocket=is_websocket(request) and request.method == b"GET" and not has_body,
-        # CGI and its heirs read a hyphen and an underscore alike.
-        overrides=any(name.replace(b"_", b"-") in _OVERRIDES for name in found),
+        overrides=bool(_among(found, _OVERRIDES)),
     )
-    headers = without(end_to_end(request), {b"host", *_OTHER_HOSTS})
+    headers = without(end_to_end(request), [b"host", *_among(found, _OTHER_HOSTS)])
     return Head(ask, request.target, host, port, headers + (WEBSOCKET if ask.websocket else []))
+
+
+def _among(names: Iterable[bytes], known: frozenset[bytes]) -> list[bytes]:
+    """CGI and its heirs read a hyphen and an underscore alike."""
+    return [name for name in names if name.replace(b"_", b"-") in known]
 
 
 def is_websocket(message: h11.Request | h11.InformationalResponse) -> bool:
