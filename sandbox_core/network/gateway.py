@@ -4,6 +4,7 @@ The gateway outlives the machine's guests, so going back to an earlier one gives
 and no upload allowance.
 """
 
+import logging
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -32,6 +33,8 @@ from sandbox_core.network.streams import Pace, Stream, TcpStream, Turns, reset_o
 from sandbox_core.network.traffic import Witness
 from sandbox_core.network.tunnels import first_of, tunnel
 from sandbox_core.vmm.listeners import Listeners
+
+logger = logging.getLogger(__name__)
 
 _MIB = 1024 * 1024
 _NOT_A_PEER = (
@@ -116,6 +119,13 @@ class Gateway:
 
     def _resolve(self, host: str) -> IPv4Address | None:
         try:
+            return self._stand_in(host)
+        except Exception:
+            logger.exception("A lookup was refused by a fault")
+            return None
+
+    def _stand_in(self, host: str) -> IPv4Address | None:
+        try:
             if host not in self._owner.peers():
                 self._access().check_name(host)
         except DeniedError as error:
@@ -164,6 +174,7 @@ class Gateway:
             self._proxy.free_connections += 1
 
     def _stream(self, accepted: socket.socket, on_traffic: Callable[[], None]) -> TcpStream:
+        on_traffic()  # A pace tells of none in the first moments, which may be all that it lasts.
         return TcpStream(
             accepted, Pace(self._turns, self._policy().egress.idle_timeout_s, on_traffic)
         )
