@@ -1,0 +1,289 @@
+"""A real gateway, between a fake guest and a fake outside.
+
+The gateway's event loop has a thread of its own, so that tests can be written with blocking calls.
+Every address here is made up: only the mock servers on loopback are ever connected to.
+"""
+
+import errno
+import math
+import queue
+import socket
+import ssl
+import threading
+from dataclasses import replace
+from ipaddress import ip_address
+from pathlib import Path
+
+import anyio
+import dns.message
+import pytest
+
+from policies import toml_file
+from policies.network.hosts import WEB_PORTS, is_address
+from policies.network.presets import GITHUB
+from policies.network.reach import Reach
+from policies.policy import resolve
+from sandbox_core.network import dialer
+from sandbox_core.network.gateway import Gateway
+from sandbox_core.network.host_settings import HostSettings, Keeper
+from sandbox_core.network.proxy import Proxy
+from sandbox_core.network.streams import TcpStream
+from sandbox_core.network.traffic import Tally
+from tests.sandbox_core.network.wires import CUT, DEADLINE_S, Server, Wire, web
+
+API = "api.example.com"
+OTHER = "other.example.com"
+MIB = 1024 * 1024
+NO_NAME, RESET = "no such name", "reset"
+PUBLIC = ip_address("11.0.0.1")
+
+either_scheme = pytest.mark.parametrize("port", [80, 443], ids=["plain", "tls"])
+
+
+def rule(keys, host=API):
+    return f'[[egress.rules]]\nhost = "{host}"\n{keys}\n'
+
+
+class Lent(socket.socket):
+    """A socket that the code under test has to close."""
+
+    def __init__(self, connected, dialled=None):
+        super().__init__(fileno=connected.detach())
+        self._dialled = dialled
+        self.released = threading.Event()
+
+    def getsockname(self):
+        return self._dialled or super().getsockname()
+
+    def close(self):
+        super().close()
+        self.released.set()
+
+
+class FakeListeners:
+    def __init__(self):
+        self.connections, self._connections = anyio.create_memory_object_stream(math.inf)
+        self.queries, self._queries = anyio.create_memory_object_stream(math.inf)
+        self.replies = queue.Queue()
+
+    async def accept(self):
+        return await self._next(self._connections)
+
+    async def receive_query(self):
+        return await self._next(self._queries), ("guest", 53)
+
+    async def _next(self, stream):
+        try:
+            return await stream.receive()
+        except anyio.EndOfStream:
+            raise anyio.ClosedResourceError from None
+
+    def send_reply(self, packet, sender):
+        self.replies.put(packet)
+
+    def close(self):
+        for stream in (self.connections, self.queries, self._connections, self._queries):
+            stream.close()
+
+
+class FakeOutside:
+    def __init__(self):
+        self.names = {}
+        self.own = set()
+        self.silent = set()
+        self.servers = {}
+        self.lookups = []
+        self.dialled = []
+        self.lent = []
+
+    def resolve(self, host):
+        self.lookups.append(host)
+        return [ip_address(each) for each in self.names.get(host, ())]
+
+    def is_own(self, address):
+        return str(address) in self.own
+
+    async def connect(self, address, port):
+        self.dialled.append(place := (str(address), port))
+        if str(address) in self.silent:
+            await anyio.sleep_forever()
+        if place not in self.servers:
+            raise OSError(errno.ECONNREFUSED, "no mock server is there")
+        connected = await dialer.connect(ip_address("127.0.0.1"), self.servers[place].port)
+        self.lent.append(Lent(connected))
+        return self.lent[-1]
+
+
+class FakeOwner:
+    tenant, name = "local", "box"
+
+    def __init__(self):
+        self.reach = Reach()
+        self.current_policy = None
+        self.services = {}
+        self.was_used = False
+
+    def policy(self):
+        return self.current_policy
+
+    def peers(self):
+        return self.services
+
+    def on_traffic(self):
+        self.was_used = True
+
+
+class FakeMachine:
+    """A peer, or a machine with an exposed port. Each of its ports leads to one mock server."""
+
+    def __init__(self, server):
+        self.server = server
+        self.calls = []
+        self.outage = None
+        self.lent = []
+
+    async def wake(self):
+        self.calls.append("wake")
+
+    async def connect(self, port, pace, *, localhost):
+        self.calls.append((port, localhost))
+        if self.outage:
+            raise self.outage
+        self.lent.append(Lent(await dialer.connect(ip_address("127.0.0.1"), self.server.port)))
+        return TcpStream(self.lent[-1], pace)
+
+    def on_traffic(self):
+        pass
+
+
+def connected_pair():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return socket.create_connection(listener.getsockname(), DEADLINE_S), listener.accept()[0]
+
+
+def trusting(pem):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cadata=pem)
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    return context
+
+
+class Rig:
+    def __init__(self, portal, home, public_authority, public_file):
+        self.call = portal.call
+        self.outside = FakeOutside()
+        self.owner = FakeOwner()
+        self.listeners = FakeListeners()
+        self.public_authority = public_authority
+        # Which of these two verifies a connection shows whether its TLS was terminated.
+        self.trusts_public = trusting(public_authority.certificate_pem)
+        self.trusts_proxy = None
+        self.accepted = []
+        self._to_close = []
+        self._tally = Tally()
+        self._settings = HostSettings(presets={"@github": GITHUB}, ca_paths=(str(public_file),))
+        self.serving, self.stop = portal.start_task(self._run, home)
+
+    async def _run(self, home, task_status):
+        async def read():
+            return self._settings
+
+        outside = dialer.Outside(self.outside.resolve, self.outside.is_own, self.outside.connect)
+        self.proxy = Proxy(home, Keeper(read, lambda work: None), outside)
+        self.gateway = Gateway(self.proxy, self.owner, 0)
+        self.trusts_proxy = trusting(*(await self.proxy.guest_setup(self.owner.tenant)).values())
+        with anyio.CancelScope() as scope, self.gateway.witness.telling(self._tally):
+            task_status.started(lambda: self.call(scope.cancel))
+            await self.gateway.serve(self.listeners)
+
+    def close(self):
+        self.stop()
+        self.serving.result(DEADLINE_S)
+        self.call(self.listeners.close)
+        left_open = [each for each in self.accepted + self.outside.lent if each.fileno() >= 0]
+        for each in left_open + self._to_close:
+            each.close()
+        assert not left_open
+
+    def allow(self, *entries, offer=None, more="", **reach):
+        """Set the machine's egress and the policy, whose `[egress]` goes on with `more`."""
+        text = f"[egress]\nallow = {list(entries if offer is None else offer)}\n{more}"
+        policy = resolve(toml_file.parse(Path("policy.toml"), text.encode()), local=True)
+        self.change(reach=Reach(allow=entries, **reach), current_policy=policy)
+
+    def change(self, **of_owner):
+        def change():
+            vars(self.owner).update(of_owner)
+            self.gateway.review()
+
+        self.call(change)
+
+    def set_host(self, **settings):
+        self.proxy.settings.current = replace(self.proxy.settings.current, **settings)
+
+    def keep(self, closable):
+        self._to_close.append(closable)
+        return closable
+
+    def server(self, handler=web, context=None):
+        return self.keep(Server(handler, context))
+
+    def serve(self, host, port=443, handler=web, *, at=None, tls=None, named=None):
+        """Put a server in the outside, with TLS on port 443 unless told otherwise."""
+        names = self.outside.names
+        at = at or (host if is_address(host) else str(PUBLIC + len(names)))
+        at = names.setdefault(host, [at])[0]
+        tls = port == 443 if tls is None else tls
+        context = self.public_authority.context_for(named or host) if tls else None
+        server = self.outside.servers[at, port] = self.server(handler, context)
+        return server
+
+    def send_query(self, name, kind="A"):
+        self.call(self.listeners.queries.send_nowait, dns.message.make_query(name, kind).to_wire())
+
+    def query(self, name, kind="A"):
+        self.send_query(name, kind)
+        return dns.message.from_wire(self.listeners.replies.get(timeout=DEADLINE_S))
+
+    def lookup(self, name):
+        answer = self.query(name).answer
+        return answer[0][0].address if answer else None
+
+    def dial(self, host, port, *, address=None):
+        return self.open(host, port, tls=False, address=address)
+
+    def open(self, host, port=443, *, tls=None, trust=None, address=None):
+        address = address or (host if is_address(host) else self.lookup(host))
+        assert address, f"{host} does not resolve"
+        ours, theirs = connected_pair()
+        wire = self.keep(Wire(ours, host if port in WEB_PORTS else f"{host}:{port}"))
+        if tls := port == 443 if tls is None else tls:
+            # Before the gateway has it, since Python leaks a socket that it finds reset here.
+            wire.wrap(trust or self.trusts_proxy, server_hostname=host)
+        self.accepted.append(Lent(theirs, (address, port)))
+        self.call(self.listeners.connections.send_nowait, self.accepted[-1])
+        if tls:
+            wire.socket.do_handshake()
+        return wire
+
+    def fetch(self, host, port=443, line="GET /", *headers, body=b"", **how):
+        """The status of one request, or else `NO_NAME` or `RESET`."""
+        if not (how.get("address") or is_address(host) or self.lookup(host)):
+            return NO_NAME
+        try:
+            return self.open(host, port, **how).ask(line, *headers, body=body).status
+        except CUT:
+            return RESET
+
+    def wait_released(self, *sockets):
+        for each in sockets:
+            assert each.released.wait(DEADLINE_S)
+        self.call(anyio.lowlevel.checkpoint)
+
+    @property
+    def traffic(self):
+        return self.call(self._tally.traffic)
+
+    @property
+    def rules_cited(self):
+        return " | ".join(denial.rule for denial in self.traffic.denials)
