@@ -58,6 +58,14 @@ def test_plain_http_on_another_port_needs_no_tunnel(rig, company):
     assert company.lines == [f"GET http://{API}:8080/"]
 
 
+def test_proxy_for_plain_http_alone_is_used_on_another_port_too(rig, company):
+    direct = rig.serve(API, 8080)
+    rig.set_host(proxies=Proxies(for_plain_http=PROXY))
+    rig.allow(f"{API}:8080")
+    assert rig.fetch(API, 8080) == 200
+    assert (company.lines, direct.lines) == ([f"GET http://{API}:8080/"], [])
+
+
 @pytest.mark.parametrize("port", [443, 8080])
 def test_e13_a_host_header_without_a_port_does_not_turn_the_proxy_to_port_80(rig, company, port):
     rig.allow(f"{API}:{port}", more=rule('methods = ["GET"]'))

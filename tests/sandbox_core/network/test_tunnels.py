@@ -1,6 +1,7 @@
 """Protocols other than HTTP, and TLS that is passed through."""
 
 import random
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -112,6 +113,16 @@ def test_much_data_arrives_whole_before_the_end(ends, tls):
         is_whole = guest.rest() == data
         sending.result(DEADLINE_S)
     assert is_whole
+
+
+def test_slow_guest_gets_what_was_left_to_send_when_the_tunnel_ended(rig, ends):
+    guest, far = ends(tls=False)
+    size_bytes = 192 * 1024
+    rig.accepted[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, size_bytes)
+    guest.send_eof()
+    far.send(bytes(size_bytes)).send_eof()
+    rig.wait_released(*rig.accepted)
+    assert len(guest.rest()) == size_bytes
 
 
 def test_hello_that_comes_in_pieces_is_still_checked(rig):
