@@ -29,6 +29,8 @@ RECIPE = debian.Recipe(
     commands=(
         'chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash agent',
         'chroot "$1" python3 -m venv /opt/venv',
+        # mmdebstrap turns back the times of new files, which would leave pip's bytecode stale.
+        'chroot "$1" python3 -m compileall -qf --invalidation-mode checked-hash /opt/venv',
         'chroot "$1" chown -R agent:agent /opt/venv',
         """echo '[ "$USER" = root ] || PATH=/opt/venv/bin:$PATH' > "$1/etc/profile.d/venv.sh" """,
         # Without an identity, git refuses to commit.

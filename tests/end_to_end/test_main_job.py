@@ -75,6 +75,8 @@ with zipfile.ZipFile("tiny-1-py3-none-any.whl", "w") as wheel:
 """
     command = 'python3 -c "$WHEEL" && pip -q install --no-index tiny*.whl && python3 -m tiny'
     assert await machine.run(command, env={"WHEEL": wheel}) == "installed\n"
+    recompiled = "find /opt/venv -path '*/pip/*.pyc' -newer tiny*.whl"
+    assert await machine.run(recompiled) == ""
 
 
 async def test_output_is_bounded_and_free_of_terminal_controls(machine):
