@@ -19,6 +19,8 @@ from sandbox_core.network.tunnels import all_of, tunnel
 
 # One chunk can hold thousands of tiny messages.
 _EVENTS_PER_TURN = 16
+# Some servers drop a client that closes its half. One that answers this soon is never told.
+_PATIENCE_S = 1
 
 
 class OutageError(Exception):
@@ -128,11 +130,7 @@ class _Relay:
                     headers=onward.headers,
                 )
             )
-        if head.ask.has_body:
-            await self._both_ways(server)
-        else:
-            await self._upload(server)
-            await self._download(server)
+        await self._both_ways(server)
         if server.parser.their_state is h11.SWITCHED_PROTOCOL:
             await tunnel(self._client.hand_back(), server.hand_back())
             return False
@@ -155,14 +153,17 @@ class _Relay:
 
     async def _both_ways(self, server: _Side) -> None:
         """A server may answer before the body is over, or ask for it with 100 Continue."""
-        uploading = anyio.CancelScope()
+        uploading, watching = anyio.CancelScope(), anyio.CancelScope()
 
         async def upload() -> None:
             with uploading:
                 await self._upload(server)
+                with watching:
+                    await self._pass_on_hanging_up(server)
 
         async def download() -> None:
             await self._download(server)
+            watching.cancel()
             if server.parser.their_state is not h11.DONE:  # It will read no more.
                 uploading.cancel()
 
@@ -177,6 +178,13 @@ class _Relay:
                 await server.send(event)
             except OSError:
                 return None  # It may have answered first, to say why.
+
+    async def _pass_on_hanging_up(self, server: _Side) -> None:
+        """Or a client that gave up on a silent server would hold its place until it was idle."""
+        await anyio.sleep(_PATIENCE_S)
+        if not self._client.parser.trailing_data[0] and not await self._client.stream.peek():
+            with suppress(OSError):
+                await server.stream.send_eof()
 
     async def _download(self, server: _Side) -> None:
         while True:

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from sandbox_core.network import http
 from tests.sandbox_core.network.rig import API, MIB, OTHER, either_scheme, rule
 from tests.sandbox_core.network.wires import OK, SWITCH, UPGRADE, chunk, request
 
@@ -251,6 +252,16 @@ def test_client_that_has_closed_its_half_still_gets_its_answer(exchange, port):
     guest.send_eof()
     far.send(OK)
     assert guest.rest() == OK
+
+
+@either_scheme
+def test_silent_server_is_told_that_its_client_has_gone(rig, exchange, port, monkeypatch):
+    monkeypatch.setattr(http, "_PATIENCE_S", 0)
+    guest, far = exchange(port)
+    guest.send_eof()
+    assert far.rest() == b""
+    far.close()
+    rig.wait_released(*rig.accepted)
 
 
 @either_scheme
