@@ -322,6 +322,8 @@ def _explain(mistake: ErrorDetails, model: type[BaseModel]) -> tuple[str, str]:
         found = _FOUND_TYPES.get(type(mistake["input"]), "this")
         unquoted = found == "text" and kind in ("bool_type", "int_type", "float_type")
         remedy = f"Write {_EXPECTED_TYPES[kind]}" + (", without quotes" if unquoted else "")
+        if isinstance(mistake["input"], dict) and kind in ("list_type", "tuple_type"):
+            remedy += ", or for a list of tables put each heading in [[double brackets]]"
         return f"cannot be {found}", remedy
     cause = mistake["msg"].removeprefix("Value error, ").replace("Input should", "must")
     return cause, mistake.get("ctx", {}).get("remedy", "Change the value")

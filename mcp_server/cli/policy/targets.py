@@ -43,5 +43,6 @@ def parse_target(text: str, method: str | None) -> Target:
     ask = None
     if method or websocket or (parts["path"] and scheme in ("", "http", "https")):
         path = quote(parts["path"] or "/", safe=_AS_TYPED, errors="surrogateescape")
-        ask = Ask((method or "GET").upper(), path, parts["query"], websocket=websocket)
+        tls = not plain_http if scheme else None
+        ask = Ask((method or "GET").upper(), path, parts["query"], websocket=websocket, tls=tls)
     return Target(pattern.host, pattern.port or (80 if plain_http else 443), plain_http, ask)

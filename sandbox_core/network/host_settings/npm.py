@@ -17,7 +17,11 @@ _REGISTRY_KEY = re.compile(r"(@[\w.~-]+:)?registry", re.ASCII)
 _TOKEN = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|npms?_[a-z0-9]{36}", re.IGNORECASE)
 _NO_SIDE_EFFECTS = {"npm_config_update_notifier": "false", "npm_config_logs_max": "0"}
 # An audit is a POST, which a read-only preset refuses.
-_GUEST_SETTINGS = ("audit=false", "fund=false", "update-notifier=false")
+_GUEST_SETTINGS = (
+    *("audit=false", "fund=false", "update-notifier=false"),
+    # With its usual pauses, npm would take over a minute to accept a refusal.
+    *("fetch-retry-mintimeout=250", "fetch-retry-maxtimeout=1000"),
+)
 _REMEDY = "and run `firecell setup`, or set `npm_registry` in config.toml."
 
 

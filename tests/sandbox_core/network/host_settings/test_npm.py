@@ -49,6 +49,7 @@ async def test_each_registry_gets_its_own_token_and_the_guest_none(host):
         "@b:registry=https://b.test:8443/x/",
         f"@c:registry=http://{HOST_LOOPBACK}:4873/",
         *("audit=false", "fund=false", "update-notifier=false"),
+        *("fetch-retry-mintimeout=250", "fetch-retry-maxtimeout=1000"),
     ]
     assert "/company.pem" in settings.ca_paths
     assert "@npm" not in settings.problems
