@@ -18,9 +18,9 @@ from policies.network.reach import Reach
 from policies.policy import Policy, load_policy
 from sandbox_core.home import Home
 from sandbox_core.network.authority import Authority
-from sandbox_core.network.dialer import Outside
 from sandbox_core.network.gateway import Gateway, Peer
 from sandbox_core.network.host_settings import HostSettings, Keeper
+from sandbox_core.network.outside import Outside
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.vmm.listeners import Listeners
 

@@ -37,8 +37,8 @@ from sandbox_core.machines.services import Services
 from sandbox_core.machines.supply import Supply
 from sandbox_core.machines.templates import Templates
 from sandbox_core.machines.tenants import Policies
-from sandbox_core.network.dialer import Outside
 from sandbox_core.network.host_settings import Keeper, read_host_settings
+from sandbox_core.network.outside import Outside
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.operations import OPERATIONS, Call, Daemon
 from sandbox_core.progress import Progress, ignore_progress

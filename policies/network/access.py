@@ -58,7 +58,7 @@ class Access:
             source
             for preset, source in self._sources(host)
             if source.port == port
-            and (self._own.has_preset(preset) or found[0])
+            and (self._own.has_preset(preset) or entries)
             and self._is_on_offer(preset, host, port)
         )
         if not entries and not sources:

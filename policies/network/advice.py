@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from policies.network.allowlist import Allowlist
-from policies.network.hosts import Pattern, parse_pattern
+from policies.network.hosts import WEB_PORTS, Pattern, parse_pattern
 from policies.network.presets import GITHUB, PRESET_NAMES
 from policies.network.tables import Rule
 from policies.policy import Policy
@@ -48,7 +48,7 @@ def _about_entries(entries: Iterable[Pattern]) -> Iterator[str]:
             )
 
 
-def _about_rules(rules: Iterable[Rule], entries: Sequence[Pattern]) -> Iterator[str]:
+def _about_rules(rules: Sequence[Rule], entries: Sequence[Pattern]) -> Iterator[str]:
     for number, rule in enumerate(rules):
         if rule.passthrough:
             yield (
@@ -62,6 +62,15 @@ def _about_rules(rules: Iterable[Rule], entries: Sequence[Pattern]) -> Iterator[
             for entry in entries
         ):
             yield f"egress.rules[{number}] limits {rule.host}, which egress.allow does not name."
+        elif rule.is_limited and ruled.port in WEB_PORTS:
+            (other,) = set(WEB_PORTS) - {ruled.port}
+            if not {ruled.host, f"{ruled.host}:{other}"} & {each.host for each in rules} and any(
+                _share_a_host(ruled, entry) and entry.matches_port(other) for entry in entries
+            ):
+                yield (
+                    f"egress.rules[{number}] limits {rule.host}, and leaves port {other} without "
+                    "a limit. Leave the port out."
+                )
 
 
 def _about_pins(pins: Iterable[str], entries: Sequence[Pattern]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 PRESET_NAMES = ("@apt", "@github", "@npm", "@pip")
 
@@ -10,6 +11,10 @@ PRESET_NAMES = ("@apt", "@github", "@npm", "@pip")
 HOST_LOOPBACK = "localhost.firecell.internal"
 
 _GIT_FETCH = re.compile(r"/[\w.-]+/[\w.-]+/git-upload-pack")
+# Where registries hand a signed-in caller its password or a token: Artifactory's, and npm's.
+_HANDS_OUT_LOGINS = re.compile(
+    r"/api/(security|npm/auth)(/|$)|/api/npm/[^/]+/auth/(?!-/)[^/]|/-/(npm/v1/(tokens|user)|user/)"
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,9 @@ class Source:
             return _GIT_FETCH.fullmatch(path) is not None
         # A push begins with this read. Refusing it here explains more than a password prompt.
         if self.serves_git and "git-receive-pack" in query:
+            return False
+        tidy_path = re.sub(r"(;[^/]*)?/+", "/", f"{unquote(path).lower()}/")
+        if self.authorization and _HANDS_OUT_LOGINS.search(tidy_path):
             return False
         return method in ("GET", "HEAD") and not has_body and path.startswith(self.path_prefix)
 

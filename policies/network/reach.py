@@ -58,6 +58,9 @@ class Reach(BaseModel):
         """Policy binds what a model may join. The operator puts a service where they like."""
         return [name for name in self.networks if self.service or name in policy.networks.allow]
 
+    def is_within(self, other: "Reach") -> bool:
+        return set(self.allow) <= set(other.allow) and set(self.networks) <= set(other.networks)
+
     def with_egress(
         self, allow: Sequence[str], policy: Policy, tenant: str, approved: Sequence[str] = ()
     ) -> "Reach":
@@ -72,7 +75,7 @@ class Reach(BaseModel):
         can_ask = (
             policy.egress.ask
             and len(beyond) <= MAX_HOSTS_IN_A_QUESTION
-            and not any(entry.partition(":")[0] == "*" for entry in beyond)
+            and not any(entry.startswith("*") and entry.count(".") < 2 for entry in beyond)
         )
         if beyond and not (can_ask and set(beyond) <= set(approved)):
             message = (

@@ -67,15 +67,12 @@ class Route:
 
     def admit(self, ask: Ask) -> Source | None:
         """Return the source of a preset that the request reads, if any. Raises DeniedError."""
-        rules = [
-            rule
-            for rule in self.rules
-            if rule.admits(ask.method, ask.path) and not (ask.overrides and rule.is_limited)
-        ]
+        rules = [rule for rule in self.rules if _admits(rule, ask)]
         if self.rules and not rules:
             raise DeniedError(
                 f"egress.rules for {self.rules[0].host} allow only {_describe(self.rules)}",
-                "Keep to those, with no dot segment or override header, or ask the operator.",
+                "Keep to those, with no dot segment, override header or body on a read, or ask "
+                "the operator.",
             )
         source = self._source(ask)
         if source is None and not self.entries:
@@ -115,6 +112,13 @@ class Route:
     def _sources_by_scheme(self, ask: Ask) -> list[Source]:
         """Plain HTTP to a mirror's TLS port would otherwise have its token sent in the clear."""
         return [source for source in self.sources if ask.tls in (None, source.tls)]
+
+
+def _admits(rule: Rule, ask: Ask) -> bool:
+    only_reads = rule.methods is not None and set(rule.methods) <= {"GET", "HEAD", "OPTIONS"}
+    if (ask.overrides and rule.is_limited) or (ask.has_body and only_reads):
+        return False
+    return rule.admits(ask.method, ask.path)
 
 
 _MAX_DESCRIPTION_CHARS = 300

@@ -66,6 +66,13 @@ class Network:
             with suppress(FirecellError):
                 await self._policies.current(tenant)
 
+    async def follow_host_settings(self) -> None:
+        """So that a running machine gets a mirror's new token."""
+        if any(link.reach.allow and link.machine.guest for link in self._links.values()):
+            await self.proxy.settings.refresh()
+            for tenant in {link.tenant for link in self._links.values()}:
+                self._review(tenant)
+
     async def record_uploads(self) -> None:
         for machine_id, link in list(self._links.items()):
             if (size_bytes := link.gateway.uploaded_bytes) != link.recorded_upload_bytes:
@@ -75,6 +82,9 @@ class Network:
     async def change(self, link: Link, changed: Callable[[Reach], Reach]) -> None:
         async with link.changing:
             reach = changed(link.reach)
+            if reach.is_within(link.reach):  # So that a cut holds even if the disk is full.
+                link.reach = reach
+                self._review(link.tenant)
             await self._store.run(tables.set_reach, link.machine.row.id, reach.model_dump_json())
             link.reach = reach
             self._review(link.tenant)

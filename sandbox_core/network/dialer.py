@@ -1,82 +1,28 @@
 """Connecting to the outside. A name is resolved once, and only a checked address is dialled."""
 
-import errno
 import os
 import socket
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from http import HTTPStatus
-from ipaddress import IPv4Address, IPv6Address, ip_address
+from ipaddress import ip_address
 
 import anyio
 import h11
 from anyio import to_thread
 
-from policies.network.addresses import address_class, is_internal
 from policies.network.hosts import Pattern
 from policies.network.presets import Source
 from policies.network.route import DeniedError, Route
 from sandbox_core.network.host_settings import HostSettings, UpstreamProxy
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.http_heads import MAX_RESPONSE_HEAD_BYTES
+from sandbox_core.network.outside import Address, Outside
 from sandbox_core.network.streams import Pace, TcpStream
-
-Address = IPv4Address | IPv6Address
 
 DIAL_TIMEOUT_S = 20
 _NEXT_ADDRESS_AFTER_S = 4
 _MAX_ADDRESSES = 8
 _LOOKUPS_AT_ONCE = 8
-
-
-def resolve(host: str) -> list[Address]:
-    """Blocks. Empty if the name is unknown."""
-    try:
-        found = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
-    except socket.gaierror:
-        return []
-    return list(dict.fromkeys(ip_address(each[4][0]) for each in found))
-
-
-def is_own(address: Address) -> bool:
-    """Whether this host has the address. The kernel is asked, and no packet is sent."""
-    try:
-        with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
-            probe.bind((str(address), 0))
-            # Where any address can be bound, only a real one can then be a source.
-            probe.connect((str(address), 9))
-    except OSError as error:
-        not_ours = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.ENETUNREACH, errno.EINVAL)
-        return error.errno not in not_ours
-    return True
-
-
-def _family(address: Address) -> socket.AddressFamily:
-    return socket.AF_INET if address.version == 4 else socket.AF_INET6
-
-
-async def connect(address: Address, port: int) -> socket.socket:
-    client = socket.socket(_family(address), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    try:
-        number = client.connect_ex((str(address), port))
-        if number == errno.EINPROGRESS:
-            await anyio.wait_writable(client)
-            number = client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if number:
-            raise OSError(number, os.strerror(number))
-    except BaseException:
-        client.close()
-        raise
-    return client
-
-
-@dataclass(frozen=True)
-class Outside:
-    """All that a dialer asks of the system."""
-
-    resolve: Callable[[str], list[Address]] = resolve
-    is_own: Callable[[Address], bool] = is_own
-    connect: Callable[[Address, int], Awaitable[socket.socket]] = connect
 
 
 def server_name(route: Route, source: Source | None) -> str:
@@ -129,21 +75,8 @@ class Dialer:
     def _permitted(
         self, found: list[Address], route: Route, source: Source | None
     ) -> list[Address]:
-        def obstacle(address: Address) -> str | None:
-            kind = address_class(address)
-            mirror = source if source is not None and source.is_mirror else None
-            may_be_this_host = mirror is not None and not mirror.is_linked
-            if not (
-                kind == "public"
-                or (mirror is not None and is_internal(address))
-                or (may_be_this_host and kind == "loopback")
-            ):
-                return f"a {kind} address"
-            if may_be_this_host:
-                return None
-            return "an address of this host" if self._outside.is_own(address) else None
-
-        obstacles = {address: obstacle(address) for address in found[: 4 * _MAX_ADDRESSES]}
+        found = found[: 4 * _MAX_ADDRESSES]
+        obstacles = {address: self._outside.obstacle(address, source) for address in found}
         permitted = [address for address, why in obstacles.items() if why is None]
         if found and not permitted:
             raise DeniedError(

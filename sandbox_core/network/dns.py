@@ -37,8 +37,8 @@ _OPCODE_BITS = 0x7800
 _ECHOED_FLAGS = _OPCODE_BITS | dns.flags.RD.value | dns.flags.CD.value
 # Go takes an empty answer without RA for a lame referral, and glibc tries the next server.
 _REPLY_FLAGS = dns.flags.QR.value | dns.flags.RA.value
-# Reverse lookups and multicast DNS, which programs try by themselves and nobody could allow.
-_UNSERVED_DOMAINS = ("arpa", "local")
+# Reverse lookups, which programs try by themselves and nobody could allow.
+_UNSERVED_DOMAINS = (".in-addr.arpa", ".ip6.arpa")
 
 # Some programs take an address that ends in .0 or .255 for a network or a broadcast.
 _SLOTS_PER_BLOCK = 254
@@ -108,7 +108,7 @@ def _host(name: dns.name.Name) -> str | None:
         host = parse_host(b".".join(name.labels))
     except BadHostError:
         return None
-    return None if is_address(host) or host.rpartition(".")[2] in _UNSERVED_DOMAINS else host
+    return None if is_address(host) or host.endswith(_UNSERVED_DOMAINS) else host
 
 
 class StandIns:

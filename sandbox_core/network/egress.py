@@ -23,7 +23,7 @@ from sandbox_core.network import client_hello, dialer
 from sandbox_core.network.dialer import DIAL_TIMEOUT_S, Dialer
 from sandbox_core.network.host_settings import HostSettings, UpstreamProxy
 from sandbox_core.network.http import Onward, OutageError, relay_http
-from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header
+from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header, without
 from sandbox_core.network.streams import Stream, TlsStream
 from sandbox_core.network.traffic import Witness
 from sandbox_core.network.tunnels import first_of, tunnel
@@ -31,6 +31,7 @@ from sandbox_core.network.tunnels import first_of, tunnel
 HANDSHAKE_TIMEOUT_S = 60
 # On a web port the client speaks first. After this long, the server gets its chance.
 _CLIENT_FIRST_S = 1
+_SILENCE_S = 5
 _REQUEST_LINE = re.compile(rb"[A-Z-]+ \S+ HTTP/1\.[01]\r?\n")
 _OTHER_PROTOCOLS = "For another protocol, ask the operator for a rule with passthrough = true."
 
@@ -105,7 +106,10 @@ class EgressConnection:
     async def _first_words(self) -> bytes:
         """What the guest says first. Empty if the server speaks before it, as in SSH."""
         if not self._route.carries_any_protocol:
-            return await self._guest.peek()
+            # Its client may be waiting for a greeting, which will never come.
+            with anyio.move_on_after(None if self._route.port in WEB_PORTS else scaled(_SILENCE_S)):
+                return await self._guest.peek()
+            raise DeniedError("only HTTP is allowed on this port", _OTHER_PROTOCOLS)
         # Many an upstream proxy carries plain HTTP to a port to which it opens no tunnel.
         if self._route.port in WEB_PORTS or self._proxy(plain_http=False) is not None:
             with anyio.move_on_after(scaled(_CLIENT_FIRST_S)):
@@ -216,7 +220,8 @@ class EgressConnection:
     def response_headers(self, headers: Headers) -> Headers:
         # Again for each answer, since a connection can outlast the job that opened it.
         self._means.witness.reached(self._label)
-        return headers
+        is_signed_in = self._source is not None and self._source.authorization is not None
+        return without(headers, [b"set-cookie"]) if is_signed_in else headers
 
     def explain(self, error: Exception) -> tuple[HTTPStatus, str]:
         if isinstance(error, OutageError):

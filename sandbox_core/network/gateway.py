@@ -137,6 +137,8 @@ class Gateway:
 
     async def _carry(self, accepted: socket.socket, address: IPv4Address, port: int) -> None:
         host = str(address)
+        if port == 0:
+            return
         try:
             host = self._host_meant(address)
             with self._place():
@@ -221,8 +223,10 @@ class Gateway:
         self.uploaded_bytes += size_bytes
 
     def _deny(self, host: str, port: int | None, error: DeniedError) -> None:
-        # A name with no dot, which the machine does not list, was hardly meant for outside.
-        if is_name(host) and host not in self._named_hosts():
+        # A name with no dot, which no list has, was hardly meant for outside.
+        policy = self._owner.policy()
+        on_offer = (entry.partition(":")[0] for entry in policy.egress.allow) if policy else ()
+        if is_name(host) and host not in (*self._named_hosts(), *on_offer):
             error = DeniedError(*_NOT_A_PEER)
         self.witness.denied(str(Pattern.of(host, port)), error)
 

@@ -48,6 +48,9 @@ def read_head(request: h11.Request) -> Head:
         raise BadRequestError("only HTTP/1 is spoken here")
     if request.method == b"CONNECT" or not request.target.startswith(b"/"):
         raise BadRequestError("a request must be for a path, and not for another proxy")
+    # The answer would hold whatever password the proxy had added.
+    if request.method.upper() in (b"TRACE", b"TRACK"):
+        raise BadRequestError("TRACE is never passed on")
     chunked = b"transfer-encoding" in found
     if chunked and (b"content-length" in found or request.http_version == b"1.0"):
         raise BadRequestError("the length of a request must not be ambiguous")

@@ -12,8 +12,8 @@ from sandbox_core.guest.agent.protocol import AUTHORITY_FILE
 from sandbox_core.guest.client import GuestSetup
 from sandbox_core.home import Home
 from sandbox_core.network.authority import Authority
-from sandbox_core.network.dialer import Outside
 from sandbox_core.network.host_settings import HostSettings, Keeper
+from sandbox_core.network.outside import Outside
 
 # Of its own, so that a guest which asks for certificates cannot take the threads of tool calls.
 _THREADS = 2

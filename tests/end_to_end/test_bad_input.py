@@ -65,6 +65,7 @@ async def test_one_name_goes_to_one_of_many_who_ask_at_once(tools):
     assert all(error.startswith("already_exists") and "another name" in error for error in errors)
 
 
+@pytest.mark.slow
 async def test_a_cancelled_create_leaves_nothing(home):
     async with connect(home) as tools:
         async with anyio.create_task_group() as tasks:
@@ -89,6 +90,7 @@ async def test_a_create_whose_vmm_dies_leaves_nothing(home):
         assert await tools.names() == set()
 
 
+@pytest.mark.slow
 async def test_policy_edits_apply_at_once(home):
     home.set_policy("machines = 'one'")
     async with connect(home) as tools:

@@ -261,6 +261,7 @@ async def test_long_output_can_be_paged_through_whole(machine):
     assert text == expected
 
 
+@pytest.mark.slow
 async def test_gigabytes_of_output_give_head_tail_and_the_count_dropped(machine):
     await machine.run("seq 1000000 | head -c 1000000 > block")
     flood = "import os; b = open('block', 'rb').read(); [os.write(1, b) for _ in range(2000)]"

@@ -29,6 +29,7 @@ def ours(word, sandbox):
     return found
 
 
+@pytest.mark.slow
 async def test_killing_the_stdio_server_loses_no_machine(home):
     async with connect(home) as tools:
         await (await tools.create(name="kept")).run("echo still here > note")
@@ -40,6 +41,7 @@ async def test_killing_the_stdio_server_loses_no_machine(home):
         assert await Machine(tools, "kept").run("cat note") == "still here\n"
 
 
+@pytest.mark.slow
 async def test_servers_that_start_together_share_one_daemon():
     everyone_has_created, seen, names = anyio.Event(), [], set()
 

@@ -144,6 +144,7 @@ async def test_and_so_are_twenty(machine):
     await fork_while_writing(machine, 20)
 
 
+@pytest.mark.slow
 async def test_children_inherit_and_are_listed(tools):
     parent = await tools.create(
         name="p" * 48, lifetime_s=5000, vcpus=2, memory_mib=4100, disk_gib=1

@@ -37,6 +37,7 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 async def test_a_create_reports_progress_until_the_image_is_there(home):
     cache = home.path.parent / "cache"
     cache.mkdir()

@@ -20,6 +20,7 @@ async def test_two_machines_share_no_file_process_or_random_bytes(tools):
     assert len(set(lines)) == 6
 
 
+@pytest.mark.slow
 async def test_nothing_of_the_host_is_in_a_guests_memory_or_disks(home):
     secret = secrets.token_hex(16)
     home.environment["A_HOST_SECRET"] = secret
@@ -39,6 +40,7 @@ async def test_nothing_of_the_host_is_in_a_guests_memory_or_disks(home):
         assert (planted.encode() in content) == (name == "memory")
 
 
+@pytest.mark.slow
 async def test_a_machine_that_deletes_everything_harms_no_other(tools):
     doomed, other = await tools.create(), await tools.create()
     await other.run("echo safe > ~/file")

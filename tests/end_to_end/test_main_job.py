@@ -92,6 +92,7 @@ async def test_content_alone_is_complete(tools):
     assert json.loads(result.content[0].text) == result.structured_content
 
 
+@pytest.mark.slow
 async def test_tenants_do_not_see_each_other(machine, shared_home):
     async with connect(shared_home, "--tenant", "other") as other:
         assert await other.names() == set()

@@ -118,6 +118,7 @@ def pretend_an_upgrade(bundle):
 
 
 @pytest.mark.lane
+@pytest.mark.slow
 async def test_a_machine_whose_memory_cannot_be_loaded_boots_from_its_disk(machine, shared_home):
     job = (await machine.exec("sleep 300", wait_s=0))["job"]
     await machine.run("echo never synced > file")

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.mark.lane
+@pytest.mark.slow
 async def test_checkpoints_restore_in_any_order_with_the_clock_right(machine):
     await machine.run(COUNTER)
     secret, _ = await count(machine)

@@ -81,7 +81,7 @@ def check_answer(packet):
         assert reply.question[0].name.labels == question.name.labels
         assert asked == [question.name.to_text(omit_final_dot=True).lower()]
         assert CLEAN.fullmatch(asked[0])
-        assert not re.fullmatch(r"arpa|local|[0-9]+", asked[0].rpartition(".")[2])
+        assert not re.fullmatch(r"[0-9]+", asked[0].rpartition(".")[2])
     wants_address = is_known and reply.question[0].rdtype == dns.rdatatype.A
     addresses = [record.address for records in reply.answer for record in records]
     assert addresses == [str(ADDRESS)] * wants_address

@@ -14,6 +14,7 @@ from sandbox_core.network.host_settings import simple_pages
 from sandbox_core.network.host_settings.links import source_for_link
 from sandbox_core.network.host_settings.settings import HostSettings, as_text, narrowest_first
 from sandbox_core.network.host_settings.urls import SettingError, Url, parse_url
+from sandbox_core.network.outside import Outside
 
 LOOKUP_S = 10
 MAX_REDIRECTS = 4
@@ -31,6 +32,7 @@ _HEADERS = {
     "Accept-Encoding": "identity",
     "User-Agent": "firecell",
 }
+_OUTSIDE = Outside()
 _OFF_LIMITS = "it leads to an address that guests may not reach"
 
 
@@ -171,8 +173,12 @@ class _Lookup:
             {"Authorization": source.authorization} if source.authorization else {}
         )
         request = httpx2.Request(method, url.on_host + (query and f"?{query}"), headers=headers)
+        proxy = self._proxy(url)
+        if source.is_linked and proxy is None:
+            request.extensions["sni_hostname"] = url.host
+            request.url = request.url.copy_with(host=await self._checked_address(source))
         # Not a client, which would keep cookies and log each signed link.
-        transport = httpx2.AsyncHTTPTransport(self.trust, trust_env=False, proxy=self._proxy(url))
+        transport = httpx2.AsyncHTTPTransport(self.trust, trust_env=False, proxy=proxy)
         body = bytearray()
         async with transport, aclosing(await transport.handle_async_request(request)) as response:
             if response.status_code == 200:
@@ -183,6 +189,13 @@ class _Lookup:
                             break
         text = body.decode(errors="replace")
         return _Answer(response.status_code, response.headers.get("Location"), text)
+
+    async def _checked_address(self, source: Source) -> str:
+        found = await to_thread.run_sync(_OUTSIDE.resolve, source.host, abandon_on_cancel=True)
+        for address in sorted(found, key=lambda address: address.version):
+            if _OUTSIDE.obstacle(address, source) is None:
+                return str(address)
+        raise _LookupError(_OFF_LIMITS if found else "the name of a file host does not resolve")
 
     def _proxy(self, url: Url) -> httpx2.Proxy | None:
         try:

@@ -48,14 +48,16 @@ class Keeper:
         if not egress:
             return []
         if any(entry in self.current.problems for entry in egress):
-            await self._refresh(RETRY_S)
+            await self.refresh(RETRY_S)
         problems = (await self.ensure(egress)).problems
-        self._start_soon(lambda: self._refresh(FRESH_S))
+        self._start_soon(self.refresh)
         return [f"{name}: {problems[name]}" for name in (*egress, "proxy") if name in problems]
 
-    async def _refresh(self, max_age_s: float) -> None:
+    async def refresh(self, max_age_s: float | None = None) -> None:
         async with self._lock:
-            if anyio.current_time() - self._read_at >= max_age_s:
+            if anyio.current_time() - self._read_at >= (
+                FRESH_S if max_age_s is None else max_age_s
+            ):
                 await self._read_again()
 
     async def _read_again(self) -> None:

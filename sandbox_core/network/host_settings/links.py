@@ -22,8 +22,12 @@ def source_for_link(index: Url, link: Url) -> Source | None:
         return None
     if link.path.startswith(index_prefix(index)):
         return index.source(index_prefix(index))
-    first, slash, _ = link.path[1:].partition("/")
-    return index.source(f"/{first}{slash}") if first else None
+    # Down to the first directory in which it leaves the index's path, and no wider.
+    shared = index_prefix(index)
+    while not link.path.startswith(shared):
+        shared = shared[:-1].rpartition("/")[0] + "/"
+    turn, slash, _ = link.path.removeprefix(shared).partition("/")
+    return index.source(f"{shared}{turn}{slash}") if turn else None
 
 
 def _is_off_limits(host: str) -> bool:

@@ -78,7 +78,8 @@ async def test_e8_e13_root_finds_no_other_way_out(tools, world):
     # The island's own servers, by way of the tap's other end and of an address that it routes.
     for address in ("$(ip route | awk '/default/ {print $3}')", "10.1.2.3"):
         assert "hello" not in (await machine.exec(get(API, address), user="root"))["stdout"]
-    assert "ready" not in (await machine.exec(f"{dial(f'{API}:5432')}; head -n1 <&3"))["stdout"]
+    (denial,) = (await machine.exec(f"{dial(f'{API}:5432')}; cat <&3"))["effects"]["denials"]
+    assert denial["rule"] == "beyond egress.allow in the policy"
     assert world.servers.requests == []
 
     with world.island.listen(443, socket.SOCK_DGRAM) as quic:

@@ -35,6 +35,8 @@ def test_entry_that_strangers_can_be_behind(policy_of, risky, safe, expected):
         ('host = "*.example.com:443"', "does not name"),
         ('host = "exampel.com"', "does not name"),
         ('host = "db.example.com:5433"', "does not name"),
+        ('host = "example.com:443"\nmethods = ["GET"]', "leaves port 80"),
+        ('host = "example.com"\nmethods = ["GET"]', None),
         ('host = "example.com"\npassthrough = true', "unread"),
     ],
 )

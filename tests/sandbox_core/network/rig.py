@@ -23,9 +23,9 @@ from policies.network.hosts import WEB_PORTS, is_address
 from policies.network.presets import GITHUB
 from policies.network.reach import Reach
 from policies.policy import resolve
-from sandbox_core.network import dialer
 from sandbox_core.network.gateway import Gateway
 from sandbox_core.network.host_settings import HostSettings, Keeper
+from sandbox_core.network.outside import Outside, connect
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.streams import TcpStream
 from sandbox_core.network.traffic import Tally
@@ -109,7 +109,7 @@ class FakeOutside:
             await anyio.sleep_forever()
         if place not in self.servers:
             raise OSError(errno.ECONNREFUSED, "no mock server is there")
-        connected = await dialer.connect(ip_address("127.0.0.1"), self.servers[place].port)
+        connected = await connect(ip_address("127.0.0.1"), self.servers[place].port)
         self.lent.append(Lent(connected))
         return self.lent[-1]
 
@@ -149,7 +149,7 @@ class FakeMachine:
         self.calls.append((port, localhost))
         if self.outage:
             raise self.outage
-        self.lent.append(Lent(await dialer.connect(ip_address("127.0.0.1"), self.server.port)))
+        self.lent.append(Lent(await connect(ip_address("127.0.0.1"), self.server.port)))
         return TcpStream(self.lent[-1], pace)
 
     def on_traffic(self):
@@ -188,7 +188,7 @@ class Rig:
         async def read():
             return self._settings
 
-        outside = dialer.Outside(self.outside.resolve, self.outside.is_own, self.outside.connect)
+        outside = Outside(self.outside.resolve, self.outside.is_own, self.outside.connect)
         self.proxy = Proxy(home, Keeper(read, lambda work: None), outside)
         self.gateway = Gateway(self.proxy, self.owner, 0)
         self.trusts_proxy = trusting(*(await self.proxy.guest_setup(self.owner.tenant)).values())

@@ -76,7 +76,6 @@ def test_a_name_that_does_not_resolve_does_not_exist(rdtype):
         ([b"192", b"0", b"2", b"1"], [b"192", b"0", b"2", b"1", b"example"]),
         ([b"0xc0000201"], [b"0xg"]),
         ([b"1", b"2", b"0", b"192", b"in-addr", b"ARPA"], [b"arpa", b"example"]),
-        ([b"printer", b"local"], [b"printer", b"notlocal"]),
         ([], [b"a"]),
     ],
 )

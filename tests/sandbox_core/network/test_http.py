@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sandbox_core.network import http
+from sandbox_core.network import egress, http
 from tests.sandbox_core.network.rig import API, MIB, OTHER, either_scheme, rule
 from tests.sandbox_core.network.wires import OK, SWITCH, UPGRADE, chunk, request
 
@@ -331,3 +331,30 @@ def test_requests_arrive_the_same_however_they_are_framed_and_split(rig, seed):
     assert {wire.message().status for _ in bodies} == {200}
     assert server.lines == [f"PUT /{number}" for number in range(len(bodies))]
     assert [each.body for each in server.requests] == bodies
+
+
+def test_trace_is_never_passed_on(rig):
+    server = rig.serve(API)
+    rig.allow(API)
+    assert [rig.fetch(API, 443, f"{each} /") for each in ("TRACE", "track", "GET")] == [
+        400,
+        400,
+        200,
+    ]
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(("methods", "status"), [('["GET"]', 403), ('["GET", "POST"]', 200)])
+def test_a_rule_that_only_reads_lets_no_body_out(rig, methods, status):
+    rig.serve(API)
+    rig.allow(API, more=rule(f"methods = {methods}"))
+    assert (rig.fetch(API), rig.fetch(API, body=b"data")) == (200, status)
+
+
+def test_client_that_waits_for_a_greeting_is_told_that_only_http_is_allowed(rig, monkeypatch):
+    rig.serve(API, 3306)
+    rig.allow(f"{API}:3306", more=rule('methods = ["GET"]'))
+    assert rig.fetch(API, 3306) == 200
+    monkeypatch.setattr(egress, "_SILENCE_S", 0.01)
+    assert rig.dial(API, 3306).is_cut()
+    assert "only HTTP" in rig.rules_cited

@@ -250,3 +250,14 @@ def test_e24_a_machine_gets_nothing_beyond_a_ceiling(rig, ceilings):
     assert rig.fetch(OTHER, address=str(StandIns().address(OTHER))) == RESET
     assert rig.outside.lookups == [API]
     assert "beyond" in rig.rules_cited
+
+
+@pytest.mark.parametrize("host", ["nexus.corp.local", "nas.home.arpa", "wiki"])
+def test_a_companys_own_names_are_like_any_other(rig, host):
+    rig.serve(host)
+    rig.allow(offer=[host])
+    assert rig.fetch(host) == NO_NAME
+    assert rig.rules_cited == "not in this machine's egress"
+    rig.allow(host)
+    assert rig.fetch(host) == 200
+    assert rig.dial(host, 0).is_cut()

@@ -39,7 +39,7 @@ def test_guests_credentials_pass_to_a_host_that_has_none_of_the_proxys(rig):
 
 
 @pytest.mark.parametrize(
-    "line", ["GET /other", "GET /pypi", "GET /pypi/../a", "GET /pypi/%2e%2e/a", "TRACE /pypi/a"]
+    "line", ["GET /other", "GET /pypi", "GET /pypi/../a", "GET /pypi/%2e%2e/a", "OPTIONS /pypi/a"]
 )
 def test_e21_a_token_goes_only_with_reads_under_its_prefix(rig, line):
     server = rig.serve(MIRROR)
@@ -140,3 +140,42 @@ def test_e15_a_presets_read_carries_no_body(rig, framing):
     assert rig.fetch("api.github.com", 443, "GET /", framing) == 403
     assert rig.fetch("api.github.com", 443, "GET /", "Content-Length: 0") == 200
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [
+        ("/api/npm/all/auth", 200),
+        ("/api/npm/all/auth/-/auth-1.0.0.tgz", 200),
+        ("/api/npm/all/auth/scope", 403),
+        ("/api/npm/all/%41uth;x/scope", 403),
+        ("/api/npm/auth", 403),
+        ("/api/security/encryptedPassword", 403),
+        ("/-/npm/v1/tokens", 403),
+    ],
+)
+def test_a_mirror_is_not_asked_for_its_login(rig, path, status):
+    rig.serve(MIRROR)
+    rig.set_host(presets={"@npm": (mirror(prefix="/"),)})
+    rig.allow("@npm")
+    assert rig.fetch(MIRROR, 443, f"GET {path}") == status
+
+
+@pytest.mark.parametrize(("token", "cookies"), [(TOKEN, []), (None, ["session=1"])])
+def test_a_session_that_the_proxy_began_stays_on_the_host(rig, token, cookies):
+    def with_cookie(server, wire):
+        wire.message()
+        wire.send(b"HTTP/1.1 200 OK\r\nSet-Cookie: session=1\r\nContent-Length: 0\r\n\r\n")
+
+    rig.serve(MIRROR, 443, with_cookie)
+    rig.set_host(presets={"@pip": (mirror(token=token),)})
+    rig.allow("@pip")
+    assert rig.open(MIRROR).ask("GET /pypi/a").all("set-cookie") == cookies
+
+
+def test_a_host_that_policy_has_dropped_is_not_reached_through_a_preset(rig):
+    rig.serve("github.com")
+    rig.allow("github.com", offer=["@github"])
+    assert rig.fetch("github.com") == NO_NAME
+    rig.allow("@github")
+    assert rig.fetch("github.com") == 200

@@ -35,7 +35,7 @@ def test_hosts_are_reported_with_the_rule_and_the_call_that_would_allow_them(rig
 
 def test_lookups_that_programs_make_unbidden_are_refused_without_a_report(rig):
     rig.allow(API)
-    for name in (f"_http._tcp.{API}", "1.0.0.10.in-addr.arpa", "printer.local"):
+    for name in (f"_http._tcp.{API}", "1.0.0.10.in-addr.arpa"):
         assert rig.lookup(name) is None
     assert rig.traffic == NO_TRAFFIC
     assert rig.lookup(f"a._tcp.{API}") is None

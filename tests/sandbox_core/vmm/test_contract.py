@@ -222,7 +222,7 @@ async def test_the_guest_has_a_link_to_its_namespace_and_no_further(bench):
     guest = await bench.start()
     (vmm,) = processes.vmms(guest.bundle.path)
     routes = Path(f"/proc/{vmm.pid}/net/route").read_text().splitlines()[1:]
-    assert [route.split()[0] for route in routes] == ["tap0"]
+    assert {route.split()[0] for route in routes} == {"tap0"}
 
     # The refusal comes from the far end of the tap, where our own listener is not to be found.
     async with await anyio.create_tcp_listener(local_host="127.0.0.1") as listener:

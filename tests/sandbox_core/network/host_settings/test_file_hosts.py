@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from policies.network.presets import HOST_LOOPBACK
 from sandbox_core.network.host_settings import HostSettings, file_hosts, with_file_hosts
+from sandbox_core.network.outside import Outside
 
 pytestmark = pytest.mark.anyio
 
@@ -225,3 +226,18 @@ def test_each_context_is_new_and_verifies():
     assert context.check_hostname
     assert context.verify_mode == ssl.CERT_REQUIRED
     assert context.minimum_version == ssl.TLSVersion.TLSv1_2
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+async def test_a_linked_name_is_asked_only_at_an_address_that_was_checked(
+    host, web, monkeypatch, is_allowed
+):
+    monkeypatch.setattr(file_hosts, "_OUTSIDE", Outside(lambda _: [ip_address("127.0.0.1")]))
+    if is_allowed:
+        monkeypatch.setattr(Outside, "obstacle", lambda *_: None)
+    files = f"files.test:{web.server_port}"
+    web.pages = {"/simple/pip/": links(f"http://{files}/a.whl")}
+    index = f"http://127.0.0.1:{web.server_port}/simple"
+    found = await with_file_hosts(await host.read(pip_index=index))
+    assert ("@pip" not in found.problems) == is_allowed
+    assert web.seen.get("/a.whl", {}).get("Host") == (files if is_allowed else None)

@@ -37,3 +37,10 @@ def test_the_token_stays_with_its_origin(link, prefix, has_token):
     source = source_for_link(INDEX, parse_url(link))
     assert source.path_prefix == prefix
     assert source.authorization == (INDEX.authorization if has_token else None)
+
+
+def test_a_link_widens_the_prefix_no_more_than_it_must():
+    index = parse_url("https://a.test/store/api/pypi/all/simple/")
+    assert source_for_link(index, parse_url("https://a.test/store/all/x.whl")).path_prefix == (
+        "/store/all/"
+    )
