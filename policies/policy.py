@@ -11,6 +11,7 @@ from typing import Literal, get_args
 from pydantic import BaseModel, ConfigDict
 
 from policies import toml_file
+from policies.credentials.providers import Credentials
 from policies.limits import Limits
 from policies.network.tables import Egress, Ingress, Networks, Upstream
 from policies.toml_file import BadFileError, Table, TomlFile
@@ -36,6 +37,7 @@ class Policy(BaseModel):
     ingress: Ingress
     networks: Networks
     upstream: Upstream
+    credentials: Credentials
 
 
 class _Header(BaseModel):

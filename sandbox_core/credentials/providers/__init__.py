@@ -1,0 +1,1 @@
+"""The providers that come with firecell, one module for each."""
