@@ -60,7 +60,7 @@ def _without_empty_parts(fields: dict[str, Any], rare: tuple[str, ...] = ()) -> 
             value = _pruned(value)
         elif isinstance(value, dict) and name == "files":
             value = _without_empty_parts(value)
-        elif name == "machines":
+        elif name in ("machines", "credentials"):
             value = [
                 _without_empty_parts(each, _RARE_IN_A_LISTING) if isinstance(each, dict) else each
                 for each in value

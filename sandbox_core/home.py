@@ -74,6 +74,10 @@ class Home:
         return self.path / "imports"
 
     @property
+    def leases(self) -> Path:
+        return self.path / "leases"
+
+    @property
     def ingress_port(self) -> Path:
         return self.path / "ingress.port"
 

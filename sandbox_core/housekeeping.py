@@ -31,6 +31,7 @@ class Housekeeping:
             (self._daemon.network.follow_policies, _CHECK_S),
             (self._daemon.network.record_uploads, _CHECK_S),
             (self._daemon.network.follow_host_settings, _TIDY_S),
+            (self._daemon.issuer.settle, _CHECK_S),
             (self._find_idle, _CHECK_S),
             (self._tidy, _TIDY_S),
         ):

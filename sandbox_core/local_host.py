@@ -10,12 +10,18 @@ from functools import partial
 from typing import cast
 
 import anyio
+import httpx2
+from anyio import to_thread
 
 from policies.limits import Refusal
 from policies.network.reach import NeedsApproval
 from sandbox_core.api import Request, trees
 from sandbox_core.api.base import MODEL, Caller, ResultT, check_name
 from sandbox_core.config import Config
+from sandbox_core.credentials.client import new_client
+from sandbox_core.credentials.issuer import Issuer
+from sandbox_core.credentials.journal import Journal
+from sandbox_core.credentials.loan import settled
 from sandbox_core.errors import ApprovalNeededError, FirecellError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.home import Home
@@ -57,16 +63,32 @@ class LocalHost:
             partial(read_host_settings, services.home, cache, config), services.start_soon
         )
         self._network = Network(services, policies, Proxy(services.home, settings, Outside()))
-        self._registry = Registry(services, self._saved_states, self._network)
+        self._issuer = Issuer(Journal(services.home.leases), self._client_for)
+        self._registry = Registry(services, self._saved_states, self._network, self._issuer)
         self._supply = Supply(
             Readiness(cache, config, services.backends, services.tasks),
             Templates(services.home, services.store),
             Pool(config.pool_size),
         )
         self._daemon = Daemon(
-            services, policies, self._registry, self._network, self._supply, self._saved_states
+            services,
+            policies,
+            self._registry,
+            self._network,
+            self._supply,
+            self._saved_states,
+            self._issuer,
         )
         self._housekeeping = Housekeeping(self._daemon)
+
+    async def _client_for(self, tenant: str) -> httpx2.AsyncClient:
+        proxy = self._network.proxy
+        settings = await proxy.settings.ensure()
+        try:
+            trust = await proxy.trust(tenant, await self._daemon.policies.current(tenant))
+        except FirecellError:  # A lease must be revoked whatever state the policy is in.
+            trust = await to_thread.run_sync(settings.trust)
+        return new_client(settings, trust)
 
     def begin_stopping(self) -> None:
         self._daemon.stopping = True
@@ -120,6 +142,7 @@ class LocalHost:
 
     async def start(self) -> None:
         """Adopt what the store names, remove all else, and begin the work in the background."""
+        await self._issuer.load()
         keep = (
             await self._saved_states.load()
             | await self._registry.load()
@@ -133,7 +156,11 @@ class LocalHost:
         self._housekeeping.start()
 
     async def hibernate_all(self) -> None:
+        loans = [loan for e in self._registry.entries() for loan in e.link.gateway.loans.live()]
+        for loan in loans:
+            loan.end()
         await self._housekeeping.hibernate_all()
+        await settled(loans)  # Any that is left is in the journal, for the next daemon.
         await self._network.record_uploads()
 
     async def release(self) -> None:

@@ -63,9 +63,20 @@ class Access:
         )
         if not entries and not sources:
             raise self._denial(host, port)
-        return Route(
-            host, port, entries, sources, self._rules_for(host, port), self._pin(host, port)
-        )
+        rules, pin = self._rules_for(host, port), self._pin(host, port)
+        guards = tuple(each for each in self.policy.credentials.values() if each.guards(host, port))
+        return Route(host, port, entries, sources, rules, pin, guards)
+
+    def reaches_some_of(self, entry: str) -> bool:
+        """Whether a host that `entry` names is allowed. For a wildcard it is an estimate."""
+        wanted = parse_pattern(entry)
+        own = (each.partition(":")[0] for each in self._reach.egress(self.policy))
+        hosts = [wanted.host, *(host for host in own if wanted.matches_host(host))]
+        for host in hosts:
+            with suppress(DeniedError):
+                self.route(host.replace("*", "any"), wanted.port or 443)
+                return True
+        return False
 
     def _sources(self, host: str) -> Iterator[tuple[str, Source]]:
         for preset, sources in self._presets.items():

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from policies.credentials.tables import Credential
 from policies.network import paths
 from policies.network.hosts import WEB_PORTS, Pattern
 from policies.network.presets import Source
@@ -41,6 +42,8 @@ class Route:
     sources: tuple[Source, ...]
     rules: tuple[Rule, ...]
     pin: tuple[str, int] | None
+    # The credentials whose host this is.
+    guards: tuple[Credential, ...] = ()
 
     @property
     def _only_by_star(self) -> bool:
@@ -50,6 +53,7 @@ class Route:
     def _may_go_unread(self) -> bool:
         return (
             bool(self.entries)
+            and not self.guards
             and all(rule.passthrough for rule in self.rules)
             and not any(source.is_mirror for source in self.sources)
         )

@@ -2,7 +2,6 @@
 
 import string
 from collections.abc import Iterable
-from itertools import chain
 
 from policies.output._capture import Capture
 from policies.output._secret_forms import forms_of
@@ -10,13 +9,18 @@ from policies.output._secret_forms import forms_of
 _ALPHABET = (string.ascii_letters + string.digits + "+/=_-.%\\").encode()
 
 
+def _forms_and_alphabet(secret: str) -> tuple[list[bytes], bytes]:
+    forms = [form.encode("utf-8", "surrogatepass") for form in forms_of(secret)]
+    return forms, bytes(set(_ALPHABET).union(*forms))
+
+
 class Mask:
     """For one stream at a time. It finds the forms in which a program repeats what it was given."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        forms = set(chain.from_iterable(map(forms_of, secrets)))
-        self._forms = [form.encode("utf-8", "surrogatepass") for form in forms]
-        self._alphabet = bytes(set(_ALPHABET).union(*self._forms))
+        known = [_forms_and_alphabet(secret) for secret in secrets]
+        self._forms = [form for forms, _ in known for form in forms]
+        self._alphabet = b"".join(alphabet for _, alphabet in known)
         self._longest_bytes = max(map(len, self._forms), default=0)
         self._held = b""
         # How much of `_held` is the end of a secret that began before it.

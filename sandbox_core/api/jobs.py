@@ -25,6 +25,7 @@ Rollback = Literal["never", "on_failure", "always"]
 _MAX_COMMAND_BYTES = 100_000
 _MAX_ENV_BYTES = 50_000
 _MAX_WAIT_S = 3600
+_MAX_CREDENTIALS = 8
 
 
 def _check_env(env: dict[str, str]) -> dict[str, str]:
@@ -71,6 +72,7 @@ class Traffic(BaseModel):
     more_hosts_reached: int = 0
     more_hosts_denied: int = 0
     more_hosts_failed: int = 0
+    credentials_used: list[str] = []
 
 
 NO_TRAFFIC = Traffic()
@@ -141,6 +143,12 @@ class Exec(Request[JobResult], operation="exec"):
         600, gt=0, le=86400, description="Kill it and all its children after this. Default 600."
     )
     wait_s: float = Field(45, ge=0, le=_MAX_WAIT_S, description="Default 45.")
+    credentials: list[Name] = Field(
+        [],
+        max_length=_MAX_CREDENTIALS,
+        description="Names from list_machines. Each sets its variables to a placeholder that works "
+        "as the secret toward its hosts until this command ends. git needs no set-up.",
+    )
     rollback: Rollback = Field(
         "never",
         description="on_failure: undo all that it did if it fails or times out. always: a dry run. "

@@ -80,11 +80,20 @@ class ListedMachine(MachineInfo):
     ports: dict[int, str] = {}
 
 
+class OfferedCredential(BaseModel):
+    name: str
+    hosts: list[str]
+    env: list[str]
+    delivery: Literal["proxy", "env"]
+    methods: list[str] | None
+    paths: list[str] | None
+
+
 class MachineList(Result):
     machines: list[ListedMachine]
     images: list[str]
     snapshots: list[str]
-    credentials: list[str] = []
+    credentials: list[OfferedCredential] = []
     egress_ceiling: list[str] = []
     networks: list[str] = []
     limits: dict[str, int | bool]

@@ -37,6 +37,9 @@ def main() -> None:
             format="%(asctime)s %(levelname)s %(message)s",
             handlers=[logging.handlers.RotatingFileHandler(home.log, "a", _MAX_LOG_BYTES, 1)],
         )
+        # At INFO these would log each URL that a provider asks for, and where keys were found.
+        for name in ("httpx2", "botocore"):
+            logging.getLogger(name).setLevel(logging.ERROR)
         try:
             anyio.run(_run, home)
         except FirecellError as error:

@@ -5,7 +5,7 @@ import secrets
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal, TypeVar
 
 from anyio.abc import ByteStream
@@ -108,6 +108,8 @@ class Command:
     timeout_s: float = 600
     shell: str | None = None
     setup: GuestSetup | None = None
+    # Variables that no named shell may keep.
+    lent: Mapping[str, str] | None = field(default=None, repr=False)
 
 
 class Agent:
@@ -177,6 +179,7 @@ class Agent:
             "user": command.user,
             "cwd": command.cwd,
             "env": command.env or {},
+            "lent": command.lent or {},
             "shell": command.shell,
             "interactive": command.interactive,
             "timeout_s": command.timeout_s,

@@ -1,6 +1,7 @@
 """A job that has not ended, and the task that follows it to its end, whoever is waiting."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import anyio
 
@@ -8,6 +9,7 @@ from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.guest.client import ANSWER_TIMEOUT_S, Agent, Command, JobReport
+from sandbox_core.machines.lending import Lent
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.outcome import Outcome
 from sandbox_core.machines.refusals import explain_refusal
@@ -18,10 +20,17 @@ from sandbox_core.store.tables import JobRow
 POLL_S = 5
 # The agent enforces timeouts. This long after one, the host stops believing it.
 _OVERDUE_S = 60
+_NO_LONGER_LENT = (
+    "This job's credentials are dead: it has been forked or restored, or the daemon has restarted. "
+    "Run the command again."
+)
+_WITHHELD = "Its output is withheld, since the secret that it was given can no longer be redacted."
 
 
 class Job:
-    def __init__(self, machine: Machine, row: JobRow, command: Command | None) -> None:
+    def __init__(
+        self, machine: Machine, row: JobRow, command: Command | None, lent: Lent | None = None
+    ) -> None:
         """Without a `command`, the guest already has this job."""
         self._machine = machine
         self.row = row
@@ -36,11 +45,37 @@ class Job:
         # How much of its terminal a caller has been shown.
         self.shown_bytes = 0
         self.tally = Tally()
+        self.lent = lent or Lent(notes=[_NO_LONGER_LENT] if row.delivery else [])
+        # The secret that it was given is known only to the daemon that gave it.
+        self._can_be_redacted = lent is not None or row.delivery != "env"
         self.news = anyio.Event()
 
     @property
     def started(self) -> bool:
         return self._command is None
+
+    @property
+    def secrets(self) -> list[str]:
+        return list(self._machine.secrets)
+
+    def complete(self, outcome: Outcome) -> Outcome:
+        """What the guest has said of it, with what only the host knows."""
+        traffic, notes = self.tally.traffic(), tuple(self.lent.notes)
+        if used := self.lent.used():
+            traffic = traffic.model_copy(update={"credentials_used": used})
+        if not self._can_be_redacted:
+            outcome, notes = outcome.without_text(), (*notes, _WITHHELD)
+        return replace(outcome, traffic=traffic, more_notes=notes)
+
+    def want_killed(self) -> None:
+        """Its credentials do not wait for the guest to comply."""
+        self.kill_wanted = True
+        self.lent.end()
+
+    def end_loans(self) -> None:
+        self.lent.end()
+        if self.row.delivery and _NO_LONGER_LENT not in self.lent.notes:
+            self.lent.notes.append(_NO_LONGER_LENT)
 
     def on_going_back(self) -> None:
         """The guest is as it was earlier, and would take a repeated start for a new job."""
@@ -53,7 +88,7 @@ class Job:
 
     async def kill(self) -> None:
         """If this comes too early or is not heard, `follow` repeats it."""
-        self.kill_wanted = True
+        self.want_killed()
         with suppress(FirecellError, RefusedError):
             await self._machine.ask(lambda agent: agent.signal(self.name, "KILL"), wake=False)
 

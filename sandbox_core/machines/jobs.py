@@ -21,6 +21,7 @@ from sandbox_core.machines import transitions
 from sandbox_core.machines.follower import POLL_S, Job
 from sandbox_core.machines.guests import remove_bundle
 from sandbox_core.machines.keyed_lock import KeyedLock
+from sandbox_core.machines.lending import Lending, Lent
 from sandbox_core.machines.link import Link
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.outcome import Outcome
@@ -45,9 +46,15 @@ _LOST_TRACK = Outcome("lost", note="firecell lost track of this job.")
 
 class Jobs:
     def __init__(
-        self, services: Services, machine: Machine, link: Link, marks: Callable[[], list[str]]
+        self,
+        services: Services,
+        machine: Machine,
+        link: Link,
+        lending: Lending,
+        marks: Callable[[], list[str]],
     ) -> None:
         self._link = link
+        self._lending = lending
         self._marks = marks
         self._services = services
         self._store = services.store
@@ -93,6 +100,11 @@ class Jobs:
         except sqlite3.Error:
             logger.exception("Could not record %s", job.name)
 
+    def end_loans(self) -> None:
+        """Before a restore, so that no placeholder in the checkpoint works for even a moment."""
+        for job in self.running():
+            job.end_loans()
+
     def on_going_back(self) -> None:
         for job in self._followed.values():
             job.on_going_back()
@@ -114,6 +126,12 @@ class Jobs:
             yield
         finally:
             self._others_at_work -= 1
+
+    @contextmanager
+    def copying(self) -> Iterator[None]:
+        """For a fork, checkpoint or snapshot."""
+        with self.outside_rollback(), self._lending.copying():
+            yield
 
     async def get(self, name: str) -> Job:
         if name in self._followed:
@@ -151,10 +169,22 @@ class Jobs:
         if self._machine.unresponsive:  # Then nothing is started that nobody would wait for.
             await self._machine.ask(lambda agent: agent.ping())
         self._check_room(request)
-        job = Job(self._machine, self._row(request), _command(request, setup))
+        row, lent = self._row(request), Lent()
+        if request.credentials:
+            lent = await self._lending.lend(request, row.name)
+        try:
+            self._check_room(request)
+            row = row._replace(delivery=lent.delivery)
+            job = Job(self._machine, row, _command(request, setup, lent), lent)
+            return await self._begin(job, request)
+        except BaseException:
+            lent.end()
+            raise
+
+    async def _begin(self, job: Job, request: Exec) -> Job:
         self._followed[job.name] = job
         first_wait_s = 0 if request.interactive else request.wait_s
-        if request.request_id is None and request.rollback == "never":
+        if request.request_id is None and request.rollback == "never" and not job.row.delivery:
             # Nothing depends on its being on record first, so the store and the guest work at once.
             self._follow_soon(job, first_wait_s)
             await self._put_quietly(job)
@@ -224,7 +254,7 @@ class Jobs:
     def kill_soon(self, job: Job) -> None:
         """For a caller that cannot wait, because it has been cancelled."""
         if job.outcome is None and not job.kill_wanted:
-            job.kill_wanted = True
+            job.want_killed()
             self._services.start_soon(job.kill)
 
     def _follow_soon(self, job: Job, first_wait_s: float) -> None:
@@ -235,8 +265,9 @@ class Jobs:
         try:
             with self._link.gateway.witness.telling(job.tally):
                 outcome = await job.follow(first_wait_s)
+            await job.lent.settle()
             if isinstance(outcome, Outcome):
-                outcome = replace(outcome, traffic=job.tally.traffic())
+                outcome = job.complete(outcome)
             if isinstance(outcome, FirecellError):
                 if job.row.undo_bundle is not None:  # That nothing ran is only the guest's word.
                     await self._end_undoable(
@@ -253,12 +284,13 @@ class Jobs:
                 job.outcome = outcome
                 job.announce()
                 await anyio.sleep(_REPLY_FIRST_S)
-                await self._record(job.name, outcome)
+                await self._record(job, outcome)
             self._machine.forget_job(job.name)
         except Exception:
             logger.exception("Lost track of %s in %s", job.name, self._machine.name)
             job.outcome = job.outcome or _LOST_TRACK
         finally:
+            job.lent.end()
             self._machine.used_at = time.monotonic()
             del self._followed[job.name]
             job.announce()
@@ -268,10 +300,11 @@ class Jobs:
         if (job.row.rollback == "always" or not outcome.succeeded) and not self._machine.destroyed:
             why = "The machine crashed or hung. " if outcome.status == "lost" else ""
             undone = replace(outcome, rolled_back=True, note=why + _ROLLED_BACK)
+            stored = await undone.masked(job.secrets)
 
             def record(db: Connection) -> None:
                 # With the change itself, since the guest that knew the outcome is then gone.
-                tables.end_job(db, self._machine_id, job.name, *undone.dump())
+                tables.end_job(db, self._machine_id, job.name, *stored.dump())
 
             try:
                 async with self._machine.locked():
@@ -286,13 +319,14 @@ class Jobs:
                 await self._prune_after(undone)
                 return undone
         try:
-            await self._record(job.name, outcome)
+            await self._record(job, outcome)
         finally:
             await remove_bundle(undo)
         return outcome
 
-    async def _record(self, name: str, outcome: Outcome) -> None:
-        await self._store.run(tables.end_job, self._machine_id, name, *outcome.dump())
+    async def _record(self, job: Job, outcome: Outcome) -> None:
+        stored = await outcome.masked(job.secrets)
+        await self._store.run(tables.end_job, self._machine_id, job.name, *stored.dump())
         await self._prune_after(outcome)
 
     async def _prune_after(self, outcome: Outcome) -> None:
@@ -304,7 +338,7 @@ class Jobs:
             await self._store.run(tables.prune_jobs, self._machine_id)
 
 
-def _command(request: Exec, setup: GuestSetup) -> Command:
+def _command(request: Exec, setup: GuestSetup, lent: Lent) -> Command:
     return Command(
         request.command,
         user=request.user,
@@ -315,4 +349,5 @@ def _command(request: Exec, setup: GuestSetup) -> Command:
         timeout_s=request.timeout_s,
         shell=request.shell,
         setup=setup,
+        lent=lent.variables,
     )

@@ -1,10 +1,12 @@
 """What is known of a job, as it is stored and as it is shown."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from pydantic import BaseModel
 
-from policies.output import Capture, Page, clean_line, show_streams
+from policies.output import Capture, Mask, Page, clean_line, show_streams
 from sandbox_core.api.jobs import NO_TRAFFIC, Effects, Gap, JobResult, JobStatus, Traffic
 from sandbox_core.guest.client import JobEnd, JobReport
 from sandbox_core.machines.file_changes import INCOMPLETE, show_changes
@@ -40,6 +42,7 @@ class _Stored(BaseModel):
     note: str | None
     rolled_back: bool
     traffic: Traffic
+    more_notes: tuple[str, ...]
     # For stdout and then stderr: the bytes in its head, in its tail, and in all.
     sizes: list[tuple[int, int, int]]
 
@@ -54,6 +57,7 @@ class Outcome:
     note: str | None = None
     rolled_back: bool = False
     traffic: Traffic = NO_TRAFFIC
+    more_notes: tuple[str, ...] = ()
 
     @property
     def succeeded(self) -> bool:
@@ -64,6 +68,24 @@ class Outcome:
         status: JobStatus = report.end.status if report.end else "running"
         return cls(status, report.end, report.duration_ms, report.stdout, report.stderr)
 
+    def without_text(self) -> "Outcome":
+        """With none of the guest's words. Its output counts as dropped."""
+        end = self.end and self.end.model_copy(
+            update={"processes_left": [], "files": type(self.end.files)()}
+        )
+        stdout, stderr = (Capture(b"", b"", s.size_bytes) for s in (self.stdout, self.stderr))
+        return replace(self, end=end, stdout=stdout, stderr=stderr)
+
+    async def masked(self, secrets: Sequence[str]) -> "Outcome":
+        """Fit to be stored, with every offset as it was."""
+        return await sanitize_in_thread(self._masked, secrets) if secrets else self
+
+    def _masked(self, secrets: Sequence[str]) -> "Outcome":
+        mask = Mask(secrets)
+        end = self.end and JobEnd.model_validate(_masked_texts(self.end.model_dump(), mask))
+        stdout, stderr = mask.capture(self.stdout), mask.capture(self.stderr)
+        return replace(self, end=end, stdout=stdout, stderr=stderr)
+
     def dump(self) -> tuple[str, bytes]:
         streams = (self.stdout, self.stderr)
         stored = _Stored(
@@ -73,6 +95,7 @@ class Outcome:
             note=self.note,
             rolled_back=self.rolled_back,
             traffic=self.traffic,
+            more_notes=self.more_notes,
             sizes=[(len(each.head), len(each.tail), each.size_bytes) for each in streams],
         )
         return stored.model_dump_json(), b"".join(each.head + each.tail for each in streams)
@@ -96,35 +119,38 @@ class Outcome:
             stored.note,
             stored.rolled_back,
             stored.traffic,
+            stored.more_notes,
         )
 
-    async def result(self, job: str, offsets: Offsets = (None, None)) -> JobResult:
+    async def result(self, job: str, offsets: Offsets, secrets: Sequence[str]) -> JobResult:
         """The one way from a job's raw output to a caller."""
-        if self.stdout.size_bytes + self.stderr.size_bytes <= _INLINE_BYTES:
-            return self._result(job, offsets)
-        return await sanitize_in_thread(self._result, job, offsets)
+        if self.stdout.size_bytes + self.stderr.size_bytes <= _INLINE_BYTES and not secrets:
+            return self._result(job, offsets, secrets)
+        return await sanitize_in_thread(self._result, job, offsets, secrets)
 
-    def _result(self, job: str, offsets: Offsets) -> JobResult:
+    def _result(self, job: str, offsets: Offsets, secrets: Sequence[str]) -> JobResult:
         stdout, stderr = show_streams(
             self.stdout,
             self.stderr,
             stdout_offset_bytes=offsets[0],
             stderr_offset_bytes=offsets[1],
             finished=self.status != "running",
+            secrets=secrets,
         )
         report = stdout.report + stderr.report
         notes = [self.note] if self.note else []
+        notes += self.more_notes
         notes += [_DENIED] if self.traffic.hosts_denied else []
         effects = Effects(**dict(self.traffic))
         if self.end is not None:
             notes += [_EXHAUSTED[resource] for resource in dict.fromkeys(self.end.exhausted)]
             left = []
             for pid, command in self.end.processes_left:
-                line, changes = clean_line(command, 120)
+                line, changes = clean_line(command, 120, secrets=secrets)
                 left.append(f"{pid} {line}")
                 report += changes
             more = max(0, self.end.processes_left_count - len(left))
-            files, changes = show_changes(self.end.files.model_dump(exclude={"complete"}))
+            files, changes = show_changes(self.end.files.model_dump(exclude={"complete"}), secrets)
             report += changes
             notes += [] if self.end.files.complete else [INCOMPLETE]
             effects = Effects(
@@ -146,6 +172,16 @@ class Outcome:
             rolled_back=self.rolled_back,
             notes=notes,
         )
+
+
+def _masked_texts(value: Any, mask: Mask) -> Any:
+    if isinstance(value, str):
+        return mask.whole(value.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+    if isinstance(value, dict):
+        return {name: _masked_texts(each, mask) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_masked_texts(each, mask) for each in value)
+    return value
 
 
 def gap_in(capture: Capture, start: int, end: int) -> Gap:

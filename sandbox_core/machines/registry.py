@@ -15,10 +15,12 @@ from policies.limits import Limits
 from policies.network.reach import Reach
 from sandbox_core.api import Request
 from sandbox_core.api.machines import MachineInfo
+from sandbox_core.credentials.issuer import Issuer
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.guests import Guest
 from sandbox_core.machines.jobs import Jobs
 from sandbox_core.machines.keyed_lock import KeyedLock
+from sandbox_core.machines.lending import Lending
 from sandbox_core.machines.link import Link
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.network import Network
@@ -79,9 +81,12 @@ class Birth(NamedTuple):
 
 
 class Registry:
-    def __init__(self, services: Services, saved_states: SavedStates, network: Network) -> None:
+    def __init__(
+        self, services: Services, saved_states: SavedStates, network: Network, issuer: Issuer
+    ) -> None:
         self._services = services
         self._network = network
+        self._issuer = issuer
         self._saved_states = saved_states
         self._tenants: dict[str, dict[str, Entry | Reserved]] = {}
         self._requests = KeyedLock[tuple[str, str]]()
@@ -206,7 +211,8 @@ class Registry:
     def _enter(self, row: tables.MachineRow) -> Entry:
         machine = Machine(self._services, row)
         link = self._network.add(machine)
-        jobs = Jobs(self._services, machine, link, lambda: entry.marks())
+        lending = Lending(self._services, self._issuer, link)
+        jobs = Jobs(self._services, machine, link, lending, lambda: entry.marks())
         entry: Entry = Entry(machine, link, jobs, self._saved_states)
         self._tenants.setdefault(row.tenant, {})[row.name] = entry
         return entry
@@ -215,6 +221,7 @@ class Registry:
         names, name = self._tenants[entry.machine.row.tenant], entry.machine.name
         if names.get(name) is entry:
             names[name] = Reserved()
+            entry.link.gateway.loans.end_all()
             self._network.remove(entry.link)
             try:
                 with anyio.CancelScope(shield=True):

@@ -18,11 +18,13 @@ import anyio
 from policies.network.hosts import WEB_PORTS, Pattern, is_address
 from policies.network.presets import Source
 from policies.network.route import Ask, DeniedError, Route
+from sandbox_core.credentials.loan import Loan
+from sandbox_core.credentials.loans import Loans, carry
 from sandbox_core.deadlines import scaled
 from sandbox_core.network import client_hello, dialer
 from sandbox_core.network.dialer import DIAL_TIMEOUT_S, Dialer
 from sandbox_core.network.host_settings import HostSettings, UpstreamProxy
-from sandbox_core.network.http import Onward, OutageError, relay_http
+from sandbox_core.network.http import Onward, OutageError, ReadBody, relay_http
 from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header, without
 from sandbox_core.network.streams import Stream, TlsStream
 from sandbox_core.network.traffic import Witness
@@ -42,6 +44,7 @@ class Means:
 
     dialer: Dialer
     witness: Witness
+    loans: Loans
     settings: Callable[[], HostSettings]
     trust: Callable[[], Awaitable[ssl.SSLContext]]
     identity: Callable[[str], Awaitable[ssl.SSLContext]]
@@ -63,6 +66,11 @@ class EgressConnection:
         self._passed_through = False
         self._tunnelled = False
         self._ask: Ask | None = None
+        self._loans: set[Loan] = set()
+
+    @property
+    def has_outlived_a_loan(self) -> bool:
+        return not all(loan.is_live for loan in self._loans)
 
     def follow(self, route: Route) -> None:
         """Go on under a new route. Raises DeniedError if that does not allow what it is doing."""
@@ -156,7 +164,7 @@ class EgressConnection:
         self._server = await self.connect()
         await tunnel(self._guest, self._server)
 
-    async def admit(self, head: Head) -> Onward:
+    async def admit(self, head: Head, read_body: ReadBody) -> Onward:
         route = self._route
         if head.host not in (None, route.host) or head.port not in (None, route.port):
             raise DeniedError(
@@ -165,27 +173,35 @@ class EgressConnection:
             )
         ask = replace(head.ask, tls=self._terminated)
         source = route.admit(ask)
+        loan = self._means.loans.loan_for(route, replace(head, ask=ask))
         self._ask, self._source = ask, source
         headers = [
             host_header(route.host, head.port if head.host else _odd_port(route)),
             *head.headers,
         ]
-        if source is not None and source.authorization is not None:
+        if route.guards:  # A cookie can sign in as well as a key can.
+            headers = without(headers, [b"cookie"])
+        if loan is not None:
+            self._loans.add(loan)
+            headers = await carry(loan, head, headers, read_body)
+            loan.was_used = True
+        elif source is not None and source.authorization is not None:
             if any(name.lower() == b"authorization" for name, _ in headers):
                 raise DeniedError(
                     "the proxy signs in to this mirror itself", "Send no credentials of your own."
                 )
             headers.append((b"Authorization", source.authorization.encode()))
+        scrubber = self._means.loans.scrubber_for(route)
         proxy = None if self._terminated else self._proxy(plain_http=True)
         if proxy is not None and self._server is not None:
             self._server.close()  # Plain HTTP goes through a proxy by request, not by tunnel.
             self._server = None
         if proxy is None:
-            return Onward((_is_mirror(source), None), headers)
+            return Onward((_is_mirror(source), None), headers, scrubber=scrubber)
         headers += dialer.proxy_headers(proxy)
         # Not from `Host`, which may leave out the port and so send the proxy to port 80.
         origin = f"http://{route.host}" if route.port == 80 else f"http://{route.host}:{route.port}"
-        return Onward((_is_mirror(source), proxy), headers, origin.encode())
+        return Onward((_is_mirror(source), proxy), headers, origin.encode(), scrubber)
 
     def _proxy(self, *, plain_http: bool) -> UpstreamProxy | None:
         settings = self._means.settings()
@@ -220,7 +236,7 @@ class EgressConnection:
     def response_headers(self, headers: Headers) -> Headers:
         # Again for each answer, since a connection can outlast the job that opened it.
         self._means.witness.reached(self._label)
-        is_signed_in = self._source is not None and self._source.authorization is not None
+        is_signed_in = self._route.guards or (self._source and self._source.authorization)
         return without(headers, [b"set-cookie"]) if is_signed_in else headers
 
     def explain(self, error: Exception) -> tuple[HTTPStatus, str]:

@@ -21,6 +21,7 @@ from policies.network.presets import Presets
 from policies.network.reach import Reach
 from policies.network.route import DeniedError, Route
 from policies.policy import Policy
+from sandbox_core.credentials.loans import Loans
 from sandbox_core.guest.agent.protocol import HOST_ADDRESS
 from sandbox_core.network import dns
 from sandbox_core.network.arrivals import Arrivals
@@ -72,12 +73,14 @@ class Gateway:
         self.witness = Witness()
         self.arrivals = Arrivals()
         self.stand_ins = dns.StandIns()
+        self.loans = Loans()
         self._turns = Turns()
         self._open = OpenConnections()
         self._known: tuple[Access, Reach, Presets] | None = None
         self._means = Means(
             Dialer(proxy.outside),
             self.witness,
+            self.loans,
             settings=lambda: proxy.settings.current,
             trust=lambda: proxy.trust(owner.tenant, self._policy()),
             identity=lambda host: proxy.identity(owner.tenant, host),
@@ -106,8 +109,15 @@ class Gateway:
                 stream.break_off()
 
     def review(self) -> None:
-        """Close each connection that would not be allowed now."""
+        """End each loan, and close each connection, that would not be allowed now."""
+        self.loans.follow(self._owner.policy())
+        self.review_connections()
+
+    def review_connections(self) -> None:
         self._open.review()
+
+    def may_reach(self, entry: str) -> bool:
+        return self._owner.policy() is not None and self._access().reaches_some_of(entry)
 
     async def _answer_queries(self, listeners: Listeners) -> None:
         with suppress(anyio.ClosedResourceError):
@@ -187,6 +197,8 @@ class Gateway:
         connection = EgressConnection(guest, route, self._means)
 
         def is_allowed() -> bool:
+            if connection.has_outlived_a_loan:
+                return False
             try:
                 connection.follow(self._access().route(route.host, route.port))
             except DeniedError as error:

@@ -3,9 +3,9 @@
 Redirects go back to the client, so each hop is judged afresh. Trailers are dropped.
 """
 
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Protocol
 
@@ -14,6 +14,7 @@ import h11
 
 from sandbox_core.network import http_heads as heads
 from sandbox_core.network.http_heads import BadRequestError, Head, Headers
+from sandbox_core.network.scrubbing import Scrubber, UnreadableError
 from sandbox_core.network.streams import CHUNK_BYTES, Stream
 from sandbox_core.network.tunnels import all_of, tunnel
 
@@ -21,6 +22,11 @@ from sandbox_core.network.tunnels import all_of, tunnel
 _EVENTS_PER_TURN = 16
 # Some servers drop a client that closes its half. One that answers this soon is never told.
 _PATIENCE_S = 1
+_NO_BODY = (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
+MAX_HELD_BODY_BYTES = 1024 * 1024
+
+ReadBody = Callable[[], Awaitable[bytes]]
+"""The request's whole body, which then does not stream. Raises BadRequestError if it is large."""
 
 
 class OutageError(Exception):
@@ -32,15 +38,16 @@ class Onward:
     """How to send a request on. Those with one `server` may share a connection."""
 
     server: Hashable
-    headers: Headers
+    headers: Headers = field(repr=False)
     # For another proxy: what goes before the target.
     origin: bytes = b""
+    scrubber: Scrubber | None = None
 
 
 class Gate(Protocol):
     """Decides on each request of one connection."""
 
-    async def admit(self, head: Head) -> Onward: ...
+    async def admit(self, head: Head, read_body: ReadBody) -> Onward: ...
 
     async def connect(self) -> Stream:
         """For the request last admitted. The caller owns the stream."""
@@ -92,6 +99,8 @@ class _Relay:
         self._client = _Side(client, h11.Connection(h11.SERVER, heads.MAX_REQUEST_HEAD_BYTES))
         self._server: _Side | None = None
         self._server_key: Hashable = None
+        self._held_body: bytes | None = None
+        self._scrubber: Scrubber | None = None
         self._method = b""
 
     async def run(self) -> None:
@@ -113,21 +122,24 @@ class _Relay:
         await self._client.stream.finish()
 
     async def _exchange(self) -> bool:
-        self._method = b""
+        self._method, self._held_body = b"", None
         # In small steps, since h11 checks its limit only on a head that is not yet whole.
         request = await self._client.next_event(heads.MAX_REQUEST_HEAD_BYTES // 8)
         if not isinstance(request, h11.Request):
             return False
         self._method = request.method
         head = heads.read_head(request)
-        onward = await self._gate.admit(head)
+        onward = await self._gate.admit(head, self._hold_body)
+        self._scrubber = scrubber = onward.scrubber
         server = await self._server_for(onward)
         with suppress(ConnectionError):  # Reading says what became of it.
             await server.send(
                 h11.Request(
                     method=request.method,
                     target=onward.origin + head.target,
-                    headers=onward.headers,
+                    headers=scrubber.request_headers(onward.headers)
+                    if scrubber
+                    else onward.headers,
                 )
             )
         await self._both_ways(server)
@@ -139,6 +151,17 @@ class _Relay:
         else:
             self.hang_up()
         return True
+
+    async def _hold_body(self) -> bytes:
+        if self._client.parser.they_are_waiting_for_100_continue:
+            await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
+        body = bytearray()
+        while isinstance(event := await self._client.next_event(), h11.Data):
+            body += event.data
+            if len(body) > MAX_HELD_BODY_BYTES:
+                raise BadRequestError("a body that the proxy has to sign must be under 1 MiB")
+        self._held_body = bytes(body)
+        return self._held_body
 
     async def _server_for(self, onward: Onward) -> _Side:
         if self._server and not (
@@ -162,7 +185,10 @@ class _Relay:
                     await self._pass_on_hanging_up(server)
 
         async def download() -> None:
-            await self._download(server)
+            try:
+                await self._download(server)
+            except UnreadableError:
+                raise OutageError("its answer cannot be searched for the secret") from None
             watching.cancel()
             if server.parser.their_state is not h11.DONE:  # It will read no more.
                 uploading.cancel()
@@ -170,6 +196,11 @@ class _Relay:
         await all_of(upload, download)
 
     async def _upload(self, server: _Side) -> None:
+        if self._held_body is not None:
+            with suppress(OSError):
+                await server.send(h11.Data(self._held_body))
+                await server.send(h11.EndOfMessage())
+            return None
         while True:
             event = await self._client.next_event()
             try:
@@ -193,13 +224,24 @@ class _Relay:
             except (OSError, h11.RemoteProtocolError) as error:
                 raise OutageError("the server broke off, or did not speak HTTP/1") from error
             if isinstance(event, h11.Data):
-                await self._client.send(event)
+                await self._pass_data(event)
             elif isinstance(event, h11.Response | h11.InformationalResponse):
                 await self._pass_head(event)
                 if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
                     return None
             else:
+                if self._scrubber and (rest := self._scrubber.finish()):
+                    await self._client.send(h11.Data(rest))
                 return await self._client.send(h11.EndOfMessage())
+
+    async def _pass_data(self, event: h11.Data) -> None:
+        if self._scrubber is None:
+            return await self._client.send(event)
+        for piece in self._scrubber.feed(event.data):
+            if piece:
+                await self._client.send(h11.Data(piece))
+            await self._client.stream.pace.take_turn()
+        return None
 
     async def _pass_head(self, event: h11.Response | h11.InformationalResponse) -> None:
         headers = self._gate.response_headers(heads.end_to_end(event))
@@ -210,9 +252,14 @@ class _Relay:
                 headers += heads.WEBSOCKET
             elif self._client.parser.their_http_version == b"1.0":
                 return
-        await self._client.send(
-            type(event)(status_code=event.status_code, headers=headers, reason=event.reason)
-        )
+        status, reason = event.status_code, event.reason
+        if self._scrubber is not None:
+            has_body = (
+                self._method != b"HEAD" and status >= HTTPStatus.OK and status not in _NO_BODY
+            )
+            headers = self._scrubber.response_headers(headers, has_body=has_body)
+            reason = self._scrubber.text(reason)
+        await self._client.send(type(event)(status_code=status, headers=headers, reason=reason))
 
     async def _answer(self, status: HTTPStatus, text: str) -> None:
         body = f"firecell: {text}\n".encode()

@@ -19,7 +19,7 @@ from anyio import to_thread
 
 from sandbox_core.network.connections import OpenConnections, accept_each
 from sandbox_core.network.gateway import Peer
-from sandbox_core.network.http import Onward, OutageError, relay_http
+from sandbox_core.network.http import Onward, OutageError, ReadBody, relay_http
 from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header
 from sandbox_core.network.streams import Pace, Stream, TcpStream, Turns
 from sandbox_core.network.tunnels import Work, all_of
@@ -109,7 +109,7 @@ class _Visit:
     def is_allowed(self) -> bool:
         return self._target is None or self._find(self._label) == self._target
 
-    async def admit(self, head: Head) -> Onward:
+    async def admit(self, head: Head, read_body: ReadBody) -> Onward:
         if head.host is None or not head.host.endswith(_DOMAIN):
             raise _NotExposedError
         self._label = head.host.removesuffix(_DOMAIN)

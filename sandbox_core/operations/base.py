@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from policies.limits import Limits
 from policies.policy import Policy
 from sandbox_core.api import Caller, Request, Result
+from sandbox_core.credentials.issuer import Issuer
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.network import Network
 from sandbox_core.machines.registry import Entry, Registry
@@ -26,6 +27,7 @@ class Daemon:
     network: Network
     supply: Supply
     saved_states: SavedStates
+    issuer: Issuer
     # From then on a cancelled call is our doing, and must not kill its job.
     stopping: bool = False
 

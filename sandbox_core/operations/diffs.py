@@ -87,6 +87,7 @@ class _Earlier:
 async def diff_machine(call: Call, request: DiffMachine) -> Diff:
     entry = await call.use(request.machine)
     user = "root" if (await call.limits()).allow_root else "agent"
+    secrets = list(entry.machine.secrets)
     # One at a time, which bounds the guests and the memory that diffs can take.
     async with entry.diffing, aclosing(_Earlier(call, entry.machine, request.since)) as earlier:
         files = GuestFiles(entry.machine, user)
@@ -95,13 +96,13 @@ async def diff_machine(call: Call, request: DiffMachine) -> Diff:
         kinds = await sanitize_in_thread(_classify_within, changes, path)
         shown, report = await sanitize_in_thread(
             lambda: show_changes(
-                {kind: summarize(paths, _MAX_LINES) for kind, paths in kinds.items()}
+                {kind: summarize(paths, _MAX_LINES) for kind, paths in kinds.items()}, secrets
             )
         )
         notes = [] if changes.complete else [INCOMPLETE]
         patch = None
         if request.path:
-            patch, more = await _patch(GuestFiles(earlier, user), files, kinds, notes)
+            patch, more = await _patch(GuestFiles(earlier, user), files, kinds, notes, secrets)
             report += more
         if earlier.was_booted:
             notes.append(
@@ -150,7 +151,11 @@ async def _since(asker: Asker, mark: str) -> _Changes | None:
 
 
 async def _patch(
-    then: GuestFiles, now: GuestFiles, kinds: dict[str, list[str]], notes: list[str]
+    then: GuestFiles,
+    now: GuestFiles,
+    kinds: dict[str, list[str]],
+    notes: list[str],
+    secrets: list[str],
 ) -> tuple[str, Report]:
     added = set(kinds["added"])
     paths = sorted(path for each in kinds.values() for path in each if not path.endswith("/"))
@@ -175,6 +180,8 @@ async def _patch(
             at_end=True,
             max_lines=None,
             budget_chars=_PATCH_CHARS,
+            secrets=secrets,
+            before=b"",
         )
     )
     if unreadable:

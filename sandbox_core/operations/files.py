@@ -38,12 +38,18 @@ async def read_file(call: Call, request: ReadFile) -> FileText:
     if not window.data and window.size_bytes:
         notes.append("The file ends before that point.")
     at_end = len(window.data) < _WINDOW_BYTES
+    secrets, before = list(call.find(request.machine).machine.secrets), b""
+    if secrets and request.offset_bytes:  # It may lie in the middle of one.
+        start = max(0, window.offset_bytes - _WINDOW_BYTES)
+        before = (await files.read(request.path, start, window.offset_bytes - start)).data
     page = await sanitize_in_thread(
         lambda: output.show_file(
             window.data,
             at_start=window.offset_bytes == 0,
             at_end=at_end,
             max_lines=request.max_lines,
+            secrets=secrets,
+            before=before,
         )
     )
     more = not at_end or page.consumed_bytes < len(window.data)

@@ -77,7 +77,8 @@ async def send_to_job(call: Call, request: SendToJob) -> JobResult:
             lambda agent: agent.write_stdin(job.name, data, request.close_stdin, typing)
         )
     if signal is not None:
-        job.kill_wanted |= signal == "KILL" and job.outcome is None  # Even if the guest hangs.
+        if signal == "KILL" and job.outcome is None:
+            job.want_killed()  # Even if the guest hangs.
         await machine.ask(lambda agent: agent.signal(job.name, signal, signalling))
         if job.outcome is not None:
             notes.append(
@@ -159,7 +160,7 @@ async def _outcome(machine: Machine, job: Job) -> Outcome:
         # If it is refused, it has ended meanwhile and the guest has dropped it.
         with suppress(RefusedError):
             outcome = Outcome.of(await machine.ask(lambda agent: agent.read(job.name)))
-            outcome = replace(outcome, traffic=job.tally.traffic())
+            outcome = job.complete(outcome)
             # Its end is not a result until it is known whether it has been rolled back.
             return replace(outcome, status="running", end=None) if job.row.undo_bundle else outcome
     return job.outcome or Outcome("running")
@@ -170,6 +171,6 @@ async def _result(machine: Machine, job: Job, offsets: Offsets) -> JobResult:
 
 
 async def _shown(job: Job, outcome: Outcome, offsets: Offsets) -> JobResult:
-    result = await outcome.result(job.name, offsets)
+    result = await outcome.result(job.name, offsets, job.secrets)
     job.shown_bytes = max(job.shown_bytes, result.next_stdout_offset)
     return result

@@ -148,11 +148,20 @@ async def list_machines(call: Call, request: api.ListMachines) -> api.MachineLis
         machines=machines,
         images=[base.NAME],
         snapshots=[row.name for row in call.daemon.saved_states.of(call.tenant, None)],
+        credentials=_offered(policy) if policy else [],
         egress_ceiling=list(policy.egress.allow) if policy else [],
         networks=list(policy.networks.allow) if policy else [],
         limits=policy.limits.model_dump() if policy else {},
         notes=notes,
     )
+
+
+def _offered(policy: Policy) -> list[api.OfferedCredential]:
+    shown = {"hosts", "delivery", "methods", "paths"}
+    return [
+        api.OfferedCredential(name=name, env=list(each.variables), **each.model_dump(include=shown))
+        for name, each in policy.credentials.items()
+    ]
 
 
 @operation

@@ -36,7 +36,7 @@ async def _fork(call: Call, request: api.Fork, retry: Retry | None) -> list[Entr
     with call.daemon.registry.reserve(
         call.tenant, wanted, request.count, limits, exact=bool(request.name)
     ) as names:
-        with parent.jobs.outside_rollback():
+        with parent.jobs.copying():
             async with parent.machine.locked():
                 await parent.machine.awake_guest()
                 await transitions.require_installed_vmm(services, parent.machine)
@@ -83,7 +83,7 @@ async def save_snapshot(call: Call, request: api.SaveSnapshot) -> api.SavedResul
 
 async def _save(call: Call, entry: Entry, machine_id: str | None, name: str) -> None:
     states, limits = call.daemon.saved_states, await call.limits()
-    with entry.jobs.outside_rollback():
+    with entry.jobs.copying():
         async with entry.machine.locked():
             # It will be at least this large. Refusing now spares the copy.
             least_bytes = await to_thread.run_sync(entry.machine.bundle.saved_bytes)
@@ -116,6 +116,7 @@ async def restore_checkpoint(call: Call, request: api.RestoreCheckpoint) -> api.
         async with entry.machine.locked():
             row = states.get(call.tenant, entry.machine.row.id, request.name)
             jobs = load_jobs(row.jobs)
+            entry.jobs.end_loans()
             await transitions.go_back(
                 call.daemon.services,
                 entry.machine,

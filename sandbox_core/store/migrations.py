@@ -53,6 +53,7 @@ MIGRATIONS = (
         request_id TEXT,
         request_digest TEXT,
         rollback TEXT NOT NULL,
+        delivery TEXT,
         undo_bundle TEXT,
         outcome TEXT,
         output BLOB,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import NamedTuple
 
+from policies.credentials.tables import Delivery
 from sandbox_core.api.jobs import Rollback
 from sandbox_core.api.machines import MachineState
 
@@ -167,6 +168,8 @@ class JobRow(NamedTuple):
     request_id: str | None
     request_digest: str | None
     rollback: Rollback
+    # How it was given credentials, if it was. `env` if any was a secret itself.
+    delivery: Delivery | None = None
     # The machine as it was before the job, while that may be needed.
     undo_bundle: str | None = None
     outcome: str | None = None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -125,6 +126,9 @@ def test_an_installed_copy_runs_the_demo(home, kind):
 
     output = run(outside / "venv/bin/firecell", "demo", cwd=outside, env=home.environment)
     assert "deb13-cloud-amd64" in output
+    assert re.search(r'firecell_[0-9a-f]{32}\n.*"status": 200, "you_sent": "\*+"', output)
+    assert re.search(r"server saw: real-[0-9a-f]+\n.*accepts: 0\n", output)
+    assert "its placeholder is dead" in output
     assert processes.vmms(home.path) == []
 
 

@@ -16,6 +16,7 @@ import dns.rdatatype
 import dns.rrset
 
 from sandbox_core.network.authority import Authority
+from tests.support.tokens import Tokens
 
 ECHO_PORT = 5432
 PROXY_PORT = 3128
@@ -41,6 +42,7 @@ class Servers:
         # These resolve to the loopback, and no other name resolves.
         self.names = set()
         self.mirror_login = None
+        self.tokens = Tokens(directory)
 
     def tls(self):
         def choose(connection, name, _):
@@ -69,12 +71,15 @@ class _Web(BaseHTTPRequestHandler):
     def _handle(self):
         servers, path = self.server.servers, self.path
         servers.requests.append(Seen(self.command, self.headers["Host"], path, dict(self.headers)))
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if path.startswith("/mirror/") and self.headers["Authorization"] != servers.mirror_login:
-            self._answer(b"", status=401)
+        body = self._body()
+        if answer := servers.tokens.answer(self, body):
+            self._answer(answer[2], *answer[:2])
+        elif path.startswith("/mirror/") and self.headers["Authorization"] != servers.mirror_login:
+            self._answer(b"", 401)
         elif path.startswith("/mirror/simple/"):
             link = "https://files.example.com/files/tiny-1-py3-none-any.whl"
-            self._answer(f'<a href="{link}">tiny-1-py3-none-any.whl</a>'.encode(), "text/html")
+            page = f'<a href="{link}">tiny-1-py3-none-any.whl</a>'.encode()
+            self._answer(page, headers={"Content-Type": "text/html"})
         elif path.startswith("/files/"):
             self._answer(_wheel())
         elif path.startswith("/repo/"):
@@ -86,9 +91,18 @@ class _Web(BaseHTTPRequestHandler):
 
     do_GET = do_POST = do_HEAD = _handle  # noqa: N815
 
-    def _answer(self, body, kind="text/plain", status=200):
+    def _body(self):
+        if self.headers["Transfer-Encoding"] != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b""
+        while piece := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]:
+            body += piece
+        return body
+
+    def _answer(self, body, status=200, headers=None):
         self.send_response(status)
-        self.send_header("Content-Type", kind)
+        for name, value in (headers or {"Content-Type": "text/plain"}).items():
+            self.send_header(name, value)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)

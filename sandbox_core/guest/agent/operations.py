@@ -146,12 +146,12 @@ class Operations:
         if shell is None:
             return self._start_from(state, request, (request.fields["command"],), {})
         state = self._shells.state(user, shell, state)
-        saved = os.memfd_create("shell")
+        saved, lent = os.memfd_create("shell"), request.fields["lent"]
 
         def keep_state() -> None:
             if job.end is not None:
                 if job.end["status"] == "exited":
-                    self._shells.keep(user, shell, state, saved)
+                    self._shells.keep(user, shell, state, saved, lent)
                 os.close(saved)
 
         try:
@@ -180,7 +180,7 @@ class Operations:
                 arguments,
                 user=user,
                 cwd=os.path.join(HOMES[user], fields["cwd"]) if fields["cwd"] else state.cwd,
-                environment=state.environment | fields["env"],
+                environment=state.environment | fields["env"] | fields["lent"],
                 with_stdin=bool(request.payload),
                 interactive=interactive,
                 descriptors=descriptors,

@@ -20,6 +20,7 @@ _FILES = (*_LINKS, "npmrc")
 ENVIRONMENT = {
     "SSL_CERT_FILE": _SYSTEM_BUNDLE,
     "REQUESTS_CA_BUNDLE": _SYSTEM_BUNDLE,
+    "AWS_CA_BUNDLE": _SYSTEM_BUNDLE,
     "NODE_EXTRA_CA_CERTS": f"{SETUP_DIRECTORY}/{AUTHORITY_FILE}",
     # npm's own place for it depends on where Node.js is installed.
     "NPM_CONFIG_GLOBALCONFIG": f"{SETUP_DIRECTORY}/npmrc",

@@ -12,6 +12,8 @@ from .protocol import MAX_SHELLS, RefusedError
 STATE_DESCRIPTOR = 63
 _MAX_STATE_BYTES = 512 * 1024
 _END = b"end"
+# A shorter value that is lent, such as a region, would be found in innocent variables.
+_MIN_SECRET_CHARS = 16
 # Each bash sets these for itself.
 _OWN = ("_", "SHLVL", "PWD")
 
@@ -39,7 +41,9 @@ class Shells:
             raise RefusedError("too_many_shells")
         return self._states.setdefault((user, name), default)
 
-    def keep(self, user: str, name: str, before: State, descriptor: int) -> None:
+    def keep(
+        self, user: str, name: str, before: State, descriptor: int, lent: dict[str, str]
+    ) -> None:
         """Take on what a command changed. Others may have changed the rest while it ran."""
         size = min(os.fstat(descriptor).st_size, _MAX_STATE_BYTES)
         parts = os.pread(descriptor, size, 0).split(b"\0")
@@ -47,6 +51,12 @@ class Shells:
             return
         cwd, *variables, _ = map(os.fsdecode, parts)
         after = {k: v for k, _, v in (each.partition("=") for each in variables) if k not in _OWN}
+        # What was lent, and any copy of it, counts as unchanged.
+        copies = [value for value in lent.values() if len(value) >= _MIN_SECRET_CHARS]
+        for key in [k for k, v in after.items() if k in lent or any(c in v for c in copies)]:
+            del after[key]
+            if key in before.environment:
+                after[key] = before.environment[key]
         now = self._states[user, name]
         environment = {
             k: v for k, v in now.environment.items() if k in after or k not in before.environment

@@ -202,10 +202,7 @@ class _Lookup:
             proxy = self.settings.proxy_for(url.host, url.port, plain_http=not url.tls)
         except OSError:
             raise _LookupError("the host's proxy is of a kind that firecell cannot use") from None
-        if proxy is None:
-            return None
-        headers = {"Proxy-Authorization": proxy.authorization} if proxy.authorization else {}
-        return httpx2.Proxy(Url(proxy.host, proxy.port, tls=False).on_host, headers=headers)
+        return None if proxy is None else proxy.for_httpx()
 
 
 def _describe(error: BaseException | None) -> str:

@@ -5,9 +5,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import httpx2
+
 from sandbox_core.config import Config
 from sandbox_core.network.host_settings.urls import (
     SettingError,
+    Url,
     address_of,
     is_loopback,
     parse_url,
@@ -22,6 +25,10 @@ class UpstreamProxy:
     port: int
     # The value of a `Proxy-Authorization` header.
     authorization: str | None = field(default=None, repr=False)
+
+    def for_httpx(self) -> httpx2.Proxy:
+        headers = {"Proxy-Authorization": self.authorization} if self.authorization else {}
+        return httpx2.Proxy(Url(self.host, self.port, tls=False).on_host, headers=headers)
 
 
 @dataclass(frozen=True)

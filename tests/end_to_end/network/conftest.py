@@ -17,6 +17,7 @@ def world(shared_world):
     yield shared_world
     shared_world.set_policy()
     shared_world.forget()
+    shared_world.servers.tokens.reset()
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,220 @@
+"""Minting secrets, and seeing that each is revoked, whatever becomes of its job or the daemon."""
+
+import logging
+import re
+import secrets
+import ssl
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import anyio
+import httpx2
+from anyio import to_thread
+
+from policies.output import MIN_SECRET_CHARS, clean_line
+from sandbox_core.credentials import catalogue
+from sandbox_core.credentials.journal import Journal, Record
+from sandbox_core.credentials.provider import CredentialProvider, Order, ProviderError, Secret
+from sandbox_core.deadlines import scaled
+
+logger = logging.getLogger(__name__)
+
+PROVIDER_TIMEOUT_S = 20
+MAX_FIELD_CHARS = 16 * 1024
+_FIRST_RETRY_S = 5
+_LAST_RETRY_S = 600
+_RENEW_BEFORE_S = 60
+_MAX_ERROR_CHARS = 400
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Issued:
+    record: Record
+    fields: dict[str, str] = field(repr=False)
+    renew_at: float | None
+
+    @property
+    def is_expired(self) -> bool:
+        return _is_expired(self.record)
+
+    @property
+    def is_due(self) -> bool:
+        return self.renew_at is not None and self.renew_at <= time.time()
+
+
+@dataclass
+class _Owed:
+    """A secret that no job has any more, and that is not known to be dead."""
+
+    record: Record
+    wait_s: float = _FIRST_RETRY_S
+    next_try: float = 0
+
+
+class Issuer:
+    def __init__(
+        self, journal: Journal, client_for: Callable[[str], Awaitable[httpx2.AsyncClient]]
+    ) -> None:
+        """`client_for` makes a new client for a tenant."""
+        self._journal = journal
+        self._client_for = client_for
+        self._out: dict[str, Record] = {}
+        self._owed: dict[str, _Owed] = {}
+
+    async def load(self) -> None:
+        """What an earlier daemon left is no job's now."""
+        for record in await to_thread.run_sync(self._journal.load):
+            self._out[record.id], self._owed[record.id] = record, _Owed(record)
+
+    def in_guest(self, machine_id: str) -> list[Record]:
+        """The secrets that this machine holds and that may still work."""
+        return [
+            record
+            for record in self._out.values()
+            if record.in_guest and record.machine_id == machine_id and not _is_expired(record)
+        ]
+
+    async def mint(self, wanted: Record, fields: Collection[str]) -> Issued:
+        """It cannot be cancelled, or a lease could be lost. The caller must `release` the result.
+
+        Raises ProviderError.
+        """
+        with anyio.CancelScope(shield=True):
+            asked_at = time.time()
+            secret = await self._ask(wanted, lambda provider, order: provider.mint(order))
+            if not isinstance(secret, Secret):
+                raise ProviderError("Its provider returned no Secret. Tell the operator.")
+            lifetime_s, renew_at, expires_at = secret.lifetime_s, None, None
+            if lifetime_s is not None:
+                # Its life began at some point of the wait, so each takes the safer end of that.
+                renew_at = asked_at + lifetime_s - min(lifetime_s / 2, _RENEW_BEFORE_S)
+                expires_at = time.time() + lifetime_s
+            record = wanted.model_copy(
+                update={"id": secrets.token_hex(8), "lease": secret.lease, "expires_at": expires_at}
+            )
+            try:
+                await self._enter(record)
+                _check(secret, record, fields)
+            except ProviderError:
+                await self.release(record)
+                raise
+        return Issued(record, dict(secret.fields), renew_at)
+
+    async def _enter(self, record: Record) -> None:
+        if record.lease is not None or (record.in_guest and record.expires_at is not None):
+            self._out[record.id] = record
+            try:
+                await to_thread.run_sync(self._journal.add, record)
+            except OSError as error:
+                raise ProviderError(
+                    f"Its lease could not be recorded ({error.strerror}). Tell the operator."
+                ) from None
+
+    async def release(self, record: Record) -> None:
+        """Revoke it now if that can be done, and otherwise leave it to `settle`."""
+        if record.id in self._out:
+            await self._try(self._owed.setdefault(record.id, _Owed(record)))
+
+    async def settle(self) -> None:
+        """Try again each revocation that is due."""
+        async with anyio.create_task_group() as tasks:
+            for owed in self._owed.values():
+                if owed.next_try <= time.monotonic():
+                    tasks.start_soon(self._try, owed)
+
+    async def _try(self, owed: _Owed) -> None:
+        record, lease = owed.record, owed.record.lease
+        owed.next_try = time.monotonic() + scaled(PROVIDER_TIMEOUT_S)
+        if not _is_expired(record):
+            if lease is None:
+                return
+            try:
+                await self._ask(record, lambda provider, order: provider.revoke(order, lease))
+            except ProviderError as error:
+                logger.warning(
+                    "Could not revoke %s of %s: %s", record.credential, record.job, error
+                )
+                owed.next_try = time.monotonic() + owed.wait_s
+                owed.wait_s = min(2 * owed.wait_s, _LAST_RETRY_S)
+                return
+        self._out.pop(record.id, None)
+        self._owed.pop(record.id, None)
+        await to_thread.run_sync(self._journal.remove, record)
+
+    async def _ask(
+        self, record: Record, call: Callable[[CredentialProvider, Order], Awaitable[_T]]
+    ) -> _T:
+        """Every failure is a ProviderError, with no cause attached: that could hold a secret."""
+        try:
+            with anyio.fail_after(scaled(PROVIDER_TIMEOUT_S)):
+                provider = await to_thread.run_sync(catalogue.load, record.provider)
+                async with await self._client_for(record.tenant) as http:
+                    return await call(provider, _order(record, http))
+        except Exception as error:
+            message = _describe(error, record)
+        raise ProviderError(clean_line(message, _MAX_ERROR_CHARS)[0])
+
+
+def _is_expired(record: Record) -> bool:
+    return record.expires_at is not None and record.expires_at <= time.time()
+
+
+def _order(record: Record, http: httpx2.AsyncClient) -> Order:
+    return Order(
+        credential=record.credential,
+        settings=record.settings,
+        tenant=record.tenant,
+        machine=record.machine,
+        job=record.job,
+        timeout_s=record.timeout_s,
+        http=http,
+    )
+
+
+def _describe(error: Exception, record: Record) -> str:
+    if isinstance(error, ProviderError):
+        return str(error)
+    if isinstance(error, TimeoutError):
+        return f"Its provider did not answer within {PROVIDER_TIMEOUT_S} s. Try again."
+    if isinstance(error, httpx2.TransportError):
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, ssl.SSLCertVerificationError):
+            cause = cause.__cause__ or cause.__context__
+        if cause is not None:
+            return "Its provider's certificate is not trusted. The operator sets upstream.ca_file."
+        return "Its provider could not be reached. Try again, or tell the operator."
+    # Only where it happened: the message could quote a secret.
+    where = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("The provider of %s raised %s\n%s", record.credential, type(error).__name__, where)
+    return "Its provider met a fault. The operator can see where in the daemon's log."
+
+
+def _check(secret: Secret, record: Record, fields: Collection[str]) -> None:
+    if record.in_guest and secret.lease is None and secret.lifetime_s is None:
+        raise ProviderError(
+            'Its secret can neither be revoked nor expire, which delivery = "env" needs. '
+            "Tell the operator."
+        )
+    for name in fields:
+        value = secret.fields.get(name)
+        if not isinstance(value, str):
+            raise ProviderError(
+                f"Its secret has no field `{name}`. Have the operator set `env` to a table of "
+                f"variables and fields, from: {clean_line(', '.join(secret.fields), 200)[0]}."
+            )
+        fit = r"[^\0\ud800-\udfff]+" if record.in_guest else r"[!-~]([ -~]*[!-~])?"
+        if len(value) > MAX_FIELD_CHARS or not re.fullmatch(fit, value):
+            raise ProviderError(
+                "Its secret is empty, too long, or has a line break or another character that "
+                "cannot be sent. Tell the operator."
+            )
+    if all(len(secret.fields[name]) < MIN_SECRET_CHARS for name in fields):
+        raise ProviderError(
+            f"Its secret is under {MIN_SECRET_CHARS} characters, too short to be kept out of "
+            "answers. Tell the operator."
+        )

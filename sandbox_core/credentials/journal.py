@@ -1,0 +1,65 @@
+"""The secrets that are out and must be accounted for. Everything here blocks.
+
+A lease can be the secret itself, so this is kept apart from the store, for its owner alone.
+"""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from sandbox_core.system.files import sync_path
+
+logger = logging.getLogger(__name__)
+
+
+class Record(BaseModel):
+    """Stored, so fields can only be added."""
+
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+
+    id: str
+    provider: str
+    credential: str
+    settings: dict[str, Any] = Field(repr=False)
+    tenant: str
+    machine: str
+    machine_id: str
+    job: str
+    timeout_s: float
+    # Whether the guest has the secret itself.
+    in_guest: bool
+    lease: str | None = Field(None, repr=False)
+    expires_at: float | None = None
+
+
+class Journal:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def load(self) -> list[Record]:
+        for draft in self._directory.glob("*.draft"):
+            draft.replace(draft.with_suffix(".json"))  # If it is whole, it is worth having.
+        records = []
+        for path in self._directory.glob("*.json"):
+            try:
+                records.append(Record.model_validate_json(path.read_bytes()))
+            except (OSError, ValidationError):
+                logger.error("The lease %s cannot be read. Revoke it by hand, and remove it", path)
+        return records
+
+    def add(self, record: Record) -> None:
+        self._directory.mkdir(mode=0o700, exist_ok=True)
+        draft = self._directory / f"{record.id}.draft"
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(record.model_dump_json().encode())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(draft.with_suffix(".json"))
+        sync_path(self._directory)
+
+    def remove(self, record: Record) -> None:
+        for suffix in (".json", ".draft"):
+            (self._directory / f"{record.id}{suffix}").unlink(missing_ok=True)

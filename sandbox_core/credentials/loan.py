@@ -1,0 +1,111 @@
+"""One credential, lent to one job."""
+
+import re
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import anyio
+
+from policies.credentials.tables import Credential
+from policies.output import MIN_SECRET_CHARS
+from sandbox_core.credentials.issuer import Issued, Issuer
+from sandbox_core.credentials.provider import ProviderError
+from sandbox_core.deadlines import scaled
+
+# Known by its form, so that one is also recognised when it is dead, or another machine's.
+PLACEHOLDER = re.compile(rb"firecell_[0-9a-f]{32}")
+
+# An older secret is kept for requests that are still under way with it.
+_KEPT_SECRETS = 3
+_REVOKE_WAIT_S = 5
+# So that a guest cannot have a provider asked without pause.
+_RENEW_AT_MOST_EVERY_S = 0.25
+
+
+class Loan:
+    """It owns its secrets. `see_out` must run, once."""
+
+    def __init__(
+        self, issuer: Issuer, credential: Credential, first: Issued, on_end: Callable[[], None]
+    ) -> None:
+        self._issuer = issuer
+        self.credential = credential
+        self.name, self.job = first.record.credential, first.record.job
+        self._on_end = on_end
+        self._issued = deque([first])
+        self._renewing = anyio.Lock(fast_acquire=True)
+        self._renewed_at = time.monotonic()
+        self._ended = anyio.Event()
+        self.settled = anyio.Event()
+        self.was_used = first.record.in_guest
+        # The field that each placeholder stands for, and the value of each variable.
+        self.placeholders: dict[bytes, str] = {}
+        self.variables: dict[str, str] = {}
+        for variable, field in credential.variables.items():
+            if first.record.in_guest:
+                self.variables[variable] = first.fields[field]
+            else:
+                self.variables[variable] = f"firecell_{secrets.token_hex(16)}"
+                self.placeholders[self.variables[variable].encode()] = field
+
+    @property
+    def is_live(self) -> bool:
+        return not self._ended.is_set()
+
+    def secrets(self) -> set[str]:
+        """A short field, such as a port or a user's name, would be found in innocent text."""
+        wanted = self.credential.secret_fields
+        values = (each.fields[field] for each in self._issued for field in wanted)
+        return {value for value in values if len(value) >= MIN_SECRET_CHARS}
+
+    async def fields(self) -> dict[str, str]:
+        """Of a secret that has some time left. Raises ProviderError."""
+        async with self._renewing:
+            if self.is_live and self._issued[-1].is_due:
+                await self._renew()
+        if not self.is_live:
+            raise ProviderError("Its job has ended.")
+        return self._issued[-1].fields
+
+    async def _renew(self) -> None:
+        last, wait_s = (
+            self._issued[-1],
+            self._renewed_at + _RENEW_AT_MOST_EVERY_S - time.monotonic(),
+        )
+        await anyio.sleep(max(0, wait_s))
+        try:
+            self._issued.append(await self._issuer.mint(last.record, self.credential.secret_fields))
+        except ProviderError:
+            if last.is_expired:
+                raise
+        finally:
+            self._renewed_at = time.monotonic()
+        if len(self._issued) > _KEPT_SECRETS:
+            await self._issuer.release(self._issued.popleft().record)
+
+    def end(self) -> None:
+        """At once the placeholder is dead and its connections are closed. Revoking follows."""
+        if self.is_live:
+            self._ended.set()
+            self._on_end()
+
+    async def see_out(self, longest_s: float) -> None:
+        """A guest says when its job ends, so it is not left to the guest alone."""
+        with anyio.move_on_after(longest_s):
+            await self._ended.wait()
+        self.end()
+        try:
+            async with self._renewing, anyio.create_task_group() as tasks:
+                for each in self._issued:
+                    tasks.start_soon(self._issuer.release, each.record)
+        finally:
+            self.settled.set()
+
+
+async def settled(loans: Iterable[Loan]) -> None:
+    """Give the secrets of loans that have ended a moment to be revoked."""
+    with anyio.move_on_after(scaled(_REVOKE_WAIT_S)):
+        for loan in loans:
+            await loan.settled.wait()

@@ -1,0 +1,263 @@
+"""What the gateway makes of placeholders."""
+
+import base64
+import gzip
+import itertools
+import zlib
+from contextlib import AsyncExitStack
+
+import pytest
+
+from sandbox_core import ProviderError, Secret
+from sandbox_core.credentials import catalogue, issuer
+from sandbox_core.credentials import loan as loan_module
+from sandbox_core.credentials.issuer import Issuer
+from sandbox_core.credentials.journal import Journal, Record
+from sandbox_core.credentials.loan import Loan
+from tests.sandbox_core.network.rig import API, OTHER, RESET, rule
+from tests.sandbox_core.network.wires import chunk
+
+REAL = "real-secret-number-1"
+STARS = b"*" * len(REAL)
+
+
+def basic(login):
+    return "Basic " + base64.b64encode(login.encode()).decode()
+
+
+def table(keys=""):
+    return f'[credentials.api]\nprovider = "fake"\nenv = "TOKEN"\nhosts = ["{API}"]\n{keys}\n'
+
+
+class Provider:
+    def __init__(self):
+        self.numbers = itertools.count(1)
+        self.is_down = False
+        self.revoked = []
+
+    async def mint(self, order):
+        if self.is_down:
+            raise ProviderError("It is down.")
+        token = f"real-secret-number-{next(self.numbers)}"
+        return Secret(fields={"token": token}, lifetime_s=100, lease=token)
+
+    async def revoke(self, order, lease):
+        self.revoked.append(lease)
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    provider = Provider()
+    monkeypatch.setattr(catalogue, "load", lambda name: provider)
+    return provider
+
+
+@pytest.fixture
+def lend(rig, portal, provider, tmp_path):
+    async def no_client(tenant):
+        return AsyncExitStack()
+
+    async def make(longest_s):
+        names = dict.fromkeys(("id", "provider", "tenant", "machine", "machine_id", "job"), "x")
+        wanted = Record(**names, credential="api", settings={}, timeout_s=1, in_guest=False)
+        minter = Issuer(Journal(tmp_path), no_client)
+        credential = rig.owner.policy().credentials["api"]
+        first = await minter.mint(wanted, ["token"])
+        loan = Loan(minter, credential, first, rig.gateway.review_connections)
+        rig.gateway.loans.add(loan)
+        return loan
+
+    def lend(keys="", *, allow=(API, OTHER), more="", longest_s=600):
+        rig.allow(*allow, more=more + table(keys))
+        loan = rig.call(make, longest_s)
+        portal.start_task_soon(loan.see_out, longest_s)
+        loan.placeholder = loan.variables["TOKEN"]
+        loan.bearer = f"Authorization: Bearer {loan.placeholder}"
+        return loan
+
+    return lend
+
+
+def sent(server, header="authorization"):
+    return [value for each in server.requests for value in each.all(header)]
+
+
+def test_c2_c3_it_is_swapped_in_its_headers_and_inside_basic_and_never_in_a_body(rig, lend):
+    server, loan = rig.serve(API), lend('headers = ["Authorization", "X-Key"]')
+    held, wire = loan.placeholder, rig.open(API)
+    assert not loan.was_used
+    for header in (
+        loan.bearer,
+        f"authorization: token {held}",
+        f"Authorization: {basic(f'me:{held}')}",
+        f"Authorization: {basic(f'{held}:')}",
+        f"X-Key: {held}",
+    ):
+        assert wire.ask("POST /", header, body=held.encode()).status == 200
+    assert sent(server) == [
+        f"Bearer {REAL}",
+        f"token {REAL}",
+        basic(f"me:{REAL}"),
+        basic(f"{REAL}:"),
+    ]
+    assert sent(server, "x-key") == [REAL]
+    assert {each.body for each in server.requests} == {held.encode()}
+    assert loan.was_used
+
+
+@pytest.mark.parametrize(
+    ("host", "port", "line", "header", "why"),
+    [
+        (OTHER, 443, "GET /v1/a", "Authorization: Bearer {}", "not for this host"),
+        (OTHER, 443, "GET /v1/a?x={}", "A: b", "not for this host"),
+        (API, 8443, "GET /v1/a", "Authorization: Bearer {}", "not for this host"),
+        (API, 80, "GET /v1/a", "Authorization: Bearer {}", "only over TLS"),
+        (API, 443, "GET /v1/a", "User-Agent: {}", "goes only in authorization"),
+        (API, 443, "GET /v1/{}", "A: b", "goes only in authorization"),
+        (API, 443, "DELETE /v1/a", "Authorization: Bearer {}", "other methods or paths"),
+        (API, 443, "GET /v2/a", "Authorization: Bearer {}", "other methods or paths"),
+        (API, 443, "GET /v1/../v2", "Authorization: Bearer {}", "other methods or paths"),
+        (API, 443, "TRACE /v1/a", "Authorization: Bearer {}", "TRACE"),
+    ],
+)
+def test_c1_c4_anywhere_else_it_is_blocked_and_reported(rig, lend, host, port, line, header, why):
+    servers = {(API, 443): rig.serve(API)}
+    if (host, port) not in servers:
+        servers[host, port] = rig.serve(host, port)
+    loan = lend('methods = ["GET"]\npaths = ["/v1/*"]', allow=(API, OTHER, f"{API}:8443"))
+    held = loan.placeholder
+    assert rig.fetch(host, port, line.format(held), header.format(held)) in (400, 403)
+    assert why in rig.rules_cited
+    assert not servers[host, port].requests
+    assert rig.fetch(API, 443, "GET /v1/a", loan.bearer) == 200
+
+
+@pytest.mark.parametrize(
+    ("line", "header"),
+    [
+        ("GET /", "Authorization: Bearer theirs"),
+        ("GET /", "Authorization: Bearer their-key-1 {}"),
+        ("GET /", "Authorization: Bearer {}, theirs"),
+        ("GET /", f"Authorization: {basic('them:theirs')}"),
+        ("GET /", "X-Api-Key: theirs"),
+        ("GET /", "X_Api_Key: theirs"),
+        ("GET /?Access_Token=theirs", "A: b"),
+    ],
+)
+def test_e16_a_key_that_the_guest_brings_is_refused_even_under_a_star(rig, lend, line, header):
+    server, loan = rig.serve(API), lend(allow=["*"])
+    assert rig.fetch(API, 443, line, header.format(loan.placeholder)) == 403
+    assert rig.fetch(API, 443, line, header.format(loan.placeholder), loan.bearer) == 403
+    rig.call(loan.end)
+    assert rig.fetch(API, 443, line, header.format("x")) == 403
+    assert rig.fetch(API, 443, "GET /", "Cookie: session=theirs") == 200
+    assert (len(server.requests), sent(server, "cookie")) == (1, [])
+
+
+def test_a_credentials_host_is_never_passed_through(rig, lend):
+    rig.serve(API)
+    loan = lend(more=rule("passthrough = true"))
+    assert rig.fetch(API, 443, "GET /", loan.bearer, trust=rig.trusts_proxy) == 200
+    upgrade = ("Connection: Upgrade", "Upgrade: websocket")
+    assert rig.fetch(API, 443, "GET /", loan.bearer, *upgrade) == 403
+
+
+def test_c2_a_server_that_is_not_verified_gets_nothing(rig, lend):
+    server, loan = rig.serve(API, named=OTHER), lend()
+    assert rig.fetch(API, 443, "GET /", loan.bearer) == 502
+    assert not server.requests
+
+
+def test_c8_its_end_closes_its_connections_and_then_revokes(rig, lend, provider):
+    server, loan = rig.serve(API), lend()
+    signed_in, anonymous = rig.open(API), rig.open(API)
+    assert (signed_in.ask("GET /", loan.bearer).status, anonymous.ask().status) == (200, 200)
+    rig.call(loan.end)
+    assert signed_in.is_cut()
+    assert anonymous.ask("GET /", loan.bearer).status == 403
+    assert "is dead" in rig.rules_cited
+    rig.call(loan.settled.wait)
+    assert (sent(server), provider.revoked) == ([f"Bearer {REAL}"], [REAL])
+
+
+def test_it_ends_by_the_hosts_clock_and_with_a_change_of_policy(rig, lend):
+    rig.serve(API)
+    overdue, loan = lend(longest_s=0), lend()
+    rig.call(overdue.settled.wait)
+    assert [rig.fetch(API, 443, "GET /", each.bearer) for each in (overdue, loan)] == [403, 200]
+    rig.allow(API, more=table('methods = ["GET"]'))
+    assert rig.fetch(API, 443, "GET /", loan.bearer) == 403
+
+
+def test_a_secret_is_renewed_before_it_expires(rig, lend, provider, monkeypatch):
+    class Clock:
+        now = 0
+        time = monotonic = classmethod(lambda cls: cls.now)
+
+    monkeypatch.setattr(issuer, "time", Clock)
+    monkeypatch.setattr(loan_module, "time", Clock)
+    server, loan = rig.serve(API), lend()
+    statuses = []
+    for Clock.now, provider.is_down in ((49, False), (51, False), (120, True), (152, True)):
+        statuses.append(rig.fetch(API, 443, "GET /", loan.bearer))
+    assert statuses == [200, 200, 200, 502]
+    assert [value[-1] for value in sent(server)] == ["1", "2", "2"]
+    assert "could not be renewed: It is down" in rig.traffic.hosts_failed[0]
+
+
+def answering(head, *pieces):
+    def handler(server, wire):
+        server.requests.append(wire.message())
+        wire.send(b"HTTP/1.1 %s\r\nTransfer-Encoding: chunked\r\n\r\n" % head)
+        wire.send(b"".join(map(chunk, pieces)) + b"0\r\nX-Trailer: %s\r\n\r\n" % REAL.encode())
+
+    return handler
+
+
+ECHO = b'{"you sent": "%s"}' % REAL.encode()
+
+
+@pytest.mark.parametrize(
+    ("coding", "body"),
+    [
+        (b"identity", ECHO),
+        (b"gzip", gzip.compress(ECHO)),
+        (b"GZIP", gzip.compress(ECHO[:20]) + gzip.compress(ECHO[20:])),
+        (b"deflate", zlib.compress(ECHO)),
+    ],
+    ids=["plain", "gzip", "two members", "deflate"],
+)
+def test_c6_an_echo_is_scrubbed_packed_or_not_and_a_byte_at_a_time(rig, lend, coding, body):
+    head = b"401 %s\r\nX-Echo: %s\r\nSet-Cookie: a=b\r\nContent-Encoding: %s"
+    head %= (REAL.encode(), base64.b64encode(REAL.encode()), coding)
+    server = rig.serve(API, 443, answering(head, *(bytes([each]) for each in body)))
+    loan = lend()
+    for headers in ([loan.bearer], []):
+        answer = rig.open(API).ask("GET /", "Range: bytes=1-2", "Accept-Encoding: br", *headers)
+        assert answer.body == ECHO.replace(REAL.encode(), STARS)
+        assert set(answer.all("x-echo")[0]) == {"*"}
+        assert answer.all("set-cookie") == []
+        assert REAL not in repr(answer)
+    assert (sent(server, "range"), sent(server, "accept-encoding")) == ([], ["identity"] * 2)
+
+
+@pytest.mark.parametrize(
+    ("coding", "body", "outcome"),
+    [
+        (b"br", ECHO, 502),
+        (b"gzip, gzip", gzip.compress(gzip.compress(ECHO)), 502),
+        (b"gzip", ECHO, RESET),
+        (b"gzip", gzip.compress(ECHO)[:-4], RESET),
+    ],
+    ids=["unknown", "twice", "not so", "cut short"],
+)
+def test_c6_an_answer_that_cannot_be_searched_is_not_passed_on(rig, lend, coding, body, outcome):
+    rig.serve(API, 443, answering(b"200 OK\r\nContent-Encoding: %s" % coding, body))
+    assert rig.fetch(API, 443, "GET /", lend().bearer) == outcome
+    assert "cannot be searched" in rig.traffic.hosts_failed[0]
+
+
+def test_a_tightly_packed_answer_arrives_whole(rig, lend):
+    loan, body = lend(), bytes(3_000_000) + REAL.encode()
+    rig.serve(API, 443, answering(b"200 OK\r\nContent-Encoding: gzip", gzip.compress(body)))
+    assert rig.open(API).ask("GET /", loan.bearer).body == bytes(3_000_000) + STARS
