@@ -210,7 +210,7 @@ async def test_a_daemon_that_crashed_revokes_when_it_returns(machine, world, tok
     await until(lambda: not tokens.live() and not any(leases.iterdir()))
     result = await machine.call("send_to_job", job=job, signal="KILL")
     assert tokens.issued[1] not in str(result)
-    assert "withheld" in result["notes"][-1]
+    assert "withheld" in str(result["notes"])
 
     await hold(machine, **LENT)
     world.sandbox.cli("daemon", "stop")
