@@ -15,7 +15,7 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -313,7 +313,7 @@ def _explain(mistake: ErrorDetails, model: type[BaseModel]) -> tuple[str, str]:
     """Return the cause and the remedy, in TOML's words rather than Python's."""
     kind = mistake["type"]
     if kind == "extra_forbidden":
-        return "unknown key", _suggest_key(mistake["loc"], model)
+        return "unknown key", suggest_key(mistake["loc"], model)
     if kind == "missing":
         return "missing", "Add this key"
     if kind == "json_invalid":
@@ -329,27 +329,30 @@ def _explain(mistake: ErrorDetails, model: type[BaseModel]) -> tuple[str, str]:
     return cause, mistake.get("ctx", {}).get("remedy", "Change the value")
 
 
-def _suggest_key(key: Key, model: type[BaseModel]) -> str:
+def suggest_key(key: Key, model: type[BaseModel], *, may_move: bool = True) -> str:
+    """The remedy for a key that `model` does not have."""
     name = str(key[-1]).lower().replace("-", "_")
-    known = list(_known_keys(model))
+    known = list(dict.fromkeys(_known_keys(model)))
     # Indexes, and names that the user chose, are steps of a key that no model declares.
     table: Key = ()
     for part in key[:-1]:
         if (*table, part) in known:
             table += (part,)
     siblings = [str(other[-1]) for other in known if other[:-1] == table]
-    homes = [other[:-1] for other in known if other[-1] == name]
-    if homes and name not in siblings:
+    # A table whose name the user chooses has no heading to point to.
+    homes = [other[:-1] for other in _known_keys(model, in_named=False) if other[-1] == name]
+    if may_move and homes and name not in siblings:
         return f"Move it under [{_spell(homes[0])}]" if homes[0] else "Move it above every [table]"
     if close := difflib.get_close_matches(name, siblings, n=1):
         return f"Did you mean {close[0]}? If not, remove it"
     return f"Remove it, or use one of: {', '.join(sorted(siblings))}"
 
 
-def _known_keys(annotation: Any) -> Iterator[Key]:
-    for argument in get_args(annotation):
-        yield from _known_keys(argument)
+def _known_keys(annotation: Any, *, in_named: bool = True) -> Iterator[Key]:
+    if in_named or get_origin(annotation) is not dict:
+        for argument in get_args(annotation):
+            yield from _known_keys(argument, in_named=in_named)
     for name, field in getattr(annotation, "model_fields", {}).items():
         yield (name,)
-        for inner in _known_keys(field.annotation):
+        for inner in _known_keys(field.annotation, in_named=in_named):
             yield (name, *inner)

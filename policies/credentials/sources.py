@@ -1,18 +1,67 @@
-"""Where on the host a secret is kept. A policy never holds one itself."""
+"""Where a secret is kept on the host, or asked for. A policy never holds one itself."""
 
-from typing import Self
+import re
+from typing import Annotated, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, model_validator
 
 from policies.network.tables import AbsolutePath, Table, mistake
+
+COMMAND_FORM = 'Write ["program", "argument"]; no shell is involved'
+
+_LOOPBACK = re.compile(r"localhost|::1|127(\.[0-9]{1,3}){3}")
+
+
+def _variable(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
+        raise mistake("is not a variable's name", "Give the name alone, with no $")
+    return text
+
+
+def _command(words: tuple[str, ...]) -> tuple[str, ...]:
+    if not words or not words[0]:
+        raise mistake("names no program", COMMAND_FORM)
+    if not words[0].startswith("/") and re.search(r"[\s/]", words[0]):
+        raise mistake("must start with a program's name or absolute path", COMMAND_FORM)
+    return words
+
+
+def _provider_url(text: str) -> str:
+    text = text.strip()
+    try:
+        url = urlsplit(text)
+        is_url = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        is_url = False
+    if not is_url or not re.fullmatch(r"[!-~]+", text) or "#" in text or "\\" in text:
+        raise mistake("is not a web URL", "Write one in ASCII, such as https://auth.example.com")
+    if "@" in url.netloc:
+        raise mistake("holds a user name or password", "Remove it")
+    if url.scheme == "http" and not _LOOPBACK.fullmatch(url.hostname or ""):
+        raise mistake(
+            "would send secrets unencrypted", "Use https, or http to this host's loopback"
+        )
+    return text
+
+
+def _base(url: str) -> str:
+    if "?" in url:
+        raise mistake("has a query", "Remove it")
+    return url.rstrip("/")
+
+
+ProviderUrl = Annotated[str, AfterValidator(_provider_url)]
+# One that a path is added to.
+BaseUrl = Annotated[ProviderUrl, AfterValidator(_base)]
 
 
 class SecretSource(Table):
     from_file: AbsolutePath | None = None
     # The daemon's own environment.
-    from_env: str | None = Field(None, min_length=1)
+    from_env: Annotated[str, AfterValidator(_variable)] | None = None
     # A program and its arguments. No shell is involved.
-    from_command: tuple[str, ...] | None = Field(None, min_length=1)
+    from_command: Annotated[tuple[str, ...], AfterValidator(_command)] | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from policies.credentials.tables import Credential
 from policies.network.allowlist import Allowlist
 from policies.network.hosts import WEB_PORTS, Pattern, parse_pattern
 from policies.network.presets import GITHUB, PRESET_NAMES
@@ -28,6 +29,8 @@ def warnings(policy: Policy) -> Iterator[str]:
         entries += [Pattern(source.host, source.port) for source in GITHUB]
     yield from _about_rules(policy.egress.rules, entries)
     yield from _about_pins(policy.upstream.pin, entries)
+    for name, credential in policy.credentials.items():
+        yield from _about_credential(name, credential, ceiling, policy.egress.rules)
 
 
 def _about_entries(entries: Iterable[Pattern]) -> Iterator[str]:
@@ -83,6 +86,29 @@ def _about_pins(pins: Iterable[str], entries: Sequence[Pattern]) -> Iterator[str
                 f"upstream.pin has {pin}, which is for {ports} only, but egress.allow has "
                 f"{same_host[0]}. Give both the same port."
             )
+
+
+def _about_credential(
+    name: str, credential: Credential, ceiling: Allowlist, rules: Sequence[Rule]
+) -> Iterator[str]:
+    for host in map(parse_pattern, credential.hosts):
+        if not ceiling.covering(host.host, host.port or 443):
+            yield (
+                f"credentials.{name} is for {host}, which egress.allow does not name. "
+                "A credential opens no egress."
+            )
+        for number, rule in enumerate(rules):
+            ruled = parse_pattern(rule.host)
+            if (
+                rule.passthrough
+                and credential.delivery == "proxy"
+                and _share_a_host(ruled, host)
+                and (ruled.port is None or host.matches_port(ruled.port))
+            ):
+                yield (
+                    f"egress.rules[{number}] does not pass {host} through: credentials.{name} is "
+                    "for it, so the proxy ends its TLS regardless."
+                )
 
 
 def _share_a_host(one: Pattern, other: Pattern) -> bool:

@@ -1,5 +1,6 @@
 """`firecell policy check`."""
 
+import difflib
 import json
 import os
 import ssl
@@ -15,6 +16,7 @@ from policies.network import advice
 from policies.network.tables import mistake
 from policies.policy import resolve
 from policies.toml_file import BadFileError, TomlFile
+from sandbox_core.credentials import catalogue
 
 
 def _holds_certificates(path: Path) -> Path:
@@ -39,22 +41,37 @@ class _Upstream(BaseModel):
     ca_file: Annotated[Path, AfterValidator(_holds_certificates)] | None = None
 
 
-class _NamedFiles(BaseModel):
+def _is_installed(provider: str) -> str:
+    if provider not in (installed := catalogue.installed()):
+        close = difflib.get_close_matches(provider, installed, n=1) or installed
+        raise mistake(
+            "is not installed",
+            f"Use {' or '.join(close)}, or install its package into firecell's environment",
+        )
+    return provider
+
+
+class _Credential(BaseModel):
+    provider: Annotated[str, AfterValidator(_is_installed)]
+
+
+class _OnThisHost(BaseModel):
     """A model, so that a mistake is traced to its line like any other."""
 
     upstream: _Upstream | None = None
+    credentials: dict[str, _Credential] = {}
 
 
-def check_named_files(file: TomlFile) -> None:
-    """For a valid policy. Raises BadFileError if a file that it names cannot be used."""
-    file.validate(_NamedFiles)
+def check_on_this_host(file: TomlFile) -> None:
+    """For a valid policy. Raises BadFileError if it names an unusable file or provider."""
+    file.validate(_OnThisHost)
 
 
 def check_file(path: Path, tenant: str, *, as_json: bool) -> bool:
     try:
         file = toml_file.load(path)
         policy = resolve(file, local=tenant == LOCAL_TENANT)
-        check_named_files(file)
+        check_on_this_host(file)
     except BadFileError as error:
         if as_json:
             place = {"line": error.line, "key": error.key or None}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from policies.credentials.tables import Credential
 from policies.network.tables import Rule
 
 
@@ -19,3 +20,9 @@ def show_rule(rule: Rule) -> str:
     methods = "any method" if rule.methods is None else " ".join(rule.methods) or "no method"
     paths = "any path" if rule.paths is None else " ".join(rule.paths) or "no path"
     return f"{rule.host}: {methods} on {paths}" + (", with WebSocket" if rule.websocket else "")
+
+
+def show_credential(name: str, credential: Credential) -> str:
+    hosts = f" for {' '.join(credential.hosts)}" if credential.hosts else ""
+    variables = " ".join(credential.variables)
+    return f"{name}: {credential.provider}{hosts}, in {variables}, by {credential.delivery}"

@@ -5,9 +5,9 @@ from typing import Any
 
 import anyio
 
-from mcp_server.cli.policy.checking import check_named_files
+from mcp_server.cli.policy.checking import check_on_this_host
 from mcp_server.cli.policy.current import Current, read_current
-from mcp_server.cli.policy.layout import print_rows, show_rule
+from mcp_server.cli.policy.layout import print_rows, show_credential, show_rule
 from mcp_server.cli.policy.this_host import read_settings, show_proxy, show_source
 from policies.network import advice
 from policies.network.allowlist import Allowlist
@@ -50,7 +50,7 @@ def explain_policy(home: Home, tenant: str, *, as_json: bool) -> None:
 def _warnings(current: Current) -> list[str]:
     warnings = list(advice.warnings(current.policy))
     try:
-        check_named_files(current.file)
+        check_on_this_host(current.file)
     except BadFileError as error:
         warnings.append(str(error))
     return warnings
@@ -67,6 +67,7 @@ def _policy_rows(policy: Policy) -> dict[str, list[str]]:
         "ca_file": [str(upstream.ca_file or "none")],
         "ingress": ["yes: ports may be exposed" if policy.ingress.allow else "no"],
         "networks": list(policy.networks.allow) or ["none"],
+        "credentials": [show_credential(*each) for each in policy.credentials.items()] or ["none"],
         "limits": [f"{key} = {json.dumps(value)}" for key, value in limits.items()],
     }
 

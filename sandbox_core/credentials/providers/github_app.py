@@ -1,0 +1,102 @@
+"""An installation token of a GitHub App.
+
+https://docs.github.com/en/rest/apps/apps#create-an-installation-access-token-for-an-app
+"""
+
+import base64
+import json
+import time
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+
+from anyio import to_thread
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.padding import PKCS1v15
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from policies.credentials.github import GitHubApp
+from policies.credentials.tables import TOKEN
+from sandbox_core.credentials.provider import Order, ProviderError, Secret
+from sandbox_core.credentials.providers.asking import Answer, ask, seconds
+from sandbox_core.credentials.providers.reading import read_secret, read_settings
+
+_TOKEN_LIFETIME_S = 3600
+# GitHub refuses a JWT from the future, or with over ten minutes left, by its own clock.
+_JWT_BACKDATED_S = 60
+_JWT_LIFETIME_S = 300
+
+_CHECKS = {
+    401: "app_id, private_key and this host's clock",
+    403: "whether the installation is suspended or over its rate limit",
+    404: "installation_id and api_url",
+    422: "that the installation has each of `repositories` and `permissions`",
+}
+
+
+class Provider:
+    async def mint(self, order: Order) -> Secret:
+        app = read_settings(order, GitHubApp)
+        pem = await read_secret(app.private_key, "private_key")
+        answer = await ask(
+            order,
+            "POST",
+            f"{app.api_url}/app/installations/{app.installation_id}/access_tokens",
+            _headers(await to_thread.run_sync(_jwt, app.app_id, pem)),
+            json={"repositories": app.repositories, "permissions": app.permissions},
+        )
+        if not answer.is_success:
+            raise answer.refusal("GitHub", _CHECKS)
+        token = answer.body.get("token")
+        if not token or not isinstance(token, str):
+            raise answer.lacks_secret("GitHub")
+        return Secret(fields={TOKEN: token}, lifetime_s=_lifetime_s(answer), lease=token)
+
+    async def revoke(self, order: Order, lease: str) -> None:
+        url = f"{read_settings(order, GitHubApp).api_url}/installation/token"
+        answer = await ask(order, "DELETE", url, _headers(lease))
+        # The token authenticates its own revocation, so one that is refused is dead.
+        if not answer.is_success and answer.status != 401:
+            raise answer.refusal("GitHub", {})
+
+
+def _headers(bearer: str) -> dict[str, str]:
+    return {"Accept": "application/vnd.github+json", "Authorization": f"Bearer {bearer}"}
+
+
+def _jwt(app_id: str, pem: str) -> str:
+    """Blocks: loading an RSA key checks its primes."""
+    try:
+        # A key in a variable often has its line breaks spelt out.
+        key = load_pem_private_key(pem.replace("\\n", "\n").encode(), password=None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, RSAPrivateKey):
+        raise ProviderError(
+            "Its private_key is not an RSA key in PEM with no passphrase. "
+            "Have the operator give the file that GitHub generated."
+        )
+    now = int(time.time())
+    claims = {
+        "iat": now - _JWT_BACKDATED_S,
+        "exp": now + _JWT_LIFETIME_S,
+        "iss": int(app_id) if app_id.isdecimal() else app_id,
+    }
+    parts = ({"alg": "RS256", "typ": "JWT"}, claims)
+    signed = b".".join(_base64url(json.dumps(part).encode()) for part in parts)
+    return (signed + b"." + _base64url(key.sign(signed, PKCS1v15(), SHA256()))).decode()
+
+
+def _base64url(data: bytes) -> bytes:
+    return base64.urlsafe_b64encode(data).rstrip(b"=")
+
+
+def _lifetime_s(answer: Answer) -> float:
+    """By the server's clock alone, since ours may differ."""
+    try:
+        expires_at = datetime.fromisoformat(answer.body["expires_at"])
+        left = expires_at - parsedate_to_datetime(answer.headers["Date"])
+    except (KeyError, TypeError, ValueError):
+        return _TOKEN_LIFETIME_S
+    return seconds(left.total_seconds()) or _TOKEN_LIFETIME_S
