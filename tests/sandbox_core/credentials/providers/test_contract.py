@@ -13,7 +13,6 @@ import pytest
 
 from sandbox_core import ProviderError
 from sandbox_core.credentials import issuer
-from tests.support.lending import Desk
 
 pytestmark = pytest.mark.anyio
 
@@ -58,11 +57,6 @@ def bench(request, tmp_path_factory):
     )
     with module.open_bench(tmp_path_factory.mktemp(request.param)) as bench:
         yield bench
-
-
-@pytest.fixture
-def desk(tmp_path):
-    return Desk(tmp_path)
 
 
 def assert_hidden(secrets, *shown):

@@ -1,0 +1,42 @@
+import time
+
+import pytest
+
+from sandbox_core import ProviderError
+from tests.support.github import open_github
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(scope="module")
+def github():
+    with open_github() as github:
+        yield github
+
+
+async def test_enterprise_server_and_its_own_lifetime(desk, github, tmp_path, monkeypatch):
+    monkeypatch.setattr(github, "lifetime_s", 600)
+    issued = await desk.mint(github.table(tmp_path, api_url=f"{github.url}/api/v3/"))
+    assert issued.record.expires_at == pytest.approx(time.time() + 600, abs=10)
+
+
+@pytest.mark.parametrize("line_break", ["\r\n", "\\n"])
+async def test_key_in_a_variable(desk, github, tmp_path, monkeypatch, line_break):
+    monkeypatch.setenv("APP_KEY", github.private_key.replace("\n", line_break))
+    issued = await desk.mint(github.table(tmp_path, private_key={"from_env": "APP_KEY"}))
+    assert github.is_live(issued.fields["token"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"app_id": 7}, "HTTP 401.*app_id"),
+        ({"installation_id": 7}, "HTTP 404.*installation_id"),
+        ({"repositories": ["unknown"]}, "HTTP 422.*repositories"),
+        ({"permissions": {"contents": "admin"}}, "HTTP 422.*permissions"),
+        ({"private_key": {"from_command": ["echo", "not a key"]}}, "not an RSA key"),
+    ],
+)
+async def test_refusal_names_the_key_to_check(desk, github, tmp_path, changes, expected):
+    with pytest.raises(ProviderError, match=expected):
+        await desk.mint(github.table(tmp_path, **changes))
