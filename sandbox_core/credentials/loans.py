@@ -7,7 +7,7 @@ from sandbox_core.credentials import sigv4, swapping
 from sandbox_core.credentials.loan import Loan
 from sandbox_core.credentials.provider import ProviderError
 from sandbox_core.network.http import OutageError, ReadBody
-from sandbox_core.network.http_heads import Head, Headers
+from sandbox_core.network.http_heads import Head, Headers, without
 from sandbox_core.network.scrubbing import Scrubber
 
 _AGAIN = "Name the credential in `credentials` of the exec that needs it, and use its variable."
@@ -46,13 +46,15 @@ class Loans:
             raise DeniedError("a credential's host takes no key that the machine brings", _AGAIN)
         return loans.pop() if loans else None
 
-    def scrubber_for(self, route: Route) -> Scrubber | None:
+    def scrubber_for(self, route: Route, used: Loan | None) -> Scrubber | None:
         """Also for a request that has no placeholder: it could ask what an earlier one sent."""
         loans = [each for each in self.live() if each.credential in route.guards]
         if not loans:
             return None
         # AWS is never sent its secret key, and an object that was stored packed must stay so.
-        unpacks = not all(isinstance(each.credential, AwsSts) for each in loans)
+        unpacks = not all(
+            isinstance(each.credential, AwsSts) for each in ([used] if used else loans)
+        )
         return Scrubber(frozenset().union(*(each.secrets() for each in loans)), unpacks=unpacks)
 
     def _check(self, route: Route, head: Head, placeholder: bytes, header: str | None) -> Loan:
@@ -92,7 +94,9 @@ async def carry(loan: Loan, head: Head, headers: Headers, read_body: ReadBody) -
         why = str(error).rstrip(".")
         raise OutageError(f"the credential `{loan.name}` could not be renewed: {why}") from None
     if isinstance(credential, AwsSts):
-        return sigv4.sign_again(credential, head, headers, body, fields)
+        if body is not None:  # The guest has been told to go on already.
+            headers = without(headers, [b"expect"])
+        return sigv4.sign_again(head, headers, body, fields)
     return [
         (name, swapping.swap(value, lambda found: fields[loan.placeholders[found]].encode()))
         if name.lower().decode("ascii") in credential.headers

@@ -15,7 +15,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
-from policies.credentials.aws import AwsSts
 from policies.network.route import DeniedError
 from sandbox_core.network.http_heads import Head, Headers, without
 
@@ -73,7 +72,7 @@ def needs_body(head: Head) -> bool:
 
 
 def sign_again(
-    credential: AwsSts, head: Head, headers: Headers, body: bytes | None, fields: Mapping[str, str]
+    head: Head, headers: Headers, body: bytes | None, fields: Mapping[str, str]
 ) -> Headers:
     """`headers` are those that will go out, with `Host`. Raises DeniedError."""
     claim = _claim(headers)

@@ -191,7 +191,7 @@ class EgressConnection:
                     "the proxy signs in to this mirror itself", "Send no credentials of your own."
                 )
             headers.append((b"Authorization", source.authorization.encode()))
-        scrubber = self._means.loans.scrubber_for(route)
+        scrubber = self._means.loans.scrubber_for(route, loan)
         proxy = None if self._terminated else self._proxy(plain_http=True)
         if proxy is not None and self._server is not None:
             self._server.close()  # Plain HTTP goes through a proxy by request, not by tunnel.

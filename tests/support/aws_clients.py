@@ -34,7 +34,7 @@ class Request:
         head = self.head()
         body = self.body if sigv4.needs_body(head) else None
         headers = [host_header(head.host, head.port), *head.headers]
-        headers = sigv4.sign_again(None, head, headers, body, fields)
+        headers = sigv4.sign_again(head, headers, body, fields)
         return replace(self, headers=[(n.decode(), v.decode("latin-1")) for n, v in headers])
 
     def send(self, url):

@@ -16,6 +16,7 @@ import dns.rdatatype
 import dns.rrset
 
 from sandbox_core.network.authority import Authority
+from tests.support import s3
 from tests.support.tokens import Tokens
 
 ECHO_PORT = 5432
@@ -43,6 +44,7 @@ class Servers:
         self.names = set()
         self.mirror_login = None
         self.tokens = Tokens(directory)
+        self.aws = s3.Aws()
 
     def tls(self):
         def choose(connection, name, _):
@@ -71,8 +73,9 @@ class _Web(BaseHTTPRequestHandler):
     def _handle(self):
         servers, path = self.server.servers, self.path
         servers.requests.append(Seen(self.command, self.headers["Host"], path, dict(self.headers)))
-        body = self._body()
-        if answer := servers.tokens.answer(self, body):
+        body = s3.read_body(self)
+        is_aws = self.headers.get("Authorization", "").startswith("AWS4-")
+        if answer := (servers.aws if is_aws else servers.tokens).answer(self, body):
             self._answer(answer[2], *answer[:2])
         elif path.startswith("/mirror/") and self.headers["Authorization"] != servers.mirror_login:
             self._answer(b"", 401)
@@ -89,15 +92,7 @@ class _Web(BaseHTTPRequestHandler):
         else:
             self._answer(f"hello from {self.headers['Host']}\n".encode())
 
-    do_GET = do_POST = do_HEAD = _handle  # noqa: N815
-
-    def _body(self):
-        if self.headers["Transfer-Encoding"] != "chunked":
-            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        body = b""
-        while piece := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]:
-            body += piece
-        return body
+    do_GET = do_POST = do_PUT = do_HEAD = _handle  # noqa: N815
 
     def _answer(self, body, status=200, headers=None):
         self.send_response(status)

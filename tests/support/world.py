@@ -44,9 +44,10 @@ def open_world():
         sandbox.environment = {
             name: value
             for name, value in sandbox.environment.items()
-            if not name.lower().endswith("_proxy")
+            if not name.lower().endswith("_proxy") and not name.startswith("AWS_")
         }
         with open_servers(island, sandbox.path.parent) as servers:
+            sandbox.environment |= servers.aws.host_environment(sandbox.path.parent)
             world = World(island, sandbox, servers)
             world.set_policy()
             yield world
