@@ -150,13 +150,16 @@ class Issuer:
         self, record: Record, call: Callable[[CredentialProvider, Order], Awaitable[_T]]
     ) -> _T:
         """Every failure is a ProviderError, with no cause attached: that could hold a secret."""
+        answers: list[_T] = []
         try:
             with anyio.fail_after(scaled(PROVIDER_TIMEOUT_S)):
                 provider = await to_thread.run_sync(catalogue.load, record.provider)
                 async with await self._client_for(record.tenant) as http:
-                    return await call(provider, _order(record, http))
+                    answers.append(await call(provider, _order(record, http)))
         except Exception as error:
             message = _describe(error, record)
+        if answers:  # Even if the client then failed to close, or a lease would be lost.
+            return answers[0]
         raise ProviderError(clean_line(message, _MAX_ERROR_CHARS)[0])
 
 
