@@ -47,6 +47,8 @@ class Credential(RequestLimits):
     headers: tuple[Annotated[str, AfterValidator(_header)], ...] = Field(
         ("authorization",), min_length=1
     )
+    # The name that goes with it in Basic auth.
+    user: str | None = Field(None, pattern=r"^[!-9;-~]+$")
     delivery: Delivery = "proxy"
 
     @field_validator("env", mode="plain")

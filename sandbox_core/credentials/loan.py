@@ -38,6 +38,7 @@ class Loan:
         self._renewing = anyio.Lock(fast_acquire=True)
         self._renewed_at = time.monotonic()
         self._ended = anyio.Event()
+        self._term = anyio.CancelScope()
         self.settled = anyio.Event()
         self.was_used = first.record.in_guest
         # The field that each placeholder stands for, and the value of each variable.
@@ -91,9 +92,12 @@ class Loan:
             self._ended.set()
             self._on_end()
 
-    async def see_out(self, longest_s: float) -> None:
-        """A guest says when its job ends, so it is not left to the guest alone."""
-        with anyio.move_on_after(longest_s):
+    def end_within(self, longest_s: float) -> None:
+        """It is the guest that says when its job has ended, so that is not left to it alone."""
+        self._term.deadline = anyio.current_time() + longest_s
+
+    async def see_out(self) -> None:
+        with self._term:
             await self._ended.wait()
         self.end()
         try:

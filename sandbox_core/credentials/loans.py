@@ -43,7 +43,13 @@ class Loans:
         if len(loans) > 1:
             raise DeniedError("a request can carry only one credential", "Send one.")
         if route.guards and swapping.brings_a_key(head.ask.query, head.headers, route.guards):
-            raise DeniedError("a credential's host takes no key that the machine brings", _AGAIN)
+            raise DeniedError(
+                "a credential's host takes no key that the machine brings",
+                f"{_AGAIN} Send it alone, after one word such as Bearer, or in Basic auth with the "
+                "user `token` or the credential's `user`.",
+            )
+        if route.guards and head.ask.websocket:
+            raise DeniedError("a credential's host takes no WebSocket", "Use plain requests.")
         return loans.pop() if loans else None
 
     def scrubber_for(self, route: Route, used: Loan | None) -> Scrubber | None:
@@ -72,11 +78,13 @@ class Loans:
             raise DeniedError(
                 f"{whose} goes only in {', '.join(credential.headers)}", "Send it in that header."
             )
-        if ask.websocket:
-            raise DeniedError(f"{whose} cannot be used for WebSocket", "Use plain requests.")
-        if ask.overrides or not credential.admits(ask.method, ask.path):
+        if ask.overrides:
             raise DeniedError(
-                f"{whose} is limited to other methods or paths, with no override header",
+                f"{whose} goes with no header that overrides the method or path", "Leave it out."
+            )
+        if not credential.admits(ask.method, ask.path):
+            raise DeniedError(
+                f"{whose} is limited to other methods or paths",
                 "See `credentials` in list_machines, or ask the operator.",
             )
         if credential.mints(ask.method, ask.path):

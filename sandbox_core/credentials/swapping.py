@@ -2,9 +2,11 @@
 
 import base64
 import binascii
+import re
 from collections.abc import Callable, Iterator
 from urllib.parse import parse_qsl, unquote_to_bytes
 
+from policies.credentials.aws import AwsSts
 from policies.credentials.tables import Credential
 from sandbox_core.credentials.loan import PLACEHOLDER
 from sandbox_core.network.http_heads import Headers
@@ -20,8 +22,13 @@ _KEY_PARAMETERS = {
     *("client_secret", "awsaccesskeyid", "x-amz-credential", "x-amz-security-token"),
     "x-goog-credential",
 }
-# What may stand beside a placeholder in a header, without being a key itself.
-_MAX_SCHEME_BYTES = 24
+# The other half of Basic auth, which some servers would take for the key if it could be anything.
+_FILLERS = {
+    *(b"", b"x", b"api", b"api_token", b"apikey", b"git", b"oauth2", b"token", b"__token__"),
+    *(b"x-access-token", b"x-oauth-basic", b"x-token-auth"),
+}
+_WITH_SCHEME = re.compile(rb'([A-Za-z][\w-]{0,15} )?(token=)?"?%s"?' % PLACEHOLDER.pattern)
+_SIGNATURE = re.compile(rb"AWS4-[A-Z0-9-]+ +Credential=%s/" % PLACEHOLDER.pattern)
 
 
 def _basic(value: bytes) -> bytes | None:
@@ -48,25 +55,23 @@ def brings_a_key(query: str, headers: Headers, guards: tuple[Credential, ...]) -
     names = _KEY_HEADERS | {name.encode() for each in guards for name in each.headers}
     parameters = (name.lower() for name, _ in parse_qsl(query.replace(";", "&")))
     return not _KEY_PARAMETERS.isdisjoint(parameters) or any(
-        name.lower().replace(b"_", b"-") in names and not _is_only_a_placeholder(value)
+        not _is_only_a_placeholder(name.lower(), value, guards)
         for name, value in headers
+        if name.lower().replace(b"_", b"-") in names
     )
 
 
-def _is_only_a_placeholder(value: bytes) -> bool:
-    """Or else a guest could put its own key first, and a placeholder after it for show."""
+def _is_only_a_placeholder(name: bytes, value: bytes, guards: tuple[Credential, ...]) -> bool:
+    """Beside one, a guest could put its own key, or padding that steers where an echo is cut."""
+    if not name.endswith(b"authorization"):
+        return PLACEHOLDER.fullmatch(value) is not None
     if (login := _basic(value)) is not None:
-        user, _, password = login.partition(b":")
-        if PLACEHOLDER.fullmatch(password):
-            return True
-        return PLACEHOLDER.fullmatch(user) is not None and password in (b"", b"x", b"x-oauth-basic")
-    if value.startswith(b"AWS4-"):
-        return value.count(b"Credential=") == value.count(b"Credential=firecell_") == 1
-    *scheme, last = value.replace(b"=", b" ").replace(b'"', b" ").split() or [b""]
-    words = b"".join(scheme).replace(b"-", b"")
-    return PLACEHOLDER.fullmatch(last) is not None and (
-        not scheme or (words.isalpha() and len(words) <= _MAX_SCHEME_BYTES)
-    )
+        fillers = _FILLERS | {each.user.encode().lower() for each in guards if each.user}
+        others = [half for half in login.partition(b":")[::2] if not PLACEHOLDER.fullmatch(half)]
+        return len(others) < 2 and all(half.lower() in fillers for half in others)
+    if _SIGNATURE.match(value):
+        return value.count(b"Credential=") == 1 and any(isinstance(g, AwsSts) for g in guards)
+    return _WITH_SCHEME.fullmatch(value) is not None
 
 
 def swap(value: bytes, secret_for: Callable[[bytes], bytes]) -> bytes:

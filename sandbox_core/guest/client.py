@@ -110,6 +110,8 @@ class Command:
     setup: GuestSetup | None = None
     # Variables that no named shell may keep.
     lent: Mapping[str, str] | None = field(default=None, repr=False)
+    # Those of them of which it may keep no copy either.
+    secret_variables: Sequence[str] = ()
 
 
 class Agent:
@@ -180,6 +182,7 @@ class Agent:
             "cwd": command.cwd,
             "env": command.env or {},
             "lent": command.lent or {},
+            "secret_variables": list(command.secret_variables),
             "shell": command.shell,
             "interactive": command.interactive,
             "timeout_s": command.timeout_s,

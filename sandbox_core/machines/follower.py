@@ -1,5 +1,6 @@
 """A job that has not ended, and the task that follows it to its end, whoever is waiting."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -55,8 +56,8 @@ class Job:
         return self._command is None
 
     @property
-    def secrets(self) -> list[str]:
-        return list(self._machine.secrets)
+    def secrets(self) -> Sequence[str]:
+        return self._machine.secrets
 
     def complete(self, outcome: Outcome) -> Outcome:
         """What the guest has said of it, with what only the host knows."""

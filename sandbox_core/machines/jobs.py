@@ -263,6 +263,7 @@ class Jobs:
 
     async def _follow(self, job: Job, first_wait_s: float) -> None:
         try:
+            job.lent.begin(job.row.timeout_s)
             with self._link.gateway.witness.telling(job.tally):
                 outcome = await job.follow(first_wait_s)
             await job.lent.settle()
@@ -350,4 +351,5 @@ def _command(request: Exec, setup: GuestSetup, lent: Lent) -> Command:
         shell=request.shell,
         setup=setup,
         lent=lent.variables,
+        secret_variables=lent.secret_variables(),
     )

@@ -20,8 +20,10 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.machines.link import Link
 from sandbox_core.machines.services import Services
 
-# For the time between minting and the start of the job's own timeout.
+# For the time that the job takes to start, and so to begin its own timeout.
 _GRACE_S = 5
+_MAX_LIVE_IN_GUEST = 128
+_MAX_DEAD_TO_REDACT = 32
 
 
 @dataclass
@@ -40,6 +42,13 @@ class Lent:
     def used(self) -> list[str]:
         return [loan.name for loan in self.loans if loan.was_used]
 
+    def secret_variables(self) -> list[str]:
+        return [name for loan in self.loans for name in loan.variables]
+
+    def begin(self, timeout_s: float) -> None:
+        for loan in self.loans:
+            loan.end_within(timeout_s + scaled(_GRACE_S))
+
     def end(self) -> None:
         for loan in self.loans:
             loan.end()
@@ -57,6 +66,8 @@ class Lending:
         self._issuer = issuer
         self._link = link
         self._copies = 0
+        # Each secret that the guest has been given, with the id of its record.
+        self._given: dict[str, str] = {}
 
     async def lend(self, request: Exec, job: str) -> Lent:
         """All or none. The caller must `end` the result."""
@@ -112,6 +123,12 @@ class Lending:
             timeout_s=request.timeout_s,
             in_guest=credential.delivery == "env",
         )
+        if wanted.in_guest and len(self._issuer.in_guest(wanted.machine_id)) >= _MAX_LIVE_IN_GUEST:
+            raise FirecellError(
+                "limit_reached",
+                f"This machine holds {_MAX_LIVE_IN_GUEST} secrets that are not yet dead. Wait for "
+                "some to expire, and do more in each command.",
+            )
         try:
             issued = await self._issuer.mint(wanted, credential.secret_fields)
         except ProviderError as error:
@@ -120,18 +137,27 @@ class Lending:
                 f"The credential `{name}` could not be had, so the command did not run. {error}",
             ) from None
         loan = Loan(self._issuer, credential, issued, link.gateway.review_connections)
-        self._services.start_soon(loan.see_out, request.timeout_s + scaled(_GRACE_S))
+        self._services.start_soon(loan.see_out)
         lent.loans.append(loan)
         link.gateway.loans.add(loan)
         plain = {k: v for k, v in credential.plain_variables().items() if k not in request.env}
         lent.variables |= plain | loan.variables
         if wanted.in_guest:
-            link.machine.secrets.extend(loan.secrets())
+            self._redact(dict.fromkeys(loan.secrets(), issued.record.id))
         if closed := [host for host in credential.hosts if not link.gateway.may_reach(host)]:
             lent.notes.append(
                 f"The credential `{name}` is for {', '.join(closed)}, which this machine may not "
                 "reach. A credential opens no egress: call set_egress."
             )
+
+    def _redact(self, given: dict[str, str]) -> None:
+        machine = self._link.machine
+        live = {record.id for record in self._issuer.in_guest(machine.row.id)}
+        self._given |= given
+        dead = [secret for secret, record in self._given.items() if record not in live]
+        for secret in dead[:-_MAX_DEAD_TO_REDACT]:
+            del self._given[secret]
+        machine.secrets = list(self._given)
 
     @contextmanager
     def copying(self) -> Iterator[None]:
@@ -164,7 +190,7 @@ def _for_git(credentials: Sequence[Credential], own: Mapping[str, str]) -> dict[
                 key = f"credential.https://{host}"
                 # Empty first, so that no helper of the user's is asked, or keeps the placeholder.
                 settings += [(f"{key}.helper", ""), (f"{key}.helper", helper)]
-                settings.append((f"{key}.username", "x-access-token"))
+                settings.append((f"{key}.username", each.user or "x-access-token"))
     count = own.get("GIT_CONFIG_COUNT", "")
     first = int(count) if count.isascii() and count.isdigit() and len(count) < 6 else 0
     variables = {"GIT_CONFIG_COUNT": str(first + len(settings))} if settings else {}

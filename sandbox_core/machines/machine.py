@@ -11,8 +11,7 @@ other.
 
 import logging
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from sqlite3 import Connection
@@ -43,7 +42,6 @@ from sandbox_core.vmm.vmm import BOUNDARIES, Boundary
 logger = logging.getLogger(__name__)
 
 _RECORD_DELAY_S = 0.1
-_MAX_SECRETS = 32
 _LOST_MEMORY = (
     "The saved memory of `{name}` could not be loaded, as can happen after an upgrade, so it was "
     "booted from its disk. Its files are whole, but its processes were lost."
@@ -65,7 +63,7 @@ class Machine:
         # For the next result about this machine.
         self.notes: list[str] = []
         # Those that its guest has been given, to be redacted from whatever it shows.
-        self.secrets = deque[str](maxlen=_MAX_SECRETS)
+        self.secrets: Sequence[str] = ()
         # Unlike failure this can pass: the host may only have been busy.
         self.unresponsive = False
         # Run for each guest that the machine comes to have.

@@ -146,12 +146,14 @@ class Operations:
         if shell is None:
             return self._start_from(state, request, (request.fields["command"],), {})
         state = self._shells.state(user, shell, state)
-        saved, lent = os.memfd_create("shell"), request.fields["lent"]
+        lent = request.fields["lent"]
+        secrets = [lent[name] for name in request.fields["secret_variables"]]
+        saved = os.memfd_create("shell")
 
         def keep_state() -> None:
             if job.end is not None:
                 if job.end["status"] == "exited":
-                    self._shells.keep(user, shell, state, saved, lent)
+                    self._shells.keep(user, shell, state, saved, lent, secrets)
                 os.close(saved)
 
         try:

@@ -5,6 +5,7 @@ That bash writes out its state as it ends.
 """
 
 import os
+from collections.abc import Container
 from typing import NamedTuple
 
 from .protocol import MAX_SHELLS, RefusedError
@@ -12,8 +13,8 @@ from .protocol import MAX_SHELLS, RefusedError
 STATE_DESCRIPTOR = 63
 _MAX_STATE_BYTES = 512 * 1024
 _END = b"end"
-# A shorter value that is lent, such as a region, would be found in innocent variables.
-_MIN_SECRET_CHARS = 16
+# A shorter field, such as a port, would be found in innocent variables.
+_MIN_SECRET_CHARS = 8
 # Each bash sets these for itself.
 _OWN = ("_", "SHLVL", "PWD")
 
@@ -42,7 +43,13 @@ class Shells:
         return self._states.setdefault((user, name), default)
 
     def keep(
-        self, user: str, name: str, before: State, descriptor: int, lent: dict[str, str]
+        self,
+        user: str,
+        name: str,
+        before: State,
+        descriptor: int,
+        lent: Container[str],
+        secrets: list[str],
     ) -> None:
         """Take on what a command changed. Others may have changed the rest while it ran."""
         size = min(os.fstat(descriptor).st_size, _MAX_STATE_BYTES)
@@ -51,8 +58,8 @@ class Shells:
             return
         cwd, *variables, _ = map(os.fsdecode, parts)
         after = {k: v for k, _, v in (each.partition("=") for each in variables) if k not in _OWN}
-        # What was lent, and any copy of it, counts as unchanged.
-        copies = [value for value in lent.values() if len(value) >= _MIN_SECRET_CHARS]
+        # What was lent, and any copy of a secret, counts as unchanged.
+        copies = [value for value in secrets if len(value) >= _MIN_SECRET_CHARS]
         for key in [k for k, v in after.items() if k in lent or any(c in v for c in copies)]:
             del after[key]
             if key in before.environment:

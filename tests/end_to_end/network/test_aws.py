@@ -59,7 +59,8 @@ async def test_boto3_puts_and_gets_with_keys_that_it_never_sees(tools, world):
     curl = 'curl -sS --aws-sigv4 aws:amz:eu-west-1:{} -u "$AWS_ACCESS_KEY_ID:x" -w %{{http_code}}'
     post = f"{curl.format('sqs')} -H 'Expect: 100-continue' --data-binary @- https://{API}/queue"
     await machine.run(f"echo message | {post}", credentials=["aws"])
-    assert aws.verified[-1].service == "sqs"
+    seen, keys = world.servers.requests[-1], {each.id: each for each in aws.issued}
+    assert s3.verify("POST", "/queue", seen.headers.items(), b"message\n", keys).service == "sqs"
     assert "under 1 MiB" in await machine.run(f"head -c 2M /dev/zero | {post}", credentials=["aws"])
     trade = f"{curl.format('sts')} -d Action=GetSessionToken https://{API}/"
     assert "traded for another" in await machine.run(trade, credentials=["aws"])

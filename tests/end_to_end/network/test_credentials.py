@@ -1,5 +1,6 @@
 """Credentials in real machines. The proxy's rules for them are in tests/sandbox_core/network."""
 
+import base64
 import mmap
 import re
 import secrets
@@ -134,7 +135,9 @@ async def test_the_secret_is_in_no_memory_disk_snapshot_or_file_of_the_daemon(
 ):
     marker = secrets.token_hex(16)
     await machine.call("set_egress", allow=[API, DOCS])
-    command = f'env > kept; {CURL} >> kept; curl -sS -u "me:$FIXED" https://{DOCS}/; tail -n1 kept'
+    command = (
+        f'env > kept; {CURL} >> kept; curl -sS -u "token:$FIXED" https://{DOCS}/; tail -n1 kept'
+    )
     assert WELCOME in await machine.run(command, credentials=["api", "fixed"])
     await machine.run(f"echo {marker} > planted")
     await machine.call("save_snapshot", name="after")
@@ -142,7 +145,11 @@ async def test_the_secret_is_in_no_memory_disk_snapshot_or_file_of_the_daemon(
     await until(lambda: not any(world.sandbox.home.leases.iterdir()))
     planted = [path.name for path in files_with(marker, world.sandbox.home.bundles)]
     assert sorted(planted) == sorted([MEMORY, DISK] * 2)
-    for secret in (*tokens.issued, "the-clients-own-secret"):
+    login = base64.b64encode(b"token:the-clients-own-secret").decode()
+    assert f"Basic {login}" in [
+        seen.headers.get("Authorization") for seen in world.servers.requests
+    ]
+    for secret in (*tokens.issued, "the-clients-own-secret", login):
         assert files_with(secret, world.sandbox.path) == set()
     await machine.tools.call("delete_saved_state", name="after")
 
@@ -238,6 +245,9 @@ async def test_a_secret_in_the_environment_is_redacted_and_stops_copies(machine,
 
     job, password = await hold(machine, **IN_GUEST)
     assert tokens.live() == [password]
+    for _ in range(33):  # More than are remembered once they are dead.
+        await machine.run("true", **IN_GUEST)
+    assert password not in await machine.run(f"echo {password[::-1]} | rev")
     tokens.can_revoke = False
     for _ in ("while the job runs", "and while it cannot be revoked"):
         for tool in ("fork_before_risky_op", "checkpoint", "save_snapshot"):

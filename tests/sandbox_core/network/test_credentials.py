@@ -64,13 +64,14 @@ def lend(rig, portal, provider, tmp_path):
         credential = rig.owner.policy().credentials["api"]
         first = await minter.mint(wanted, ["token"])
         loan = Loan(minter, credential, first, rig.gateway.review_connections)
+        loan.end_within(longest_s)
         rig.gateway.loans.add(loan)
         return loan
 
     def lend(keys="", *, allow=(API, OTHER), more="", longest_s=600):
         rig.allow(*allow, more=more + table(keys))
         loan = rig.call(make, longest_s)
-        portal.start_task_soon(loan.see_out, longest_s)
+        portal.start_task_soon(loan.see_out)
         loan.placeholder = loan.variables["TOKEN"]
         loan.bearer = f"Authorization: Bearer {loan.placeholder}"
         return loan
@@ -83,7 +84,7 @@ def sent(server, header="authorization"):
 
 
 def test_c2_c3_it_is_swapped_in_its_headers_and_inside_basic_and_never_in_a_body(rig, lend):
-    server, loan = rig.serve(API), lend('headers = ["Authorization", "X-Key"]')
+    server, loan = rig.serve(API), lend('headers = ["Authorization", "X-Key"]\nuser = "me"')
     held, wire = loan.placeholder, rig.open(API)
     assert not loan.was_used
     for header in (
@@ -139,6 +140,9 @@ def test_c1_c4_anywhere_else_it_is_blocked_and_reported(rig, lend, host, port, l
         ("GET /", "Authorization: Bearer their-key-1 {}"),
         ("GET /", "Authorization: Bearer {}, theirs"),
         ("GET /", f"Authorization: {basic('them:theirs')}"),
+        ("GET /", "Authorization: Bearer theirs {}"),
+        ("GET /", "Authorization: AWS4-HMAC-SHA256 Credential=firecell_theirs/a"),
+        ("GET /", "Authorization: AWS4-HMAC-SHA256 Credential={}/a"),
         ("GET /", "X-Api-Key: theirs"),
         ("GET /", "X_Api_Key: theirs"),
         ("GET /?Access_Token=theirs", "A: b"),
@@ -159,7 +163,23 @@ def test_a_credentials_host_is_never_passed_through(rig, lend):
     loan = lend(more=rule("passthrough = true"))
     assert rig.fetch(API, 443, "GET /", loan.bearer, trust=rig.trusts_proxy) == 200
     upgrade = ("Connection: Upgrade", "Upgrade: websocket")
-    assert rig.fetch(API, 443, "GET /", loan.bearer, *upgrade) == 403
+    assert rig.fetch(API, 443, "GET /", *upgrade) == 403
+
+
+@pytest.mark.parametrize(
+    ("login", "status"),
+    [
+        ("token:{}", 200),
+        ("{}:X", 200),
+        ("their-key:{}", 403),
+        ("{}:theirs", 403),
+        ("A{0}:{0}", 403),
+    ],
+)
+def test_the_other_half_of_basic_auth_is_not_the_guests_to_choose(rig, lend, login, status):
+    rig.serve(API)
+    header = f"Authorization: {basic(login.format(lend().placeholder))}"
+    assert rig.fetch(API, 443, "GET /", header) == status
 
 
 def test_c2_a_server_that_is_not_verified_gets_nothing(rig, lend):
