@@ -47,7 +47,9 @@ class Template:
     setup: GuestSetup | None = None
 
     async def restore(self) -> Guest:
-        return await self.guests.restore(self.bundle, self.manifest, birth=self.bundle)
+        guest = await self.guests.restore(self.bundle, self.manifest, birth=self.bundle)
+        guest.moved = False  # It never had a connection, and looking for one takes time.
+        return guest
 
 
 async def warm_up(guest: Guest, setup: GuestSetup | None = None, command: str = "true") -> None:
