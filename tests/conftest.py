@@ -49,10 +49,11 @@ async def shared_tools(shared_home):
 
 
 @pytest.fixture
-async def tools(shared_tools):
+async def tools(shared_tools, shared_home):
     """The tools of a stdio server on the shared home. Machines made through it go afterwards."""
     before = await shared_tools.names()
     yield shared_tools
+    shared_home.print_log()
     for name in await shared_tools.names() - before:
         await shared_tools.call("destroy_machine", machine=name)
 

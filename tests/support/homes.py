@@ -61,6 +61,11 @@ class Sandbox:
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done
 
+    def print_log(self):
+        """pytest shows it only for a test that has failed."""
+        if self.home.log.exists():
+            print(self.home.log.read_text()[-8000:])
+
     def status(self):
         return json.loads(self.cli("daemon", "status", "--json", check=False).stdout)
 
@@ -110,8 +115,7 @@ def open_home(depth=""):
         try:
             _shut_down(sandbox)
         finally:
-            if sandbox.home.log.exists():
-                print(sandbox.home.log.read_text()[-8000:])
+            sandbox.print_log()
             shutil.rmtree(parent)
 
 

@@ -15,6 +15,7 @@ def shared_world(no_process_is_left):
 @pytest.fixture
 def world(shared_world):
     yield shared_world
+    shared_world.sandbox.print_log()
     shared_world.set_policy()
     shared_world.forget()
     shared_world.servers.tokens.reset()
