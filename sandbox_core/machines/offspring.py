@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import anyio
 
+from sandbox_core.errors import FirecellError
 from sandbox_core.machines.guests import GUEST_FAULTS, Guest
 from sandbox_core.machines.services import Services
 from sandbox_core.progress import Progress
@@ -23,15 +24,17 @@ async def start_guests(
     async def start(name: str) -> None:
         try:
             async with limiter:
-                guest = guests[name] = await services.revive(saved, saved, may_boot=may_boot)
-                guest.new_name = name
-                await guest.settle()
+                try:
+                    guests[name] = await _start(services, saved, name, may_boot)
+                except FirecellError as error:
+                    if error.code != "machine_failed":
+                        raise
+                    # The state is unchanged, and the guest that failed never had a network.
+                    guests[name] = await _start(services, saved, name, may_boot)
             if len(names) > 1:
                 await progress(f"Started {name}")
         except Exception as error:
-            failures.append(
-                services.could_not_start(error) if isinstance(error, GUEST_FAULTS) else error
-            )
+            failures.append(error)
             tasks.cancel_scope.cancel()
 
     try:
@@ -45,3 +48,16 @@ async def start_guests(
             await guest.destroy()
         raise
     return {name: guests[name] for name in names}
+
+
+async def _start(services: Services, saved: Bundle, name: str, may_boot: bool) -> Guest:
+    guest = await services.revive(saved, saved, may_boot=may_boot)
+    try:
+        guest.new_name = name
+        await guest.settle()
+    except BaseException as error:
+        await guest.destroy()
+        if isinstance(error, GUEST_FAULTS):
+            raise services.could_not_start(error) from error
+        raise
+    return guest

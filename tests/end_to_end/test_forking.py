@@ -1,7 +1,9 @@
 import hashlib
 import time
+from contextlib import suppress
 
 import anyio
+import psutil
 import pytest
 
 from sandbox_core.deadlines import scaled
@@ -184,12 +186,24 @@ async def test_a_fork_that_fails_or_is_cancelled_leaves_only_the_parent_running(
     before = await count(machine, 3)
     parent = shared_home.vmm(machine.name)
 
-    async def kill_a_child():
-        (await until(lambda: [vmm for vmm in shared_home.vmms() if vmm != parent]))[0].kill()
+    async def kill_children(how_many):
+        killed = [parent]
+        for _ in range(how_many):
+            new = await until(lambda: [vmm for vmm in shared_home.vmms() if vmm not in killed])
+            killed.append(new[0])
+            with suppress(psutil.NoSuchProcess):
+                new[0].kill()
 
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(kill_a_child)
+        tasks.start_soon(kill_children, 1)
+        (second_try,) = await fork(machine)
+    assert await count(second_try) == before
+    await second_try.call("destroy_machine")
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(kill_children, 100)
         assert (await machine.error(FORK, count=4)).startswith("machine_failed")
+        tasks.cancel_scope.cancel()
     assert (shared_home.vmms(), shared_home.stray_bundles()) == ([parent], set())
 
     for bundles in (1, 2, 4):
