@@ -92,6 +92,7 @@ def _publish(staging: Path, entry: Path) -> None:
     for path in staging.iterdir():
         # Readable by all, because a jailed VMM runs under a uid of its own.
         path.chmod(0o555 if path.stat().st_mode & 0o100 else 0o444)
+    staging.chmod(0o755)  # Whether `setup` built it or the daemon did, whose umask is strict.
     sync_directory(staging)
     staging.rename(entry)
     sync_path(entry.parent)

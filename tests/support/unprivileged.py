@@ -72,7 +72,9 @@ def main():
     _append("subuid", "tester:50000000:65536")
     _append("subgid", "tester:50000000:65536")
     here = Path.cwd()
-    _expose([here, Path(sys.prefix), Path(sys.base_prefix), Path(os.environ["FIRECELL_CACHE"])])
+    # Entry by entry, since a daemon may have made the cache itself for its owner alone.
+    entries = [each for each in Path(os.environ["FIRECELL_CACHE"]).glob("*") if each.is_dir()]
+    _expose([here, Path(sys.prefix), Path(sys.base_prefix), *entries])
     os.chdir(here)
     os.setgroups([])
     os.setresgid(UID, UID, UID)

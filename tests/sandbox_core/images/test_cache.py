@@ -1,3 +1,4 @@
+import os
 import signal
 import sys
 from contextlib import asynccontextmanager
@@ -161,3 +162,15 @@ async def test_waiting_has_a_deadline_and_disturbs_no_other_build(cache, monkeyp
         assert await cache.ensure("other", build, ignore_progress) == cache.path / "other"
         await process.stdin.send(b"\n")
         assert await next_line() == "got first"
+
+
+async def test_an_entry_is_readable_by_all_whatever_the_builders_umask(cache):
+    async def build(directory):
+        (directory / "disk").write_text("image")
+
+    before = os.umask(0o077)
+    try:
+        entry = await cache.ensure("base", build, ignore_progress)
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in (entry, entry / "disk")] == [0o755, 0o444]
