@@ -1,5 +1,6 @@
 """The `[limits]` table of a policy, and the decisions that follow from it."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
@@ -37,6 +38,13 @@ class Limits(BaseModel):
     max_saved_states: int = Field(ge=0)
     max_saved_mib: int = Field(ge=0)
     idle_hibernate_s: int = Field(ge=0)
+    # Over all of the tenant's machines, awake or not. None is no limit.
+    total_vcpus: int | None = Field(None, ge=0)
+    total_memory_mib: int | None = Field(None, ge=0)
+    total_disk_gib: int | None = Field(None, ge=0)
+    machine_hours_per_month: float | None = Field(None, ge=0, allow_inf_nan=False)
+    requests_per_s: int = Field(ge=1, le=10**6)
+    concurrent_calls: int = Field(ge=1)
 
     @field_validator("default_lifetime_s")
     @classmethod
@@ -71,6 +79,28 @@ class Limits(BaseModel):
             f"limits.machines = {self.machines}. {remedy}.",
             code="limit_reached",
         )
+
+    def check_totals(self, totals: Mapping[str, int]) -> None:
+        """`totals` has each part of a size, summed over the tenant's machines and the new ones."""
+        for name, total in totals.items():
+            most = getattr(self, f"total_{name}")
+            if most is not None and total > most:
+                raise Refusal(
+                    f"This would bring your machines to {name} = {total} in all, which is refused "
+                    f"by limits.total_{name} = {most}. Destroy a machine, ask for a smaller one, "
+                    "or ask the operator to raise that limit.",
+                    code="limit_reached",
+                )
+
+    def check_hours(self, used_hours: float) -> None:
+        most = self.machine_hours_per_month
+        if most is not None and used_hours >= most:
+            raise Refusal(
+                f"Your machines have run for all of limits.machine_hours_per_month = {most:g}, so "
+                "they are hibernated and none can start. Wait for the next month (UTC), or ask "
+                "the operator to raise that limit.",
+                code="limit_reached",
+            )
 
     def check_saved(self, *, count: int, size_bytes: int) -> None:
         """For all of a tenant's checkpoints and snapshots, with the one that it asks for."""

@@ -67,6 +67,7 @@ class PolicyFile:
     """The policy in force for a file that may be edited at any time. Safe to share among threads.
 
     `problem` says why the latest `current()` could not use the file, and is None if it could.
+    `turns_ask_on` says whether the file itself sets `egress.ask`, as opposed to inheriting it.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class PolicyFile:
         self.path = path
         self._local = local
         self.problem: str | None = None
+        self.turns_ask_on = False
         self._sleep = sleep
         self._lock = threading.Lock()
         self._policy: Policy | None = None
@@ -102,10 +104,12 @@ class PolicyFile:
         # timestamp, and reading a small file costs only microseconds.
         content = self._read_settled()
         if self._policy is None or content != self._content:
+            file = toml_file.parse(self.path, content or b"")
             if content is None:
                 self._policy = shipped_policy("standard", local=self._local)
             else:
-                self._policy = resolve(toml_file.parse(self.path, content), local=self._local)
+                self._policy = resolve(file, local=self._local)
+            self.turns_ask_on = file.table.get("egress", {}).get("ask", False)
             self._content = content
         return self._policy
 

@@ -1,18 +1,46 @@
 """The daemon's own settings: `config.toml` in the home, read when the daemon starts."""
 
 import os
-from pathlib import Path
-from typing import Literal, get_args
+import re
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from policies import toml_file
+from policies.network.tables import AbsolutePath, mistake
+from sandbox_core.addresses import Address
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 
 BackendChoice = Literal["auto", "firecracker", "qemu"]
 
 _URL = r"^https?://\S+$"
+
+
+def _domain(text: str) -> str:
+    domain = text.lower().removeprefix("*.")
+    if not re.fullmatch(r"([a-z0-9]([a-z0-9-]*[a-z0-9])?\.)+[a-z][a-z0-9-]*", domain):
+        raise mistake("is not a domain", "Write one such as apps.example.com")
+    return domain
+
+
+class IngressSite(BaseModel):
+    """Where exposed ports are served, if not on this host's loopback."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    domain: Annotated[str, AfterValidator(_domain)]
+    listen: Annotated[str, AfterValidator(lambda text: str(Address.parse(text)))]
+    # Without these, something in front of `listen` must add TLS.
+    tls_cert: AbsolutePath | None = None
+    tls_key: AbsolutePath | None = None
+    url_port: int | None = Field(None, ge=1, le=65535)
+
+    @model_validator(mode="after")
+    def _has_both_halves(self) -> Self:
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise mistake("has only one of tls_cert and tls_key", "Give both, or neither")
+        return self
 
 
 class Config(BaseModel):
@@ -28,16 +56,15 @@ class Config(BaseModel):
     # Empty for none.
     upstream_proxy: str | None = Field(None, pattern=f"^$|{_URL}", repr=False)
     no_proxy: str | None = None
-    firecracker_directory: Path | None = None
+    firecracker_directory: AbsolutePath | None = None
     unsafe_allow_old_firecracker: bool = False
     diff_snapshots: bool = True
-
-    @field_validator("firecracker_directory")
-    @classmethod
-    def _is_absolute(cls, path: Path | None) -> Path | None:
-        if path is not None and not path.is_absolute():
-            raise ValueError("must be an absolute path")
-        return path
+    # None is a multiple of this host's memory.
+    max_awake_memory_mib: int | None = Field(None, ge=0)
+    min_free_memory_mib: int = Field(256, ge=0)
+    audit_retention_days: int = Field(90, ge=1, le=36500)
+    audit_max_mib: int = Field(10240, ge=16)
+    ingress: IngressSite | None = None
 
 
 STARTER_FILE = """\

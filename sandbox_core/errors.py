@@ -33,3 +33,7 @@ class ApprovalNeededError(FirecellError):
     def __init__(self, message: str, entries: Sequence[str]) -> None:
         super().__init__("policy_denied", message)
         self.entries = tuple(entries)
+
+
+class HostFaultError(FirecellError):
+    """Only the operator can put this right. The message is for them, and may name host paths."""

@@ -74,6 +74,14 @@ class Home:
         return self.path / "imports"
 
     @property
+    def accounts(self) -> Path:
+        return self.path / "accounts.sqlite3"
+
+    @property
+    def audit(self) -> Path:
+        return self.path / "audit"
+
+    @property
     def leases(self) -> Path:
         return self.path / "leases"
 
@@ -81,10 +89,14 @@ class Home:
     def ingress_port(self) -> Path:
         return self.path / "ingress.port"
 
+    @property
+    def policies(self) -> Path:
+        return self.path / "policies"
+
     def authority(self, tenant: str) -> Path:
         return self.path / "authorities" / f"{tenant}.pem"
 
     def policy(self, tenant: str) -> Path:
         if tenant == LOCAL_TENANT:
             return self.path / "policy.toml"
-        return self.path / "policies" / f"{tenant}.toml"
+        return self.policies / f"{tenant}.toml"

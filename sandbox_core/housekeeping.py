@@ -1,4 +1,4 @@
-"""What the daemon does unasked: expiry, hibernating idle machines, and removing what is unused."""
+"""What the daemon does unasked: expiry, metering, hibernating, and removing what is unused."""
 
 import logging
 import time
@@ -6,8 +6,11 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
+from sandbox_core.config import Config
+from sandbox_core.errors import FirecellError
 from sandbox_core.machines import transitions
 from sandbox_core.machines.guests import finish_in_thread
+from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.registry import Entry
 from sandbox_core.operations import Daemon
 from sandbox_core.store import tables
@@ -16,13 +19,16 @@ from sandbox_core.vmm.bundle import remove_unused_imports
 logger = logging.getLogger(__name__)
 
 _CHECK_S = 1
+_SAVE_USAGE_S = 10
 _TIDY_S = 60
 _HIBERNATING_AT_ONCE = 4
 
 
 class Housekeeping:
-    def __init__(self, daemon: Daemon) -> None:
+    def __init__(self, daemon: Daemon, config: Config) -> None:
         self._daemon = daemon
+        self._config = config
+        self._being_stopped: set[Machine] = set()
         self._limiter = anyio.CapacityLimiter(_HIBERNATING_AT_ONCE)
 
     def start(self) -> None:
@@ -33,6 +39,12 @@ class Housekeeping:
             (self._daemon.network.follow_host_settings, _TIDY_S),
             (self._daemon.issuer.settle, _CHECK_S),
             (self._find_idle, _CHECK_S),
+            (self._meter, _CHECK_S),
+            (self._stop_those_out_of_hours, _CHECK_S),
+            (self._daemon.services.meter.save, _SAVE_USAGE_S),
+            (self._settle_audit, _CHECK_S),
+            (self._prune_audit, _TIDY_S),
+            (self._daemon.network.ingress.follow_certificate, _TIDY_S),
             (self._tidy, _TIDY_S),
         ):
             self._daemon.services.start_soon(_repeat, chore, interval_s)
@@ -46,6 +58,41 @@ class Housekeeping:
         await self._daemon.supply.templates.evict(time.time())
         await services.store.run(tables.prune_requests, time.time())
         await finish_in_thread(remove_unused_imports, services.home.imports)
+
+    async def _settle_audit(self) -> None:
+        for entry in self._daemon.registry.entries():
+            entry.machine.trail.flush_repeats()
+        await self._daemon.services.auditor.sync()
+
+    async def _prune_audit(self) -> None:
+        await self._daemon.services.auditor.prune(
+            days=self._config.audit_retention_days, max_mib=self._config.audit_max_mib
+        )
+
+    async def _meter(self) -> None:
+        awake = self._daemon.registry.awake()
+        self._daemon.services.meter.sample((entry.link.tenant, entry.size) for entry in awake)
+
+    async def _stop_those_out_of_hours(self) -> None:
+        for entry in self._daemon.registry.awake():
+            try:
+                self._daemon.services.meter.check_hours(entry.link.tenant)
+            except FirecellError:
+                if entry.machine not in self._being_stopped:
+                    self._being_stopped.add(entry.machine)
+                    self._daemon.services.start_soon(self._stop, entry)
+
+    async def _stop(self, entry: Entry) -> None:
+        machine = entry.machine
+        try:
+            if await self._hibernate(entry):
+                machine.trail.record("machine_hibernated", reason="out of machine-hours")
+            else:
+                async with machine.locked():
+                    await transitions.pause(machine)
+                await anyio.sleep(_TIDY_S)
+        finally:
+            self._being_stopped.remove(machine)
 
     async def _find_idle(self) -> None:
         for entry in self._daemon.registry.entries():
@@ -68,23 +115,23 @@ class Housekeeping:
             if machine.used_at == used_at and not in_use and machine.state != "failed":
                 logger.info("Machine %s is idle", machine.name)
                 await transitions.hibernate(self._daemon.services, machine, entry.marks())
+                machine.trail.record("machine_hibernated", reason="idle")
 
     async def hibernate_all(self) -> None:
         """A machine that cannot be hibernated runs on, for the next daemon to adopt."""
-
-        async def hibernate(entry: Entry) -> None:
-            try:
-                async with self._limiter, entry.machine.locked():
-                    if entry.machine.guest is not None:
-                        await transitions.hibernate(
-                            self._daemon.services, entry.machine, entry.marks()
-                        )
-            except Exception:
-                logger.exception("Could not hibernate %s", entry.machine.name)
-
         async with anyio.create_task_group() as tasks:
             for entry in self._daemon.registry.entries():
-                tasks.start_soon(hibernate, entry)
+                tasks.start_soon(self._hibernate, entry)
+
+    async def _hibernate(self, entry: Entry) -> bool:
+        try:
+            async with self._limiter, entry.machine.locked():
+                if entry.machine.guest is not None:
+                    await transitions.hibernate(self._daemon.services, entry.machine, entry.marks())
+        except Exception:
+            logger.exception("Could not hibernate %s", entry.machine.name)
+            return False
+        return True
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], interval_s: float) -> None:

@@ -1,8 +1,5 @@
 """The `Host` that runs machines on this computer, from its start to its end."""
 
-import errno
-import logging
-import sqlite3
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,30 +10,29 @@ import anyio
 import httpx2
 from anyio import to_thread
 
-from policies.limits import Refusal
-from policies.network.reach import NeedsApproval
-from sandbox_core.api import Request, trees
+from sandbox_core.api import Request
 from sandbox_core.api.base import MODEL, Caller, ResultT, check_name
+from sandbox_core.audit.auditor import Auditor
+from sandbox_core.audit.log import AuditLog
 from sandbox_core.config import Config
 from sandbox_core.credentials.client import new_client
 from sandbox_core.credentials.issuer import Issuer
 from sandbox_core.credentials.journal import Journal
 from sandbox_core.credentials.loan import settled
-from sandbox_core.errors import ApprovalNeededError, FirecellError
-from sandbox_core.guest.agent.protocol import RefusedError
+from sandbox_core.dispatch import dispatch
+from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.housekeeping import Housekeeping
 from sandbox_core.images.cache import Cache
 from sandbox_core.machines.backends import Backends
+from sandbox_core.machines.capacity import Capacity
 from sandbox_core.machines.guests import (
-    GUEST_FAULTS,
-    describe_fault,
     remove_bundles,
 )
+from sandbox_core.machines.meter import Meter
 from sandbox_core.machines.network import Network
 from sandbox_core.machines.pool import Pool
 from sandbox_core.machines.readiness import Readiness
-from sandbox_core.machines.refusals import explain_refusal
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.services import Services
@@ -46,23 +42,23 @@ from sandbox_core.machines.tenants import Policies
 from sandbox_core.network.host_settings import Keeper, read_host_settings
 from sandbox_core.network.outside import Outside
 from sandbox_core.network.proxy import Proxy
-from sandbox_core.operations import OPERATIONS, Call, Daemon
+from sandbox_core.operations import Call, Daemon
 from sandbox_core.progress import Progress, ignore_progress
 from sandbox_core.store.store import open_store
 from sandbox_core.vmm.launcher import Launcher
 
-logger = logging.getLogger(__name__)
-
 
 class LocalHost:
-    def __init__(self, services: Services, cache: Cache, config: Config) -> None:
+    def __init__(
+        self, services: Services, policies: Policies, cache: Cache, config: Config
+    ) -> None:
         self._services = services
         self._saved_states = SavedStates(services)
-        policies = Policies(services.home)
         settings = Keeper(
             partial(read_host_settings, services.home, cache, config), services.start_soon
         )
-        self._network = Network(services, policies, Proxy(services.home, settings, Outside()))
+        proxy = Proxy(services.home, settings, Outside())
+        self._network = Network(services, policies, proxy, config.ingress)
         self._issuer = Issuer(Journal(services.home.leases), self._client_for)
         self._registry = Registry(services, self._saved_states, self._network, self._issuer)
         self._supply = Supply(
@@ -79,7 +75,7 @@ class LocalHost:
             self._saved_states,
             self._issuer,
         )
-        self._housekeeping = Housekeeping(self._daemon)
+        self._housekeeping = Housekeeping(self._daemon, config)
 
     async def _client_for(self, tenant: str) -> httpx2.AsyncClient:
         proxy = self._network.proxy
@@ -104,44 +100,12 @@ class LocalHost:
             check_name(tenant)
         except ValueError as error:
             raise FirecellError("invalid_argument", f"Bad tenant name: {error}.") from None
-        call = Call(self._daemon, tenant, progress, caller)
-        try:
-            result = await OPERATIONS[type(request)](call, request)
-        except FirecellError:
-            raise
-        except Exception as error:
-            raise self._translate(error) from error
-        if type(request).__module__ != trees.__name__:  # Nobody reads the notes of those.
-            for machine in call.machines:
-                notes, machine.notes = machine.notes, []
-                if notes:
-                    result = result.model_copy(update={"notes": notes + result.notes})
-        return cast(ResultT, result)
-
-    def _translate(self, error: Exception) -> FirecellError:
-        if isinstance(error, NeedsApproval):
-            return ApprovalNeededError(str(error), error.entries)
-        if isinstance(error, Refusal):
-            return FirecellError(error.code, str(error))
-        if isinstance(error, RefusedError):
-            return explain_refusal(error)
-        logger.error("A call failed", exc_info=error)
-        if _is_disk_full(error):
-            return FirecellError(
-                "limit_reached",
-                "The host's disk is too full for this. Destroy a machine, delete a saved state, "
-                "or free some room.",
-            )
-        if isinstance(error, GUEST_FAULTS):
-            what = (
-                f"The machine failed: {describe_fault(error)}. Try again, or run `firecell doctor`."
-            )
-        else:
-            what = f"firecell met a fault of its own. The details are in {self._services.home.log}."
-        return FirecellError("machine_failed", what)
+        return cast(ResultT, await dispatch(Call(self._daemon, tenant, progress, caller), request))
 
     async def start(self) -> None:
         """Adopt what the store names, remove all else, and begin the work in the background."""
+        self._services.start_soon(self._services.auditor.run)
+        await self._services.meter.load()
         await self._issuer.load()
         keep = (
             await self._saved_states.load()
@@ -162,16 +126,13 @@ class LocalHost:
         await self._housekeeping.hibernate_all()
         await settled(loans)  # Any that is left is in the journal, for the next daemon.
         await self._network.record_uploads()
+        await self._services.meter.save()
 
     async def release(self) -> None:
         for entry in self._registry.entries():
+            entry.machine.trail.flush_repeats()
             await entry.machine.release()
-
-
-def _is_disk_full(error: Exception) -> bool:
-    if isinstance(error, sqlite3.Error):
-        return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        await self._services.auditor.finish()
 
 
 @asynccontextmanager
@@ -184,7 +145,10 @@ async def open_local_host(home: Home, cache: Cache, config: Config) -> AsyncIter
             await launcher.start()
             async with anyio.create_task_group() as tasks:
                 backends = Backends(home, cache, config, launcher)
-                host = LocalHost(Services(home, store, backends, tasks), cache, config)
+                policies, auditor = Policies(home), Auditor(AuditLog(home.audit))
+                meter, capacity = Meter(store, policies), Capacity(config)
+                services = Services(home, store, backends, auditor, meter, capacity, tasks)
+                host = LocalHost(services, policies, cache, config)
                 await host.start()
                 yield host
                 tasks.cancel_scope.cancel()

@@ -3,7 +3,7 @@
 A request's docstring and field descriptions are what a model reads about the tool of that name.
 """
 
-from sandbox_core.api import copies, daemon, files, jobs, machines, networks, saving, trees
+from sandbox_core.api import copies, daemon, files, jobs, machines, networks, reports, saving, trees
 from sandbox_core.api.base import REQUESTS, Caller, Host, Request, Result
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "jobs",
     "machines",
     "networks",
+    "reports",
     "saving",
     "trees",
 ]

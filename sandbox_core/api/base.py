@@ -90,6 +90,7 @@ class Request(BaseModel, Generic[ResultT]):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     operation: ClassVar[str]
+    audited: ClassVar[bool] = True
 
     def __init_subclass__(
         cls, operation: str | None = None, in_daemon: bool = True, **options: Any
@@ -99,6 +100,10 @@ class Request(BaseModel, Generic[ResultT]):
             cls.operation = operation
             if in_daemon:
                 REQUESTS[operation] = cls
+
+    def tool_needed(self) -> str | None:
+        """What a caller who is limited to some tools must have among them."""
+        return self.operation
 
     def digest(self) -> str:
         """The same for a retry of this request, however long it is willing to wait."""
@@ -146,6 +151,33 @@ class Caller(BaseModel):
     operator: bool = False
     # Entries beyond the policy's ceiling that a person has said yes to, for this call.
     approved: tuple[str, ...] = ()
+    # For the audit log: how they came in, and as whom.
+    who: str = "python"
+    # On HTTP, and so perhaps a stranger to the operator.
+    hosted: bool = False
+    # If set, they see only the machine with this id, and its forks.
+    machine_id: str | None = None
+    # If set, they may use only these.
+    tools: tuple[str, ...] | None = None
+
+    def may_use(self, tool: str) -> bool:
+        return self.tools is None or tool in self.tools
+
+    def check_tool(self, tool: str) -> None:
+        if not self.may_use(tool):
+            raise FirecellError(
+                "policy_denied",
+                f"Your token is limited to {', '.join(self.tools or ()) or 'no tools'}. Ask "
+                "whoever gave it to you for a wider one.",
+            )
+
+    def check_whole_tenant(self, what: str) -> None:
+        if self.machine_id is not None:
+            raise FirecellError(
+                "policy_denied",
+                f"Your token is limited to one machine and its forks, so it cannot {what}. "
+                "list_machines shows what you have.",
+            )
 
 
 MODEL = Caller()

@@ -18,7 +18,7 @@ MAX_PATTERNS = 100
 MAX_PATTERN_CHARS = 500
 
 _HostPath = Annotated[str, Field(min_length=1), NoNul, at_most_bytes(4095, "use a shorter path")]
-_Patterns = Annotated[
+Patterns = Annotated[
     list[Annotated[str, Field(max_length=MAX_PATTERN_CHARS)]], Field(max_length=MAX_PATTERNS)
 ]
 
@@ -56,8 +56,8 @@ class CopyIn(Request[Copied], operation="copy_in", in_daemon=False):
     destination: GuestPath = Field(
         description="The path that source gets, not its parent. Absolute, or from the user's home."
     )
-    include: _Patterns = Field([], description="Copy these even if ignored. Gitignore syntax.")
-    exclude: _Patterns = Field([], description="Also skip these. Gitignore syntax.")
+    include: Patterns = Field([], description="Copy these even if ignored. Gitignore syntax.")
+    exclude: Patterns = Field([], description="Also skip these. Gitignore syntax.")
     user: User = "agent"
 
 
@@ -75,6 +75,6 @@ class CopyOut(Request[CopiedOut], operation="copy_out", in_daemon=False):
     changed_only: bool = Field(
         False, description="Only what changed since copy_in and is not ignored; lists `deleted`."
     )
-    exclude: _Patterns = Field([], description="Skip these. Gitignore syntax.")
+    exclude: Patterns = Field([], description="Skip these. Gitignore syntax.")
     overwrite: bool = Field(False, description="Replace conflicting host files, losing them.")
     user: User = "agent"

@@ -1,13 +1,28 @@
-"""For the operator: these are not tools, and they see every tenant."""
+"""For the operator and the fronts. These are not tools, and no route leads straight to them."""
 
-from sandbox_core.api.base import Request, Result
+from sandbox_core.api.base import MachineName, Request, Result
+from sandbox_core.api.trees import Identity
 
 
 class DaemonStatus(Result):
     machines: int
     pooled: int
     readiness: str
+    # Of the machines that are not hibernated, and the most that this host lets that be.
+    awake_memory_mib: int
+    max_awake_memory_mib: int
+    audit_is_behind: bool
 
 
 class GetStatus(Request[DaemonStatus], operation="get_status"):
-    pass
+    audited = False
+
+
+class IdentifyMachine(Request[Identity], operation="identify_machine"):
+    audited = False
+
+    machine: MachineName
+
+
+class RemoveTenant(Request[Result], operation="remove_tenant"):
+    """Ends its calls, and removes its machines, snapshots, templates, CA and usage."""

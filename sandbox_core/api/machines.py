@@ -96,11 +96,20 @@ class MachineList(Result):
     credentials: list[OfferedCredential] = []
     egress_ceiling: list[str] = []
     networks: list[str] = []
-    limits: dict[str, int | bool]
+    limits: dict[str, bool | int | float]
 
 
 class ListMachines(Request[MachineList], operation="list_machines"):
     """List your machines with their jobs and checkpoints, your snapshots and what policy offers."""
+
+
+class GetMachine(Request[ListedMachine], operation="get_machine"):
+    """One machine, as list_machines gives it."""
+
+    machine: MachineName
+
+    def tool_needed(self) -> str:
+        return ListMachines.operation
 
 
 class MachineResult(Result):

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from sandbox_core.api.base import GuestPath, MachineName, Name, Request, RequestId, Result
 from sandbox_core.api.jobs import FileChanges
-from sandbox_core.api.machines import MachineState
+from sandbox_core.api.machines import ListMachines, MachineState
 
 _NEW_NAME = "A new name: lower-case letters, digits and hyphens."
 
@@ -24,7 +24,7 @@ class Fork(Request[Forks], operation="fork_before_risky_op"):
 
     machine: MachineName
     name: Name | None = Field(None, description="For the copy. Several get `-1`, `-2` and so on.")
-    count: int = Field(1, ge=1, description="Default 1.")
+    count: int = Field(1, ge=1, le=1000, description="Default 1.")
     request_id: RequestId | None = None
 
 
@@ -116,4 +116,7 @@ class SnapshotList(Result):
 
 
 class ListSnapshots(Request[SnapshotList], operation="list_snapshots"):
-    """Not a tool: list_machines gives their names."""
+    """List the snapshots, with their sizes."""
+
+    def tool_needed(self) -> str:
+        return ListMachines.operation

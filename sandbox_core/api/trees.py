@@ -7,21 +7,59 @@ A request that names many paths may be answered for only the first of them, and 
 least one. Ask again for the rest.
 """
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Generic, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from sandbox_core.api.base import Data, GuestPath, MachineName, NoNul, Request, Result, User
+from sandbox_core.api.base import (
+    Data,
+    GuestPath,
+    MachineName,
+    NoNul,
+    Request,
+    Result,
+    ResultT,
+    User,
+)
 
 MAX_BATCH_PATHS = 256
 MAX_BATCH_BYTES = 1024 * 1024
 MAX_BATCH_PATH_CHARS = 64 * 1024
 MAX_BASELINE_BYTES = 16 * 1024 * 1024
+MAX_MTIME_NS = 2**63 - 1
 
 _Text = Annotated[str, Field(max_length=4096)]
 _Size = Annotated[int, Field(ge=0, lt=2**53)]
 _Paths = Annotated[list[GuestPath], Field(min_length=1, max_length=MAX_BATCH_PATHS)]
 Upload = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+
+
+class Identity(Result):
+    machine_id: str
+    """Unlike a name, it is never used again."""
+
+
+class BeginCopy(Request[Identity], operation="begin_copy"):
+    """Has the daemon check a copy and put it on record, under the name of its tool."""
+
+    tool: Literal["copy_in", "copy_out"]
+    machine: MachineName
+    user: User
+    source: _Text
+    destination: _Text
+    via: Literal["workspace", "transfer_url", "tar", "file"]
+
+    def tool_needed(self) -> str:
+        return self.tool
+
+
+class Step(Request[ResultT], Generic[ResultT]):
+    """A front sends these only after BeginCopy."""
+
+    audited = False
+
+    def tool_needed(self) -> None:
+        return None
 
 
 class Entry(BaseModel):
@@ -41,7 +79,7 @@ class PathStatus(Result):
     """None if nothing is there."""
 
 
-class StatPath(Request[PathStatus], operation="stat_path"):
+class StatPath(Step[PathStatus], operation="stat_path"):
     """What is at a path, with links followed."""
 
     machine: MachineName
@@ -58,7 +96,7 @@ class Listings(Result):
     listings: list[Listing]
 
 
-class ListDirectories(Request[Listings], operation="list_directories"):
+class ListDirectories(Step[Listings], operation="list_directories"):
     """Links among the entries are not followed."""
 
     machine: MachineName
@@ -73,7 +111,7 @@ class Digests(Result):
     """SHA-256, or None for what is not a readable file."""
 
 
-class DigestFiles(Request[Digests], operation="digest_files"):
+class DigestFiles(Step[Digests], operation="digest_files"):
     machine: MachineName
     user: User
     paths: _Paths
@@ -101,7 +139,7 @@ class Pieces(Result):
     pieces: list[Piece]
 
 
-class GetFiles(Request[Pieces], operation="get_files"):
+class GetFiles(Step[Pieces], operation="get_files"):
     """Always answered whole."""
 
     machine: MachineName
@@ -130,10 +168,10 @@ class Part(BaseModel):
     data: Data = b""
     last: bool = True
     mode: int = Field(0o644, ge=0, le=0o777)
-    mtime_ns: int | None = Field(None, ge=0, lt=2**63)
+    mtime_ns: int | None = Field(None, ge=0, le=MAX_MTIME_NS)
 
 
-class PutFiles(Request[Result], operation="put_files"):
+class PutFiles(Step[Result], operation="put_files"):
     """Fails at the first part that cannot be written. The parts before it stay."""
 
     machine: MachineName
@@ -149,7 +187,7 @@ class PutFiles(Request[Result], operation="put_files"):
         return self
 
 
-class DiscardUpload(Request[Result], operation="discard_upload"):
+class DiscardUpload(Step[Result], operation="discard_upload"):
     """Remove what has been sent of a file that will not be finished."""
 
     machine: MachineName
@@ -162,7 +200,7 @@ class Baseline(Result):
     records: dict[str, str]
 
 
-class GetBaseline(Request[Baseline], operation="get_baseline"):
+class GetBaseline(Step[Baseline], operation="get_baseline"):
     """What copies have recorded about a machine's files.
 
     It is kept on the host, out of the guest's reach, and is saved and restored with the machine.
@@ -171,7 +209,7 @@ class GetBaseline(Request[Baseline], operation="get_baseline"):
     machine: MachineName
 
 
-class UpdateBaseline(Request[Result], operation="update_baseline"):
+class UpdateBaseline(Step[Result], operation="update_baseline"):
     machine: MachineName
     records: dict[str, str | None]
     """None removes a record. Others are left as they are."""

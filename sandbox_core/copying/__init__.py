@@ -6,6 +6,9 @@ through `host_tree`, which follows no link.
 
 `inward` copies in. `outward` copies out in three steps: `survey` lists the guest's tree,
 `baseline` decides about each file, and `delivery` writes.
+
+On HTTP there is no workspace. `tar_in` and `tar_out` move a tree as a stream instead, under the
+rules that go by names alone, and `streaming` moves single files.
 """
 
 from sandbox_core.copying.workspace_host import WorkspaceHost

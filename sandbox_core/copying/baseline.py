@@ -40,6 +40,10 @@ def link_fingerprint(target: str) -> str:
     return "l" + hashlib.sha256(target.encode(errors="surrogatepass")).hexdigest()[:_DIGEST_CHARS]
 
 
+# In place of a host path, for copies that have none. Nothing can ever be below it.
+NO_PLACE = Path(os.devnull)
+
+
 class Verdict(Enum):
     LEAVE = auto()
     WRITE = auto()

@@ -37,6 +37,8 @@ _FIRST_SECTION = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s++|[#;].*+)*+\[")
 _ANY_SECTION = re.compile(rb"(?m)^(?:\xef\xbb\xbf)?[^\S\n]*+\[")
 _FORMAT_VERSION = re.compile(rb"(?mi)^[^\S\n]*+repositoryformatversion\s*+=")
 
+MAX_SCRUBBED_BYTES = 16 * 1024 * 1024
+
 Scrubber = Callable[[bytes], bytes]
 
 

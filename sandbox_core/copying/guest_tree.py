@@ -1,12 +1,18 @@
 """One machine's files as one user sees them, in requests of a size that the daemon takes."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
+import anyio
+
 from sandbox_core.api import trees
-from sandbox_core.api.base import Host, Request, ResultT, User
+from sandbox_core.api.base import Caller, Host, Request, ResultT, User
 from sandbox_core.copying.names import MAX_PATH_BYTES, Parts, is_utf8, joined
+from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
+
+_DISCARD_S = 10
 
 _T = TypeVar("_T")
 
@@ -47,11 +53,19 @@ def batches(items: Iterable[_T], cost: Callable[[_T], tuple[int, int]]) -> Itera
 
 
 class GuestTree:
-    def __init__(self, host: Host, tenant: str, machine: str, user: User) -> None:
+    def __init__(self, host: Host, tenant: str, caller: Caller, machine: str, user: User) -> None:
         self._host = host
+        self._caller = caller
         self._tenant = tenant
         self._machine = machine
         self._user = user
+
+    async def begin(self, tool: str, source: str, destination: str, via: str) -> trees.Identity:
+        """Before all else: the daemon says whether this copy is allowed."""
+        copy = {"tool": tool, "source": source, "destination": destination, "via": via}
+        return await self._call(
+            trees.BeginCopy.parse({"machine": self._machine, "user": self._user, **copy})
+        )
 
     async def status(self, path: str) -> trees.PathStatus:
         found = await self._call(trees.StatPath(machine=self._machine, user=self._user, path=path))
@@ -87,10 +101,15 @@ class GuestTree:
             trees.PutFiles(machine=self._machine, user=self._user, upload=upload, parts=parts)
         )
 
-    async def discard(self, upload: str, path: str) -> None:
-        await self._call(
-            trees.DiscardUpload(machine=self._machine, user=self._user, upload=upload, path=path)
-        )
+    async def give_up(self, upload: str, path: str | None) -> None:
+        """Remove what has been sent of an unfinished file. If this fails, the cause says more."""
+        if path is not None:
+            with anyio.move_on_after(scaled(_DISCARD_S), shield=True), suppress(FirecellError):
+                await self._call(
+                    trees.DiscardUpload(
+                        machine=self._machine, user=self._user, upload=upload, path=path
+                    )
+                )
 
     async def records(self) -> dict[str, str]:
         return (await self._call(trees.GetBaseline(machine=self._machine))).records
@@ -99,7 +118,7 @@ class GuestTree:
         await self._call(trees.UpdateBaseline(machine=self._machine, records=dict(records)))
 
     async def _call(self, request: Request[ResultT]) -> ResultT:
-        return await self._host.call(self._tenant, request)
+        return await self._host.call(self._tenant, request, caller=self._caller)
 
 
 async def _ask_for_some(

@@ -5,31 +5,25 @@ import io
 import os
 import stat
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from secrets import token_hex
 from typing import BinaryIO
 
-import anyio
 from anyio import from_thread, to_thread
 
 from sandbox_core.api.copies import Copied, CopyIn
-from sandbox_core.api.trees import MAX_BATCH_BYTES, MAX_BATCH_PATH_CHARS, Part
+from sandbox_core.api.trees import MAX_BATCH_BYTES, MAX_BATCH_PATH_CHARS, MAX_MTIME_NS, Part
 from sandbox_core.copying import limits
 from sandbox_core.copying.baseline import Baseline, file_fingerprint, link_fingerprint
-from sandbox_core.copying.git_files import scrubber_for
+from sandbox_core.copying.git_files import MAX_SCRUBBED_BYTES, scrubber_for
 from sandbox_core.copying.guest_tree import GuestTree, batches, below, can_name
 from sandbox_core.copying.host_tree import HostTree, version
 from sandbox_core.copying.ledger import Ledger, Reason
 from sandbox_core.copying.names import Parts, is_utf8, joined
 from sandbox_core.copying.secrets import holds_private_key, is_secret
 from sandbox_core.copying.selection import Scope, Selection
-from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
-
-MAX_SCRUBBED_BYTES = 16 * 1024 * 1024
-_DISCARD_TIMEOUT_S = 10
-_MAX_MTIME_NS = 2**63 - 1
 
 
 async def copy_in(request: CopyIn, tree: HostTree, guest: GuestTree, ledger: Ledger) -> Copied:
@@ -111,7 +105,7 @@ class _Upload:
                 while batch := await to_thread.run_sync(lambda: next(groups, None)):
                     parts = [step.part for step in batch]
                     if unfinished not in (None, parts[0].path):  # It changed as it was read.
-                        await _discard(guest, upload, unfinished)
+                        await guest.give_up(upload, unfinished)
                     unfinished = parts[0].path
                     await guest.put(upload, parts)
                     if parts[0].last:
@@ -119,7 +113,7 @@ class _Upload:
                     self._record(batch, baseline)
                     await self._ledger.advance("bytes copied", sum(len(p.data) for p in parts))
         finally:
-            await _discard(guest, upload, unfinished)
+            await guest.give_up(upload, unfinished)
 
     def _record(self, batch: list[_Step], baseline: Baseline) -> None:
         for step in batch:
@@ -217,7 +211,7 @@ class _Upload:
                 data=data,
                 last=offset + MAX_BATCH_BYTES >= size_bytes,
                 mode=status.st_mode & 0o777,
-                mtime_ns=min(max(status.st_mtime_ns, 0), _MAX_MTIME_NS),
+                mtime_ns=min(max(status.st_mtime_ns, 0), MAX_MTIME_NS),
             )
             fingerprint = file_fingerprint(digest.hexdigest(), bool(status.st_mode & stat.S_IXUSR))
             yield _Step(path, part, fingerprint if part.last else None)
@@ -244,10 +238,3 @@ def _cost(step: _Step) -> tuple[int, int]:
     # A part that leaves its file unfinished goes alone, so that the file can be given up after it.
     chars = len(step.part.path) + len(step.part.target) if step.part.last else MAX_BATCH_PATH_CHARS
     return chars, len(step.part.data)
-
-
-async def _discard(guest: GuestTree, upload: str, path: str | None) -> None:
-    if path is not None:
-        # If this fails, whatever led here says more.
-        with anyio.move_on_after(scaled(_DISCARD_TIMEOUT_S), shield=True), suppress(FirecellError):
-            await guest.discard(upload, path)

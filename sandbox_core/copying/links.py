@@ -8,6 +8,7 @@ is the user's own, which is followed to its end.
 """
 
 import stat
+from collections.abc import Callable
 from itertools import takewhile
 
 from sandbox_core.copying.guest_tree import can_name
@@ -16,19 +17,26 @@ from sandbox_core.copying.names import Parts, is_safe, joined
 from sandbox_core.copying.protection import Protection
 
 
+def end_of_link(path: Parts, target: str, is_directory: Callable[[Parts], bool]) -> Parts | None:
+    """Where the link at `path` leads, if that is sure to be inside the tree that it is from."""
+    if not target or target.startswith("/") or not can_name(target):
+        return None
+    names = [name for name in target.split("/") if name not in ("", ".")]
+    climbs = len(list(takewhile(lambda name: name == "..", names)))
+    if climbs >= len(path) or not all(map(is_safe, names[climbs:])):
+        return None
+    end = (*path[: len(path) - 1 - climbs], *names[climbs:])
+    return end if len(names) - climbs <= 1 or is_directory(end[:-1]) else None
+
+
 def is_safe_link(
     tree: HostTree, protection: Protection, destination: Parts, path: Parts, target: str
 ) -> bool:
     """`path` is from `destination`, which is from the workspace."""
-    if not target or target.startswith("/") or not can_name(target):
+    end = end_of_link(path, target, lambda at: stat.S_ISDIR(tree.mode(destination + at)))
+    if end is None:
         return False
-    names = [name for name in target.split("/") if name not in ("", ".")]
-    climbs = len(list(takewhile(lambda name: name == "..", names)))
-    if climbs >= len(path) or not all(map(is_safe, names[climbs:])):
-        return False
-    end = (*destination, *path[: len(path) - 1 - climbs], *names[climbs:])
-    if len(names) - climbs > 1 and not stat.S_ISDIR(tree.mode(end[:-1])):
-        return False
+    end = destination + end
     real = tree.resolve(joined(end))
     if real is None or real[: len(destination)] != destination:
         return False

@@ -19,23 +19,17 @@ from sandbox_core.copying.ledger import Ledger, Reason
 from sandbox_core.copying.names import Parts, is_safe
 from sandbox_core.copying.protection import Protection
 from sandbox_core.copying.selection import Scope, Selection
-from sandbox_core.copying.survey import Item, Route, Survey
+from sandbox_core.copying.survey import Item, Route, Survey, find_source
 from sandbox_core.errors import FirecellError
 
 
 async def copy_out(request: CopyOut, tree: HostTree, guest: GuestTree, ledger: Ledger) -> CopiedOut:
     destination = await to_thread.run_sync(tree.locate, request.destination, "destination")
-    found = await guest.status(request.source)
-    if found.entry is None:
-        raise FirecellError("not_found", "There is no such `source` in the machine.")
-    if found.entry.kind not in ("file", "directory"):
-        raise FirecellError("invalid_argument", "`source` must be a regular file or a directory.")
-    baseline = Baseline(await guest.records(), found.path, tree.path.joinpath(*destination))
+    source, entry = await find_source(guest, request.source)
+    baseline = Baseline(await guest.records(), source, tree.path.joinpath(*destination))
     protection = await to_thread.run_sync(Protection, tree)
-    route = Route(found.path, destination)
-    orders = await _Planner(request, route, tree, protection, baseline, ledger).plan(
-        guest, found.entry
-    )
+    route = Route(source, destination)
+    orders = await _Planner(request, route, tree, protection, baseline, ledger).plan(guest, entry)
     try:
         await Delivery(route, tree, guest, protection, baseline, ledger).carry_out(orders)
     except BaseException:

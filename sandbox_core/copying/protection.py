@@ -62,7 +62,23 @@ _PACKAGES = ("mcp_server", "policies", "sandbox_core")
 _MAX_LINK_HOPS = 40
 
 
-class Protection:
+class ProtectionByName:
+    """The rules that hold wherever a tree is put."""
+
+    def refusal(self, path: Parts, kind: str) -> Reason | None:
+        """Why not to write a file, link or directory there."""
+        if self._is_protected(path, kind):
+            return Reason.PROTECTED
+        return Reason.SECRET if is_secret(path) else None
+
+    def _is_protected(self, path: Parts, kind: str) -> bool:
+        # Git takes a directory with a HEAD for a repository, and obeys the `config` beside it.
+        if kind != "directory" and path and fold(path[-1]) == "head":
+            return True
+        return any(_PROTECTED.match(fold(name)) for name in path)
+
+
+class Protection(ProtectionByName):
     """Paths are from the workspace."""
 
     def __init__(self, tree: HostTree) -> None:
@@ -83,18 +99,11 @@ class Protection:
         for depth in range(len(path) + 1):
             self._protected_in(path[:depth])
 
-    def refusal(self, path: Parts, kind: str) -> Reason | None:
-        """Why not to write a file, link or directory there."""
-        if self._is_protected(path, kind):
-            return Reason.PROTECTED
-        return Reason.SECRET if is_secret(path) else None
-
     def _is_protected(self, path: Parts, kind: str) -> bool:
         for depth, name in enumerate(map(fold, path)):
             if _PROTECTED.match(name) or name in self._protected_in(path[:depth]):
                 return True
-        # Git takes a directory with a HEAD for a repository, and obeys the `config` beside it.
-        if kind != "directory" and path and fold(path[-1]) == "head":
+        if super()._is_protected(path[-1:], kind):
             return True
         # A link above a protected place that is not there yet would decide where that place is.
         if kind == "link" and any(is_within(place, path) for place in self._places):

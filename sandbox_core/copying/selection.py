@@ -44,10 +44,12 @@ class Selection:
         """Whether it is a known file, or a directory above one."""
         return path in self._known
 
-    def excludes(self, path: Parts) -> bool:
-        """Whether `exclude` names a file, or a directory above it."""
-        depths = range(1, len(path) + 1)
-        return any(self._exclude.match(path[:depth], depth < len(path)) for depth in depths)
+    def excludes(self, path: Parts, *, is_directory: bool = False) -> bool:
+        """Whether `exclude` names an entry, or a directory above it."""
+        return any(
+            self._exclude.match(path[:depth], is_directory or depth < len(path))
+            for depth in range(1, len(path) + 1)
+        )
 
     def above_source(self, tree: HostTree) -> Scope:
         scope = Scope()

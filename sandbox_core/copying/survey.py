@@ -11,8 +11,9 @@ from sandbox_core.copying.ledger import Ledger, Reason
 from sandbox_core.copying.limits import Census
 from sandbox_core.copying.names import Parts, is_safe
 from sandbox_core.copying.patterns import MAX_IGNORE_FILE_BYTES
-from sandbox_core.copying.protection import Protection
+from sandbox_core.copying.protection import ProtectionByName
 from sandbox_core.copying.selection import Scope, Selection
+from sandbox_core.errors import FirecellError
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +41,19 @@ class Route:
     """From the workspace."""
 
 
+async def find_source(guest: GuestTree, source: str) -> tuple[str, Entry]:
+    """Its absolute path, and what is there."""
+    found = await guest.status(source)
+    if found.entry is None:
+        raise FirecellError("not_found", "There is no such `source` in the machine.")
+    if found.entry.kind not in ("file", "directory"):
+        raise FirecellError("invalid_argument", "`source` must be a regular file or a directory.")
+    return found.path, found.entry
+
+
 class Survey:
     def __init__(
-        self, route: Route, selection: Selection, protection: Protection, ledger: Ledger
+        self, route: Route, selection: Selection, protection: ProtectionByName, ledger: Ledger
     ) -> None:
         self.items: list[Item] = []
         self._route = route

@@ -43,14 +43,19 @@ class WorkspaceHost:
         caller: Caller = MODEL,
     ) -> ResultT:
         if isinstance(request, CopyIn | CopyOut):
-            return cast(ResultT, await self._copy(tenant, request, progress))
+            guest = GuestTree(self._host, tenant, caller, request.machine, request.user)
+            return cast(ResultT, await self._copy(guest, request, progress))
         return await self._host.call(tenant, request, progress, caller)
 
-    async def _copy(self, tenant: str, request: CopyIn | CopyOut, progress: Progress) -> Result:
-        guest = GuestTree(self._host, tenant, request.machine, request.user)
+    async def _copy(
+        self, guest: GuestTree, request: CopyIn | CopyOut, progress: Progress
+    ) -> Result:
         ledger = Ledger(progress)
         try:
             with closing(await to_thread.run_sync(self._open)) as tree:
+                await guest.begin(
+                    request.operation, request.source, request.destination, "workspace"
+                )
                 if isinstance(request, CopyIn):
                     return await copy_in(request, tree, guest, ledger)
                 return await copy_out(request, tree, guest, ledger)

@@ -11,6 +11,7 @@ import anyio
 
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory
+from sandbox_core.logs import log_to
 from sandbox_core.system.locks import try_lock
 from sandbox_core.system.process import Process
 
@@ -32,14 +33,7 @@ def main() -> None:
             return
         itself = Process(os.getpid(), os.pidfd_open(os.getpid()))
         home.lock.write_text(itself.identity(), encoding="ascii")
-        logging.basicConfig(
-            level=logging.INFO,
-            format="%(asctime)s %(levelname)s %(message)s",
-            handlers=[logging.handlers.RotatingFileHandler(home.log, "a", _MAX_LOG_BYTES, 1)],
-        )
-        # At INFO these would log each URL that a provider asks for, and where keys were found.
-        for name in ("httpx2", "botocore"):
-            logging.getLogger(name).setLevel(logging.ERROR)
+        log_to(logging.handlers.RotatingFileHandler(home.log, "a", _MAX_LOG_BYTES, 1))
         try:
             anyio.run(_run, home)
         except FirecellError as error:

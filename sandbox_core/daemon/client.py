@@ -8,7 +8,7 @@ from sandbox_core.api.base import MODEL, Caller, ResultT
 from sandbox_core.daemon import control
 from sandbox_core.daemon.wire import VERSION, Call, Reply, Wire
 from sandbox_core.deadlines import scaled
-from sandbox_core.errors import ApprovalNeededError, FirecellError
+from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultError
 from sandbox_core.home import Home
 from sandbox_core.progress import Progress, ignore_progress
 
@@ -61,17 +61,17 @@ async def exchange(
             if reply.error is not None:
                 if reply.to_approve:
                     raise ApprovalNeededError(reply.error[1], reply.to_approve)
-                raise FirecellError(*reply.error)
+                raise (HostFaultError if reply.is_host_fault else FirecellError)(*reply.error)
             if reply.result is not None:
                 return request.result_type().model_validate(reply.result)
             if reply.progress is not None:
                 await progress(reply.progress)
     except TimeoutError:
-        raise FirecellError(
+        raise HostFaultError(
             "not_ready", f"The daemon does not answer. Its log is {home.log}."
         ) from None
     except (anyio.IncompleteRead, anyio.BrokenResourceError):
-        raise FirecellError(
+        raise HostFaultError(
             "not_ready",
             "The daemon stopped during this call, which may or may not have taken effect. Your "
             "machines are kept. Check with list_machines, which starts the daemon again.",

@@ -10,7 +10,7 @@ from anyio import to_thread
 from anyio.abc import UNIXSocketStream
 
 from sandbox_core.deadlines import scaled
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.system import unix
 from sandbox_core.system.locks import try_lock
@@ -41,7 +41,7 @@ async def connect_or_start(home: Home) -> UNIXSocketStream:
             else:
                 await anyio.sleep(_POLL_S)  # A daemon is starting, or stopping.
         return stream
-    raise FirecellError(
+    raise HostFaultError(
         "not_ready", f"The daemon is still starting or stopping. Call again, or see {home.log}."
     )
 
@@ -68,7 +68,7 @@ async def _spawn(home: Home) -> None:
     )
     if started.stdout or started.returncode != 0:
         why = started.stdout.decode(errors="replace").strip() or f"See {home.log}."
-        raise FirecellError("not_ready", f"The daemon could not start. {why}")
+        raise HostFaultError("not_ready", f"The daemon could not start. {why}")
 
 
 def find_daemon(home: Home) -> Process | None:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from sandbox_core.api import REQUESTS, Host
 from sandbox_core.daemon.wire import HEARTBEAT_S, VERSION, Call, Reply, Wire
-from sandbox_core.errors import ApprovalNeededError, FirecellError
+from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultError
 from sandbox_core.system import unix
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class _Exchange:
     async def _answer(self, host: Host, call: Call) -> Reply:
         try:
             if call.version != VERSION or call.operation not in REQUESTS:
-                raise FirecellError(
+                raise HostFaultError(
                     "not_ready",
                     "The running daemon is from another release of firecell. Run "
                     "`firecell daemon stop`, which keeps your machines, and call again.",
@@ -80,7 +80,8 @@ class _Exchange:
         except ApprovalNeededError as error:
             return Reply(error=(error.code, error.message), to_approve=error.entries)
         except FirecellError as error:
-            return Reply(error=(error.code, error.message))
+            is_host_fault = isinstance(error, HostFaultError)
+            return Reply(error=(error.code, error.message), is_host_fault=is_host_fault)
         return Reply(result=result.model_dump(mode="json"))
 
     async def _watch_caller(self, call: anyio.CancelScope) -> None:

@@ -39,6 +39,7 @@ class Reply(BaseModel):
     error: tuple[ErrorCode, str] | None = None
     # With an error: the entries of an ApprovalNeededError.
     to_approve: tuple[str, ...] = ()
+    is_host_fault: bool = False
 
 
 class Wire:

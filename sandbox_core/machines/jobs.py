@@ -14,6 +14,7 @@ import anyio
 from policies.output import clean_line
 from sandbox_core.api.jobs import Exec
 from sandbox_core.api.machines import RunningJob
+from sandbox_core.audit.redaction import command_fields
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
 from sandbox_core.guest.client import Command, GuestSetup
@@ -149,20 +150,20 @@ class Jobs:
         job.outcome = Outcome.load(row.outcome, row.output) if row.outcome else _LOST_TRACK
         return job
 
-    async def start_once(self, request: Exec) -> Job:
+    async def start_once(self, request: Exec, who: str) -> Job:
         if request.request_id is None:
-            return await self._start(request)
+            return await self._start(request, who)
         async with self._requests.hold(request.request_id):
             found = await self._store.run(
                 tables.job_of_request, self._machine_id, request.request_id
             )
             if found is None:
-                return await self._start(request)
+                return await self._start(request, who)
         if found[1] != request.digest():
             raise reused_request_id()
         return await self.get(found[0])
 
-    async def _start(self, request: Exec) -> Job:
+    async def _start(self, request: Exec, who: str) -> Job:
         """`job.started` is known within the request's `wait_s`."""
         setup = await self._link.guest_setup()
         await self._machine.wake()
@@ -176,10 +177,29 @@ class Jobs:
             self._check_room(request)
             row = row._replace(delivery=lent.delivery)
             job = Job(self._machine, row, _command(request, setup, lent), lent)
+            self._audit_start(job, request, who)
             return await self._begin(job, request)
         except BaseException:
             lent.end()
             raise
+
+    def _audit_start(self, job: Job, request: Exec, who: str) -> None:
+        trail = self._machine.trail
+        trail.record(
+            "job_started",
+            who=who,
+            job=job.name,
+            user=request.user,
+            **command_fields(request.command),
+            credentials=request.credentials or None,
+        )
+        for name in job.lent.used():  # The guest has these itself, so no later use can be seen.
+            trail.record("credential_used", credential=name, job=job.name, delivery="env")
+        self._services.meter.add(self._machine.row.tenant, "commands")
+
+    async def _audit_end(self, job: Job) -> None:
+        fields = await job.outcome.summary(job.secrets) if job.outcome else {"status": "refused"}
+        self._machine.trail.record("job_ended", job=job.name, **fields)
 
     async def _begin(self, job: Job, request: Exec) -> Job:
         self._followed[job.name] = job
@@ -198,6 +218,7 @@ class Jobs:
             del self._followed[job.name]
             job.refusal = FirecellError("not_found", "That job was never started.")
             job.announce()
+            await self._audit_end(job)
             if self._machine.destroyed:
                 raise self._machine.error() from None
             raise
@@ -295,6 +316,7 @@ class Jobs:
             self._machine.used_at = time.monotonic()
             del self._followed[job.name]
             job.announce()
+        await self._audit_end(job)
 
     async def _end_undoable(self, job: Job, undo: Bundle, outcome: Outcome) -> Outcome:
         """Roll back if need be. Nobody sees the outcome before it is known whether that worked."""

@@ -20,6 +20,7 @@ from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.streams import Pace, Stream
 
 _UNAVAILABLE = "the machine does not answer"
+_NO_ROOM = "a limit keeps the machine from waking"
 
 
 class Link:
@@ -35,8 +36,8 @@ class Link:
         self._services = services
         self.tenant, self.name = machine.row.tenant, machine.name
         self.reach = Reach.model_validate_json(machine.row.reach)
-        self.gateway = Gateway(proxy, self, machine.row.uploaded_bytes)
-        self.recorded_upload_bytes = machine.row.uploaded_bytes
+        self.gateway = Gateway(proxy, self, machine.row.uploaded_bytes, machine.trail)
+        self.recorded_upload_bytes = self.metered_upload_bytes = machine.row.uploaded_bytes
         # The label of each exposed port.
         self.ports: dict[int, str] = {}
         self.changing = anyio.Lock()
@@ -78,8 +79,9 @@ class Link:
         self.on_traffic()
         try:
             await self.machine.wake()
-        except FirecellError:
-            raise OutageError(_UNAVAILABLE) from None
+        except FirecellError as error:
+            over_a_limit = error.code == "limit_reached"
+            raise OutageError(_NO_ROOM if over_a_limit else _UNAVAILABLE) from None
 
     async def connect(self, port: int, pace: Pace, *, localhost: bool) -> Stream:
         """To a server in the guest, which is woken. Raises OutageError."""

@@ -12,7 +12,7 @@ other.
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from sqlite3 import Connection
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ import anyio
 from anyio import to_thread
 
 from sandbox_core.api.machines import MachineInfo, MachineState
+from sandbox_core.audit.trail import Trail
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.codec import ProtocolError
 from sandbox_core.guest.channel import ClosedError, UnresponsiveError
@@ -64,6 +65,7 @@ class Machine:
         self.notes: list[str] = []
         # Those that its guest has been given, to be redacted from whatever it shows.
         self.secrets: Sequence[str] = ()
+        self.trail = Trail(services.auditor, row, lambda: self.secrets)
         # Unlike failure this can pass: the host may only have been busy.
         self.unresponsive = False
         # Run for each guest that the machine comes to have.
@@ -93,6 +95,10 @@ class Machine:
     @property
     def bundle(self) -> Bundle:
         return self._services.bundle(self.row.bundle)
+
+    def descends_from(self, machine_id: str) -> bool:
+        """Or is that machine."""
+        return machine_id == self.row.id or machine_id in self.row.ancestors.split()
 
     def info(self, egress: list[str], egress_ceiling: list[str] | None) -> MachineInfo:
         return MachineInfo(
@@ -163,6 +169,8 @@ class Machine:
     async def _running_guest(self, wake: bool) -> Guest:
         while True:
             async with self._lock:
+                if wake and self.suspended:
+                    self._services.meter.check_hours(self.row.tenant)
                 if wake or self.finished or not self.suspended:
                     return await self.awake_guest()
                 changed = self._changed
@@ -174,9 +182,12 @@ class Machine:
             raise self.error()
         if self.guest is None:
             birth = self.bundle.birth
-            woken = await self._services.revive(self.bundle, birth, share_disk=True, may_boot=True)
-            # Before it runs: from then on the shared disk no longer matches the saved memory.
-            await self.move_to(woken.bundle, woken)
+            with self.room_to_wake():
+                woken = await self._services.revive(
+                    self.bundle, birth, share_disk=True, may_boot=True
+                )
+                # Before it runs: from then on the shared disk no longer matches the saved memory.
+                await self.move_to(woken.bundle, woken)
         guest = self.guest
         if guest is None:
             raise self.error()
@@ -193,6 +204,11 @@ class Machine:
             await self.on_fault(guest, error)
             raise self.error() from None
         return guest
+
+    def room_to_wake(self) -> AbstractContextManager[None]:
+        if self.guest is not None:
+            return nullcontext()
+        return self._services.capacity.starting(self.manifest.size.memory_mib)
 
     async def _record_soon(self) -> None:
         await anyio.sleep(_RECORD_DELAY_S)
@@ -283,6 +299,7 @@ class Machine:
         """Its disk stays until it is destroyed."""
         guest, self.guest = self.guest, None
         self.row = self.row._replace(state="failed", problem=problem)
+        self.trail.record("machine_failed", reason=problem)
         self._announce()
         with anyio.CancelScope(shield=True):
             if guest is not None:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from policies.network.reach import Reach
-from sandbox_core.errors import FirecellError
+from sandbox_core.config import IngressSite
+from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.machines.link import Link
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.services import Services
@@ -20,7 +21,9 @@ MAX_EXPOSED_PORTS = 16
 
 
 class Network:
-    def __init__(self, services: Services, policies: Policies, proxy: Proxy) -> None:
+    def __init__(
+        self, services: Services, policies: Policies, proxy: Proxy, site: IngressSite | None
+    ) -> None:
         self._services = services
         self._store = services.store
         self._policies = policies
@@ -28,7 +31,7 @@ class Network:
         self._links: dict[str, Link] = {}
         self._services_of: dict[str, dict[str, Link]] = {}
         self._exposed: dict[str, tuple[Link, int]] = {}
-        self._ingress = Ingress(services.home.ingress_port, self._find_exposed)
+        self.ingress = Ingress(services.home.ingress_port, self._find_exposed, site)
         policies.on_change = self._review
 
     def add(self, machine: Machine) -> Link:
@@ -41,6 +44,7 @@ class Network:
 
     def remove(self, link: Link) -> None:
         del self._links[link.machine.row.id]
+        self._meter_uploads(link)
         self._services_of[link.tenant].pop(link.name, None)
         for label in link.ports.values():
             del self._exposed[label]
@@ -50,13 +54,13 @@ class Network:
     async def start(self) -> None:
         """Once the stored machines have been added."""
         self._services.start_soon(self.proxy.settings.ensure)
-        self._services.start_soon(self._ingress.run)
+        self._services.start_soon(self.ingress.run)
         for row in await self._store.run(tables.ports):
             self._enter_port(self._links[row.machine_id], row.port, row.label)
         await self.follow_policies()
         if self._exposed:
             try:
-                await self._ingress.open()
+                await self.ingress.open()
             except OSError as error:
                 logger.warning("Exposed ports are closed until the next expose_port: %s", error)
 
@@ -75,9 +79,16 @@ class Network:
 
     async def record_uploads(self) -> None:
         for machine_id, link in list(self._links.items()):
+            if machine_id in self._links:
+                self._meter_uploads(link)
             if (size_bytes := link.gateway.uploaded_bytes) != link.recorded_upload_bytes:
                 await self._store.run(tables.set_uploaded_bytes, machine_id, size_bytes)
                 link.recorded_upload_bytes = size_bytes
+
+    def _meter_uploads(self, link: Link) -> None:
+        if new_bytes := link.gateway.uploaded_bytes - link.metered_upload_bytes:
+            self._services.meter.add(link.tenant, "uploaded_bytes", new_bytes)
+            link.metered_upload_bytes += new_bytes
 
     async def change(self, link: Link, changed: Callable[[Reach], Reach]) -> None:
         async with link.changing:
@@ -91,11 +102,17 @@ class Network:
         await self._store.flush()  # A power cut must not give back what was taken away.
 
     def urls(self, link: Link) -> dict[int, str]:
-        urls = {port: self._ingress.url(label) for port, label in link.ports.items()}
+        urls = {port: self.ingress.url(label) for port, label in link.ports.items()}
         return {port: url for port, url in urls.items() if url and _allows_ingress(link)}
 
     async def expose(self, link: Link, port: int) -> None:
-        await self._ingress.open()
+        try:
+            await self.ingress.open()
+        except OSError as error:
+            raise HostFaultError(
+                "not_ready",
+                f"Exposed ports cannot be served: {error}. Check [ingress] in config.toml.",
+            ) from error
         async with link.changing:
             if port in link.ports:
                 return
@@ -116,7 +133,7 @@ class Network:
                 await self._store.run(tables.remove_port, label)
                 del link.ports[port]
                 self._exposed.pop(label, None)
-                self._ingress.review()
+                self.ingress.review()
         await self._store.flush()
 
     def _enter_port(self, link: Link, port: int, label: str) -> None:
@@ -130,7 +147,7 @@ class Network:
         for link in self._links.values():
             if link.tenant == tenant:
                 link.gateway.review()
-        self._ingress.review()
+        self.ingress.review()
 
 
 def _allows_ingress(link: Link) -> bool:

@@ -86,6 +86,22 @@ class Outcome:
         stdout, stderr = mask.capture(self.stdout), mask.capture(self.stderr)
         return replace(self, end=end, stdout=stdout, stderr=stderr)
 
+    async def summary(self, secrets: Sequence[str]) -> dict[str, Any]:
+        """For the audit log, so with none of its output."""
+        fields: dict[str, Any] = {
+            "status": self.status,
+            "exit_code": self.end.exit_code if self.end else None,
+            "duration_ms": self.duration_ms,
+            "rolled_back": self.rolled_back or None,
+        }
+        if self.end is not None:
+            fields["processes_left"] = self.end.processes_left_count or None
+            lines = self.end.files.model_dump(exclude={"complete"})
+            if any(lines.values()):
+                files, _ = await sanitize_in_thread(show_changes, lines, secrets)
+                fields["files"] = files.model_dump(exclude_defaults=True)
+        return fields
+
     def dump(self) -> tuple[str, bytes]:
         streams = (self.stdout, self.stderr)
         stored = _Stored(

@@ -1,6 +1,7 @@
 """The pool: restored guests that nobody has used. A used guest never comes back to it."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -44,6 +45,12 @@ class Pool:
         shelf = self._shelves.pop(template.key, None) or _Shelf(template, 0)
         shelf.template, shelf.taken_at = template, time.monotonic()
         self._shelves[template.key] = shelf
+        self._changed.set()
+
+    def forget(self, tenant: str) -> None:
+        for shelf in self._shelves.values():
+            if shelf.template.tenant == tenant:
+                shelf.taken_at = -math.inf
         self._changed.set()
 
     async def run(self) -> None:

@@ -8,7 +8,7 @@ from anyio import to_thread
 from anyio.abc import TaskGroup
 
 from sandbox_core.config import Config
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import Kit, ensure_kit
 from sandbox_core.machines.backends import Backends
@@ -58,8 +58,8 @@ class Readiness:
         if isinstance(self._outcome, Ready):
             return self._outcome
         if self._outcome is not None:
-            raise FirecellError(self._outcome.code, self._outcome.message)
-        raise FirecellError(
+            raise HostFaultError(self._outcome.code, self._outcome.message)
+        raise HostFaultError(
             "not_ready",
             f"firecell is still setting up, which happens once and takes a minute or two. "
             f"{self.step}. Call again, or run `firecell setup` to watch.",

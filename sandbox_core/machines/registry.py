@@ -13,7 +13,7 @@ import anyio.lowlevel
 
 from policies.limits import Limits
 from policies.network.reach import Reach
-from sandbox_core.api import Request
+from sandbox_core.api import Caller, Request
 from sandbox_core.api.machines import MachineInfo
 from sandbox_core.credentials.issuer import Issuer
 from sandbox_core.errors import FirecellError
@@ -28,6 +28,7 @@ from sandbox_core.machines.refusals import reused_request_id
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
+from sandbox_core.vmm.bundle import Size
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,15 @@ class Entry:
     editing: anyio.Lock = field(default_factory=anyio.Lock)
     diffing: anyio.Lock = field(default_factory=anyio.Lock)
 
+    @property
+    def size(self) -> Size:
+        return self.machine.manifest.size
+
+    def is_visible_to(self, caller: Caller) -> bool:
+        if caller.machine_id is not None and not self.machine.descends_from(caller.machine_id):
+            return False
+        return caller.operator or not self.link.reach.service
+
     def info(self) -> MachineInfo:
         ceiling = self.link.reach.ceiling
         return self.machine.info(self.link.egress(), None if ceiling is None else list(ceiling))
@@ -55,8 +65,11 @@ class Entry:
         return [row.bundle for row in self.checkpoints()]
 
 
+@dataclass(frozen=True, eq=False)
 class Reserved:
     """Holds the place of a machine that is being made or destroyed."""
+
+    size: Size
 
 
 class Retry(NamedTuple):
@@ -66,8 +79,11 @@ class Retry(NamedTuple):
     digest: str
 
     @classmethod
-    def of(cls, request_id: str | None, request: Request[Any]) -> "Retry | None":
-        return cls(request_id, request.digest()) if request_id else None
+    def of(cls, request_id: str | None, request: Request[Any], caller: Caller) -> "Retry | None":
+        """Callers who see different machines cannot replay, or use up, each other's ids."""
+        if request_id is None:
+            return None
+        return cls(f"{caller.machine_id or ''} {request_id}", request.digest())
 
 
 class Birth(NamedTuple):
@@ -77,7 +93,12 @@ class Birth(NamedTuple):
     mark: str
     jobs: Sequence[tables.JobRow]
     reach: Reach
+    who: str
     parent: Link | None = None
+
+
+def total_size(sizes: Sequence[Size]) -> dict[str, int]:
+    return {name: sum(getattr(size, name) for size in sizes) for name in Size.model_fields}
 
 
 class Registry:
@@ -90,19 +111,23 @@ class Registry:
         self._saved_states = saved_states
         self._tenants: dict[str, dict[str, Entry | Reserved]] = {}
         self._requests = KeyedLock[tuple[str, str]]()
+        services.capacity.awake_mib = lambda: sum(each.size.memory_mib for each in self.awake())
 
     def entries(self, tenant: str | None = None) -> list[Entry]:
         tenants = self._tenants.values() if tenant is None else [self._tenants.get(tenant, {})]
         return [entry for names in tenants for entry in names.values() if isinstance(entry, Entry)]
 
-    def visible(self, tenant: str, *, operator: bool) -> list[Entry]:
-        return [entry for entry in self.entries(tenant) if operator or not entry.link.reach.service]
+    def awake(self, tenant: str | None = None) -> list[Entry]:
+        return [entry for entry in self.entries(tenant) if entry.machine.guest is not None]
 
-    def get(self, tenant: str, name: str, *, operator: bool) -> Entry:
+    def visible(self, tenant: str, caller: Caller) -> list[Entry]:
+        return [entry for entry in self.entries(tenant) if entry.is_visible_to(caller)]
+
+    def get(self, tenant: str, name: str, caller: Caller) -> Entry:
         entry = self._tenants.get(tenant, {}).get(name)
-        if isinstance(entry, Entry) and (operator or not entry.link.reach.service):
+        if isinstance(entry, Entry) and entry.is_visible_to(caller):
             return entry
-        names = [entry.machine.name for entry in self.visible(tenant, operator=operator)]
+        names = [entry.machine.name for entry in self.visible(tenant, caller)]
         names = names[:_MAX_SUGGESTED_NAMES]
         others = f"Use one of: {', '.join(names)}; or create" if names else "Create"
         raise FirecellError(
@@ -141,9 +166,16 @@ class Registry:
 
     @contextmanager
     def reserve(
-        self, tenant: str, wanted: Iterator[str], count: int, limits: Limits, *, exact: bool
+        self,
+        tenant: str,
+        wanted: Iterator[str],
+        count: int,
+        size: Size,
+        limits: Limits,
+        *,
+        exact: bool,
     ) -> Iterator[list[str]]:
-        """Hold names and places in the quota, all or none. It never waits, so it cannot race.
+        """Hold names, and room in the quotas and on the host. It never waits, so it cannot race.
 
         A wanted name that is taken is passed over, unless they must be `exact`.
         """
@@ -160,20 +192,23 @@ class Registry:
                 chosen.append(name)
             if len(chosen) == count:
                 break
-        place = Reserved()
-        names.update(dict.fromkeys(chosen, place))
-        try:
-            yield chosen
-        finally:
-            for name in chosen:
-                if names.get(name) is place:
-                    del names[name]
+        limits.check_totals(total_size([each.size for each in names.values()] + [size] * count))
+        self._services.meter.check_hours(tenant)
+        place = Reserved(size)
+        with self._services.capacity.starting(size.memory_mib, count):
+            names.update(dict.fromkeys(chosen, place))
+            try:
+                yield chosen
+            finally:
+                for name in chosen:
+                    if names.get(name) is place:
+                        del names[name]
 
     async def add(
         self, tenant: str, guests: Mapping[str, Guest], birth: Birth, retry: Retry | None
     ) -> list[Entry]:
         """Give reserved names their guests, all or none. On failure the guests are destroyed."""
-        now = time.time()
+        now, parent = time.time(), birth.parent.machine.row if birth.parent else None
         rows = [
             tables.MachineRow(
                 id=secrets.token_hex(8),
@@ -185,9 +220,10 @@ class Registry:
                 created_at=now,
                 expires_at=birth.expires_at,
                 birth_mark=birth.mark,
-                parent=birth.parent.name if birth.parent else None,
+                parent=parent.name if parent else None,
                 reach=birth.reach.model_dump_json(),
                 uploaded_bytes=birth.parent.gateway.uploaded_bytes if birth.parent else 0,
+                ancestors=f"{parent.id} {parent.ancestors}".strip() if parent else "",
             )
             for name, guest in guests.items()
         ]
@@ -204,6 +240,15 @@ class Registry:
             if birth.parent is not None:
                 entry.link.gateway.stand_ins = birth.parent.gateway.stand_ins.copy()
             entry.machine.attach(guest)
+            entry.machine.trail.record(
+                "machine_created",
+                who=birth.who,
+                parent=entry.machine.row.parent,
+                boundary=entry.machine.boundary,
+                **entry.size.model_dump(),
+                egress=entry.link.egress(),
+            )
+        self._services.meter.add(tenant, "machines_created", len(entries))
         for entry in entries:
             await entry.jobs.take_on(birth.jobs)
         return entries
@@ -217,12 +262,14 @@ class Registry:
         self._tenants.setdefault(row.tenant, {})[row.name] = entry
         return entry
 
-    async def destroy(self, entry: Entry) -> None:
+    async def destroy(self, entry: Entry, reason: str) -> None:
         names, name = self._tenants[entry.machine.row.tenant], entry.machine.name
         if names.get(name) is entry:
-            names[name] = Reserved()
+            names[name] = Reserved(entry.size)
             entry.link.gateway.loans.end_all()
             self._network.remove(entry.link)
+            entry.machine.trail.flush_repeats()
+            entry.machine.trail.record("machine_destroyed", reason=reason)
             try:
                 with anyio.CancelScope(shield=True):
                     await entry.machine.destroy()
@@ -236,4 +283,4 @@ class Registry:
         for entry in self.entries():
             if entry.machine.row.expires_at <= now:
                 logger.info("Machine %s has expired", entry.machine.name)
-                await self.destroy(entry)
+                await self.destroy(entry, "expired")

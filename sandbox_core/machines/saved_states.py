@@ -34,6 +34,12 @@ class SavedStates:
     def of(self, tenant: str, machine_id: str | None) -> list[SavedRow]:
         return [row for row in self._rows if (row.tenant, row.machine_id) == (tenant, machine_id)]
 
+    def all_of(self, tenant: str) -> list[SavedRow]:
+        return [row for row in self._rows if row.tenant == tenant]
+
+    def tenants(self) -> set[str]:
+        return {row.tenant for row in self._rows}
+
     def get(self, tenant: str, machine_id: str | None, name: str) -> SavedRow:
         rows = self.of(tenant, machine_id)
         for row in rows:

@@ -9,10 +9,13 @@ from typing import TypeVarTuple
 from anyio import to_thread
 from anyio.abc import TaskGroup
 
+from sandbox_core.audit.auditor import Auditor
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.machines.backends import Backends
+from sandbox_core.machines.capacity import Capacity
 from sandbox_core.machines.guests import GUEST_FAULTS, Guest, describe_fault
+from sandbox_core.machines.meter import Meter
 from sandbox_core.store.store import Store
 from sandbox_core.vmm.bundle import Bundle
 
@@ -26,6 +29,9 @@ class Services:
     home: Home
     store: Store
     backends: Backends
+    auditor: Auditor
+    meter: Meter
+    capacity: Capacity
     tasks: TaskGroup
 
     def bundle(self, name: str) -> Bundle:
@@ -47,7 +53,7 @@ class Services:
         return FirecellError(
             "machine_failed",
             "The saved machine could not be started. Nothing was changed. Try again, or run "
-            f"`firecell doctor`; the cause is in {self.home.log}.",
+            "`firecell doctor`; the cause is in the daemon's log.",
         )
 
     async def forget_then_free(

@@ -1,6 +1,9 @@
 """Where new machines come from: the pool, else a template, else a boot that makes the template."""
 
 import logging
+import os
+
+import anyio
 
 from sandbox_core.guest.client import GuestSetup
 from sandbox_core.machines.guests import GUEST_FAULTS, Guest
@@ -19,6 +22,8 @@ class Supply:
         self.readiness = readiness
         self.templates = templates
         self.pool = pool
+        # More at once would only make each slower, and so nearer to its deadlines.
+        self._restoring = anyio.CapacityLimiter(2 * (os.cpu_count() or 1))
 
     async def boundary(self, progress: Progress) -> Boundary:
         return (await self.readiness.wait(progress)).guests.backend.boundary
@@ -44,7 +49,8 @@ class Supply:
                 logger.warning("A pooled guest had failed: %r", error)
         if guest is None:
             try:
-                guest = await _named(await template.restore(), hostname)
+                async with self._restoring:
+                    guest = await _named(await template.restore(), hostname)
             except (*GUEST_FAULTS, FileNotFoundError, PermissionError):
                 # In case the template is at fault, the next call makes another.
                 await self.templates.discard(template.key)

@@ -6,6 +6,7 @@ channel, so each tenant has templates of its own.
 
 import hashlib
 import logging
+import os
 import time
 from dataclasses import dataclass
 
@@ -70,6 +71,9 @@ class Templates:
         self._rows: dict[str, tables.TemplateRow] = {}
         self._templates: dict[str, Template] = {}
         self._building = KeyedLock[str]()
+        # Boots take turns, and each tenant has one place in the queue, however much it asks for.
+        self._tenant_booting = KeyedLock[str]()
+        self._booting = anyio.CapacityLimiter(os.cpu_count() or 1)
         self._host_boot = ""
 
     async def load(self) -> set[str]:
@@ -95,7 +99,8 @@ class Templates:
         async with self._building.hold(key):
             if key not in self._rows:
                 await progress("Booting the first machine of this size; later ones start at once")
-                await self._build(key, tenant, ready, size, setup)
+                async with self._tenant_booting.hold(tenant), self._booting:
+                    await self._build(key, tenant, ready, size, setup)
             if key not in self._templates:
                 row = self._rows[key]
                 bundle = Bundle(self._home.bundles / row.bundle)
@@ -134,6 +139,11 @@ class Templates:
             with anyio.CancelScope(shield=True):
                 await self._store.run(tables.remove_template, key)
                 await remove_bundle(Bundle(self._home.bundles / row.bundle))
+
+    async def forget(self, tenant: str) -> None:
+        for row in list(self._rows.values()):
+            if row.tenant == tenant:
+                await self.discard(row.key)
 
     async def evict(self, now: float) -> None:
         """Record when each was last used, and discard the old ones and those over the limit."""

@@ -7,7 +7,7 @@ from anyio import to_thread
 from policies.names import LOCAL_TENANT
 from policies.policy import Policy, PolicyFile
 from policies.toml_file import BadFileError
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import HostFaultError
 from sandbox_core.home import Home
 
 
@@ -20,14 +20,13 @@ class Policies:
         self.on_change: Callable[[str], None] = lambda tenant: None
 
     async def current(self, tenant: str) -> Policy:
-        if tenant not in self._files:
-            self._files[tenant] = PolicyFile(
-                self._home.policy(tenant), local=tenant == LOCAL_TENANT
-            )
+        if (file := self._files.get(tenant)) is None:
+            file = PolicyFile(self._home.policy(tenant), local=tenant == LOCAL_TENANT)
+            self._files[tenant] = file
         try:
-            policy = await to_thread.run_sync(self._files[tenant].current)
+            policy = await to_thread.run_sync(file.current)
         except BadFileError as error:
-            raise FirecellError(
+            raise HostFaultError(
                 "policy_denied", f"There is no usable policy until the operator fixes it: {error}"
             ) from error
         if policy is not self._latest.get(tenant):
@@ -38,6 +37,14 @@ class Policies:
     def latest(self, tenant: str) -> Policy | None:
         """What `current` last found, for code that cannot wait."""
         return self._latest.get(tenant)
+
+    def turns_ask_on(self, tenant: str) -> bool:
+        return tenant in self._files and self._files[tenant].turns_ask_on
+
+    def forget(self, tenant: str) -> None:
+        """So that a later tenant of this name can never fall back on this one's policy."""
+        self._files.pop(tenant, None)
+        self._latest.pop(tenant, None)
 
     def notes(self, tenant: str) -> list[str]:
         """A warning, if the last look at the file found it bad."""

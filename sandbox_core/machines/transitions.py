@@ -149,7 +149,8 @@ async def go_back(
     With `consume`, the state's disk is taken over instead of copied, and it must not be used again.
     `also` goes into the same transaction as the change.
     """
-    guest = await services.revive(
-        saved, machine.bundle.birth, share_disk=consume, may_boot=not consume
-    )
-    await machine.move_to(guest.bundle, guest, also)
+    with machine.room_to_wake():
+        guest = await services.revive(
+            saved, machine.bundle.birth, share_disk=consume, may_boot=not consume
+        )
+        await machine.move_to(guest.bundle, guest, also)

@@ -14,6 +14,14 @@ logger = logging.getLogger(__name__)
 _ACCEPT_RETRY_S = 0.1
 
 
+async def accept(listener: socket.socket) -> socket.socket:
+    while True:
+        try:
+            return listener.accept()[0]
+        except BlockingIOError:
+            await anyio.wait_readable(listener)
+
+
 async def accept_each(
     accept: Callable[[], Awaitable[socket.socket]],
     handle: Callable[[socket.socket], Awaitable[None]],

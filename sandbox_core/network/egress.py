@@ -165,6 +165,7 @@ class EgressConnection:
         await tunnel(self._guest, self._server)
 
     async def admit(self, head: Head, read_body: ReadBody) -> Onward:
+        await self._means.witness.wait_for_room()
         route = self._route
         if head.host not in (None, route.host) or head.port not in (None, route.port):
             raise DeniedError(
@@ -185,12 +186,14 @@ class EgressConnection:
             self._loans.add(loan)
             headers = await carry(loan, head, headers, read_body)
             loan.was_used = True
+            self._means.witness.credential_used(loan.name, loan.job, self._label, ask)
         elif source is not None and source.authorization is not None:
             if any(name.lower() == b"authorization" for name, _ in headers):
                 raise DeniedError(
                     "the proxy signs in to this mirror itself", "Send no credentials of your own."
                 )
             headers.append((b"Authorization", source.authorization.encode()))
+        self._means.witness.allowed(self._label, ask.method)
         scrubber = self._means.loans.scrubber_for(route, loan)
         proxy = None if self._terminated else self._proxy(plain_http=True)
         if proxy is not None and self._server is not None:
@@ -213,6 +216,8 @@ class EgressConnection:
         try:
             with anyio.move_on_after(DIAL_TIMEOUT_S):
                 if server is None:
+                    if self._ask is None:  # A request has been recorded as it was admitted.
+                        self._means.witness.allowed(self._label)
                     plain_http = self._ask is not None and not self._terminated
                     proxy = self._proxy(plain_http=plain_http)
                     server = tcp = await self._means.dialer.dial(

@@ -31,7 +31,7 @@ from sandbox_core.network.egress import EgressConnection, Means
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.streams import Pace, Stream, TcpStream, Turns, reset_on_close
-from sandbox_core.network.traffic import Witness
+from sandbox_core.network.traffic import Recorder, Witness
 from sandbox_core.network.tunnels import first_of, tunnel
 from sandbox_core.vmm.listeners import Listeners
 
@@ -66,11 +66,13 @@ class Owner(Protocol):
 
 
 class Gateway:
-    def __init__(self, proxy: Proxy, owner: Owner, uploaded_bytes: int) -> None:
+    def __init__(
+        self, proxy: Proxy, owner: Owner, uploaded_bytes: int, recorder: Recorder | None = None
+    ) -> None:
         self._proxy = proxy
         self._owner = owner
         self.uploaded_bytes = uploaded_bytes
-        self.witness = Witness()
+        self.witness = Witness(recorder)
         self.arrivals = Arrivals()
         self.stand_ins = dns.StandIns()
         self.loans = Loans()
@@ -99,9 +101,13 @@ class Gateway:
             elif stream := await self.arrivals.identify(accepted):
                 inbound.add(stream)
 
+        async def accept() -> socket.socket:
+            await self.witness.wait_for_room()
+            return await listeners.accept()
+
         try:
             await first_of(
-                lambda: accept_each(listeners.accept, handle, self._turns),
+                lambda: accept_each(accept, handle, self._turns),
                 lambda: self._answer_queries(listeners),
             )
         finally:
@@ -123,6 +129,7 @@ class Gateway:
         with suppress(anyio.ClosedResourceError):
             while True:
                 await self._turns.take()
+                await self.witness.wait_for_room()
                 query, sender = await listeners.receive_query()
                 if reply := dns.answer(query, self._resolve):
                     listeners.send_reply(reply, sender)
@@ -216,6 +223,7 @@ class Gateway:
 
         guest, label = self._stream(accepted, on_traffic), str(Pattern.of(host, port))
         with self._open.hold(guest.pace, lambda: self._owner.peers().get(host) is peer):
+            self.witness.allowed(label)
             try:
                 server = await peer.connect(port, guest.pace, localhost=False)
             except OutageError as error:

@@ -1,14 +1,15 @@
-"""Exposed ports: one listener on the host's loopback, which finds the machine by `Host`.
+"""Exposed ports: one listener, which finds the machine by `Host`.
 
-Each has a random name under `localhost`. That name is all that guards it, from other users of the
-host and from web pages, and it gives each port an origin and cookies of its own.
+Each has a random name, under the operator's domain or else under `localhost` on the loopback. That
+name is all that guards it, and it gives each port an origin and cookies of its own.
 """
 
 import errno
 import re
 import secrets
 import socket
-from collections.abc import Callable
+import ssl
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from http import HTTPStatus
 from pathlib import Path
@@ -17,15 +18,18 @@ from typing import Protocol
 import anyio
 from anyio import to_thread
 
-from sandbox_core.network.connections import OpenConnections, accept_each
+from sandbox_core.addresses import Address
+from sandbox_core.config import IngressSite
+from sandbox_core.network.connections import OpenConnections, accept, accept_each
 from sandbox_core.network.gateway import Peer
 from sandbox_core.network.http import Onward, OutageError, ReadBody, relay_http
-from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header
-from sandbox_core.network.streams import Pace, Stream, TcpStream, Turns
+from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header, without
+from sandbox_core.network.streams import Pace, Stream, TcpStream, TlsStream, Turns
 from sandbox_core.network.tunnels import Work, all_of
+from sandbox_core.system.tls import server_context
 
-MAX_CONNECTIONS = 512
-_DOMAIN = ".localhost"
+MAX_CONNECTIONS = 2048
+MAX_CONNECTIONS_PER_MACHINE = 128
 _FIRST_REQUEST_TIMEOUT_S = 30
 _IDLE_TIMEOUT_S = 900
 _BIND_TRIES = 16
@@ -46,8 +50,12 @@ def new_label() -> str:
 
 
 class Ingress:
-    def __init__(self, port_file: Path, find: Find) -> None:
+    def __init__(self, port_file: Path, find: Find, site: IngressSite | None = None) -> None:
         self._port_file = port_file
+        self._site = site
+        self._tls: ssl.SSLContext | None = None
+        # In the order in which they came.
+        self._visits: dict[_Visit, None] = {}
         self._find = find
         self._turns = Turns()
         self._open = OpenConnections()
@@ -58,19 +66,38 @@ class Ingress:
     def url(self, label: str) -> str | None:
         if not self._listeners:
             return None
-        return f"http://{label}{_DOMAIN}:{self._listeners[0].getsockname()[1]}/"
+        port = self._listeners[0].getsockname()[1]
+        if self._site is None:
+            return f"http://{label}.localhost:{port}/"
+        port = self._site.url_port or (port if self._tls else 443)
+        return f"https://{label}.{self._site.domain}{'' if port == 443 else f':{port}'}/"
 
     async def open(self) -> None:
         """Begin to listen, if it does not yet. Raises OSError."""
         async with self._opening:
             if not self._listeners:
+                await self._load_certificate()
                 with anyio.CancelScope(shield=True):
-                    self._listeners = await to_thread.run_sync(_listen, self._port_file)
+                    self._listeners = await to_thread.run_sync(self._listen)
                 self._opened.set()
+
+    def _listen(self) -> list[socket.socket]:
+        if self._site is None:
+            return _listen_on_loopback(self._port_file)
+        return [Address.parse(self._site.listen).listen()]
+
+    async def follow_certificate(self) -> None:
+        """So that a renewed one is used without a restart. If this raises, the last one stays."""
+        if self._listeners:
+            await self._load_certificate()
+
+    async def _load_certificate(self) -> None:
+        if (site := self._site) and site.tls_cert and site.tls_key:
+            self._tls = await to_thread.run_sync(server_context, site.tls_cert, site.tls_key)
 
     async def run(self) -> None:
         def serve(listener: socket.socket) -> Work:
-            return lambda: accept_each(lambda: _accept(listener), self._handle, self._turns)
+            return lambda: accept_each(lambda: accept(listener), self._handle, self._turns)
 
         try:
             await self._opened.wait()
@@ -83,10 +110,27 @@ class Ingress:
         self._open.review()
 
     async def _handle(self, accepted: socket.socket) -> None:
-        if len(self._open) < MAX_CONNECTIONS:
-            visit = _Visit(self._find, self._turns)
+        if len(self._visits) >= MAX_CONNECTIONS and not self._drop_a_stranger():
+            return
+        visit = _Visit(self._find, self._turns, self._site, self._visits)
+        self._visits[visit] = None
+        try:
             with self._open.hold(visit.pace, visit.is_allowed):
-                await relay_http(TcpStream(accepted, visit.pace), visit)
+                stream: Stream = TcpStream(accepted, visit.pace)
+                if self._tls is not None:
+                    stream = TlsStream(stream, self._tls, None)
+                    await stream.handshake()
+                await relay_http(stream, visit)
+        finally:
+            self._visits.pop(visit, None)
+
+    def _drop_a_stranger(self) -> bool:
+        """So that those who know no name cannot keep out those who do."""
+        oldest = next((visit for visit in self._visits if visit.server is None), None)
+        if oldest is not None:
+            del self._visits[oldest]
+            oldest.pace.scope.cancel()
+        return oldest is not None
 
 
 class _NotExposedError(Exception):
@@ -96,11 +140,19 @@ class _NotExposedError(Exception):
 class _Visit:
     """The gate for one connection. A client may ask for another port with each request."""
 
-    def __init__(self, find: Find, turns: Turns) -> None:
+    def __init__(
+        self, find: Find, turns: Turns, site: IngressSite | None, others: Iterable["_Visit"]
+    ) -> None:
         self._find = find
+        self._site = site
+        self._others = others
         self._label = ""
         self._target: tuple[Server, int] | None = None
         self.pace = Pace(turns, _FIRST_REQUEST_TIMEOUT_S, self._on_traffic)
+
+    @property
+    def server(self) -> Server | None:
+        return self._target and self._target[0]
 
     def _on_traffic(self) -> None:
         if self._target is not None:
@@ -110,15 +162,19 @@ class _Visit:
         return self._target is None or self._find(self._label) == self._target
 
     async def admit(self, head: Head, read_body: ReadBody) -> Onward:
-        if head.host is None or not head.host.endswith(_DOMAIN):
+        self._label, _, domain = (head.host or "").partition(".")
+        target, self._target = self._find(self._label), None
+        if target is None or domain != (self._site.domain if self._site else "localhost"):
             raise _NotExposedError
-        self._label = head.host.removesuffix(_DOMAIN)
-        self._target = self._find(self._label)
-        if self._target is None:
-            raise _NotExposedError
+        if sum(visit.server is target[0] for visit in self._others) >= MAX_CONNECTIONS_PER_MACHINE:
+            raise OutageError("this machine has all the visitors that it may have")
+        self._target = target
         self.pace.set_idle_timeout(_IDLE_TIMEOUT_S)
-        await self._target[0].wake()
-        return Onward(self._label, [host_header(head.host, head.port), *head.headers])
+        await target[0].wake()
+        headers = [host_header(f"{self._label}.{domain}", head.port), *head.headers]
+        if self._site is not None:
+            headers = [*without(headers, [b"x-forwarded-proto"]), (b"X-Forwarded-Proto", b"https")]
+        return Onward(self._label, headers)
 
     async def connect(self) -> Stream:
         assert self._target is not None
@@ -126,14 +182,14 @@ class _Visit:
         return await server.connect(port, self.pace, localhost=True)
 
     def response_headers(self, headers: Headers) -> Headers:
-        """A cookie for a whole domain would be sent to whatever else runs on this host."""
+        """A cookie for the whole domain would go to other ports, and a referrer gives the name."""
         return [
             (
                 name,
                 _COOKIE_DOMAIN.sub(b"", value).strip() if name.lower() == b"set-cookie" else value,
             )
-            for name, value in headers
-        ]
+            for name, value in without(headers, [b"referrer-policy"])
+        ] + [(b"Referrer-Policy", b"same-origin")]
 
     def explain(self, error: Exception) -> tuple[HTTPStatus, str]:
         if isinstance(error, _NotExposedError):
@@ -145,15 +201,7 @@ class _Visit:
         raise error
 
 
-async def _accept(listener: socket.socket) -> socket.socket:
-    while True:
-        try:
-            return listener.accept()[0]
-        except BlockingIOError:
-            await anyio.wait_readable(listener)
-
-
-def _listen(port_file: Path) -> list[socket.socket]:
+def _listen_on_loopback(port_file: Path) -> list[socket.socket]:
     """On the same port as last time if that is free, so that URLs outlive the daemon."""
     port = 0
     with suppress(FileNotFoundError, ValueError):

@@ -52,6 +52,11 @@ class Proxy:
                 known = self._trust[tenant] = settings, policy, await to_thread.run_sync(make)
             return known[2]
 
+    async def forget(self, tenant: str) -> None:
+        self._authorities.pop(tenant, None)
+        self._trust.pop(tenant, None)
+        await to_thread.run_sync(self._home.authority(tenant).unlink, True)
+
     async def _authority(self, tenant: str) -> Authority:
         if tenant not in self._authorities:
             opened = await to_thread.run_sync(Authority.open, self._home.authority(tenant))

@@ -1,10 +1,11 @@
-"""What a machine did on the network while a job ran. Unlike other effects, the host saw it."""
+"""What a machine did on the network. Unlike other effects, the host saw it."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
-from policies.network.route import DeniedError
+from policies.network.route import Ask, DeniedError
 from sandbox_core.api.jobs import NO_TRAFFIC, Denial, Traffic
 
 MAX_LISTED_HOSTS = 20
@@ -12,6 +13,7 @@ MAX_LISTED_DENIALS = 5
 _MAX_COUNTED_HOSTS = 1000
 # A guest chooses the names, and could otherwise fill a result with long ones.
 _MAX_LIST_CHARS = 800
+_MAX_METHOD_CHARS = 20
 
 
 class Tally:
@@ -47,10 +49,22 @@ def _fitting(lengths: Iterable[int], max_chars: int) -> int:
     return max(1, sum(total <= max_chars for total in itertools.accumulate(lengths)))
 
 
-class Witness:
-    """The host cannot tell which process opened a connection, so every running job is told."""
+class Recorder(Protocol):
+    def egress(self, host: str, decision: str, **details: str | None) -> None: ...
 
-    def __init__(self) -> None:
+    def credential_used(self, name: str, job: str, host: str, method: str, path: str) -> None: ...
+
+    async def wait_for_room(self) -> None: ...
+
+
+class Witness:
+    """The host cannot tell which process opened a connection, so every running job is told.
+
+    The recorder is told whether or not a job runs.
+    """
+
+    def __init__(self, recorder: Recorder | None = None) -> None:
+        self._recorder = recorder
         self._tallies: set[Tally] = set()
 
     @contextmanager
@@ -61,15 +75,35 @@ class Witness:
         finally:
             self._tallies.discard(tally)
 
+    async def wait_for_room(self) -> None:
+        """Before each decision, so that none is made which could not be recorded."""
+        if self._recorder:
+            await self._recorder.wait_for_room()
+
+    def allowed(self, host: str, method: str | None = None) -> None:
+        """A request, or without a `method` a tunnel."""
+        if self._recorder:
+            self._recorder.egress(host, "allowed", method=method and method[:_MAX_METHOD_CHARS])
+
+    def credential_used(self, name: str, job: str, host: str, ask: Ask) -> None:
+        if self._recorder:
+            self._recorder.credential_used(
+                name, job, host, ask.method[:_MAX_METHOD_CHARS], ask.path
+            )
+
     def reached(self, host: str) -> None:
         for tally in self._tallies:
             tally.add("reached", host)
 
     def denied(self, host: str, error: DeniedError) -> None:
+        if self._recorder:
+            self._recorder.egress(host, "denied", reason=error.rule)
         for tally in self._tallies:
             tally.add("denied", host)
             tally.explain(host, error)
 
     def failed(self, host: str, why: str) -> None:
+        if self._recorder:
+            self._recorder.egress(host, "failed", reason=why)
         for tally in self._tallies:
             tally.add("failed", f"{host}: {why}")

@@ -5,10 +5,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from policies.limits import Limits
+import anyio
+
+from policies.limits import Limits, Refusal
 from policies.policy import Policy
 from sandbox_core.api import Caller, Request, Result
 from sandbox_core.credentials.issuer import Issuer
+from sandbox_core.errors import HostFaultError
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.network import Network
 from sandbox_core.machines.registry import Entry, Registry
@@ -16,7 +19,10 @@ from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.services import Services
 from sandbox_core.machines.supply import Supply
 from sandbox_core.machines.tenants import Policies
+from sandbox_core.operations.under_way import UnderWay
 from sandbox_core.progress import Progress
+
+_BAD_POLICY = "The policy file has an error. Tell the operator."
 
 
 @dataclass
@@ -28,11 +34,13 @@ class Daemon:
     supply: Supply
     saved_states: SavedStates
     issuer: Issuer
+    under_way: UnderWay = field(default_factory=UnderWay)
+    reading_timelines: anyio.Lock = field(default_factory=anyio.Lock)
     # From then on a cancelled call is our doing, and must not kill its job.
     stopping: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     daemon: Daemon
     tenant: str
@@ -41,6 +49,8 @@ class Call:
 
     # The machines that it has been about, whose notes go out with its result.
     machines: list[Machine] = field(default_factory=list)
+    # The one that it has started.
+    job: str | None = None
 
     async def policy(self) -> Policy:
         return await self.daemon.policies.current(self.tenant)
@@ -48,8 +58,36 @@ class Call:
     async def limits(self) -> Limits:
         return (await self.policy()).limits
 
+    async def policy_if_any(self) -> tuple[Policy | None, list[str]]:
+        """With notes on it, for what works whatever state the policy is in."""
+        try:
+            return await self.policy(), self.policy_notes()
+        except HostFaultError as error:
+            return None, [_BAD_POLICY if self.caller.hosted else error.message]
+
+    def policy_notes(self) -> list[str]:
+        notes = self.daemon.policies.notes(self.tenant)
+        return [_BAD_POLICY] if notes and self.caller.hosted else notes
+
+    @property
+    def may_be_approved(self) -> bool:
+        """On HTTP it is the tenant who would be asked, so only the operator's own word counts."""
+        return not self.caller.hosted or self.daemon.policies.turns_ask_on(self.tenant)
+
+    @property
+    def approved(self) -> tuple[str, ...]:
+        return self.caller.approved if self.may_be_approved else ()
+
+    def require_operator(self) -> None:
+        if not self.caller.operator:
+            raise Refusal("Only the operator can do this, with the `firecell` command.")
+
+    def look_at(self, machine: str) -> Entry:
+        """Unlike `find`, this leaves an idle machine idle, and keeps its notes for its user."""
+        return self.daemon.registry.get(self.tenant, machine, self.caller)
+
     def find(self, machine: str) -> Entry:
-        entry = self.daemon.registry.get(self.tenant, machine, operator=self.caller.operator)
+        entry = self.look_at(machine)
         entry.machine.used_at = time.monotonic()
         self.machines.append(entry.machine)
         return entry
@@ -61,6 +99,7 @@ class Call:
             limits.check_emulated()
         if user == "root":
             limits.check_root()
+        self.daemon.services.meter.check_hours(self.tenant)
         return entry
 
 

@@ -72,7 +72,8 @@ class _Earlier:
                         if self._checkpoint
                         else self._machine.bundle.birth
                     )
-                    self._guest = await services.revive(saved, None, may_boot=True)
+                    with services.capacity.starting(self._machine.manifest.size.memory_mib):
+                        self._guest = await services.revive(saved, None, may_boot=True)
                 await self._guest.vmm.resume()
             return await call(self._guest.agent)
         except (VmmError, UnresponsiveError, ProtocolError) as error:

@@ -25,7 +25,8 @@ _REPLY_BYTES = 8_000
 @operation
 async def exec_command(call: Call, request: Exec) -> JobResult:
     entry = await call.use(request.machine, request.user)
-    job = await entry.jobs.start_once(request)
+    job = await entry.jobs.start_once(request, call.caller.who)
+    call.job = job.name
     try:
         await _wait(call, entry.machine, job, request.wait_s, quiet_after_bytes=0)
         return await _result(entry.machine, job, (None, None))

@@ -9,7 +9,6 @@ from policies.network.allowlist import Allowlist
 from policies.network.reach import Reach
 from policies.policy import Policy
 from sandbox_core.api import machines as api
-from sandbox_core.api.daemon import DaemonStatus, GetStatus
 from sandbox_core.errors import FirecellError
 from sandbox_core.images import base
 from sandbox_core.machines.guests import Guest
@@ -24,12 +23,13 @@ from sandbox_core.vmm.vmm import BOUNDARIES
 
 @operation
 async def create_isolated_machine(call: Call, request: api.CreateMachine) -> api.MachineInfo:
-    retry = Retry.of(request.request_id, request)
+    call.caller.check_whole_tenant("create another")
+    retry = Retry.of(request.request_id, request, call.caller)
     notes: list[str] = []
     async with call.daemon.registry.made_before(call.tenant, retry) as earlier:
         (entry,) = earlier or await _create(call, request, retry, notes)
     call.machines.append(entry.machine)
-    notes += call.daemon.policies.notes(call.tenant)
+    notes += call.policy_notes()
     return entry.info().model_copy(update={"notes": notes})
 
 
@@ -51,11 +51,15 @@ async def _create(
     wanted = (
         iter([request.name]) if request.name else iter(lambda: f"cell-{secrets.token_hex(3)}", "")
     )
-    with daemon.registry.reserve(call.tenant, wanted, 1, limits, exact=bool(request.name)) as (
-        name,
-    ):
-        if request.from_snapshot is None:
-            size, reach = _size(request, limits), _reach(call, request, policy, None)
+    if request.from_snapshot is None:
+        row, size = None, _size(request, limits)
+    else:
+        row = daemon.saved_states.get(call.tenant, None, request.from_snapshot)
+        size = _snapshot_size(request, row, limits)
+    reach = _reach(call, request, policy, json.loads(row.egress_ceiling) if row else None)
+    exact = bool(request.name)
+    with daemon.registry.reserve(call.tenant, wanted, 1, size, limits, exact=exact) as (name,):
+        if row is None:
             if await daemon.supply.boundary(call.progress) == "emulated":
                 limits.check_emulated()
             notes += await proxy.settings.prepare(request.egress)  # @apt needs the image built.
@@ -63,13 +67,12 @@ async def _create(
             guests = {
                 name: await daemon.supply.new_guest(call.tenant, size, name, setup, call.progress)
             }
-            birth = Birth(time.time() + lifetime_s, TEMPLATE_MARK, [], reach)
+            mark, jobs = TEMPLATE_MARK, []
         else:
-            row = daemon.saved_states.get(call.tenant, None, request.from_snapshot)
-            reach = _reach(call, request, policy, json.loads(row.egress_ceiling))
             notes += await proxy.settings.prepare(request.egress)
-            guests = await _from_snapshot(call, request, row, name, limits)
-            birth = Birth(time.time() + lifetime_s, row.bundle, load_jobs(row.jobs), reach)
+            guests = await _from_snapshot(call, row, name)
+            mark, jobs = row.bundle, load_jobs(row.jobs)
+        birth = Birth(time.time() + lifetime_s, mark, jobs, reach, call.caller.who)
         return await daemon.registry.add(call.tenant, guests, birth, retry)
 
 
@@ -87,12 +90,10 @@ def _reach(
         ceiling=None if ceiling is None else tuple(dict.fromkeys(ceiling)),
         service=isinstance(request, api.CreateService),
     )
-    return reach.with_egress(request.egress, policy, call.tenant, call.caller.approved)
+    return reach.with_egress(request.egress, policy, call.tenant, call.approved)
 
 
-async def _from_snapshot(
-    call: Call, request: api.CreateMachine, row: SavedRow, name: str, limits: Limits
-) -> dict[str, Guest]:
+def _snapshot_size(request: api.CreateMachine, row: SavedRow, limits: Limits) -> Size:
     manifest = Manifest.model_validate_json(row.manifest)
     for argument, value in {"image": manifest.image, **manifest.size.model_dump()}.items():
         if getattr(request, argument) not in (None, value):
@@ -104,13 +105,16 @@ async def _from_snapshot(
     limits.check_size(**manifest.size.model_dump())
     if BOUNDARIES[manifest.backend] == "emulated":
         limits.check_emulated()
+    return manifest.size
+
+
+async def _from_snapshot(call: Call, row: SavedRow, name: str) -> dict[str, Guest]:
     saved = call.daemon.saved_states.bundle(row)
     try:
         return await start_guests(call.daemon.services, saved, [name], call.progress, may_boot=True)
     except FileNotFoundError:
-        call.daemon.saved_states.get(
-            call.tenant, None, row.name
-        )  # Says if it has just been deleted.
+        # Says so if it has just been deleted.
+        call.daemon.saved_states.get(call.tenant, None, row.name)
         raise
 
 
@@ -126,33 +130,38 @@ def _size(request: api.CreateMachine, limits: Limits) -> Size:
 
 @operation
 async def list_machines(call: Call, request: api.ListMachines) -> api.MachineList:
-    # Machines can be listed and destroyed whatever state the policy is in.
-    try:
-        policy, notes = await call.policy(), call.daemon.policies.notes(call.tenant)
-    except FirecellError as error:
-        policy, notes = None, [error.message]
-    machines = [
-        api.ListedMachine(
-            **dict(entry.info()),
-            jobs=entry.jobs.listing(),
-            checkpoints=[row.name for row in entry.checkpoints()],
-            parent=entry.machine.row.parent,
-            service=entry.link.reach.service,
-            networks=entry.link.networks(),
-            peers=list(entry.link.peers()),
-            ports=call.daemon.network.urls(entry.link),
-        )
-        for entry in call.daemon.registry.visible(call.tenant, operator=call.caller.operator)
-    ]
+    policy, notes = await call.policy_if_any()
+    snapshots = call.daemon.saved_states.of(call.tenant, None)
     return api.MachineList(
-        machines=machines,
+        machines=[
+            listed(call, entry) for entry in call.daemon.registry.visible(call.tenant, call.caller)
+        ],
         images=[base.NAME],
-        snapshots=[row.name for row in call.daemon.saved_states.of(call.tenant, None)],
+        snapshots=[] if call.caller.machine_id else [row.name for row in snapshots],
         credentials=_offered(policy) if policy else [],
         egress_ceiling=list(policy.egress.allow) if policy else [],
         networks=list(policy.networks.allow) if policy else [],
-        limits=policy.limits.model_dump() if policy else {},
+        limits=policy.limits.model_dump(exclude_none=True) if policy else {},
         notes=notes,
+    )
+
+
+@operation
+async def get_machine(call: Call, request: api.GetMachine) -> api.ListedMachine:
+    return listed(call, call.look_at(request.machine))
+
+
+def listed(call: Call, entry: Entry) -> api.ListedMachine:
+    row = entry.machine.row
+    return api.ListedMachine(
+        **dict(entry.info()),
+        jobs=entry.jobs.listing(),
+        checkpoints=[each.name for each in entry.checkpoints()],
+        parent=None if row.id == call.caller.machine_id else row.parent,
+        service=entry.link.reach.service,
+        networks=entry.link.networks(),
+        peers=list(entry.link.peers()),
+        ports=call.daemon.network.urls(entry.link) if call.caller.may_use("expose_port") else {},
     )
 
 
@@ -166,14 +175,5 @@ def _offered(policy: Policy) -> list[api.OfferedCredential]:
 
 @operation
 async def destroy_machine(call: Call, request: api.DestroyMachine) -> api.MachineResult:
-    await call.daemon.registry.destroy(call.find(request.machine))
+    await call.daemon.registry.destroy(call.find(request.machine), "asked")
     return api.MachineResult(machine=request.machine)
-
-
-@operation
-async def get_status(call: Call, request: GetStatus) -> DaemonStatus:
-    return DaemonStatus(
-        machines=len(call.daemon.registry.entries()),
-        pooled=len(call.daemon.supply.pool),
-        readiness=call.daemon.supply.readiness.step,
-    )

@@ -15,11 +15,11 @@ async def set_egress(call: Call, request: api.SetEgress) -> api.EgressResult:
     def changed(reach: Reach) -> Reach:
         if policy is None:
             return reach.model_copy(update={"allow": ()})
-        return reach.with_egress(request.allow, policy, call.tenant, call.caller.approved)
+        return reach.with_egress(request.allow, policy, call.tenant, call.approved)
 
     await network.change(link, changed)
     notes = await network.proxy.settings.prepare(request.allow)
-    notes += call.daemon.policies.notes(call.tenant)
+    notes += call.policy_notes()
     return api.EgressResult(machine=link.name, egress=link.egress(), notes=notes)
 
 

@@ -22,7 +22,7 @@ from sandbox_core.vmm.bundle import Manifest
 
 @operation
 async def fork(call: Call, request: api.Fork) -> api.Forks:
-    retry = Retry.of(request.request_id, request)
+    retry = Retry.of(request.request_id, request, call.caller)
     async with call.daemon.registry.made_before(call.tenant, retry) as earlier:
         children = earlier or await _fork(call, request, retry)
     return api.Forks(machines=[child.machine.name for child in children], parent=request.machine)
@@ -34,7 +34,7 @@ async def _fork(call: Call, request: api.Fork, retry: Retry | None) -> list[Entr
     limits.check_size(**parent.machine.manifest.size.model_dump())
     wanted = _names(request)
     with call.daemon.registry.reserve(
-        call.tenant, wanted, request.count, limits, exact=bool(request.name)
+        call.tenant, wanted, request.count, parent.size, limits, exact=bool(request.name)
     ) as names:
         with parent.jobs.copying():
             async with parent.machine.locked():
@@ -51,7 +51,12 @@ async def _fork(call: Call, request: api.Fork, retry: Retry | None) -> list[Entr
         finally:
             await remove_bundle(saved.bundle)
         birth = Birth(
-            parent.machine.row.expires_at, saved.bundle.name, jobs, parent.link.reach, parent.link
+            parent.machine.row.expires_at,
+            saved.bundle.name,
+            jobs,
+            parent.link.reach,
+            call.caller.who,
+            parent.link,
         )
         return await call.daemon.registry.add(call.tenant, guests, birth, retry)
 
@@ -77,7 +82,9 @@ async def checkpoint(call: Call, request: api.Checkpoint) -> api.CheckpointResul
 
 @operation
 async def save_snapshot(call: Call, request: api.SaveSnapshot) -> api.SavedResult:
-    await _save(call, await call.use(request.machine), None, request.name)
+    entry = await call.use(request.machine)
+    call.caller.check_whole_tenant("save a snapshot")
+    await _save(call, entry, None, request.name)
     return api.SavedResult(name=request.name)
 
 
@@ -134,6 +141,7 @@ async def restore_checkpoint(call: Call, request: api.RestoreCheckpoint) -> api.
 async def delete_saved_state(call: Call, request: api.DeleteSavedState) -> api.SavedResult:
     states = call.daemon.saved_states
     if request.machine is None:
+        call.caller.check_whole_tenant("delete a snapshot")
         await states.remove(states.get(call.tenant, None, request.name))
     else:
         machine = call.find(request.machine).machine
@@ -155,6 +163,7 @@ async def suspend_machine(call: Call, request: api.SuspendMachine) -> api.Suspen
 
 @operation
 async def list_snapshots(call: Call, request: api.ListSnapshots) -> api.SnapshotList:
+    call.caller.check_whole_tenant("list snapshots")
     snapshots = []
     for row in call.daemon.saved_states.of(call.tenant, None):
         manifest = Manifest.model_validate_json(row.manifest)

@@ -8,6 +8,12 @@ from sandbox_core.operations.files import files_of
 
 
 @operation
+async def begin_copy(call: Call, request: api.BeginCopy) -> api.Identity:
+    machine = (await call.use(request.machine, request.user)).machine
+    return api.Identity(machine_id=machine.row.id)
+
+
+@operation
 async def stat_path(call: Call, request: api.StatPath) -> api.PathStatus:
     return await (await files_of(call, request.machine, request.user)).stat(request.path)
 

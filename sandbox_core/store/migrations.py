@@ -24,6 +24,7 @@ MIGRATIONS = (
         parent TEXT,
         reach TEXT NOT NULL,
         uploaded_bytes INTEGER NOT NULL,
+        ancestors TEXT NOT NULL,
         problem TEXT,
         UNIQUE (tenant, name)
     );
@@ -81,6 +82,14 @@ MIGRATIONS = (
         machine_ids TEXT NOT NULL,
         made_at REAL NOT NULL,
         PRIMARY KEY (tenant, request_id)
+    );
+
+    CREATE TABLE usage (
+        tenant TEXT NOT NULL,
+        month TEXT NOT NULL,
+        counter TEXT NOT NULL,
+        amount REAL NOT NULL,
+        PRIMARY KEY (tenant, month, counter)
     );
     """,
 )

@@ -1,8 +1,8 @@
-"""The connection to the store. Only the daemon that holds the home's lock opens it."""
+"""A connection to SQLite. Only the daemon that holds the home's lock opens the store itself."""
 
 import logging
 import sqlite3
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
@@ -11,11 +11,13 @@ import anyio
 from anyio import to_thread
 
 from sandbox_core.errors import FirecellError
-from sandbox_core.store.migrations import migrate
+from sandbox_core.store.migrations import MIGRATIONS, migrate
+from sandbox_core.system.locks import wait_for_lock
 
 logger = logging.getLogger(__name__)
 
 _MAX_IDLE_LOG_BYTES = 1024 * 1024
+_OPEN_TIMEOUT_S = 30
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -54,11 +56,12 @@ class Store:
             logger.exception("Could not flush the store")
 
 
-def _connect(path: Path) -> sqlite3.Connection:
+def _connect(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
     connection = sqlite3.connect(path, check_same_thread=False)
     try:
-        migrate(connection)
-        connection.execute("PRAGMA journal_mode = WAL")
+        with wait_for_lock(path.with_suffix(".lock"), _OPEN_TIMEOUT_S):
+            migrate(connection, migrations)
+            connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = NORMAL")
         connection.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_LOG_BYTES}")
         connection.execute("PRAGMA foreign_keys = ON")
@@ -69,10 +72,10 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 
 @asynccontextmanager
-async def open_store(path: Path) -> AsyncIterator[Store]:
+async def open_store(path: Path, migrations: Sequence[str] = MIGRATIONS) -> AsyncIterator[Store]:
     try:
-        connection = await to_thread.run_sync(_connect, path)
-    except sqlite3.Error as error:
+        connection = await to_thread.run_sync(_connect, path, migrations)
+    except (sqlite3.Error, OSError) as error:
         raise FirecellError(
             "not_ready",
             f"The store {path} cannot be opened: {error}. Check the disk, or restore the file "

@@ -39,6 +39,28 @@ def prune_requests(db: Connection, now: float) -> None:
     db.execute("DELETE FROM requests WHERE made_at < ?", (now - REQUESTS_KEPT_S,))
 
 
+class UsageRow(NamedTuple):
+    tenant: str
+    month: str
+    counter: str
+    amount: float
+
+
+def usage(db: Connection) -> list[UsageRow]:
+    return [UsageRow(*row) for row in db.execute("SELECT * FROM usage")]
+
+
+def put_usage(db: Connection, rows: Sequence[UsageRow]) -> None:
+    for row in rows:
+        _insert(db, "usage", row, "OR REPLACE")
+
+
+def remove_tenant(db: Connection, tenant: str) -> None:
+    """What is left once its machines, saved states and templates have gone."""
+    db.execute("DELETE FROM usage WHERE tenant = ?", (tenant,))
+    db.execute("DELETE FROM requests WHERE tenant = ?", (tenant,))
+
+
 class MachineRow(NamedTuple):
     id: str
     tenant: str
@@ -54,6 +76,8 @@ class MachineRow(NamedTuple):
     # These two are as they were when the row was read. The machine's link has the latest.
     reach: str
     uploaded_bytes: int
+    # The ids of all that it was forked from, nearest first, joined by spaces.
+    ancestors: str
     problem: str | None = None
 
 

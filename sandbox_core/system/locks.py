@@ -1,10 +1,14 @@
 """Locks between processes, which the kernel releases when their holder dies."""
 
+import errno
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_POLL_S = 0.005
 
 
 @contextmanager
@@ -21,3 +25,16 @@ def try_lock(path: Path) -> Iterator[bool]:
         yield taken
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def wait_for_lock(path: Path, timeout_s: float) -> Iterator[None]:
+    """Blocks. Raises OSError."""
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        with try_lock(path) as taken:
+            if taken:
+                yield
+                return
+        time.sleep(_POLL_S)
+    raise OSError(errno.EBUSY, f"another process holds {path}")

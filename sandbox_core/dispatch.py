@@ -1,0 +1,114 @@
+"""The way of every call through the daemon: is it allowed, carry it out, put it on record."""
+
+import errno
+import logging
+import sqlite3
+import time
+from typing import Any
+
+from policies.limits import Refusal
+from policies.network.reach import NeedsApproval
+from sandbox_core.api import Request, Result, trees
+from sandbox_core.api.daemon import RemoveTenant
+from sandbox_core.api.jobs import Exec
+from sandbox_core.api.machines import DestroyMachine, ListMachines
+from sandbox_core.api.saving import DeleteSavedState
+from sandbox_core.audit.redaction import arguments_of, command_fields
+from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultError
+from sandbox_core.guest.agent.protocol import RefusedError
+from sandbox_core.machines.guests import GUEST_FAULTS, describe_fault
+from sandbox_core.machines.refusals import explain_refusal
+from sandbox_core.operations import OPERATIONS, Call
+
+logger = logging.getLogger(__name__)
+
+# These are how a full disk is emptied, so they work while the audit log cannot be written.
+_MAKE_ROOM = (ListMachines, DestroyMachine, DeleteSavedState, RemoveTenant)
+
+
+async def dispatch(call: Call, request: Request[Any]) -> Result:
+    """Raises FirecellError."""
+    auditor = call.daemon.services.auditor
+    if request.audited and auditor.is_behind and not isinstance(request, _MAKE_ROOM):
+        raise HostFaultError(
+            "not_ready",
+            "The audit log cannot be written, so nothing was done. Make room on the home's disk; "
+            "the daemon's log has the cause.",
+        )
+    started, outcome = time.monotonic(), "cancelled"
+    try:
+        result = await _carry_out(call, request)
+        outcome = "ok"
+    except FirecellError as error:
+        outcome = error.code
+        raise
+    finally:
+        if request.audited:
+            _record(call, request, outcome, time.monotonic() - started)
+    if not isinstance(request, trees.Step | trees.BeginCopy):  # Nobody reads the notes of those.
+        for machine in call.machines:
+            notes, machine.notes = machine.notes, []
+            if notes:
+                result = result.model_copy(update={"notes": notes + result.notes})
+    return result
+
+
+async def _carry_out(call: Call, request: Request[Any]) -> Result:
+    if (tool := request.tool_needed()) is not None:
+        call.caller.check_tool(tool)
+    try:
+        if isinstance(request, RemoveTenant):
+            return await OPERATIONS[type(request)](call, request)
+        with call.daemon.under_way.call(call.tenant):
+            return await OPERATIONS[type(request)](call, request)
+    except FirecellError:
+        raise
+    except Exception as error:
+        raise _translate(call, error) from error
+
+
+def _record(call: Call, request: Request[Any], outcome: str, duration_s: float) -> None:
+    fields = {
+        "who": call.caller.who,
+        "operation": request.tool if isinstance(request, trees.BeginCopy) else request.operation,
+        "arguments": arguments_of(request) or None,
+        "approved": call.approved or None,
+        "job": call.job,
+        "outcome": outcome,
+        "duration_ms": round(duration_s * 1000),
+    }
+    if isinstance(request, Exec) and call.job is None:  # Otherwise the job's own record has it.
+        fields |= command_fields(request.command)
+    if call.machines:
+        call.machines[0].trail.record("call", **fields)
+    else:
+        whose = {"tenant": call.tenant, "machine": getattr(request, "machine", None)}
+        call.daemon.services.auditor.record("call", whose | fields)
+
+
+def _translate(call: Call, error: Exception) -> FirecellError:
+    if isinstance(error, NeedsApproval) and call.may_be_approved:
+        return ApprovalNeededError(str(error), error.entries)
+    if isinstance(error, Refusal):
+        return FirecellError(error.code, str(error))
+    if isinstance(error, RefusedError):
+        return explain_refusal(error)
+    logger.error("A call failed", exc_info=error)
+    if _is_disk_full(error):
+        return FirecellError(
+            "limit_reached",
+            "The host's disk is too full for this. Destroy a machine, delete a saved state, "
+            "or free some room.",
+        )
+    if isinstance(error, GUEST_FAULTS):
+        what = f"The machine failed: {describe_fault(error)}. Try again, or run `firecell doctor`."
+    else:
+        log = call.daemon.services.home.log
+        what = f"firecell met a fault of its own. The details are in {log}."
+    return HostFaultError("machine_failed", what)
+
+
+def _is_disk_full(error: Exception) -> bool:
+    if isinstance(error, sqlite3.Error):
+        return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -1,0 +1,60 @@
+"""Whether this host has room for more guests. It says no at once, and never queues."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sandbox_core.config import Config
+from sandbox_core.errors import FirecellError
+
+# Guests share their template's pages and touch few others, so most never use their size.
+DEFAULT_OVERCOMMIT = 4
+# About what one takes of the host once it has run a command.
+_STARTING_GUEST_MIB = 64
+
+
+def available_memory_mib() -> int:
+    # Made by the kernel as it is read, so this never waits for a disk.
+    found = re.search(rb"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_bytes())
+    assert found is not None
+    return int(found[1]) // 1024
+
+
+class Capacity:
+    def __init__(self, config: Config) -> None:
+        total_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
+        most_mib = config.max_awake_memory_mib
+        self.max_awake_mib = DEFAULT_OVERCOMMIT * total_mib if most_mib is None else most_mib
+        self._min_free_mib = config.min_free_memory_mib
+        # The memory of the machines that have a guest.
+        self.awake_mib: Callable[[], int] = lambda: 0
+        self._starting = 0
+        self._starting_mib = 0
+
+    @contextmanager
+    def starting(self, memory_mib: int, count: int = 1) -> Iterator[None]:
+        """Hold room for guests until they are machines'. It never waits, so it cannot race."""
+        wanted_mib = memory_mib * count
+        if self.awake_mib() + self._starting_mib + wanted_mib > self.max_awake_mib:
+            raise _full("max_awake_memory_mib")
+        needed_mib = (self._starting + count) * _STARTING_GUEST_MIB + self._min_free_mib
+        if available_memory_mib() < needed_mib:
+            raise _full("min_free_memory_mib")
+        self._starting += count
+        self._starting_mib += wanted_mib
+        try:
+            yield
+        finally:
+            self._starting -= count
+            self._starting_mib -= wanted_mib
+
+
+def _full(setting: str) -> FirecellError:
+    # With no figures, which would tell one tenant about the others.
+    return FirecellError(
+        "limit_reached",
+        f"This host is full, by {setting} in its settings. Destroy or hibernate a machine, ask "
+        "for less memory, or try again later.",
+    )

@@ -1,0 +1,52 @@
+"""What the operator and the fronts ask of the daemon itself."""
+
+import anyio
+
+from sandbox_core.api import Result
+from sandbox_core.api import daemon as api
+from sandbox_core.api.trees import Identity
+from sandbox_core.machines.meter import this_month
+from sandbox_core.operations.base import Call, operation
+from sandbox_core.operations.reports import usage_of
+from sandbox_core.store import tables
+
+
+@operation
+async def get_status(call: Call, request: api.GetStatus) -> api.DaemonStatus:
+    services = call.daemon.services
+    return api.DaemonStatus(
+        machines=len(call.daemon.registry.entries()),
+        pooled=len(call.daemon.supply.pool),
+        readiness=call.daemon.supply.readiness.step,
+        awake_memory_mib=services.capacity.awake_mib(),
+        max_awake_memory_mib=services.capacity.max_awake_mib,
+        audit_is_behind=services.auditor.is_behind,
+    )
+
+
+@operation
+async def identify_machine(call: Call, request: api.IdentifyMachine) -> Identity:
+    return Identity(machine_id=call.look_at(request.machine).machine.row.id)
+
+
+@operation
+async def remove_tenant(call: Call, request: api.RemoveTenant) -> Result:
+    call.require_operator()
+    daemon, tenant = call.daemon, call.tenant
+    async with daemon.under_way.barring(tenant):
+        with anyio.CancelScope(shield=True):
+            for entry in daemon.registry.entries(tenant):
+                await daemon.registry.destroy(entry, "its tenant was removed")
+            for row in daemon.saved_states.of(tenant, None):
+                await daemon.saved_states.remove(row)
+            daemon.supply.pool.forget(tenant)
+            await daemon.supply.templates.forget(tenant)
+            await daemon.network.proxy.forget(tenant)
+            usage = usage_of(daemon, tenant, this_month(), None)
+            last_usage = usage.model_dump(exclude={"notes", "now", "limits", "tenant"})
+            fields = {"tenant": tenant, "who": call.caller.who, "usage": last_usage}
+            daemon.services.auditor.record("tenant_removed", fields)
+            daemon.services.meter.forget(tenant)
+            daemon.policies.forget(tenant)
+            await daemon.services.store.run(tables.remove_tenant, tenant)
+    return Result()
