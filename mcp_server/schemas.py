@@ -1,8 +1,14 @@
 """Input schemas in the plain form that every client passes on whole."""
 
+import inspect
 from typing import Any
 
 from pydantic import BaseModel
+
+
+def description_of(model: type[BaseModel]) -> str:
+    paragraphs = inspect.cleandoc(model.__doc__ or "").split("\n\n")
+    return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
 
 
 def flat_schema(model: type[BaseModel]) -> dict[str, Any]:

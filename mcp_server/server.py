@@ -1,8 +1,9 @@
 """An MCP server over a `Host`. It holds no state about machines."""
 
 import itertools
+from collections.abc import Awaitable, Callable, Mapping
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
@@ -10,34 +11,50 @@ from mcp.server.lowlevel import Server
 
 from mcp_server import approval
 from mcp_server.rendering import render_error, render_result
-from mcp_server.tools import INSTRUCTIONS, TOOLS
+from mcp_server.tools import Tool
 from sandbox_core.api import Caller, Host
 from sandbox_core.errors import ApprovalNeededError, FirecellError
 
+Context = ServerRequestContext[Any]
+_T = TypeVar("_T")
 
-def make_server(host: Host, tenant: str) -> Server[Any]:
+
+class Client(NamedTuple):
+    """Whom a request is from, and where it goes."""
+
+    host: Host
+    tenant: str
+    caller: Caller
+
+
+def make_server(
+    tools: Mapping[str, Tool], instructions: str, client_of: Callable[[Context], Client]
+) -> Server[Any]:
     """The SDK's low-level server, because its high-level one drops unknown arguments unseen."""
-    definitions = [tool.definition() for tool in TOOLS.values()]
+    definitions = [tool.definition() for tool in tools.values()]
 
     async def list_tools(
-        context: ServerRequestContext[Any], params: types.PaginatedRequestParams | None
+        context: Context, params: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=definitions)
+        caller = client_of(context).caller
+        return types.ListToolsResult(tools=[d for d in definitions if caller.may_use(d.name)])
 
     async def call_tool(
-        context: ServerRequestContext[Any], params: types.CallToolRequestParams
+        context: Context, params: types.CallToolRequestParams
     ) -> types.CallToolResult | types.InputRequiredResult:
-        if params.name not in TOOLS:
-            raise MCPError(types.INVALID_PARAMS, f"No such tool. Use one of: {', '.join(TOOLS)}.")
+        host, tenant, caller = client_of(context)
+        if params.name not in tools:  # As a result, since not every client shows a model the rest.
+            names = ", ".join(filter(caller.may_use, tools))
+            return render_error(FirecellError("not_found", f"No such tool. Use one of: {names}."))
         steps = itertools.count(1)
 
         async def progress(message: str) -> None:
             await context.session.report_progress(next(steps), None, message)
 
         try:
-            request = TOOLS[params.name].request.parse(params.arguments or {})
+            request = tools[params.name].request.parse(params.arguments or {})
             try:
-                return render_result(await host.call(tenant, request, progress))
+                return render_result(await host.call(tenant, request, progress, caller))
             except ApprovalNeededError as error:
                 if not approval.can_ask(context):
                     raise
@@ -48,7 +65,7 @@ def make_server(host: Host, tenant: str) -> Server[Any]:
                 return answer
             if not answer:
                 raise FirecellError(denial.code, f"The user did not approve. {denial.message}")
-            caller = Caller(approved=denial.entries)
+            caller = caller.model_copy(update={"approved": denial.entries})
             return render_result(await host.call(tenant, request, progress, caller))
         except FirecellError as error:
             return render_error(error)
@@ -56,7 +73,26 @@ def make_server(host: Host, tenant: str) -> Server[Any]:
     return Server(
         "firecell",
         version=version("firecell"),
-        instructions=INSTRUCTIONS,
+        instructions=instructions,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
+        on_list_prompts=_always(types.ListPromptsResult(prompts=[])),
+        on_list_resources=_always(types.ListResourcesResult(resources=[])),
+        on_list_resource_templates=_always(
+            types.ListResourceTemplatesResult(resource_templates=[])
+        ),
+        on_read_resource=_no_resource,
     )
+
+
+def _always(result: _T) -> Callable[[Context, object], Awaitable[_T]]:
+    """Many clients ask for these lists whatever a server declares, and show an error as one."""
+
+    async def answer(context: Context, params: object) -> _T:
+        return result
+
+    return answer
+
+
+async def _no_resource(context: Context, params: types.ReadResourceRequestParams) -> NoReturn:
+    raise MCPError(types.INVALID_PARAMS, "There are no resources. Use tools.", {"uri": params.uri})

@@ -1,12 +1,15 @@
 """MCP on standard input and output. Clients kill this process without warning, and may."""
 
 import logging
+import os
 from pathlib import Path
 
 import anyio
 from mcp.server.stdio import stdio_server
 
-from mcp_server.server import make_server
+from mcp_server.server import Client, make_server
+from mcp_server.tools import INSTRUCTIONS, TOOLS
+from sandbox_core.api import Caller
 from sandbox_core.copying import WorkspaceHost
 from sandbox_core.daemon import control
 from sandbox_core.daemon.client import SocketHost
@@ -18,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 async def serve_stdio(home: Home, tenant: str, workspace: Path) -> None:
     host = WorkspaceHost(SocketHost(home), workspace, protected=(home.path, cache_directory()))
-    server = make_server(host, tenant)
+    client = Client(host, tenant, Caller(who=f"stdio:{os.getpid()}"))
+    server = make_server(TOOLS, INSTRUCTIONS, lambda context: client)
     async with stdio_server() as (reader, writer), anyio.create_task_group() as tasks:
         tasks.start_soon(_start_daemon, home)
         await server.run(reader, writer, server.create_initialization_options())

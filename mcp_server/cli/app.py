@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from mcp_server.cli import machine, policy
-from mcp_server.cli.shared import AsJson, Tenant, find_home
+from mcp_server.cli import accounts, audit, machine, policy
+from mcp_server.cli.shared import AnyTenant, AsJson, Tenant, find_home
 
 app = typer.Typer(
     help="One microVM per task, for AI agents, over MCP.",
@@ -21,6 +21,9 @@ snapshot = typer.Typer(help="Saved machines that new ones can start from.", no_a
 app.add_typer(snapshot, name="snapshot")
 app.add_typer(machine.commands, name="machine")
 app.add_typer(policy.commands, name="policy")
+app.add_typer(accounts.token, name="token")
+app.add_typer(accounts.tenant, name="tenant")
+app.add_typer(audit.commands, name="audit")
 
 
 @app.command()
@@ -75,6 +78,62 @@ def mcp(
     # There is nothing to clean up, and Python's own handler would wait for a line on stdin.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     anyio.run(serve_stdio, home, tenant, workspace)
+
+
+@app.command()
+def serve(
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:8765",
+    public_url: Annotated[
+        str | None, typer.Option(help="Where clients reach it, as https://firecell.example.com.")
+    ] = None,
+    tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate chain.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its key.")] = None,
+    no_auth: Annotated[
+        bool,
+        typer.Option("--no-auth", help="Let anybody on this host act as `local`. Loopback only."),
+    ] = False,
+    oauth_issuer: Annotated[
+        str | None, typer.Option(help="Also accept this issuer's JWTs.")
+    ] = None,
+    oauth_jwks_url: Annotated[
+        str | None, typer.Option(help="Its keys. Default: as its metadata says.")
+    ] = None,
+    oauth_audience: Annotated[
+        str | None, typer.Option(help="Default: the public URL, with or without /mcp.")
+    ] = None,
+    oauth_tenant_claim: Annotated[
+        str, typer.Option(help="The claim that names the tenant.")
+    ] = "tenant",
+) -> None:
+    """Serve MCP at /mcp, REST at /v1 and the console at /."""
+    home = find_home()
+    from mcp_server.hosted import running, settings
+
+    flags = settings.Flags(
+        listen=listen,
+        public_url=public_url,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        no_auth=no_auth,
+        oauth_issuer=oauth_issuer,
+        oauth_jwks_url=oauth_jwks_url,
+        oauth_audience=oauth_audience,
+        oauth_tenant_claim=oauth_tenant_claim,
+    )
+    running.serve(home, flags)
+
+
+@app.command()
+def usage(
+    tenant: AnyTenant = None,
+    month: Annotated[str | None, typer.Option(help="As 2030-01, in UTC. Default: this.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what each tenant has used in a month, and what it holds now."""
+    home = find_home()
+    from mcp_server.cli.usage import print_usage
+
+    print_usage(home, tenant, month, as_json=as_json)
 
 
 @daemon.command()

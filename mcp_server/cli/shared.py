@@ -1,5 +1,6 @@
 """The flags and the home that commands have in common."""
 
+import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,9 +11,9 @@ if TYPE_CHECKING:
     from sandbox_core.home import Home
 
 
-def _check_tenant(name: str) -> str:
+def _check_tenant(name: str | None) -> str | None:
     # It becomes part of a path.
-    if not is_name(name):
+    if name is not None and not is_name(name):
         raise typer.BadParameter(f"use {NAME_RULE}")
     return name
 
@@ -21,6 +22,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Tenant = Annotated[
     str, typer.Option(help="Whose machines and policy to use.", callback=_check_tenant)
 ]
+AnyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.", callback=_check_tenant)]
+TenantName = Annotated[str, typer.Argument(metavar="TENANT", callback=_check_tenant)]
+
+
+def parse_duration_s(text: str, flag: str) -> int:
+    if (found := re.fullmatch(r"([1-9][0-9]{0,7})([smhd])", text)) is None:
+        raise typer.BadParameter("give a number and s, m, h or d, as in 12h", param_hint=flag)
+    return int(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[found[2]]
 
 
 def find_home() -> "Home":

@@ -3,6 +3,8 @@
 import sys
 import termios
 
+from sandbox_core.errors import FirecellError
+
 
 def has_terminal() -> bool:
     # Not /dev/tty, which an agent's shell may share with the person who started the agent.
@@ -15,3 +17,10 @@ def confirm(question: str) -> bool:
     termios.tcflush(sys.stdin, termios.TCIFLUSH)
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
+
+
+def confirm_removal(question: str) -> None:
+    if not has_terminal():
+        raise FirecellError("invalid_argument", "There is no terminal to ask on. Add --yes.")
+    if not confirm(question):
+        raise FirecellError("invalid_argument", "Nothing was removed. To go ahead, answer y.")

@@ -42,12 +42,13 @@ class Sandbox:
             settings += f'\npip_index = "{mirror}/simple/"\nnpm_registry = "{mirror}/npm/"'
         self.home.config.write_text(f"pool_size = {pool_size}\n{settings}\n{more}\n")
 
-    def set_policy(self, limits="", more=""):
+    def set_policy(self, limits="", more="", tenant="local"):
         # The ceiling is also the default size, and nested Firecracker is slow with large guests.
         small = "max_memory_mib = 256" if os.environ["FIRECELL_BACKEND"] == "firecracker" else ""
         draft = self.path / "policy.draft"
         draft.write_text(f"[limits]\n{small}\n{limits}\n{more}\n")
-        draft.replace(self.home.policy("local"))
+        self.home.policy(tenant).parent.mkdir(exist_ok=True)
+        draft.replace(self.home.policy(tenant))
 
     def cli(self, *arguments, check=True, **options):
         done = subprocess.run(

@@ -4,11 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 from mcp_server.cli.machine.operator import Operator, tell, tell_notes, tell_progress
-from mcp_server.cli.terminal import confirm, has_terminal
+from mcp_server.cli.tables import print_table
+from mcp_server.cli.terminal import confirm_removal
 from sandbox_core.api.machines import CreateMachine, CreateService, DestroyMachine, ListMachines
 from sandbox_core.api.networks import NetworksResult, SetNetworks
 from sandbox_core.errors import FirecellError
@@ -56,11 +54,8 @@ def list_machines(operator: Operator, *, as_json: bool) -> None:
     if not machines:
         print("There are no machines.")
         return
-    table = Table(box=None, pad_edge=False)
-    for heading in ("name", "kind", "state", "egress", "networks", "expires"):
-        table.add_column(heading, overflow="fold")
-    for each in machines:
-        table.add_row(
+    rows = [
+        (
             each.machine,
             "service" if each.service else "isolated",
             each.state,
@@ -68,14 +63,14 @@ def list_machines(operator: Operator, *, as_json: bool) -> None:
             " ".join(each.networks) or "-",
             f"{each.expires_at:%Y-%m-%d %H:%M} UTC",
         )
-    Console(markup=False, emoji=False).print(table)
+        for each in machines
+    ]
+    print_table(("name", "kind", "state", "egress", "networks", "expires"), rows)
 
 
 def remove_machine(operator: Operator, machine: str, *, ask: bool) -> None:
     request = DestroyMachine.parse({"machine": machine})
-    if ask and not has_terminal():
-        raise FirecellError("invalid_argument", "There is no terminal to ask on. Add --yes.")
-    if ask and not confirm(f"Destroy {machine} with its processes and files?"):
-        raise FirecellError("invalid_argument", "Nothing was removed. To go ahead, answer y.")
+    if ask:
+        confirm_removal(f"Destroy {machine} with its processes and files?")
     operator.call(request)
     print(f"Removed the machine {machine}.")

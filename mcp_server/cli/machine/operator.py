@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import anyio
 
-from sandbox_core.api.base import Caller, Request, Result, ResultT
+from mcp_server.cli.identity import as_operator
+from sandbox_core.api.base import Request, Result, ResultT
 from sandbox_core.api.machines import ListedMachine, ListMachines
 from sandbox_core.daemon.client import SocketHost
 from sandbox_core.errors import FirecellError
@@ -20,7 +21,7 @@ class Operator:
 
     def call(self, request: Request[ResultT], progress: Progress = ignore_progress) -> ResultT:
         host = SocketHost(self.home)
-        return anyio.run(host.call, self.tenant, request, progress, Caller(operator=True))
+        return anyio.run(host.call, self.tenant, request, progress, as_operator())
 
     def find(self, name: str) -> ListedMachine:
         for machine in self.call(ListMachines()).machines:

@@ -1,16 +1,16 @@
 """`firecell policy allow`."""
 
 import fcntl
+import hashlib
 import os
-import stat
 import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
+from mcp_server.cli.identity import put_on_record
 from mcp_server.cli.policy.current import Current, read_current
 from mcp_server.cli.policy.editing import with_allowed
+from mcp_server.cli.policy.saving import cannot_write, replace_file
 from mcp_server.cli.policy.verdicts import with_entries
 from mcp_server.cli.terminal import confirm, has_terminal
 from policies.network import advice
@@ -42,11 +42,10 @@ def allow_entries(home: Home, tenant: str, texts: Sequence[str]) -> None:
     try:
         _save(home, tenant, current, content)
     except OSError as error:
-        raise FirecellError(
-            "not_ready",
-            f"Cannot write {current.file.path}: {error.strerror}. Run this as a user who may "
-            "write the file and its directory.",
-        ) from error
+        raise cannot_write(current.file.path, error) from error
+    put_on_record(
+        home, "policy_set", tenant, allowed=added, sha256=hashlib.sha256(content).hexdigest()
+    )
     print(f"Added {', '.join(added)} to egress.allow. Machines can now ask for it.")
 
 
@@ -105,23 +104,4 @@ def _save(home: Home, tenant: str, current: Current, content: bytes) -> None:
                 f"{current.file.path} changed while the question was open, and was left as it is. "
                 "Run this command again.",
             )
-        _replace(path, content)
-        os.fsync(directory)
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """In one step, since the daemon would take half a file for a whole policy."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with open(descriptor, "wb") as file:
-            # Opened for writing, because a rename would go past a file that was made read-only.
-            with suppress(FileNotFoundError), path.open("r+b") as old:
-                status = os.fstat(old.fileno())
-                os.fchown(descriptor, status.st_uid, status.st_gid)
-                os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+        replace_file(path, content)

@@ -1,0 +1,79 @@
+"""`firecell token`."""
+
+import json
+import time
+from typing import Any
+
+from mcp_server.auth.accounts import PREFIX, Accounts, Token
+from mcp_server.auth.scopes import check_tools
+from mcp_server.cli.accounts.access import with_accounts
+from mcp_server.cli.identity import put_on_record
+from mcp_server.cli.machine.operator import Operator, tell
+from mcp_server.cli.tables import print_table
+from sandbox_core.api.daemon import IdentifyMachine
+from sandbox_core.audit.log import timestamp
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home
+
+
+def create_token(
+    home: Home, tenant: str, lifetime_s: int, machine: str | None, tools: list[str] | None
+) -> None:
+    try:
+        if tools is not None:
+            check_tools(tools)
+    except ValueError as error:
+        raise FirecellError("invalid_argument", f"With --tool, {error}.") from None
+    machine_id = None
+    if machine is not None:
+        asked = IdentifyMachine.parse({"machine": machine})
+        machine_id = Operator(home, tenant).call(asked).machine_id
+
+    async def create(accounts: Accounts) -> tuple[str, Token]:
+        await accounts.add_tenant(tenant)
+        return await accounts.create_token(
+            tenant, time.time() + lifetime_s, machine=machine, machine_id=machine_id, tools=tools
+        )
+
+    secret, token = with_accounts(home, create)
+    put_on_record(home, "token_created", tenant, **token.for_the_record())
+    tell(f"Token {token.id} expires at {timestamp(token.expires_at)}. It is shown only this once.")
+    print(secret)
+
+
+def list_tokens(home: Home, tenant: str | None, *, as_json: bool) -> None:
+    tokens = [t for t in with_accounts(home, Accounts.tokens) if tenant in (None, t.tenant)]
+    if as_json:
+        print(json.dumps({"tokens": list(map(_shown, tokens))}))
+    elif not tokens:
+        print("There are no tokens.")
+    else:
+        rows = [
+            (
+                t.id,
+                t.tenant,
+                t.machine or "any",
+                " ".join(t.tools or ["all"]),
+                timestamp(t.expires_at),
+            )
+            for t in tokens
+        ]
+        print_table(("id", "tenant", "machine", "tools", "expires"), rows)
+
+
+def _shown(token: Token) -> dict[str, Any]:
+    times = {"created_at": timestamp(token.created_at), "expires_at": timestamp(token.expires_at)}
+    return {name: each for name, each in token._asdict().items() if name != "machine_id"} | times
+
+
+def revoke_token(home: Home, given: str) -> None:
+    async def revoke(accounts: Accounts) -> Token | None:
+        find = accounts.by_secret if given.startswith(PREFIX) else accounts.by_id
+        if token := await find(given.encode(errors="replace").decode()):
+            await accounts.revoke(token.id)
+        return token
+
+    if (token := with_accounts(home, revoke)) is None:
+        raise FirecellError("not_found", "No such token still works. See `firecell token list`.")
+    put_on_record(home, "token_revoked", token.tenant, token=token.id)
+    print(f"Revoked the token {token.id}.")

@@ -1,0 +1,125 @@
+// One machine's audit records, newest first. What happened while a command ran stands under it.
+
+import { counted, element, mark } from "./elements.js";
+
+const CHANGES = { added: "+", modified: "~", deleted: "\u2212" };
+const DECISION_TONES = { allowed: "good", denied: "bad", failed: "warn" };
+// These say nothing that a job's own records do not.
+const QUIET_CALLS = new Set(["exec", "read_job", "create_isolated_machine"]);
+
+export function timeline(records, runningJobs) {
+  const entries = [];
+  const open = new Map();
+  for (const record of records) {
+    if (record.event === "job_started") {
+      entries.push({ record, network: new Map() });
+      open.set(record.job, entries.at(-1));
+    } else if (record.event === "job_ended" && open.has(record.job)) {
+      open.get(record.job).end = record;
+      open.delete(record.job);
+    } else if (record.event === "egress" || record.event === "credential_used") {
+      addTraffic(entries, open, record);
+    } else if (!(record.outcome === "ok" && QUIET_CALLS.has(record.operation))) {
+      entries.push({ record });
+    }
+  }
+  if (!entries.length) return [element("li", "quiet", "Nothing on record.")];
+  return entries.reverse().map((entry) => item(entry, runningJobs));
+}
+
+function addTraffic(entries, open, record) {
+  const { credential, decision, host, method, path, reason } = record;
+  const key = JSON.stringify([credential, decision, host, method, path, reason]);
+  // A count comes up to a second after what it repeats, and so may come after its job's end.
+  let entry = record.count && entries.findLast((each) => each.network?.has(key));
+  // The host cannot tell which of several commands made a connection.
+  entry ||= open.get(record.job) ?? (open.size === 1 && [...open.values()][0]);
+  if (!entry) {
+    if (entries.at(-1)?.record.event !== "network") {
+      entries.push({ record: { event: "network", time: record.time }, network: new Map() });
+    }
+    entry = entries.at(-1);
+  }
+  const count = (entry.network.get(key)?.count ?? 0) + (record.count ?? 1);
+  entry.network.set(key, { ...record, count });
+}
+
+function item({ record, end, network }, runningJobs) {
+  const time = element("time", "quiet", new Date(record.time).toLocaleTimeString());
+  time.title = [record.time, record.who].filter(Boolean).join(", by ");
+  const parts =
+    record.event === "job_started"
+      ? command(record, end, runningJobs.includes(record.job))
+      : [element("div", "line", happening(record))];
+  const traffic = [...(network?.values() ?? [])].map(trafficLine);
+  return element("li", "", time, element("div", "entry", parts, traffic));
+}
+
+function command(start, end, isRunning) {
+  const outcome = end ? ending(end) : [mark(isRunning ? "running" : "end unknown", "info")];
+  const lent = (start.credentials ?? []).map((name) => mark(`lent ${name}`, "key"));
+  const text = start.command + (start.command_chars ? "\u2026" : "");
+  return [
+    element("pre", "command", text),
+    element("div", "line", outcome, start.user === "root" && mark("root", "warn"), lent),
+    end?.files && element("ul", "files", fileLines(end.files)),
+  ];
+}
+
+function ending(end) {
+  const text = end.status === "exited" ? `exit ${end.exit_code}` : end.status.replace("_", " ");
+  const ms = end.duration_ms;
+  return [
+    mark(text, end.status === "exited" && end.exit_code === 0 ? "good" : "bad"),
+    end.rolled_back && mark("rolled back", "info"),
+    end.processes_left && mark(`${end.processes_left} left running`),
+    ms > 0 && element("span", "quiet", ms < 1000 ? `${ms} ms` : `${(ms / 1000).toFixed(1)} s`),
+  ].filter(Boolean);
+}
+
+function fileLines(files) {
+  return Object.entries(CHANGES).flatMap(([kind, sign]) =>
+    (files[kind] ?? []).map((path) => {
+      const change = Object.assign(element("span", kind, sign), { title: kind });
+      return element("li", "", change, element("code", "", path));
+    }),
+  );
+}
+
+function trafficLine(record) {
+  const { credential, decision, method, host, path, reason, count } = record;
+  const target = host && `${method ? `${method} ` : ""}${host}${path ?? ""}`;
+  return element(
+    "div",
+    "line",
+    credential ? mark(`used ${credential}`, "key") : mark(decision, DECISION_TONES[decision]),
+    target ? element("code", "", target) : "given to the machine itself",
+    count > 1 && element("span", "quiet", counted(count, "time")),
+    reason && element("span", "quiet", reason),
+  );
+}
+
+function happening(record) {
+  const why = record.reason ? `: ${record.reason}` : "";
+  switch (record.event) {
+    case "call":
+      return call(record);
+    case "machine_created":
+      return [record.parent ? `Forked from ${record.parent}` : "Created"];
+    case "network":
+      return ["Network"];
+    case "job_ended":
+      return ["An earlier command ended", ...ending(record)];
+    default:
+      return [record.event.replaceAll("_", " ") + why];
+  }
+}
+
+function call({ operation, outcome, command: text, arguments: given = {} }) {
+  const shown = Object.entries(given).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
+  return [
+    element("strong", "", operation),
+    outcome !== "ok" && mark(outcome, "bad"),
+    element("code", "quiet", [text, ...shown].filter(Boolean).join(" ")),
+  ];
+}

@@ -1,0 +1,122 @@
+"""The process of `firecell serve`, from its listener to its last request."""
+
+import logging
+import resource
+import signal
+import socket
+from collections.abc import AsyncIterator, Generator
+from contextlib import asynccontextmanager, closing, contextmanager
+
+import anyio
+import httpx2
+import uvicorn
+from anyio.abc import TaskGroup
+
+from mcp_server.auth.accounts import open_accounts
+from mcp_server.auth.oauth import Issuer
+from mcp_server.auth.principal import Authenticator
+from mcp_server.hosted.admission import Admission
+from mcp_server.hosted.allowances import Allowances
+from mcp_server.hosted.app import make_app
+from mcp_server.hosted.connections import HEAD_TIMEOUT_S, Connections
+from mcp_server.hosted.front import Front
+from mcp_server.hosted.metrics import Metrics
+from mcp_server.hosted.settings import Flags, Settings
+from mcp_server.hosted.transfers import Transfers
+from policies.names import LOCAL_TENANT
+from sandbox_core.addresses import Address
+from sandbox_core.api.daemon import GetStatus
+from sandbox_core.audit.auditor import Auditor
+from sandbox_core.audit.log import AuditLog
+from sandbox_core.config import load_config
+from sandbox_core.daemon.client import SocketHost
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home
+from sandbox_core.logs import BackgroundHandler, log_to
+from sandbox_core.machines.tenants import Policies
+
+logger = logging.getLogger(__name__)
+
+# For requests under way, after a signal to stop.
+GRACE_S = 10
+_MAX_HEAD_BYTES = 32 * 1024
+
+
+def serve(home: Home, flags: Flags) -> None:
+    address, site = flags.address(), load_config(home).ingress
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    try:
+        listener = address.listen()
+    except OSError as error:
+        raise FirecellError(
+            "not_ready", f"Cannot listen on {address}: {error}. Choose another --listen."
+        ) from None
+    with listener, closing(BackgroundHandler()) as handler:
+        address = address._replace(port=listener.getsockname()[1])
+        settings = Settings.of(flags, address, site)
+        log_to(handler)
+        for name in ("mcp", "uvicorn"):  # At INFO these would log the ids of sessions.
+            logging.getLogger(name).setLevel(logging.WARNING)
+        if not address.is_loopback and not settings.url.startswith("https:"):
+            logger.warning("Tokens cross the network in the clear. Add TLS, and --public-url.")
+        anyio.run(_run, home, settings, listener, address)
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Generator[None]:
+        yield  # `_run` has them, since it must first stop accepting.
+
+
+@asynccontextmanager
+async def _open_front(home: Home, settings: Settings) -> AsyncIterator[Front]:
+    host, auditor = SocketHost(home), Auditor(AuditLog(home.audit))
+    await host.call(LOCAL_TENANT, GetStatus())
+    async with open_accounts(home) as accounts, httpx2.AsyncClient() as http:
+        allowances = Allowances(Policies(home))
+        issuer = Issuer(settings.oauth, http) if settings.oauth else None
+        admission = Admission(settings, Authenticator(accounts, issuer), allowances)
+        transfers = Transfers(settings.url)
+        yield Front(settings, host, accounts, admission, allowances, transfers, auditor, Metrics())
+        await auditor.finish()
+
+
+async def _run(home: Home, settings: Settings, listener: socket.socket, address: Address) -> None:
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with _open_front(home, settings) as front, anyio.create_task_group() as tasks:
+            tasks.start_soon(front.auditor.run)
+            server = _make_server(front, tasks)
+            async with anyio.create_task_group() as serving:
+                serving.start_soon(server.serve, [])
+                async with anyio.create_task_group() as accepting:
+                    accepting.start_soon(
+                        Connections(server, settings.tls).accept_all, listener, tasks
+                    )
+                    fields = {"url": settings.url, "listen": str(address)}
+                    logger.info("Listening", extra={"fields": fields})
+                    await anext(signals)
+                    accepting.cancel_scope.cancel()
+                listener.close()
+                server.should_exit = True
+            tasks.cancel_scope.cancel()
+    logger.info("Stopped")
+
+
+def _make_server(front: Front, tasks: TaskGroup) -> uvicorn.Server:
+    config = uvicorn.Config(
+        make_app(front, tasks),
+        interface="asgi3",
+        http="h11",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=HEAD_TIMEOUT_S,
+        timeout_graceful_shutdown=GRACE_S,
+        h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
+    )
+    config.load()
+    return _Server(config)

@@ -1,0 +1,129 @@
+"""Requests that are foreign, malformed, too large, too slow or too many."""
+
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.hosted import eventually, refusal, set_policy
+
+JSON = {"Content-Type": "application/json"}
+MCP = JSON | {"Accept": "application/json, text/event-stream"}
+
+
+def head(client, path, *headers):
+    lines = [f"POST {path} HTTP/1.1", "Host: localhost", f"Authorization: Bearer {client.token}"]
+    return "\r\n".join([*lines, "Content-Type: application/json", *headers, "", ""]).encode()
+
+
+@pytest.mark.parametrize("path", ["/", "/healthz", "/v1/machines", "/metrics", "/v1/openapi.json"])
+def test_host_and_origin_are_checked_on_every_path(served, acme, path):
+    def status(**headers):
+        return acme.get(path, headers=headers).status_code
+
+    assert status() == status(Origin=served.url) == status(Host="localhost:1") == 200
+    for host in ("example.com", "localhost.example.com", "example.com:80@localhost", ""):
+        assert status(Host=host) == 421
+    for origin in (
+        "https://example.com",
+        "null",
+        "http://127.0.0.1:1",
+        f"{served.url}.example.com",
+    ):
+        assert status(Origin=origin) == 403
+    assert status(**{"Sec-Fetch-Site": "same-site"}) == (200 if path == "/" else 403)
+
+
+@pytest.mark.parametrize(
+    ("body", "remedy"),
+    [
+        (b"{", "not JSON"),
+        (b"\xff", "not JSON"),
+        (b'{"name": "\\ud800"}', "not JSON"),
+        (b"[" * 100_000, "not JSON"),
+        (b'{"vcpus": NaN}', "not JSON"),
+        (b"[]", "JSON object"),
+        (b'{"egres": []}', "Use `egress`"),
+        (b'{"name": "<b>"}', "lower-case"),
+    ],
+    ids=lambda value: repr(value[:20]),
+)
+def test_a_malformed_body_is_explained(acme, body, remedy):
+    answer = acme.post("/v1/machines", content=body, headers=JSON)
+    assert refusal(answer) == (400, "invalid_argument")
+    assert remedy in answer.text
+    assert acme.post("/mcp", content=body, headers=MCP).status_code == 400
+
+
+def test_a_call_in_the_wrong_form_is_explained(acme):
+    assert acme.post("/v1/machines", data={"name": "a"}).status_code == 415
+    assert "JSON body" in acme.post("/v1/machines?name=a").text
+    assert "in the path" in acme.post("/v1/machines/a/suspend", json={"machine": "b"}).text
+    assert "in the path" in acme.delete("/v1/snapshots/a?machine=b").text
+    assert "once" in acme.get("/v1/usage?month=2001-01&month=2001-02").text
+    assert "UTF-8" in acme.get("/v1/machines/a/text?path=%ff").text
+    assert acme.put("/v1/machines").headers["Allow"] == "GET, POST"
+    assert "openapi.json" in acme.get("/v2").text
+    assert acme.names() == set()
+
+
+@pytest.mark.parametrize("path", ["/v1/machines", "/mcp"])
+def test_an_oversized_body_is_refused_without_being_read(served, acme, path):
+    declared = served.connect()
+    declared.sendall(head(acme, path, f"Content-Length: {2**40}"))
+    assert declared.recv(100).startswith(b"HTTP/1.1 413")
+    chunks = (bytes(2**20) for _ in range(5))
+    assert acme.post(path, content=chunks, headers=MCP).status_code == 413
+
+
+@pytest.mark.slow
+def test_slow_clients_are_cut_while_others_carry_on(served, acme, globex):
+    silent, half_heads = (
+        [served.connect() for _ in range(200)],
+        [served.connect() for _ in range(200)],
+    )
+    for each in half_heads:
+        each.sendall(b"GET /v1/machines HTTP/1.1\r\nHost: loc")
+    half_bodies = [served.connect(), served.connect()]
+    for each, path in zip(half_bodies, ("/v1/machines", "/mcp"), strict=True):
+        each.sendall(head(acme, path, "Content-Length: 100") + b"{")
+    machine = globex.create()
+    # A call that is slow by itself is no slow client.
+    assert globex.run(machine, "sleep 12; echo on") == "on\n"
+    assert {each.recv(12) for each in silent} == {b""}
+    assert {each.recv(12) for each in half_heads + half_bodies} == {b"HTTP/1.1 408"}
+
+
+def test_a_flood_is_refused_while_another_tenant_carries_on(served, globex):
+    flooder = served.tenant("flooder", "requests_per_s = 1")
+    with ThreadPoolExecutor(8) as pool:
+        flood = [pool.submit(flooder.get, "/v1/usage") for _ in range(200)]
+        others = [globex.get("/v1/usage").status_code for _ in range(20)]
+    answers = [each.result() for each in flood]
+    statuses = Counter(each.status_code for each in answers)
+    assert (set(statuses), set(others)) == ({200, 429}, {200})
+    assert statuses[200] >= 5
+    refused = next(each for each in answers if each.is_error)
+    assert (refused.headers["Retry-After"], "requests_per_s = 1" in refused.text) == ("1", True)
+    eventually(lambda: flooder.get("/v1/usage").is_success)
+    logged = [json.loads(line) for line in served.log if '"flooder"' in line]
+    assert {(each["route"], each["status"]) for each in logged} == {
+        ("/v1/usage", 200),
+        ("/v1/usage", 429),
+    }
+
+
+@pytest.mark.slow
+def test_a_tenant_has_only_so_many_calls_under_way(served, acme, globex):
+    machine = acme.create()
+    set_policy(served.sandbox, "acme", "concurrent_calls = 2")
+    waiting = [served.connect(), served.connect()]
+    body = b'{"command": "sleep 600"}'
+    for each in waiting:
+        each.sendall(head(acme, f"{machine}/exec", f"Content-Length: {len(body)}") + body)
+    eventually(lambda: "concurrent_calls = 2" in acme.get("/v1/usage").text)
+    assert globex.get("/v1/usage").is_success
+    for each in waiting:
+        each.close()
+    eventually(lambda: acme.get("/v1/usage").is_success)

@@ -1,0 +1,159 @@
+"""The console in headless Chromium. FIRECELL_TEST_SCREENSHOTS names a directory for pictures."""
+
+import os
+import shlex
+import shutil
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.hosted import eventually, serve
+
+pytestmark = pytest.mark.slow
+
+IMAGE = "<img src=x onerror=alert(1)>"
+FILES = [IMAGE, "<svg onload=alert(2)>", "\"><iframe srcdoc='<script>alert(3)'>&amp;"]
+COMMAND = f"touch {shlex.join(FILES)} # </pre></li><script>alert(4)</script><b>bold</b>"
+QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-sync")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api")
+    if (program := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
+        pytest.skip("`scripts/test --all` installs Chromium")
+    with api.sync_playwright() as playwright:
+        arguments = [
+            *QUIET,
+            "--no-proxy-server",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        ]
+        yield playwright.chromium.launch(executable_path=program, args=arguments)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
+        page = context.new_page()
+        page.alarms, page.requested = [], []
+        page.on("dialog", lambda dialog: (page.alarms.append(dialog.message), dialog.dismiss()))
+        page.on("pageerror", lambda error: page.alarms.append(str(error)))
+        page.on("request", lambda request: page.requested.append(request.url))
+        yield page
+        assert page.alarms == []
+
+
+def photograph(page, name):
+    if directory := os.environ.get("FIRECELL_TEST_SCREENSHOTS"):
+        page.screenshot(path=f"{directory}/{name}.png", full_page=True)
+
+
+def sign_in(page, token):
+    page.get_by_label("Token").fill(token)
+    page.get_by_role("button", name="Sign in").click()
+
+
+def test_a_tenant_watches_suspends_and_destroys_its_own_machines(page, served, acme, globex):
+    machine = acme.create("parent")
+    globex.create("not-yours")
+    acme.run(machine, COMMAND)
+    acme.run(machine, "true \u202e \x1b[2K hidden")
+    acme.ok("POST", f"{machine}/exec", command="exec 3<>/dev/tcp/denied.example.com/80")
+    acme.ok("POST", f"{machine}/forks", name="child")
+    acme.ok("POST", "/v1/machines/child/forks", name="grandchild")
+
+    assert page.goto(served.url).status == 401
+    sign_in(page, "wrong")
+    page.get_by_role("alert").get_by_text("The token is wrong").wait_for()
+    photograph(page, "sign-in")
+    sign_in(page, acme.token)
+    page.locator("#timeline").get_by_text("fork_before_risky_op").wait_for()
+    photograph(page, "hostile")
+    assert page.locator("#machines strong").all_inner_texts() == ["parent", "child", "grandchild"]
+    assert page.locator("#machines li li li strong").inner_text() == "grandchild"
+    assert page.locator("#marks .mark").all_inner_texts() == ["running", "emulated", "isolated"]
+    assert page.locator("#usage dd").first.inner_text() == "3 of 50"
+    commands = page.locator(".command").all_inner_texts()
+    assert commands[-1] == COMMAND
+    assert commands[-2].isascii()
+    assert commands[-2].isprintable()
+    assert "denied\ndenied.example.com" in page.locator("#timeline").inner_text()
+    shown = page.locator(".files code").all_inner_texts()
+    assert sorted(shown) == sorted(f"/home/agent/{name}" for name in FILES)
+    assert page.locator("main :is(img, svg, iframe, script, b)").count() == 0
+
+    acme.run(machine, "echo live")
+    page.get_by_text("echo live").wait_for()
+    page.get_by_role("link", name="grandchild").click()
+    page.get_by_text("Forked from child").wait_for()
+    for action, state in (("Pause", "paused"), ("Hibernate", "hibernated")):
+        page.get_by_role("button", name=action).click()
+        page.locator("#marks").get_by_text(state).wait_for()
+        assert acme.ok("GET", "/v1/machines/grandchild")["state"] == state
+    page.locator("#destroy").click()
+    page.get_by_role("button", name="Keep it").click()
+    assert "grandchild" in acme.names()
+    page.locator("#destroy").click()
+    page.locator("#really").click()
+    page.get_by_role("link", name="grandchild").wait_for(state="detached")
+    assert acme.names() == {"parent", "child"}
+
+    assert page.context.cookies() == []
+    assert all(url.startswith(f"{served.url}/") for url in page.requested)
+    page.get_by_role("button", name="Sign out").click()
+    assert "parent" not in page.content()
+
+
+def test_the_browser_itself_refuses_markup_and_other_origins(page, served):
+    page.goto(served.url)
+    blocked = page.evaluate(
+        """async (markup) => {
+            const directives = [];
+            addEventListener("securitypolicyviolation", (event) =>
+                directives.push(event.violatedDirective));
+            try { document.body.innerHTML = markup; } catch {}
+            await fetch("http://127.0.0.1:9/").catch(() => {});
+            const own = await fetch("/healthz");
+            return [own.status, ...directives.sort()];
+        }""",
+        IMAGE,
+    )
+    assert blocked == [200, "connect-src", "require-trusted-types-for"]
+
+
+@contextmanager
+def another_site():
+    class Blank(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Blank) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.005,))
+        thread.start()
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+        thread.join()
+
+
+def test_a_local_user_needs_no_token_and_another_site_can_do_nothing(page, served):
+    with serve(served.sandbox, "--no-auth") as front, another_site() as site:
+        local = front.rest()
+        machine = local.create("mine")
+        page.goto(site)
+        page.evaluate(
+            """async (url) => {
+                await fetch(`${url}/suspend`, { method: "POST", mode: "no-cors" }).catch(() => {});
+                await fetch(`${url}/diff`, { mode: "no-cors" }).catch(() => {});
+                await fetch(url, { method: "DELETE" }).catch(() => {});
+            }""",
+            front.url + machine,
+        )
+        eventually(lambda: sum('"status": 403' in line for line in front.log) == 3)
+        assert local.ok("GET", machine)["state"] == "running"
+        assert page.goto(front.url).status == 200
+        page.get_by_role("button", name="Pause").click()
+        page.locator("#marks").get_by_text("paused").wait_for()
+        local.destroy_all()
