@@ -43,6 +43,7 @@ class Limits(BaseModel):
     total_memory_mib: int | None = Field(None, ge=0)
     total_disk_gib: int | None = Field(None, ge=0)
     machine_hours_per_month: float | None = Field(None, ge=0, allow_inf_nan=False)
+    audit_mib_per_day: int = Field(ge=1, le=10**9)
     requests_per_s: int = Field(ge=1, le=10**6)
     concurrent_calls: int = Field(ge=1)
 

@@ -15,6 +15,10 @@ class Bucket:
         self._fill(now_s)
         return max(0, 1 - self._level) / self.per_s
 
+    def is_full(self, now_s: float) -> bool:
+        self._fill(now_s)
+        return self._level == self._burst
+
     def spend(self, amount: float, now_s: float) -> None:
         self._fill(now_s)
         self._level -= amount

@@ -13,7 +13,7 @@ from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.jobs import Exec
 from sandbox_core.api.machines import DestroyMachine, ListMachines
 from sandbox_core.api.saving import DeleteSavedState
-from sandbox_core.audit.redaction import arguments_of, command_fields
+from sandbox_core.audit.redaction import arguments_of
 from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.machines.guests import GUEST_FAULTS, describe_fault
@@ -22,19 +22,15 @@ from sandbox_core.operations import OPERATIONS, Call
 
 logger = logging.getLogger(__name__)
 
-# These are how a full disk is emptied, so they work while the audit log cannot be written.
+# These are how a full disk is emptied, so they work while the audit log has no room.
 _MAKE_ROOM = (ListMachines, DestroyMachine, DeleteSavedState, RemoveTenant)
 
 
 async def dispatch(call: Call, request: Request[Any]) -> Result:
     """Raises FirecellError."""
     auditor = call.daemon.services.auditor
-    if request.audited and auditor.is_behind and not isinstance(request, _MAKE_ROOM):
-        raise HostFaultError(
-            "not_ready",
-            "The audit log cannot be written, so nothing was done. Make room on the home's disk; "
-            "the daemon's log has the cause.",
-        )
+    if request.audited and not isinstance(request, _MAKE_ROOM):
+        auditor.check_room(call.tenant)
     started, outcome = time.monotonic(), "cancelled"
     try:
         result = await _carry_out(call, request)
@@ -43,7 +39,10 @@ async def dispatch(call: Call, request: Request[Any]) -> Result:
         outcome = error.code
         raise
     finally:
-        if request.audited:
+        did_nothing = isinstance(request, _MAKE_ROOM) and (
+            outcome != "ok" or isinstance(request, ListMachines)
+        )
+        if request.audited and (not did_nothing or auditor.has_room(call.tenant)):
             _record(call, request, outcome, time.monotonic() - started)
     if not isinstance(request, trees.Step | trees.BeginCopy):  # Nobody reads the notes of those.
         for machine in call.machines:
@@ -78,7 +77,7 @@ def _record(call: Call, request: Request[Any], outcome: str, duration_s: float) 
         "duration_ms": round(duration_s * 1000),
     }
     if isinstance(request, Exec) and call.job is None:  # Otherwise the job's own record has it.
-        fields |= command_fields(request.command)
+        fields["command"] = request.command
     if call.machines:
         call.machines[0].trail.record("call", **fields)
     else:

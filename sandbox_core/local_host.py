@@ -105,6 +105,7 @@ class LocalHost:
     async def start(self) -> None:
         """Adopt what the store names, remove all else, and begin the work in the background."""
         self._services.start_soon(self._services.auditor.run)
+        self._services.auditor.record("daemon_started", {})
         await self._services.meter.load()
         await self._issuer.load()
         keep = (
@@ -132,6 +133,7 @@ class LocalHost:
         for entry in self._registry.entries():
             entry.machine.trail.flush_repeats()
             await entry.machine.release()
+        self._services.auditor.record("daemon_stopped", {})
         await self._services.auditor.finish()
 
 
@@ -145,7 +147,8 @@ async def open_local_host(home: Home, cache: Cache, config: Config) -> AsyncIter
             await launcher.start()
             async with anyio.create_task_group() as tasks:
                 backends = Backends(home, cache, config, launcher)
-                policies, auditor = Policies(home), Auditor(AuditLog(home.audit))
+                policies = Policies(home)
+                auditor = Auditor(AuditLog(home.audit), policies.audit_mib_per_day)
                 meter, capacity = Meter(store, policies), Capacity(config)
                 services = Services(home, store, backends, auditor, meter, capacity, tasks)
                 host = LocalHost(services, policies, cache, config)

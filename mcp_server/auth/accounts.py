@@ -21,6 +21,8 @@ from sandbox_core.store.store import Store, open_store
 
 PREFIX = "fc_"
 MAX_TOKENS_PER_TENANT = 10_000
+# Longer than a call waits, so that one under way can tell expiry from revocation.
+_KEPT_AFTER_EXPIRY_S = 2 * 3600
 
 # As with the daemon's store, a step that has been released is never changed.
 MIGRATIONS = (
@@ -72,6 +74,11 @@ class Accounts:
     async def has_tenant(self, name: str) -> bool:
         query = "SELECT 1 FROM tenants WHERE name = ?"
         return bool(await self._store.run(lambda db: db.execute(query, (name,)).fetchone()))
+
+    async def has_token(self, token_id: str) -> bool:
+        """Also one that has lately expired."""
+        query = "SELECT 1 FROM tokens WHERE id = ?"
+        return bool(await self._store.run(lambda db: db.execute(query, (token_id,)).fetchone()))
 
     async def add_tenant(self, name: str) -> None:
         await self._change("INSERT OR IGNORE INTO tenants VALUES (?)", name)
@@ -144,13 +151,15 @@ def _live(db: Connection, condition: str, *values: str) -> list[Token]:
 
 
 def _add(db: Connection, token: Token, sha256: str) -> None:
-    db.execute("DELETE FROM tokens WHERE expires_at <= ?", (token.created_at,))
+    db.execute(
+        "DELETE FROM tokens WHERE expires_at <= ?", (token.created_at - _KEPT_AFTER_EXPIRY_S,)
+    )
     count = "SELECT count(*) FROM tokens WHERE tenant = ?"
     if db.execute(count, (token.tenant,)).fetchone()[0] >= MAX_TOKENS_PER_TENANT:
         raise FirecellError(
             "limit_reached",
-            f"A tenant can have {MAX_TOKENS_PER_TENANT} tokens. Revoke some, or wait for them to "
-            "expire.",
+            f"A tenant can have {MAX_TOKENS_PER_TENANT} tokens. Revoke those that are no longer "
+            "needed.",
         )
     row = (*token[:6], json.dumps(token.tools), token.parent_id, sha256)
     try:

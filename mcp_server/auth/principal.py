@@ -1,6 +1,5 @@
 """From a bearer token to whom it speaks for."""
 
-import time
 from dataclasses import dataclass
 
 from mcp_server.auth.accounts import PREFIX, Accounts
@@ -17,6 +16,8 @@ class Principal:
     expires_at: float | None = None
     # If it is one of firecell's own.
     token_id: str | None = None
+    # To a machine or to some tools. Such a token is not trusted with all of a tenant's allowance.
+    is_narrowed: bool = False
 
 
 ANYONE = Principal(LOCAL_TENANT, Caller(who="http:no-auth", hosted=True))
@@ -39,7 +40,8 @@ class Authenticator:
         caller = Caller(
             who=f"token:{token.id}", hosted=True, machine_id=token.machine_id, tools=token.tools
         )
-        return Principal(token.tenant, caller, token.expires_at, token.id)
+        is_narrowed = token.machine_id is not None or token.tools is not None
+        return Principal(token.tenant, caller, token.expires_at, token.id, is_narrowed)
 
     async def _by_issuer(self, issuer: Issuer, bearer: str) -> Principal:
         claims = await issuer.verify(bearer)
@@ -53,10 +55,8 @@ class Authenticator:
         caller = Caller(who=f"oauth:{claims.subject}", hosted=True)
         return Principal(claims.tenant, caller, claims.expires_at)
 
-    async def still_holds(self, principal: Principal) -> bool:
+    async def is_revoked(self, principal: Principal) -> bool:
         if principal.token_id is not None:
-            return await self._accounts.by_id(principal.token_id) is not None
-        if principal.expires_at is None:
-            return True
-        is_live = time.time() < principal.expires_at
-        return is_live and await self._accounts.has_tenant(principal.tenant)
+            return not await self._accounts.has_token(principal.token_id)
+        is_by_issuer = principal.expires_at is not None
+        return is_by_issuer and not await self._accounts.has_tenant(principal.tenant)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sandbox_core.api.reports import GetUsage
+from sandbox_core.api.reports import CONSOLE, GetUsage
 
 METRICS = "metrics"
 
@@ -11,7 +11,7 @@ def check_tools(names: Sequence[str]) -> Sequence[str]:
     """Raises ValueError."""
     from mcp_server.tools import TOOLS  # Late, since it takes a second to import the SDK.
 
-    known = [*TOOLS, GetUsage.operation, METRICS]
+    known = [*TOOLS, GetUsage.operation, CONSOLE, METRICS]
     if not names or not set(names) <= set(known):
         raise ValueError(f"name one or more of {', '.join(known)}")
     return names

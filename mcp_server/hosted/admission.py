@@ -1,4 +1,4 @@
-"""Letting a request in, and putting it out again if its token dies meanwhile."""
+"""Letting a request in, and putting it out again if its token is revoked meanwhile."""
 
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -38,18 +38,26 @@ class Admission:
             raise self._challenge(f"{error} Get another from the operator or issuer.") from None
 
     async def check(self, principal: Principal) -> None:
-        if not await self._authenticator.still_holds(principal):
-            raise self._challenge("The token has expired or has been revoked. Get another.")
+        if await self._authenticator.is_revoked(principal):
+            raise self._challenge("The token has been revoked. Get another.")
 
     async def run(
         self, request: Request, principal: Principal, work: Callable[[], Awaitable[None]]
     ) -> None:
         request.state.principal = principal
-        await self._allowances.spend_request(principal.tenant)
-        with self._allowances.hold(principal.tenant, "requests"):
-            await self.while_valid(principal, work)
+        await self._allowances.spend_request(principal)
+        with self._allowances.hold(principal, "requests"):
+            request.state.is_admitted = True
+            try:
+                await self.until_revoked(principal, work)
+            finally:
+                request.state.is_admitted = False
 
-    async def while_valid(self, principal: Principal, work: Callable[[], Awaitable[None]]) -> None:
+    async def until_revoked(
+        self, principal: Principal, work: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Expiry ends nothing that has begun, or a routine refresh would kill commands."""
+
         async def watch() -> None:
             while True:
                 await anyio.sleep(RECHECK_S)

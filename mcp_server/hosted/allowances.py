@@ -1,4 +1,4 @@
-"""How much of the front each tenant may have at once."""
+"""How much of the front each tenant may have, and each narrowed token within that."""
 
 import math
 import time
@@ -7,19 +7,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
+from mcp_server.auth.principal import Principal
 from mcp_server.hosted.problems import try_later
-from policies.limits import Limits
-from policies.policy import shipped_policy
 from policies.rates import Bucket
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.tenants import Policies
 
 BURST_S = 5
+# A JSON body of this size costs as much as a request does.
+BYTES_PER_REQUEST = 16 * 1024
 # Each holds some megabytes, or the list of a whole tree.
 MAX_STREAMS = 16
+NARROWED_SHARE = 1 / 4
 _POLICY_FRESH_S = 1
+_PRUNE_EVERY_S = 60
 
 Kind = Literal["requests", "calls", "streams"]
+
+
+def shares(principal: Principal, most: int) -> dict[str, int]:
+    """Each account that `principal` draws on, with its part of the tenant's `most`."""
+    own = {principal.caller.who: math.ceil(most * NARROWED_SHARE)} if principal.is_narrowed else {}
+    return own | {principal.tenant: most}
+
+
+def _of_which(principal: Principal) -> str:
+    return ", of which a narrowed token has a quarter" if principal.is_narrowed else ""
 
 
 class Allowances:
@@ -27,39 +40,62 @@ class Allowances:
         self._policies = policies
         self._read_at: dict[str, float] = {}
         self._buckets: dict[str, Bucket] = {}
+        self._pruned_at = time.monotonic()
         self._held = Counter[tuple[str, Kind]]()
 
-    async def spend_request(self, tenant: str) -> None:
+    async def spend_request(self, principal: Principal) -> None:
+        tenant = principal.tenant
         # Not for each request, so that refusing a flood costs little.
         if time.monotonic() - self._read_at.get(tenant, -math.inf) > _POLICY_FRESH_S:
             with suppress(FirecellError):  # The daemon says so, where it matters.
                 await self._policies.current(tenant)
             self._read_at[tenant] = time.monotonic()
-        per_s, now = self._limits(tenant).requests_per_s, time.monotonic()
-        bucket = self._buckets.get(tenant)
-        if bucket is None or bucket.per_s != per_s:
-            bucket = self._buckets[tenant] = Bucket(per_s, per_s * BURST_S, now)
-        if wait_s := bucket.wait_s(now):
+        buckets, now = self._buckets_of(principal), time.monotonic()
+        if wait_s := max(bucket.wait_s(now) for bucket in buckets):
             raise try_later(
-                f"This request is refused by limits.requests_per_s = {per_s}. Slow down, or ask "
-                "the operator to raise that limit.",
+                f"This request is refused by limits.requests_per_s = {buckets[-1].per_s}"
+                f"{_of_which(principal)}. Slow down, or ask the operator to raise that limit.",
                 wait_s,
             )
-        bucket.spend(1, now)
+        for bucket in buckets:
+            bucket.spend(1, now)
+
+    def spend_bytes(self, principal: Principal, size_bytes: int) -> None:
+        """It is the next request that waits for this."""
+        for bucket in self._buckets_of(principal):
+            bucket.spend(size_bytes // BYTES_PER_REQUEST, time.monotonic())
 
     @contextmanager
-    def hold(self, tenant: str, kind: Kind) -> Iterator[None]:
-        calls = self._limits(tenant).concurrent_calls
+    def hold(self, principal: Principal, kind: Kind) -> Iterator[None]:
+        calls = self._policies.limits(principal.tenant).concurrent_calls
         # A cancellation, or the answer to a question, must get in while every call is taken.
-        most = {"calls": calls, "requests": 2 * calls + 1, "streams": MAX_STREAMS}[kind]
-        if self._held[tenant, kind] >= most:
+        most = {"calls": calls, "requests": 2 * calls + 4, "streams": MAX_STREAMS}[kind]
+        accounts = shares(principal, most)
+        if any(self._held[account, kind] >= share for account, share in accounts.items()):
             rule = f"{most} copies" if kind == "streams" else f"limits.concurrent_calls = {calls}"
-            raise try_later(f"You have as much under way as {rule} allows. Wait for some to end.")
-        self._held[tenant, kind] += 1
+            raise try_later(
+                f"Too much is under way: the limit is {rule}{_of_which(principal)}. Wait for some "
+                "to end."
+            )
+        keys = [(account, kind) for account in accounts]
+        self._held.update(keys)
         try:
             yield
         finally:
-            self._held[tenant, kind] -= 1
+            for key in keys:
+                self._held[key] -= 1
+                if not self._held[key]:
+                    del self._held[key]
 
-    def _limits(self, tenant: str) -> Limits:
-        return (self._policies.latest(tenant) or shipped_policy("standard", local=False)).limits
+    def _buckets_of(self, principal: Principal) -> list[Bucket]:
+        now, buckets = time.monotonic(), []
+        if now - self._pruned_at > _PRUNE_EVERY_S:
+            self._buckets = {key: b for key, b in self._buckets.items() if not b.is_full(now)}
+            self._pruned_at = now
+        for account, per_s in shares(
+            principal, self._policies.limits(principal.tenant).requests_per_s
+        ).items():
+            if account not in self._buckets or self._buckets[account].per_s != per_s:
+                self._buckets[account] = Bucket(per_s, per_s * BURST_S, now)
+            buckets.append(self._buckets[account])
+        return buckets

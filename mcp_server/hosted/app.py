@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 from starlette import routing
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from mcp_server.auth.principal import Principal
 from mcp_server.hosted import console, monitoring, openapi, rest, streams, transfers
@@ -24,7 +24,7 @@ from mcp_server.hosted.routes import CONSOLE_ROUTES, ROUTES
 Endpoint = Callable[[Request, Send], Awaitable[None]]
 
 
-def make_app(front: Front, tasks: TaskGroup) -> ASGIApp:
+def make_app(front: Front, tasks: TaskGroup) -> Gate:
     """Blocks."""
     router = routing.Router(
         [routing.Route(path, _Path(path, each)) for path, each in endpoints(front, tasks).items()],
@@ -56,7 +56,7 @@ def endpoints(front: Front, tasks: TaskGroup) -> dict[str, dict[str, Endpoint]]:
     paths["/"]["GET"] = _for_anyone(pages.page)
     for name in console.ASSETS:
         paths[f"/console/{name}"]["GET"] = _for_anyone(partial(pages.asset, name))
-    paths["/healthz"]["GET"] = _for_anyone(monitoring.Health(front).answer)
+    paths["/healthz"] = dict.fromkeys(("GET", "HEAD"), _for_anyone(monitoring.Health(front).answer))
     paths["/v1/openapi.json"]["GET"] = _fixed(openapi.document(front.settings.url))
     if (oauth := front.settings.oauth) is not None:
         for suffix in ("", "/mcp"):

@@ -2,7 +2,7 @@
 
 uvicorn waits for ever for a request's head, and for a client to read. Its own cap on connections
 turns away the newcomer, so that a few thousand idle sockets would keep everybody out. Here it is
-the connection that has waited longest without a request that makes room.
+the longest-idle connection that makes room, or one whose request has not been admitted.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 import anyio
@@ -40,9 +41,8 @@ class Connections:
         self._tls = tls
         # Each may need a second descriptor, for its call to the daemon.
         self._most = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)
-        self._open: set[anyio.CancelScope] = set()
-        # Those with no request under way, longest first.
-        self._waiting: dict[anyio.CancelScope, None] = {}
+        # In the order in which they last changed their phase.
+        self._open: dict[anyio.CancelScope, _Protocol] = {}
 
     async def accept_all(self, listener: socket.socket, tasks: TaskGroup) -> None:
         """Until cancelled. The connections live on in `tasks`."""
@@ -53,29 +53,30 @@ class Connections:
             except OSError:  # Out of descriptors, most likely. That passes.
                 await anyio.sleep(_ACCEPT_RETRY_S)
                 continue
-            if len(self._open) >= self._most and self._waiting:
-                self._forget(oldest := next(iter(self._waiting)))
-                oldest.cancel()
-            if len(self._open) >= self._most:
+            if len(self._open) >= self._most and not self._make_room():
                 accepted.close()
-            else:
-                self._open.add(scope := anyio.CancelScope())
-                self._enter(scope, "waiting")
-                tasks.start_soon(self._serve, accepted, scope)
+                continue
+            scope = anyio.CancelScope()
+            self._open[scope] = protocol = _Protocol(self._server, partial(self._enter, scope))
+            self._enter(scope, "waiting")
+            tasks.start_soon(self._serve, accepted, scope, protocol)
+
+    def _make_room(self) -> bool:
+        oldest = next((scope for scope, each in self._open.items() if not each.is_admitted), None)
+        if oldest is not None:
+            del self._open[oldest]
+            oldest.cancel()
+        return oldest is not None
 
     def _enter(self, scope: anyio.CancelScope, phase: _Phase) -> None:
-        self._waiting.pop(scope, None)
-        if phase == "waiting" and scope in self._open:
-            self._waiting[scope] = None
+        if scope in self._open:
+            self._open[scope] = self._open.pop(scope)
         timeout_s = {"waiting": HEAD_TIMEOUT_S, "busy": math.inf, "writing": WRITE_TIMEOUT_S}[phase]
         scope.deadline = asyncio.get_running_loop().time() + timeout_s
 
-    def _forget(self, scope: anyio.CancelScope) -> None:
-        self._open.discard(scope)
-        self._waiting.pop(scope, None)
-
-    async def _serve(self, accepted: socket.socket, scope: anyio.CancelScope) -> None:
-        protocol = _Protocol(self._server, lambda phase: self._enter(scope, phase))
+    async def _serve(
+        self, accepted: socket.socket, scope: anyio.CancelScope, protocol: "_Protocol"
+    ) -> None:
         try:
             with scope, suppress(OSError):
                 _end_if_dead(accepted)
@@ -84,7 +85,7 @@ class Connections:
                 )
                 await protocol.closed.wait()
         finally:
-            self._forget(scope)
+            self._open.pop(scope, None)
             protocol.cut()
 
 
@@ -104,6 +105,11 @@ class _Protocol(H11Protocol):
         self.closed = anyio.Event()
         self._on_phase = on_phase
         self._state: tuple[_Phase, object] = ("waiting", None)
+
+    @property
+    def is_admitted(self) -> bool:
+        """Whether its request holds one of a tenant's places, of which there are only so many."""
+        return self.cycle is not None and bool(self.scope["state"].get("is_admitted"))
 
     def cut(self) -> None:
         if self.transport is not None and not self.closed.is_set():

@@ -1,15 +1,22 @@
 """Reading a request's body, and noticing that its client has gone."""
 
+import re
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
+from itertools import islice
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
+from mcp_server.auth.principal import Principal
+from mcp_server.hosted.allowances import Allowances
 from mcp_server.hosted.problems import HttpError
 from sandbox_core.network.tunnels import first_of
 
 MAX_JSON_BYTES = 4 * 1024 * 1024
+# Parsing and validating cost by the part, and happen on the event loop.
+MAX_JSON_PARTS = 4096
+_JSON_PART = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{\[,]', re.DOTALL)
 
 _T = TypeVar("_T")
 
@@ -20,13 +27,22 @@ def check_length(size_bytes: int | str, most_bytes: int, remedy: str) -> None:
         raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "invalid_argument", message)
 
 
-async def read_body(http: Request) -> bytes:
+def check_parts(body: bytes, most: int) -> None:
+    """Texts, lists, objects and commas are counted, without being made."""
+    if next(islice(_JSON_PART.finditer(body), most, None), None):
+        message = f"The body has over {most} parts. Send fewer arguments, or shorter lists."
+        raise HttpError(HTTPStatus.BAD_REQUEST, "invalid_argument", message)
+
+
+async def read_json_body(http: Request, allowances: Allowances, principal: Principal) -> bytes:
     remedy, body = "Send a large file by copy_in, or PUT it to the route `file`.", bytearray()
     check_length(http.headers.get("content-length", 0), MAX_JSON_BYTES, remedy)
     async for chunk in http.stream():
         body += chunk
         check_length(len(body), MAX_JSON_BYTES, remedy)
-    return bytes(body)
+    allowances.spend_bytes(principal, len(body))
+    check_parts(whole := bytes(body), MAX_JSON_PARTS)
+    return whole
 
 
 async def until_hung_up(http: Request, work: Callable[[], Awaitable[_T]]) -> _T:

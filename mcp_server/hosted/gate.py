@@ -39,6 +39,7 @@ class Gate:
         self._url = url
         self._names = {urlsplit(url).hostname, *_LOOPBACK_NAMES}
         self._metrics = metrics
+        self._under_way: set[anyio.CancelScope] = set()
         is_https = url.startswith("https:")
         self._headers = _HEADERS | (
             {"Strict-Transport-Security": "max-age=31536000"} if is_https else {}
@@ -65,10 +66,19 @@ class Gate:
             logger.info("request", extra={"fields": fields})
             self._metrics.count_request(state.get("route", "none"), status)
 
+    def give_up(self) -> None:
+        for each in self._under_way:
+            each.cancel()
+
     async def _answer(self, scope: Scope, exchange: "_Exchange") -> None:
+        self._under_way.add(request := anyio.CancelScope())
         try:
             self._check(scope)
-            return await self._app(scope, exchange.receive, exchange.send)
+            with request:
+                return await self._app(scope, exchange.receive, exchange.send)
+            raise HostFaultError(
+                "not_ready", "A request was given up, since the front is stopping."
+            )
         except ClientDisconnect:
             return None
         except HTTPException:
@@ -78,6 +88,8 @@ class Gate:
         except Exception:
             logger.exception("A request failed")
             error = HostFaultError("machine_failed", "A fault of firecell's own.")
+        finally:
+            self._under_way.remove(request)
         if exchange.status is None:
             return await error_response(error)(scope, exchange.receive, exchange.send)
         # The connection is then cut, which is how the client knows that it lacks something.

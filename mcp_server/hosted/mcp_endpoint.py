@@ -4,22 +4,20 @@ from dataclasses import replace
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
-from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
-from mcp.server.auth.provider import AccessToken
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.requests import Request
-from starlette.types import Message, Send
+from starlette.types import Send
 
 from mcp_server.auth.principal import Principal
 from mcp_server.hosted import api
-from mcp_server.hosted.exchanges import MAX_JSON_BYTES, read_body
+from mcp_server.hosted.exchanges import MAX_JSON_BYTES, read_json_body
 from mcp_server.hosted.front import Front
+from mcp_server.hosted.mcp_sessions import Sessions
 from mcp_server.hosted.tenant_host import TenantHost
 from mcp_server.server import Client, Context, make_server
 from mcp_server.tools import HOSTED_INSTRUCTIONS, TOOLS
 from sandbox_core.machines.keyed_lock import KeyedLock
 
-MAX_SESSIONS_PER_TENANT = 4096
 SESSION_IDLE_S = 3600
 
 HOSTED_TOOLS = TOOLS | {
@@ -35,33 +33,23 @@ class McpEndpoint:
         self._front = front
         self._tasks = tasks
         self._server = make_server(HOSTED_TOOLS, HOSTED_INSTRUCTIONS, self._client_of)
-        self._sessions: dict[str, StreamableHTTPSessionManager] = {}
+        self._sessions: dict[str, Sessions] = {}
         self._starting = KeyedLock[str]()
 
     async def answer(self, http: Request, send: Send, principal: Principal) -> None:
         async with self._starting.hold(principal.tenant):
             if principal.tenant not in self._sessions:
                 self._sessions[principal.tenant] = await self._tasks.start(self._keep_sessions)
-        unread = [{"type": "http.request", "body": await read_body(http)}]
+        body = await read_json_body(http, self._front.allowances, principal)
+        await self._sessions[principal.tenant].handle(http, body, send, principal)
 
-        async def receive() -> Message:
-            return unread.pop() if unread else await http.receive()
-
-        # The SDK lets only the one who opened a session use it.
-        owner = AccessToken(token="", client_id=principal.caller.who, scopes=[])
-        scope = {**http.scope, "user": AuthenticatedUser(owner)}
-        await self._sessions[principal.tenant].handle_request(scope, receive, send)
-
-    async def _keep_sessions(self, task_status: TaskStatus[StreamableHTTPSessionManager]) -> None:
+    async def _keep_sessions(self, task_status: TaskStatus[Sessions]) -> None:
         # With no settings for Host and Origin, since the gate checks those for every route.
-        sessions = StreamableHTTPSessionManager(
-            self._server,
-            session_idle_timeout=SESSION_IDLE_S,
-            max_request_body_size=MAX_JSON_BYTES,
-            max_sessions=MAX_SESSIONS_PER_TENANT,
+        manager = StreamableHTTPSessionManager(
+            self._server, session_idle_timeout=SESSION_IDLE_S, max_request_body_size=MAX_JSON_BYTES
         )
-        async with sessions.run():
-            task_status.started(sessions)
+        async with manager.run():
+            task_status.started(Sessions(manager))
             await anyio.sleep_forever()
 
     def _client_of(self, context: Context) -> Client:

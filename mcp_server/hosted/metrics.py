@@ -76,7 +76,10 @@ class Metrics:
             "pooled_machines": ("Unused machines kept ready.", status.pooled),
             "awake_memory_bytes": ("Memory of awake machines.", status.awake_memory_mib * _MIB),
             "max_awake_memory_bytes": ("Its limit.", status.max_awake_memory_mib * _MIB),
-            "audit_is_behind": ("1 while calls are refused for it.", status.audit_is_behind),
+            "audit_is_failing": (
+                "1 while the audit log cannot be written.",
+                status.audit_is_failing,
+            ),
         }
         families = [GaugeMetricFamily(f"firecell_host_{n}", *each) for n, each in gauges.items()]
         return _text(families) + of_tenants(usages) + generate_latest(self._registry)

@@ -38,7 +38,7 @@ class Health:
                 self._is_well = False
                 with anyio.move_on_after(_HEALTH_TIMEOUT_S), suppress(FirecellError):
                     status = await self._front.host.call(LOCAL_TENANT, GetStatus())
-                    self._is_well = not status.audit_is_behind
+                    self._is_well = not status.audit_is_failing
                 self._asked_at = time.monotonic()
         if self._is_well:
             return JSONResponse({"status": "ok"})

@@ -12,9 +12,11 @@ from mcp_server.hosted.problems import ErrorBody
 from mcp_server.hosted.routes import ROUTES, Route
 from mcp_server.hosted.streams import BYTES, TAR
 from mcp_server.schemas import description_of, flat_schema
+from policies.names import MAX_NAME_CHARS, NAME_PATTERN
 from sandbox_core.api.copies import Copied
 
 _REFERENCE = "#/components/schemas/{model}"
+_NAMES = {"machine", "name", "job", "since", "image", "from_snapshot"}
 
 
 def _json(model: type[BaseModel]) -> dict[str, Any]:
@@ -38,6 +40,8 @@ def _responses(status: int, content: dict[str, Any]) -> dict[str, Any]:
 def _operation(route: Route) -> dict[str, Any]:
     schema = flat_schema(route.request)
     fields, required = schema["properties"], schema["required"]
+    for name in fields.keys() & _NAMES:  # Tools leave this out, to spare a model's context.
+        fields[name] |= {"pattern": f"^{NAME_PATTERN}$", "maxLength": MAX_NAME_CHARS}
     in_query = [] if route.has_json_body else route.other_names
     is_download = route.request is api.DownloadFile
     operation = {
@@ -78,8 +82,9 @@ def _transfer_operations() -> dict[str, Any]:
         },
         "put": {
             "operationId": "upload_tar",
-            "description": "The `transfer_url` of copy_in. It needs no token, and works once.",
-            "requestBody": {"required": True, "content": _binary(TAR)},
+            "description": "The `transfer_url` of copy_in, which takes a tar archive. It needs no "
+            "token, and works once.",
+            "requestBody": {"required": True, "content": _binary(BYTES)},
             "responses": _responses(200, _json(Copied)),
             **shared,
         },

@@ -10,18 +10,21 @@ from starlette.types import Send
 
 from mcp_server.auth.principal import Principal
 from mcp_server.hosted import api, streams
-from mcp_server.hosted.exchanges import read_body, until_hung_up
+from mcp_server.hosted.exchanges import read_json_body, until_hung_up
 from mcp_server.hosted.front import Front
 from mcp_server.hosted.problems import HttpError, json_response
 from mcp_server.hosted.routes import Route
 from mcp_server.hosted.tenant_host import TenantHost
 from sandbox_core.errors import FirecellError
 
+_MAX_QUERY_FIELDS = 32
+
 
 async def answer(
     front: Front, route: Route, http: Request, send: Send, principal: Principal
 ) -> None:
-    request = route.request.parse(await _arguments(route, http))
+    body = await read_json_body(http, front.allowances, principal) if route.has_json_body else b""
+    request = route.request.parse(_arguments(route, http, body))
     if isinstance(request, api.UploadFile):
         return await streams.upload_file(front, request, http, send, principal)
     if isinstance(request, api.DownloadFile):
@@ -33,23 +36,28 @@ async def answer(
     return await json_response(result, route.status)(http.scope, http.receive, send)
 
 
-async def _arguments(route: Route, http: Request) -> dict[str, Any]:
+def _arguments(route: Route, http: Request, body: bytes) -> dict[str, Any]:
     try:
-        query = parse_qsl(http.scope["query_string"].decode(), True, errors="strict")
+        query = parse_qsl(
+            http.scope["query_string"].decode(),
+            True,
+            errors="strict",
+            max_num_fields=_MAX_QUERY_FIELDS,
+        )
     except ValueError:
-        raise _bad("The query must be percent-encoded UTF-8.") from None
+        raise _bad("The query must be a few arguments, in percent-encoded UTF-8.") from None
     if len(dict(query)) < len(query):
         raise _bad("Give each argument once.")
     if query and route.has_json_body:
         raise _bad("This route takes its arguments as a JSON body, and no query.")
-    given = await _json_body(http) if route.has_json_body else dict(query)
+    given = _from_json(http, body) if route.has_json_body else dict(query)
     if misplaced := given.keys() & {"machine", *route.path_names}:
         raise _bad(f"`{min(misplaced)}` belongs in the path. See /v1/openapi.json.")
     return given | http.path_params
 
 
-async def _json_body(http: Request) -> dict[str, Any]:
-    if not (body := await read_body(http)):
+def _from_json(http: Request, body: bytes) -> dict[str, Any]:
+    if not body:
         return {}
     # Which no form, and no request that a browser sends unasked, can claim.
     if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":

@@ -10,7 +10,6 @@ from contextlib import asynccontextmanager, closing, contextmanager
 import anyio
 import httpx2
 import uvicorn
-from anyio.abc import TaskGroup
 
 from mcp_server.auth.accounts import open_accounts
 from mcp_server.auth.oauth import Issuer
@@ -20,6 +19,7 @@ from mcp_server.hosted.allowances import Allowances
 from mcp_server.hosted.app import make_app
 from mcp_server.hosted.connections import HEAD_TIMEOUT_S, Connections
 from mcp_server.hosted.front import Front
+from mcp_server.hosted.gate import Gate
 from mcp_server.hosted.metrics import Metrics
 from mcp_server.hosted.settings import Flags, Settings
 from mcp_server.hosted.transfers import Transfers
@@ -56,8 +56,9 @@ def serve(home: Home, flags: Flags) -> None:
         address = address._replace(port=listener.getsockname()[1])
         settings = Settings.of(flags, address, site)
         log_to(handler)
-        for name in ("mcp", "uvicorn"):  # At INFO these would log the ids of sessions.
-            logging.getLogger(name).setLevel(logging.WARNING)
+        # Below that, these would log the ids of sessions, and a line for each bad request.
+        for name in ("mcp", "uvicorn"):
+            logging.getLogger(name).setLevel(logging.ERROR)
         if not address.is_loopback and not settings.url.startswith("https:"):
             logger.warning("Tokens cross the network in the clear. Add TLS, and --public-url.")
         anyio.run(_run, home, settings, listener, address)
@@ -71,10 +72,11 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def _open_front(home: Home, settings: Settings) -> AsyncIterator[Front]:
-    host, auditor = SocketHost(home), Auditor(AuditLog(home.audit))
+    host, policies = SocketHost(home), Policies(home)
+    auditor = Auditor(AuditLog(home.audit), policies.audit_mib_per_day)
     await host.call(LOCAL_TENANT, GetStatus())
     async with open_accounts(home) as accounts, httpx2.AsyncClient() as http:
-        allowances = Allowances(Policies(home))
+        allowances = Allowances(policies)
         issuer = Issuer(settings.oauth, http) if settings.oauth else None
         admission = Admission(settings, Authenticator(accounts, issuer), allowances)
         transfers = Transfers(settings.url)
@@ -86,7 +88,8 @@ async def _run(home: Home, settings: Settings, listener: socket.socket, address:
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with _open_front(home, settings) as front, anyio.create_task_group() as tasks:
             tasks.start_soon(front.auditor.run)
-            server = _make_server(front, tasks)
+            gate = make_app(front, tasks)
+            server = _make_server(gate)
             async with anyio.create_task_group() as serving:
                 serving.start_soon(server.serve, [])
                 async with anyio.create_task_group() as accepting:
@@ -99,13 +102,19 @@ async def _run(home: Home, settings: Settings, listener: socket.socket, address:
                     accepting.cancel_scope.cancel()
                 listener.close()
                 server.should_exit = True
+                tasks.start_soon(_give_up_later, gate)
             tasks.cancel_scope.cancel()
     logger.info("Stopped")
 
 
-def _make_server(front: Front, tasks: TaskGroup) -> uvicorn.Server:
+async def _give_up_later(gate: Gate) -> None:
+    await anyio.sleep(GRACE_S)
+    gate.give_up()
+
+
+def _make_server(gate: Gate) -> uvicorn.Server:
     config = uvicorn.Config(
-        make_app(front, tasks),
+        gate,
         interface="asgi3",
         http="h11",
         ws="none",
@@ -115,7 +124,7 @@ def _make_server(front: Front, tasks: TaskGroup) -> uvicorn.Server:
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=HEAD_TIMEOUT_S,
-        timeout_graceful_shutdown=GRACE_S,
+        timeout_graceful_shutdown=2 * GRACE_S,
         h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
     )
     config.load()

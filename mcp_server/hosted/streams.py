@@ -28,11 +28,12 @@ async def upload_file(
     front: Front, request: api.UploadFile, http: Request, send: Send, principal: Principal
 ) -> None:
     _check_upload(http)
-    with front.allowances.hold(principal.tenant, "streams"):
+    with front.allowances.hold(principal, "streams"):
         guest, _ = await TenantHost(front, principal).begin_copy(
             "copy_in", request.machine, request.user, "", request.path, "file"
         )
-        size_bytes = await streaming.upload_file(guest, request.path, http.stream())
+        async with guest.ending():
+            size_bytes = await streaming.upload_file(guest, request.path, http.stream())
     await json_response(FileSize(size_bytes=size_bytes))(http.scope, http.receive, send)
 
 
@@ -43,15 +44,18 @@ async def download_file(
         guest, _ = await TenantHost(front, principal).begin_copy(
             "copy_out", request.machine, request.user, request.path, "", "file"
         )
-        size_bytes, chunks = await streaming.open_file(guest, request.path)
-        await _send_all(send, chunks, {"content-type": BYTES, "content-length": str(size_bytes)})
+        async with guest.ending():
+            size_bytes, chunks = await streaming.open_file(guest, request.path)
+            headers = {"content-type": BYTES, "content-length": str(size_bytes)}
+            rest = await _send_most(send, chunks, headers)
+        await send({"type": "http.response.body", "body": rest})
 
-    with front.allowances.hold(principal.tenant, "streams"):
+    with front.allowances.hold(principal, "streams"):
         await until_hung_up(http, download)
 
 
 async def transfer(front: Front, http: Request, send: Send) -> None:
-    """The URL stands in for the token of whoever asked for it, which must still hold."""
+    """The URL stands in for the token of whoever asked for it, unless that has been revoked."""
     secret, kind = (
         http.path_params["secret"],
         api.OfferDownload if http.method == "GET" else api.OfferUpload,
@@ -71,20 +75,24 @@ async def transfer(front: Front, http: Request, send: Send) -> None:
         return guest
 
     async def download(request: api.OfferDownload) -> None:
-        packing = await tar_out.plan(
-            await begin(), request.source, request.exclude, request.changed_only, ignore_progress
-        )
-        await _send_all(send, packing.stream(), {"content-type": TAR})
+        guest = await begin()
+        async with guest.ending():
+            packing = await tar_out.plan(
+                guest, request.source, request.exclude, request.changed_only, ignore_progress
+            )
+            rest = await _send_most(send, packing.stream(), {"content-type": TAR})
+        await send({"type": "http.response.body", "body": rest})
 
     async def carry_out() -> None:
-        with front.allowances.hold(principal.tenant, "streams"):
+        with front.allowances.hold(principal, "streams"):
             front.transfers.use(secret, kind)  # Not before, so that a 429 can be tried again.
             if isinstance(request, api.OfferDownload):
                 return await until_hung_up(http, partial(download, request))
             _check_upload(http)
-            copied = await tar_in.unpack(
-                await begin(), request.destination, request.exclude, http.stream()
-            )
+            guest = await begin()
+            async with guest.ending():
+                body = http.stream()
+                copied = await tar_in.unpack(guest, request.destination, request.exclude, body)
         return await json_response(copied)(http.scope, http.receive, send)
 
     await front.admission.check(principal)
@@ -95,7 +103,8 @@ def _check_upload(http: Request) -> None:
     check_length(http.headers.get("content-length", 0), MAX_COPY_BYTES, "Send less at once.")
 
 
-async def _send_all(send: Send, chunks: AsyncGenerator[bytes], headers: dict[str, str]) -> None:
+async def _send_most(send: Send, chunks: AsyncGenerator[bytes], headers: dict[str, str]) -> bytes:
+    """Return the end, since a client that has it hangs up, which would cancel what is left."""
     # A browser must never take a guest's bytes for a page of this origin.
     headers = {**headers, "content-disposition": "attachment"}
     encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
@@ -104,8 +113,8 @@ async def _send_all(send: Send, chunks: AsyncGenerator[bytes], headers: dict[str
     async with aclosing(chunks):
         async for chunk in chunks:
             held += chunk
-            while len(held) >= _CHUNK_BYTES:
+            while len(held) > _CHUNK_BYTES:
                 body = bytes(held[:_CHUNK_BYTES])
                 del held[:_CHUNK_BYTES]
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-    await send({"type": "http.response.body", "body": bytes(held)})
+    return bytes(held)

@@ -6,6 +6,8 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, cast
 
+import anyio
+
 from mcp_server.auth.principal import Principal
 from mcp_server.hosted import api
 from mcp_server.hosted.front import Front
@@ -41,10 +43,10 @@ class TenantHost:
         try:
             with (
                 self._front.metrics.timing(tenant, request.operation),
-                self._front.allowances.hold(tenant, "calls"),
+                self._front.allowances.hold(self._principal, "calls"),
             ):
                 # Here too, since on the older protocol a call outlives the request that made it.
-                await self._front.admission.while_valid(self._principal, work)
+                await self._front.admission.until_revoked(self._principal, work)
         except HostFaultError as fault:
             raise for_tenant(fault) from None
         return cast(ResultT, results[0])
@@ -66,10 +68,8 @@ class TenantHost:
         match request:
             case api.OfferUpload() | api.OfferDownload():
                 return await self._offer(request, progress)
-            case api.CreateToken():
-                return await self._create_token(request)
-            case api.RevokeToken():
-                return await self._revoke_token(request)
+            case api.CreateToken() | api.RevokeToken():
+                return await self._manage_token(request)
         return cast(Result, await self._front.host.call(tenant, request, progress, caller))
 
     async def _offer(
@@ -89,7 +89,7 @@ class TenantHost:
             fields = {"files": 0, "size_bytes": 0, "skipped": [], "sanitized": {}}
             fields["notes"] = [_HOW_TO_UPLOAD]
         else:
-            with self._front.allowances.hold(principal.tenant, "streams"):
+            with self._front.allowances.hold(principal, "streams"):
                 packing = await tar_out.plan(
                     guest, request.source, request.exclude, request.changed_only, progress
                 )
@@ -98,8 +98,24 @@ class TenantHost:
         offer = {"transfer_url": url, "expires_at": datetime.fromtimestamp(int(expires_at), UTC)}
         return request.result_type().model_validate(fields | offer)
 
+    async def _manage_token(self, request: api.CreateToken | api.RevokeToken) -> Result:
+        try:
+            self._principal.caller.check_whole_tenant("manage tokens")
+            self._principal.caller.check_tool(request.operation)
+            with anyio.CancelScope(shield=True):  # So that none is made without its record.
+                if isinstance(request, api.CreateToken):
+                    result: Result = await self._create_token(request)
+                else:
+                    result = await self._revoke_token(request)
+        except FirecellError as error:
+            if self._front.auditor.has_room(self._principal.tenant):
+                self._record("call", operation=request.operation, outcome=error.code)
+            raise
+        return result
+
     async def _create_token(self, request: api.CreateToken) -> api.NewToken:
-        principal = self._check_may_manage_tokens(request)
+        principal = self._principal
+        self._front.auditor.check_room(principal.tenant)
         identity = await self._front.host.call(
             principal.tenant, IdentifyMachine(machine=request.machine), caller=principal.caller
         )
@@ -120,20 +136,14 @@ class TenantHost:
         return api.NewToken(id=token.id, token=secret, expires_at=expires_at)
 
     async def _revoke_token(self, request: api.RevokeToken) -> Result:
-        tenant = self._check_may_manage_tokens(request).tenant
         token = await self._front.accounts.by_id(request.id)
-        if token is None or token.tenant != tenant or token.machine_id is None:
+        if token is None or token.tenant != self._principal.tenant or token.machine_id is None:
             raise FirecellError(
                 "not_found", f"You have no token `{request.id}` for a machine; it may have expired."
             )
         await self._front.accounts.revoke(token.id)
         self._record("token_revoked", token=token.id)
         return Result()
-
-    def _check_may_manage_tokens(self, request: Request[Any]) -> Principal:
-        self._principal.caller.check_whole_tenant("manage tokens")
-        self._principal.caller.check_tool(request.operation)
-        return self._principal
 
     def _record(self, event: str, **fields: Any) -> None:
         whose = {"tenant": self._principal.tenant, "who": self._principal.caller.who}

@@ -1,11 +1,14 @@
 """Transfer URLs. Each is a secret that allows one copy, and lives only in this process."""
 
+import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from mcp_server.auth.principal import Principal
+from mcp_server.hosted.allowances import shares
 from mcp_server.hosted.api import OfferDownload, OfferUpload
 from mcp_server.hosted.problems import try_later
 from sandbox_core.errors import FirecellError
@@ -34,11 +37,16 @@ class Transfers:
         """The URL, and when it expires."""
         now = self._clock()
         self._waiting = {key: each for key, each in self._waiting.items() if each.expires_at > now}
-        own = sum(each.principal.tenant == principal.tenant for each in self._waiting.values())
-        if own >= MAX_PER_TENANT:
-            raise try_later(f"You have {own} transfer URLs unused. Use some, or let them expire.")
-        secret = secrets.token_urlsafe(32)
-        self._waiting[secret] = transfer = Transfer(principal, request, now + LIFETIME_S)
+        taken = Counter(a for each in self._waiting.values() for a in shares(each.principal, 1))
+        if any(
+            taken[account] >= most for account, most in shares(principal, MAX_PER_TENANT).items()
+        ):
+            raise try_later("You have too many unused transfer URLs. Use some, or let them expire.")
+        secret, expires_at = (
+            secrets.token_urlsafe(32),
+            min(now + LIFETIME_S, principal.expires_at or math.inf),
+        )
+        self._waiting[secret] = transfer = Transfer(principal, request, expires_at)
         return self._url + PATH.format(secret=secret), transfer.expires_at
 
     def find(self, secret: str, kind: type[OfferUpload | OfferDownload]) -> Transfer:

@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Iterable
+from typing import Any
 
 from policies.output._capture import Capture
 from policies.output._secret_forms import forms_of
@@ -28,6 +29,16 @@ class Mask:
 
     def whole(self, data: bytes) -> bytes:
         return self._cover(data, len(data), 0)[0]
+
+    def texts(self, value: Any) -> Any:
+        """`value` with each text in its dicts and lists masked."""
+        if isinstance(value, str):
+            return self.whole(value.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+        if isinstance(value, dict):
+            return {name: self.texts(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(self.texts(each) for each in value)
+        return value
 
     def feed(self, data: bytes) -> bytes:
         """The last word is held back whatever it says. Holding back only what begins like a secret

@@ -11,7 +11,7 @@ class DaemonStatus(Result):
     # Of the machines that are not hibernated, and the most that this host lets that be.
     awake_memory_mib: int
     max_awake_memory_mib: int
-    audit_is_behind: bool
+    audit_is_failing: bool
 
 
 class GetStatus(Request[DaemonStatus], operation="get_status"):

@@ -8,6 +8,8 @@ from pydantic import BaseModel, Field
 from sandbox_core.api.base import MachineName, Request, Result
 from sandbox_core.api.machines import ListedMachine, MachineState
 
+CONSOLE = "console"
+
 Month = Annotated[
     str,
     Field(pattern=r"^[0-9]{4}-(0[1-9]|1[0-2])$", description="As 2030-01, in UTC. Default: this."),
@@ -82,9 +84,13 @@ class Overview(Result):
 class GetOverview(Request[Overview], operation="get_overview"):
     audited = False
 
+    def tool_needed(self) -> str:
+        return CONSOLE
+
 
 class Timeline(Result):
     machine_id: str
+    read_at: float
     records: list[dict[str, Any]]
     """Of the audit log, oldest first, with their texts sanitized."""
 
@@ -93,4 +99,9 @@ class GetTimeline(Request[Timeline], operation="get_timeline"):
     audited = False
 
     machine: MachineName
-    after_seq: int = Field(0, ge=0, lt=2**53)
+    # The last record's `hash` and the `read_at` of an earlier result, to get only what is new.
+    after: str = Field("", max_length=64)
+    read_at: float = 0
+
+    def tool_needed(self) -> str:
+        return CONSOLE

@@ -62,6 +62,13 @@ class Step(Request[ResultT], Generic[ResultT]):
         return None
 
 
+class EndCopy(Step[Result], operation="end_copy"):
+    machine: MachineName
+    outcome: Annotated[str, Field(max_length=32)]
+    size_bytes: _Size
+    """Of the files that passed, whole or not."""
+
+
 class Entry(BaseModel):
     """A name that is not UTF-8 has the kind `other`, as a device, socket or pipe does."""
 
@@ -185,6 +192,18 @@ class PutFiles(Step[Result], operation="put_files"):
         if sum(len(part.data) for part in self.parts) > MAX_BATCH_BYTES:
             raise ValueError(f"send at most {MAX_BATCH_BYTES} bytes at a time")
         return self
+
+
+class WritePart(Step[Result], operation="write_part"):
+    """Some of a file that replaces another as with write_file: its mode and owner stay."""
+
+    machine: MachineName
+    user: User
+    upload: Upload
+    path: GuestPath
+    offset_bytes: _Size
+    data: Data = Field(max_length=MAX_BATCH_BYTES)
+    last: bool
 
 
 class DiscardUpload(Step[Result], operation="discard_upload"):

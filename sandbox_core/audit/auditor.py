@@ -1,24 +1,37 @@
-"""The daemon's writer of the audit log. Recording never waits for the disk."""
+"""Writing the audit log in the background. Recording never waits for the disk.
+
+All tenants share the log and its retention. So each has its own backlog and its own budget of
+bytes, and one that is over either is slowed down alone.
+"""
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
+import anyio.lowlevel
 from anyio import to_thread
 
+from policies.output import Mask
+from policies.rates import Bucket
 from sandbox_core.audit.log import AuditLog, timestamp
 from sandbox_core.audit.redaction import redacted
+from sandbox_core.errors import FirecellError, HostFaultError
 
 logger = logging.getLogger(__name__)
 
-# With this many unwritten, new work is refused. Twice as many are kept, for work under way.
-MAX_WAITING_EVENTS = 4096
+# With this much of a tenant's unwritten, it can start nothing. What it has under way may add more,
+# up to the second limit. An event counts as 1 KiB, and its command besides.
+BACKLOG_KIB = 2048
+MAX_BACKLOG_KIB = 32 * 1024
 _BATCH_EVENTS = 256
 # So that writing does not compete with the call that it is about.
 _GATHER_S = 0.05
 _RETRY_S = 1
+_DAY_S = 24 * 3600
+_MIB = 1024 * 1024
 
 _T = TypeVar("_T")
 
@@ -27,28 +40,58 @@ class _Event(NamedTuple):
     time: float
     name: str
     fields: dict[str, Any]
-    secrets: Sequence[str]
+    secrets: tuple[str, ...]
+
+    @property
+    def tenant(self) -> str | None:
+        return self.fields.get("tenant")
+
+    @property
+    def size_kib(self) -> int:
+        return 1 + len(self.fields.get("command", "")) // 1024
 
 
 class Auditor:
-    def __init__(self, log: AuditLog) -> None:
+    def __init__(self, log: AuditLog, mib_per_day: Callable[[str], int]) -> None:
         self.log = log
+        self.is_failing = False
+        self._mib_per_day = mib_per_day
+        self._budgets: dict[str, Bucket] = {}
         self._waiting: list[_Event] = []
-        self._lost = 0
+        self._backlog_kib = Counter[str | None]()
+        self._lost = Counter[str | None]()
         self._news = anyio.Event()
         self._writing = anyio.Lock()
         self._thread = anyio.CapacityLimiter(1)
         self._unsynced = False
 
-    @property
-    def is_behind(self) -> bool:
-        return len(self._waiting) >= MAX_WAITING_EVENTS
+    def has_room(self, tenant: str) -> bool:
+        is_in_debt = self._budget(tenant).wait_s(time.monotonic()) > 0
+        return self._backlog_kib[tenant] < BACKLOG_KIB and not is_in_debt
+
+    def check_room(self, tenant: str) -> None:
+        if self.has_room(tenant):
+            return
+        if self.is_failing:
+            raise HostFaultError(
+                "not_ready",
+                "The audit log cannot be written, so nothing was done. Make room on the home's "
+                "disk; the daemon's log has the cause.",
+            )
+        raise FirecellError(
+            "limit_reached",
+            "Your calls and traffic fill the audit log faster than it is written, or than "
+            f"limits.audit_mib_per_day = {self._mib_per_day(tenant)} allows. Slow down, put long "
+            "scripts in files, or ask the operator to raise that limit.",
+        )
 
     def record(self, event: str, fields: dict[str, Any], secrets: Sequence[str] = ()) -> None:
-        if len(self._waiting) >= 2 * MAX_WAITING_EVENTS:
-            self._lost += 1
+        new = _Event(time.time(), event, fields, tuple(secrets))
+        if self._backlog_kib[new.tenant] >= MAX_BACKLOG_KIB:
+            self._lost[new.tenant] += 1
         else:
-            self._waiting.append(_Event(time.time(), event, fields, secrets))
+            self._waiting.append(new)
+            self._backlog_kib[new.tenant] += new.size_kib
             self._news.set()
 
     async def run(self) -> None:
@@ -63,16 +106,16 @@ class Auditor:
         """Whether all that was waiting has been written."""
         async with self._writing:
             while batch := self._waiting[:_BATCH_EVENTS]:
+                await anyio.lowlevel.checkpoint_if_cancelled()
                 try:
-                    await self._in_thread(self._write, batch)
+                    sizes = await self._in_thread(self._write, batch)
                 except OSError as error:
                     logger.error("Could not write the audit log: %s", error)
+                    self.is_failing = True
                     return False
                 del self._waiting[: len(batch)]
-                self._unsynced = True
-                if lost := self._lost:
-                    self._lost = 0
-                    self.record("records_lost", {"count": lost})
+                self.is_failing, self._unsynced = False, True
+                self._account_for(batch, sizes)
         return True
 
     async def sync(self) -> None:
@@ -85,18 +128,33 @@ class Auditor:
             await self.sync()
 
     async def prune(self, *, days: int, max_mib: int) -> None:
-        before = time.time() - days * 24 * 3600
-        await self._in_thread(lambda: self.log.prune(before=before, max_bytes=max_mib * 2**20))
+        before = time.time() - days * _DAY_S
+        await self._in_thread(lambda: self.log.prune(before=before, max_bytes=max_mib * _MIB))
+
+    def _budget(self, tenant: str) -> Bucket:
+        day_bytes = self._mib_per_day(tenant) * _MIB
+        if tenant not in self._budgets or self._budgets[tenant].per_s != day_bytes / _DAY_S:
+            self._budgets[tenant] = Bucket(day_bytes / _DAY_S, day_bytes, time.monotonic())
+        return self._budgets[tenant]
+
+    def _account_for(self, written: list[_Event], sizes: list[int]) -> None:
+        for event, size_bytes in zip(written, sizes, strict=True):
+            self._backlog_kib[event.tenant] -= event.size_kib
+            if event.tenant is not None:
+                self._budget(event.tenant).spend(size_bytes, time.monotonic())
+        for tenant in [each for each in self._lost if self._backlog_kib[each] < MAX_BACKLOG_KIB]:
+            self.record("records_lost", {"tenant": tenant, "count": self._lost.pop(tenant)})
 
     async def _in_thread(self, work: Callable[..., _T], *arguments: Any) -> _T:
         with anyio.CancelScope(shield=True):  # Or what was written could be written again.
             result = await to_thread.run_sync(work, *arguments, limiter=self._thread)
         return result
 
-    def _write(self, batch: list[_Event]) -> None:
-        self.log.append(
+    def _write(self, batch: list[_Event]) -> list[int]:
+        masks = {secrets: Mask(secrets) for secrets in {e.secrets for e in batch} if secrets}
+        return self.log.append(
             [
-                {"time": timestamp(moment), "event": name, **redacted(fields, secrets)}
+                {"time": timestamp(moment), "event": name, **redacted(fields, masks.get(secrets))}
                 for moment, name, fields, secrets in batch
             ]
         )

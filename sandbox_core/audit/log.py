@@ -4,6 +4,8 @@ The daemon, `firecell serve` and the command line all append, so each does it un
 finds the head of the chain in the file.
 """
 
+import errno
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +18,8 @@ from sandbox_core.audit import chain
 from sandbox_core.audit.chain import Head, Record
 from sandbox_core.system.files import sync_path
 from sandbox_core.system.locks import wait_for_lock
+
+logger = logging.getLogger(__name__)
 
 MAX_SEGMENT_BYTES = 4 * 1024 * 1024
 _DAY_S = 24 * 3600
@@ -43,16 +47,27 @@ class AuditLog:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._tip: _Tip | None = None
+        self._last_written = chain.START
 
     def record(self, event: str, **fields: Any) -> None:
         """One record, which survives a power cut. For processes other than the daemon."""
         self.append([{"time": timestamp(time.time()), "event": event, **fields}])
         self.sync()
 
-    def append(self, events: Sequence[Mapping[str, Any]]) -> None:
-        """All or none. Raises OSError."""
+    def append(self, events: Sequence[Mapping[str, Any]]) -> list[int]:
+        """All or none. Returns the bytes that each took. Raises OSError."""
         with self._locked():
-            self._append(events)
+            return self._append(events)
+
+    def verify(self, anchor: str | None) -> tuple[int, Head]:
+        """As `chain.verify`."""
+        while True:
+            first = self.segments()[:1]
+            try:
+                return chain.verify((line for line, _ in self.read()), anchor)
+            except chain.BrokenChainError:
+                if first == self.segments()[:1]:  # Otherwise retention ran meanwhile.
+                    raise
 
     def sync(self) -> None:
         if self._tip is not None:
@@ -71,11 +86,20 @@ class AuditLog:
                 through = _last_head(path.read_bytes()) or chain.START
                 fields = {"through_seq": through.seq, "through_hash": through.hash}
                 event = {"time": timestamp(time.time()), "event": chain.PRUNED, **fields}
-                self._append([{**event, "reason": "age" if is_old else "size"}])
+                event["reason"] = "age" if is_old else "size"
+                try:
+                    self._append([event])
+                except OSError as error:
+                    if error.errno != errno.ENOSPC or path == statuses[-1][0]:
+                        raise
+                    path.unlink()  # Its record needs the room.
+                    self._append([event])
                 self.sync()
                 if self._tip is None or self._tip.segment == path:
                     return
-                path.unlink()
+                path.unlink(missing_ok=True)
+            if not is_old:
+                logger.warning("Audit records were removed early, to keep within audit_max_mib")
             total_bytes -= status.st_size
 
     def segments(self) -> list[Path]:
@@ -93,8 +117,11 @@ class AuditLog:
                             offset += len(line)
                             yield line[:-1], Position(path.name, offset)
 
-    def latest(self, machine_id: str, *, after_seq: int, since: float, most: int) -> list[Record]:
-        """A machine's last records, oldest first. It looks at a bounded part of the log."""
+    def latest(self, machine_id: str, *, after: str, since: float, most: int) -> list[Record]:
+        """A machine's last records, oldest first, after the one with the hash `after`.
+
+        It looks at a bounded part of the log, and at no segment last written before `since`.
+        """
         needle, found = f'"machine_id":"{machine_id}"'.encode(), list[Record]()
         for path in reversed(self.segments()[-_MAX_SEARCHED_SEGMENTS:]):
             try:
@@ -108,19 +135,20 @@ class AuditLog:
                 end = data.rfind(b"\n", 0, at) + 1
                 record = chain.parse(data[end : data.index(b"\n", at)])
                 if record is not None and record.get("machine_id") == machine_id:
-                    if record["seq"] <= after_seq or len(found) == most:
+                    if record["hash"] == after or len(found) == most:
                         return found[::-1]
                     found.append(record)
-            if int(path.stem) <= after_seq:
-                break
         return found[::-1]
 
     def _locked(self) -> AbstractContextManager[None]:
         self.directory.mkdir(mode=0o700, exist_ok=True)
         return wait_for_lock(self.directory / "lock", _LOCK_TIMEOUT_S)
 
-    def _append(self, events: Sequence[Mapping[str, Any]]) -> None:
+    def _append(self, events: Sequence[Mapping[str, Any]]) -> list[int]:
         segment, size_bytes, head, written_at = self._find_tip()
+        if head.seq <= self._last_written.seq:
+            # If the end has been cut off or changed, going on from it would mend the chain.
+            head = self._last_written
         # One for each day at least, so that retention can go by whole segments.
         if size_bytes >= MAX_SEGMENT_BYTES or (
             size_bytes and written_at // _DAY_S < time.time() // _DAY_S
@@ -145,6 +173,8 @@ class AuditLog:
         finally:
             os.close(descriptor)
         self._tip = _Tip(segment, status.st_size, head, status.st_mtime)
+        self._last_written = head
+        return list(map(len, lines))
 
     def _segment_after(self, head: Head) -> Path:
         return self.directory / f"{head.seq + 1:016}.jsonl"
@@ -156,7 +186,7 @@ class AuditLog:
                     return tip
         segments = self.segments()
         if not segments:
-            return _Tip(self._segment_after(chain.START), 0, chain.START, 0)
+            return _Tip(self._segment_after(self._last_written), 0, chain.START, 0)
         last = segments[-1]
         data, written_at = last.read_bytes(), last.stat().st_mtime
         # A power cut can leave half a line, which was never a record.

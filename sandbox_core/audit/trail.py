@@ -60,5 +60,9 @@ class Trail:
                 self.record(event, **dict(fields), count=count)
 
     async def wait_for_room(self) -> None:
-        while self._auditor.is_behind or self._budget.wait_s(time.monotonic()):  # noqa: ASYNC110
+        while not self._has_room():  # noqa: ASYNC110 (it comes with time)
             await anyio.sleep(_POLL_S)
+
+    def _has_room(self) -> bool:
+        is_in_debt = self._budget.wait_s(time.monotonic()) > 0
+        return self._auditor.has_room(self._whose["tenant"]) and not is_in_debt

@@ -1,18 +1,26 @@
 """One machine's files as one user sees them, in requests of a size that the daemon takes."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 import anyio
 
 from sandbox_core.api import trees
-from sandbox_core.api.base import Caller, Host, Request, ResultT, User
+from sandbox_core.api.base import Caller, Host, Request, Result, ResultT, User
 from sandbox_core.copying.names import MAX_PATH_BYTES, Parts, is_utf8, joined
 from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 
-_DISCARD_S = 10
+_TELL_S = 10
 
 _T = TypeVar("_T")
 
@@ -59,6 +67,7 @@ class GuestTree:
         self._tenant = tenant
         self._machine = machine
         self._user = user
+        self._passed_bytes = 0
 
     async def begin(self, tool: str, source: str, destination: str, via: str) -> trees.Identity:
         """Before all else: the daemon says whether this copy is allowed."""
@@ -66,6 +75,21 @@ class GuestTree:
         return await self._call(
             trees.BeginCopy.parse({"machine": self._machine, "user": self._user, **copy})
         )
+
+    @asynccontextmanager
+    async def ending(self) -> AsyncIterator[None]:
+        """For a copy that has begun: puts on record how the block ends, and what passed in it."""
+        outcome = "broken_off"
+        try:
+            yield
+            outcome = "ok"
+        except FirecellError as error:
+            outcome = error.code
+            raise
+        finally:
+            await self._tell(
+                trees.EndCopy(machine=self._machine, outcome=outcome, size_bytes=self._passed_bytes)
+            )
 
     async def status(self, path: str) -> trees.PathStatus:
         found = await self._call(trees.StatPath(machine=self._machine, user=self._user, path=path))
@@ -94,28 +118,50 @@ class GuestTree:
         pieces = (await self._call(request)).pieces
         if len(pieces) != len(spans):
             raise nonsense("the wrong number of files")
+        self._passed_bytes += sum(len(piece.data) for piece in pieces)
         return pieces
 
     async def put(self, upload: str, parts: list[trees.Part]) -> None:
         await self._call(
             trees.PutFiles(machine=self._machine, user=self._user, upload=upload, parts=parts)
         )
+        self._passed_bytes += sum(len(part.data) for part in parts)
+
+    async def write(
+        self, upload: str, path: str, offset_bytes: int, data: bytes, last: bool
+    ) -> None:
+        await self._call(
+            trees.WritePart(
+                machine=self._machine,
+                user=self._user,
+                upload=upload,
+                path=path,
+                offset_bytes=offset_bytes,
+                data=data,
+                last=last,
+            )
+        )
+        self._passed_bytes += len(data)
 
     async def give_up(self, upload: str, path: str | None) -> None:
-        """Remove what has been sent of an unfinished file. If this fails, the cause says more."""
+        """Remove what has been sent of an unfinished file."""
         if path is not None:
-            with anyio.move_on_after(scaled(_DISCARD_S), shield=True), suppress(FirecellError):
-                await self._call(
-                    trees.DiscardUpload(
-                        machine=self._machine, user=self._user, upload=upload, path=path
-                    )
+            await self._tell(
+                trees.DiscardUpload(
+                    machine=self._machine, user=self._user, upload=upload, path=path
                 )
+            )
 
     async def records(self) -> dict[str, str]:
         return (await self._call(trees.GetBaseline(machine=self._machine))).records
 
     async def update_records(self, records: Mapping[str, str | None]) -> None:
         await self._call(trees.UpdateBaseline(machine=self._machine, records=dict(records)))
+
+    async def _tell(self, request: Request[Result]) -> None:
+        """Also when cancelled. If it fails, whatever led here says more."""
+        with anyio.move_on_after(scaled(_TELL_S), shield=True), suppress(FirecellError):
+            await self._call(request)
 
     async def _call(self, request: Request[ResultT]) -> ResultT:
         return await self._host.call(self._tenant, request, caller=self._caller)

@@ -26,6 +26,7 @@ class Reason(Enum):
     UNWRITABLE = "not writable on the host"
     UNSAFE_NAME = "unsafe name"
     UNSAFE_LINK = "unsafe link"
+    HARD_LINK = "a hard link; use tar --hard-dereference"
     SPECIAL = "not a regular file"
     EXCLUDED = "excluded"
     IGNORED = "ignored"

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from functools import partial
 from secrets import token_hex
 
 from sandbox_core.api import trees
@@ -62,26 +63,23 @@ class Sender:
         self, like: Part, read: Read, on_written: Callable[[str, int], None]
     ) -> None:
         """`on_written` is given the file's SHA-256 and its size."""
-        digest, offset_bytes, data = hashlib.sha256(), 0, await read(MAX_BATCH_BYTES)
+        digest, size_bytes = hashlib.sha256(), 0
         try:
-            while True:
+            async for offset_bytes, data, last in _pieces(read):
                 digest.update(data)
-                more = await read(MAX_BATCH_BYTES) if len(data) == MAX_BATCH_BYTES else b""
-                update = {"data": data, "offset_bytes": offset_bytes, "last": not more}
-                if not more:
-                    break
-                offset_bytes += len(data)
-                await self.add(like.model_copy(update=update))
-                await self.flush()
-                data = more
-            size_bytes = offset_bytes + len(data)
-            await self.add(
-                like.model_copy(update=update), lambda: on_written(digest.hexdigest(), size_bytes)
-            )
-            if offset_bytes:
-                await self.flush()
+                size_bytes += len(data)
+                part = like.model_copy(
+                    update={"data": data, "offset_bytes": offset_bytes, "last": last}
+                )
+                if last:
+                    await self.add(part, partial(on_written, digest.hexdigest(), size_bytes))
+                else:
+                    await self.add(part)
+                if offset_bytes or not last:
+                    await self.flush()
         except BaseException:
-            await self._guest.give_up(self._upload, like.path if offset_bytes else None)
+            is_large = size_bytes >= MAX_BATCH_BYTES
+            await self._guest.give_up(self._upload, like.path if is_large else None)
             raise
 
     async def flush(self) -> None:
@@ -92,14 +90,24 @@ class Sender:
             on_written()
 
 
+async def _pieces(read: Read) -> AsyncIterator[tuple[int, bytes, bool]]:
+    """Each with its offset, and whether it is the last."""
+    offset_bytes, data = 0, await read(MAX_BATCH_BYTES)
+    while more := await read(MAX_BATCH_BYTES) if len(data) == MAX_BATCH_BYTES else b"":
+        yield offset_bytes, data, False
+        offset_bytes, data = offset_bytes + len(data), more
+    yield offset_bytes, data, True
+
+
 async def upload_file(guest: GuestTree, path: str, chunks: AsyncIterator[bytes]) -> int:
     """Return its size."""
-    found, sender, intake = await guest.status(path), Sender(guest), Intake(chunks)
-    if path.endswith("/") or (found.entry is not None and found.entry.kind != "file"):
-        raise FirecellError("invalid_argument", "`path` must be a regular file, or a new one.")
-    mode = 0o755 if found.entry and found.entry.executable else 0o644
-    await sender.add_file(Part(path=found.path, mode=mode), intake.read, lambda *_: None)
-    await sender.flush()
+    upload, intake = token_hex(8), Intake(chunks)
+    try:
+        async for piece in _pieces(intake.read):
+            await guest.write(upload, path, *piece)
+    except BaseException:
+        await guest.give_up(upload, path)
+        raise
     return intake.taken_bytes
 
 

@@ -63,6 +63,7 @@ class _Unpacking:
         self._selection = selection
         self._baseline = baseline
         self._ledger = ledger
+        self._links: set[Parts] = set()
 
     async def run(self) -> None:
         census = Census(self._root, "Some of it has been copied.")
@@ -74,6 +75,7 @@ class _Unpacking:
             elif member.isdir():
                 await self._sender.add(Part(path=below(self._root, path), kind="directory"))
             elif member.issym():
+                self._links.add(path)
                 link = Part(path=below(self._root, path), kind="link", target=member.linkname)
                 fingerprint = link_fingerprint(member.linkname)
                 await self._sender.add(link, partial(self._wrote, path, fingerprint, 0))
@@ -87,10 +89,15 @@ class _Unpacking:
         )
         if not is_inside or not can_name(below(self._root, path)):
             return Reason.UNSAFE_NAME
+        # Through a link of its own, an archive could write outside the destination.
+        if any(path[:depth] in self._links for depth in range(len(path))):
+            return Reason.UNSAFE_LINK
         if is_secret(path):
             return Reason.SECRET
         if self._selection.excludes(path, is_directory=member.isdir()):
             return Reason.EXCLUDED
+        if member.islnk():
+            return Reason.HARD_LINK
         if member.issym():
             return None if member.linkname and can_name(member.linkname) else Reason.UNSAFE_LINK
         return None if member.isreg() or member.isdir() else Reason.SPECIAL

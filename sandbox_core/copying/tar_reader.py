@@ -66,8 +66,9 @@ class TarReader:
         self._padding_bytes = 0
         block = await self._exactly(BLOCKSIZE)
         if not any(block):
-            while await self._intake.read(_CHUNK_BYTES):  # To gzip's checksum.
-                pass
+            while rest := await self._intake.read(_CHUNK_BYTES):
+                if rest.count(0) < len(rest):
+                    raise _bad("goes on after its end, so it is damaged")
             return None
         try:
             member = TarInfo.frombuf(block, "utf-8", "surrogateescape")

@@ -56,9 +56,10 @@ class WorkspaceHost:
                 await guest.begin(
                     request.operation, request.source, request.destination, "workspace"
                 )
-                if isinstance(request, CopyIn):
-                    return await copy_in(request, tree, guest, ledger)
-                return await copy_out(request, tree, guest, ledger)
+                async with guest.ending():
+                    if isinstance(request, CopyIn):
+                        return await copy_in(request, tree, guest, ledger)
+                    return await copy_out(request, tree, guest, ledger)
         except OSError as error:
             # Only `strerror`: the exception's file name may be one that the guest chose.
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -122,9 +122,8 @@ class GuestFiles:
         try:
             for offset in range(0, len(content) or 1, trees.MAX_BATCH_BYTES):
                 end = offset + trees.MAX_BATCH_BYTES
-                fields = {"path": path, "upload": upload, "version": version, "once": new_once()}
-                fields_of_part = {**fields, "offset_bytes": offset, "last": end >= len(content)}
-                await self._ask("write_file", fields_of_part, lambda _: None, content[offset:end])
+                part, last = content[offset:end], end >= len(content)
+                await self.write_part(upload, path, offset, part, last, version)
         except BaseException:
             if len(content) > trees.MAX_BATCH_BYTES:
                 with (
@@ -133,6 +132,19 @@ class GuestFiles:
                 ):
                     await self.discard(upload, path)
             raise
+
+    async def write_part(
+        self,
+        upload: str,
+        path: str,
+        offset_bytes: int,
+        data: bytes,
+        last: bool,
+        version: str | None,
+    ) -> None:
+        fields = {"path": path, "upload": upload, "version": version, "once": new_once()}
+        of_part = {**fields, "offset_bytes": offset_bytes, "last": last}
+        await self._ask("write_file", of_part, lambda _: None, data)
 
     async def resolve(self, path: str) -> str:
         return await self._ask(

@@ -14,7 +14,6 @@ import anyio
 from policies.output import clean_line
 from sandbox_core.api.jobs import Exec
 from sandbox_core.api.machines import RunningJob
-from sandbox_core.audit.redaction import command_fields
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
 from sandbox_core.guest.client import Command, GuestSetup
@@ -190,7 +189,7 @@ class Jobs:
             who=who,
             job=job.name,
             user=request.user,
-            **command_fields(request.command),
+            command=request.command,
             credentials=request.credentials or None,
         )
         for name in job.lent.used():  # The guest has these itself, so no later use can be seen.

@@ -82,7 +82,7 @@ class Outcome:
 
     def _masked(self, secrets: Sequence[str]) -> "Outcome":
         mask = Mask(secrets)
-        end = self.end and JobEnd.model_validate(_masked_texts(self.end.model_dump(), mask))
+        end = self.end and JobEnd.model_validate(mask.texts(self.end.model_dump()))
         stdout, stderr = mask.capture(self.stdout), mask.capture(self.stderr)
         return replace(self, end=end, stdout=stdout, stderr=stderr)
 
@@ -188,16 +188,6 @@ class Outcome:
             rolled_back=self.rolled_back,
             notes=notes,
         )
-
-
-def _masked_texts(value: Any, mask: Mask) -> Any:
-    if isinstance(value, str):
-        return mask.whole(value.encode(errors="surrogatepass")).decode(errors="surrogatepass")
-    if isinstance(value, dict):
-        return {name: _masked_texts(each, mask) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_masked_texts(each, mask) for each in value)
-    return value
 
 
 def gap_in(capture: Capture, start: int, end: int) -> Gap:

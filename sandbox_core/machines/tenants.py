@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from anyio import to_thread
 
+from policies.limits import Limits
 from policies.names import LOCAL_TENANT
-from policies.policy import Policy, PolicyFile
+from policies.policy import Policy, PolicyFile, shipped_policy
 from policies.toml_file import BadFileError
 from sandbox_core.errors import HostFaultError
 from sandbox_core.home import Home
@@ -37,6 +38,13 @@ class Policies:
     def latest(self, tenant: str) -> Policy | None:
         """What `current` last found, for code that cannot wait."""
         return self._latest.get(tenant)
+
+    def limits(self, tenant: str) -> Limits:
+        """The latest, or `standard`'s. Only for those that bind a tenant with no usable policy."""
+        return (self.latest(tenant) or shipped_policy("standard", local=False)).limits
+
+    def audit_mib_per_day(self, tenant: str) -> int:
+        return self.limits(tenant).audit_mib_per_day
 
     def turns_ask_on(self, tenant: str) -> bool:
         return tenant in self._files and self._files[tenant].turns_ask_on

@@ -29,6 +29,7 @@ from sandbox_core.network.tunnels import Work, all_of
 from sandbox_core.system.tls import server_context
 
 MAX_CONNECTIONS = 2048
+MAX_CONNECTIONS_PER_TENANT = 512
 MAX_CONNECTIONS_PER_MACHINE = 128
 _FIRST_REQUEST_TIMEOUT_S = 30
 _IDLE_TIMEOUT_S = 900
@@ -37,6 +38,8 @@ _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
 
 
 class Server(Peer, Protocol):
+    tenant: str
+
     async def wake(self) -> None:
         """Raises OutageError."""
 
@@ -166,7 +169,13 @@ class _Visit:
         target, self._target = self._find(self._label), None
         if target is None or domain != (self._site.domain if self._site else "localhost"):
             raise _NotExposedError
-        if sum(visit.server is target[0] for visit in self._others) >= MAX_CONNECTIONS_PER_MACHINE:
+        of_tenant = [
+            v.server for v in self._others if v.server and v.server.tenant == target[0].tenant
+        ]
+        if (
+            len(of_tenant) >= MAX_CONNECTIONS_PER_TENANT
+            or of_tenant.count(target[0]) >= MAX_CONNECTIONS_PER_MACHINE
+        ):
             raise OutageError("this machine has all the visitors that it may have")
         self._target = target
         self.pace.set_idle_timeout(_IDLE_TIMEOUT_S)

@@ -20,7 +20,7 @@ async def get_status(call: Call, request: api.GetStatus) -> api.DaemonStatus:
         readiness=call.daemon.supply.readiness.step,
         awake_memory_mib=services.capacity.awake_mib(),
         max_awake_memory_mib=services.capacity.max_awake_mib,
-        audit_is_behind=services.auditor.is_behind,
+        audit_is_failing=services.auditor.is_failing,
     )
 
 

@@ -6,7 +6,7 @@ guest of its own and asks that. Its processes stay frozen, and it is destroyed a
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -51,6 +51,7 @@ class _Earlier:
         self._machine = machine
         self._checkpoint = checkpoint
         self._guest: Guest | None = None
+        self._room = ExitStack()
 
     @property
     def was_booted(self) -> bool:
@@ -72,16 +73,18 @@ class _Earlier:
                         if self._checkpoint
                         else self._machine.bundle.birth
                     )
-                    with services.capacity.starting(self._machine.manifest.size.memory_mib):
-                        self._guest = await services.revive(saved, None, may_boot=True)
+                    memory_mib = self._machine.manifest.size.memory_mib
+                    self._room.enter_context(services.capacity.starting(memory_mib))
+                    self._guest = await services.revive(saved, None, may_boot=True)
                 await self._guest.vmm.resume()
             return await call(self._guest.agent)
         except (VmmError, UnresponsiveError, ProtocolError) as error:
             raise services.could_not_start(error) from error
 
     async def aclose(self) -> None:
-        if self._guest is not None:
-            await self._guest.destroy()
+        with self._room:
+            if self._guest is not None:
+                await self._guest.destroy()
 
 
 @operation

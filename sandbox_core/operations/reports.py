@@ -1,5 +1,6 @@
 """Usage, and what the console shows."""
 
+import time
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -18,7 +19,9 @@ MAX_TIMELINE_RECORDS = 500
 _MAX_TIMELINE_CHARS = 400_000
 _MAX_SHOWN_LINES = 40
 _MAX_SHOWN_LINE_CHARS = 1000
-_NOT_SHOWN = {"prev", "hash", "tenant", "machine", "machine_id"}
+_MAX_SHOWN_COMMAND_CHARS = 8192
+# Gaps in `seq` would tell a tenant how busy the others are.
+_NOT_SHOWN = {"seq", "prev", "tenant", "machine", "machine_id"}
 # A file's time comes from a coarser clock than a machine's birth does.
 _CLOCK_SLACK_S = 2
 
@@ -99,21 +102,22 @@ async def get_overview(call: Call, request: api.GetOverview) -> api.Overview:
 async def get_timeline(call: Call, request: api.GetTimeline) -> api.Timeline:
     row, log = call.look_at(request.machine).machine.row, call.daemon.services.auditor.log
 
-    def read() -> list[dict[str, Any]]:
-        since, shown, chars = row.created_at - _CLOCK_SLACK_S, [], 0
-        found = log.latest(
-            row.id, after_seq=request.after_seq, since=since, most=MAX_TIMELINE_RECORDS
-        )
+    def read() -> api.Timeline:
+        read_at, shown, chars = time.time(), [], 0
+        since = max(row.created_at, request.read_at) - _CLOCK_SLACK_S
+        found = log.latest(row.id, after=request.after, since=since, most=MAX_TIMELINE_RECORDS)
         for record in reversed(found):
             kept = {name: value for name, value in record.items() if name not in _NOT_SHOWN}
+            if len(kept.get("command", "")) > _MAX_SHOWN_COMMAND_CHARS:
+                kept |= {"command": kept["command"][:_MAX_SHOWN_COMMAND_CHARS], "is_cut": True}
             if (chars := chars + len(str(kept))) > _MAX_TIMELINE_CHARS:
                 break
             shown.append(_cleaned(kept))
-        return shown[::-1]
+        return api.Timeline(machine_id=row.id, read_at=read_at, records=shown[::-1])
 
-    # In turns, so that one tenant's consoles leave a thread for the results of commands.
+    # In turns, so that consoles leave a thread for the results of commands.
     async with call.daemon.reading_timelines:
-        return api.Timeline(machine_id=row.id, records=await sanitize_in_thread(read))
+        return await sanitize_in_thread(read)
 
 
 def _cleaned(value: Any) -> Any:

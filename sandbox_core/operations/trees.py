@@ -14,6 +14,13 @@ async def begin_copy(call: Call, request: api.BeginCopy) -> api.Identity:
 
 
 @operation
+async def end_copy(call: Call, request: api.EndCopy) -> Result:
+    fields = request.model_dump(exclude={"machine"})
+    call.look_at(request.machine).machine.trail.record("copy_ended", who=call.caller.who, **fields)
+    return Result()
+
+
+@operation
 async def stat_path(call: Call, request: api.StatPath) -> api.PathStatus:
     return await (await files_of(call, request.machine, request.user)).stat(request.path)
 
@@ -40,6 +47,16 @@ async def put_files(call: Call, request: api.PutFiles) -> Result:
     files = await files_of(call, request.machine, request.user)
     with call.find(request.machine).jobs.outside_rollback():
         await files.put(request.upload, request.parts)
+    return Result()
+
+
+@operation
+async def write_part(call: Call, request: api.WritePart) -> Result:
+    files = await files_of(call, request.machine, request.user)
+    with call.find(request.machine).jobs.outside_rollback():
+        await files.write_part(
+            request.upload, request.path, request.offset_bytes, request.data, request.last, None
+        )
     return Result()
 
 

@@ -20,6 +20,13 @@ STANDARD = {
     "max_saved_states": 100,
     "max_saved_mib": 32768,
     "idle_hibernate_s": 900,
+    "total_vcpus": None,
+    "total_memory_mib": None,
+    "total_disk_gib": None,
+    "machine_hours_per_month": None,
+    "audit_mib_per_day": 512,
+    "requests_per_s": 100,
+    "concurrent_calls": 128,
 }
 LOCKED = 'extends = "locked"\n'
 DOCS = Path(__file__).parents[2] / "docs" / "policy.md"
@@ -204,7 +211,9 @@ def test_documented_defaults_and_example_are_true(path):
     documented = dict(re.findall(r"^\| `(\w+)` \| `(\w+)` \|", page, re.MULTILINE))
     standard = shipped_policy("standard")
     values = STANDARD | standard.egress.model_dump(exclude={"allow", "rules"})
-    assert documented == {key: str(value).lower() for key, value in values.items()}
+    assert documented == {
+        key: str(value).lower() for key, value in values.items() if value is not None
+    }
     first, *others = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     assert limits_of(path, first)["default_lifetime_s"] == 3600
     assert others

@@ -13,10 +13,10 @@ from sandbox_core.audit.log import AuditLog, Position, timestamp
 from sandbox_core.home import Home
 
 EVENTS = (
-    *("call", "job_started", "job_ended", "egress", "credential_used"),
+    *("call", "job_started", "job_ended", "egress", "credential_used", "copy_ended"),
     *("machine_created", "machine_hibernated", "machine_failed", "machine_destroyed"),
     *("token_created", "token_revoked", "policy_set", "tenant_removed"),
-    *(chain.PRUNED, "records_lost"),
+    *("daemon_started", "daemon_stopped", chain.PRUNED, "records_lost"),
 )
 _FOLLOW_POLL_S = 0.2
 _NOT_SHOWN = {"seq", "prev", "hash", "machine_id"}
@@ -70,7 +70,7 @@ def _word(value: object) -> str:
 
 def verify_log(home: Home, anchor: str | None, *, as_json: bool) -> bool:
     try:
-        count, head = chain.verify((line for line, _ in AuditLog(home.audit).read()), anchor)
+        count, head = AuditLog(home.audit).verify(anchor)
     except chain.BrokenChainError as error:
         print(json.dumps({"ok": False, "error": str(error)}) if as_json else f"FAIL: {error}")
         return False

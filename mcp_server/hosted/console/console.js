@@ -58,11 +58,12 @@ async function poll() {
 }
 
 async function readOn({ machine, machine_id }) {
-  const known = history.machineId === machine_id ? history.records : [];
-  const path = `/console/machines/${machine}/timeline?after_seq=${known.at(-1)?.seq ?? 0}`;
-  const more = await ask("GET", path);
+  const known = history.machineId === machine_id ? history : { records: [], readAt: 0 };
+  const query = `after=${known.records.at(-1)?.hash ?? ""}&read_at=${known.readAt}`;
+  const more = await ask("GET", `/console/machines/${machine}/timeline?${query}`);
   if (more.machine_id !== machine_id) return null;
-  return { machineId: machine_id, records: [...known, ...more.records].slice(-MAX_RECORDS) };
+  const records = [...known.records, ...more.records].slice(-MAX_RECORDS);
+  return { machineId: machine_id, records, readAt: more.read_at };
 }
 
 function show(problem) {
@@ -87,7 +88,7 @@ function showMachine(machine) {
   draw(byId("name"), machine.machine, () => [machine.machine]);
   draw(byId("marks"), machine, () => marks(machine));
   draw(byId("facts"), machine, () => facts(machine));
-  draw(byId("timeline"), [machine.machine_id, records?.at(-1)?.seq, !records, running], () =>
+  draw(byId("timeline"), [machine.machine_id, records?.at(-1)?.hash, !records, running], () =>
     records ? timeline(records, running) : [],
   );
   byId("pause").disabled = isActing || machine.state !== "running";
@@ -121,7 +122,9 @@ async function act(method, path, body) {
   await poll();
 }
 
-const suspend = (hibernate) => act("POST", `/v1/machines/${selected().machine}/suspend`, { hibernate });
+function suspend(hibernate) {
+  act("POST", `/v1/machines/${selected().machine}/suspend`, { hibernate });
+}
 
 byId("pause").onclick = () => suspend(false);
 byId("hibernate").onclick = () => suspend(true);

@@ -1,6 +1,6 @@
 // One machine's audit records, newest first. What happened while a command ran stands under it.
 
-import { counted, element, mark } from "./elements.js";
+import { element, mark } from "./elements.js";
 
 const CHANGES = { added: "+", modified: "~", deleted: "\u2212" };
 const DECISION_TONES = { allowed: "good", denied: "bad", failed: "warn" };
@@ -58,10 +58,10 @@ function item({ record, end, network }, runningJobs) {
 function command(start, end, isRunning) {
   const outcome = end ? ending(end) : [mark(isRunning ? "running" : "end unknown", "info")];
   const lent = (start.credentials ?? []).map((name) => mark(`lent ${name}`, "key"));
-  const text = start.command + (start.command_chars ? "\u2026" : "");
+  const cut = start.is_cut && mark("cut short here; the audit log has it whole", "warn");
   return [
-    element("pre", "command", text),
-    element("div", "line", outcome, start.user === "root" && mark("root", "warn"), lent),
+    element("pre", "command", start.command),
+    element("div", "line", outcome, start.user === "root" && mark("root", "warn"), lent, cut),
     end?.files && element("ul", "files", fileLines(end.files)),
   ];
 }
@@ -94,7 +94,7 @@ function trafficLine(record) {
     "line",
     credential ? mark(`used ${credential}`, "key") : mark(decision, DECISION_TONES[decision]),
     target ? element("code", "", target) : "given to the machine itself",
-    count > 1 && element("span", "quiet", counted(count, "time")),
+    count > 1 && mark(`\u00d7${count}`),
     reason && element("span", "quiet", reason),
   );
 }
@@ -106,6 +106,8 @@ function happening(record) {
       return call(record);
     case "machine_created":
       return [record.parent ? `Forked from ${record.parent}` : "Created"];
+    case "copy_ended":
+      return [`Copy ended, after ${record.size_bytes.toLocaleString()} bytes: ${record.outcome}`];
     case "network":
       return ["Network"];
     case "job_ended":

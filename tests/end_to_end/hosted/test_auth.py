@@ -62,6 +62,14 @@ def test_revoking_ends_a_call_under_way_and_the_tokens_that_it_made(served, acme
     assert acme.ok("GET", f"{machine}/jobs/{job['job']}")["status"] == "killed"
 
 
+@pytest.mark.slow
+def test_a_token_that_expires_ends_nothing_that_it_began(served, acme):
+    machine = acme.create()
+    brief = served.rest(acme.ok("POST", f"{machine}/tokens", lifetime_s=3)["token"])
+    assert brief.run(machine, "sleep 6; echo whole") == "whole\n"
+    assert brief.get(machine).status_code == 401
+
+
 def test_oauth(served):
     sandbox, public = served.sandbox, "https://firecell.example.com"
     sandbox.cli("tenant", "set-policy", "by-oauth", "locked")

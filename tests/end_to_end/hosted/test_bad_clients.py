@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.hosted import eventually, refusal, set_policy
+from tests.support.hosted import eventually, new_token, refusal, serve, set_policy
 
 JSON = {"Content-Type": "application/json"}
 MCP = JSON | {"Accept": "application/json, text/event-stream"}
@@ -41,7 +41,8 @@ def test_host_and_origin_are_checked_on_every_path(served, acme, path):
         (b"{", "not JSON"),
         (b"\xff", "not JSON"),
         (b'{"name": "\\ud800"}', "not JSON"),
-        (b"[" * 100_000, "not JSON"),
+        (b"[" * 1000, "not JSON"),
+        (b"[%s0]" % (b"{}," * 10**6), "over 4096 parts"),
         (b'{"vcpus": NaN}', "not JSON"),
         (b"[]", "JSON object"),
         (b'{"egres": []}', "Use `egress`"),
@@ -54,6 +55,11 @@ def test_a_malformed_body_is_explained(acme, body, remedy):
     assert refusal(answer) == (400, "invalid_argument")
     assert remedy in answer.text
     assert acme.post("/mcp", content=body, headers=MCP).status_code == 400
+
+
+def test_what_looks_like_many_parts_within_a_text_is_one(acme):
+    text = '{"a": [1, "\\\\"], ' * 10_000
+    assert refusal(acme.put("/v1/machines/absent/text", json={"path": "a", "text": text}))[0] == 404
 
 
 def test_a_call_in_the_wrong_form_is_explained(acme):
@@ -112,6 +118,28 @@ def test_a_flood_is_refused_while_another_tenant_carries_on(served, globex):
         ("/v1/usage", 200),
         ("/v1/usage", 429),
     }
+
+
+def test_a_narrowed_token_cannot_use_up_its_tenants_rate_and_large_bodies_cost_more(served):
+    whole = served.tenant("sharing", "requests_per_s = 4")
+    narrow = served.rest(new_token(served.sandbox, "sharing", tools=["get_usage"]))
+    assert {narrow.get("/v1/usage").status_code for _ in range(40)} == {200, 429}
+    assert whole.post("/v1/machines", content=b" " * 2**21, headers=JSON).status_code == 400
+    assert int(whole.get("/v1/usage").headers["Retry-After"]) > 5
+
+
+@pytest.mark.slow
+def test_a_front_that_stops_gives_up_its_calls_with_an_answer(served, acme):
+    machine = acme.create()
+    arguments = {"command": "sleep 600", "request_id": "kept"}
+    with ThreadPoolExecutor() as pool, serve(served.sandbox) as front:
+        call = pool.submit(front.rest(acme.token).post, f"{machine}/exec", json=arguments)
+        (job,) = eventually(lambda: acme.ok("GET", machine)["jobs"])
+        front.process.terminate()
+        assert refusal(call.result()) == (503, "not_ready")
+        front.process.wait(60)
+    again = acme.ok("POST", f"{machine}/exec", **arguments, wait_s=0)
+    assert (again["job"], again["status"]) == (job["job"], "running")
 
 
 @pytest.mark.slow

@@ -9,7 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.hosted import eventually, serve
+from tests.support.homes import FIRECELL
+from tests.support.hosted import eventually, new_token, serve
+from tests.support.world import API, DOCS, open_world
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +37,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
+    with browser.new_context(viewport={"width": 1280, "height": 720}) as context:
         page = context.new_page()
         page.alarms, page.requested = [], []
         page.on("dialog", lambda dialog: (page.alarms.append(dialog.message), dialog.dismiss()))
@@ -104,6 +106,50 @@ def test_a_tenant_watches_suspends_and_destroys_its_own_machines(page, served, a
     assert all(url.startswith(f"{served.url}/") for url in page.requested)
     page.get_by_role("button", name="Sign out").click()
     assert "parent" not in page.content()
+
+
+def test_a_timeline_has_egress_credentials_and_rollbacks(page):
+    """Its picture is the one in the docs."""
+    with open_world() as world:
+        sandbox, key = world.sandbox, world.sandbox.path.parent / "key"
+        key.write_text("a-secret-of-the-operators")
+        world.set_policy(
+            limits="total_vcpus = 16\ntotal_memory_mib = 8192\nmachine_hours_per_month = 500",
+            more=f"[credentials.api]\nprovider = 'static'\nfrom_file = '{key}'\n"
+            f"env = 'TOKEN'\nhosts = ['{API}']",
+        )
+        # The daemon stays on the island. The front, which a browser must reach, does not.
+        sandbox.cli("daemon", "start")
+        sandbox.command = FIRECELL
+        with serve(sandbox) as front:
+            client = front.rest(new_token(sandbox, "local"))
+            machine = client.create("fix-login", egress=[API])
+            client.run(machine, "mkdir app && echo 'retries = 1' > app/settings.toml")
+            client.run(
+                machine,
+                f'curl -sS -H "Authorization: Bearer $TOKEN" https://{API}/issues/7 -o issue.txt',
+                credentials=["api"],
+            )
+            for arguments in (
+                {"command": f"curl -sS -T app/settings.toml https://{DOCS}/"},
+                {"command": "rm -r app && false", "rollback": "on_failure"},
+            ):
+                client.ok("POST", f"{machine}/exec", **arguments)
+            client.ok("POST", f"{machine}/forks", name="attempt", count=2)
+            client.ok("POST", "/v1/machines/attempt-1/forks", name="attempt-1-deeper")
+            client.ok("POST", "/v1/machines/attempt-2/suspend", hibernate=True)
+            page.goto(front.url)
+            sign_in(page, client.token)
+            page.get_by_text("fork_before_risky_op").wait_for()
+            photograph(page, "console")
+            entries = page.locator("#timeline > li").all_inner_texts()
+            client.destroy_all()
+    _, undone, denied, fetched, *_ = (" ".join(entry.split()) for entry in entries)
+    assert "exit 1 rolled back" in undone
+    assert "/home/agent/app" in undone
+    assert f"denied {DOCS}" in denied
+    for part in ("lent api", f"used api GET {API}/issues/7", f"allowed GET {API}", "issue.txt"):
+        assert part in fetched
 
 
 def test_the_browser_itself_refuses_markup_and_other_origins(page, served):

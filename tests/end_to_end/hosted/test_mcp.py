@@ -4,6 +4,7 @@ import anyio
 import pytest
 from mcp import types
 
+from mcp_server.hosted.mcp_sessions import MAX_SESSIONS_PER_NARROWED_TOKEN
 from tests.support.homes import until
 from tests.support.hosted import SMALL, audit, new_token, set_policy
 
@@ -65,18 +66,39 @@ async def test_even_the_tenant_local_is_not_asked_by_default(served):
     served.sandbox.set_policy()
 
 
-def test_a_session_serves_only_the_token_that_opened_it(served, acme, globex):
-    def post(client, method, params, **headers):
-        message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
-        accept = {"Accept": "application/json, text/event-stream"}
-        return client.post("/mcp", json=message, headers=accept | headers)
+def post(client, method, params, **headers):
+    message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+    accept = {"Accept": "application/json, text/event-stream"}
+    return client.post("/mcp", json=message, headers=accept | headers)
 
+
+def shake_hands(client, experimental=None, **headers):
     hello = {
         "protocolVersion": "2025-11-25",
-        "capabilities": {},
+        "capabilities": {"experimental": {"more": experimental or {}}},
         "clientInfo": {"name": "test", "version": "1"},
     }
-    session = {"Mcp-Session-Id": post(acme, "initialize", hello).headers["Mcp-Session-Id"]}
-    colleague = served.rest(new_token(served.sandbox, "acme"))
+    return post(client, "initialize", hello, **headers)
+
+
+def open_session(client):
+    return {"Mcp-Session-Id": shake_hands(client).headers["Mcp-Session-Id"]}
+
+
+def test_a_session_serves_only_the_token_that_opened_it(served, acme, globex):
+    session, colleague = open_session(acme), served.rest(new_token(served.sandbox, "acme"))
     statuses = [post(each, "ping", {}, **session).status_code for each in (acme, colleague, globex)]
     assert statuses == [200, 404, 404]
+
+
+def test_sessions_are_small_and_a_narrowed_token_has_few(served, acme):
+    kept = open_session(acme)
+    assert shake_hands(acme, {"a": "a" * 20_000}).status_code == 413
+    assert shake_hands(acme, {"a": [{}] * 200}, **kept).status_code == 400
+    narrow = served.rest(new_token(served.sandbox, "acme", tools=["exec"]))
+    used, unused = open_session(narrow), open_session(narrow)
+    for _ in range(MAX_SESSIONS_PER_NARROWED_TOKEN):
+        assert post(narrow, "ping", {}, **used).status_code == 200
+        open_session(narrow)
+    assert post(narrow, "ping", {}, **unused).status_code == 404
+    assert post(acme, "ping", {}, **kept).status_code == 200

@@ -62,7 +62,7 @@ def test_hanging_up_kills_the_command(served, acme):
     assert acme.ok("GET", f"{machine}/jobs/{started['job']}")["status"] == "killed"
 
 
-def test_a_file_streams_in_and_out_exactly(acme):
+def test_a_file_streams_in_and_out_exactly(served, acme):
     machine, data = acme.create(), random.Random(1).randbytes(5 * 2**20 + 1)
     chunks = (data[start : start + 70_000] for start in range(0, len(data), 70_000))
     sent = acme.put(f"{machine}/file?path=new/big", content=chunks)
@@ -72,6 +72,12 @@ def test_a_file_streams_in_and_out_exactly(acme):
     assert got.content == data
     assert got.headers["Content-Type"] == "application/octet-stream"
     assert "sandbox" in got.headers["Content-Security-Policy"]
+    name = machine.rpartition("/")[2]
+    ended = {"machine": name, "event": "copy_ended", "outcome": "ok", "size_bytes": len(data)}
+    eventually(lambda: len(audit(served.sandbox, **ended)) == 2)
+    acme.run(machine, "chmod 600 new/big")
+    acme.put(f"{machine}/file?path=/home/agent/new/big&user=root", content=b"small")
+    assert acme.run(machine, "stat -c '%a %U %s' new/big") == "600 agent 5\n"
     assert acme.put(f"{machine}/file?path=empty").json()["size_bytes"] == 0
     assert acme.get(f"{machine}/file?path=empty").content == b""
     assert refusal(acme.get(f"{machine}/file?path=absent")) == (404, "not_found")

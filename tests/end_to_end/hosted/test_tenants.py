@@ -180,6 +180,9 @@ async def test_a_token_for_some_tools_has_no_others_by_any_route(served, acme):
         assert (await tools.error("exec", machine="own", command="id")).startswith("policy_denied")
     who = f"token:{token['id']}"
     eventually(lambda: audit(served.sandbox, who=who, command="id", outcome="policy_denied"))
+    eventually(lambda: audit(served.sandbox, who=who, operation="create_token"))
+    viewer = served.rest(acme.ok("POST", f"{machine}/tokens", tools=["console"])["token"])
+    assert [viewer.get(path).status_code for path in ("/console/overview", machine)] == [200, 403]
     assert refusal(acme.post(f"{machine}/tokens", json={"tools": ["exce"]}))[0] == 400
 
 

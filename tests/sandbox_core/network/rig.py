@@ -136,6 +136,8 @@ class FakeOwner:
 class FakeMachine:
     """A peer, or a machine with an exposed port. Each of its ports leads to one mock server."""
 
+    tenant = "local"
+
     def __init__(self, server):
         self.server = server
         self.calls = []

@@ -141,6 +141,34 @@ def test_connections_are_capped(door, monkeypatch):
     assert wire.ask().status == 200
 
 
+def test_strangers_make_room_and_one_machine_cannot_have_it_all(door, monkeypatch):
+    monkeypatch.setattr(ingress, "MAX_CONNECTIONS", 2)
+    monkeypatch.setattr(ingress, "MAX_CONNECTIONS_PER_MACHINE", 1)
+    (first, _), (second, _) = door.expose(), door.expose()
+    stranger, known = door.visit(first), door.visit(first)
+    assert [known.ask().status, known.ask().status] == [200, 200]
+    turned_away = door.visit(first)
+    assert turned_away.ask().status == 502
+    assert stranger.is_cut()
+    turned_away.close()
+    assert door.visit(second).ask().status == 200
+
+
+def test_one_tenant_cannot_have_every_connection(door, monkeypatch):
+    monkeypatch.setattr(ingress, "MAX_CONNECTIONS_PER_TENANT", 1)
+    (first, _), (second, _), (third, foreign) = door.expose(), door.expose(), door.expose()
+    foreign.tenant = "another"
+    assert [door.visit(label).ask().status for label in (first, second, third)] == [200, 502, 200]
+
+
+def test_a_page_never_tells_another_site_its_name(door):
+    label, machine = door.expose(None)
+    wire = door.visit(label)
+    wire.send(request(wire.host))
+    machine.server.accept().send(b"HTTP/1.1 204 None\r\nReferrer-Policy: unsafe-url\r\n\r\n")
+    assert wire.message().all("referrer-policy") == ["same-origin"]
+
+
 def test_visitor_that_names_no_port_is_cut_sooner(door, monkeypatch):
     label, _ = door.expose()
     monkeypatch.setattr(ingress, "_FIRST_REQUEST_TIMEOUT_S", 0.5)

@@ -1,0 +1,85 @@
+"""One tenant's way into the SDK, with a bound on the sessions that older clients leave open."""
+
+from collections import OrderedDict
+from contextlib import suppress
+
+import pydantic_core
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+from mcp.server.auth.provider import AccessToken
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import Message, Scope, Send
+
+from mcp_server.auth.principal import Principal
+from mcp_server.hosted.exchanges import check_length, check_parts
+
+MAX_SESSIONS = 4096
+MAX_SESSIONS_PER_NARROWED_TOKEN = 16
+# A session keeps its handshake for as long as it lives.
+MAX_HANDSHAKE_BYTES = 16 * 1024
+MAX_HANDSHAKE_PARTS = 256
+_HEADER = "mcp-session-id"
+
+
+class Sessions:
+    """Beyond a limit the least lately used one is ended. Its client then opens another."""
+
+    def __init__(self, manager: StreamableHTTPSessionManager) -> None:
+        self._manager = manager
+        self._owners = OrderedDict[str, str]()
+
+    async def handle(self, http: Request, body: bytes, send: Send, principal: Principal) -> None:
+        who, session = principal.caller.who, http.headers.get(_HEADER, "")
+        if _is_handshake(body):
+            check_length(len(body), MAX_HANDSHAKE_BYTES, "Send less in `initialize`.")
+            check_parts(body, MAX_HANDSHAKE_PARTS)
+        is_own = self._owners.get(session) == who
+        if is_own:
+            self._owners.move_to_end(session)
+        unread = [{"type": "http.request", "body": body}]
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await http.receive()
+
+        async def watch(message: Message) -> None:
+            if message.get("status") == 200:
+                if is_own and http.method == "DELETE":
+                    self._owners.pop(session, None)
+                elif not session and (opened := Headers(raw=message["headers"]).get(_HEADER)):
+                    await self._enter(opened, principal, http.scope)
+            await send(message)
+
+        await self._manager.handle_request(_as(who, http.scope), receive, watch)
+
+    async def _enter(self, session: str, principal: Principal, scope: Scope) -> None:
+        self._owners[session] = who = principal.caller.who
+        own = [each for each, owner in self._owners.items() if owner == who]
+        if principal.is_narrowed and len(own) > MAX_SESSIONS_PER_NARROWED_TOKEN:
+            await self._end(own[0], scope)
+        elif len(self._owners) > MAX_SESSIONS:
+            await self._end(next(iter(self._owners)), scope)
+
+    async def _end(self, session: str, like: Scope) -> None:
+        """As its owner would, since the SDK has no other way."""
+
+        async def receive() -> Message:
+            return {"type": "http.request"}
+
+        async def discard(message: Message) -> None:
+            pass
+
+        scope = {**like, "method": "DELETE", "headers": [(_HEADER.encode(), session.encode())]}
+        await self._manager.handle_request(_as(self._owners.pop(session), scope), receive, discard)
+
+
+def _as(who: str, scope: Scope) -> Scope:
+    """The SDK lets only the one who opened a session use it."""
+    return {**scope, "user": AuthenticatedUser(AccessToken(token="", client_id=who, scopes=[]))}
+
+
+def _is_handshake(body: bytes) -> bool:
+    with suppress(ValueError):
+        message = pydantic_core.from_json(body)
+        return isinstance(message, dict) and message.get("method") == "initialize"
+    return False
