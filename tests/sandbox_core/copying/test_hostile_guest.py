@@ -154,7 +154,7 @@ async def test_a_host_file_that_changes_while_it_is_sent_is_skipped(guest, write
     write("next", b"")
     guest.script["put_files"] = change
     assert (await guest.copy_in()).skipped == ["large (changed during the copy)"]
-    discard, put, _ = guest.requests[-3:]
+    discard, put, *_ = guest.requests[-4:]
     assert (discard.operation, discard.path) == ("discard_upload", "/guest/in/large")
     assert [part.path for part in put.parts] == ["/guest/in/next"]
 
