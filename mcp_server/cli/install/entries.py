@@ -1,0 +1,67 @@
+"""What a repeat keeps of the entry that is already there. No I/O."""
+
+from typing import Any
+
+from mcp_server.cli.install.documents import Document
+
+# In any client, the keys that belong to one server and one way of reaching it.
+_HEADER_KEYS = ("headers", "http_headers", "env_http_headers")
+_CONNECTION_KEYS = {
+    *("type", "command", "args", "env", "env_vars", "envFile", "cwd"),
+    *("url", "httpUrl", "bearer_token_env_var", "headersHelper", "auth", "oauth"),
+    *_HEADER_KEYS,
+}
+
+
+def updated(old: Any, new: Document) -> Document:
+    """`new`, with whatever its owner has added to `old` and still applies."""
+    if not isinstance(old, dict):
+        return new
+    if "required" in old and "required" in new:
+        new = new | {"required": old["required"]}
+    if _server(old) != _server(new):
+        # Above all, one server's credentials must not be sent to another.
+        return {key: value for key, value in old.items() if key not in _CONNECTION_KEYS} | new
+    entry = old | new
+    for key in ("env", "headers"):
+        if key in new:
+            entry[key] = _table(old, key) | new[key]
+    if "args" in new:
+        # To drop a --tenant would be to change the agent's policy without a word.
+        entry["args"] = new["args"] + _flags_of_mcp(_args(old))
+    elif _has_credentials(old):
+        for key in ("headers", "bearer_token_env_var"):
+            entry.pop(key, None)
+            if key in old:
+                entry[key] = old[key]
+    return entry
+
+
+def _server(entry: Document) -> tuple[str, Any]:
+    if "url" in entry or "httpUrl" in entry:
+        return "http", entry.get("httpUrl") or entry.get("url")
+    if str(entry.get("command")).lower().removesuffix(".exe").endswith("ssh"):
+        args = _args(entry)
+        return "ssh", args[args.index("--") + 1 :][:1] if "--" in args else None
+    return "local", None
+
+
+def _flags_of_mcp(args: list[Any]) -> list[Any]:
+    # For ssh, past the destination, which could itself be named mcp.
+    if "--" in args:
+        args = args[args.index("--") + 2 :]
+    return args[args.index("mcp") + 1 :] if "mcp" in args else []
+
+
+def _has_credentials(entry: Document) -> bool:
+    names = {name.lower() for key in _HEADER_KEYS for name in _table(entry, key)}
+    others = {"bearer_token_env_var", "headersHelper", "auth", "oauth"}
+    return "authorization" in names or not others.isdisjoint(entry)
+
+
+def _args(entry: Document) -> list[Any]:
+    return args if isinstance(args := entry.get("args"), list) else []
+
+
+def _table(entry: Document, key: str) -> Document:
+    return table if isinstance(table := entry.get(key), dict) else {}

@@ -1,0 +1,123 @@
+"""Which firecell a client is to use: this one, one over SSH, or one over HTTP."""
+
+import ipaddress
+import os
+import re
+import shlex
+import sys
+import sysconfig
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mcp_server.cli.install.programs import find_program
+from sandbox_core.errors import FirecellError
+from sandbox_core.install.checks import require_supported_host
+
+NEEDS_LINUX = "Machines need an x86-64 Linux host, and this is not one."
+
+# No part can start with a dash, or hold what a shell would act on in a ProxyCommand's %h or %r.
+_SSH = re.compile(r"(?P<login>(?:\w[\w.-]*@)?\w[\w.-]*)(?::(?P<program>~?/.+))?", re.ASCII)
+# A client has no terminal for ssh to ask on, and the host has no need of an agent or a display.
+_SSH_OPTIONS = (
+    *("-T", "-a", "-x"),
+    *("-o", "BatchMode=yes"),
+    *("-o", "ConnectTimeout=10"),
+    *("-o", "ServerAliveInterval=30"),
+)
+_URL = re.compile(
+    r"(?P<scheme>https?)://(?P<host>\w[\w.-]*|\[[0-9a-fA-F:.]+\])(?::(?P<port>\d{1,5}))?"
+    r"(?P<path>/[\w./~%-]*)?",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Stdio:
+    command: str
+    args: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for text in (self.command, *self.args, *self.env.values()):
+            # Clients expand variables in these, each in its own way and with no escape.
+            if "$" in text or not text.isprintable():
+                raise FirecellError(
+                    "invalid_argument",
+                    f"A client would misread {text!r}. Use a path with no $ and only printable "
+                    "characters.",
+                )
+
+
+@dataclass(frozen=True)
+class Http:
+    url: str
+
+
+Target = Stdio | Http
+
+
+def can_run_machines() -> bool:
+    try:
+        require_supported_host()
+    except FirecellError:
+        return False
+    return sys.platform == "linux"
+
+
+def on_this_host() -> Stdio:
+    # Made absolute, since the client starts it from another directory.
+    env = {
+        name: str(Path(os.path.expanduser(value)).resolve())
+        for name in ("FIRECELL_HOME", "FIRECELL_CACHE")
+        if (value := os.environ.get(name))
+    }
+    if backend := os.environ.get("FIRECELL_BACKEND"):
+        if backend not in ("auto", "firecracker", "qemu"):
+            raise FirecellError(
+                "invalid_argument",
+                f"FIRECELL_BACKEND is {backend!r}. Use auto, firecracker or qemu.",
+            )
+        env["FIRECELL_BACKEND"] = backend
+    for script in (Path(sys.argv[0]), Path(sysconfig.get_path("scripts"), "firecell")):
+        if script.name == "firecell" and script.is_file() and os.access(script, os.X_OK):
+            # A link is left as it is, since it may outlast an upgrade that moves its target.
+            return Stdio(str(script.absolute()), ["mcp"], env)
+    # Without -P, a package in the agent's workspace could be imported in place of ours.
+    return Stdio(sys.executable, ["-P", "-m", "mcp_server", "mcp"], env)
+
+
+def over_ssh(destination: str) -> Stdio:
+    if (found := _SSH.fullmatch(destination)) is None:
+        raise FirecellError(
+            "invalid_argument",
+            "Give --ssh as USER@HOST, or as USER@HOST:/path/to/firecell. For a port, a key or an "
+            "IPv6 address, add a Host to ~/.ssh/config and give its name.",
+        )
+    if (ssh := find_program("ssh")) is None:
+        raise FirecellError("not_ready", "There is no ssh on PATH. Install OpenSSH, or use --url.")
+    # ssh hands this to the remote shell. That starts in the home, and expands no quoted ~.
+    program = shlex.quote(re.sub(r"^~", ".", found["program"] or "firecell"))
+    return Stdio(str(ssh), [*_SSH_OPTIONS, "--", found["login"], program, "mcp"])
+
+
+def over_http(url: str) -> Http:
+    # Neither error repeats the URL, in case a secret was put in it.
+    found = _URL.fullmatch(url)
+    if found is None or not 0 < int(found["port"] or 443) < 65536:
+        raise FirecellError(
+            "invalid_argument",
+            "Give --url as https://firecell.example.com/mcp, with no user, token or query.",
+        )
+    if found["scheme"] == "http" and not _is_loopback(found["host"]):
+        raise FirecellError(
+            "invalid_argument",
+            "With http:// the token would cross the network in the clear. Use https://, or --ssh.",
+        )
+    return Http(url.rstrip("/") + ("/mcp" if found["path"] in (None, "/") else ""))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
