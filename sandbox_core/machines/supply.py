@@ -6,15 +6,17 @@ import os
 import anyio
 
 from sandbox_core.guest.client import GuestSetup
-from sandbox_core.machines.guests import GUEST_FAULTS, Guest
+from sandbox_core.machines.guests import GUEST_FAULTS, Guest, describe_fault
 from sandbox_core.machines.pool import Pool
 from sandbox_core.machines.readiness import Readiness
-from sandbox_core.machines.templates import Templates
+from sandbox_core.machines.templates import Template, Templates
 from sandbox_core.progress import Progress
 from sandbox_core.vmm.bundle import Size
 from sandbox_core.vmm.vmm import Boundary
 
 logger = logging.getLogger(__name__)
+
+_TEMPLATE_FAULTS = (*GUEST_FAULTS, FileNotFoundError, PermissionError)
 
 
 class Supply:
@@ -32,15 +34,33 @@ class Supply:
         self, tenant: str, size: Size, hostname: str, setup: GuestSetup, progress: Progress
     ) -> Guest:
         """A running guest with its own clock, randomness and identity. The caller owns it."""
+        template = await self._template(tenant, size, setup, progress)
+        try:
+            return await self._guest_from(template, hostname)
+        except _TEMPLATE_FAULTS as error:
+            # A guest can crash by itself, and a template can be discarded by another call.
+            logger.warning("A guest from a template failed: %s", describe_fault(error))
+        template = await self._template(tenant, size, setup, progress)
+        try:
+            return await self._guest_from(template, hostname)
+        except _TEMPLATE_FAULTS:
+            # In case the template is at fault, the next call makes another.
+            await self.templates.discard_if_current(template)
+            raise
+
+    async def _template(
+        self, tenant: str, size: Size, setup: GuestSetup, progress: Progress
+    ) -> Template:
         ready = await self.readiness.wait(progress)
         try:
-            template = await self.templates.get(tenant, ready, size, setup, progress)
+            return await self.templates.get(tenant, ready, size, setup, progress)
         except FileNotFoundError:
             # The cache has been cleared since.
             self.readiness.start()
             ready = await self.readiness.wait(progress)
-            template = await self.templates.get(tenant, ready, size, setup, progress)
+            return await self.templates.get(tenant, ready, size, setup, progress)
 
+    async def _guest_from(self, template: Template, hostname: str) -> Guest:
         guest = None
         while guest is None and (pooled := self.pool.take(template)) is not None:
             try:
@@ -48,13 +68,8 @@ class Supply:
             except GUEST_FAULTS as error:
                 logger.warning("A pooled guest had failed: %r", error)
         if guest is None:
-            try:
-                async with self._restoring:
-                    guest = await _named(await template.restore(), hostname)
-            except (*GUEST_FAULTS, FileNotFoundError, PermissionError):
-                # In case the template is at fault, the next call makes another.
-                await self.templates.discard(template.key)
-                raise
+            async with self._restoring:
+                guest = await _named(await template.restore(), hostname)
         self.pool.restock(template)
         return guest
 

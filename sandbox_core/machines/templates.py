@@ -140,6 +140,11 @@ class Templates:
                 await self._store.run(tables.remove_template, key)
                 await remove_bundle(Bundle(self._home.bundles / row.bundle))
 
+    async def discard_if_current(self, template: Template) -> None:
+        """Another call may have replaced it already."""
+        if self._templates.get(template.key) is template:
+            await self.discard(template.key)
+
     async def forget(self, tenant: str) -> None:
         for row in list(self._rows.values()):
             if row.tenant == tenant:

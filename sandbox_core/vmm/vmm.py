@@ -41,6 +41,7 @@ _MAX_SOCKET_POLL_S = 0.1
 _MAX_STATE_BYTES = 16 * 1024 * 1024
 _LOG_BYTES = 64 * 1024
 _QUOTED_LOG_BYTES = 600
+_OOPS_LINE = re.compile(rb"(?:Oops|BUG|RIP|Kernel panic)[: ][^\n]{0,150}")
 
 _Backend = TypeVar("_Backend", bound="Backend")
 
@@ -159,6 +160,8 @@ class Vmm(ABC, Generic[_Backend]):
             return ""
         written = os.pread(self._log, _LOG_BYTES, 0).rstrip(b"\0")
         # What led to a panic says more than the registers that follow it.
+        if b"Oops:" in written:
+            written = b" ".join(_OOPS_LINE.findall(written))
         written = re.sub(rb"(?s)(Kernel panic[^\n]*).*", rb"\1", written)
         return clean_line(b" ".join(written[-_QUOTED_LOG_BYTES:].split()), 2 * _QUOTED_LOG_BYTES)[0]
 
