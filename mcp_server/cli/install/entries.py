@@ -6,10 +6,10 @@ from mcp_server.cli.install.documents import Document
 
 # In any client, the keys that belong to one server and one way of reaching it.
 _HEADER_KEYS = ("headers", "http_headers", "env_http_headers")
+_CREDENTIAL_KEYS = ("bearer_token_env_var", "headersHelper", "http_headers_helper", "auth", "oauth")
 _CONNECTION_KEYS = {
     *("type", "command", "args", "env", "env_vars", "envFile", "cwd"),
-    *("url", "httpUrl", "bearer_token_env_var", "headersHelper", "auth", "oauth"),
-    *_HEADER_KEYS,
+    *("url", "httpUrl", *_HEADER_KEYS, *_CREDENTIAL_KEYS),
 }
 
 
@@ -55,8 +55,7 @@ def _flags_of_mcp(args: list[Any]) -> list[Any]:
 
 def _has_credentials(entry: Document) -> bool:
     names = {name.lower() for key in _HEADER_KEYS for name in _table(entry, key)}
-    others = {"bearer_token_env_var", "headersHelper", "auth", "oauth"}
-    return "authorization" in names or not others.isdisjoint(entry)
+    return "authorization" in names or any(key in entry for key in _CREDENTIAL_KEYS)
 
 
 def _args(entry: Document) -> list[Any]:
