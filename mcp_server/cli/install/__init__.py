@@ -19,7 +19,7 @@ class ClientName(StrEnum):
 
 
 def install(
-    client: Annotated[ClientName, typer.Argument(metavar="CLIENT", help=", ".join(ClientName))],
+    client: Annotated[ClientName, typer.Argument(metavar="CLIENT")],
     ssh: Annotated[
         str | None,
         typer.Option(

@@ -8,6 +8,7 @@ of the parsing.
 import json
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from mcp_server.cli.install.documents import Document, Keys
@@ -99,6 +100,7 @@ def _blank(found: re.Match[str]) -> str:
     return re.sub(r"[^\n]", " ", found[0])
 
 
+@lru_cache(maxsize=2)  # Claude Code's file can be megabytes.
 def _plain(text: str) -> str:
     return _STRING_OR_TRAILING_COMMA.sub(_blank, _STRING_OR_COMMENT.sub(_blank, text))
 
