@@ -3,7 +3,33 @@
 The public Python API is what this package exports at its top level. Every other module is private.
 """
 
+from typing import TYPE_CHECKING
+
 from sandbox_core.credentials.provider import CredentialProvider, Order, ProviderError, Secret
 from sandbox_core.errors import FirecellError
 
-__all__ = ["CredentialProvider", "FirecellError", "Order", "ProviderError", "Secret"]
+if TYPE_CHECKING:
+    from sandbox_core.python_api import AsyncFirecell, AsyncMachine, ExecResult, Firecell, Machine
+
+__all__ = [
+    "AsyncFirecell",
+    "AsyncMachine",
+    "CredentialProvider",
+    "ExecResult",
+    "Firecell",
+    "FirecellError",
+    "Machine",
+    "Order",
+    "ProviderError",
+    "Secret",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Late, so that every command and the daemon do not pay for importing these."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from sandbox_core import python_api
+
+        return getattr(python_api, name)

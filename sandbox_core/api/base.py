@@ -152,7 +152,7 @@ class Caller(BaseModel):
     # Entries beyond the policy's ceiling that a person has said yes to, for this call.
     approved: tuple[str, ...] = ()
     # For the audit log: how they came in, and as whom.
-    who: str = "python"
+    who: str = "unnamed"
     # On HTTP, and so perhaps a stranger to the operator.
     hosted: bool = False
     # If set, they see only the machine with this id, and its forks.

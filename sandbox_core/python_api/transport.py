@@ -1,0 +1,26 @@
+"""What the Python API needs of the place where machines are."""
+
+from typing import Protocol
+
+from sandbox_core.api.base import Request, ResultT, User
+from sandbox_core.errors import FirecellError
+
+# A whole file is held in memory, and a guest chooses its size.
+MAX_READ_BYTES = 256 * 1024 * 1024
+
+
+class Transport(Protocol):
+    """It holds no connection, so there is nothing to close. Each method raises FirecellError."""
+
+    async def call(self, request: Request[ResultT]) -> ResultT: ...
+
+    async def read(self, machine: str, path: str, user: User) -> bytes: ...
+
+    async def write(self, machine: str, path: str, user: User, data: bytes) -> None: ...
+
+
+def check_read_size(size_bytes: int) -> None:
+    if size_bytes > MAX_READ_BYTES:
+        raise FirecellError(
+            "limit_reached", f"The file is over {MAX_READ_BYTES} bytes. Split it in the machine."
+        )
