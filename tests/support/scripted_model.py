@@ -152,6 +152,8 @@ class ScriptedModel:
         self.url = url
         # Those of the main conversation. The last one holds every result.
         self.requests = []
+        # The `x-api-key` of every request.
+        self.keys = []
         self.failures = []
         self._script = list(script)
 
@@ -179,6 +181,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(404)
 
     def _converse(self, api, body):
+        self.server.model.keys.append(self.headers["x-api-key"])
         try:
             request = api(json.loads(body))
             reply = self.server.model.answer(request)

@@ -14,6 +14,7 @@ from tests.support.hosted import serve, set_policy
 pytestmark = pytest.mark.slow
 
 NODE = Path(__file__).with_name("node")
+EXAMPLE = Path(__file__).parents[3] / "agents_examples" / "hosted_client"
 # The other scenarios need tools made for the suite, or pass against any server.
 BOTH = (
     *("tools-list", "resources-list", "prompts-list"),
@@ -77,13 +78,18 @@ def test_conformance(node, without_auth, tmp_path, revision, scenario):
     assert short == (NEED_A_FIXTURE_TOOL if scenario == "server-stateless" else set())
 
 
-@pytest.mark.parametrize(("era", "revision"), [("legacy", "2025-11-25"), ("modern", "2026-07-28")])
-def test_the_typescript_client_runs_the_main_job(node, served, acme, era, revision):
-    done = run(node, "main_job.js", f"{served.url}/mcp", era, cwd=NODE, TOKEN=acme.token)
+@pytest.mark.parametrize(("flag", "revision"), [("--handshake", "2025-11-25"), ("", "2026-07-28")])
+def test_the_typescript_example_runs_the_main_job(node, served, acme, tmp_path, flag, revision):
+    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["node_modules"])
+    wanted, pinned = (json.loads((each / "package.json").read_text()) for each in (EXAMPLE, NODE))
+    assert wanted["dependencies"].items() <= pinned["dependencies"].items()
+    (tmp_path / "node_modules").symlink_to(NODE / "node_modules")
+    command = [node, "--experimental-strip-types", "main.ts", f"{served.url}/mcp", flag]
+    done = run(*command, cwd=tmp_path, FIRECELL_TOKEN=acme.token)
     assert done.returncode == 0, done.stderr
-    result = json.loads(done.stdout)
-    assert (result["version"], result["machines"]) == (revision, [])
-    assert "deb13-cloud-amd64" in result["stdout"]
+    assert done.stdout.startswith(f"By protocol {revision}, ")
+    assert "deb13-cloud-amd64" in done.stdout
+    assert acme.names() == set()
 
 
 def test_schemathesis_finds_no_server_error(served, acme, tmp_path):
