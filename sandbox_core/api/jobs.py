@@ -142,7 +142,9 @@ class Exec(Request[JobResult], operation="exec"):
     timeout_s: float = Field(
         600, gt=0, le=86400, description="Kill it and all its children after this. Default 600."
     )
-    wait_s: float = Field(45, ge=0, le=_MAX_WAIT_S, description="Default 45.")
+    wait_s: float = Field(
+        45, ge=0, le=_MAX_WAIT_S, description="Default 45. Clients may give up after 60."
+    )
     credentials: list[Name] = Field(
         [],
         max_length=_MAX_CREDENTIALS,
