@@ -5,13 +5,12 @@ from typing import Annotated
 
 import typer
 
-from mcp_server.cli import accounts, audit, machine, policy
+from mcp_server.cli import accounts, audit, install, machine, policy
 from mcp_server.cli.shared import AnyTenant, AsJson, Tenant, find_home
 
 app = typer.Typer(
     help="One microVM per task, for AI agents, over MCP.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -24,6 +23,7 @@ app.add_typer(policy.commands, name="policy")
 app.add_typer(accounts.token, name="token")
 app.add_typer(accounts.tenant, name="tenant")
 app.add_typer(audit.commands, name="audit")
+app.command()(install.install)
 
 
 @app.command()
@@ -170,6 +170,15 @@ def list_snapshots(tenant: Tenant = "local", as_json: AsJson = False) -> None:
     from mcp_server.cli import snapshots
 
     snapshots.list_snapshots(home, tenant, as_json=as_json)
+
+
+@snapshot.command("save")
+def save_snapshot(machine: str, name: str, tenant: Tenant = "local") -> None:
+    """Save a machine as a starting point, for `machine new --from-snapshot`."""
+    home = find_home()
+    from mcp_server.cli import snapshots
+
+    snapshots.save_snapshot(home, tenant, machine, name)
 
 
 @snapshot.command("remove")

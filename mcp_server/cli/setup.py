@@ -36,5 +36,5 @@ def run_setup(home: Home) -> None:
 def print_next_steps() -> None:
     script = Path(sys.argv[0])
     command = [str(script.absolute())] if script.name == "firecell" else ["firecell"]
-    print("\nTo use it from Claude Code:")
-    print(f"  claude mcp add --scope user firecell -- {shlex.join(command)} mcp")
+    print("\nTo use it from Claude Code (--help lists other clients):")
+    print(f"  {shlex.join(command)} install claude-code")

@@ -19,6 +19,7 @@ def _check_tenant(name: str | None) -> str | None:
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 Tenant = Annotated[
     str, typer.Option(help="Whose machines and policy to use.", callback=_check_tenant)
 ]

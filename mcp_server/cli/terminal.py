@@ -23,4 +23,4 @@ def confirm_removal(question: str) -> None:
     if not has_terminal():
         raise FirecellError("invalid_argument", "There is no terminal to ask on. Add --yes.")
     if not confirm(question):
-        raise FirecellError("invalid_argument", "Nothing was removed. To go ahead, answer y.")
+        raise FirecellError("invalid_argument", "Nothing was changed. To go ahead, answer y.")

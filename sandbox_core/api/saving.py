@@ -101,6 +101,12 @@ class SuspendMachine(Request[Suspended], operation="suspend_machine"):
     hibernate: bool = Field(False, description="Save it to disk, so that it takes no memory.")
 
 
+class ResumeMachine(Request[Suspended], operation="resume_machine"):
+    """Not a tool: any use wakes a machine."""
+
+    machine: MachineName
+
+
 class SnapshotInfo(BaseModel):
     name: str
     image: str

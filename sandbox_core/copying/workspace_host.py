@@ -29,7 +29,11 @@ class WorkspaceHost:
     Nothing in a `protected` directory is read or written, even if it lies in the workspace.
     """
 
-    def __init__(self, host: Host, workspace: Path, protected: Sequence[Path]) -> None:
+    def __init__(
+        self, host: Host, workspace: Path, protected: Sequence[Path], *, may_be_home: bool = False
+    ) -> None:
+        """`may_be_home` is for a person, who chooses each path themselves."""
+        self._may_be_home = may_be_home
         self._host = host
         # Resolved once, so that a link which changes later cannot move the workspace.
         self._workspace = Path(os.path.realpath(workspace))
@@ -70,7 +74,8 @@ class WorkspaceHost:
             ) from error
 
     def _open(self) -> HostTree:
-        if any(home.is_relative_to(self._workspace) for home in _home_directories()):
+        holds_home = any(home.is_relative_to(self._workspace) for home in _home_directories())
+        if holds_home and not self._may_be_home:
             raise FirecellError(
                 "policy_denied",
                 f"Copying is off, because the workspace ({self._workspace}) is or holds the "

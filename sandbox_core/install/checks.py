@@ -116,7 +116,10 @@ def host_checks(*, need_qemu: bool, root: Path = Path("/")) -> list[Check]:
 def _check_platform() -> Check:
     system, machine = platform.system(), platform.machine()
     ok = (system, machine) == ("Linux", "x86_64")
-    fix = "firecell runs machines only on x86-64 Linux. Run it on such a host."
+    fix = (
+        "firecell runs machines only on x86-64 Linux. Run it on such a host, and reach that from "
+        "here with `firecell install CLIENT --ssh USER@HOST`."
+    )
     return Check("platform", ok, f"{system} on {machine}", None if ok else fix)
 
 

@@ -162,6 +162,13 @@ async def suspend_machine(call: Call, request: api.SuspendMachine) -> api.Suspen
 
 
 @operation
+async def resume_machine(call: Call, request: api.ResumeMachine) -> api.Suspended:
+    machine = (await call.use(request.machine)).machine
+    await machine.wake()
+    return api.Suspended(machine=request.machine, state=machine.state)
+
+
+@operation
 async def list_snapshots(call: Call, request: api.ListSnapshots) -> api.SnapshotList:
     call.caller.check_whole_tenant("list snapshots")
     snapshots = []

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from mcp_server.cli.shared import AnyTenant, AsJson, TenantName, find_home, parse_duration_s
+from mcp_server.cli.shared import AnyTenant, AsJson, TenantName, Yes, find_home, parse_duration_s
 
 token = typer.Typer(help="Bearer tokens for `firecell serve`.", no_args_is_help=True)
 tenant = typer.Typer(
@@ -79,7 +79,7 @@ def set_policy(
 @tenant.command("remove")
 def remove_tenant(
     tenant: TenantName,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
 ) -> None:
     """Remove a tenant with its tokens, machines, snapshots, policy and usage."""
     home = find_home()

@@ -1,7 +1,7 @@
-"""`firecell machine egress` and `networks`. Each prints the list in force, one item to a line."""
+"""`firecell machine egress`, `networks` and `expose`. Each prints what is in force."""
 
-from mcp_server.cli.machine.operator import Operator, tell, tell_notes
-from sandbox_core.api.networks import SetEgress, SetNetworks
+from mcp_server.cli.machine.operator import Operator, print_list, tell, tell_notes
+from sandbox_core.api.networks import ExposePort, SetEgress, SetNetworks
 
 
 def set_or_show_egress(operator: Operator, machine: str, wanted: list[str] | None) -> None:
@@ -11,7 +11,7 @@ def set_or_show_egress(operator: Operator, machine: str, wanted: list[str] | Non
         result = operator.call(SetEgress.parse({"machine": machine, "allow": wanted}))
         tell_notes(result)
         egress = result.egress
-    _print_list(egress, f"{machine} has no egress.")
+    print_list(egress, f"{machine} has no egress.")
 
 
 def set_or_show_networks(operator: Operator, machine: str, wanted: list[str] | None) -> None:
@@ -20,13 +20,15 @@ def set_or_show_networks(operator: Operator, machine: str, wanted: list[str] | N
         if wanted is None
         else operator.call(SetNetworks.parse({"machine": machine, "networks": wanted}))
     )
-    _print_list(result.networks, f"{machine} is on no network.")
+    print_list(result.networks, f"{machine} is on no network.")
     if result.peers:
         tell(f"{machine} can reach {', '.join(result.peers)}.")
 
 
-def _print_list(items: list[str], when_empty: str) -> None:
-    if items:
-        print(*items, sep="\n", flush=True)
+def expose(operator: Operator, machine: str, port: int | None, *, close: bool) -> None:
+    if port is None:
+        lines = [f"{number} {url}" for number, url in operator.find(machine).ports.items()]
+        print_list(lines, f"{machine} has no exposed port.")
     else:
-        tell(when_empty)
+        request = ExposePort.parse({"machine": machine, "port": port, "close": close})
+        print(operator.call(request).url or f"Port {port} of {machine} is not exposed.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import anyio
 
 from mcp_server.cli.identity import as_operator
-from sandbox_core.api.base import Request, Result, ResultT
+from sandbox_core.api.base import Host, Request, Result, ResultT
 from sandbox_core.api.machines import ListedMachine, ListMachines
 from sandbox_core.daemon.client import SocketHost
 from sandbox_core.errors import FirecellError
@@ -19,8 +19,13 @@ class Operator:
     home: Home
     tenant: str
 
-    def call(self, request: Request[ResultT], progress: Progress = ignore_progress) -> ResultT:
-        host = SocketHost(self.home)
+    def call(
+        self,
+        request: Request[ResultT],
+        progress: Progress = ignore_progress,
+        through: Host | None = None,
+    ) -> ResultT:
+        host = through or SocketHost(self.home)
         return anyio.run(host.call, self.tenant, request, progress, as_operator())
 
     def find(self, name: str) -> ListedMachine:
@@ -35,6 +40,13 @@ class Operator:
 def tell(message: str) -> None:
     """On stderr, so that stdout holds only the result."""
     print(f"firecell: {message}", file=sys.stderr, flush=True)
+
+
+def print_list(items: list[str], when_empty: str) -> None:
+    if items:
+        print(*items, sep="\n", flush=True)
+    else:
+        tell(when_empty)
 
 
 def tell_notes(result: Result) -> None:

@@ -45,6 +45,15 @@ def script(monkeypatch):
         ("exec db --user admin -- id", "`user` is not valid"),
         ("egress db @pip --none", "either this or a list"),
         ("remove db", "Add --yes"),
+        ("cp a b", "MACHINE:PATH"),
+        ("cp db:a db:b", "MACHINE:PATH"),
+        ("cp absent db:", "no absent on this host"),
+        ("cp . db: --overwrite", "out of a machine"),
+        ("cp db:a/. /", "all over your home"),
+        ("fork db --count 0", "`count` is not valid"),
+        ("checkpoint db --restore", "and a name"),
+        ("checkpoint db a --restore", "Add --yes"),
+        ("expose db --close", "a port too"),
     ],
 )
 def test_mistake_is_caught_before_any_call(firecell, script, command, cause):

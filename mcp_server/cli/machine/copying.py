@@ -1,0 +1,114 @@
+"""`firecell machine cp`. It keeps the rules of the tools, with the paths of `cp -r`."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from mcp_server.cli.machine.operator import Operator, tell, tell_notes, tell_progress
+from sandbox_core.api import Request
+from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
+from sandbox_core.api.trees import StatPath
+from sandbox_core.copying import WorkspaceHost
+from sandbox_core.daemon.client import SocketHost
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import cache_directory
+
+_IN_A_MACHINE = re.compile(r"([^/:]+):(?:~(?:/|$))?(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Flags:
+    user: str
+    include: list[str]
+    exclude: list[str]
+    changed_only: bool
+    overwrite: bool
+    as_json: bool
+
+
+def copy(operator: Operator, source: str, destination: str, flags: Flags) -> bool:
+    """Whether it met no conflict."""
+    out, into = _IN_A_MACHINE.fullmatch(source), _IN_A_MACHINE.fullmatch(destination)
+    if into and not out:
+        workspace, request = _copy_in(operator, source, into[1], into[2] or ".", flags)
+    elif out and not into:
+        workspace, request = _copy_out(out[1], out[2] or ".", destination, flags)
+    else:
+        raise _bad(
+            "Give one of the two as MACHINE:PATH. Write a path on this host that has a colon as "
+            "./PATH."
+        )
+    protected = (operator.home.path, cache_directory())
+    host = WorkspaceHost(SocketHost(operator.home), workspace, protected, may_be_home=True)
+
+    result: Copied = operator.call(request, tell_progress, through=host)
+    if flags.as_json:
+        print(json.dumps(result.model_dump(mode="json")))
+    else:
+        _describe(result)
+    return not (isinstance(result, CopiedOut) and result.conflicts)
+
+
+def _own_name(source: str) -> str:
+    """What it is called inside a directory. `app/.` stands for what is in `app`, and has none."""
+    name = source.rstrip("/").rpartition("/")[2]
+    return "" if name in (".", "..") else name
+
+
+def _copy_in(
+    operator: Operator, source: str, machine: str, path: str, flags: Flags
+) -> tuple[Path, Request[Any]]:
+    if flags.changed_only or flags.overwrite:
+        raise _bad("--changed-only and --overwrite are for copies out of a machine.")
+    real = Path(os.path.realpath(source))
+    if not os.path.lexists(real):
+        raise FirecellError("not_found", f"There is no {source} on this host.")
+    where = {"machine": machine, "user": flags.user}
+    there = operator.call(StatPath.parse(where | {"path": path})).entry
+    if path.endswith("/") or (there is not None and there.kind == "directory"):
+        path = str(PurePosixPath(path, _own_name(source)))
+    # From the top of its repository, so that the .gitignore files above it count.
+    workspace = next((each for each in real.parents if os.path.lexists(each / ".git")), real.parent)
+    patterns = {"include": flags.include, "exclude": flags.exclude}
+    return workspace, CopyIn.parse(where | patterns | {"source": str(real), "destination": path})
+
+
+def _copy_out(machine: str, path: str, destination: str, flags: Flags) -> tuple[Path, Request[Any]]:
+    if flags.include:
+        raise _bad("--include is for copies into a machine.")
+    if destination.endswith("/") or os.path.isdir(destination):
+        destination = os.path.join(destination, _own_name(path))
+    real = Path(os.path.realpath(destination))
+    if real.is_dir() and Path.home().resolve().is_relative_to(real):
+        raise _bad("A machine's files would land all over your home. Name a directory within it.")
+    workspace = next(filter(os.path.isdir, real.parents))
+    request = {
+        "machine": machine,
+        "source": path,
+        "destination": str(real),
+        "user": flags.user,
+        "exclude": flags.exclude,
+        "changed_only": flags.changed_only,
+        "overwrite": flags.overwrite,
+    }
+    return workspace, CopyOut.parse(request)
+
+
+def _describe(result: Copied) -> None:
+    files = "1 file" if result.files == 1 else f"{result.files} files"
+    print(f"Copied {files}, {result.size_bytes:,} bytes.", flush=True)
+    lists = {"skipped": (result.skipped, result.more_skipped)}
+    if isinstance(result, CopiedOut):
+        lists["deleted in the machine"] = result.deleted, result.more_deleted
+        lists["conflict"] = result.conflicts, result.more_conflicts
+    for label, (paths, more) in lists.items():
+        for path in [*paths, *([f"{more} more"] if more else [])]:
+            tell(f"{label}: {path}")
+    tell_notes(result)
+
+
+def _bad(message: str) -> FirecellError:
+    return FirecellError("invalid_argument", message)
