@@ -1,5 +1,12 @@
 """A limit on how often something happens. The caller brings the clock."""
 
+import math
+from collections.abc import Hashable
+
+# Of a tenant's allowance, what one narrowed token or one machine may have.
+SHARE = 1 / 4
+_PRUNE_EVERY_S = 60
+
 
 class Bucket:
     """Fills at a steady rate up to `burst`, and can go into debt."""
@@ -26,3 +33,23 @@ class Bucket:
     def _fill(self, now_s: float) -> None:
         self._level = min(self._burst, self._level + (now_s - self._filled_at_s) * self.per_s)
         self._filled_at_s = now_s
+
+
+class Buckets:
+    """One for each key, which takes no room once it has filled up again."""
+
+    def __init__(self, burst_s: float) -> None:
+        self._burst_s = burst_s
+        self._buckets: dict[Hashable, Bucket] = {}
+        self._pruned_at_s = -math.inf
+
+    def of(self, key: Hashable, per_s: float, now_s: float) -> Bucket:
+        """A new rate starts afresh."""
+        if now_s - self._pruned_at_s > _PRUNE_EVERY_S:
+            self._buckets = {
+                k: each for k, each in self._buckets.items() if not each.is_full(now_s)
+            }
+            self._pruned_at_s = now_s
+        if key not in self._buckets or self._buckets[key].per_s != per_s:
+            self._buckets[key] = Bucket(per_s, per_s * self._burst_s, now_s)
+        return self._buckets[key]

@@ -10,9 +10,10 @@ from policies.limits import Refusal
 from policies.network.reach import NeedsApproval
 from sandbox_core.api import Request, Result, trees
 from sandbox_core.api.daemon import RemoveTenant
-from sandbox_core.api.jobs import Exec
+from sandbox_core.api.jobs import Exec, SendToJob
 from sandbox_core.api.machines import DestroyMachine, ListMachines
-from sandbox_core.api.saving import DeleteSavedState
+from sandbox_core.api.networks import ExposePort, SetEgress
+from sandbox_core.api.saving import DeleteSavedState, SuspendMachine
 from sandbox_core.audit.redaction import arguments_of
 from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultError
 from sandbox_core.guest.agent.protocol import RefusedError
@@ -22,15 +23,24 @@ from sandbox_core.operations import OPERATIONS, Call
 
 logger = logging.getLogger(__name__)
 
-# These are how a full disk is emptied, so they work while the audit log has no room.
-_MAKE_ROOM = (ListMachines, DestroyMachine, DeleteSavedState, RemoveTenant)
+# Of a command that never ran. It costs its caller nothing, so it must not cost the log much.
+_MAX_REFUSED_COMMAND_CHARS = 500
 
 
 async def dispatch(call: Call, request: Request[Any]) -> Result:
     """Raises FirecellError."""
     auditor = call.daemon.services.auditor
-    if request.audited and not isinstance(request, _MAKE_ROOM):
-        auditor.check_room(call.tenant)
+    source = call.caller.who if call.caller.is_narrowed else None
+    is_recorded = request.audited
+    if is_recorded and not call.caller.operator:
+        if call.daemon.policies.latest(call.tenant) is None or not auditor.has_room(
+            call.tenant, source
+        ):
+            await call.policy_if_any()
+        if _only_takes_away(request):
+            is_recorded = auditor.has_room(call.tenant, source)
+        else:
+            auditor.check_room(call.tenant, source)
     started, outcome = time.monotonic(), "cancelled"
     try:
         result = await _carry_out(call, request)
@@ -39,10 +49,7 @@ async def dispatch(call: Call, request: Request[Any]) -> Result:
         outcome = error.code
         raise
     finally:
-        did_nothing = isinstance(request, _MAKE_ROOM) and (
-            outcome != "ok" or isinstance(request, ListMachines)
-        )
-        if request.audited and (not did_nothing or auditor.has_room(call.tenant)):
+        if is_recorded:
             _record(call, request, outcome, time.monotonic() - started)
     if not isinstance(request, trees.Step | trees.BeginCopy):  # Nobody reads the notes of those.
         for machine in call.machines:
@@ -50,6 +57,14 @@ async def dispatch(call: Call, request: Request[Any]) -> Result:
             if notes:
                 result = result.model_copy(update={"notes": notes + result.notes})
     return result
+
+
+def _only_takes_away(request: Request[Any]) -> bool:
+    """These contain a machine or empty a disk, so they work while the audit log has no room."""
+    match request:
+        case SetEgress(allow=[]) | ExposePort(close=True) | SendToJob(signal="KILL", stdin=""):
+            return True
+    return isinstance(request, ListMachines | SuspendMachine | DestroyMachine | DeleteSavedState)
 
 
 async def _carry_out(call: Call, request: Request[Any]) -> Result:
@@ -77,7 +92,8 @@ def _record(call: Call, request: Request[Any], outcome: str, duration_s: float) 
         "duration_ms": round(duration_s * 1000),
     }
     if isinstance(request, Exec) and call.job is None:  # Otherwise the job's own record has it.
-        fields["command"] = request.command
+        fields["command"] = request.command[:_MAX_REFUSED_COMMAND_CHARS]
+        fields["command_length"] = len(request.command)
     if call.machines:
         call.machines[0].trail.record("call", **fields)
     else:

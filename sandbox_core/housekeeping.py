@@ -42,7 +42,7 @@ class Housekeeping:
             (self._meter, _CHECK_S),
             (self._stop_those_out_of_hours, _CHECK_S),
             (self._daemon.services.meter.save, _SAVE_USAGE_S),
-            (self._settle_audit, _CHECK_S),
+            (self._count_repeats, _CHECK_S),
             (self._prune_audit, _TIDY_S),
             (self._daemon.network.ingress.follow_certificate, _TIDY_S),
             (self._tidy, _TIDY_S),
@@ -59,10 +59,9 @@ class Housekeeping:
         await services.store.run(tables.prune_requests, time.time())
         await finish_in_thread(remove_unused_imports, services.home.imports)
 
-    async def _settle_audit(self) -> None:
+    async def _count_repeats(self) -> None:
         for entry in self._daemon.registry.entries():
             entry.machine.trail.flush_repeats()
-        await self._daemon.services.auditor.sync()
 
     async def _prune_audit(self) -> None:
         await self._daemon.services.auditor.prune(

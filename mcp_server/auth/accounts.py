@@ -21,7 +21,7 @@ from sandbox_core.store.store import Store, open_store
 
 PREFIX = "fc_"
 MAX_TOKENS_PER_TENANT = 10_000
-# Longer than a call waits, so that one under way can tell expiry from revocation.
+# Longer than a call waits, so that one under way can still be ended by revoking its token.
 _KEPT_AFTER_EXPIRY_S = 2 * 3600
 
 # As with the daemon's store, a step that has been released is never changed.
@@ -75,11 +75,6 @@ class Accounts:
         query = "SELECT 1 FROM tenants WHERE name = ?"
         return bool(await self._store.run(lambda db: db.execute(query, (name,)).fetchone()))
 
-    async def has_token(self, token_id: str) -> bool:
-        """Also one that has lately expired."""
-        query = "SELECT 1 FROM tokens WHERE id = ?"
-        return bool(await self._store.run(lambda db: db.execute(query, (token_id,)).fetchone()))
-
     async def add_tenant(self, name: str) -> None:
         await self._change("INSERT OR IGNORE INTO tenants VALUES (?)", name)
 
@@ -116,13 +111,14 @@ class Accounts:
         await self._change("DELETE FROM tokens WHERE id = ?", token_id)
 
     async def tokens(self) -> list[Token]:
-        return await self._store.run(_live, "1")
+        return await self._store.run(_select, "expires_at > ?", time.time())
 
     async def by_secret(self, secret: str) -> Token | None:
-        return next(iter(await self._store.run(_live, "sha256 = ?", _sha256(secret))), None)
+        """It may have expired, as with `by_id`."""
+        return next(iter(await self._store.run(_select, "sha256 = ?", _sha256(secret))), None)
 
     async def by_id(self, token_id: str) -> Token | None:
-        return next(iter(await self._store.run(_live, "id = ?", token_id)), None)
+        return next(iter(await self._store.run(_select, "id = ?", token_id)), None)
 
     async def _change(self, statement: str, value: str) -> None:
         await self._store.run(lambda db: db.execute(statement, (value,)).close())
@@ -140,11 +136,11 @@ def _sha256(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def _live(db: Connection, condition: str, *values: str) -> list[Token]:
+def _select(db: Connection, condition: str, value: str | float) -> list[Token]:
     """`condition` is a constant."""
-    query = f"SELECT * FROM tokens WHERE {condition} AND expires_at > ? ORDER BY created_at"  # noqa: S608
+    query = f"SELECT * FROM tokens WHERE {condition} ORDER BY created_at"  # noqa: S608
     tokens = []
-    for *start, tools, parent_id, _ in db.execute(query, (*values, time.time())):
+    for *start, tools, parent_id, _ in db.execute(query, (value,)):
         names = json.loads(tools)
         tokens.append(Token._make([*start, None if names is None else tuple(names), parent_id]))
     return tokens
@@ -154,8 +150,8 @@ def _add(db: Connection, token: Token, sha256: str) -> None:
     db.execute(
         "DELETE FROM tokens WHERE expires_at <= ?", (token.created_at - _KEPT_AFTER_EXPIRY_S,)
     )
-    count = "SELECT count(*) FROM tokens WHERE tenant = ?"
-    if db.execute(count, (token.tenant,)).fetchone()[0] >= MAX_TOKENS_PER_TENANT:
+    count = "SELECT count(*) FROM tokens WHERE tenant = ? AND expires_at > ?"
+    if db.execute(count, (token.tenant, token.created_at)).fetchone()[0] >= MAX_TOKENS_PER_TENANT:
         raise FirecellError(
             "limit_reached",
             f"A tenant can have {MAX_TOKENS_PER_TENANT} tokens. Revoke those that are no longer "

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from ipaddress import ip_address
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -16,6 +15,7 @@ import httpx2
 import jwt
 
 from policies.names import is_name
+from policies.urls import is_safe_url
 from sandbox_core.errors import HostFaultError
 
 logger = logging.getLogger(__name__)
@@ -63,16 +63,6 @@ class OAuthSettings:
     tenant_claim: str
     # None if the issuer's metadata is to say.
     jwks_url: str | None
-
-
-def is_safe_url(url: str) -> bool:
-    """Whoever could change what it answers could be any tenant."""
-    with suppress(ValueError):
-        parts = urlsplit(url)
-        if parts.scheme == "http":
-            return parts.hostname == "localhost" or ip_address(parts.hostname or "").is_loopback
-        return parts.scheme == "https" and bool(parts.hostname)
-    return False
 
 
 class Issuer:

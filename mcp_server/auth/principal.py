@@ -1,5 +1,6 @@
 """From a bearer token to whom it speaks for."""
 
+import time
 from dataclasses import dataclass
 
 from mcp_server.auth.accounts import PREFIX, Accounts
@@ -16,7 +17,7 @@ class Principal:
     expires_at: float | None = None
     # If it is one of firecell's own.
     token_id: str | None = None
-    # To a machine or to some tools. Such a token is not trusted with all of a tenant's allowance.
+    # Whether the token itself is. `caller` is narrowed further for a copy.
     is_narrowed: bool = False
 
 
@@ -35,13 +36,12 @@ class Authenticator:
         if self._issuer is not None and not bearer.startswith(PREFIX):
             return await self._by_issuer(self._issuer, bearer)
         token = await self._accounts.by_secret(bearer)
-        if token is None:
+        if token is None or token.expires_at <= time.time():
             raise BadTokenError("The token is wrong, has expired or has been revoked.")
         caller = Caller(
             who=f"token:{token.id}", hosted=True, machine_id=token.machine_id, tools=token.tools
         )
-        is_narrowed = token.machine_id is not None or token.tools is not None
-        return Principal(token.tenant, caller, token.expires_at, token.id, is_narrowed)
+        return Principal(token.tenant, caller, token.expires_at, token.id, caller.is_narrowed)
 
     async def _by_issuer(self, issuer: Issuer, bearer: str) -> Principal:
         claims = await issuer.verify(bearer)
@@ -57,6 +57,6 @@ class Authenticator:
 
     async def is_revoked(self, principal: Principal) -> bool:
         if principal.token_id is not None:
-            return not await self._accounts.has_token(principal.token_id)
+            return await self._accounts.by_id(principal.token_id) is None
         is_by_issuer = principal.expires_at is not None
         return is_by_issuer and not await self._accounts.has_tenant(principal.tenant)

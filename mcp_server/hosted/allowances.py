@@ -9,25 +9,23 @@ from typing import Literal
 
 from mcp_server.auth.principal import Principal
 from mcp_server.hosted.problems import try_later
-from policies.rates import Bucket
+from policies.rates import SHARE, Bucket, Buckets
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.tenants import Policies
 
 BURST_S = 5
-# A JSON body of this size costs as much as a request does.
+# Of JSON. Each request has this much for nothing, and a tenant as much again for larger bodies.
 BYTES_PER_REQUEST = 16 * 1024
 # Each holds some megabytes, or the list of a whole tree.
 MAX_STREAMS = 16
-NARROWED_SHARE = 1 / 4
 _POLICY_FRESH_S = 1
-_PRUNE_EVERY_S = 60
 
 Kind = Literal["requests", "calls", "streams"]
 
 
 def shares(principal: Principal, most: int) -> dict[str, int]:
     """Each account that `principal` draws on, with its part of the tenant's `most`."""
-    own = {principal.caller.who: math.ceil(most * NARROWED_SHARE)} if principal.is_narrowed else {}
+    own = {principal.caller.who: math.ceil(most * SHARE)} if principal.is_narrowed else {}
     return own | {principal.tenant: most}
 
 
@@ -39,8 +37,7 @@ class Allowances:
     def __init__(self, policies: Policies) -> None:
         self._policies = policies
         self._read_at: dict[str, float] = {}
-        self._buckets: dict[str, Bucket] = {}
-        self._pruned_at = time.monotonic()
+        self._buckets = Buckets(BURST_S)
         self._held = Counter[tuple[str, Kind]]()
 
     async def spend_request(self, principal: Principal) -> None:
@@ -50,7 +47,7 @@ class Allowances:
             with suppress(FirecellError):  # The daemon says so, where it matters.
                 await self._policies.current(tenant)
             self._read_at[tenant] = time.monotonic()
-        buckets, now = self._buckets_of(principal), time.monotonic()
+        buckets, now = self._buckets_of(principal, "requests"), time.monotonic()
         if wait_s := max(bucket.wait_s(now) for bucket in buckets):
             raise try_later(
                 f"This request is refused by limits.requests_per_s = {buckets[-1].per_s}"
@@ -60,10 +57,17 @@ class Allowances:
         for bucket in buckets:
             bucket.spend(1, now)
 
-    def spend_bytes(self, principal: Principal, size_bytes: int) -> None:
-        """It is the next request that waits for this."""
-        for bucket in self._buckets_of(principal):
-            bucket.spend(size_bytes // BYTES_PER_REQUEST, time.monotonic())
+    def spend_bytes(self, principal: Principal, size_bytes: int, most_debt_bytes: int) -> None:
+        """Apart from the rate of requests, so that large bodies never keep out small ones."""
+        buckets, now = self._buckets_of(principal, "bytes"), time.monotonic()
+        for bucket in buckets:
+            if (wait_s := bucket.wait_s(now)) * bucket.per_s * BYTES_PER_REQUEST > most_debt_bytes:
+                raise try_later(
+                    "Too many large bodies have come at once. Send files by copy_in, or wait.",
+                    wait_s,
+                )
+        for bucket in buckets:
+            bucket.spend(size_bytes / BYTES_PER_REQUEST, now)
 
     @contextmanager
     def hold(self, principal: Principal, kind: Kind) -> Iterator[None]:
@@ -87,15 +91,8 @@ class Allowances:
                 if not self._held[key]:
                     del self._held[key]
 
-    def _buckets_of(self, principal: Principal) -> list[Bucket]:
-        now, buckets = time.monotonic(), []
-        if now - self._pruned_at > _PRUNE_EVERY_S:
-            self._buckets = {key: b for key, b in self._buckets.items() if not b.is_full(now)}
-            self._pruned_at = now
-        for account, per_s in shares(
-            principal, self._policies.limits(principal.tenant).requests_per_s
-        ).items():
-            if account not in self._buckets or self._buckets[account].per_s != per_s:
-                self._buckets[account] = Bucket(per_s, per_s * BURST_S, now)
-            buckets.append(self._buckets[account])
-        return buckets
+    def _buckets_of(self, principal: Principal, kind: str) -> list[Bucket]:
+        rates = shares(principal, self._policies.limits(principal.tenant).requests_per_s)
+        return [
+            self._buckets.of((key, kind), rate, time.monotonic()) for key, rate in rates.items()
+        ]

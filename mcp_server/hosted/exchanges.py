@@ -9,7 +9,7 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 
 from mcp_server.auth.principal import Principal
-from mcp_server.hosted.allowances import Allowances
+from mcp_server.hosted.allowances import BYTES_PER_REQUEST, Allowances
 from mcp_server.hosted.problems import HttpError
 from sandbox_core.network.tunnels import first_of
 
@@ -40,7 +40,8 @@ async def read_json_body(http: Request, allowances: Allowances, principal: Princ
     async for chunk in http.stream():
         body += chunk
         check_length(len(body), MAX_JSON_BYTES, remedy)
-    allowances.spend_bytes(principal, len(body))
+        if len(body) > BYTES_PER_REQUEST:
+            allowances.spend_bytes(principal, len(chunk), MAX_JSON_BYTES)
     check_parts(whole := bytes(body), MAX_JSON_PARTS)
     return whole
 

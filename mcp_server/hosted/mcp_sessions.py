@@ -1,6 +1,6 @@
 """One tenant's way into the SDK, with a bound on the sessions that older clients leave open."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from contextlib import suppress
 
 import pydantic_core
@@ -23,11 +23,12 @@ _HEADER = "mcp-session-id"
 
 
 class Sessions:
-    """Beyond a limit the least lately used one is ended. Its client then opens another."""
+    """Beyond a limit the longest idle one is ended. Its client then opens another."""
 
     def __init__(self, manager: StreamableHTTPSessionManager) -> None:
         self._manager = manager
         self._owners = OrderedDict[str, str]()
+        self._under_way = Counter[str]()
 
     async def handle(self, http: Request, body: bytes, send: Send, principal: Principal) -> None:
         who, session = principal.caller.who, http.headers.get(_HEADER, "")
@@ -50,15 +51,23 @@ class Sessions:
                     await self._enter(opened, principal, http.scope)
             await send(message)
 
-        await self._manager.handle_request(_as(who, http.scope), receive, watch)
+        used = Counter([session] if is_own else [])
+        self._under_way += used
+        try:
+            await self._manager.handle_request(_as(who, http.scope), receive, watch)
+        finally:
+            self._under_way -= used
 
     async def _enter(self, session: str, principal: Principal, scope: Scope) -> None:
         self._owners[session] = who = principal.caller.who
         own = [each for each, owner in self._owners.items() if owner == who]
         if principal.is_narrowed and len(own) > MAX_SESSIONS_PER_NARROWED_TOKEN:
-            await self._end(own[0], scope)
-        elif len(self._owners) > MAX_SESSIONS:
-            await self._end(next(iter(self._owners)), scope)
+            candidates = own
+        else:
+            candidates = list(self._owners) if len(self._owners) > MAX_SESSIONS else []
+        # Those with a request under way are bounded by the limit on requests.
+        if idle := [each for each in candidates if each != session and not self._under_way[each]]:
+            await self._end(idle[0], scope)
 
     async def _end(self, session: str, like: Scope) -> None:
         """As its owner would, since the SDK has no other way."""

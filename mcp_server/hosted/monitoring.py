@@ -40,7 +40,7 @@ class Health:
                     status = await self._front.host.call(LOCAL_TENANT, GetStatus())
                     self._is_well = not status.audit_is_failing
                 self._asked_at = time.monotonic()
-        if self._is_well:
+        if self._is_well and not self._front.auditor.is_failing:
             return JSONResponse({"status": "ok"})
         return JSONResponse({"status": "unavailable"}, HTTPStatus.SERVICE_UNAVAILABLE)
 

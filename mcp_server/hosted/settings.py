@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from mcp_server.auth.oauth import OAuthSettings, is_safe_url
+from mcp_server.auth.oauth import OAuthSettings
+from policies.urls import is_safe_url
 from sandbox_core.addresses import Address
 from sandbox_core.config import IngressSite
 from sandbox_core.errors import FirecellError

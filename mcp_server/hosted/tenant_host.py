@@ -54,13 +54,9 @@ class TenantHost:
     async def begin_copy(
         self, tool: str, machine: str, user: User, source: str, destination: str, via: str
     ) -> tuple[GuestTree, Principal]:
-        """Both are bound to that very machine, whatever comes to have its name."""
-        host, principal = self._front.host, self._principal
-        guest = GuestTree(host, principal.tenant, principal.caller, machine, user)
-        identity = await guest.begin(tool, source, destination, via)
-        caller = principal.caller.model_copy(update={"machine_id": identity.machine_id})
-        guest = GuestTree(host, principal.tenant, caller, machine, user)
-        return guest, replace(principal, caller=caller)
+        principal = self._principal
+        guest = GuestTree(self._front.host, principal.tenant, principal.caller, machine, user)
+        return guest, replace(principal, caller=await guest.begin(tool, source, destination, via))
 
     async def _carry_out(
         self, tenant: str, request: Request[Any], progress: Progress, caller: Caller

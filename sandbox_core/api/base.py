@@ -160,6 +160,10 @@ class Caller(BaseModel):
     # If set, they may use only these.
     tools: tuple[str, ...] | None = None
 
+    @property
+    def is_narrowed(self) -> bool:
+        return self.machine_id is not None or self.tools is not None
+
     def may_use(self, tool: str) -> bool:
         return self.tools is None or tool in self.tools
 

@@ -64,6 +64,7 @@ class Step(Request[ResultT], Generic[ResultT]):
 
 class EndCopy(Step[Result], operation="end_copy"):
     machine: MachineName
+    machine_id: str | None
     outcome: Annotated[str, Field(max_length=32)]
     size_bytes: _Size
     """Of the files that passed, whole or not."""

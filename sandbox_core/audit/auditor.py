@@ -1,10 +1,12 @@
 """Writing the audit log in the background. Recording never waits for the disk.
 
 All tenants share the log and its retention. So each has its own backlog and its own budget of
-bytes, and one that is over either is slowed down alone.
+bytes, and one that is over either is slowed down alone. Within a tenant, so is each *source*: a
+narrowed token, or a machine's traffic.
 """
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,7 +17,7 @@ import anyio.lowlevel
 from anyio import to_thread
 
 from policies.output import Mask
-from policies.rates import Bucket
+from policies.rates import SHARE, Bucket, Buckets
 from sandbox_core.audit.log import AuditLog, timestamp
 from sandbox_core.audit.redaction import redacted
 from sandbox_core.errors import FirecellError, HostFaultError
@@ -30,6 +32,7 @@ _BATCH_EVENTS = 256
 # So that writing does not compete with the call that it is about.
 _GATHER_S = 0.05
 _RETRY_S = 1
+_SYNC_EVERY_S = 1
 _DAY_S = 24 * 3600
 _MIB = 1024 * 1024
 
@@ -47,6 +50,10 @@ class _Event(NamedTuple):
         return self.fields.get("tenant")
 
     @property
+    def source(self) -> str | None:
+        return self.fields.get("who") or self.fields.get("machine_id")
+
+    @property
     def size_kib(self) -> int:
         return 1 + len(self.fields.get("command", "")) // 1024
 
@@ -56,7 +63,7 @@ class Auditor:
         self.log = log
         self.is_failing = False
         self._mib_per_day = mib_per_day
-        self._budgets: dict[str, Bucket] = {}
+        self._budgets = Buckets(_DAY_S)
         self._waiting: list[_Event] = []
         self._backlog_kib = Counter[str | None]()
         self._lost = Counter[str | None]()
@@ -65,12 +72,12 @@ class Auditor:
         self._thread = anyio.CapacityLimiter(1)
         self._unsynced = False
 
-    def has_room(self, tenant: str) -> bool:
-        is_in_debt = self._budget(tenant).wait_s(time.monotonic()) > 0
+    def has_room(self, tenant: str, source: str | None = None) -> bool:
+        is_in_debt = any(each.wait_s(time.monotonic()) for each in self._budgets_of(tenant, source))
         return self._backlog_kib[tenant] < BACKLOG_KIB and not is_in_debt
 
-    def check_room(self, tenant: str) -> None:
-        if self.has_room(tenant):
+    def check_room(self, tenant: str, source: str | None = None) -> None:
+        if self.has_room(tenant, source):
             return
         if self.is_failing:
             raise HostFaultError(
@@ -81,7 +88,8 @@ class Auditor:
         raise FirecellError(
             "limit_reached",
             "Your calls and traffic fill the audit log faster than it is written, or than "
-            f"limits.audit_mib_per_day = {self._mib_per_day(tenant)} allows. Slow down, put long "
+            f"limits.audit_mib_per_day = {self._mib_per_day(tenant)} allows"
+            f"{' (a narrowed token has a quarter of it)' if source else ''}. Slow down, put long "
             "scripts in files, or ask the operator to raise that limit.",
         )
 
@@ -95,12 +103,17 @@ class Auditor:
             self._news.set()
 
     async def run(self) -> None:
+        sync_at = -math.inf
         while True:
-            await self._news.wait()
+            with anyio.move_on_at(sync_at if self._unsynced else math.inf):
+                await self._news.wait()
             await anyio.sleep(_GATHER_S)
             self._news = anyio.Event()
             while not await self.flush():  # noqa: ASYNC110 (nothing tells when the disk has room)
                 await anyio.sleep(_RETRY_S)
+            if anyio.current_time() >= sync_at:
+                await self._sync()
+                sync_at = anyio.current_time() + _SYNC_EVERY_S
 
     async def flush(self) -> bool:
         """Whether all that was waiting has been written."""
@@ -118,30 +131,33 @@ class Auditor:
                 self._account_for(batch, sizes)
         return True
 
-    async def sync(self) -> None:
+    async def _sync(self) -> None:
         if self._unsynced:
             self._unsynced = False
-            await self._in_thread(self.log.sync)
+            try:
+                await self._in_thread(self.log.sync)
+            except OSError as error:
+                logger.error("Could not sync the audit log: %s", error)
 
     async def finish(self) -> None:
         if await self.flush():
-            await self.sync()
+            await self._sync()
 
     async def prune(self, *, days: int, max_mib: int) -> None:
         before = time.time() - days * _DAY_S
         await self._in_thread(lambda: self.log.prune(before=before, max_bytes=max_mib * _MIB))
 
-    def _budget(self, tenant: str) -> Bucket:
-        day_bytes = self._mib_per_day(tenant) * _MIB
-        if tenant not in self._budgets or self._budgets[tenant].per_s != day_bytes / _DAY_S:
-            self._budgets[tenant] = Bucket(day_bytes / _DAY_S, day_bytes, time.monotonic())
-        return self._budgets[tenant]
+    def _budgets_of(self, tenant: str, source: str | None) -> list[Bucket]:
+        per_s, now = self._mib_per_day(tenant) * _MIB / _DAY_S, time.monotonic()
+        own = [self._budgets.of((tenant, source), per_s * SHARE, now)] if source else []
+        return [*own, self._budgets.of(tenant, per_s, now)]
 
     def _account_for(self, written: list[_Event], sizes: list[int]) -> None:
         for event, size_bytes in zip(written, sizes, strict=True):
             self._backlog_kib[event.tenant] -= event.size_kib
             if event.tenant is not None:
-                self._budget(event.tenant).spend(size_bytes, time.monotonic())
+                for budget in self._budgets_of(event.tenant, event.source):
+                    budget.spend(size_bytes, time.monotonic())
         for tenant in [each for each in self._lost if self._backlog_kib[each] < MAX_BACKLOG_KIB]:
             self.record("records_lost", {"tenant": tenant, "count": self._lost.pop(tenant)})
 

@@ -147,7 +147,7 @@ class AuditLog:
     def _append(self, events: Sequence[Mapping[str, Any]]) -> list[int]:
         segment, size_bytes, head, written_at = self._find_tip()
         if head.seq <= self._last_written.seq:
-            # If the end has been cut off or changed, going on from it would mend the chain.
+            # Going on from an end that has been cut back would mend the chain.
             head = self._last_written
         # One for each day at least, so that retention can go by whole segments.
         if size_bytes >= MAX_SEGMENT_BYTES or (

@@ -65,4 +65,6 @@ class Trail:
 
     def _has_room(self) -> bool:
         is_in_debt = self._budget.wait_s(time.monotonic()) > 0
-        return self._auditor.has_room(self._whose["tenant"]) and not is_in_debt
+        return not is_in_debt and self._auditor.has_room(
+            self._whose["tenant"], self._whose["machine_id"]
+        )

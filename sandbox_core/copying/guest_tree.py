@@ -69,12 +69,17 @@ class GuestTree:
         self._user = user
         self._passed_bytes = 0
 
-    async def begin(self, tool: str, source: str, destination: str, via: str) -> trees.Identity:
-        """Before all else: the daemon says whether this copy is allowed."""
+    async def begin(self, tool: str, source: str, destination: str, via: str) -> Caller:
+        """Before all else: the daemon says whether this copy is allowed.
+
+        From here on it is bound to that machine, and not to its name. Returns the caller so bound.
+        """
         copy = {"tool": tool, "source": source, "destination": destination, "via": via}
-        return await self._call(
+        identity = await self._call(
             trees.BeginCopy.parse({"machine": self._machine, "user": self._user, **copy})
         )
+        self._caller = self._caller.model_copy(update={"machine_id": identity.machine_id})
+        return self._caller
 
     @asynccontextmanager
     async def ending(self) -> AsyncIterator[None]:
@@ -88,7 +93,12 @@ class GuestTree:
             raise
         finally:
             await self._tell(
-                trees.EndCopy(machine=self._machine, outcome=outcome, size_bytes=self._passed_bytes)
+                trees.EndCopy(
+                    machine=self._machine,
+                    machine_id=self._caller.machine_id,
+                    outcome=outcome,
+                    size_bytes=self._passed_bytes,
+                )
             )
 
     async def status(self, path: str) -> trees.PathStatus:

@@ -15,8 +15,9 @@ async def begin_copy(call: Call, request: api.BeginCopy) -> api.Identity:
 
 @operation
 async def end_copy(call: Call, request: api.EndCopy) -> Result:
-    fields = request.model_dump(exclude={"machine"})
-    call.look_at(request.machine).machine.trail.record("copy_ended", who=call.caller.who, **fields)
+    """Also for a machine that has been destroyed meanwhile."""
+    whose = {"tenant": call.tenant, "who": call.caller.who}
+    call.daemon.services.auditor.record("copy_ended", whose | request.model_dump())
     return Result()
 
 

@@ -50,7 +50,7 @@ class Machine:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.destroy()
+        _plain(AsyncMachine.__aexit__)(self)
 
     exec = _plain(AsyncMachine.exec)
     read = _plain(AsyncMachine.read)

@@ -1,14 +1,14 @@
 """The async API."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import anyio
 
-from policies.names import LOCAL_TENANT
+from policies.names import LOCAL_TENANT, NAME_RULE, is_name
 from sandbox_core.api import jobs, machines, networks, saving, trees
 from sandbox_core.errors import FirecellError
 from sandbox_core.python_api.transport import Transport
@@ -16,6 +16,7 @@ from sandbox_core.python_api.transport import Transport
 User = Literal["agent", "root"]
 
 _CLEAN_UP_TIMEOUT_S = 60
+_RETRY_S = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +54,7 @@ class AsyncMachine:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        with anyio.move_on_after(_CLEAN_UP_TIMEOUT_S, shield=True):
-            await self.destroy()
+        await _clean_up(self.destroy)
 
     async def exec(
         self,
@@ -89,8 +89,9 @@ class AsyncMachine:
                 result = await self._transport.call(jobs.ReadJob.parse(job))
         except BaseException:
             # The daemon kills a job whose exec is given up, but not one that is only being read.
-            with anyio.move_on_after(_CLEAN_UP_TIMEOUT_S, shield=True), suppress(FirecellError):
-                await self._transport.call(jobs.SendToJob.parse(job | {"signal": "KILL"}))
+            with suppress(FirecellError):
+                kill = jobs.SendToJob.parse(job | {"signal": "KILL"})
+                await _clean_up(lambda: self._transport.call(kill))
             raise
         return ExecResult(
             status=result.status,
@@ -112,9 +113,13 @@ class AsyncMachine:
     async def write(self, path: str, data: bytes | str, *, user: User = "agent") -> None:
         """Make or replace a file, all at once, with any missing parents. Text goes as UTF-8."""
         self._check_file(path, user)
-        await self._transport.write(
-            self.name, path, user, data.encode() if isinstance(data, str) else data
-        )
+        try:
+            content = data.encode() if isinstance(data, str) else bytes(memoryview(data))
+        except (TypeError, UnicodeError):
+            raise FirecellError(
+                "invalid_argument", "`data` must be bytes, or valid text."
+            ) from None
+        await self._transport.write(self.name, path, user, content)
 
     async def fork(self, name: str | None = None) -> "AsyncMachine":
         """A live copy, with its files, memory and processes."""
@@ -152,6 +157,8 @@ class AsyncFirecell:
             raise FirecellError(
                 "invalid_argument", "Give `token` only with `url`, and `tenant` only without it."
             )
+        if tenant is not None and not is_name(tenant):
+            raise FirecellError("invalid_argument", f"For `tenant`, use {NAME_RULE}.")
         self._transport = _transport_to(url, token, tenant or LOCAL_TENANT)
 
     async def create(
@@ -192,6 +199,20 @@ class AsyncFirecell:
 
     async def delete_snapshot(self, name: str) -> None:
         await self._transport.call(saving.DeleteSavedState.parse({"name": name}))
+
+
+async def _clean_up(work: Callable[[], Awaitable[object]]) -> None:
+    """Also when cancelled, and when a server's limits turn it away at first."""
+    with anyio.move_on_after(_CLEAN_UP_TIMEOUT_S, shield=True):
+        while True:
+            try:
+                await work()
+                return
+            except FirecellError as error:
+                if error.code != "limit_reached":
+                    raise
+            await anyio.sleep(_RETRY_S)
+    raise FirecellError("not_ready", "Cleaning up took too long. The machine may still be there.")
 
 
 def _transport_to(url: str | None, token: str | None, tenant: str) -> Transport:

@@ -8,6 +8,7 @@ import httpx2
 from anyio import to_thread
 from pydantic import BaseModel, ValidationError
 
+from policies.urls import is_safe_url
 from sandbox_core.api.base import Request, ResultT, User
 from sandbox_core.errors import FirecellError
 from sandbox_core.python_api.transport import check_read_size
@@ -41,9 +42,11 @@ class _Refusal(BaseModel):
 
 class RemoteTransport:
     def __init__(self, url: str, token: str | None) -> None:
-        if not re.fullmatch(r"https?://[^\s/@?#]+/?", url):
+        if not re.fullmatch(r"https?://[^\s/@?#]+/?", url) or not is_safe_url(url):
             raise FirecellError(
-                "invalid_argument", "`url` must be like https://firecell.example.com, with no path."
+                "invalid_argument",
+                "`url` must be like https://firecell.example.com, with no path. Plain http:// is "
+                "only for loopback.",
             )
         if token is not None and not re.fullmatch(r"[!-~]+", token := token.strip()):
             raise FirecellError("invalid_argument", "`token` is empty, or is not a token.")
@@ -72,12 +75,12 @@ class RemoteTransport:
         await self._send("PUT", route, params={"path": path, "user": user}, content=data)
 
     async def _send(self, method: str, path: str, **options: Any) -> bytes:
-        if self._trust is None:
-            self._trust = await to_thread.run_sync(httpx2.create_ssl_context)
-        trust = self._trust
-        assert trust is not None
         body = bytearray()
         try:
+            if self._trust is None:
+                self._trust = await to_thread.run_sync(httpx2.create_ssl_context)
+            trust = self._trust
+            assert trust is not None
             async with (
                 httpx2.AsyncClient(headers=self._headers, timeout=_TIMEOUT, verify=trust) as http,
                 http.stream(method, self._url + path, **options) as response,
@@ -85,7 +88,7 @@ class RemoteTransport:
                 async for chunk in response.aiter_bytes():
                     body += chunk
                     check_read_size(len(body))
-        except (httpx2.RequestError, httpx2.InvalidURL) as error:
+        except (httpx2.RequestError, httpx2.InvalidURL, OSError) as error:
             raise FirecellError(
                 "not_ready",
                 f"The call to {self._url} failed, and may or may not have taken effect: {error!r}. "

@@ -46,6 +46,10 @@ def test_cp_has_the_paths_of_cp_and_the_rules_of_the_tools(cli, tmp_path):
     )
     cli("cp", "by-hand:app/a", "app/b:c", "--overwrite")
     assert (app / "b:c").read_text() == "guest\n"
+    for directory in (".github", ".ssh"):
+        (tmp_path / directory).mkdir()
+        assert "act on it unasked" in cli("cp", "by-hand:app/a", directory, check=False).stderr
+        assert not list((tmp_path / directory).iterdir())
 
 
 def test_checkpoints_diffs_forks_suspending_and_ports(cli, shared_home):

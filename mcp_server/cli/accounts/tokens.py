@@ -74,6 +74,6 @@ def revoke_token(home: Home, given: str) -> None:
         return token
 
     if (token := with_accounts(home, revoke)) is None:
-        raise FirecellError("not_found", "No such token still works. See `firecell token list`.")
+        raise FirecellError("not_found", "There is no such token. See `firecell token list`.")
     put_on_record(home, "token_revoked", token.tenant, token=token.id)
     print(f"Revoked the token {token.id}.")

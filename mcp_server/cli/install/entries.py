@@ -3,6 +3,7 @@
 from typing import Any
 
 from mcp_server.cli.install.documents import Document
+from mcp_server.cli.install.targets import SSH_OPTIONS
 
 # In any client, the keys that belong to one server and one way of reaching it.
 _HEADER_KEYS = ("headers", "http_headers", "env_http_headers")
@@ -14,9 +15,14 @@ _CONNECTION_KEYS = {
 
 
 def updated(old: Any, new: Document) -> Document:
-    """`new`, with whatever its owner has added to `old` and still applies."""
+    """`new`, with whatever its owner has added to `old` and still applies.
+
+    Raises ValueError rather than lose how its owner has chosen to start firecell.
+    """
     if not isinstance(old, dict):
         return new
+    if "command" in old and not _starts_as_ours(old):
+        raise ValueError("its entry for firecell starts it in a way of your own")
     if "required" in old and "required" in new:
         new = new | {"required": old["required"]}
     if _server(old) != _server(new):
@@ -35,6 +41,14 @@ def updated(old: Any, new: Document) -> Document:
             if key in old:
                 entry[key] = old[key]
     return entry
+
+
+def _starts_as_ours(entry: Document) -> bool:
+    args = _args(entry)
+    if _server(entry)[0] == "ssh":
+        start = [*SSH_OPTIONS, "--"]
+        return args[: len(start)] == start and args[len(start) + 2 :][:1] == ["mcp"]
+    return args[:1] in (["mcp"], []) or args[:4] == ["-P", "-m", "mcp_server", "mcp"]
 
 
 def _server(entry: Document) -> tuple[str, Any]:

@@ -78,7 +78,7 @@ def _is_intact(client: Client, before: ConfigFile, after: ConfigFile) -> bool:
                 client.syntax.load(file.text()).get(client.servers_key, {})
                 for file in (before, after)
             )
-            return all(name in new for name in old)
+            return all(new.get(name) == server for name, server in old.items())
         return documents.only_adds(client.syntax, before.text(), after.text())
     except ValueError:
         return False

@@ -1,6 +1,5 @@
 """Which firecell a client is to use: this one, one over SSH, or one over HTTP."""
 
-import ipaddress
 import os
 import re
 import shlex
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mcp_server.cli.install.programs import find_program
+from policies.urls import is_safe_url
 from sandbox_core.errors import FirecellError
 from sandbox_core.install.checks import require_supported_host
 
@@ -18,7 +18,7 @@ NEEDS_LINUX = "Machines need an x86-64 Linux host, and this is not one."
 # No part can start with a dash, or hold what a shell would act on in a ProxyCommand's %h or %r.
 _SSH = re.compile(r"(?P<login>(?:\w[\w.-]*@)?\w[\w.-]*)(?::(?P<program>~?/.+))?", re.ASCII)
 # A client has no terminal for ssh to ask on, and the host has no need of an agent or a display.
-_SSH_OPTIONS = (
+SSH_OPTIONS = (
     *("-T", "-a", "-x"),
     *("-o", "BatchMode=yes"),
     *("-o", "ConnectTimeout=10"),
@@ -97,7 +97,7 @@ def over_ssh(destination: str) -> Stdio:
         raise FirecellError("not_ready", "There is no ssh on PATH. Install OpenSSH, or use --url.")
     # ssh hands this to the remote shell. That starts in the home, and expands no quoted ~.
     program = shlex.quote(re.sub(r"^~", ".", found["program"] or "firecell"))
-    return Stdio(str(ssh), [*_SSH_OPTIONS, "--", found["login"], program, "mcp"])
+    return Stdio(str(ssh), [*SSH_OPTIONS, "--", found["login"], program, "mcp"])
 
 
 def over_http(url: str) -> Http:
@@ -108,16 +108,9 @@ def over_http(url: str) -> Http:
             "invalid_argument",
             "Give --url as https://firecell.example.com/mcp, with no user, token or query.",
         )
-    if found["scheme"] == "http" and not _is_loopback(found["host"]):
+    if not is_safe_url(url):
         raise FirecellError(
             "invalid_argument",
             "With http:// the token would cross the network in the clear. Use https://, or --ssh.",
         )
     return Http(url.rstrip("/") + ("/mcp" if found["path"] in (None, "/") else ""))
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

@@ -12,6 +12,7 @@ from sandbox_core.api import Request
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.api.trees import StatPath
 from sandbox_core.copying import WorkspaceHost
+from sandbox_core.copying.secrets import is_secret
 from sandbox_core.daemon.client import SocketHost
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import cache_directory
@@ -31,16 +32,21 @@ class Flags:
 
 def copy(operator: Operator, source: str, destination: str, flags: Flags) -> bool:
     """Whether it met no conflict."""
+    if not source or not destination:
+        raise _bad("A path is empty. For this directory, write a dot.")
     out, into = _IN_A_MACHINE.fullmatch(source), _IN_A_MACHINE.fullmatch(destination)
-    if into and not out:
-        workspace, request = _copy_in(operator, source, into[1], into[2] or ".", flags)
-    elif out and not into:
-        workspace, request = _copy_out(out[1], out[2] or ".", destination, flags)
-    else:
-        raise _bad(
-            "Give one of the two as MACHINE:PATH. Write a path on this host that has a colon as "
-            "./PATH."
-        )
+    try:
+        if into and not out:
+            workspace, request = _copy_in(operator, source, into[1], into[2] or ".", flags)
+        elif out and not into:
+            workspace, request = _copy_out(out[1], out[2] or ".", destination, flags)
+        else:
+            raise _bad(
+                "Give one of the two as MACHINE:PATH. Write a path on this host that has a colon "
+                "as ./PATH."
+            )
+    except OSError as error:
+        raise _bad(f"Cannot use that path on this host: {error.strerror}. Check it.") from error
     protected = (operator.home.path, cache_directory())
     host = WorkspaceHost(SocketHost(operator.home), workspace, protected, may_be_home=True)
 
@@ -58,6 +64,18 @@ def _own_name(source: str) -> str:
     return "" if name in (".", "..") else name
 
 
+def _workspace_of(path: Path) -> Path:
+    """The rules see only what is below this, so it is the repository's top or as high as can be."""
+    home, highest = Path.home().resolve(), path.parent
+    for each in filter(os.path.isdir, (path, *path.parents)):
+        if not os.access(each, os.R_OK):
+            break
+        highest = each
+        if each == home or os.path.lexists(each / ".git"):
+            break
+    return highest
+
+
 def _copy_in(
     operator: Operator, source: str, machine: str, path: str, flags: Flags
 ) -> tuple[Path, Request[Any]]:
@@ -66,14 +84,18 @@ def _copy_in(
     real = Path(os.path.realpath(source))
     if not os.path.lexists(real):
         raise FirecellError("not_found", f"There is no {source} on this host.")
+    if is_secret(real.parts):
+        raise FirecellError(
+            "policy_denied", "That looks like a secret, and those are never copied."
+        )
     where = {"machine": machine, "user": flags.user}
     there = operator.call(StatPath.parse(where | {"path": path})).entry
     if path.endswith("/") or (there is not None and there.kind == "directory"):
         path = str(PurePosixPath(path, _own_name(source)))
-    # From the top of its repository, so that the .gitignore files above it count.
-    workspace = next((each for each in real.parents if os.path.lexists(each / ".git")), real.parent)
     patterns = {"include": flags.include, "exclude": flags.exclude}
-    return workspace, CopyIn.parse(where | patterns | {"source": str(real), "destination": path})
+    return _workspace_of(real), CopyIn.parse(
+        where | patterns | {"source": str(real), "destination": path}
+    )
 
 
 def _copy_out(machine: str, path: str, destination: str, flags: Flags) -> tuple[Path, Request[Any]]:
@@ -84,7 +106,12 @@ def _copy_out(machine: str, path: str, destination: str, flags: Flags) -> tuple[
     real = Path(os.path.realpath(destination))
     if real.is_dir() and Path.home().resolve().is_relative_to(real):
         raise _bad("A machine's files would land all over your home. Name a directory within it.")
-    workspace = next(filter(os.path.isdir, real.parents))
+    # An earlier copy may have brought such a link, to have this one land somewhere else.
+    typed = Path(destination).absolute()
+    if any(
+        each.is_symlink() and os.access(each.parent, os.W_OK) for each in (typed, *typed.parents)
+    ):
+        raise _bad(f"The destination leads through a link. If you mean {str(real)!r}, give that.")
     request = {
         "machine": machine,
         "source": path,
@@ -94,7 +121,7 @@ def _copy_out(machine: str, path: str, destination: str, flags: Flags) -> tuple[
         "changed_only": flags.changed_only,
         "overwrite": flags.overwrite,
     }
-    return workspace, CopyOut.parse(request)
+    return _workspace_of(real), CopyOut.parse(request)
 
 
 def _describe(result: Copied) -> None:

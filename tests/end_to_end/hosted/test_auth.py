@@ -65,9 +65,11 @@ def test_revoking_ends_a_call_under_way_and_the_tokens_that_it_made(served, acme
 @pytest.mark.slow
 def test_a_token_that_expires_ends_nothing_that_it_began(served, acme):
     machine = acme.create()
-    brief = served.rest(acme.ok("POST", f"{machine}/tokens", lifetime_s=3)["token"])
+    token = acme.ok("POST", f"{machine}/tokens", lifetime_s=3)
+    brief = served.rest(token["token"])
     assert brief.run(machine, "sleep 6; echo whole") == "whole\n"
     assert brief.get(machine).status_code == 401
+    assert acme.delete(f"/v1/tokens/{token['id']}").is_success
 
 
 def test_oauth(served):

@@ -120,12 +120,26 @@ def test_a_flood_is_refused_while_another_tenant_carries_on(served, globex):
     }
 
 
-def test_a_narrowed_token_cannot_use_up_its_tenants_rate_and_large_bodies_cost_more(served):
+def test_a_narrowed_token_cannot_use_up_its_tenants_rate_or_its_bytes(served):
     whole = served.tenant("sharing", "requests_per_s = 4")
     narrow = served.rest(new_token(served.sandbox, "sharing", tools=["get_usage"]))
     assert {narrow.get("/v1/usage").status_code for _ in range(40)} == {200, 429}
-    assert whole.post("/v1/machines", content=b" " * 2**21, headers=JSON).status_code == 400
-    assert int(whole.get("/v1/usage").headers["Retry-After"]) > 5
+    bulky = served.rest(new_token(served.sandbox, "sharing", tools=["get_usage"]))
+    answers = [bulky.post("/v1/machines", content=b" " * 2**22, headers=JSON) for _ in range(2)]
+    assert [each.status_code for each in answers] == [400, 429]
+    assert whole.get("/v1/usage").is_success
+
+
+@pytest.mark.slow
+def test_a_token_that_fills_its_share_of_the_audit_log_is_refused_alone(served, acme):
+    machine, command = acme.create(), {"command": "true #" + "\x7f" * 60_000}
+    narrow = served.rest(acme.ok("POST", f"{machine}/tokens")["token"])
+    set_policy(served.sandbox, "acme", "audit_mib_per_day = 1")
+    narrow.ok("POST", f"{machine}/exec", **command)
+    eventually(lambda: "audit_mib_per_day" in narrow.get(machine).text)
+    assert refusal(narrow.post(f"{machine}/exec", json=command)) == (429, "limit_reached")
+    assert narrow.ok("POST", f"{machine}/suspend")["state"] == "paused"
+    assert acme.run(machine, "echo on") == "on\n"
 
 
 @pytest.mark.slow

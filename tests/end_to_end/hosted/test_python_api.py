@@ -62,6 +62,7 @@ def test_a_script_does_the_whole_job(where, acme):
         assert code_of(machine.set_egress, "@github") == "invalid_argument"
         assert code_of(machine.read, "absent") == "not_found"
         assert code_of(machine.write, "", b"") == "invalid_argument"
+        assert code_of(machine.write, "a b/?#%é", None) == "invalid_argument"
         machine.save_snapshot("start")
         machine.destroy()
     with pytest.raises(ZeroDivisionError), firecell.create(from_snapshot="start") as later:
@@ -109,6 +110,9 @@ def test_a_wrong_server_or_token_is_explained(served, monkeypatch):
     assert code_of(Firecell(served.url.replace("http", "https")).machines) == "not_ready"
     for options in (
         {"url": f"{served.url}/mcp"},
+        {"url": "http://example.com"},
+        {"url": "https://example.com:99999"},
+        {"tenant": ""},
         {"token": "a"},
         {"url": served.url, "tenant": "a"},
     ):

@@ -312,6 +312,20 @@ def test_a_repeat_keeps_what_the_owner_added(firecell, desk):
     assert path.read_text() == before.replace("/old/firecell", script)
 
 
+@pytest.mark.parametrize(
+    "old",
+    [
+        {"command": "ssh", "args": ["me@example.com", "firecell", "mcp", "--tenant", "strict"]},
+        {"command": "bash", "args": ["-lc", "firecell mcp --tenant strict"]},
+        {"command": "sudo", "args": ["-u", "fc", "firecell", "mcp"]},
+    ],
+)
+def test_an_entry_that_starts_firecell_in_its_own_way_is_left_alone(firecell, desk, old):
+    desk.write_entry("cursor", old)
+    assert "a way of your own" in firecell("install", "cursor").err
+    assert desk.entry("cursor") == old
+
+
 def test_credentials_stay_with_their_server(firecell, desk):
     old = {
         "type": "http",

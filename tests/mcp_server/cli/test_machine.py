@@ -62,6 +62,23 @@ def test_mistake_is_caught_before_any_call(firecell, script, command, cause):
     assert cause in done.err
 
 
+def test_cp_refuses_an_empty_path_a_secret_and_a_link(firecell, script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws" / "credentials").touch()
+    (tmp_path / "report").symlink_to("conftest.py")
+    for paths, cause in [
+        (("", "db:"), "is empty"),
+        (("db:a", ""), "is empty"),
+        ((".aws/credentials", "db:"), "a secret"),
+        (("db:report", "."), "conftest.py', give that"),
+        (("db:a", "report/below"), "through a link"),
+        (("db:a", "a" * 300), "too long"),
+    ]:
+        assert cause in firecell("machine", "cp", *paths).err
+    assert script() == []
+
+
 def test_service_is_created_and_joined(firecell, script):
     requests = script(CREATED, NetworksResult(machine="db", networks=["a"], peers=[]))
     done = firecell("machine", "new", "db", "--service", "--network", "A", "--json")
