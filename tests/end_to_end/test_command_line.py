@@ -38,11 +38,12 @@ def test_cp_has_the_paths_of_cp_and_the_rules_of_the_tools(cli, tmp_path):
     assert cli("exec", "by-hand", "--", "echo guest > app/a; cat new/b:c /tmp/a") == "hosthost"
     assert json.loads(cli("cp", "by-hand:app", ".", "--changed-only", "--json"))["files"] == 1
     assert (app / "a").read_text() == "guest\n"
+    (app / "b:c").write_text("mine")
     done = cli("cp", "by-hand:app/a", "app/b:c", check=False)
     assert (done.returncode, "conflict: a" in done.stderr, (app / "b:c").read_text()) == (
         1,
         True,
-        "host",
+        "mine",
     )
     cli("cp", "by-hand:app/a", "app/b:c", "--overwrite")
     assert (app / "b:c").read_text() == "guest\n"

@@ -72,6 +72,7 @@ def test_a_token_that_expires_ends_nothing_that_it_began(served, acme):
     assert acme.delete(f"/v1/tokens/{token['id']}").is_success
 
 
+@pytest.mark.slow
 def test_oauth(served):
     sandbox, public = served.sandbox, "https://firecell.example.com"
     sandbox.cli("tenant", "set-policy", "by-oauth", "locked")

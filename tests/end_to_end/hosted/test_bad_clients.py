@@ -101,6 +101,7 @@ def test_slow_clients_are_cut_while_others_carry_on(served, acme, globex):
     assert {each.recv(12) for each in half_heads + half_bodies} == {b"HTTP/1.1 408"}
 
 
+@pytest.mark.slow
 def test_a_flood_is_refused_while_another_tenant_carries_on(served, globex):
     flooder = served.tenant("flooder", "requests_per_s = 1")
     with ThreadPoolExecutor(8) as pool:
@@ -159,11 +160,12 @@ def test_a_front_that_stops_gives_up_its_calls_with_an_answer(served, acme):
 @pytest.mark.slow
 def test_a_tenant_has_only_so_many_calls_under_way(served, acme, globex):
     machine = acme.create()
-    set_policy(served.sandbox, "acme", "concurrent_calls = 2")
     waiting = [served.connect(), served.connect()]
     body = b'{"command": "sleep 600"}'
     for each in waiting:
         each.sendall(head(acme, f"{machine}/exec", f"Content-Length: {len(body)}") + body)
+    eventually(lambda: len(acme.ok("GET", machine)["jobs"]) == 2)
+    set_policy(served.sandbox, "acme", "concurrent_calls = 2")
     eventually(lambda: "concurrent_calls = 2" in acme.get("/v1/usage").text)
     assert globex.get("/v1/usage").is_success
     for each in waiting:

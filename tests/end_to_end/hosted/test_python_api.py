@@ -71,6 +71,7 @@ def test_a_script_does_the_whole_job(where, acme):
     assert (firecell.machines(), code_of(firecell.get, "one")) == ([], "not_found")
 
 
+@pytest.mark.slow
 async def test_cancelling_kills_the_command_and_still_destroys_the_machine(where, acme):
     firecell = AsyncFirecell(**where)
     with anyio.CancelScope() as whole:

@@ -54,6 +54,7 @@ def test_the_main_job(acme):
     assert refusal(acme.get(one)) == (404, "not_found")
 
 
+@pytest.mark.slow
 def test_hanging_up_kills_the_command(served, acme):
     machine = acme.create()
     with pytest.raises(httpx2.ReadTimeout):
@@ -62,6 +63,7 @@ def test_hanging_up_kills_the_command(served, acme):
     assert acme.ok("GET", f"{machine}/jobs/{started['job']}")["status"] == "killed"
 
 
+@pytest.mark.slow
 def test_a_file_streams_in_and_out_exactly(served, acme):
     machine, data = acme.create(), random.Random(1).randbytes(5 * 2**20 + 1)
     chunks = (data[start : start + 70_000] for start in range(0, len(data), 70_000))
@@ -153,6 +155,7 @@ def test_the_commands_in_the_notes_copy_a_tree_there_and_back(acme, tmp_path):
     subprocess.run(["diff", "-r", "--no-dereference", there, back], check=True)
 
 
+@pytest.mark.slow
 def test_a_transfer_url_dies_with_its_token_and_with_its_machine(served, acme):
     machine, nobody = acme.create("first"), served.rest()
     narrow = acme.ok("POST", f"{machine}/tokens")

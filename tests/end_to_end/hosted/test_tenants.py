@@ -148,6 +148,7 @@ def test_every_path_is_in_the_route_table_or_names_nothing_of_a_tenants(served):
     assert {t.request for t in HOSTED_TOOLS.values()} <= {route.request for route in ROUTES}
 
 
+@pytest.mark.slow
 def test_a_token_for_one_machine_has_its_forks_and_never_a_namesake(served, acme):
     own, other = acme.create("own"), acme.create("other")
     narrow = served.rest(
