@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import sniffio
 
 from sandbox_core.home import cache_directory
 from tests.support import processes
@@ -26,6 +27,12 @@ def anyio_backend():
 def no_process_is_left():
     yield
     processes.assert_gone(processes.descendants())
+
+
+@pytest.fixture(autouse=True)
+def no_loop_is_claimed():
+    """While a shared async fixture lives, anyio says that a loop runs, and refuses `anyio.run`."""
+    sniffio.current_async_library_cvar.set(None)
 
 
 @pytest.fixture
