@@ -1,7 +1,7 @@
 import os
+import sys
 
 import pytest
-import sniffio
 
 from sandbox_core.home import cache_directory
 from tests.support import processes
@@ -32,7 +32,8 @@ def no_process_is_left():
 @pytest.fixture(autouse=True)
 def no_loop_is_claimed():
     """While a shared async fixture lives, anyio says that a loop runs, and refuses `anyio.run`."""
-    sniffio.current_async_library_cvar.set(None)
+    if sniffio := sys.modules.get("sniffio"):  # It does so only if this is installed.
+        sniffio.current_async_library_cvar.set(None)
 
 
 @pytest.fixture
