@@ -78,6 +78,7 @@ _QEMU = Requirement(
     apt="qemu-system-x86",
     dnf="qemu-system-x86-core",
 )
+SKOPEO = Requirement("skopeo", "fetches OCI images", apt="skopeo", dnf="skopeo")
 
 
 def debian_keyring(*, root: Path = Path("/")) -> Path | None:
@@ -100,6 +101,11 @@ def missing_packages(*, need_qemu: bool, root: Path = Path("/")) -> list[Require
     if need_qemu:
         needed.append(_QEMU)
     return _unmet(needed, root)
+
+
+def missing_for_import(*, root: Path = Path("/")) -> list[Requirement]:
+    """What importing an image needs beyond that. Most never import one, so `setup` leaves it."""
+    return _unmet([SKOPEO], root)
 
 
 def _unmet(requirements: Iterable[Requirement], root: Path) -> list[Requirement]:
@@ -166,29 +172,30 @@ def install(
     """
     if not missing:
         return
+    retry = "run this command again" if SKOPEO in missing else "run `firecell setup` again"
     commands = install_commands(missing, root=root)
     if commands is None:
         raise FirecellError(
             "not_ready",
             "firecell installs packages only with apt or dnf, as root or through sudo. Install "
-            f"these, then run `firecell setup` again:\n{describe(missing)}",
+            f"these, then {retry}:\n{describe(missing)}",
         )
     say(f"Installing system packages: {', '.join(_package_names(missing, root))}")
     failures = []
     for command in commands:
         say(f"Running {shlex.join(command)}")
         # One failure is not the end: `apt-get update` fails for any broken source, needed or not.
-        if failure := _run(command):
+        if failure := _run(command, retry):
             failures.append(f"`{shlex.join(command)}` {failure}.")
     if unmet := _unmet(missing, root):
         cause = " ".join(failures) or "The host's packages did not provide everything."
         raise FirecellError(
             "not_ready",
-            f"{cause} Install these, then run `firecell setup` again:\n{describe(unmet)}",
+            f"{cause} Install these, then {retry}:\n{describe(unmet)}",
         )
 
 
-def _run(command: list[str]) -> str | None:
+def _run(command: list[str], retry: str) -> str | None:
     """Run a command and return how it failed, if it did."""
     try:
         process = subprocess.Popen(command, env={**os.environ, "DEBIAN_FRONTEND": "noninteractive"})
@@ -200,7 +207,7 @@ def _run(command: list[str]) -> str | None:
         raise FirecellError(
             "not_ready",
             f"`{shlex.join(command)}` took over {_COMMAND_TIMEOUT_S} s. See that it has ended, "
-            "run it yourself, then run `firecell setup` again.",
+            f"run it yourself, then {retry}.",
         ) from None
     finally:
         # Only ever ask: a package manager that is killed leaves its database half written. Under

@@ -17,7 +17,7 @@ from sandbox_core.progress import Progress, ignore_progress
 
 # Desktop MCP clients start servers with a bare PATH, and a user's PATH often lacks sbin.
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_KEPT_LINES = 12
+KEPT_LINES = 12
 _MAX_LINE_BYTES = 500
 _CLEAN_UP_S = 15
 
@@ -26,7 +26,7 @@ def _search_path() -> str:
     return f"{_SYSTEM_PATH}:{os.environ.get('PATH', '')}".rstrip(":")
 
 
-def _network_settings() -> dict[str, str]:
+def network_settings() -> dict[str, str]:
     """All that a program inherits. The rest could end up in an image, or change how it is built."""
     names = ("http_proxy", "https_proxy", "no_proxy", "ssl_cert_file", "ssl_cert_dir")
     return {name: value for name, value in os.environ.items() if name.lower() in names}
@@ -59,22 +59,22 @@ async def run_program(
     """
     name = Path(command[0]).name
     program = require_program(os.fspath(command[0]))
-    lines: deque[str] = deque(maxlen=_KEPT_LINES)
+    lines: deque[str] = deque(maxlen=KEPT_LINES)
     with open(os.open(stdin, os.O_RDONLY), "rb") as source:  # noqa: ASYNC230 (never read here)
         process = await anyio.open_process(
             [program, *command[1:]],
             stdin=source,
             stderr=subprocess.STDOUT,
-            env={**_network_settings(), "PATH": _search_path(), **(environment or {})},
+            env={**network_settings(), "PATH": _search_path(), **(environment or {})},
             start_new_session=True,
         )
     try:
         with anyio.move_on_after(timeout_s) as deadline:
-            await _read_lines(process, lines, on_line)
+            await read_lines(process, lines, on_line)
             await process.wait()
     finally:
         with anyio.CancelScope(shield=True):
-            await _end(process)
+            await end_process(process)
     output = "\n".join(lines)
     if deadline.cancelled_caught:
         raise FirecellError("not_ready", f"`{name}` took over {timeout_s:.0f} s:\n{output}")
@@ -117,11 +117,11 @@ async def capture_program(
                 return output.decode(errors="replace")
     finally:
         with anyio.CancelScope(shield=True):
-            await _end(process)
+            await end_process(process)
     return None
 
 
-async def _read_lines(process: Process, lines: deque[str], on_line: Progress) -> None:
+async def read_lines(process: Process, lines: deque[str], on_line: Progress) -> None:
     assert process.stdout is not None
     rest = b""
     async for chunk in process.stdout:
@@ -135,7 +135,7 @@ async def _read_lines(process: Process, lines: deque[str], on_line: Progress) ->
         lines.append(rest.decode(errors="replace").strip())
 
 
-async def _end(process: Process) -> None:
+async def end_process(process: Process) -> None:
     """Ask first, so that a program can undo its mounts and temporary files."""
     if process.returncode is None:
         with suppress(ProcessLookupError):
