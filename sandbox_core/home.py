@@ -90,8 +90,15 @@ class Home:
         return self.path / "ingress.port"
 
     @property
+    def ssh_key(self) -> Path:
+        return self.path / "ssh.key"
+
+    @property
     def policies(self) -> Path:
         return self.path / "policies"
+
+    def images(self, tenant: str) -> Path:
+        return self.path / "images" / tenant
 
     def authority(self, tenant: str) -> Path:
         return self.path / "authorities" / f"{tenant}.pem"

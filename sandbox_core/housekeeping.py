@@ -43,6 +43,7 @@ class Housekeeping:
             (self._stop_those_out_of_hours, _CHECK_S),
             (self._daemon.services.meter.save, _SAVE_USAGE_S),
             (self._count_repeats, _CHECK_S),
+            (self._keep_room_in_logs, _CHECK_S),
             (self._prune_audit, _TIDY_S),
             (self._daemon.network.ingress.follow_certificate, _TIDY_S),
             (self._tidy, _TIDY_S),
@@ -62,6 +63,11 @@ class Housekeeping:
     async def _count_repeats(self) -> None:
         for entry in self._daemon.registry.entries():
             entry.machine.trail.flush_repeats()
+
+    async def _keep_room_in_logs(self) -> None:
+        for entry in self._daemon.registry.entries():
+            if entry.machine.guest is not None:
+                entry.machine.guest.vmm.keep_room_in_log()
 
     async def _prune_audit(self) -> None:
         await self._daemon.services.auditor.prune(

@@ -62,8 +62,8 @@ class LocalHost:
         self._issuer = Issuer(Journal(services.home.leases), self._client_for)
         self._registry = Registry(services, self._saved_states, self._network, self._issuer)
         self._supply = Supply(
-            Readiness(cache, config, services.backends, services.tasks),
-            Templates(services.home, services.store),
+            Readiness(services.home, cache, config, services.backends, services.tasks),
+            Templates(services.home, services.store, services.start_soon),
             Pool(config.pool_size),
         )
         self._daemon = Daemon(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mcp_server.cli import accounts, audit, install, machine, policy
+from mcp_server.cli import accounts, audit, image, install, machine, policy
 from mcp_server.cli.shared import AnyTenant, AsJson, Tenant, find_home
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.add_typer(daemon, name="daemon")
 snapshot = typer.Typer(help="Saved machines that new ones can start from.", no_args_is_help=True)
 app.add_typer(snapshot, name="snapshot")
 app.add_typer(machine.commands, name="machine")
+app.add_typer(image.commands, name="image")
 app.add_typer(policy.commands, name="policy")
 app.add_typer(accounts.token, name="token")
 app.add_typer(accounts.tenant, name="tenant")
@@ -27,12 +28,18 @@ app.command()(install.install)
 
 
 @app.command()
-def setup() -> None:
+def setup(
+    image: Annotated[
+        str, typer.Option(help="full: build that now too, rather than when it is first used.")
+    ] = "base",
+) -> None:
     """Install system packages, build the image and try a machine. Safe to repeat."""
+    if image not in ("base", "full"):
+        raise typer.BadParameter("use base or full", param_hint="--image")
     home = find_home()
     from mcp_server.cli.setup import print_next_steps, run_setup
 
-    run_setup(home)
+    run_setup(home, with_full_image=image == "full")
     print_next_steps()
 
 

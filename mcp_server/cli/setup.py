@@ -3,6 +3,7 @@
 import shlex
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -25,8 +26,10 @@ def timed_progress() -> Progress:
     return show
 
 
-def run_setup(home: Home) -> None:
-    choice = anyio.run(setup.set_up, home, timed_progress())
+def run_setup(home: Home, *, with_full_image: bool = False) -> None:
+    choice = anyio.run(
+        partial(setup.set_up, with_full_image=with_full_image), home, timed_progress()
+    )
     if choice.backend == "qemu":
         print(f"Ready. {choice.reason}\n{EMULATION_WARNING}", flush=True)
     else:

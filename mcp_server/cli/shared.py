@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from sandbox_core.home import Home
 
 
-def _check_tenant(name: str | None) -> str | None:
+def check_name(name: str | None) -> str | None:
     # It becomes part of a path.
     if name is not None and not is_name(name):
         raise typer.BadParameter(f"use {NAME_RULE}")
@@ -20,11 +20,9 @@ def _check_tenant(name: str | None) -> str | None:
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-Tenant = Annotated[
-    str, typer.Option(help="Whose machines and policy to use.", callback=_check_tenant)
-]
-AnyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.", callback=_check_tenant)]
-TenantName = Annotated[str, typer.Argument(metavar="TENANT", callback=_check_tenant)]
+Tenant = Annotated[str, typer.Option(help="Whose machines and policy to use.", callback=check_name)]
+AnyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.", callback=check_name)]
+TenantName = Annotated[str, typer.Argument(metavar="TENANT", callback=check_name)]
 
 
 def parse_duration_s(text: str, flag: str) -> int:

@@ -3,7 +3,18 @@
 A request's docstring and field descriptions are what a model reads about the tool of that name.
 """
 
-from sandbox_core.api import copies, daemon, files, jobs, machines, networks, reports, saving, trees
+from sandbox_core.api import (
+    attached,
+    copies,
+    daemon,
+    files,
+    jobs,
+    machines,
+    networks,
+    reports,
+    saving,
+    trees,
+)
 from sandbox_core.api.base import REQUESTS, Caller, Host, Request, Result
 
 __all__ = [
@@ -12,6 +23,7 @@ __all__ = [
     "Host",
     "Request",
     "Result",
+    "attached",
     "copies",
     "daemon",
     "files",

@@ -25,4 +25,4 @@ class IdentifyMachine(Request[Identity], operation="identify_machine"):
 
 
 class RemoveTenant(Request[Result], operation="remove_tenant"):
-    """Ends its calls, and removes its machines, snapshots, templates, CA and usage."""
+    """Ends its calls, and removes its machines, snapshots, images, templates, CA and usage."""

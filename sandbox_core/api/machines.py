@@ -35,7 +35,7 @@ class CreateMachine(Request[MachineInfo], operation="create_isolated_machine"):
     `destroy_machine` or `expires_at`, also between conversations.
 
     The `base` image is Debian 13 with bash, python3 (a venv is on PATH), git, curl, jq and
-    ripgrep.
+    ripgrep. `full` adds systemd, Docker (for root), Node.js and a C toolchain.
     """
 
     name: Name | None = Field(

@@ -79,6 +79,16 @@ class _JobAnswer(BaseModel):
     quiet: bool = False
 
 
+class _OutputAnswer(BaseModel):
+    stdout_bytes: Count
+    ended: bool
+
+
+class InputState(BaseModel):
+    ready: bool
+    open: bool
+
+
 class _Refusal(BaseModel):
     reason: _Text
     detail: _Text
@@ -112,6 +122,10 @@ class Command:
     lent: Mapping[str, str] | None = field(default=None, repr=False)
     # Those of them of which it may keep no copy either.
     secret_variables: Sequence[str] = ()
+    # Whether its streams are for `read_attached` and `write_attached`.
+    attached: bool = False
+    # The rows and columns of an interactive job's terminal.
+    size: tuple[int, int] | None = None
 
 
 class Agent:
@@ -185,6 +199,8 @@ class Agent:
             "secret_variables": list(command.secret_variables),
             "shell": command.shell,
             "interactive": command.interactive,
+            "attached": command.attached,
+            "size": command.size,
             "timeout_s": command.timeout_s,
             "wait_s": wait_s,
             "forget": forget,
@@ -214,6 +230,25 @@ class Agent:
 
     async def write_stdin(self, job: str, data: bytes, close: bool, once: str) -> None:
         await self._ask({"op": "write_stdin", "job": job, "close": close, "once": once}, data)
+
+    async def read_attached(
+        self, job: str, offsets: tuple[int, int], wait_s: float
+    ) -> tuple[bytes, bytes, bool]:
+        """stdout and stderr from those offsets on, and whether that is the last of them."""
+        fields = {"op": "read_attached", "job": job, "offsets": offsets, "wait_s": wait_s}
+        answer = await self._ask(fields, wait_s=wait_s)
+        said = validate(_OutputAnswer, answer.fields)
+        return answer.payload[: said.stdout_bytes], answer.payload[said.stdout_bytes :], said.ended
+
+    async def write_attached(
+        self, job: str, offset: int, data: bytes, close: bool, wait_s: float
+    ) -> InputState:
+        fields = {"op": "write_attached", "job": job, "offset": offset, "close": close}
+        answer = await self._ask({**fields, "wait_s": wait_s}, data, wait_s=wait_s)
+        return validate(InputState, answer.fields)
+
+    async def tend_attached(self, job: str, size: tuple[int, int] | None) -> None:
+        await self._ask({"op": "tend_attached", "job": job, "size": size})
 
     async def connect(self, port: int, token: bytes, *, localhost: bool) -> None:
         """Have it join a server to the gateway. With `localhost`, also one that listens there."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from anyio import to_thread
 
+from sandbox_core.guest.agent.protocol import TOOLS
 from sandbox_core.images import debian
 from sandbox_core.images.cache import Cache, entry_name
 from sandbox_core.progress import Progress
@@ -18,29 +19,40 @@ APT_SOURCES = {".list": "apt.list", ".sources": "apt.sources"}
 _APT_SOURCES_PATH = re.compile(r"(\./)?etc/apt/(sources\.list|sources\.list\.d/[^/]+)")
 _MAX_APT_SOURCES_BYTES = 256 * 1024
 
+PACKAGES = (
+    *("bash", "ca-certificates", "curl", "git", "jq", "ripgrep"),
+    *("python3", "python3-pip", "python3-venv"),
+    *("iproute2", "less", "netbase", "passwd", "patch", "procps", "unzip", "xz-utils"),
+    # For `firecell machine ssh-config`, which starts one for each connection. None listens.
+    "openssh-server",
+)
+COMMANDS = (
+    'chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash --password "*" agent',
+    'chroot "$1" python3 -m venv /opt/venv',
+    # mmdebstrap turns back the times of new files, which would leave pip's bytecode stale.
+    'chroot "$1" python3 -m compileall -qf --invalidation-mode checked-hash /opt/venv',
+    'chroot "$1" chown -R agent:agent /opt/venv',
+    """echo '[ "$USER" = root ] || PATH=/opt/venv/bin:$PATH' > "$1/etc/profile.d/venv.sh" """,
+    # Without an identity, git refuses to commit.
+    'chroot "$1" git config --system user.name agent',
+    'chroot "$1" git config --system user.email agent@localhost',
+    'chroot "$1" git config --system init.defaultBranch main',
+    # mmdebstrap copies these from the host, of which a guest must learn nothing.
+    'cd "$1/etc" && rm -f resolv.conf hostname hosts && touch resolv.conf hostname hosts',
+    # Every machine would have the same.
+    'rm -f "$1"/etc/ssh/ssh_host_*',
+    # Each of these would be a way for the user `agent` to become root.
+    'chroot "$1" find /usr -type f -perm /6000 -exec chmod ug-s {} +',
+)
 RECIPE = debian.Recipe(
     title="the base image",
     variant="apt",
-    packages=(
-        *("bash", "ca-certificates", "curl", "git", "jq", "ripgrep"),
-        *("python3", "python3-pip", "python3-venv"),
-        *("iproute2", "less", "netbase", "passwd", "patch", "procps", "unzip", "xz-utils"),
-    ),
+    # umoci is for `firecell image import`, which unpacks layers in a machine of this image.
+    packages=(*PACKAGES, "umoci"),
     commands=(
-        'chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash agent',
-        'chroot "$1" python3 -m venv /opt/venv',
-        # mmdebstrap turns back the times of new files, which would leave pip's bytecode stale.
-        'chroot "$1" python3 -m compileall -qf --invalidation-mode checked-hash /opt/venv',
-        'chroot "$1" chown -R agent:agent /opt/venv',
-        """echo '[ "$USER" = root ] || PATH=/opt/venv/bin:$PATH' > "$1/etc/profile.d/venv.sh" """,
-        # Without an identity, git refuses to commit.
-        'chroot "$1" git config --system user.name agent',
-        'chroot "$1" git config --system user.email agent@localhost',
-        'chroot "$1" git config --system init.defaultBranch main',
-        # mmdebstrap copies these from the host, of which a guest must learn nothing.
-        'cd "$1/etc" && rm -f resolv.conf hostname hosts && touch resolv.conf hostname hosts',
-        # Each of these would be a way for the user `agent` to become root.
-        'chroot "$1" find /usr -type f -perm /6000 -exec chmod ug-s {} +',
+        *COMMANDS,
+        f"""printf '#!/bin/sh\\nexec {TOOLS}/reboot -f\\n' > "$1/usr/local/sbin/reboot" """,
+        'chmod +x "$1/usr/local/sbin/reboot"',
     ),
 )
 

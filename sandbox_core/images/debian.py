@@ -15,6 +15,14 @@ SUITE = "trixie"
 _BOOTSTRAP_TIMEOUT_S = 3600
 _PACK_TIMEOUT_S = 600
 
+SQFSTAR_OPTIONS = (
+    *("-quiet", "-no-progress", "-mem", "256M"),
+    *("-root-mode", "755", "-root-uid", "0", "-root-gid", "0"),
+    # Uncompressed, since every guest would otherwise pay to unpack what it reads. Small blocks
+    # and no fragments keep it from reading, and caching, more than it asked for.
+    *("-noI", "-noD", "-noF", "-noX", "-no-fragments", "-b", "32K"),
+)
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -60,16 +68,4 @@ async def bootstrap(recipe: Recipe, archive: Path, mirror: str | None, progress:
 
 async def pack_disk(archive: Path, disk: Path) -> None:
     """Make a squashfs disk from a tar archive."""
-    await run_program(
-        [
-            "sqfstar",
-            *("-quiet", "-no-progress", "-mem", "256M"),
-            *("-root-mode", "755", "-root-uid", "0", "-root-gid", "0"),
-            # Uncompressed, since every guest would otherwise pay to unpack what it reads. Small
-            # blocks and no fragments keep it from reading, and caching, more than it asked for.
-            *("-noI", "-noD", "-noF", "-noX", "-no-fragments", "-b", "32K"),
-            disk,
-        ],
-        stdin=archive,
-        timeout_s=_PACK_TIMEOUT_S,
-    )
+    await run_program(["sqfstar", *SQFSTAR_OPTIONS, disk], stdin=archive, timeout_s=_PACK_TIMEOUT_S)

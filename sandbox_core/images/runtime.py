@@ -1,6 +1,6 @@
 """The runtime: the kernel, and the read-only disk with the guest agent's interpreter.
 
-It is the same for every image, so an image needs neither a kernel nor Python.
+It is the same for every image, so an image needs no kernel, no Python and no shell.
 """
 
 import lzma
@@ -26,14 +26,17 @@ RECIPE = debian.Recipe(
     title="the guest kernel",
     variant="extract",
     packages=(
-        *("base-files", "busybox-static", "kmod", "linux-image-cloud-amd64"),
+        *("base-files", "bash-static", "busybox-static", "kmod", "linux-image-cloud-amd64"),
         *("python3.13-minimal", "libpython3.13-stdlib"),
     ),
     commands=(
         'chroot "$1" depmod "$(ls "$1/usr/lib/modules")"',
         'chroot "$1" python3.13 -m compileall -q /usr/lib/python3.13',
         'cd "$1/usr" && rm -rf share/locale share/man lib/udev lib/systemd',
-        'cd "$1" && rm -f etc/resolv.conf etc/hostname && mkdir agent disk image machine',
+        'cd "$1" && rm -f etc/resolv.conf etc/hostname && mkdir agent disk image machine tools',
+        # Hard links, since a machine sees this directory without the rest of the disk.
+        'chroot "$1" /usr/bin/busybox --install /tools',
+        'cd "$1" && ln -f usr/bin/busybox tools/busybox && ln usr/bin/bash-static tools/bash',
     ),
 )
 

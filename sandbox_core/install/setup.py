@@ -8,6 +8,7 @@ from anyio import from_thread, to_thread
 from sandbox_core.config import STARTER_FILE, Config, load_config
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory
+from sandbox_core.images import full
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
 from sandbox_core.install import packages
@@ -29,12 +30,14 @@ async def open_backends(home: Home, cache: Cache, config: Config) -> AsyncIterat
         yield Backends(home, cache, config, launcher)
 
 
-async def set_up(home: Home, progress: Progress) -> Choice:
+async def set_up(home: Home, progress: Progress, *, with_full_image: bool = False) -> Choice:
     config = await to_thread.run_sync(_prepare_home, home)
     await _install_packages(await to_thread.run_sync(expects_qemu, config), progress)
     await to_thread.run_sync(_check_host)
     cache = Cache(cache_directory())
     kit = await ensure_kit(cache, config.debian_mirror, progress)
+    if with_full_image:
+        await full.ensure(cache, config.debian_mirror, progress)
     async with open_backends(home, cache, config) as backends:
         choice = await backends.choose(kit, progress, afresh=True)
         if choice.backend == "qemu":

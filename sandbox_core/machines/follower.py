@@ -27,6 +27,10 @@ _NO_LONGER_LENT = (
 )
 _WITHHELD = "Its output is withheld, since the secret that it was given can no longer be redacted."
 
+_LOST_TO_A_STOP = Outcome(
+    "lost", note="The machine restarted, which ended this job. It keeps its disk."
+)
+
 
 class Job:
     def __init__(
@@ -37,6 +41,7 @@ class Job:
         self.row = row
         self.name = row.name
         self._command = command
+        self._stops_before = machine.stops
         self.outcome: Outcome | None = None
         # Why it never started.
         self.refusal: FirecellError | None = None
@@ -101,10 +106,14 @@ class Job:
             try:
                 report = await self._poll(wait_s)
             except RefusedError as error:
+                if self._machine.stops != self._stops_before:
+                    return _LOST_TO_A_STOP
                 if self.started:
                     return Outcome("lost", note="The machine went back to a time without this job.")
                 return explain_refusal(error)
             except FirecellError as error:
+                if self._machine.row.state == "stopped":
+                    return _LOST_TO_A_STOP
                 # A rollback needs no help from the guest, so it is a way out of one that hangs.
                 if self._machine.finished or (self.kill_wanted and self.row.undo_bundle):
                     return Outcome("lost", note=error.message)
@@ -125,7 +134,8 @@ class Job:
         async def poll(agent: Agent) -> JobReport:
             if self.kill_wanted:
                 await agent.signal(self.name, "KILL")
-            elif self._command is not None:
+            # A start that went unanswered may have been the very command that rebooted it.
+            elif self._command is not None and self._machine.stops == self._stops_before:
                 return await agent.start(self.name, self._command, wait_s)
             return await agent.wait(self.name, wait_s)
 

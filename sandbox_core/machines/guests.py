@@ -28,7 +28,7 @@ from sandbox_core.vmm.vmm import Backend, Vmm, find_process, kill_process
 
 logger = logging.getLogger(__name__)
 
-BOOT_TIMEOUT_S = 120
+BOOT_TIMEOUT_S = 180
 # One failure may be the host's, and giving up costs a machine its processes.
 _RESTORE_TRIES = 2
 _FORMAT_TIMEOUT_S = 60
@@ -217,8 +217,14 @@ class Guests:
                 return await _if_it_answers(await self.restore(saved, now, birth=birth))
             except GUEST_FAULTS as error:
                 logger.warning("Could not restore %s: %s", saved.name, describe_fault(error))
+        return await self.boot_from_disk(saved, birth, share_disk=False)
+
+    async def boot_from_disk(self, old: Bundle, birth: Bundle | None, *, share_disk: bool) -> Guest:
+        """With no processes. With `share_disk`, `old` must have no memory that is still of use."""
+        was = await to_thread.run_sync(old.manifest)
+        now = await to_thread.run_sync(self.manifest, was.image, was.size)
         async with self._starting(now) as guest:
-            await to_thread.run_sync(_fill, guest, saved, birth, False)
+            await to_thread.run_sync(_fill, guest, old, birth, share_disk)
             await to_thread.run_sync(guest.bundle.create_empty_memory, now.size)
             await _boot(guest, BOOT_TIMEOUT_S)
             guest.stale = guest.lost_memory = True

@@ -12,6 +12,7 @@ from sqlite3 import Connection
 import anyio
 
 from policies.output import clean_line
+from sandbox_core.api.attached import Attach
 from sandbox_core.api.jobs import Exec
 from sandbox_core.api.machines import RunningJob
 from sandbox_core.errors import FirecellError
@@ -373,4 +374,6 @@ def _command(request: Exec, setup: GuestSetup, lent: Lent) -> Command:
         setup=setup,
         lent=lent.variables,
         secret_variables=lent.secret_variables(),
+        attached=isinstance(request, Attach),
+        size=request.size if isinstance(request, Attach) else None,
     )

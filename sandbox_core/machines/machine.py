@@ -1,8 +1,9 @@
 """One named machine: its state, and the way to its agent. `transitions` has the other changes.
 
     paused ◀──▶ running ◀──▶ hibernated        Any use wakes a suspended machine.
-                  ▼ ▲
-                 failed                        Only an earlier state brings one back.
+                ▼ ▲ ▼ ▲
+           stopped   failed                    Any use boots a stopped one from its disk.
+                                               Only an earlier state brings back a failed one.
 
 The store always names a bundle that is whole. Each change makes a new bundle, commits its name
 and only then removes the old one, so a daemon can die at any point and the next finds one or the
@@ -10,12 +11,13 @@ other.
 """
 
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from sqlite3 import Connection
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import anyio
 from anyio import to_thread
@@ -47,6 +49,9 @@ _LOST_MEMORY = (
     "The saved memory of `{name}` could not be loaded, as can happen after an upgrade, so it was "
     "booted from its disk. Its files are whole, but its processes were lost."
 )
+_BOOTED = "`{name}` was booted from its disk, since {problem}. Its processes were lost."
+# One that reboots again sooner than this waits to be used, so that a loop costs the host nothing.
+_REBOOT_GAP_S = 120
 _T = TypeVar("_T")
 
 
@@ -61,6 +66,9 @@ class Machine:
         self._changed = anyio.Event()
         self.destroyed = False
         self.used_at = time.monotonic()
+        # Counts the times that it has lost its processes and kept its disk.
+        self.stops = 0
+        self._rebooted_at = -math.inf
         # For the next result about this machine.
         self.notes: list[str] = []
         # Those that its guest has been given, to be redacted from whatever it shows.
@@ -85,7 +93,7 @@ class Machine:
 
     @property
     def suspended(self) -> bool:
-        return self.row.state in ("paused", "hibernated")
+        return self.row.state in ("paused", "hibernated", "stopped")
 
     @property
     def finished(self) -> bool:
@@ -120,7 +128,9 @@ class Machine:
             return FirecellError(
                 "not_found", f"Machine `{self.name}` has been destroyed. Create another."
             )
-        if self.row.state == "failed":
+        if self.row.state == "stopped":
+            why = f"has lost its processes: {self.row.problem}. Any use boots it from its disk."
+        elif self.row.state == "failed":
             why = f"has failed: {self.row.problem}. Restore a checkpoint, or destroy it."
         else:
             why = "does not answer. It may recover, so try once more; if not, destroy it."
@@ -129,7 +139,8 @@ class Machine:
     async def ask(self, call: Callable[[Agent], Awaitable[_T]], *, wake: bool = True) -> _T:
         """Make a request of the agent, again if a change of state cuts it short.
 
-        Without `wake`, a suspended machine is waited for. Raises FirecellError or RefusedError.
+        Without `wake`, a suspended machine is waited for, and a stopped one is an error. Raises
+        FirecellError or RefusedError.
         """
         while True:
             guest = await self._running_guest(wake)
@@ -171,6 +182,8 @@ class Machine:
             async with self._lock:
                 if wake and self.suspended:
                     self._services.meter.check_hours(self.row.tenant)
+                if not wake and self.row.state == "stopped":
+                    raise self.error()
                 if wake or self.finished or not self.suspended:
                     return await self.awake_guest()
                 changed = self._changed
@@ -181,11 +194,13 @@ class Machine:
         if self.finished:
             raise self.error()
         if self.guest is None:
-            birth = self.bundle.birth
             with self.room_to_wake():
-                woken = await self._services.revive(
-                    self.bundle, birth, share_disk=True, may_boot=True
-                )
+                if self.row.state == "stopped":
+                    woken = await self._services.boot_again(self.bundle)
+                else:
+                    woken = await self._services.revive(
+                        self.bundle, self.bundle.birth, share_disk=True, may_boot=True
+                    )
                 # Before it runs: from then on the shared disk no longer matches the saved memory.
                 await self.move_to(woken.bundle, woken)
         guest = self.guest
@@ -225,18 +240,24 @@ class Machine:
         logger.warning("Machine %s of %s: %s", self.name, self.row.tenant, describe_fault(error))
         if isinstance(error, ProtocolError):
             await self._fail(f"its agent sent {error}")
+        elif guest.vmm.ended_by_reboot():
+            await self._end("stopped", "it was rebooted")
+            if time.monotonic() - self._rebooted_at > _REBOOT_GAP_S:
+                self._services.start_soon(self.wake)
+            self._rebooted_at = time.monotonic()
         elif not guest.vmm.alive:
             await self._fail("it crashed or was shut down")
         else:
             # QEMU stops by itself when the host's disk is full, and goes on when told to.
             self.unresponsive = guest.paused = True
 
-    def attach(self, guest: Guest) -> None:
+    def attach(self, guest: Guest, why_stopped: str | None = None) -> None:
         """Take ownership of the guest that runs in this machine's bundle."""
         self.guest = guest
         if guest.lost_memory:
             guest.new_name = self.name
-            self.notes.append(_LOST_MEMORY.format(name=self.name))
+            note = _BOOTED if why_stopped else _LOST_MEMORY
+            self.notes.append(note.format(name=self.name, problem=why_stopped))
         self._services.start_soon(self._watch, guest)
         if self.serve_network is not None:
             self._services.start_soon(self.serve_network, guest)
@@ -266,7 +287,7 @@ class Machine:
 
         With no guest, the machine is then hibernated. If this fails, `guest` is destroyed.
         """
-        old_bundle, old_guest = self.bundle, self.guest
+        old_bundle, old_guest, old_row = self.bundle, self.guest, self.row
         manifest = guest.manifest if guest else self.manifest
         with anyio.CancelScope(shield=True):
             try:
@@ -283,7 +304,7 @@ class Machine:
                 raise
             self.guest, self.manifest = None, manifest
             if guest is not None:
-                self.attach(guest)
+                self.attach(guest, old_row.problem if old_row.state == "stopped" else None)
             if guest is None or old_guest is None:
                 # After a power cut, the store must not name a hibernated bundle that has gone.
                 await self._services.store.flush()
@@ -296,10 +317,14 @@ class Machine:
                         await self.awake_guest()
 
     async def _fail(self, problem: str) -> None:
+        await self._end("failed", problem)
+
+    async def _end(self, state: Literal["stopped", "failed"], problem: str) -> None:
         """Its disk stays until it is destroyed."""
         guest, self.guest = self.guest, None
-        self.row = self.row._replace(state="failed", problem=problem)
-        self.trail.record("machine_failed", reason=problem)
+        self.stops += 1
+        self.row = self.row._replace(state=state, problem=problem)
+        self.trail.record(f"machine_{state}", reason=problem)
         self._announce()
         with anyio.CancelScope(shield=True):
             if guest is not None:

@@ -1,25 +1,23 @@
 """Getting a host ready for machines in the background, while calls are already being answered."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
-import anyio
 from anyio import to_thread
 from anyio.abc import TaskGroup
 
 from sandbox_core.config import Config
-from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.home import Home
+from sandbox_core.images import base, custom, full
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import Kit, ensure_kit
 from sandbox_core.machines.backends import Backends
 from sandbox_core.machines.guests import Guests
+from sandbox_core.machines.preparation import Preparation
 from sandbox_core.progress import Progress
 
 logger = logging.getLogger(__name__)
-
-# Under the minute after which some MCP clients give up on a call.
-WAIT_S = 40
-_PROGRESS_INTERVAL_S = 1
 
 
 @dataclass(frozen=True)
@@ -30,59 +28,50 @@ class Ready:
 
 
 class Readiness:
-    def __init__(self, cache: Cache, config: Config, backends: Backends, tasks: TaskGroup) -> None:
+    def __init__(
+        self, home: Home, cache: Cache, config: Config, backends: Backends, tasks: TaskGroup
+    ) -> None:
+        self._home = home
         self._cache = cache
         self._config = config
         self._backends = backends
-        self._tasks = tasks
-        self._attempt: anyio.Event | None = None
-        self._outcome: Ready | FirecellError | None = None
-        self.step = "Starting"
-
-    def start(self) -> anyio.Event:
-        """Begin an attempt unless one is under way. A failed one is not final: `setup` may run."""
-        if self._attempt is None or self._attempt.is_set():
-            self._attempt, self._outcome = anyio.Event(), None
-            self._tasks.start_soon(self._prepare, self._attempt)
-        return self._attempt
-
-    async def wait(self, progress: Progress) -> Ready:
-        if isinstance(self._outcome, Ready):
-            return self._outcome
-        attempt = self.start()
-        with anyio.move_on_after(WAIT_S):
-            while not attempt.is_set():
-                await progress(self.step)
-                with anyio.move_on_after(_PROGRESS_INTERVAL_S):
-                    await attempt.wait()
-        if isinstance(self._outcome, Ready):
-            return self._outcome
-        if self._outcome is not None:
-            raise HostFaultError(self._outcome.code, self._outcome.message)
-        raise HostFaultError(
-            "not_ready",
-            f"firecell is still setting up, which happens once and takes a minute or two. "
-            f"{self.step}. Call again, or run `firecell setup` to watch.",
+        self._host = Preparation(
+            self._prepare,
+            tasks,
+            "firecell is still setting up, which happens once and takes a minute or two.",
+            "firecell setup",
+        )
+        self._full = Preparation(
+            partial(full.ensure, cache, config.debian_mirror),
+            tasks,
+            "The `full` image is being built, which happens once and takes a few minutes.",
+            "firecell setup --image full",
         )
 
-    async def _prepare(self, attempt: anyio.Event) -> None:
-        try:
-            kit = await ensure_kit(self._cache, self._config.debian_mirror, self._note)
-            choice = await self._backends.choose(kit, self._note)
-            guests = await self._backends.guests(choice.backend)
-            logger.info("Using %s %s. %s", choice.backend, guests.backend.version, choice.reason)
-            self._outcome = Ready(kit, await to_thread.run_sync(kit.identity), guests)
-            self.step = "Ready"
-        except Exception as error:
-            logger.warning("Not ready: %s", error, exc_info=not isinstance(error, FirecellError))
-            message = error.message if isinstance(error, FirecellError) else repr(error)
-            if "firecell setup" not in message:
-                message += "\nRun `firecell setup`, then call again."
-            self._outcome = FirecellError("not_ready", message)
-            self.step = message
-        finally:
-            attempt.set()
+    @property
+    def step(self) -> str:
+        return self._host.step
 
-    async def _note(self, step: str) -> None:
-        logger.info("%s", step)
-        self.step = step
+    def start(self, image: str = base.NAME) -> None:
+        """Also for when the cache has been cleared."""
+        self._host.start()
+        if image == full.NAME:
+            self._full.start()
+
+    async def wait(self, tenant: str, image: str, progress: Progress) -> Ready:
+        if image == base.NAME:
+            return await self._host.wait(progress)
+        if image == full.NAME:
+            disk = await self._full.wait(progress)
+        else:
+            disk = await to_thread.run_sync(custom.find, self._home, tenant, image)
+        ready = await self._host.wait(progress)
+        kit = replace(ready.kit, image=image, image_disk=disk)
+        return Ready(kit, await to_thread.run_sync(kit.identity), ready.guests)
+
+    async def _prepare(self, progress: Progress) -> Ready:
+        kit = await ensure_kit(self._cache, self._config.debian_mirror, progress)
+        choice = await self._backends.choose(kit, progress)
+        guests = await self._backends.guests(choice.backend)
+        logger.info("Using %s %s. %s", choice.backend, guests.backend.version, choice.reason)
+        return Ready(kit, await to_thread.run_sync(kit.identity), guests)

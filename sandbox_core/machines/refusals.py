@@ -24,6 +24,11 @@ _EXPLANATIONS: dict[str, tuple[ErrorCode, str]] = {
         "The job's input is closed. To type into a command, start it with `interactive`.",
     ),
     "stdin_full": ("limit_reached", "The job has not read its earlier input. Wait, or kill it."),
+    "not_attached": (
+        "not_found",
+        "The command's streams are gone: the machine has restarted or been restored, or they were "
+        "left unread for too long. Run it again.",
+    ),
     "no_such_file": (
         "not_found",
         "There is no such file. A relative path starts at the user's home.",

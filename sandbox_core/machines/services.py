@@ -47,6 +47,14 @@ class Services:
         except GUEST_FAULTS as error:
             raise self.could_not_start(error) from error
 
+    async def boot_again(self, stopped: Bundle) -> Guest:
+        """From the disk of a live bundle whose VMM has ended."""
+        guests = await self.backends.guests((await to_thread.run_sync(stopped.manifest)).backend)
+        try:
+            return await guests.boot_from_disk(stopped, stopped.birth, share_disk=True)
+        except GUEST_FAULTS as error:
+            raise self.could_not_start(error) from error
+
     def could_not_start(self, error: Exception) -> FirecellError:
         """The fault's own message can quote the guest, so it goes only to the log."""
         logger.warning("A saved state did not start: %s", describe_fault(error))

@@ -2,10 +2,12 @@
 
 import logging
 import os
+from typing import NamedTuple
 
 import anyio
 
 from sandbox_core.guest.client import GuestSetup
+from sandbox_core.images import base
 from sandbox_core.machines.guests import GUEST_FAULTS, Guest, describe_fault
 from sandbox_core.machines.pool import Pool
 from sandbox_core.machines.readiness import Readiness
@@ -19,6 +21,13 @@ logger = logging.getLogger(__name__)
 _TEMPLATE_FAULTS = (*GUEST_FAULTS, FileNotFoundError, PermissionError)
 
 
+class Order(NamedTuple):
+    tenant: str
+    image: str
+    size: Size
+    setup: GuestSetup
+
+
 class Supply:
     def __init__(self, readiness: Readiness, templates: Templates, pool: Pool) -> None:
         self.readiness = readiness
@@ -27,20 +36,18 @@ class Supply:
         # More at once would only make each slower, and so nearer to its deadlines.
         self._restoring = anyio.CapacityLimiter(2 * (os.cpu_count() or 1))
 
-    async def boundary(self, progress: Progress) -> Boundary:
-        return (await self.readiness.wait(progress)).guests.backend.boundary
+    async def boundary(self, tenant: str, progress: Progress) -> Boundary:
+        return (await self.readiness.wait(tenant, base.NAME, progress)).guests.backend.boundary
 
-    async def new_guest(
-        self, tenant: str, size: Size, hostname: str, setup: GuestSetup, progress: Progress
-    ) -> Guest:
+    async def new_guest(self, order: Order, hostname: str, progress: Progress) -> Guest:
         """A running guest with its own clock, randomness and identity. The caller owns it."""
-        template = await self._template(tenant, size, setup, progress)
+        template = await self._template(order, progress)
         try:
             return await self._guest_from(template, hostname)
         except _TEMPLATE_FAULTS as error:
             # A guest can crash by itself, and a template can be discarded by another call.
             logger.warning("A guest from a template failed: %s", describe_fault(error))
-        template = await self._template(tenant, size, setup, progress)
+        template = await self._template(order, progress)
         try:
             return await self._guest_from(template, hostname)
         except _TEMPLATE_FAULTS:
@@ -48,17 +55,17 @@ class Supply:
             await self.templates.discard_if_current(template)
             raise
 
-    async def _template(
-        self, tenant: str, size: Size, setup: GuestSetup, progress: Progress
-    ) -> Template:
-        ready = await self.readiness.wait(progress)
+    async def _template(self, order: Order, progress: Progress) -> Template:
+        async def get() -> Template:
+            ready = await self.readiness.wait(order.tenant, order.image, progress)
+            return await self.templates.get(order.tenant, ready, order.size, order.setup, progress)
+
         try:
-            return await self.templates.get(tenant, ready, size, setup, progress)
+            return await get()
         except FileNotFoundError:
             # The cache has been cleared since.
-            self.readiness.start()
-            ready = await self.readiness.wait(progress)
-            return await self.templates.get(tenant, ready, size, setup, progress)
+            self.readiness.start(order.image)
+            return await get()
 
     async def _guest_from(self, template: Template, hostname: str) -> Guest:
         guest = None

@@ -8,11 +8,13 @@ import hashlib
 import logging
 import os
 import time
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
 import anyio
 from anyio import to_thread
 
+from sandbox_core.errors import FirecellError
 from sandbox_core.guest.client import Command, GuestSetup
 from sandbox_core.home import Home
 from sandbox_core.machines.guests import Guest, Guests, remove_bundle
@@ -33,6 +35,8 @@ UNUSED_FOR_S = 7 * 24 * 3600
 # One used this lately may be in the middle of a restore.
 _IN_USE_FOR_S = 120
 _WARM_UP_WAIT_S = 60
+_PROGRESS_INTERVAL_S = 5
+_BOOTING = "Booting the first machine of this image and size; later ones start at once"
 # In the journal of changes, so that setting a guest up is not counted as a change to it.
 TEMPLATE_MARK = "template"
 
@@ -64,13 +68,26 @@ async def warm_up(guest: Guest, setup: GuestSetup | None = None, command: str = 
         raise VmmError(f"the guest cannot run `{command}`")
 
 
+@dataclass
+class _Build:
+    """It goes on if its caller gives up, or a slow boot might never be seen to its end."""
+
+    tenant: str
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    ended: anyio.Event = field(default_factory=anyio.Event)
+    failure: Exception | None = None
+
+
 class Templates:
-    def __init__(self, home: Home, store: Store) -> None:
+    def __init__(
+        self, home: Home, store: Store, start_soon: Callable[[Callable[[], Awaitable[None]]], None]
+    ) -> None:
+        self._start_soon = start_soon
         self._home = home
         self._store = store
         self._rows: dict[str, tables.TemplateRow] = {}
         self._templates: dict[str, Template] = {}
-        self._building = KeyedLock[str]()
+        self._builds: dict[str, _Build] = {}
         # Boots take turns, and each tenant has one place in the queue, however much it asks for.
         self._tenant_booting = KeyedLock[str]()
         self._booting = anyio.CapacityLimiter(os.cpu_count() or 1)
@@ -96,19 +113,42 @@ class Templates:
         backend = ready.guests.backend
         inputs = (tenant, ready.kit_identity, size.model_dump_json(), backend.fingerprint())
         key = hashlib.sha256(repr(inputs).encode()).hexdigest()
-        async with self._building.hold(key):
-            if key not in self._rows:
-                await progress("Booting the first machine of this size; later ones start at once")
-                async with self._tenant_booting.hold(tenant), self._booting:
-                    await self._build(key, tenant, ready, size, setup)
-            if key not in self._templates:
-                row = self._rows[key]
-                bundle = Bundle(self._home.bundles / row.bundle)
-                manifest = await to_thread.run_sync(ready.guests.manifest, ready.kit.image, size)
-                self._templates[key] = Template(key, tenant, bundle, manifest, ready.guests)
-            self._templates[key].used_at = time.time()
-            self._templates[key].setup = setup
-            return self._templates[key]
+        while key not in self._rows:
+            build = self._builds.get(key) or self._begin(key, tenant, ready, size, setup)
+            while not build.ended.is_set():
+                await progress(_BOOTING)
+                with anyio.move_on_after(_PROGRESS_INTERVAL_S):
+                    await build.ended.wait()
+            if build.failure is not None:
+                raise build.failure
+        if key not in self._templates:
+            bundle = Bundle(self._home.bundles / self._rows[key].bundle)
+            manifest = await to_thread.run_sync(ready.guests.manifest, ready.kit.image, size)
+            self._templates.setdefault(key, Template(key, tenant, bundle, manifest, ready.guests))
+        self._templates[key].used_at = time.time()
+        self._templates[key].setup = setup
+        return self._templates[key]
+
+    def _begin(self, key: str, tenant: str, ready: Ready, size: Size, setup: GuestSetup) -> _Build:
+        if sum(each.tenant == tenant for each in self._builds.values()) >= MAX_TEMPLATES_PER_TENANT:
+            raise FirecellError(
+                "not_ready", "Machines of too many new sizes are booting at once. Call again."
+            )
+        build = self._builds[key] = _Build(tenant)
+
+        async def run() -> None:
+            try:
+                with build.scope:
+                    async with self._tenant_booting.hold(tenant), self._booting:
+                        await self._build(key, tenant, ready, size, setup)
+            except Exception as error:
+                build.failure = error
+            finally:
+                del self._builds[key]
+                build.ended.set()
+
+        self._start_soon(run)
+        return build
 
     async def _build(
         self, key: str, tenant: str, ready: Ready, size: Size, setup: GuestSetup
@@ -146,6 +186,9 @@ class Templates:
             await self.discard(template.key)
 
     async def forget(self, tenant: str) -> None:
+        for build in [each for each in self._builds.values() if each.tenant == tenant]:
+            build.scope.cancel()
+            await build.ended.wait()
         for row in list(self._rows.values()):
             if row.tenant == tenant:
                 await self.discard(row.key)

@@ -106,7 +106,7 @@ async def pause(machine: Machine) -> None:
 
 
 async def hibernate(services: Services, machine: Machine, keep_marks: Sequence[str]) -> None:
-    if machine.row.state == "hibernated":
+    if machine.row.state in ("hibernated", "stopped"):
         return
     guest, was_paused = machine.guest, machine.suspended
     if guest is None:

@@ -1,6 +1,7 @@
 """What the daemon does for each request, by subject. Importing a subject registers it."""
 
 from sandbox_core.operations import (
+    attached,
     daemon,
     diffs,
     files,
@@ -17,6 +18,7 @@ __all__ = [
     "OPERATIONS",
     "Call",
     "Daemon",
+    "attached",
     "daemon",
     "diffs",
     "files",

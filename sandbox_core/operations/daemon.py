@@ -1,6 +1,9 @@
 """What the operator and the fronts ask of the daemon itself."""
 
+import shutil
+
 import anyio
+from anyio import to_thread
 
 from sandbox_core.api import Result
 from sandbox_core.api import daemon as api
@@ -41,6 +44,7 @@ async def remove_tenant(call: Call, request: api.RemoveTenant) -> Result:
                 await daemon.saved_states.remove(row)
             daemon.supply.pool.forget(tenant)
             await daemon.supply.templates.forget(tenant)
+            await to_thread.run_sync(shutil.rmtree, daemon.services.home.images(tenant), True)
             await daemon.network.proxy.forget(tenant)
             usage = usage_of(daemon, tenant, this_month(), None)
             last_usage = usage.model_dump(exclude={"notes", "now", "limits", "tenant"})

@@ -4,16 +4,19 @@ import json
 import secrets
 import time
 
+from anyio import to_thread
+
 from policies.limits import Limits, Refusal
 from policies.network.allowlist import Allowlist
 from policies.network.reach import Reach
 from policies.policy import Policy
 from sandbox_core.api import machines as api
 from sandbox_core.errors import FirecellError
-from sandbox_core.images import base
+from sandbox_core.images import base, custom
 from sandbox_core.machines.guests import Guest
 from sandbox_core.machines.offspring import start_guests
 from sandbox_core.machines.registry import Birth, Entry, Retry
+from sandbox_core.machines.supply import Order
 from sandbox_core.machines.templates import TEMPLATE_MARK
 from sandbox_core.operations.base import Call, operation
 from sandbox_core.store.tables import SavedRow, load_jobs
@@ -46,8 +49,6 @@ async def _create(
     daemon, policy = call.daemon, await call.policy()
     limits, proxy = policy.limits, daemon.network.proxy
     lifetime_s = limits.lifetime_s(request.lifetime_s)
-    if request.image not in (None, base.NAME):
-        raise FirecellError("not_found", f"There is no image `{request.image}`. Use `{base.NAME}`.")
     wanted = (
         iter([request.name]) if request.name else iter(lambda: f"cell-{secrets.token_hex(3)}", "")
     )
@@ -60,13 +61,12 @@ async def _create(
     exact = bool(request.name)
     with daemon.registry.reserve(call.tenant, wanted, 1, size, limits, exact=exact) as (name,):
         if row is None:
-            if await daemon.supply.boundary(call.progress) == "emulated":
+            if await daemon.supply.boundary(call.tenant, call.progress) == "emulated":
                 limits.check_emulated()
             notes += await proxy.settings.prepare(request.egress)  # @apt needs the image built.
             setup = await proxy.guest_setup(call.tenant)
-            guests = {
-                name: await daemon.supply.new_guest(call.tenant, size, name, setup, call.progress)
-            }
+            order = Order(call.tenant, request.image or base.NAME, size, setup)
+            guests = {name: await daemon.supply.new_guest(order, name, call.progress)}
             mark, jobs = TEMPLATE_MARK, []
         else:
             notes += await proxy.settings.prepare(request.egress)
@@ -132,11 +132,12 @@ def _size(request: api.CreateMachine, limits: Limits) -> Size:
 async def list_machines(call: Call, request: api.ListMachines) -> api.MachineList:
     policy, notes = await call.policy_if_any()
     snapshots = call.daemon.saved_states.of(call.tenant, None)
+    own_images = await to_thread.run_sync(custom.names, call.daemon.services.home, call.tenant)
     return api.MachineList(
         machines=[
             listed(call, entry) for entry in call.daemon.registry.visible(call.tenant, call.caller)
         ],
-        images=[base.NAME],
+        images=[*custom.BUILT_IN, *([] if call.caller.machine_id else own_images)],
         snapshots=[] if call.caller.machine_id else [row.name for row in snapshots],
         credentials=_offered(policy) if policy else [],
         egress_ceiling=list(policy.egress.allow) if policy else [],

@@ -5,6 +5,7 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 PAGE_BYTES = 4096
@@ -77,6 +78,15 @@ def drop_zero_pages(path: Path) -> None:
 def create_sparse(path: Path, size_bytes: int) -> None:
     with path.open("xb") as file:
         file.truncate(size_bytes)
+
+
+def create_once(path: Path, content: bytes) -> None:
+    """A private file that appears whole. If another process is first, its content stands."""
+    with tempfile.NamedTemporaryFile(dir=path.parent) as draft, suppress(FileExistsError):
+        draft.write(content)
+        draft.flush()
+        os.fsync(draft.fileno())
+        os.link(draft.name, path)
 
 
 def tracks_single_pages(directory: Path) -> bool:

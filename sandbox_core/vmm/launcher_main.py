@@ -30,10 +30,6 @@ from sandbox_core.guest.agent import libc
 from sandbox_core.vmm import namespace
 from sandbox_core.vmm.launch_plan import MAX_MESSAGE_BYTES, NEW_VMM, Bind, Plan
 
-_CLONE_NEWNS = 0x00020000
-_CLONE_NEWUSER = 0x10000000
-_CLONE_NEWPID = 0x20000000
-_CLONE_NEWNET = 0x40000000
 _PR_SET_CHILD_SUBREAPER = 36
 
 _TUNSETOWNER = 0x400454CC
@@ -68,7 +64,8 @@ def _in_child(step: Callable[[socket.socket], None], line: socket.socket) -> NoR
 def _make_namespaces(listeners: int, line: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     uid, gid = os.geteuid(), os.getegid()
-    libc.unshare(_CLONE_NEWNET | _CLONE_NEWNS | _CLONE_NEWPID | (_CLONE_NEWUSER if uid else 0))
+    own_user = libc.CLONE_NEWUSER if uid else 0
+    libc.unshare(libc.CLONE_NEWNET | libc.CLONE_NEWNS | libc.CLONE_NEWPID | own_user)
     if uid != 0:
         # The user keeps its ids, so the capabilities that it has now end at the next exec.
         for name, text in (
@@ -96,7 +93,7 @@ def _listen(line: socket.socket) -> None:
 
 
 def _listen_again(vmm: int, line: socket.socket) -> None:
-    libc.setns(vmm, _CLONE_NEWNET | (_CLONE_NEWUSER if os.geteuid() else 0))
+    libc.setns(vmm, libc.CLONE_NEWNET | (libc.CLONE_NEWUSER if os.geteuid() else 0))
     namespace.send_listeners(line)
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from signal import SIGKILL
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -16,6 +16,7 @@ from anyio.abc import ByteStream, UNIXSocketStream
 
 from policies.output import clean_line
 from sandbox_core.deadlines import scaled
+from sandbox_core.guest.agent import libc
 from sandbox_core.system import unix
 from sandbox_core.system.process import Process
 from sandbox_core.vmm import bundle as files
@@ -41,6 +42,8 @@ _MAX_SOCKET_POLL_S = 0.1
 _MAX_STATE_BYTES = 16 * 1024 * 1024
 _LOG_BYTES = 64 * 1024
 _QUOTED_LOG_BYTES = 600
+# What a kernel says when it is asked to restart, and not when it panics.
+_REBOOT_LINE = b"reboot: Restarting system"
 _OOPS_LINE = re.compile(rb"(?:Oops|BUG|RIP|Kernel panic)[: ][^\n]{0,150}")
 
 _Backend = TypeVar("_Backend", bound="Backend")
@@ -110,6 +113,9 @@ class Vmm(ABC, Generic[_Backend]):
     async def adopt(self) -> bool:
         """Take over the VMM that an earlier daemon started, if it still runs."""
         self._process = await to_thread.run_sync(find_process, self.bundle)
+        if self._process is not None:
+            with suppress(OSError):  # Without its log, a reboot is taken for a crash.
+                self._log = libc.pidfd_getfd(self._process.fileno(), 1)
         return self._process is not None
 
     async def listen(self) -> None:
@@ -154,11 +160,22 @@ class Vmm(ABC, Generic[_Backend]):
             os.close(self._log)
         self._process = self._log = None
 
+    def _written(self) -> bytes:
+        return b"" if self._log is None else os.pread(self._log, _LOG_BYTES, 0).rstrip(b"\0")
+
+    def keep_room_in_log(self) -> None:
+        """Begin it again when it is half full. The VMM writes at the offset that we share."""
+        if self._log is not None and os.lseek(self._log, 0, os.SEEK_CUR) > _LOG_BYTES // 2:
+            os.pwrite(self._log, bytes(_LOG_BYTES), 0)
+            os.lseek(self._log, 0, os.SEEK_SET)
+
+    def ended_by_reboot(self) -> bool:
+        """By the guest's own account."""
+        return not self.alive and _REBOOT_LINE in self._written()[-_QUOTED_LOG_BYTES:]
+
     def last_words(self) -> str:
-        """The end of what the VMM and the guest's console printed, until the log was full."""
-        if self._log is None:
-            return ""
-        written = os.pread(self._log, _LOG_BYTES, 0).rstrip(b"\0")
+        """The end of what the VMM and the guest's console printed."""
+        written = self._written()
         # What led to a panic says more than the registers that follow it.
         if b"Oops:" in written:
             written = b" ".join(_OOPS_LINE.findall(written))

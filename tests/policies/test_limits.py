@@ -27,10 +27,10 @@ def test_size_is_allowed_up_to_its_maximum(name, most):
 
 
 def test_one_refusal_names_every_excess():
-    limits().check_size(vcpus=4, memory_mib=8192, disk_gib=32)
-    _, message = refusal(limits().check_size, vcpus=8, memory_mib=512, disk_gib=64)
+    limits().check_size(vcpus=4, memory_mib=8192, disk_gib=100)
+    _, message = refusal(limits().check_size, vcpus=8, memory_mib=512, disk_gib=101)
     assert "limits.max_vcpus = 4" in message
-    assert "limits.max_disk_gib = 32" in message
+    assert "limits.max_disk_gib = 100" in message
     assert "memory" not in message
 
 

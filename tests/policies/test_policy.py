@@ -16,7 +16,7 @@ STANDARD = {
     "allow_emulated": True,
     "max_vcpus": 4,
     "max_memory_mib": 8192,
-    "max_disk_gib": 32,
+    "max_disk_gib": 100,
     "max_saved_states": 100,
     "max_saved_mib": 32768,
     "idle_hibernate_s": 900,

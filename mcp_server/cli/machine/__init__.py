@@ -57,6 +57,7 @@ def new(
         list[str] | None,
         typer.Option(metavar="ENTRY", help="A host or preset that it may reach. Repeatable."),
     ] = None,
+    image: Annotated[str | None, typer.Option(help="See `firecell image list`.")] = None,
     from_snapshot: Annotated[str | None, typer.Option(help="Start as this was saved.")] = None,
     vcpus: int | None = None,
     memory_mib: int | None = None,
@@ -71,6 +72,7 @@ def new(
 
     arguments = {
         "name": name,
+        "image": image,
         "egress": egress,
         "from_snapshot": from_snapshot,
         "vcpus": vcpus,
@@ -97,11 +99,43 @@ def exec_command(
     user: User = "agent",
     tenant: Tenant = LOCAL_TENANT,
 ) -> None:
-    """Run a command to its end, with no input, and exit with its code."""
+    """Run a command, with any piped input, and exit with its code. A third Ctrl-C kills it."""
     operator = _operator(tenant)
     from mcp_server.cli.machine.running import run_command
 
-    raise typer.Exit(run_command(operator, machine, " ".join(command), user))
+    arguments = {"machine": machine, "command": " ".join(command), "user": user}
+    raise typer.Exit(run_command(operator, arguments))
+
+
+@commands.command()
+def connect(
+    machine: MachineName,
+    command: Annotated[list[str] | None, typer.Argument(help="After --. Default: a shell.")] = None,
+    user: User = "agent",
+    tenant: Tenant = LOCAL_TENANT,
+) -> None:
+    """Open a terminal in a machine."""
+    operator = _operator(tenant)
+    from mcp_server.cli.machine import running
+
+    raise typer.Exit(running.connect(operator, machine, " ".join(command or ()), user))
+
+
+@commands.command("ssh-config")
+def ssh_config(tenant: Tenant = LOCAL_TENANT) -> None:
+    """Print lines for ~/.ssh/config, with which `ssh NAME.firecell` and scp reach any machine."""
+    operator = _operator(tenant)
+    from mcp_server.cli.machine import ssh
+
+    ssh.print_config(operator)
+
+
+@commands.command("ssh-proxy", hidden=True)
+def ssh_proxy(host: str, user: User = "agent", tenant: Tenant = LOCAL_TENANT) -> None:
+    operator = _operator(tenant)
+    from mcp_server.cli.machine import ssh
+
+    raise typer.Exit(ssh.proxy(operator, host, user))
 
 
 @commands.command()

@@ -23,6 +23,10 @@ def create_machine(
     request = (CreateService if service else CreateMachine).parse(arguments)
     # Before the machine has a name, so that a bad name of a network costs no boot.
     networks = SetNetworks.parse({"machine": "new", "networks": networks}).networks
+    if request.image is not None:
+        from mcp_server.cli.image.keeping import prepare
+
+        prepare(operator.home, request.image, tell_progress)
     created = operator.call(request, tell_progress)
     joined = NetworksResult(machine=created.machine, networks=[], peers=[])
     if networks:
@@ -58,6 +62,7 @@ def list_machines(operator: Operator, *, as_json: bool) -> None:
         (
             each.machine,
             "service" if each.service else "isolated",
+            each.image,
             each.state,
             " ".join(each.egress) or "-",
             " ".join(each.networks) or "-",
@@ -65,7 +70,7 @@ def list_machines(operator: Operator, *, as_json: bool) -> None:
         )
         for each in machines
     ]
-    print_table(("name", "kind", "state", "egress", "networks", "expires"), rows)
+    print_table(("name", "kind", "image", "state", "egress", "networks", "expires"), rows)
 
 
 def remove_machine(operator: Operator, machine: str, *, ask: bool) -> None:

@@ -1,5 +1,6 @@
 """Calls to the daemon, made as the person at this host's command line."""
 
+import functools
 import sys
 from dataclasses import dataclass
 
@@ -28,6 +29,9 @@ class Operator:
         host = through or SocketHost(self.home)
         return anyio.run(host.call, self.tenant, request, progress, as_operator())
 
+    async def ask(self, request: Request[ResultT], progress: Progress = ignore_progress) -> ResultT:
+        return await SocketHost(self.home).call(self.tenant, request, progress, as_operator())
+
     def find(self, name: str) -> ListedMachine:
         for machine in self.call(ListMachines()).machines:
             if machine.machine == name:
@@ -55,4 +59,7 @@ def tell_notes(result: Result) -> None:
 
 
 async def tell_progress(message: str) -> None:
-    tell(message)
+    _tell_unless_just_told(message)
+
+
+_tell_unless_just_told = functools.lru_cache(maxsize=1)(tell)

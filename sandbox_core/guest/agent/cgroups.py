@@ -42,6 +42,11 @@ def _field(content: bytes, name: bytes) -> int:
     return int(words[words.index(name) + 1])
 
 
+def _nested_pid(pid: int) -> int:
+    words = _read(f"/proc/{pid}/status").rpartition(b"\nNSpid:")[2].split()
+    return int(words[1])
+
+
 class Cgroup:
     def __init__(self, loop: Loop, path: str, max_processes: int) -> None:
         os.mkdir(path)
@@ -69,15 +74,19 @@ class Cgroup:
     def pids(self) -> list[int]:
         return [int(word) for word in _read(f"{self._path}/cgroup.procs").split()]
 
-    def describe(self) -> tuple[list[tuple[int, str]], int]:
-        """The first few processes, each with its command, and how many there are."""
+    def describe(self, *, nested: bool) -> tuple[list[tuple[int, str]], int]:
+        """The first few processes, each with its command, and how many there are.
+
+        If commands are `nested` in a pid namespace, the ids are those that they see.
+        """
         pids = self.pids()
         listed = []
         for pid in pids[:MAX_LISTED_PROCESSES]:
             with suppress(OSError):
                 command = _read(f"/proc/{pid}/cmdline", _MAX_COMMAND_BYTES).replace(b"\0", b" ")
                 command = command or _read(f"/proc/{pid}/comm")
-                listed.append((pid, command.decode(errors="replace").strip()))
+                shown = _nested_pid(pid) if nested else pid
+                listed.append((shown, command.decode(errors="replace").strip()))
         return listed, len(pids)
 
     def send(self, number: int) -> None:
@@ -114,9 +123,19 @@ class Cgroups:
         self._frozen = False
         self._spare: Cgroup | None = None
         self.oom_kills = 0
+        self.has_systemd = False
         # Set when that happens to what a finished job left behind, until the next job reports it.
         self.too_many_in_background = False
         loop.watch(self._memory_events, select.EPOLLPRI, self._on_memory_event)
+
+    def make_for_systemd(self) -> str:
+        """Return the path of a cgroup in which it has every controller."""
+        available = _read(f"{CGROUPS}/cgroup.controllers").decode().split()
+        for parent in (CGROUPS, _JOBS):
+            _write(f"{parent}/cgroup.subtree_control", " ".join(f"+{name}" for name in available))
+        os.mkdir(f"{_JOBS}/system")
+        self.has_systemd = True
+        return f"{_JOBS}/system"
 
     def _on_memory_event(self) -> None:
         self.count_oom_kills()

@@ -11,30 +11,20 @@ from .cgroups import Cgroup
 from .protocol import HOMES, USER_IDS, RefusedError
 from .root import Root
 
-_BASH = "/bin/bash"
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Root must not run what `agent` can write.
 _PATHS = {"root": _SYSTEM_PATH, "agent": f"/opt/venv/bin:/home/agent/.local/bin:{_SYSTEM_PATH}"}
-_ENVIRONMENTS = {
-    user: {
-        "PATH": _PATHS[user],
-        "HOME": home,
-        "USER": user,
-        "LOGNAME": user,
-        "SHELL": _BASH,
-        "LANG": "C.UTF-8",
-        # The reader is a model: no colours, no pager, no question that nobody can answer.
-        "TERM": "dumb",
-        "PAGER": "cat",
-        "DEBIAN_FRONTEND": "noninteractive",
-        "PYTHON_BASIC_REPL": "1",
-        # Else a job that is still running, or was killed, shows none of what it printed.
-        "PYTHONUNBUFFERED": "1",
-        **setup.ENVIRONMENT,
-    }
-    for user, home in HOMES.items()
+_DEFAULTS = {
+    "LANG": "C.UTF-8",
+    # The reader is a model: no colours, no pager, no question that nobody can answer.
+    "TERM": "dumb",
+    "PAGER": "cat",
+    "DEBIAN_FRONTEND": "noninteractive",
+    "PYTHON_BASIC_REPL": "1",
+    # Else a job that is still running, or was killed, shows none of what it printed.
+    "PYTHONUNBUFFERED": "1",
 }
-_TERMINAL_SIZE = struct.pack("HHHH", 50, 200, 0, 0)
+_ROWS_AND_COLUMNS = (50, 200)
 _TIOCGPTN = 0x80045430
 _TIOCSPTLCK = 0x40045431
 
@@ -51,8 +41,13 @@ class Child(NamedTuple):
     stderr: int | None
 
 
-def default_environment(user: str) -> dict[str, str]:
-    return _ENVIRONMENTS[user]
+def default_environment(root: Root, user: str) -> dict[str, str]:
+    who = {"HOME": HOMES[user], "USER": user, "LOGNAME": user, "SHELL": root.bash}
+    return {"PATH": _PATHS[user], **_DEFAULTS, **root.image.env, **who, **setup.ENVIRONMENT}
+
+
+def resize_terminal(master: int, rows: int, columns: int) -> None:
+    fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
 
 
 def start_command(
@@ -65,9 +60,10 @@ def start_command(
     environment: dict[str, str],
     with_stdin: bool,
     interactive: bool,
+    size: tuple[int, int] | None,
     descriptors: dict[int, int],
 ) -> Child:
-    """`arguments` are a script for bash, and then its own arguments."""
+    """`arguments` are a script for bash, and then its own arguments. `size` is the terminal's."""
     ours: list[int] = []
     theirs: list[int] = []
     terminal = None
@@ -75,6 +71,7 @@ def start_command(
     try:
         if interactive:
             master, terminal = _open_terminal(root, USER_IDS[user], ours, theirs)
+            resize_terminal(master, *(size or _ROWS_AND_COLUMNS))
             ours.append(os.dup(master))
             stdin, stdout, stderr = ours[-1], master, None
         else:
@@ -84,10 +81,9 @@ def start_command(
                 _pipe(ours, theirs, agent_reads=False) if with_stdin else (None, root.null)
             )
             descriptors = {0: child_stdin, 1: child_stdout, 2: child_stderr, **descriptors}
+        argv = (root.bash, "-c", "--", arguments[0], "bash", *arguments[1:])
         with root:
-            pid = _spawn_as(
-                USER_IDS[user], arguments, environment, cwd, cgroup, descriptors, terminal
-            )
+            pid = _spawn_as(USER_IDS[user], argv, environment, cwd, cgroup, descriptors, terminal)
     except BaseException:
         theirs += ours
         raise
@@ -125,7 +121,6 @@ def _open_terminal(root: Root, uid: int, ours: list[int], theirs: list[int]) -> 
     master = os.open("ptmx", flags | os.O_NONBLOCK, dir_fd=root.terminals)
     ours.append(master)
     fcntl.ioctl(master, _TIOCSPTLCK, bytes(4))
-    fcntl.ioctl(master, termios.TIOCSWINSZ, _TERMINAL_SIZE)
     (number,) = struct.unpack("I", fcntl.ioctl(master, _TIOCGPTN, bytes(4)))
     theirs.append(os.open(str(number), flags, dir_fd=root.terminals))
     os.fchown(theirs[-1], uid, -1)
@@ -134,7 +129,7 @@ def _open_terminal(root: Root, uid: int, ours: list[int], theirs: list[int]) -> 
 
 def _spawn_as(
     uid: int,
-    arguments: tuple[str, ...],
+    argv: tuple[str, ...],
     environment: dict[str, str],
     cwd: str,
     cgroup: Cgroup,
@@ -147,7 +142,7 @@ def _spawn_as(
     os.setresuid(uid, 0, 0)
     try:
         return libc.spawn(
-            (_BASH, "-c", "--", arguments[0], "bash", *arguments[1:]),
+            argv,
             environment,
             cwd=cwd,
             cgroup=cgroup.descriptor,
@@ -158,7 +153,7 @@ def _spawn_as(
         # access() judges by the real ids, and so as the child was judged.
         if not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
             raise RefusedError("bad_cwd", f"{cwd}: {error.strerror}") from None
-        raise RefusedError("cannot_start", f"{_BASH}: {error.strerror}") from None
+        raise RefusedError("cannot_start", f"{argv[0]}: {error.strerror}") from None
     finally:
         os.setresuid(0, 0, 0)
         os.setresgid(0, 0, 0)

@@ -29,15 +29,18 @@ class Identity:
         self._random = os.open("/dev/urandom", os.O_WRONLY)
         self._files = {}
         with root:
-            os.mkdir(SETUP_DIRECTORY)
             for name, target in (_FILES | _NAME_SERVICE).items():
                 source = f"{SETUP_DIRECTORY}/{name}"
                 self._files[name] = os.open(source, os.O_RDWR | os.O_CREAT, 0o644)
                 with suppress(OSError):  # An image need not have such a file.
-                    if not os.path.lexists(target):
+                    if os.path.islink(target):
+                        os.unlink(target)
+                    if not os.path.exists(target):
                         os.mknod(target, 0o644)
                     libc.mount(source, target, flags=libc.MS_BIND)
         self._own_hosts_line = b""
+        # Until the host gives one. systemd would take an empty file for its own to fill.
+        self._write("machine-id", b"f" * 32 + b"\n")
         self._write("hosts", b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")
         self._write("resolv.conf", f"nameserver {HOST_ADDRESS}\n".encode())
 

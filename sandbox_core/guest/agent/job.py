@@ -10,7 +10,7 @@ from contextlib import suppress
 from .cgroups import Cgroup, Cgroups
 from .changes import Changes
 from .codec import Fields, Frame
-from .commands import Child
+from .commands import Child, resize_terminal
 from .loop import Loop, Timer
 from .root import DISK
 from .streams import Input, Output
@@ -121,6 +121,10 @@ class Job:
             data += b"\x04" * (close and self._line_is_open)
         self.stdin.write(data + b"\x04" * close, close=False)
 
+    def resize(self, rows: int, columns: int) -> None:
+        if self._terminal is not None and not self.stdout.ended:
+            resize_terminal(self._terminal, rows, columns)
+
     def _on_too_many_processes(self) -> None:
         if "processes" not in self._exhausted:
             self._exhausted.append("processes")
@@ -154,7 +158,7 @@ class Job:
             self._finish()
         elif self.cgroup.killed:
             self._timer = self._loop.call_later(_KILL_POLL_S, lambda: self._settle(tasks))
-        elif tasks > tasks_before:
+        elif tasks > tasks_before or self.stdout.held or self.stderr.held:
             self._timer = self._loop.call_later(_SETTLE_S, lambda: self._settle(tasks))
         else:
             self._finish()
@@ -182,7 +186,10 @@ class Job:
         self._changes.summarize_and_unmark(self._mark, self._end_with)
 
     def _end_with(self, files: Fields) -> None:
-        left, left_count = self.cgroup.describe() if self.cgroup.task_count() else ([], 0)
+        nested = self._cgroups.has_systemd
+        left, left_count = (
+            self.cgroup.describe(nested=nested) if self.cgroup.task_count() else ([], 0)
+        )
         self.end = {
             "status": self._ended_by or "exited",
             "exit_code": self._exit_code,

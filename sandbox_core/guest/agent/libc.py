@@ -15,10 +15,19 @@ MS_BIND = 4096
 MS_MOVE = 8192
 MS_REC = 16384
 MS_PRIVATE = 1 << 18
+MS_SHARED = 1 << 20
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 _AT_FDCWD = -100
+_RB_AUTOBOOT = 0x01234567
+_SYS_PIDFD_GETFD = 438
 _MAX_HANDLE_BYTES = 128
 _SIGSET_BYTES = 128
 _NO_SIGNALS = bytes(_SIGSET_BYTES)
@@ -46,6 +55,14 @@ def unshare(flags: int) -> None:
 
 def setns(process: int, flags: int) -> None:
     _check(_libc.setns(process, flags), "setns")
+
+
+def reboot() -> None:
+    _check(_libc.reboot(_RB_AUTOBOOT), "reboot")
+
+
+def pidfd_getfd(process: int, descriptor: int) -> int:
+    return _check(_libc.syscall(_SYS_PIDFD_GETFD, process, descriptor, 0), "pidfd_getfd")
 
 
 def signalfd(number: int) -> int:

@@ -8,6 +8,7 @@ import traceback
 from contextlib import suppress
 
 from . import shells
+from .attachments import Attachments
 from .cgroups import Cgroup, Cgroups
 from .changes import Changes, printable
 from .codec import MAX_PAYLOAD_BYTES
@@ -22,6 +23,7 @@ from .protocol import HOMES, MAX_CHANGES_PER_ANSWER, RefusedError
 from .relays import Relays
 from .root import Root
 from .setup import Setup
+from .systemd import start_systemd
 from .waiting import Wait
 from .workers import Workers
 
@@ -40,13 +42,19 @@ class Operations:
         self._workers = Workers(loop, root)
         self._setup = Setup(root)
         self._relays = Relays(loop)
+        self._attachments = Attachments(loop)
+        self._environments = {user: default_environment(root, user) for user in HOMES}
         self._done_once: dict[str, Request] = {}
+        if root.image.systemd:
+            start_systemd(loop, root, self._cgroups.make_for_systemd())
 
     def __call__(self, request: Request) -> None:
         if "time_ns" in request.fields:
             time.clock_settime_ns(time.CLOCK_REALTIME, request.fields["time_ns"])
             for job in self._jobs.running():
                 job.release_timeout()
+            for attachment in self._attachments.all():
+                attachment.renew()
         if (once := request.fields.get("once")) is not None:
             if once in self._done_once:
                 self._done_once[once].repeated_by(request)
@@ -69,6 +77,8 @@ class Operations:
         """Until a request brings the time."""
         for job in self._jobs.running():
             job.hold_timeout()
+        for attachment in self._attachments.all():
+            attachment.hold_lease()
         request.answer()
 
     def is_idle(self, request: Request) -> None:
@@ -142,7 +152,7 @@ class Operations:
 
     def _start(self, request: Request) -> Job:
         user, shell = request.fields["user"], request.fields["shell"]
-        state = shells.State(HOMES[user], default_environment(user))
+        state = shells.State(self._root.image.cwd or HOMES[user], self._environments[user])
         if shell is None:
             return self._start_from(state, request, (request.fields["command"],), {})
         state = self._shells.state(user, shell, state)
@@ -183,15 +193,18 @@ class Operations:
                 user=user,
                 cwd=os.path.join(HOMES[user], fields["cwd"]) if fields["cwd"] else state.cwd,
                 environment=state.environment | fields["env"] | fields["lent"],
-                with_stdin=bool(request.payload),
+                with_stdin=bool(request.payload) or fields["attached"],
                 interactive=interactive,
+                size=fields["size"],
                 descriptors=descriptors,
             )
 
         job = self._jobs.start(
             fields["job"], spawn, timeout_s=fields["timeout_s"], interactive=interactive
         )
-        if request.payload:
+        if fields["attached"]:
+            self._attachments.attach(fields["job"], job)
+        elif request.payload:
             job.write(request.payload, close=not interactive)
         return job
 
@@ -200,6 +213,19 @@ class Operations:
 
     def write_stdin(self, request: Request) -> None:
         self._jobs.get(request.fields["job"]).write(request.payload, close=request.fields["close"])
+        request.answer()
+
+    def read_attached(self, request: Request) -> None:
+        self._attachments.renewed(request.fields["job"]).read(request)
+
+    def write_attached(self, request: Request) -> None:
+        self._attachments.renewed(request.fields["job"]).write(request)
+
+    def tend_attached(self, request: Request) -> None:
+        """Renew the lease, and give the job's terminal any new size."""
+        attachment = self._attachments.renewed(request.fields["job"])
+        if request.fields["size"]:
+            attachment.resize(*request.fields["size"])
         request.answer()
 
     def connect(self, request: Request) -> None:

@@ -16,6 +16,10 @@ KEPT_TAIL_BYTES = 512 * 1024
 MAX_RUNNING_JOBS = 64
 MAX_SHELLS = 100
 MAX_PENDING_STDIN_BYTES = 1024 * 1024
+# Of each stream of an attached job. The job waits while this much is unread.
+MAX_UNREAD_BYTES = 512 * 1024
+# An attached job whose reader has said nothing for this long is hung up on.
+ATTACHMENT_LEASE_S = 120
 MAX_LISTED_PROCESSES = 10
 MAX_EFFECT_LINES = 15
 MAX_CHANGES_PER_ANSWER = 5000
@@ -37,6 +41,10 @@ TOKEN_BYTES = 16
 # Where the host's `GuestSetup` goes.
 SETUP_DIRECTORY = "/run/firecell"
 AUTHORITY_FILE = "ca.crt"
+# bash and busybox, which need nothing of the image.
+TOOLS = f"{SETUP_DIRECTORY}/bin"
+# What an image may say of itself, in JSON: `env`, `cwd` and `systemd`.
+IMAGE_SETTINGS = "/.firecell.json"
 
 USER_IDS = {"root": 0, "agent": 1000}
 HOMES = {"root": "/root", "agent": "/home/agent"}

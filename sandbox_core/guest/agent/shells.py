@@ -8,7 +8,7 @@ import os
 from collections.abc import Container
 from typing import NamedTuple
 
-from .protocol import MAX_SHELLS, RefusedError
+from .protocol import MAX_SHELLS, TOOLS, RefusedError
 
 STATE_DESCRIPTOR = 63
 _MAX_STATE_BYTES = 512 * 1024
@@ -21,7 +21,8 @@ _OWN = ("_", "SHLVL", "PWD")
 # The command is $1. The trap covers `exit`, and the last call covers a command that sets its own.
 SCRIPT = (
     "__firecell_save() { local status=$?; set +xv; "
-    '[[ -v __firecell_saved ]] || { printf "%s\\0" "${PWD-}" && /usr/bin/env -0 && printf end; } '
+    '[[ -v __firecell_saved ]] || { printf "%s\\0" "${PWD-}" && '
+    f"{TOOLS}/env -0 && printf end; }} "
     f">&{STATE_DESCRIPTOR}; __firecell_saved=; return $status; }} 2>/dev/null; "
     "trap '{ __firecell_save; } 2>/dev/null' EXIT; "
     'eval "shift; $1"; { __firecell_save; } 2>/dev/null'

@@ -14,7 +14,7 @@ _FLOOD_PIPE_BYTES = 1024 * 1024
 
 
 class Output:
-    """Reads a stream without ever making the job wait, and keeps its start and its end."""
+    """Reads a stream, and keeps its start and its end. The job waits only while it is held."""
 
     def __init__(self, loop: Loop, descriptor: int | None, on_change: Callable[[], None]) -> None:
         self._loop = loop
@@ -25,12 +25,23 @@ class Output:
         self.head = bytearray()
         self.tail = bytearray()
         self.size_bytes = 0
+        self.held = False
+        # Given all of it, in order.
+        self.on_data: Callable[[bytes], None] | None = None
         if descriptor is not None:
             loop.watch(descriptor, select.EPOLLIN, self._on_readable)
 
     @property
     def ended(self) -> bool:
         return self._descriptor is None
+
+    def hold(self, held: bool) -> None:
+        held &= self._keeping
+        if held != self.held and self._descriptor is not None:
+            self._loop.unwatch(self._descriptor)
+            if not held:
+                self._loop.watch(self._descriptor, select.EPOLLIN, self._on_readable)
+        self.held = held
 
     def _on_readable(self) -> None:
         self.read()
@@ -58,6 +69,8 @@ class Output:
                 fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, _FLOOD_PIPE_BYTES)
         if self._keeping:
             self._keep(data)
+            if self.on_data is not None:
+                self.on_data(data)
         return True
 
     def _keep(self, data: bytes) -> None:
@@ -78,6 +91,7 @@ class Output:
             if not self.read():
                 break
         self._keeping = False
+        self.hold(False)
 
     def free(self) -> None:
         self.head = self.tail = bytearray()
@@ -91,9 +105,19 @@ class Input:
         self._descriptor = descriptor
         self._pending = bytearray()
         self._closing = False
+        # Called whenever nothing is pending any more.
+        self.on_empty: Callable[[], None] = lambda: None
+
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor is not None and not self._closing
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._pending
 
     def write(self, data: bytes, *, close: bool) -> None:
-        if data and (self._descriptor is None or self._closing):
+        if data and not self.is_open:
             raise RefusedError("stdin_closed")
         if len(self._pending) + len(data) > MAX_PENDING_STDIN_BYTES:
             raise RefusedError("stdin_full")
@@ -115,6 +139,8 @@ class Input:
             self._closing = True
         if self._closing:
             self.close()
+        else:
+            self.on_empty()
 
     def close(self) -> None:
         self._pending.clear()
@@ -122,3 +148,4 @@ class Input:
             self._loop.unwatch(self._descriptor)
             os.close(self._descriptor)
             self._descriptor = None
+        self.on_empty()

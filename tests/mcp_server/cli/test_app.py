@@ -18,3 +18,9 @@ def test_tenant_cannot_be_a_path(firecell, command):
     done = firecell(*command.split(), "--tenant", "../policy")
     assert done.code == 2
     assert "lower-case letters" in done.err
+
+
+def test_listing_machines_does_not_import_the_mcp_sdk():
+    code = "import sys, mcp_server.cli.machine.lifecycle; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert ("pydantic" in modules, "mcp" in modules) == (True, False)

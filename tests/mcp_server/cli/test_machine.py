@@ -5,6 +5,7 @@ import json
 import pytest
 
 from mcp_server.cli.machine.operator import Operator
+from mcp_server.cli.machine.running import show_result
 from sandbox_core.api.jobs import JobResult
 from sandbox_core.api.machines import MachineInfo
 from sandbox_core.api.networks import EgressResult, NetworksResult
@@ -43,6 +44,7 @@ def script(monkeypatch):
         ("new --network a_b", "`networks.0` is not valid"),
         ("new --egress example.com/a", "has a path"),
         ("exec db --user admin -- id", "`user` is not valid"),
+        ("connect db", "needs a terminal"),
         ("egress db @pip --none", "either this or a list"),
         ("remove db", "Add --yes"),
         ("cp a b", "MACHINE:PATH"),
@@ -99,33 +101,18 @@ def test_none_clears_the_list(firecell, script):
     assert requests[0].allow == []
 
 
-def test_exec_follows_the_job_and_says_what_was_cut_and_denied(firecell, script):
-    running = job(status="running", exit_code=None, stdout="ou")
+def test_exec_says_what_was_denied(capsys):
     denial = {"host": "example.com", "rule": "a rule", "remedy": "A remedy."}
-    last = job(
-        exit_code=7,
-        stdout="out",
-        stderr="err",
-        stdout_gap={"offset": 1, "size_bytes": 99, "dropped_bytes": 0},
-        effects={"denials": [denial], "hosts_denied": ["example.com", "example.org"]},
+    effects = {"denials": [denial], "hosts_denied": ["example.com", "example.org"]}
+    assert show_result(job(exit_code=7, effects=effects), is_in_a_line=True) == 7
+    assert capsys.readouterr().err == (
+        "\nfirecell: denied for example.com: a rule. A remedy.\nfirecell: also denied: example.org\n"
     )
-    requests = script(running, running, last)
-    done = firecell("machine", "exec", "db", "--", "ls", "-l", "|", "wc", "--help")
-    assert (requests[0].command, done.code, done.out) == ("ls -l | wc --help", 7, "out")
-    assert done.err.startswith("err\nfirecell: stdout was cut by 99 bytes")
-    assert "example.com: a rule. A remedy.\nfirecell: also denied: example.org\n" in done.err
 
 
 @pytest.mark.parametrize(
     ("status", "exit_code", "expected"),
     [("exited", 0, 0), ("exited", 256, 255), ("lost", None, 255), ("killed", 0, 255)],
 )
-def test_only_a_success_exits_with_zero(firecell, script, status, exit_code, expected):
-    script(job(status=status, exit_code=exit_code))
-    assert firecell("machine", "exec", "db", "true").code == expected
-
-
-def test_interrupt_kills_the_job(firecell, script):
-    requests = script(job(status="running"), KeyboardInterrupt(), job(status="killed"))
-    assert firecell("machine", "exec", "db", "sleep", "99").code == 130
-    assert (requests[-1].job, requests[-1].signal) == ("job-1", "KILL")
+def test_only_a_success_exits_with_zero(status, exit_code, expected):
+    assert show_result(job(status=status, exit_code=exit_code), is_in_a_line=False) == expected

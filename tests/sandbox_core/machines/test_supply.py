@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock
 import pytest
 
 from sandbox_core.machines.pool import Pool
-from sandbox_core.machines.supply import Supply
+from sandbox_core.machines.supply import Order, Supply
 from sandbox_core.progress import ignore_progress
 from sandbox_core.vmm.errors import VmmError
 
@@ -23,7 +23,7 @@ def crashing():
 
 
 async def create(supply):
-    return await supply.new_guest("local", None, "name", {}, ignore_progress)
+    return await supply.new_guest(Order("local", "base", None, {}), "name", ignore_progress)
 
 
 async def test_one_crash_costs_neither_the_call_nor_the_template():

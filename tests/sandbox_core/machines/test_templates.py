@@ -17,7 +17,7 @@ async def kept_of(home, rows):
             await store.run(
                 tables.put_template, tables.TemplateRow(name, tenant, name, boot, NOW - age_s)
             )
-        templates = Templates(home, store)
+        templates = Templates(home, store, start_soon=None)
         loaded = await templates.load()
         await templates.evict(NOW)
         kept = {row.key for row in await store.run(tables.templates)}

@@ -1,0 +1,193 @@
+"""`firecell image build` and `import`.
+
+Both do their work in a machine, which then sends its files back as a tar stream. So no script and
+no layer is ever run or unpacked on the host.
+"""
+
+import os
+import re
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import anyio
+from anyio import to_thread
+
+from mcp_server.cli.image import keeping, scripts
+from mcp_server.cli.machine.attachment import Attachment, Sink, Source, no_input
+from mcp_server.cli.machine.operator import Operator, tell, tell_progress
+from mcp_server.cli.machine.running import show_result
+from mcp_server.cli.machine.standard_streams import STDERR, Outlet
+from sandbox_core.api.attached import MAX_INPUT_BYTES
+from sandbox_core.api.machines import CreateService, DestroyMachine, MachineInfo
+from sandbox_core.errors import FirecellError
+from sandbox_core.images import custom, oci
+from sandbox_core.images.packing import packing
+from sandbox_core.install import packages
+from sandbox_core.system.files import sync_path
+
+_GIB = 2**30
+_MAX_BUILT_GIB = 100
+_DRAFT_PREFIX = ".draft-"
+_ABANDONED_AFTER_S = 48 * 3600
+_DESTROY_WAIT_S = 60
+_REPORT_EVERY_BYTES = 256 * 2**20
+_PACKAGE = re.compile(r"[a-z0-9][a-zA-Z0-9+.:~=/-]*")
+
+
+@dataclass(frozen=True)
+class Target:
+    operator: Operator
+    name: str
+    replace: bool
+
+    @property
+    def disk(self) -> Path:
+        return custom.disk(self.operator.home, self.operator.tenant, self.name)
+
+    def check(self) -> None:
+        keeping.refuse_built_in(self.name)
+        if self.disk.exists() and not self.replace:
+            raise FirecellError(
+                "already_exists",
+                f"There is already an image `{self.name}`. Choose another name, or add --replace.",
+            )
+
+    @contextmanager
+    def drafting(self) -> Iterator[Path]:
+        """Yields where to put the new disk, in a directory that is free to use."""
+        self.operator.home.create()
+        self.disk.parent.mkdir(parents=True, exist_ok=True)
+        for old in self.disk.parent.glob(f"{_DRAFT_PREFIX}*"):
+            with suppress(OSError):
+                if time.time() - old.stat().st_mtime > _ABANDONED_AFTER_S:
+                    shutil.rmtree(old)
+        with tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=self.disk.parent) as directory:
+            draft = Path(directory, "disk")
+            yield draft
+            self.check()
+            os.replace(draft, self.disk)
+            sync_path(self.disk.parent)
+        print(f"Made the image {self.name}.")
+
+
+class _Workshop:
+    """A machine that no model can see, since it is a service."""
+
+    def __init__(self, operator: Operator, info: MachineInfo) -> None:
+        self._operator = operator
+        self.info = info
+
+    async def run(
+        self,
+        what: str,
+        command: str,
+        env: Mapping[str, str],
+        stdin: Source = no_input,
+        stdout: Sink | None = None,
+    ) -> None:
+        arguments = {"machine": self.info.machine, "command": command, "env": env, "user": "root"}
+        attachment = await Attachment.start(self._operator, arguments)
+        with closing(Outlet(STDERR)) as log:
+            result = await attachment.run(stdin, stdout or log.write, log.write)
+        if code := show_result(result, is_in_a_line=log.is_in_a_line):
+            raise FirecellError(
+                "machine_failed",
+                f"{what} failed with code {code}, so no image was made. Its output is above.",
+            )
+
+    async def receive(self, source: Path, destination: str) -> None:
+        async with await anyio.open_file(source, "rb") as file:
+            await self.run(
+                "Copying into the machine",
+                scripts.RECEIVE,
+                {"FILE": destination},
+                lambda: file.read(MAX_INPUT_BYTES),
+            )
+
+    async def pack(self, root: str, disk: Path, max_gib: int) -> None:
+        tell("Packing the image")
+        size_bytes = 0
+
+        async def count_and_write(data: bytes) -> None:
+            nonlocal size_bytes
+            size_bytes += len(data)
+            if size_bytes % _REPORT_EVERY_BYTES < len(data):
+                tell(f"Packing the image: {size_bytes // 2**20} MiB so far")
+            await write(data)
+
+        async with packing(disk, max_gib * _GIB) as write:
+            await self.run("Packing", scripts.PACK, {"ROOT": root}, stdout=count_and_write)
+
+
+@asynccontextmanager
+async def _workshop(operator: Operator, request: CreateService) -> AsyncIterator[_Workshop]:
+    info = await operator.ask(request, tell_progress)
+    try:
+        yield _Workshop(operator, info)
+    finally:
+        with anyio.move_on_after(_DESTROY_WAIT_S, shield=True), suppress(FirecellError):
+            await operator.ask(DestroyMachine(machine=info.machine))
+
+
+def _request(arguments: Mapping[str, Any]) -> CreateService:
+    return CreateService.parse({"name": f"making-image-{secrets.token_hex(3)}", **arguments})
+
+
+def build(
+    target: Target,
+    parent: str,
+    names: list[str],
+    script: Path | None,
+    egress: list[str],
+    disk_gib: int | None,
+) -> None:
+    names = [name for each in names for name in each.replace(",", " ").split()]
+    for name in names:
+        if not _PACKAGE.fullmatch(name):
+            raise FirecellError(
+                "invalid_argument", f"{name!r} is no package's name. Write one such as `make`."
+            )
+    egress = [*egress, "@apt"] if names else egress
+    request = _request({"image": parent, "egress": egress, "disk_gib": disk_gib})
+    target.check()
+    keeping.prepare(target.operator.home, parent, tell_progress)
+
+    async def make(draft: Path) -> None:
+        async with _workshop(target.operator, request) as machine:
+            if names:
+                await machine.run("apt", scripts.INSTALL, {"PACKAGES": " ".join(names)})
+            if script is not None:
+                await machine.receive(script, scripts.SETUP_SCRIPT)
+                await machine.run("The script", scripts.RUN_SETUP_SCRIPT, {})
+            await machine.pack("/", draft, _MAX_BUILT_GIB)
+
+    with target.drafting() as draft:
+        anyio.run(make, draft)
+
+
+def import_image(target: Target, source: str, disk_gib: int | None, *, insecure: bool) -> None:
+    request = _request({"disk_gib": disk_gib})
+    target.check()
+    packages.install(packages.missing_for_import(), tell)
+
+    async def make(draft: Path, layout: Path) -> None:
+        await oci.fetch(source, layout, tell_progress, insecure=insecure)
+        files = await to_thread.run_sync(lambda: [p for p in layout.rglob("*") if p.is_file()])
+        async with _workshop(target.operator, request) as machine:
+            tell("Unpacking the layers, in a machine")
+            for file in files:
+                await machine.receive(file, f"{scripts.LAYOUT}/{file.relative_to(layout)}")
+            await machine.run("Unpacking", scripts.UNPACK, {"TAG": oci.TAG})
+            await machine.pack(scripts.UNPACKED, draft, machine.info.disk_gib)
+
+    with target.drafting() as draft:
+        layout = draft.with_name("layout")
+        layout.mkdir()
+        anyio.run(make, draft, layout)

@@ -1,0 +1,112 @@
+"""A command in a machine, with its streams joined to the caller's."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any, Literal
+
+import anyio
+
+from mcp_server.cli.machine.operator import Operator, tell_notes
+from sandbox_core.api.attached import (
+    Attach,
+    ReadAttached,
+    TendAttached,
+    TerminalSize,
+    WriteAttached,
+)
+from sandbox_core.api.jobs import JobResult, ReadJob, SendToJob
+from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.guest.agent.protocol import ATTACHMENT_LEASE_S
+
+Source = Callable[[], Awaitable[bytes]]
+"""Gives at most `MAX_INPUT_BYTES`, and nothing at the end."""
+Sink = Callable[[bytes], Awaitable[None]]
+
+# The most that a job may have. A person who tires of waiting presses Ctrl-C.
+_TIMEOUT_S = 86400
+_KILL_WAIT_S = 10
+
+
+async def no_input() -> bytes:
+    return b""
+
+
+class Attachment:
+    def __init__(self, operator: Operator, machine: str, job: str) -> None:
+        self._ask = operator.ask
+        self._job: dict[str, Any] = {"machine": machine, "job": job}
+
+    @classmethod
+    async def start(cls, operator: Operator, arguments: Mapping[str, Any]) -> "Attachment":
+        """`arguments` are those of `Attach`. Then call `run`."""
+        request = Attach.parse({**arguments, "timeout_s": _TIMEOUT_S, "wait_s": 0})
+        started = await operator.ask(request)
+        if started.status == "running":  # Otherwise `run` gets the same notes again.
+            tell_notes(started)
+        return cls(operator, request.machine, started.job)
+
+    async def run(self, stdin: Source, stdout: Sink, stderr: Sink) -> JobResult:
+        """Until the command ends. If this fails or is cancelled, it is killed."""
+        try:
+            await self._pump(stdin, stdout, stderr)
+        except HostFaultError:
+            raise  # A call would start a daemon that has just been stopped. The lease ends the job.
+        except BaseException as error:
+            if isinstance(error, FirecellError) and error.code != "limit_reached":
+                # The job's own result tells best what has become of it.
+                result = await self._ask(ReadJob(**self._job, wait_s=1))
+                if result.status not in ("running", "exited"):
+                    return result
+            with anyio.move_on_after(_KILL_WAIT_S, shield=True):
+                await self.signal("KILL")
+            raise
+        return await self._ask(ReadJob(**self._job))
+
+    async def signal(self, name: Literal["INT", "KILL"]) -> None:
+        with suppress(FirecellError):  # `run` meets the same fault, and reports it.
+            await self._ask(SendToJob(**self._job, signal=name))
+
+    async def resize(self, size: TerminalSize | None) -> None:
+        with suppress(FirecellError):
+            await self._ask(TendAttached(**self._job, size=size))
+
+    async def _pump(self, stdin: Source, stdout: Sink, stderr: Sink) -> None:
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._write, stdin)
+                tasks.start_soon(self._keep_lease)
+                await self._read(stdout, stderr)
+                tasks.cancel_scope.cancel()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _read(self, stdout: Sink, stderr: Sink) -> None:
+        stdout_offset = stderr_offset = 0
+        while True:
+            output = await self._ask(
+                ReadAttached(**self._job, stdout_offset=stdout_offset, stderr_offset=stderr_offset)
+            )
+            for sink, data in ((stdout, output.stdout), (stderr, output.stderr)):
+                if data:
+                    await sink(data)
+            stdout_offset += len(output.stdout)
+            stderr_offset += len(output.stderr)
+            if output.ended:
+                return
+
+    async def _write(self, stdin: Source) -> None:
+        offset = 0
+        while True:
+            data = await stdin()
+            request = WriteAttached(**self._job, offset=offset, data=data, close=not data)
+            while not (state := await self._ask(request)).ready:
+                pass
+            if not state.open:
+                return
+            offset += len(data)
+
+    async def _keep_lease(self) -> None:
+        """For while nothing is read, as when the output goes to a pager."""
+        while True:
+            await anyio.sleep(ATTACHMENT_LEASE_S / 4)
+            await self.resize(None)

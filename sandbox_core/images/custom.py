@@ -1,0 +1,37 @@
+"""The images that an operator has built or imported: one disk for each, in the home.
+
+A machine links to its image's disk, so an image can be replaced or removed at any time. Everything
+here blocks.
+"""
+
+from pathlib import Path
+
+from policies.names import is_name
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home
+from sandbox_core.images import base, full
+
+BUILT_IN = (base.NAME, full.NAME)
+_SUFFIX = ".img"
+_MAX_SUGGESTED_NAMES = 20
+
+
+def disk(home: Home, tenant: str, name: str) -> Path:
+    return home.images(tenant) / f"{name}{_SUFFIX}"
+
+
+def names(home: Home, tenant: str) -> list[str]:
+    stems = (path.stem for path in home.images(tenant).glob(f"*{_SUFFIX}"))
+    return sorted(stem for stem in stems if is_name(stem) and stem not in BUILT_IN)
+
+
+def find(home: Home, tenant: str, name: str) -> Path:
+    known = names(home, tenant)
+    if name not in known:
+        offered = ", ".join([*BUILT_IN, *known][:_MAX_SUGGESTED_NAMES])
+        raise FirecellError(
+            "not_found",
+            f"There is no image `{name}`. Use one of: {offered}. The operator adds others with "
+            "`firecell image`.",
+        )
+    return disk(home, tenant, name)

@@ -1,0 +1,55 @@
+"""The `full` image: what `base` has, with systemd, Docker, Node.js and a C toolchain."""
+
+from pathlib import Path
+
+from sandbox_core.guest.agent.protocol import IMAGE_SETTINGS
+from sandbox_core.images import base, debian
+from sandbox_core.images.cache import Cache, entry_name
+from sandbox_core.progress import Progress
+
+NAME = "full"
+
+_MASKED_UNITS = (
+    # Nobody is at the console, and each `ssh` brings its own server.
+    *("console-getty.service", "getty-static.service", "getty@tty1.service"),
+    *("ssh.service", "ssh.socket", "sshd-keygen.service"),
+    # These would change files, or reach for the network, in the middle of somebody's command.
+    *("apt-daily.timer", "apt-daily-upgrade.timer", "dpkg-db-backup.timer", "fstrim.timer"),
+    # /tmp stays on the disk, as in every other image.
+    "tmp.mount",
+)
+RECIPE = debian.Recipe(
+    title="the full image",
+    variant="apt",
+    packages=(
+        *base.PACKAGES,
+        *("systemd", "systemd-sysv", "dbus", "kmod"),
+        *("docker.io", "docker-cli", "docker-buildx", "docker-compose", "iptables"),
+        *("nodejs", "npm", "build-essential", "pkg-config", "python3-dev"),
+    ),
+    commands=(
+        *base.COMMANDS,
+        f'chroot "$1" systemctl mask {" ".join(_MASKED_UNITS)}',
+        # The journal then stays in memory, and is not among the files that a command changed.
+        'rm -rf "$1/var/log/journal"',
+        'mkdir -p "$1/usr/lib/modules"',
+        f"""echo '{{"systemd": true}}' > "$1{IMAGE_SETTINGS}" """,
+    ),
+)
+
+
+def entry(mirror: str | None) -> str:
+    return entry_name(NAME, repr(RECIPE), debian.SUITE, mirror or "")
+
+
+async def ensure(cache: Cache, mirror: str | None, progress: Progress) -> Path:
+    """Return its disk."""
+
+    async def build(directory: Path) -> None:
+        archive = directory / "root.tar"
+        await debian.bootstrap(RECIPE, archive, mirror, progress)
+        await progress(f"Building {RECIPE.title}: packing the disk")
+        await debian.pack_disk(archive, directory / base.DISK)
+        archive.unlink()
+
+    return await cache.ensure(entry(mirror), build, progress) / base.DISK

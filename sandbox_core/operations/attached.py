@@ -1,0 +1,47 @@
+"""The streams of attached jobs. Only input wakes a suspended machine."""
+
+from sandbox_core.api import Result
+from sandbox_core.api import attached as api
+from sandbox_core.api.jobs import JobResult
+from sandbox_core.machines.follower import POLL_S
+from sandbox_core.machines.machine import Machine
+from sandbox_core.operations.base import Call, operation
+from sandbox_core.operations.jobs import exec_command
+
+
+@operation
+async def attach(call: Call, request: api.Attach) -> JobResult:
+    call.require_operator()
+    return await exec_command(call, request)
+
+
+def _machine(call: Call, name: str) -> Machine:
+    call.require_operator()
+    return call.look_at(name).machine
+
+
+@operation
+async def read_attached(call: Call, request: api.ReadAttached) -> api.Output:
+    offsets = (request.stdout_offset, request.stderr_offset)
+    stdout, stderr, ended = await _machine(call, request.machine).ask(
+        lambda agent: agent.read_attached(request.job, offsets, POLL_S), wake=False
+    )
+    return api.Output(stdout=stdout, stderr=stderr, ended=ended)
+
+
+@operation
+async def write_attached(call: Call, request: api.WriteAttached) -> api.Input:
+    state = await _machine(call, request.machine).ask(
+        lambda agent: agent.write_attached(
+            request.job, request.offset, request.data, request.close, POLL_S
+        )
+    )
+    return api.Input(ready=state.ready, open=state.open)
+
+
+@operation
+async def tend_attached(call: Call, request: api.TendAttached) -> Result:
+    await _machine(call, request.machine).ask(
+        lambda agent: agent.tend_attached(request.job, request.size), wake=False
+    )
+    return Result()

@@ -1,0 +1,48 @@
+"""A machine's disk: how large it can be, and that it outlasts a reboot."""
+
+import pytest
+
+from sandbox_core.deadlines import scaled
+from sandbox_core.vmm.bundle import DISK
+
+pytestmark = pytest.mark.anyio
+
+ROOT = {"user": "root", "wait_s": scaled(120)}
+
+
+@pytest.mark.lane
+async def test_a_reboot_keeps_the_disk_and_is_not_run_again(machine):
+    other = (await machine.exec("sleep 300", wait_s=0))["job"]
+    result = await machine.exec("echo once >> /count; touch /dev/shm/gone; reboot", **ROOT)
+    assert (result["status"], "restarted" in str(result["notes"])) == ("lost", True)
+    after = await machine.exec("cat /count; ls /dev/shm; hostname", **ROOT)
+    assert after["stdout"] == f"once\n{machine.name}\n"
+    assert "since it was rebooted" in str(after["notes"])
+    assert (await machine.call("read_job", job=other))["status"] == "lost"
+
+
+@pytest.mark.slow
+async def test_a_reboot_is_known_after_a_flood_and_a_new_daemon_and_a_loop_waits(
+    machine, shared_home
+):
+    await machine.run("echo kept > file")
+    shared_home.kill_daemon()
+    await machine.exec("seq 20000 > /dev/console; sleep 3; reboot", **ROOT)
+    await machine.exec("reboot", **ROOT)
+    assert await machine.state() == "stopped"
+    shared_home.cli("daemon", "stop")
+    assert (await machine.call("diff_machine"))["files"]["added"] == ["/home/agent/file"]
+    assert await (await machine.fork()).run("cat file") == "kept\n"
+
+
+@pytest.mark.slow
+async def test_a_disk_of_100_gib_takes_only_what_is_written(tools, shared_home):
+    machine = await tools.create(disk_gib=100, memory_mib=256)
+    assert int(await machine.run("df -BG --output=avail / | tr -dc 0-9")) >= 95
+    # Reserving blocks writes none, so what follows lands near the end of the disk.
+    await machine.run("fallocate -l 95G filler && seq 1000000 > far && sync")
+    child = await machine.fork()
+    drop = "echo 3 > /proc/sys/vm/drop_caches; tail -n1 /home/agent/far"
+    assert await child.run(drop, **ROOT) == "1000000\n"
+    status = (shared_home.bundle(child.name) / DISK).stat()
+    assert (status.st_size, status.st_blocks * 512 < 64 * 2**20) == (100 * 2**30, True)
