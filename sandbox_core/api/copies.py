@@ -38,8 +38,10 @@ class Copied(Result):
 
 
 class CopiedOut(Copied):
-    untrusted = ("skipped", "deleted", "conflicts")
+    untrusted = ("written", "skipped", "deleted", "conflicts")
 
+    written: list[str] = []
+    more_written: int = 0
     deleted: list[str]
     more_deleted: int = 0
     conflicts: list[str]

@@ -143,7 +143,7 @@ class Delivery:
 
     def _record(self, item: Item, placed: bool, fingerprint: str) -> None:
         if placed:
-            self.ledger.wrote(item.size_bytes)
+            self.ledger.wrote_on_host(item.path, item.size_bytes)
             self.baseline.record_out(item.path, fingerprint)
         else:
             self.ledger.conflict(item.path)

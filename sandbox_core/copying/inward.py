@@ -56,7 +56,11 @@ def _find_source(tree: HostTree, given: str) -> tuple[Parts, bool]:
         raise _secret_source()
     status = tree.status(source)
     if status is None:
-        raise FirecellError("not_found", f"There is no such `source` in the workspace {tree.path}.")
+        raise FirecellError(
+            "not_found",
+            f"There is no such `source` in the workspace {tree.path}. "
+            f"Give a path from there, or `.` for all of it.",
+        )
     if not stat.S_ISDIR(status.st_mode) and not stat.S_ISREG(status.st_mode):
         raise FirecellError("invalid_argument", "`source` must be a regular file or a directory.")
     return source, stat.S_ISDIR(status.st_mode)

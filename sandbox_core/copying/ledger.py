@@ -13,6 +13,8 @@ from sandbox_core.progress import Progress
 MAX_LISTED_PATHS = 30
 MAX_LISTED_PATH_CHARS = 160
 _PROGRESS_INTERVAL_S = 1
+# Nearly every project has these, and nobody meant to copy them out.
+_ROUTINE = (".git", "__pycache__", "node_modules", ".venv")
 
 
 class Reason(Enum):
@@ -63,6 +65,8 @@ class Ledger:
         self.source_name = "."
         """What to call the source itself, whose path from the source is empty."""
         self._skipped = {reason: _Paths() for reason in Reason}
+        self._worth_advice: set[Reason] = set()
+        self._written = _Paths()
         self._deleted = _Paths()
         self._conflicts = _Paths()
         self._progress = progress
@@ -73,8 +77,14 @@ class Ledger:
         self.files += 1
         self.size_bytes += size_bytes
 
+    def wrote_on_host(self, path: Parts, size_bytes: int) -> None:
+        self.wrote(size_bytes)
+        self._written.add(self._name(path))
+
     def skip(self, path: Parts, reason: Reason, is_directory: bool = False) -> None:
         self._skipped[reason].add(self._name(path) + ("/" if is_directory else ""))
+        if not (path and path[-1] in _ROUTINE):
+            self._worth_advice.add(reason)
 
     def deleted(self, path: Parts) -> None:
         self._deleted.add(self._name(path))
@@ -102,6 +112,7 @@ class Ledger:
 
         listed = [(path, why) for why, paths in self._skipped.items() for path in paths.first]
         skipped = [f"{show(path)} ({why.value})" for path, why in listed[:MAX_LISTED_PATHS]]
+        written = [show(path) for path in self._written.first]
         deleted = [show(path) for path in self._deleted.first]
         conflicts = [show(path) for path in self._conflicts.first]
         return CopiedOut(
@@ -109,6 +120,8 @@ class Ledger:
             size_bytes=self.size_bytes,
             skipped=skipped,
             more_skipped=sum(paths.count for paths in self._skipped.values()) - len(skipped),
+            written=written,
+            more_written=self._written.count - len(written),
             deleted=deleted,
             more_deleted=self._deleted.count - len(deleted),
             conflicts=conflicts,
@@ -121,7 +134,7 @@ class Ledger:
         return joined(path) if path else self.source_name
 
     def _advice(self) -> list[str]:
-        advice = [text for reason, text in _ADVICE.items() if self._skipped[reason].count]
+        advice = [text for reason, text in _ADVICE.items() if reason in self._worth_advice]
         if self._deleted.count:
             advice.append("What is in `deleted` is gone from the machine, but not from the host.")
         if self._conflicts.count:

@@ -45,7 +45,10 @@ async def find_source(guest: GuestTree, source: str) -> tuple[str, Entry]:
     """Its absolute path, and what is there."""
     found = await guest.status(source)
     if found.entry is None:
-        raise FirecellError("not_found", "There is no such `source` in the machine.")
+        raise FirecellError(
+            "not_found",
+            "There is no such `source` in the machine. A relative path starts at the user's home.",
+        )
     if found.entry.kind not in ("file", "directory"):
         raise FirecellError("invalid_argument", "`source` must be a regular file or a directory.")
     return found.path, found.entry

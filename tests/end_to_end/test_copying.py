@@ -152,6 +152,11 @@ async def test_getting_a_fix_back(project):
     await project.run("printf 1 >.vscode/tasks.json")
     result = await project.copy_out(changed_only=True, overwrite=True)
     assert result["skipped"] == [".vscode/tasks.json (protected)", "x.log (ignored)"]
+    assert "Protected paths" in str(result["notes"])
+
+    await project.run("rm -r .vscode; mkdir __pycache__; touch __pycache__/a.pyc; printf 3 >a")
+    result = await project.copy_out(changed_only=True, exclude=[".vscode"])
+    assert (result["written"], result.get("notes", [])) == (["a"], [])
 
 
 async def test_the_users_work_is_kept(project):

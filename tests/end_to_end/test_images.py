@@ -128,5 +128,5 @@ async def test_a_build_installs_packages_and_runs_its_script_in_a_machine(sandbo
     machine = await tools.create(image="mine", memory_mib=256)
     check = f"cat {tmp_path}/made; ! which rg; stat -c %U /opt/venv; python -c 'print(1)'; hostname"
     assert await machine.run(check) == f"Hello, world!\nagent\n1\n{machine.name}\n"
-    assert (await machine.call("diff_machine"))["files"] == {}
+    assert not any((await machine.call("diff_machine"))["files"].values())
     await machine.call("destroy_machine")

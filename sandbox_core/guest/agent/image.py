@@ -54,5 +54,5 @@ def _add_entry(path: str, name: str, fields: str) -> None:
         entries = file.read()
     if f"\n{name}:".encode() not in b"\n" + entries:
         gap = "\n" if entries and not entries.endswith(b"\n") else ""
-        with suppress(OSError), open(path, "a", encoding="ascii") as text:
-            text.write(f"{gap}{name}:{fields}\n")
+        with suppress(OSError), open(path, "ab") as appending:
+            appending.write(f"{gap}{name}:{fields}\n".encode())

@@ -106,7 +106,8 @@ def test_exec_says_what_was_denied(capsys):
     effects = {"denials": [denial], "hosts_denied": ["example.com", "example.org"]}
     assert show_result(job(exit_code=7, effects=effects), is_in_a_line=True) == 7
     assert capsys.readouterr().err == (
-        "\nfirecell: denied for example.com: a rule. A remedy.\nfirecell: also denied: example.org\n"
+        "\nfirecell: denied for example.com: a rule. A remedy.\n"
+        "firecell: also denied: example.org\n"
     )
 
 
