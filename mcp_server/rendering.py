@@ -14,6 +14,7 @@ from sandbox_core.api.files import FileText
 from sandbox_core.errors import FirecellError
 
 _RARE_IN_A_LISTING = ("service", "networks", "peers", "ports")
+_KEPT_IF_NULL = ("exit_code", "expires_at")
 
 
 def render_error(error: FirecellError) -> types.CallToolResult:
@@ -65,8 +66,8 @@ def _without_empty_parts(fields: dict[str, Any], rare: tuple[str, ...] = ()) -> 
                 _without_empty_parts(each, _RARE_IN_A_LISTING) if isinstance(each, dict) else each
                 for each in value
             ]
-        optional = name in ("notes", *rare) or name.startswith("more_")
-        if (value is not None or name == "exit_code") and (value or not optional):
+        optional = name in ("notes", "persistent", *rare) or name.startswith("more_")
+        if (value is not None or name in _KEPT_IF_NULL) and (value or not optional):
             kept[name] = value
     return kept
 

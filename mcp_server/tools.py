@@ -83,6 +83,7 @@ TOOLS = {
         Tool(saving.SaveSnapshot, "Save a snapshot"),
         Tool(saving.DeleteSavedState, "Delete a saved state", destructive=True, idempotent=True),
         Tool(saving.SuspendMachine, "Suspend a machine", idempotent=True),
+        Tool(machines.ExtendMachine, "Extend a machine", destructive=True),
         Tool(networks.SetEgress, "Set egress", destructive=True, idempotent=True, open_world=True),
         Tool(networks.SetNetworks, "Set networks", destructive=True, idempotent=True),
         Tool(networks.ExposePort, "Expose a port", idempotent=True),

@@ -125,6 +125,16 @@ class Limits(BaseModel):
         _check_at_most(("lifetime_s", requested, self.max_lifetime_s))
         return requested
 
+    def check_extension(self, *, age_s: float, lifetime_s: int) -> None:
+        left_s = int(self.max_lifetime_s - age_s)
+        if lifetime_s > left_s:
+            ask = f"Ask for at most {left_s}" if left_s > 0 else "Copy out what you need"
+            raise Refusal(
+                f"lifetime_s = {lifetime_s} from now is refused by limits.max_lifetime_s = "
+                f"{self.max_lifetime_s}, which counts from the birth of this machine or of the "
+                f"one that it was forked from. {ask}, or ask the operator to raise that limit."
+            )
+
     def check_persistent(self) -> None:
         if not self.allow_persistent:
             raise _switched_off("A persistent machine", "allow_persistent", "Give it a lifetime_s")

@@ -62,6 +62,9 @@ class Config(BaseModel):
     # None is a multiple of this host's memory.
     max_awake_memory_mib: int | None = Field(None, ge=0)
     min_free_memory_mib: int = Field(256, ge=0)
+    min_free_disk_mib: int = Field(256, ge=0)
+    # For each VMM. 0 is no limit.
+    disk_mib_per_s: int = Field(500, ge=0, le=10**6)
     audit_retention_days: int = Field(90, ge=1, le=36500)
     audit_max_mib: int = Field(10240, ge=16)
     ingress: IngressSite | None = None

@@ -17,6 +17,7 @@ from sandbox_core.api.saving import DeleteSavedState, SuspendMachine
 from sandbox_core.audit.redaction import arguments_of
 from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultError
 from sandbox_core.guest.agent.protocol import RefusedError
+from sandbox_core.machines import lifetimes
 from sandbox_core.machines.guests import GUEST_FAULTS, describe_fault
 from sandbox_core.machines.refusals import explain_refusal
 from sandbox_core.operations import OPERATIONS, Call
@@ -54,6 +55,7 @@ async def dispatch(call: Call, request: Request[Any]) -> Result:
     if not isinstance(request, trees.Step | trees.BeginCopy):  # Nobody reads the notes of those.
         for machine in call.machines:
             notes, machine.notes = machine.notes, []
+            notes += [] if machine.destroyed else lifetimes.warnings(machine.row, time.time())
             if notes:
                 result = result.model_copy(update={"notes": notes + result.notes})
     return result

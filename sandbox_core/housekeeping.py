@@ -3,16 +3,19 @@
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import anyio
 
 from sandbox_core.config import Config
+from sandbox_core.disk_watch import DiskWatch
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines import transitions
 from sandbox_core.machines.guests import finish_in_thread
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.registry import Entry
 from sandbox_core.operations import Daemon
+from sandbox_core.reconciler import reconcile
 from sandbox_core.store import tables
 from sandbox_core.vmm.bundle import remove_unused_imports
 
@@ -21,6 +24,9 @@ logger = logging.getLogger(__name__)
 _CHECK_S = 1
 _SAVE_USAGE_S = 10
 _TIDY_S = 60
+_RECONCILE_S = 5
+# It also waits by itself, for as long as is safe.
+_DISK_WATCH_REST_S = 0.02
 _HIBERNATING_AT_ONCE = 4
 
 
@@ -47,6 +53,9 @@ class Housekeeping:
             (self._prune_audit, _TIDY_S),
             (self._daemon.network.ingress.follow_certificate, _TIDY_S),
             (self._tidy, _TIDY_S),
+            (lambda: reconcile(self._daemon), _RECONCILE_S),
+            (DiskWatch(self._daemon).look, _DISK_WATCH_REST_S),
+            (self._set_clocks, _CHECK_S),
         ):
             self._daemon.services.start_soon(_repeat, chore, interval_s)
 
@@ -63,6 +72,13 @@ class Housekeeping:
     async def _count_repeats(self) -> None:
         for entry in self._daemon.registry.entries():
             entry.machine.trail.flush_repeats()
+
+    async def _set_clocks(self) -> None:
+        """For the processes in machines to which no request is made after the host has slept."""
+        for entry in self._daemon.registry.awake():
+            machine = entry.machine
+            if machine.state == "running" and machine.guest and machine.guest.agent.notice_sleep():
+                self._daemon.services.start_soon(_set_clock, machine)
 
     async def _keep_room_in_logs(self) -> None:
         for entry in self._daemon.registry.entries():
@@ -137,6 +153,11 @@ class Housekeeping:
             logger.exception("Could not hibernate %s", entry.machine.name)
             return False
         return True
+
+
+async def _set_clock(machine: Machine) -> None:
+    with suppress(FirecellError):
+        await machine.ask(lambda agent: agent.ping(), wake=False)
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], interval_s: float) -> None:

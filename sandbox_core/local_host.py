@@ -1,5 +1,8 @@
 """The `Host` that runs machines on this computer, from its start to its end."""
 
+import logging
+import os
+import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -45,7 +48,12 @@ from sandbox_core.network.proxy import Proxy
 from sandbox_core.operations import Call, Daemon
 from sandbox_core.progress import Progress, ignore_progress
 from sandbox_core.store.store import open_store
+from sandbox_core.vmm import cgroups
 from sandbox_core.vmm.launcher import Launcher
+
+logger = logging.getLogger(__name__)
+
+_WARDEN = "sandbox_core.daemon.warden"
 
 
 class LocalHost:
@@ -130,6 +138,8 @@ class LocalHost:
         await self._services.meter.save()
 
     async def release(self) -> None:
+        if self._registry.awake():
+            await self._services.backends.launcher.leave()
         for entry in self._registry.entries():
             entry.machine.trail.flush_repeats()
             await entry.machine.release()
@@ -140,7 +150,10 @@ class LocalHost:
 @asynccontextmanager
 async def open_local_host(home: Home, cache: Cache, config: Config) -> AsyncIterator[LocalHost]:
     """The caller must hold the home's lock. Machines outlive the block; the pool does not."""
-    launcher = Launcher()
+    limits = await to_thread.run_sync(cgroups.find, home.path, config.disk_mib_per_s)
+    logger.info("Limits on each VMM: %s", ", ".join(limits.controllers) or "none; see `doctor`")
+    warden = (sys.executable, "-P", "-m", _WARDEN, str(home.path), str(os.getpid()))
+    launcher = Launcher(limits, warden)
     async with open_store(home.store) as store:
         host = None
         try:

@@ -61,6 +61,7 @@ ROUTES = (
     Route("GET", f"{_MACHINE}/diff", saving.DiffMachine),
     Route("POST", f"{_MACHINE}/snapshots", saving.SaveSnapshot, HTTPStatus.CREATED),
     Route("POST", f"{_MACHINE}/suspend", saving.SuspendMachine),
+    Route("POST", f"{_MACHINE}/extend", machines.ExtendMachine),
     Route("PUT", f"{_MACHINE}/egress", networks.SetEgress),
     Route("PUT", f"{_MACHINE}/networks", networks.SetNetworks),
     Route("POST", f"{_MACHINE}/ports", networks.ExposePort),

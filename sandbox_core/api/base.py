@@ -145,7 +145,8 @@ class Request(BaseModel, Generic[ResultT]):
 class Caller(BaseModel):
     """What a front vouches for. It is apart from the request, so that no model can claim it."""
 
-    model_config = ConfigDict(frozen=True)
+    # A daemon that ignored a later release's way of narrowing a caller would fail open.
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     # A person at this host's command line, who alone can make and use services.
     operator: bool = False

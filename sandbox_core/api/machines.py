@@ -1,9 +1,9 @@
 """Making, listing and ending machines."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from sandbox_core.api.base import MachineName, Name, Request, RequestId, Result
 from sandbox_core.api.networks import Entries
@@ -26,7 +26,9 @@ class MachineInfo(Result):
     disk_gib: int
     egress: list[str]
     egress_ceiling: list[str] | None = None
-    expires_at: datetime
+    # None for a persistent machine.
+    expires_at: datetime | None
+    persistent: bool = False
 
 
 class CreateMachine(Request[MachineInfo], operation="create_isolated_machine"):
@@ -57,7 +59,16 @@ class CreateMachine(Request[MachineInfo], operation="create_isolated_machine"):
     lifetime_s: int | None = Field(
         None, ge=1, description="When to destroy it, from now. Default: by policy, usually 8 hours."
     )
+    persistent: bool = Field(
+        False, description="Never expire, and keep its disk through any crash. If policy allows."
+    )
     request_id: RequestId | None = None
+
+    @model_validator(mode="after")
+    def _has_one_end(self) -> Self:
+        if self.persistent and self.lifetime_s is not None:
+            raise ValueError("a persistent machine never expires, so leave out `lifetime_s`")
+        return self
 
 
 class CreateService(CreateMachine, operation="create_service"):
@@ -114,6 +125,17 @@ class GetMachine(Request[ListedMachine], operation="get_machine"):
 
 class MachineResult(Result):
     machine: str
+
+
+class Extended(MachineResult):
+    expires_at: datetime | None
+
+
+class ExtendMachine(Request[Extended], operation="extend_machine"):
+    """Set when a machine expires, within limits.max_lifetime_s of its birth."""
+
+    machine: MachineName
+    lifetime_s: int = Field(ge=1, description="From now.")
 
 
 class DestroyMachine(Request[MachineResult], operation="destroy_machine"):

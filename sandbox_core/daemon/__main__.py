@@ -32,7 +32,7 @@ def main() -> None:
         if not taken:
             return
         itself = Process(os.getpid(), os.pidfd_open(os.getpid()))
-        home.lock.write_text(itself.identity(), encoding="ascii")
+        itself.record_in(home.lock)
         log_to(logging.handlers.RotatingFileHandler(home.log, "a", _MAX_LOG_BYTES, 1))
         try:
             anyio.run(_run, home)

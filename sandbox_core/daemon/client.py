@@ -2,11 +2,12 @@
 
 import anyio
 from anyio.abc import UNIXSocketStream
+from pydantic import ValidationError
 
 from sandbox_core.api import Request
 from sandbox_core.api.base import MODEL, Caller, ResultT
 from sandbox_core.daemon import control
-from sandbox_core.daemon.wire import VERSION, Call, Reply, Wire
+from sandbox_core.daemon.wire import OTHER_RELEASE, VERSION, Call, Reply, Wire
 from sandbox_core.deadlines import scaled
 from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultError
 from sandbox_core.home import Home
@@ -66,6 +67,11 @@ async def exchange(
                 return request.result_type().model_validate(reply.result)
             if reply.progress is not None:
                 await progress(reply.progress)
+    except ValidationError:
+        raise HostFaultError(
+            "not_ready",
+            f"The call may have taken effect, but its answer is unreadable. {OTHER_RELEASE}",
+        ) from None
     except TimeoutError:
         raise HostFaultError(
             "not_ready", f"The daemon does not answer. Its log is {home.log}."

@@ -73,10 +73,7 @@ async def _spawn(home: Home) -> None:
 
 def find_daemon(home: Home) -> Process | None:
     """Blocks. Works whatever the daemon's release, and whether or not it answers."""
-    try:
-        return Process.find(home.lock.read_text(encoding="ascii"))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    return Process.recorded_in(home.lock)
 
 
 async def stop(home: Home) -> bool:

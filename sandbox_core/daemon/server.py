@@ -3,13 +3,14 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import anyio
 from anyio.abc import ByteStream, SocketListener, TaskStatus
 from pydantic import ValidationError
 
-from sandbox_core.api import REQUESTS, Host
-from sandbox_core.daemon.wire import HEARTBEAT_S, VERSION, Call, Reply, Wire
+from sandbox_core.api import REQUESTS, Host, Request
+from sandbox_core.daemon.wire import HEARTBEAT_S, OTHER_RELEASE, VERSION, Call, Reply, Wire
 from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultError
 from sandbox_core.system import unix
 
@@ -49,10 +50,24 @@ async def _handle(host: Host, stream: ByteStream) -> None:
         pass
     except (ValidationError, anyio.DelimiterNotFound):
         logger.warning("A caller sent something that is not a call")
+        with suppress(*_HUNG_UP), anyio.fail_after(_TRANSFER_TIMEOUT_S):
+            await wire.send(Reply(error=("not_ready", OTHER_RELEASE), is_host_fault=True))
     except Exception:
         logger.exception("A call failed")
     finally:
         await anyio.aclose_forcefully(stream)
+
+
+def _request_in(call: Call) -> Request[Any]:
+    """Its sender has validated it, so what we do not know of is from a later release."""
+    kind = REQUESTS.get(call.operation)
+    if (
+        call.version != VERSION
+        or kind is None
+        or not call.arguments.keys() <= kind.model_fields.keys()
+    ):
+        raise HostFaultError("not_ready", OTHER_RELEASE)
+    return kind.parse(call.arguments)
 
 
 class _Exchange:
@@ -69,14 +84,7 @@ class _Exchange:
 
     async def _answer(self, host: Host, call: Call) -> Reply:
         try:
-            if call.version != VERSION or call.operation not in REQUESTS:
-                raise HostFaultError(
-                    "not_ready",
-                    "The running daemon is from another release of firecell. Run "
-                    "`firecell daemon stop`, which keeps your machines, and call again.",
-                )
-            request = REQUESTS[call.operation].parse(call.arguments)
-            result = await host.call(call.tenant, request, self._progress, call.caller)
+            result = await host.call(call.tenant, _request_in(call), self._progress, call.caller)
         except ApprovalNeededError as error:
             return Reply(error=(error.code, error.message), to_approve=error.entries)
         except FirecellError as error:

@@ -19,6 +19,11 @@ MAX_MESSAGE_BYTES = 32 * 1024 * 1024
 # The daemon says something at least this often, so a caller can tell slow work from a hung daemon.
 HEARTBEAT_S = 5
 
+OTHER_RELEASE = (
+    "The running daemon and this client are from different releases of firecell. Run `firecell "
+    "daemon stop`, which keeps your machines, restart the client, and call again."
+)
+
 _Message = TypeVar("_Message", bound=BaseModel)
 
 
@@ -48,7 +53,7 @@ class Wire:
         self._lines = BufferedByteReceiveStream(stream)
 
     async def send(self, message: BaseModel) -> None:
-        await self._stream.send(message.model_dump_json().encode() + b"\n")
+        await self._stream.send(message.model_dump_json(exclude_defaults=True).encode() + b"\n")
 
     async def receive(self, kind: type[_Message]) -> _Message:
         return kind.model_validate_json(await self._lines.receive_until(b"\n", MAX_MESSAGE_BYTES))

@@ -21,6 +21,7 @@ from sandbox_core.guest.channel import Channel
 ANSWER_TIMEOUT_S = 15
 _CATCH_UP_TIMEOUT_S = 60
 _SEED_BYTES = 64
+_MAX_CLOCK_ERROR_S = 0.5
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 _Text = Annotated[str, Field(max_length=8192)]
@@ -138,14 +139,24 @@ class Agent:
         self._setup: GuestSetup | None = None
         # While this is set, each request brings the time.
         self.clock_is_wrong = False
+        self._epoch_s = _epoch_s()
+        # Whether what a job or a write has done must be on the disk before it is reported.
+        self.is_durable = False
         self.requests_under_way = 0
 
     def successor(self) -> "Agent":
         """For the same guest, on a new connection."""
         agent = Agent(self._connect)
         agent._to_forget, agent.clock_is_wrong = self._to_forget, self.clock_is_wrong
-        agent._setup = self._setup
+        agent._setup, agent._epoch_s, agent.is_durable = self._setup, self._epoch_s, self.is_durable
         return agent
+
+    def notice_sleep(self) -> bool:
+        """Whether the host has slept, or its clock has been set, since this was last asked."""
+        if abs((epoch_s := _epoch_s()) - self._epoch_s) < _MAX_CLOCK_ERROR_S:
+            return False
+        self._epoch_s, self.clock_is_wrong = epoch_s, True
+        return True
 
     async def hold_timeouts(self) -> None:
         """Until the clock is next set. On KVM a guest's own time runs on while it is paused."""
@@ -201,6 +212,7 @@ class Agent:
             "interactive": command.interactive,
             "attached": command.attached,
             "size": command.size,
+            "durable": self.is_durable,
             "timeout_s": command.timeout_s,
             "wait_s": wait_s,
             "forget": forget,
@@ -257,6 +269,7 @@ class Agent:
     async def files(self, fields: Fields, payload: bytes, timeout_s: float) -> Frame:
         """The answer is the caller's to validate."""
         fields = {**fields, "op": "files", "timeout_s": scaled(timeout_s)}
+        fields["durable"] = self.is_durable
         return await self._ask(fields, payload, wait_s=scaled(timeout_s))
 
     def forget(self, job: str) -> None:
@@ -274,6 +287,7 @@ class Agent:
         wait_s: float = 0,
         timeout_s: float = ANSWER_TIMEOUT_S,
     ) -> Frame:
+        self.notice_sleep()
         sets_clock = self.clock_is_wrong
 
         def attempt() -> Fields:
@@ -286,6 +300,11 @@ class Agent:
             self.requests_under_way -= 1
         self.clock_is_wrong &= not sets_clock
         return _accepted(answer)
+
+
+def _epoch_s() -> float:
+    """When the monotonic clock began. Like a guest's, it stands still while the host sleeps."""
+    return time.time() - time.monotonic()
 
 
 def new_once() -> str:

@@ -16,6 +16,7 @@ from sandbox_core.install.checks import Check, host_checks, kvm_obstacle
 from sandbox_core.install.setup import expects_qemu, open_backends
 from sandbox_core.network.host_settings import read_host_settings
 from sandbox_core.progress import Progress
+from sandbox_core.vmm import cgroups
 from sandbox_core.vmm.bundle import BackendName
 
 _RUN_SETUP = "Run `firecell setup`."
@@ -50,6 +51,7 @@ def _inspect(home: Home, cache: Cache, checks: list[Check]) -> Config:
     home.create()
     config = load_config(home)
     checks += host_checks(need_qemu=expects_qemu(config))
+    checks.append(check_limits(cgroups.find(home.path, config.disk_mib_per_s)))
     policy = home.policy(LOCAL_TENANT)
     try:
         PolicyFile(policy).current()
@@ -62,6 +64,25 @@ def _inspect(home: Home, cache: Cache, checks: list[Check]) -> Config:
     else:
         checks.append(Check("image", False, f"not built in {cache.path}", _RUN_SETUP))
     return config
+
+
+def check_limits(found: cgroups.Cgroups) -> Check:
+    """Only advice, since a guest is still held to its size."""
+    versions = " and ".join(sorted({f"v{place.version}" for place in found.places}))
+    detail = f"{', '.join(found.controllers)} of each VMM, by cgroup {versions}"
+    missing = [name for name in cgroups.CONTROLLERS if name not in found.controllers]
+    if not found.disk and "io" in missing:  # No cgroup would help.
+        missing.remove("io")
+    if not missing:
+        return Check("limits", True, detail)
+    return Check(
+        "limits",
+        True,
+        detail if found.places else "none: neither cgroup v2 nor v1 can be had",
+        f"A daemon started from here cannot limit a VMM's {', '.join(missing)}. Start it in a "
+        "cgroup of its own with no limit, whose parent it may write: with the unit in deploy/, or "
+        "`systemd-run --user --scope -p Delegate=yes firecell daemon start`.",
+    )
 
 
 async def _check_host_settings(home: Home, cache: Cache, config: Config) -> list[Check]:

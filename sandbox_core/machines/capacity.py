@@ -30,12 +30,25 @@ class Capacity:
         self._min_free_mib = config.min_free_memory_mib
         # The memory of the machines that have a guest.
         self.awake_mib: Callable[[], int] = lambda: 0
+        self.min_free_disk_mib = config.min_free_disk_mib
+        # Kept up to date by the disk watch.
+        self.disk_is_low = False
         self._starting = 0
         self._starting_mib = 0
+
+    def check_disk(self) -> None:
+        if self.disk_is_low:
+            raise FirecellError(
+                "limit_reached",
+                "The host's disk is too full, by min_free_disk_mib in its settings. Nothing can "
+                "start, and machines that write are paused until there is room. Destroy a machine, "
+                "delete a saved state, or ask the operator to free some.",
+            )
 
     @contextmanager
     def starting(self, memory_mib: int, count: int = 1) -> Iterator[None]:
         """Hold room for guests until they are machines'. It never waits, so it cannot race."""
+        self.check_disk()
         wanted_mib = memory_mib * count
         if self.awake_mib() + self._starting_mib + wanted_mib > self.max_awake_mib:
             raise _full("max_awake_memory_mib")

@@ -19,6 +19,7 @@ from sandbox_core.images.kit import Kit
 from sandbox_core.system.cpu import cpu_model
 from sandbox_core.system.programs import run_program
 from sandbox_core.vmm import bundle as files
+from sandbox_core.vmm import cgroups
 from sandbox_core.vmm.bundle import Bundle, Manifest, Size
 from sandbox_core.vmm.errors import VmmError
 from sandbox_core.vmm.firecracker import Firecracker
@@ -296,6 +297,7 @@ async def end_stray_vmm(bundle: Bundle) -> None:
     if process is not None:
         await kill_process(process)
         process.close()
+    await finish_in_thread(lambda: cgroups.remove(cgroups.of(bundle)))
 
 
 async def remove_bundles(home: Home, *, keep: Container[str]) -> None:

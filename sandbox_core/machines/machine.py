@@ -15,7 +15,6 @@ import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
-from datetime import UTC, datetime
 from sqlite3 import Connection
 from typing import Any, Literal, TypeVar
 
@@ -28,6 +27,7 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.codec import ProtocolError
 from sandbox_core.guest.channel import ClosedError, UnresponsiveError
 from sandbox_core.guest.client import Agent
+from sandbox_core.machines import lifetimes
 from sandbox_core.machines.guests import (
     GUEST_FAULTS,
     Guest,
@@ -50,6 +50,7 @@ _LOST_MEMORY = (
     "booted from its disk. Its files are whole, but its processes were lost."
 )
 _BOOTED = "`{name}` was booted from its disk, since {problem}. Its processes were lost."
+_WOKEN = "`{name}` was woken from hibernation, with its processes."
 # One that reboots again sooner than this waits to be used, so that a loop costs the host nothing.
 _REBOOT_GAP_S = 120
 _T = TypeVar("_T")
@@ -76,6 +77,8 @@ class Machine:
         self.trail = Trail(services.auditor, row, lambda: self.secrets)
         # Unlike failure this can pass: the host may only have been busy.
         self.unresponsive = False
+        # Paused by us, and not to be woken, until the host's disk has room.
+        self.waits_for_room = False
         # Run for each guest that the machine comes to have.
         self.serve_network: Callable[[Guest], Awaitable[None]] | None = None
 
@@ -90,6 +93,10 @@ class Machine:
     @property
     def boundary(self) -> Boundary:
         return BOUNDARIES[self.manifest.backend]
+
+    @property
+    def persistent(self) -> bool:
+        return self.row.expires_at == lifetimes.NEVER
 
     @property
     def suspended(self) -> bool:
@@ -118,7 +125,8 @@ class Machine:
             **self.manifest.size.model_dump(),
             egress=egress,
             egress_ceiling=egress_ceiling,
-            expires_at=datetime.fromtimestamp(int(self.row.expires_at), UTC),
+            expires_at=lifetimes.shown(self.row.expires_at),
+            persistent=self.persistent,
             notes=[self.error().message] if self.state == "failed" else [],
         )
 
@@ -193,6 +201,9 @@ class Machine:
         """The guest, running. The caller holds the lock."""
         if self.finished:
             raise self.error()
+        if self.waits_for_room:
+            self._services.capacity.check_disk()
+            self.waits_for_room = False
         if self.guest is None:
             with self.room_to_wake():
                 if self.row.state == "stopped":
@@ -203,6 +214,8 @@ class Machine:
                     )
                 # Before it runs: from then on the shared disk no longer matches the saved memory.
                 await self.move_to(woken.bundle, woken)
+            if self.persistent and not woken.lost_memory:
+                self.notes.append(_WOKEN.format(name=self.name))
         guest = self.guest
         if guest is None:
             raise self.error()
@@ -219,6 +232,17 @@ class Machine:
             await self.on_fault(guest, error)
             raise self.error() from None
         return guest
+
+    async def pause_for_room(self) -> None:
+        """The caller holds the lock. The store, which may have no room either, is not told."""
+        if self.guest is not None and self.row.state == "running":
+            self.row, self.waits_for_room = self.row._replace(state="paused"), True
+            self.trail.record("machine_paused", reason="the host's disk is nearly full")
+            with anyio.CancelScope(shield=True):
+                try:
+                    await self.guest.pause()
+                except GUEST_FAULTS as error:
+                    await self.on_fault(self.guest, error)
 
     def room_to_wake(self) -> AbstractContextManager[None]:
         if self.guest is not None:
@@ -239,14 +263,14 @@ class Machine:
             return
         logger.warning("Machine %s of %s: %s", self.name, self.row.tenant, describe_fault(error))
         if isinstance(error, ProtocolError):
-            await self._fail(f"its agent sent {error}")
+            await self._lose_guest(f"its agent sent {error}")
         elif guest.vmm.ended_by_reboot():
             await self._end("stopped", "it was rebooted")
             if time.monotonic() - self._rebooted_at > _REBOOT_GAP_S:
                 self._services.start_soon(self.wake)
             self._rebooted_at = time.monotonic()
         elif not guest.vmm.alive:
-            await self._fail("it crashed or was shut down")
+            await self._lose_guest("it crashed or was shut down")
         else:
             # QEMU stops by itself when the host's disk is full, and goes on when told to.
             self.unresponsive = guest.paused = True
@@ -254,6 +278,7 @@ class Machine:
     def attach(self, guest: Guest, why_stopped: str | None = None) -> None:
         """Take ownership of the guest that runs in this machine's bundle."""
         self.guest = guest
+        guest.agent.is_durable = self.persistent
         if guest.lost_memory:
             guest.new_name = self.name
             note = _BOOTED if why_stopped else _LOST_MEMORY
@@ -274,7 +299,8 @@ class Machine:
             return
         guest = await adopt_guest(self.bundle, self.manifest, self._services.backends.launcher)
         if guest is None:
-            await self._fail("it stopped while no daemon was running")
+            await end_stray_vmm(self.bundle)  # For its cgroups.
+            await self._lose_guest("it stopped while no daemon was running")
         else:
             self.attach(guest)
             if self.row.state == "running":
@@ -291,6 +317,8 @@ class Machine:
         manifest = guest.manifest if guest else self.manifest
         with anyio.CancelScope(shield=True):
             try:
+                if guest is not None and self.persistent:
+                    await to_thread.run_sync(bundle.sync)
                 await self.commit(
                     also,
                     state="running" if guest else "hibernated",
@@ -305,7 +333,7 @@ class Machine:
             self.guest, self.manifest = None, manifest
             if guest is not None:
                 self.attach(guest, old_row.problem if old_row.state == "stopped" else None)
-            if guest is None or old_guest is None:
+            if guest is None or old_guest is None or self.persistent:
                 # After a power cut, the store must not name a hibernated bundle that has gone.
                 await self._services.store.flush()
             async with anyio.create_task_group() as tasks:
@@ -316,7 +344,11 @@ class Machine:
                     with suppress(FirecellError):  # The next use tries again, and reports it.
                         await self.awake_guest()
 
-    async def _fail(self, problem: str) -> None:
+    async def _lose_guest(self, problem: str) -> None:
+        await self._end("stopped" if self.persistent else "failed", problem)
+
+    async def fail(self, problem: str) -> None:
+        """The caller holds the lock."""
         await self._end("failed", problem)
 
     async def _end(self, state: Literal["stopped", "failed"], problem: str) -> None:
@@ -347,8 +379,16 @@ class Machine:
                 also(db)
 
         await self._services.store.run(transaction)
-        self.row = row
+        self.row = self.row._replace(**changes)
         self._announce()
+
+    async def set_expiry(self, expires_at: float) -> None:
+        """Without the lock, which a slow change of state could hold until it is too late."""
+        await self._services.store.run(tables.set_expiry, self.row.id, expires_at)
+        self.row = self.row._replace(expires_at=expires_at)
+        await self._services.store.flush()
+        if self.destroyed:
+            raise self.error()
 
     def _announce(self) -> None:
         self.unresponsive = False

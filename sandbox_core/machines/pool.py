@@ -35,6 +35,9 @@ class Pool:
     def __len__(self) -> int:
         return sum(len(shelf.guests) for shelf in self._shelves.values())
 
+    def bundles(self) -> set[str]:
+        return {guest.bundle.name for shelf in self._shelves.values() for guest in shelf.guests}
+
     def take(self, template: Template) -> Guest | None:
         """The caller owns the guest, and must refresh it before use."""
         shelf = self._shelves.get(template.key)

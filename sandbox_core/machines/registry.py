@@ -1,6 +1,7 @@
 """The machines of a home, by tenant and name."""
 
 import logging
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import anyio
 import anyio.lowlevel
+from anyio import to_thread
 
 from policies.limits import Limits
 from policies.network.reach import Reach
@@ -224,11 +226,16 @@ class Registry:
                 reach=birth.reach.model_dump_json(),
                 uploaded_bytes=birth.parent.gateway.uploaded_bytes if birth.parent else 0,
                 ancestors=f"{parent.id} {parent.ancestors}".strip() if parent else "",
+                problem=None,
+                lineage_created_at=parent.lineage_created_at if parent else now,
             )
             for name, guest in guests.items()
         ]
+        is_persistent = birth.expires_at == math.inf
         request = retry and tables.RequestRow(tenant, *retry, " ".join(row.id for row in rows), now)
         try:
+            for guest in guests.values() if is_persistent else ():
+                await to_thread.run_sync(guest.bundle.sync)
             await anyio.lowlevel.checkpoint_if_cancelled()
             await self._services.store.run(tables.add_machines, rows, birth.jobs, request)
         except BaseException:
@@ -251,6 +258,8 @@ class Registry:
         self._services.meter.add(tenant, "machines_created", len(entries))
         for entry in entries:
             await entry.jobs.take_on(birth.jobs)
+        if is_persistent:
+            await self._services.store.flush()
         return entries
 
     def _enter(self, row: tables.MachineRow) -> Entry:

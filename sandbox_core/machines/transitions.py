@@ -126,8 +126,7 @@ async def hibernate(services: Services, machine: Machine, keep_marks: Sequence[s
                         await guest.freeze(target.name, marks, sync=True)
                 await guest.capture(target, share_disk=True)
                 await guest.complete_save(target)
-                for bundle in (target.birth, target):
-                    await to_thread.run_sync(sync_directory, bundle.path)
+                await to_thread.run_sync(target.sync)
                 await machine.move_to(target, None)
         except Exception:
             if was_paused:

@@ -13,7 +13,7 @@ from typing import TypeVar
 from policies.output import Report, show_file
 from sandbox_core.api.saving import Diff, DiffMachine
 from sandbox_core.guest.agent.codec import ProtocolError
-from sandbox_core.guest.agent.protocol import ORIGIN, RefusedError
+from sandbox_core.guest.agent.protocol import ORIGIN, WRITE_COUNT_BITS, RefusedError
 from sandbox_core.guest.agent.summary import classify, summarize
 from sandbox_core.guest.channel import UnresponsiveError
 from sandbox_core.guest.client import Agent
@@ -126,12 +126,15 @@ async def _changes(machine: Machine, earlier: _Earlier) -> _Changes:
     # Each has gone its own way from a past that they share.
     for mark in (machine.row.birth_mark, ORIGIN):
         if (ours := await _since(machine, mark)) and (theirs := await _since(earlier, mark)):
-            return _Changes(
-                before={**ours.before, **theirs.after},
-                after={**theirs.before, **ours.after},
-                complete=ours.complete and theirs.complete,
-            )
+            before, after = {**ours.before, **theirs.after}, {**theirs.before, **ours.after}
+            if mark == ORIGIN:  # One of them has been booted since.
+                before, after = _without_write_counts(before), _without_write_counts(after)
+            return _Changes(before, after, ours.complete and theirs.complete)
     raise RefusedError("unknown_mark")
+
+
+def _without_write_counts(signatures: dict[str, int | None]) -> dict[str, int | None]:
+    return {path: each and each & ~WRITE_COUNT_BITS for path, each in signatures.items()}
 
 
 async def _since(asker: Asker, mark: str) -> _Changes | None:

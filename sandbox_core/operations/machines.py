@@ -13,6 +13,7 @@ from policies.policy import Policy
 from sandbox_core.api import machines as api
 from sandbox_core.errors import FirecellError
 from sandbox_core.images import base, custom
+from sandbox_core.machines import lifetimes
 from sandbox_core.machines.guests import Guest
 from sandbox_core.machines.offspring import start_guests
 from sandbox_core.machines.registry import Birth, Entry, Retry
@@ -48,7 +49,9 @@ async def _create(
 ) -> list[Entry]:
     daemon, policy = call.daemon, await call.policy()
     limits, proxy = policy.limits, daemon.network.proxy
-    lifetime_s = limits.lifetime_s(request.lifetime_s)
+    if request.persistent:
+        limits.check_persistent()
+    lifetime_s = lifetimes.NEVER if request.persistent else limits.lifetime_s(request.lifetime_s)
     wanted = (
         iter([request.name]) if request.name else iter(lambda: f"cell-{secrets.token_hex(3)}", "")
     )
@@ -153,9 +156,9 @@ async def get_machine(call: Call, request: api.GetMachine) -> api.ListedMachine:
 
 
 def listed(call: Call, entry: Entry) -> api.ListedMachine:
-    row = entry.machine.row
+    row, info = entry.machine.row, entry.info()
     return api.ListedMachine(
-        **dict(entry.info()),
+        **dict(info) | {"notes": info.notes + lifetimes.warnings(row, time.time())},
         jobs=entry.jobs.listing(),
         checkpoints=[each.name for each in entry.checkpoints()],
         parent=None if row.id == call.caller.machine_id else row.parent,
@@ -172,6 +175,22 @@ def _offered(policy: Policy) -> list[api.OfferedCredential]:
         api.OfferedCredential(name=name, env=list(each.variables), **each.model_dump(include=shown))
         for name, each in policy.credentials.items()
     ]
+
+
+@operation
+async def extend_machine(call: Call, request: api.ExtendMachine) -> api.Extended:
+    machine, limits = call.find(request.machine).machine, await call.limits()
+    if machine.persistent:
+        notes = ["It is persistent, so it never expires."]
+        return api.Extended(machine=machine.name, expires_at=None, notes=notes)
+    now, before = time.time(), machine.row.expires_at
+    limits.check_extension(
+        age_s=now - machine.row.lineage_created_at, lifetime_s=request.lifetime_s
+    )
+    await machine.set_expiry(now + request.lifetime_s)
+    notes = ["That is SOONER than it was to expire."] if machine.row.expires_at < before else []
+    expires_at = lifetimes.shown(machine.row.expires_at)
+    return api.Extended(machine=machine.name, expires_at=expires_at, notes=notes)
 
 
 @operation

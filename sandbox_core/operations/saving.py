@@ -32,6 +32,8 @@ async def _fork(call: Call, request: api.Fork, retry: Retry | None) -> list[Entr
     parent, services = await call.use(request.machine), call.daemon.services
     limits = await call.limits()
     limits.check_size(**parent.machine.manifest.size.model_dump())
+    if parent.machine.persistent:
+        limits.check_persistent()
     wanted = _names(request)
     with call.daemon.registry.reserve(
         call.tenant, wanted, request.count, parent.size, limits, exact=bool(request.name)

@@ -58,6 +58,7 @@ class Machine:
     fork = _blocking(AsyncMachine.fork, _machine)
     set_egress = _plain(AsyncMachine.set_egress)
     save_snapshot = _plain(AsyncMachine.save_snapshot)
+    extend = _plain(AsyncMachine.extend)
     destroy = _plain(AsyncMachine.destroy)
 
 

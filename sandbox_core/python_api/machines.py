@@ -134,6 +134,11 @@ class AsyncMachine:
         """Save it as a starting point, for `from_snapshot`, that outlives it."""
         await self._transport.call(saving.SaveSnapshot.parse({"machine": self.name, "name": name}))
 
+    async def extend(self, lifetime_s: int) -> None:
+        """Have it expire this long from now."""
+        arguments = {"machine": self.name, "lifetime_s": lifetime_s}
+        await self._transport.call(machines.ExtendMachine.parse(arguments))
+
     async def destroy(self) -> None:
         """A machine that has gone already is no error."""
         try:
@@ -165,6 +170,7 @@ class AsyncFirecell:
         self,
         name: str | None = None,
         *,
+        image: str | None = None,
         from_snapshot: str | None = None,
         vcpus: int | None = None,
         memory_mib: int | None = None,
@@ -172,11 +178,13 @@ class AsyncFirecell:
         egress: Sequence[str] | None = None,
         egress_ceiling: Sequence[str] | None = None,
         lifetime_s: int | None = None,
+        persistent: bool = False,
     ) -> AsyncMachine:
         """As the tool `create_isolated_machine`."""
         request = machines.CreateMachine.parse(
             {
                 "name": name,
+                "image": image,
                 "from_snapshot": from_snapshot,
                 "vcpus": vcpus,
                 "memory_mib": memory_mib,
@@ -184,6 +192,7 @@ class AsyncFirecell:
                 "egress": egress,
                 "egress_ceiling": egress_ceiling,
                 "lifetime_s": lifetime_s,
+                "persistent": persistent or None,
             }
         )
         return AsyncMachine(self._transport, (await self._transport.call(request)).machine)

@@ -25,6 +25,7 @@ ROUTES = {
     "fork_before_risky_op": ("POST", f"{_MACHINE}/forks"),
     "save_snapshot": ("POST", f"{_MACHINE}/snapshots"),
     "delete_saved_state": ("DELETE", "/v1/snapshots/{name}"),
+    "extend_machine": ("POST", f"{_MACHINE}/extend"),
     "set_egress": ("PUT", f"{_MACHINE}/egress"),
 }
 # REST sends no progress, and a large fork or a tenant's first boot can be silent for minutes.

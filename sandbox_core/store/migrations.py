@@ -92,6 +92,11 @@ MIGRATIONS = (
         PRIMARY KEY (tenant, month, counter)
     );
     """,
+    """
+    ALTER TABLE machines ADD COLUMN lineage_created_at REAL NOT NULL DEFAULT 0;
+    UPDATE machines SET lineage_created_at = created_at;
+    CREATE INDEX running_jobs ON jobs (machine_id) WHERE outcome IS NULL;
+    """,
 )
 
 

@@ -69,6 +69,7 @@ class MachineRow(NamedTuple):
     bundle: str
     manifest: str
     created_at: float
+    # Infinite for a persistent machine.
     expires_at: float
     # In the guest's journal of changes.
     birth_mark: str
@@ -78,7 +79,9 @@ class MachineRow(NamedTuple):
     uploaded_bytes: int
     # The ids of all that it was forked from, nearest first, joined by spaces.
     ancestors: str
-    problem: str | None = None
+    problem: str | None
+    # When the first of those was created, from which the longest lifetime counts.
+    lineage_created_at: float
 
 
 def machines(db: Connection) -> list[MachineRow]:
@@ -103,6 +106,10 @@ def update_machine(db: Connection, row: MachineRow) -> None:
     )
 
 
+def set_expiry(db: Connection, machine_id: str, expires_at: float) -> None:
+    db.execute("UPDATE machines SET expires_at = ? WHERE id = ?", (expires_at, machine_id))
+
+
 def set_reach(db: Connection, machine_id: str, reach: str) -> None:
     db.execute("UPDATE machines SET reach = ? WHERE id = ?", (reach, machine_id))
 
@@ -113,6 +120,15 @@ def set_uploaded_bytes(db: Connection, machine_id: str, size_bytes: int) -> None
 
 def remove_machine(db: Connection, machine_id: str) -> None:
     db.execute("DELETE FROM machines WHERE id = ?", (machine_id,))
+
+
+def named_bundles(db: Connection) -> set[str]:
+    rows = db.execute(
+        "SELECT bundle FROM machines UNION SELECT bundle FROM templates "
+        "UNION SELECT bundle FROM saved_states "
+        "UNION SELECT undo_bundle FROM jobs WHERE outcome IS NULL AND undo_bundle IS NOT NULL"
+    )
+    return {name for (name,) in rows}
 
 
 class PortRow(NamedTuple):

@@ -20,6 +20,11 @@ def _birth(pid: int) -> str:
     return f"{host_boot()}:{int(after_name.split()[19])}"
 
 
+def _place(record: Path) -> str:
+    directory = record.parent.stat()
+    return f"{directory.st_dev}:{directory.st_ino}"
+
+
 class Process:
     """Owns a pidfd until `close`."""
 
@@ -41,6 +46,19 @@ class Process:
                 return process
         process.close()
         return None
+
+    @classmethod
+    def recorded_in(cls, record: Path) -> "Process | None":
+        """Blocks. A record that has been copied, as with a backup of a home, names no process."""
+        try:
+            identity, _, place = record.read_text("ascii", "replace").partition("\n")
+            return cls.find(identity) if place in ("", _place(record)) else None
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def record_in(self, record: Path) -> None:
+        """Blocks."""
+        record.write_text(f"{self.identity()}\n{_place(record)}", encoding="ascii")
 
     def fileno(self) -> int:
         assert self._pidfd is not None

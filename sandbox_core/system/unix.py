@@ -6,6 +6,7 @@ A socket address holds 107 bytes, so paths are reached through /proc/self/fd ins
 import os
 import socket
 import struct
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from anyio.abc import SocketAttribute, UNIXSocketStream
@@ -29,6 +30,17 @@ async def connect(path: Path) -> UNIXSocketStream:
         raise
     finally:
         os.close(descriptor)
+
+
+def is_listening(path: Path) -> bool:
+    """Blocks."""
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as client, ExitStack() as stack:
+        descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+        stack.callback(os.close, descriptor)
+        client.setblocking(False)
+        client.connect(f"/proc/self/fd/{descriptor}")
+        return True
+    return False
 
 
 def listen(path: Path) -> socket.socket:

@@ -14,6 +14,7 @@ import os
 import secrets
 import shutil
 import subprocess
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from sandbox_core.images.kit import Kit, file_identity
-from sandbox_core.system.files import clone, create_sparse
+from sandbox_core.system.files import clone, create_sparse, sync_directory
 
 MIB = 1024 * 1024
 GIB = 1024 * MIB
@@ -44,6 +45,11 @@ BOOT_FILES = (KERNEL, INITRAMFS, *DISKS[:-1])
 _BIRTH = "birth"
 _MANIFEST = "manifest.json"
 _REMOVE_TIMEOUT_S = 120
+
+# Longer than any fork, diff or boot can have a bundle that the store does not name.
+_CLAIM_S = 2 * 3600
+# When this process last made each bundle, or knew it to be in use.
+_claimed_at: dict[Path, float] = {}
 
 BackendName = Literal["firecracker", "qemu"]
 
@@ -76,7 +82,17 @@ class Bundle:
     @classmethod
     def unused(cls, parent: Path) -> "Bundle":
         """Choose a place, so that its owner knows what to remove before anything is there."""
-        return cls(parent / secrets.token_hex(8))
+        bundle = cls(parent / secrets.token_hex(8))
+        bundle.claim()
+        return bundle
+
+    def claim(self) -> None:
+        """Keep it from the reconciler for a while. Does not block."""
+        _claimed_at[self.path] = time.monotonic()
+
+    @property
+    def is_claimed(self) -> bool:
+        return time.monotonic() - _claimed_at.get(self.path, -_CLAIM_S) < _CLAIM_S
 
     @property
     def name(self) -> str:
@@ -113,6 +129,11 @@ class Bundle:
         target.create_like(self, self.manifest())
         target.link_from(self, MEMORY, STATE, DISK)
 
+    def sync(self) -> None:
+        """See that a machine's bundle survives a power cut."""
+        for bundle in (self.birth, self):
+            sync_directory(bundle.path)
+
     def saved_bytes(self) -> int:
         return sum((self / name).stat().st_blocks * 512 for name in (MEMORY, DISK))
 
@@ -138,6 +159,7 @@ class Bundle:
             # The VMM could write to one directory, and may have made it too deep or unreadable.
             for command in (("chmod", "-R", "u+rwx", self / SOCKETS), ("rm", "-rf", self.path)):
                 subprocess.run(command, capture_output=True, timeout=_REMOVE_TIMEOUT_S, check=False)
+        _claimed_at.pop(self.path, None)
 
     def _create(self, manifest: Manifest) -> None:
         self.path.mkdir(mode=0o700, parents=True)

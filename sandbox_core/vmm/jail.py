@@ -46,6 +46,7 @@ def _plan(bundle: Bundle, size: Size, uid: int, argv: list[str]) -> Plan:
         stdin=os.devnull,
         extra="",
         max_file_bytes=max(size.disk_gib * files.GIB, size.memory_mib * files.MIB),
+        cgroups=[],
     )
 
 

@@ -39,3 +39,5 @@ class Plan(TypedDict):
     # What the program can read from EXTRA_DESCRIPTOR, in hex.
     extra: str
     max_file_bytes: int
+    # The files by which it joins its cgroups.
+    cgroups: list[str]

@@ -5,18 +5,21 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 from anyio import abc
 
+from sandbox_core.deadlines import scaled
 from sandbox_core.system.process import Process
+from sandbox_core.vmm.cgroups import NO_CGROUPS, Cgroups
 from sandbox_core.vmm.errors import VmmError
 from sandbox_core.vmm.launch_plan import LISTEN_AGAIN, MAX_MESSAGE_BYTES, NEW_VMM, Plan
 from sandbox_core.vmm.listeners import Listeners
 
 _INHERITED_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH")
+_LEAVE_TIMEOUT_S = 10
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -60,7 +63,10 @@ def _failure(message: bytes) -> VmmError:
 
 
 class Launcher:
-    def __init__(self) -> None:
+    def __init__(self, cgroups: Cgroups = NO_CGROUPS, heir: Sequence[str] = ()) -> None:
+        """`heir` is a command that looks after the VMMs if this process dies, or calls `leave`."""
+        self.cgroups = cgroups
+        self._heir = heir
         self._lock = anyio.Lock()
         self._running: tuple[abc.Process, socket.socket] | None = None
 
@@ -92,8 +98,10 @@ class Launcher:
                 socket.send_fds(await self._start(), [order], descriptors)
 
     async def start(self) -> None:
-        """Start now, so that the first machine need not wait for it."""
+        """Start now, or again if it has been killed, so that no machine need wait for it."""
         async with self._lock:
+            if self._running is not None and self._running[0].returncode is not None:
+                await self.aclose()
             await self._start()
 
     async def _start(self) -> socket.socket:
@@ -101,7 +109,7 @@ class Launcher:
             ours, theirs = _socket_pair()
             with theirs, anyio.CancelScope(shield=True):
                 process = await anyio.open_process(
-                    [sys.executable, "-P", "-m", "sandbox_core.vmm.launcher_main"],
+                    [sys.executable, "-P", "-m", "sandbox_core.vmm.launcher_main", *self._heir],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,  # It reports on each slot's own line.
@@ -113,12 +121,18 @@ class Launcher:
         assert self._running is not None
         return self._running[1]
 
+    async def leave(self) -> None:
+        """Before `aclose`, if VMMs are to go on with no daemon."""
+        if self._running is not None:
+            self._running[1].close()
+            with anyio.move_on_after(scaled(_LEAVE_TIMEOUT_S), shield=True):
+                await self._running[0].wait()
+
     async def aclose(self) -> None:
         """End the launcher. The VMMs that it started go on."""
         if self._running is not None:
             (process, control), self._running = self._running, None
-            control.close()
-            with anyio.CancelScope(shield=True):
-                if process.returncode is None:
+            with anyio.CancelScope(shield=True), control:
+                with suppress(ProcessLookupError):
                     process.kill()
                 await process.aclose()

@@ -9,6 +9,8 @@ dies first it just ends, so no VMM runs that is not on record. As the first of i
 it takes every process of the jail with it when it is killed.
 
 It also opens the sockets on which the daemon listens inside a VMM's network namespace.
+
+Its arguments are a command to run if the daemon goes without ending it.
 """
 
 import ctypes
@@ -18,6 +20,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -49,6 +52,8 @@ def main() -> None:
                 _in_child(partial(step, descriptors[1]), socket.socket(fileno=descriptors[0]))
             for descriptor in descriptors:
                 os.close(descriptor)
+    if sys.argv[1:] and os.fork() == 0:
+        os.execv(sys.argv[1], sys.argv[1:])  # noqa: S606 (no shell is the point)
 
 
 def _in_child(step: Callable[[socket.socket], None], line: socket.socket) -> NoReturn:
@@ -107,6 +112,8 @@ def _become_vmm(line: socket.socket, tap: int) -> None:
         return
     plan: Plan = json.loads(message)
     (log,) = descriptors
+    for members in plan["cgroups"]:
+        Path(members).write_text("0", encoding="ascii")
     fcntl.ioctl(tap, _TUNSETOWNER, plan["uid"])
     os.umask(0o022)
     libc.mount("tmpfs", plan["stage"], "tmpfs", libc.MS_NOSUID, "mode=700,size=64m")

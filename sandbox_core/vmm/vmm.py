@@ -20,7 +20,7 @@ from sandbox_core.guest.agent import libc
 from sandbox_core.system import unix
 from sandbox_core.system.process import Process
 from sandbox_core.vmm import bundle as files
-from sandbox_core.vmm import jail
+from sandbox_core.vmm import cgroups, jail
 from sandbox_core.vmm.bundle import BackendName, Bundle, Size
 from sandbox_core.vmm.errors import VmmError
 from sandbox_core.vmm.launch_plan import Plan
@@ -68,6 +68,7 @@ class Vmm(ABC, Generic[_Backend]):
         self.listeners = Listeners()
         self._means = means
         self._process: Process | None = None
+        self._cgroups: list[Path] = []
         self._log: int | None = None
 
     @abstractmethod
@@ -114,6 +115,7 @@ class Vmm(ABC, Generic[_Backend]):
         """Take over the VMM that an earlier daemon started, if it still runs."""
         self._process = await to_thread.run_sync(find_process, self.bundle)
         if self._process is not None:
+            self._cgroups = await to_thread.run_sync(cgroups.of, self.bundle)
             with suppress(OSError):  # Without its log, a reboot is taken for a crash.
                 self._log = libc.pidfd_getfd(self._process.fileno(), 1)
         return self._process is not None
@@ -151,6 +153,8 @@ class Vmm(ABC, Generic[_Backend]):
         if self._process is not None:
             await kill_process(self._process)
         self.release()
+        with anyio.CancelScope(shield=True):
+            await to_thread.run_sync(cgroups.remove, self._cgroups)
 
     def release(self) -> None:
         self.listeners.close()
@@ -207,7 +211,7 @@ class Vmm(ABC, Generic[_Backend]):
             await slot.run(plan, self._log)
 
     def _prepare(self, process: Process, restoring: bool) -> Plan:
-        (self.bundle / _PROCESS_FILE).write_text(process.identity(), encoding="ascii")
+        process.record_in(self.bundle / _PROCESS_FILE)
         for name in (files.SOCKETS, jail.STAGE):
             (self.bundle / name).mkdir(mode=0o700)
         for name in (files.NEW_MEMORY, files.NEW_STATE):
@@ -215,7 +219,11 @@ class Vmm(ABC, Generic[_Backend]):
         uid = jail.vmm_uid(process.pid)
         for name in jail.WRITABLE:
             os.chown(self.bundle / name, uid, -1)
-        return self._plan(uid, restoring=restoring)
+        plan = self._plan(uid, restoring=restoring)
+        assert self._means is not None
+        self._cgroups = self._means[1].cgroups.paths(self.bundle)
+        plan["cgroups"] = self._means[1].cgroups.make(self.bundle, self.size)
+        return plan
 
     async def _connect(self, name: str) -> UNIXSocketStream:
         delay_s = _SOCKET_POLL_S
@@ -249,10 +257,7 @@ class Backend(ABC):
 
 
 def find_process(bundle: Bundle) -> Process | None:
-    try:
-        return Process.find((bundle / _PROCESS_FILE).read_text(encoding="ascii"))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    return Process.recorded_in(bundle / _PROCESS_FILE)
 
 
 async def kill_process(process: Process) -> None:

@@ -3,10 +3,9 @@
 import signal
 import sqlite3
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 
 import anyio
-import psutil
 import pytest
 
 from sandbox_core.deadlines import scaled
@@ -18,22 +17,11 @@ from tests.support.workloads import COUNTER, count
 pytestmark = pytest.mark.anyio
 
 
-def ours(word, sandbox):
-    found = []
-    for process in processes.descendants():
-        with suppress(psutil.Error):
-            if word in process.cmdline() and process.environ()["FIRECELL_HOME"] == str(
-                sandbox.path
-            ):
-                found.append(process)
-    return found
-
-
 @pytest.mark.slow
 async def test_killing_the_stdio_server_loses_no_machine(home):
     async with connect(home) as tools:
         await (await tools.create(name="kept")).run("echo still here > note")
-        (server,) = ours("mcp", home)
+        (server,) = processes.with_argument("mcp", home.path)
         server.send_signal(signal.SIGKILL)
         await until(lambda: not processes.is_running(server))
     async with connect(home) as tools:
@@ -59,9 +47,9 @@ async def test_servers_that_start_together_share_one_daemon():
             for name in "abc":
                 tasks.start_soon(client, sandbox, name)
         assert seen == [{"a", "b", "c"}] * 3
-        assert [daemon.pid for daemon in ours("sandbox_core.daemon", sandbox)] == [
-            sandbox.status()["pid"]
-        ]
+        assert [
+            daemon.pid for daemon in processes.with_argument("sandbox_core.daemon", sandbox.path)
+        ] == [sandbox.status()["pid"]]
 
 
 @pytest.mark.lane
@@ -107,10 +95,10 @@ async def test_the_pool_hands_out_unused_machines_and_goes_with_the_daemon(home)
             processes.vmms(home.home.bundles / name)[0].kill()
         assert await (await tools.create()).run("echo works") == "works\n"
 
-        # The next daemon finds a pool that is nobody's.
+        # The pool is then nobody's.
         await until(lambda: home.status()["pooled"] == 2)
         home.kill_daemon()
-        assert len(home.vmms()) == 4
+        await until(lambda: len(home.vmms()) == 2)
         assert len(await tools.names()) == len(home.vmms()) == 2
         await tools.create()
     home.cli("daemon", "stop")

@@ -31,7 +31,8 @@ async def test_a_reboot_is_known_after_a_flood_and_a_new_daemon_and_a_loop_waits
     await machine.exec("reboot", **ROOT)
     assert await machine.state() == "stopped"
     shared_home.cli("daemon", "stop")
-    assert (await machine.call("diff_machine"))["files"]["added"] == ["/home/agent/file"]
+    changed = (await machine.call("diff_machine"))["files"]
+    assert (changed["added"], changed["modified"]) == (["/home/agent/file"], [])
     assert await (await machine.fork()).run("cat file") == "kept\n"
 
 

@@ -1,6 +1,8 @@
 """`firecell image`, on real machines and against a real registry."""
 
 import json
+import signal
+import subprocess
 import tarfile
 
 import pytest
@@ -99,10 +101,12 @@ async def test_hostile_layers_reach_nothing_on_the_host(sandbox, tools, tmp_path
             oci.file("../" * 20 + f"{tmp_path}/climbed", b"x"),
             oci.member("disk", tarfile.BLKTYPE, devmajor=254, devminor=0),
             oci.file("ordinary", b"arrived"),
+            oci.directory("closed", mode=0o700),
+            oci.file("etc/passwd", b"node:x:1000:1000::/home/node:/bin/sh"),
         ],
         [oci.file("way-out/victim", b"overwritten")],
     ]
-    oci.write_archive(tmp_path / "image.tar", layers, kind="docker")
+    oci.write_archive(tmp_path / "image.tar", layers, kind="docker", working_dir="/closed")
     image(sandbox, "import", "hostile", tmp_path / "image.tar", "--tenant=other")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["image.tar", "victim"]
     assert victim.read_text() == "untouched"
@@ -111,6 +115,8 @@ async def test_hostile_layers_reach_nothing_on_the_host(sandbox, tools, tmp_path
     async with connect(sandbox, "--tenant=other") as theirs:
         machine = await theirs.create(image="hostile", memory_mib=256)
         assert await machine.run(f"cat /ordinary {victim}") == "arrivedoverwritten"
+        assert await machine.run("whoami; pwd") == "agent\n/home/agent\n"
+        assert await machine.run("pwd", user="root") == "/closed\n"
         await machine.call("destroy_machine")
 
 
@@ -122,11 +128,24 @@ async def test_a_build_installs_packages_and_runs_its_script_in_a_machine(sandbo
     assert "mine" not in image(sandbox, "list").stdout
 
     script.write_text(f"mkdir -p {tmp_path}; hello > {tmp_path}/made; rm /usr/bin/rg")
-    image(sandbox, "build", "mine", "--package=hello", "--script", script)
+    script.write_text(script.read_text() + "; echo 192.0.2.1 added.test >> /etc/hosts")
+    assert (
+        "xattr" not in image(sandbox, "build", "mine", "--package=hello", "--script", script).stderr
+    )
     assert not (tmp_path / "made").exists()
     assert "--replace" in image(sandbox, "build", "mine", "--package=hello", check=False).stderr
     machine = await tools.create(image="mine", memory_mib=256)
     check = f"cat {tmp_path}/made; ! which rg; stat -c %U /opt/venv; python -c 'print(1)'; hostname"
     assert await machine.run(check) == f"Hello, world!\nagent\n1\n{machine.name}\n"
     assert not any((await machine.call("diff_machine"))["files"].values())
+    await machine.run("getent hosts added.test localhost && ! grep making /etc/hosts")
     await machine.call("destroy_machine")
+
+
+async def test_a_build_whose_terminal_is_closed_leaves_nothing(sandbox, tools, tmp_path):
+    (tmp_path / "script").write_text("echo begun; sleep 600")
+    command = [*sandbox.command, "image", "build", "cut", "--script", tmp_path / "script"]
+    with subprocess.Popen(command, env=sandbox.environment, stderr=subprocess.PIPE) as build:
+        assert b"begun\n" in iter(build.stderr.readline, b"")
+        build.send_signal(signal.SIGHUP)
+        assert b"no image was made" in build.stderr.read()

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import time
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -197,6 +198,7 @@ def small_disk():
 @pytest.mark.slow
 async def test_a_disk_too_full_for_a_copy_is_an_error_and_the_machine_runs_on(small_disk):
     filler = small_disk.path.parent / "filler"
+    small_disk.configure(more="min_free_disk_mib = 0")
     async with connect(small_disk) as tools:
         machine = await tools.create()
         await machine.run(f"{COUNTER}\nhead -c 150M /dev/zero > big; sync")
@@ -219,3 +221,36 @@ async def test_a_disk_too_full_for_a_copy_is_an_error_and_the_machine_runs_on(sm
         filler.unlink()
         await machine.call("fork_before_risky_op")
         assert await machine.run("stat -c %s big") == f"{150 * 2**20}\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("free_mib", [400, 0])
+async def test_a_full_disk_refuses_new_work_and_corrupts_nothing(small_disk, free_mib):
+    filler = small_disk.path.parent / "filler"
+    async with connect(small_disk) as tools:
+        writer, reader, spare = [await tools.create(memory_mib=256) for _ in range(3)]
+        write = "yes 0123456789abcde | head -c 500M | dd of=big bs=1M iflag=fullblock oflag=direct"
+        job = (await writer.exec(f"until [ -e go ]; do sleep 0.1; done; {write}", wait_s=0))["job"]
+        await writer.run("touch go")
+        with filler.open("wb") as file, suppress(OSError):
+            os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(filler).free - free_mib * 2**20)
+        await until(lambda: "nearly full" in small_disk.home.log.read_text() or not free_mib)
+        with anyio.fail_after(scaled(60)):
+            while await writer.state() == "running":
+                pass
+        assert "disk is too full" in await tools.error(CREATE, memory_mib=256)
+        if free_mib:
+            assert "disk is too full" in await writer.error("exec", command="true")
+            assert await reader.run("echo still here") == "still here\n"
+            assert shutil.disk_usage(filler).free > 64 * 2**20
+        await spare.call("destroy_machine")
+
+        filler.unlink()
+        await until(
+            lambda: not small_disk.cli("machine", "resume", writer.name, check=False).stderr
+        )
+        assert (await writer.call("read_job", job=job, wait_s=200))["exit_code"] == 0
+        check = "cmp big <(yes 0123456789abcde | head -c 500M) && ! dmesg | grep -i 'i/o error'"
+        await writer.run(f"cd /home/agent; {check}", user="root", wait_s=200)
+    assert small_disk.query("PRAGMA integrity_check") == [("ok",)]
+    small_disk.cli("audit", "verify")

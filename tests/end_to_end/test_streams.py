@@ -149,6 +149,11 @@ async def test_a_person_takes_over_in_a_real_terminal(tmux, shared_home, machine
     assert tmux("display", "-p", "#{mouse_any_flag}") == "0\n"
     assert await machine.run("cat by-hand") == "mine\n"
 
+    await see("stuck", f"clear; {connect} -- 'trap : INT; echo st''uck; sleep 600'; echo left $?")
+    tmux("send-keys", "Enter", "~", ".")
+    await see("left 255")
+    assert (await machine.tools.listed())[machine.name]["jobs"] == []
+
 
 @pytest.mark.slow
 @needs("ssh")
@@ -167,6 +172,8 @@ async def test_ssh_and_scp_work_with_the_printed_config(shared_home, machine, tm
     assert (done.returncode, done.stdout, done.stderr) == (4, "agent\n/opt/venv/bin/pip\n", "")
     assert run("ssh", "-tt", host, "tty").stdout.startswith("/dev/pts/")
     assert run("ssh", f"root@{host}", "whoami").stdout == "root\n"
+    assert run("ssh", host, "setsid sleep 600 >/dev/null 2>&1 &").returncode == 0
+    await machine.run("while ls /dev/shm/tmp.*; do sleep 0.1; done; pgrep -f '^sleep 600'")
     assert run("scp", "sent", f"{host}:there").returncode == 0
     assert run("scp", f"{host}:there", "back").returncode == 0
     assert (tmp_path / "back").read_bytes() == NOISE

@@ -50,6 +50,9 @@ mount -o ro /dev/vda /media
 modprobe -d /media -a kvm_amd tun nf_tables nft_tproxy
 chown -R {unprivileged.UID} /mnt/cache /mnt/checkout
 mkdir -m 1777 /mnt/tmp
+mount -o remount,bind,rw /sys/fs/cgroup
+echo +io > /sys/fs/cgroup/cgroup.subtree_control
+echo +cpu +memory +io > /sys/fs/cgroup/jobs/cgroup.subtree_control
 echo /mnt/checkout > /{_SITE}/checkout.pth
 """
 

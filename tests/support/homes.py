@@ -17,6 +17,8 @@ import psutil
 from sandbox_core.daemon import control
 from sandbox_core.deadlines import scaled
 from sandbox_core.home import Home
+from sandbox_core.vmm import cgroups
+from sandbox_core.vmm.bundle import Bundle
 from tests.support import processes
 
 FIRECELL = [sys.executable, "-P", "-m", "mcp_server"]
@@ -97,6 +99,9 @@ class Sandbox:
         (vmm,) = processes.vmms(self.bundle(machine))
         return vmm
 
+    def cgroups(self):
+        return [path for each in self.home.bundles.glob("*") for path in cgroups.of(Bundle(each))]
+
     def stray_bundles(self):
         """Bundles that nothing in the store accounts for. The pool's are among them."""
         tables = ("machines", "templates", "saved_states")
@@ -124,7 +129,11 @@ def _shut_down(sandbox):
     if (daemon := sandbox.daemon()) is not None:
         daemon.terminate()
         processes.assert_gone([daemon], timeout_s=120)
-    processes.assert_gone(sandbox.vmms())
+    try:
+        processes.assert_gone(sandbox.vmms())
+    finally:
+        cgroups.remove(left := [path for path in sandbox.cgroups() if path.exists()])
+    assert not left, "cgroups were left behind"
 
 
 async def until(condition, timeout_s=30):

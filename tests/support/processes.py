@@ -27,6 +27,16 @@ def descendants():
     return [each for each in psutil.Process().children(recursive=True) if is_running(each)]
 
 
+def with_argument(word, home):
+    """Our processes that have it on their command line, and are of that home."""
+    found = []
+    for process in descendants():
+        with suppress(psutil.Error):
+            if word in process.cmdline() and process.environ().get("FIRECELL_HOME") == str(home):
+                found.append(process)
+    return found
+
+
 def vmms(directory):
     """Our VMM processes that have files from `directory` in their jail."""
     found = []

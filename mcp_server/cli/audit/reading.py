@@ -15,7 +15,7 @@ from sandbox_core.home import Home
 EVENTS = (
     *("call", "job_started", "job_ended", "egress", "credential_used", "copy_ended"),
     *("machine_created", "machine_hibernated", "machine_stopped"),
-    *("machine_failed", "machine_destroyed"),
+    *("machine_paused", "machine_failed", "machine_destroyed"),
     *("token_created", "token_revoked", "policy_set", "tenant_removed"),
     *("daemon_started", "daemon_stopped", chain.PRUNED, "records_lost"),
 )

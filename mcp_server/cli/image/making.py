@@ -8,11 +8,13 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,7 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.images import custom, oci
 from sandbox_core.images.packing import packing
 from sandbox_core.install import packages
+from sandbox_core.network.tunnels import first_of
 from sandbox_core.system.files import sync_path
 
 _GIB = 2**30
@@ -136,6 +139,17 @@ async def _workshop(operator: Operator, request: CreateService) -> AsyncIterator
             await operator.ask(DestroyMachine(machine=info.machine))
 
 
+async def _until_signalled(work: Callable[[], Awaitable[None]]) -> None:
+    """Closing the terminal must not leave the machine running."""
+
+    async def refuse_to_go_on() -> None:
+        number = await anext(signals)
+        raise FirecellError("not_ready", f"Stopped by {number.name}, so no image was made.")
+
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        await first_of(work, refuse_to_go_on)
+
+
 def _request(arguments: Mapping[str, Any]) -> CreateService:
     return CreateService.parse({"name": f"making-image-{secrets.token_hex(3)}", **arguments})
 
@@ -169,7 +183,7 @@ def build(
             await machine.pack("/", draft, _MAX_BUILT_GIB)
 
     with target.drafting() as draft:
-        anyio.run(make, draft)
+        anyio.run(_until_signalled, partial(make, draft))
 
 
 def import_image(target: Target, source: str, disk_gib: int | None, *, insecure: bool) -> None:
@@ -190,4 +204,4 @@ def import_image(target: Target, source: str, disk_gib: int | None, *, insecure:
     with target.drafting() as draft:
         layout = draft.with_name("layout")
         layout.mkdir()
-        anyio.run(make, draft, layout)
+        anyio.run(_until_signalled, partial(make, draft, layout))

@@ -34,15 +34,18 @@ jq '.config // {{}} | {{
 }}' "$config" > {UNPACKED}{IMAGE_SETTINGS}
 """
 
-# A mount of its own shows $ROOT without what is mounted in it. GNU tar keeps file capabilities,
-# and exits with 1 for a file that a service wrote to meanwhile.
+# A mount of its own shows $ROOT without what is mounted in it. GNU tar keeps file capabilities. It
+# warns of each file of an image that has none, and exits with 1 for one that a service wrote to.
 PACK = f"""
 set -e
 view={SETUP_DIRECTORY}/view
 {TOOLS}/mkdir $view
 {TOOLS}/mount -o bind "$ROOT" $view
+[ "$ROOT" != / ] || {TOOLS}/sed '/^127.0.1.1/d' /etc/hosts > $view/etc/hosts
 case $(tar --version 2>/dev/null) in
-  *GNU*) tar -C $view --numeric-owner --xattrs --xattrs-include='*' -cf - . || [ $? = 1 ] ;;
+  *GNU*)
+    tar -C $view --numeric-owner --xattrs --xattrs-include='*' -cf - . \\
+      2> >({TOOLS}/grep -v 'listxattr.*not supported' >&2) || [ $? = 1 ] ;;
   *) {TOOLS}/tar -C $view --numeric-owner -cf - . ;;
 esac
 """

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mcp_server.cli.shared import AsJson, Tenant, Yes, find_home
+from mcp_server.cli.shared import AsJson, Tenant, Yes, find_home, parse_duration_s
 from policies.names import LOCAL_TENANT
 
 if TYPE_CHECKING:
@@ -63,6 +63,9 @@ def new(
     memory_mib: int | None = None,
     disk_gib: int | None = None,
     lifetime_s: Annotated[int | None, typer.Option(help="Default: by policy.")] = None,
+    persistent: Annotated[
+        bool, typer.Option("--persistent", help="Never expire, and outlive any crash.")
+    ] = False,
     tenant: Tenant = LOCAL_TENANT,
     as_json: AsJson = False,
 ) -> None:
@@ -79,6 +82,7 @@ def new(
         "memory_mib": memory_mib,
         "disk_gib": disk_gib,
         "lifetime_s": lifetime_s,
+        "persistent": persistent or None,
     }
     create_machine(operator, arguments, network or [], service=service, as_json=as_json)
 
@@ -123,7 +127,7 @@ def connect(
 
 @commands.command("ssh-config")
 def ssh_config(tenant: Tenant = LOCAL_TENANT) -> None:
-    """Print lines for ~/.ssh/config, with which `ssh NAME.firecell` and scp reach any machine."""
+    """Print lines for the top of ~/.ssh/config, for `ssh MACHINE.firecell` and scp."""
     operator = _operator(tenant)
     from mcp_server.cli.machine import ssh
 
@@ -239,6 +243,19 @@ def resume(machine: MachineName, tenant: Tenant = LOCAL_TENANT) -> None:
     from mcp_server.cli.machine import saving
 
     saving.resume(operator, machine)
+
+
+@commands.command()
+def extend(
+    machine: MachineName,
+    lifetime: Annotated[str, typer.Argument(help="From now, as in 12h.")],
+    tenant: Tenant = LOCAL_TENANT,
+) -> None:
+    """Set when a machine expires."""
+    lifetime_s, operator = parse_duration_s(lifetime, "LIFETIME"), _operator(tenant)
+    from mcp_server.cli.machine.lifecycle import extend_machine
+
+    extend_machine(operator, machine, lifetime_s)
 
 
 @commands.command()

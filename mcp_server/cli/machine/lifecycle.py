@@ -7,7 +7,13 @@ from typing import Any
 from mcp_server.cli.machine.operator import Operator, tell, tell_notes, tell_progress
 from mcp_server.cli.tables import print_table
 from mcp_server.cli.terminal import confirm_removal
-from sandbox_core.api.machines import CreateMachine, CreateService, DestroyMachine, ListMachines
+from sandbox_core.api.machines import (
+    CreateMachine,
+    CreateService,
+    DestroyMachine,
+    ExtendMachine,
+    ListMachines,
+)
 from sandbox_core.api.networks import NetworksResult, SetNetworks
 from sandbox_core.errors import FirecellError
 
@@ -66,11 +72,18 @@ def list_machines(operator: Operator, *, as_json: bool) -> None:
             each.state,
             " ".join(each.egress) or "-",
             " ".join(each.networks) or "-",
-            f"{each.expires_at:%Y-%m-%d %H:%M} UTC",
+            f"{each.expires_at:%Y-%m-%d %H:%M} UTC" if each.expires_at else "never",
         )
         for each in machines
     ]
     print_table(("name", "kind", "image", "state", "egress", "networks", "expires"), rows)
+
+
+def extend_machine(operator: Operator, machine: str, lifetime_s: int) -> None:
+    extended = operator.call(ExtendMachine.parse({"machine": machine, "lifetime_s": lifetime_s}))
+    tell_notes(extended)
+    if extended.expires_at is not None:
+        print(f"{machine} expires at {extended.expires_at:%Y-%m-%d %H:%M} UTC.")
 
 
 def remove_machine(operator: Operator, machine: str, *, ask: bool) -> None:

@@ -5,12 +5,13 @@ import signal
 import sys
 import termios
 import tty
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup
+import anyio.lowlevel
+from anyio.abc import TaskGroup, TaskStatus
 
 from mcp_server.cli.machine.attachment import Attachment, Source, no_input
 from mcp_server.cli.machine.operator import Operator, tell, tell_notes
@@ -25,14 +26,19 @@ _INTERRUPTS_TO_KILL = 3
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGWINCH)
 # What the shield lets through, whatever the person's own terminal is.
 _TERMINAL_ENV = {"TERM": "xterm-256color", "PAGER": "less", "DEBIAN_FRONTEND": ""}
+_WAY_OUT = b"\r~."
+_MAX_TYPED_AHEAD = 4096
+_LAST_WORDS_S = 10
 
 
-def run_command(operator: Operator, arguments: Mapping[str, Any]) -> int:
-    """Returns the code to exit with."""
+def run_command(operator: Operator, arguments: Mapping[str, Any], *, is_proxy: bool = False) -> int:
+    """Returns the code to exit with. ssh hangs up on a proxy at once, which must then let its
+    server end in good order, or what the session has left running would be killed with it."""
     stdin = no_input if sys.stdin is None or sys.stdin.isatty() else read_stdin
-    with closing(Outlet(STDOUT)) as stdout, closing(Outlet(STDERR)) as stderr:
-        end = anyio.run(_Session(operator, arguments).run, stdin, stdout, stderr)
-    return end if isinstance(end, int) else show_result(end, is_in_a_line=stderr.is_in_a_line)
+    session = _Session(operator, arguments, _LAST_WORDS_S if is_proxy else 0)
+    with closing(Outlet(STDOUT, may_break=is_proxy)) as stdout, closing(Outlet(STDERR)) as stderr:
+        end = anyio.run(session.run, stdin, stdout, stderr)
+    return _exit_code(end, stderr)
 
 
 def connect(operator: Operator, machine: str, command: str, user: str) -> int:
@@ -42,11 +48,16 @@ def connect(operator: Operator, machine: str, command: str, user: str) -> int:
         )
     arguments = {"machine": machine, "command": command or 'exec "$SHELL" -i', "user": user}
     terminal = {"interactive": True, "size": _terminal_size(), "env": _TERMINAL_ENV}
-    session = _Session(operator, arguments | terminal)
     with _restoring_terminal(), closing(Outlet(STDOUT, full_screen=True)) as screen:
-        session.on_started = lambda: tty.setraw(STDIN, termios.TCSADRAIN)
-        end = anyio.run(session.run, read_stdin, screen, screen)
-    return end if isinstance(end, int) else show_result(end, is_in_a_line=screen.is_in_a_line)
+        end = anyio.run(_Session(operator, arguments | terminal).run, None, screen, screen)
+    return _exit_code(end, screen)
+
+
+def _exit_code(end: "_End", stderr: Outlet) -> int:
+    if isinstance(end, FirecellError):
+        tell(end.message)
+        return _NO_EXIT_CODE
+    return end if isinstance(end, int) else show_result(end, is_in_a_line=stderr.is_in_a_line)
 
 
 def _terminal_size() -> TerminalSize:
@@ -65,32 +76,31 @@ def _restoring_terminal() -> Iterator[None]:
             termios.tcsetattr(STDIN, termios.TCSAFLUSH, before)
 
 
+_End = JobResult | FirecellError | int
+"""A number is the code to exit with, for a command that was given up."""
+
+
 class _Session:
     """Runs one command, and passes on what this process's signals mean."""
 
-    def __init__(self, operator: Operator, arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self, operator: Operator, arguments: Mapping[str, Any], hang_up_grace_s: float = 0
+    ) -> None:
         self._operator = operator
         self._arguments = arguments
+        self._hang_up_grace_s = hang_up_grace_s
         self._attachment: Attachment | None = None
-        self._end: JobResult | int = _NO_EXIT_CODE
-        self.on_started: Callable[[], object] = lambda: None
+        self._end: _End = _NO_EXIT_CODE
 
-    async def run(self, stdin: Source, stdout: Outlet, stderr: Outlet) -> JobResult | int:
-        """A number is the code to exit with, for a command that was given up."""
+    async def run(self, stdin: Source | None, stdout: Outlet, stderr: Outlet) -> _End:
+        """With no `stdin`, it has the person's keyboard."""
         try:
             with anyio.open_signal_receiver(*_SIGNALS) as signals:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self._follow, signals, tasks)
                     self._attachment = await Attachment.start(self._operator, self._arguments)
-                    self.on_started()
-                    try:
-                        self._end = await self._attachment.run(stdin, stdout.write, stderr.write)
-                    except BrokenPipeError:
-                        self._end = 128 + signal.SIGPIPE
-                    except OSError as error:
-                        raise FirecellError(
-                            "limit_reached", f"The output could not be written: {error.strerror}."
-                        ) from None
+                    stdin = stdin or await tasks.start(_read_keys, tasks.cancel_scope)
+                    self._end = await _outcome(self._attachment, stdin, stdout, stderr)
                     tasks.cancel_scope.cancel()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
@@ -107,7 +117,34 @@ class _Session:
                 tasks.start_soon(self._attachment.signal, "INT")
             else:
                 self._end = 128 + number
-                tasks.cancel_scope.cancel()
+                grace_s = self._hang_up_grace_s if number == signal.SIGHUP else 0
+                tasks.cancel_scope.deadline = anyio.current_time() + grace_s
+
+
+async def _outcome(attachment: Attachment, stdin: Source, stdout: Outlet, stderr: Outlet) -> _End:
+    try:
+        return await attachment.run(stdin, stdout.write, stderr.write)
+    except FirecellError as error:
+        return error
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        return FirecellError("limit_reached", f"The output could not be written: {error.strerror}.")
+
+
+async def _read_keys(session: anyio.CancelScope, *, task_status: TaskStatus[Source]) -> None:
+    """Ahead of the machine, so that the way out works even if that hangs."""
+    tell("To leave at any time, press Enter, then ~ and a full stop.")
+    tty.setraw(STDIN, termios.TCSADRAIN)
+    typed, unsent = anyio.create_memory_object_stream[bytes](_MAX_TYPED_AHEAD)
+    with typed, unsent:
+        task_status.started(unsent.receive)
+        last = _WAY_OUT[:1]
+        while (keys := await read_stdin()) and _WAY_OUT not in last + keys:
+            last = (last + keys)[1 - len(_WAY_OUT) :]
+            await typed.send(keys)
+        session.cancel()
+        await anyio.lowlevel.checkpoint()
 
 
 def show_result(result: JobResult, *, is_in_a_line: bool) -> int:

@@ -64,10 +64,12 @@ def print_config(operator: Operator) -> None:
         "UpdateHostKeys no",
         "LogLevel ERROR",
         "# A machine is not to be trusted with these.",
+        "IdentityAgent none",
         "ForwardAgent no",
         "ForwardX11 no",
         "PreferredAuthentications publickey",
     )
+    print("# This must come before any `Host *`, since ssh keeps the first value that it finds.")
     print(*lines, sep="\n  ")
 
 
@@ -87,7 +89,9 @@ def proxy(operator: Operator, host: str, user: str) -> int:
     machine = host.removesuffix(_suffix(operator.tenant))
     env = {"FIRECELL_SSH_KEY": _public_key(operator.home)}
     command = f"# ssh{_SERVER}"
-    return run_command(operator, {"machine": machine, "command": command, "user": user, "env": env})
+    return run_command(
+        operator, {"machine": machine, "command": command, "user": user, "env": env}, is_proxy=True
+    )
 
 
 def _public_key(home: Home) -> str:

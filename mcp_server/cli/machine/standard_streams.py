@@ -25,7 +25,11 @@ async def read_stdin() -> bytes:
 class Outlet:
     """A pipe or a file gets every byte, and a terminal only what is safe for it."""
 
-    def __init__(self, descriptor: int, *, full_screen: bool = False) -> None:
+    def __init__(
+        self, descriptor: int, *, full_screen: bool = False, may_break: bool = False
+    ) -> None:
+        """If it `may_break`, what its reader does not stay for is dropped."""
+        self._may_break = may_break
         self._descriptor = descriptor
         self._shield = Shield(full_screen=full_screen) if os.isatty(descriptor) else None
         self.is_in_a_line = False
@@ -45,5 +49,9 @@ class Outlet:
         while rest:
             try:
                 rest = rest[os.write(self._descriptor, rest) :]
+            except BrokenPipeError:
+                if not self._may_break:
+                    raise
+                return
             except BlockingIOError:  # Whoever shares it has made it non-blocking.
                 select.select([], [self._descriptor], [])

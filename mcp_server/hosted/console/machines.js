@@ -72,7 +72,7 @@ export function facts(machine) {
     listed("Exposed ports", Object.keys(machine.ports)),
     listed("Checkpoints", machine.checkpoints),
     machine.parent && term("Forked from", machine.parent),
-    term("Expires", time(machine.expires_at)),
+    term("Expires", machine.expires_at ? time(machine.expires_at) : "Never"),
     ...machine.notes.map((note) => term("Note", note)),
   ];
 }

@@ -4,6 +4,8 @@ import fcntl
 import os
 import struct
 import termios
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from . import libc, setup
@@ -46,6 +48,31 @@ def default_environment(root: Root, user: str) -> dict[str, str]:
     return {"PATH": _PATHS[user], **_DEFAULTS, **root.image.env, **who, **setup.ENVIRONMENT}
 
 
+def default_cwd(root: Root, user: str) -> str:
+    """The image's, unless it is closed to the user."""
+    with root, _as_real_user(USER_IDS[user]):
+        cwd = root.image.cwd
+        return cwd if cwd and _can_enter(cwd) else HOMES[user]
+
+
+@contextmanager
+def _as_real_user(uid: int) -> Iterator[None]:
+    """Only the real ids change. A child takes them as its effective ids before it changes
+    directory, and loses the saved ones when it starts bash."""
+    os.setresgid(uid, 0, 0)
+    os.setresuid(uid, 0, 0)
+    try:
+        yield
+    finally:
+        os.setresuid(0, 0, 0)
+        os.setresgid(0, 0, 0)
+
+
+def _can_enter(path: str) -> bool:
+    """access() judges by the real ids, and so as a child is judged."""
+    return os.path.isdir(path) and os.access(path, os.X_OK)
+
+
 def resize_terminal(master: int, rows: int, columns: int) -> None:
     fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
 
@@ -82,8 +109,8 @@ def start_command(
             )
             descriptors = {0: child_stdin, 1: child_stdout, 2: child_stderr, **descriptors}
         argv = (root.bash, "-c", "--", arguments[0], "bash", *arguments[1:])
-        with root:
-            pid = _spawn_as(USER_IDS[user], argv, environment, cwd, cgroup, descriptors, terminal)
+        with root, _as_real_user(USER_IDS[user]):
+            pid = _spawn(argv, environment, cwd, cgroup, descriptors, terminal)
     except BaseException:
         theirs += ours
         raise
@@ -127,8 +154,7 @@ def _open_terminal(root: Root, uid: int, ours: list[int], theirs: list[int]) -> 
     return master, f"/dev/pts/{number}"
 
 
-def _spawn_as(
-    uid: int,
+def _spawn(
     argv: tuple[str, ...],
     environment: dict[str, str],
     cwd: str,
@@ -136,10 +162,6 @@ def _spawn_as(
     descriptors: dict[int, int],
     terminal: str | None,
 ) -> int:
-    # Only the real ids change. The child takes them as its effective ids before it changes
-    # directory, and loses the saved ones when it starts bash.
-    os.setresgid(uid, 0, 0)
-    os.setresuid(uid, 0, 0)
     try:
         return libc.spawn(
             argv,
@@ -150,10 +172,6 @@ def _spawn_as(
             terminal=terminal,
         )
     except OSError as error:
-        # access() judges by the real ids, and so as the child was judged.
-        if not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
+        if not _can_enter(cwd):
             raise RefusedError("bad_cwd", f"{cwd}: {error.strerror}") from None
         raise RefusedError("cannot_start", f"{argv[0]}: {error.strerror}") from None
-    finally:
-        os.setresuid(0, 0, 0)
-        os.setresgid(0, 0, 0)

@@ -20,6 +20,9 @@ _FILES = {
 }
 _NAME_SERVICE = {"hosts": "/etc/hosts", "resolv.conf": "/etc/resolv.conf"}
 
+_LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+_MAX_HOSTS_BYTES = 1024 * 1024
+
 
 class Identity:
     """The files that name a machine are mounted from memory, so that they can be rewritten with
@@ -28,7 +31,10 @@ class Identity:
     def __init__(self, root: Root) -> None:
         self._random = os.open("/dev/urandom", os.O_WRONLY)
         self._files = {}
+        hosts = b""
         with root:
+            with suppress(OSError), open(_NAME_SERVICE["hosts"], "rb") as file:
+                hosts = file.read(_MAX_HOSTS_BYTES)
             for name, target in (_FILES | _NAME_SERVICE).items():
                 source = f"{SETUP_DIRECTORY}/{name}"
                 self._files[name] = os.open(source, os.O_RDWR | os.O_CREAT, 0o644)
@@ -41,7 +47,7 @@ class Identity:
         self._own_hosts_line = b""
         # Until the host gives one. systemd would take an empty file for its own to fill.
         self._write("machine-id", b"f" * 32 + b"\n")
-        self._write("hosts", b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")
+        self._write("hosts", hosts if b"localhost" in hosts else _LOCALHOST + hosts)
         self._write("resolv.conf", f"nameserver {HOST_ADDRESS}\n".encode())
 
     def reseed(self, seed: bytes) -> None:

@@ -49,10 +49,10 @@ def add_missing(image: Image) -> None:
 
 
 def _add_entry(path: str, name: str, fields: str) -> None:
+    """First, since the image may have another name for the same id."""
     entries = b""
     with suppress(OSError), open(path, "rb") as file:
         entries = file.read()
     if f"\n{name}:".encode() not in b"\n" + entries:
-        gap = "\n" if entries and not entries.endswith(b"\n") else ""
-        with suppress(OSError), open(path, "ab") as appending:
-            appending.write(f"{gap}{name}:{fields}\n".encode())
+        with suppress(OSError), open(path, "wb") as rewritten:
+            rewritten.write(f"{name}:{fields}\n".encode() + entries)

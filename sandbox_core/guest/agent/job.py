@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from . import libc
 from .cgroups import Cgroup, Cgroups
 from .changes import Changes
 from .codec import Fields, Frame
@@ -55,6 +56,7 @@ class Job:
         self.stdin = Input(loop, child.stdin)
         self.stdout = Output(loop, child.stdout, self._on_output)
         self.stderr = Output(loop, child.stderr, self._on_output)
+        self.is_durable = False
         self.end: Fields | None = None
         self.listeners: list[Callable[[], None]] = []
 
@@ -180,6 +182,9 @@ class Job:
         if self._cgroups.too_many_in_background:
             self._cgroups.too_many_in_background = False
             self._exhausted.append("processes_in_background")
+        if self.is_durable:
+            with suppress(OSError):  # The result is still worth having.
+                libc.sync_filesystem(DISK)
         disk = os.statvfs(DISK)
         if disk.f_bavail * disk.f_frsize < _FULL_DISK_BYTES or disk.f_favail == 0:
             self._exhausted.append("disk")

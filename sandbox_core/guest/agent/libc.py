@@ -57,6 +57,14 @@ def setns(process: int, flags: int) -> None:
     _check(_libc.setns(process, flags), "setns")
 
 
+def sync_filesystem(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        _check(_libc.syncfs(descriptor), "syncfs")
+    finally:
+        os.close(descriptor)
+
+
 def reboot() -> None:
     _check(_libc.reboot(_RB_AUTOBOOT), "reboot")
 

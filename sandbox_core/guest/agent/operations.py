@@ -12,7 +12,7 @@ from .attachments import Attachments
 from .cgroups import Cgroup, Cgroups
 from .changes import Changes, printable
 from .codec import MAX_PAYLOAD_BYTES
-from .commands import Child, default_environment, start_command
+from .commands import Child, default_cwd, default_environment, start_command
 from .connections import drop_outside_connections
 from .identity import Identity
 from .job import Job
@@ -43,7 +43,10 @@ class Operations:
         self._setup = Setup(root)
         self._relays = Relays(loop)
         self._attachments = Attachments(loop)
-        self._environments = {user: default_environment(root, user) for user in HOMES}
+        self._defaults = {
+            user: shells.State(default_cwd(root, user), default_environment(root, user))
+            for user in HOMES
+        }
         self._done_once: dict[str, Request] = {}
         if root.image.systemd:
             start_systemd(loop, root, self._cgroups.make_for_systemd())
@@ -152,7 +155,7 @@ class Operations:
 
     def _start(self, request: Request) -> Job:
         user, shell = request.fields["user"], request.fields["shell"]
-        state = shells.State(self._root.image.cwd or HOMES[user], self._environments[user])
+        state = self._defaults[user]
         if shell is None:
             return self._start_from(state, request, (request.fields["command"],), {})
         state = self._shells.state(user, shell, state)
@@ -202,6 +205,7 @@ class Operations:
         job = self._jobs.start(
             fields["job"], spawn, timeout_s=fields["timeout_s"], interactive=interactive
         )
+        job.is_durable = fields["durable"]
         if fields["attached"]:
             self._attachments.attach(fields["job"], job)
         elif request.payload:

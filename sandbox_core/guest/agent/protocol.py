@@ -26,6 +26,8 @@ MAX_CHANGES_PER_ANSWER = 5000
 
 # The mark that every journal of changes has: the image, untouched.
 ORIGIN = "origin"
+# Of a file's signature. They count writes since the boot that left its size and time as they were.
+WRITE_COUNT_BITS = 0xFF
 
 # How the name of a file begins while it is being written.
 UPLOAD_PREFIX = ".firecell-upload-"

@@ -12,15 +12,13 @@ from contextlib import suppress
 
 from . import libc
 from .journal import Journal
-from .protocol import UPLOAD_PREFIX
+from .protocol import UPLOAD_PREFIX, WRITE_COUNT_BITS
 
 _NOISE_NAMES = frozenset(("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".cache"))
 _NOISE_PATHS = frozenset(
     ("/var/cache", "/var/lib/apt/lists", "/etc/machine-id", "/etc/hosts", "/etc/hostname")
 )
 _MAX_DEPTH = 100
-# The low bits of a file's signature count writes that left its size and time as they were.
-_WRITES = 0xFF
 
 
 class _Directory:
@@ -37,7 +35,7 @@ class _Directory:
 
 def _signature(status: os.stat_result) -> int:
     content = () if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns)
-    return hash((status.st_mode, status.st_uid, status.st_gid, *content)) & ~_WRITES
+    return hash((status.st_mode, status.st_uid, status.st_gid, *content)) & ~WRITE_COUNT_BITS
 
 
 def _list(path: str) -> list[str]:
@@ -137,8 +135,8 @@ class Tree:
             yield from self._compare_directory(child, path, deep=deep or old is None)
         else:
             assert not isinstance(old, _Directory)
-            if old is not None and old & ~_WRITES == new:
-                new |= (old + written) & _WRITES
+            if old is not None and old & ~WRITE_COUNT_BITS == new:
+                new |= (old + written) & WRITE_COUNT_BITS
             entries[name] = new
             self._journal.record(path, old, new)
 

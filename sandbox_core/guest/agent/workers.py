@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from . import files
+from . import files, libc
 from .codec import SYNC, Decoder, Frame, Marker, encode
 from .line import Request
 from .loop import Loop, Timer
@@ -24,6 +24,7 @@ from .root import Root
 
 _MAX_WORKERS = 4
 _IDLE_S = 30
+_WRITING = ("put_files", "write_file")
 _RECEIVE_BYTES = 1024 * 1024
 
 
@@ -55,6 +56,8 @@ def _carry_out(frame: Frame, user: str) -> Frame:
         except OSError:
             os.chdir("/")
         answer: Frame = getattr(files, frame.fields["action"])(frame.fields, frame.payload)
+        if frame.fields["durable"] and frame.fields["action"] in _WRITING:
+            libc.sync_filesystem("/")
     except RefusedError as error:
         return Frame({"refused": (error.reason, error.detail)})
     except Exception as error:

@@ -22,6 +22,7 @@ VALUES = {
     "allow": ["@github"],
     "networks": [],
     "port": 8000,
+    "lifetime_s": 3600,
 }
 ALSO = {"write_file": {"text": "changed"}, "send_to_job": {"signal": "KILL"}}
 # The arguments that can name something of a tenant's.

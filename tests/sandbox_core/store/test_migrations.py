@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 
 from sandbox_core.errors import FirecellError
+from sandbox_core.store import tables
 from sandbox_core.store.migrations import MIGRATIONS, migrate
 
 NEXT_STEP = "ALTER TABLE templates ADD COLUMN colour TEXT DEFAULT 'red'"
@@ -42,3 +43,13 @@ def test_a_newer_store_is_refused(db):
     migrate(db, (*MIGRATIONS, NEXT_STEP))
     with pytest.raises(FirecellError, match="newer firecell"):
         migrate(db)
+
+
+def test_a_machine_from_the_first_version_counts_its_lifetime_from_its_creation():
+    row = ("id", "local", "a", "running", "b", "{}", 100.0, 200.0, "mark", None, "{}", 0, "", None)
+    with closing(sqlite3.connect(":memory:")) as db:
+        migrate(db, MIGRATIONS[:1])
+        with db:
+            db.execute(f"INSERT INTO machines VALUES ({', '.join('?' * len(row))})", row)
+        migrate(db)
+        assert tables.machines(db) == [tables.MachineRow(*row, lineage_created_at=100.0)]

@@ -6,12 +6,14 @@ import os
 import time
 from contextlib import aclosing
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
 from sandbox_core.config import load_config
 from sandbox_core.deadlines import scaled
+from sandbox_core.guest import client
 from sandbox_core.guest.agent.codec import SYNC, Frame, encode
 from sandbox_core.guest.channel import UnresponsiveError
 from sandbox_core.guest.client import Command
@@ -257,3 +259,19 @@ async def test_a_restore_that_is_cancelled_at_any_point_leaves_nothing(bench):
     assert cancelled >= 3
     assert len(os.listdir("/proc/self/fd")) == before[1]
     processes.assert_gone(set(processes.descendants()) - before[2])
+
+
+async def test_the_clock_is_right_after_the_host_has_slept(bench, monkeypatch):
+    async def guest_time(job):
+        report = await guest.agent.start(job, Command("echo $EPOCHREALTIME"), scaled(30))
+        return float(report.stdout.head)
+
+    guest = await bench.start()
+    assert abs(await guest_time("before") - time.time()) < scaled(5)
+    slept = SimpleNamespace(
+        time=lambda: time.time() + 3600,
+        time_ns=lambda: time.time_ns() + 3600 * 10**9,
+        monotonic=time.monotonic,
+    )
+    monkeypatch.setattr(client, "time", slept)
+    assert abs(await guest_time("after") - slept.time()) < scaled(5)

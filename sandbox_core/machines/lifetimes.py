@@ -1,0 +1,23 @@
+"""When a machine expires, and what its user is told of that."""
+
+import math
+from datetime import UTC, datetime
+
+from sandbox_core.store.tables import MachineRow
+
+NEVER = math.inf
+WARNING_S = 600
+
+
+def shown(expires_at: float) -> datetime | None:
+    return None if expires_at == NEVER else datetime.fromtimestamp(int(expires_at), UTC)
+
+
+def warnings(row: MachineRow, now: float) -> list[str]:
+    left_s = row.expires_at - now
+    if left_s > WARNING_S:
+        return []
+    return [
+        f"`{row.name}` expires in {max(0, left_s):.0f} s, and is then destroyed with its files. "
+        "Call extend_machine, or copy out what you need."
+    ]
