@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from benchmarks import copies, downloads, forks, machines, proxy, sanitizer
+from benchmarks import copies, crowds, downloads, forks, machines, proxy, sanitizer, steps
 from benchmarks.bare import Bare
 from benchmarks.measuring import Rig
 from benchmarks.product import open_product
@@ -22,6 +22,7 @@ from sandbox_core.vmm.bundle import Size
 
 GROUPS = {
     "create": machines.create,
+    "boot": machines.cold_boot,
     "exec": machines.warm_exec,
     "flood": machines.flood,
     "sanitizer": sanitizer.scaling,
@@ -29,6 +30,9 @@ GROUPS = {
     "forks": forks.forks,
     "waking": forks.waking,
     "growth": forks.growth,
+    "memory": crowds.idle_memory,
+    "crowd": crowds.crowd,
+    "steps": steps.steps,
     "downloads": downloads.downloads,
     "proxy": proxy.proxy_alone,
 }

@@ -68,6 +68,11 @@ class BareGuest:
         self.vmm = vmm
         self._stream: ByteStream | None = None
 
+    @property
+    def pid(self) -> int:
+        assert self.vmm._process is not None
+        return self.vmm._process.pid
+
     async def run(self, command: str) -> bytes:
         with anyio.fail_after(_TIMEOUT_S):
             while True:

@@ -2,10 +2,10 @@
 
 import time
 
-from benchmarks.measuring import Measure, Rig, compare, start_up_of, timed
+from benchmarks.measuring import REST_S, Measure, Rig, compare, start_up_of, timed
 from benchmarks.product import Product
 
-_A_LITTLE_WORK = "git init -q app; cd app; seq 200000 > data; git add .; python3 -c 'import json'"
+A_LITTLE_WORK = "git init -q app; cd app; seq 200000 > data; git add .; python3 -c 'import json'"
 # Prints the longest time, in microseconds, for which it did not get to look at the clock.
 _WATCH_CLOCK = """
 exec 3<> <(:); rm -f stop; touch watching; longest=0 last=${EPOCHREALTIME/./}
@@ -51,21 +51,39 @@ def _pause(product: Product, machine: str) -> Measure:
 
 async def forks(rig: Rig) -> None:
     product = rig.unpooled
-    async with product.created() as (parent, _), product.created() as (other, _):
+    async with (
+        product.created() as (parent, _),
+        product.created() as (other, _),
+        product.created() as (saved, _),
+    ):
+
+        async def restore() -> None:
+            await product.call("restore_checkpoint", machine=saved, name="earlier")
+            await product.run(saved, "true")
 
         async def roll_back() -> None:
             await product.run(other, ": > undone", rollback="always")
             await product.run(other, "true")
 
-        for machine in (parent, other):
-            await product.run(machine, _A_LITTLE_WORK)
+        for machine in (parent, other, saved):
+            await product.run(machine, A_LITTLE_WORK)
+        await product.call("checkpoint", machine=saved, name="earlier")
+
+        async def fork_unprepared() -> float:
+            await product.call("checkpoint", machine=parent, name="takes-the-spare")
+            elapsed_s = await _fork(product, parent)()
+            await product.call("delete_saved_state", machine=parent, name="takes-the-spare")
+            return elapsed_s
+
         measures = {
             "bare restore": start_up_of(rig.bare.restored),
             "fork, to the child's first result": _fork(product, parent),
+            "fork, with no spare copy of its memory": fork_unprepared,
+            "restore_checkpoint, to the next result": timed(restore),
             "dry run of `: > file`, to the next result": timed(roll_back),
             "the parent's pause in a fork": _pause(product, parent),
         }
-        await compare("A machine that has done a little work", measures, rig.runs)
+        await compare("A machine that has done a little work", measures, rig.runs, REST_S)
 
 
 async def waking(rig: Rig) -> None:

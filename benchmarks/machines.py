@@ -2,9 +2,12 @@
 
 import anyio
 
-from benchmarks.measuring import Rig, compare, start_up_of, timed
+from benchmarks.measuring import REST_S, Rig, compare, start_up_of, timed
 
 _WARM_UP_RUNS = 10
+_WRITE_50000_FILES = (
+    "for d in {1..100}; do mkdir $d; for f in {1..500}; do echo > $d/$f; done; done"
+)
 
 
 async def create(rig: Rig) -> None:
@@ -12,17 +15,37 @@ async def create(rig: Rig) -> None:
         "bare restore": start_up_of(rig.bare.restored),
         "create, pool empty": start_up_of(rig.unpooled.created),
         "create, from the pool": start_up_of(rig.pooled.created),
+    }
+    await compare("To the first result of `true`", measures, rig.runs, REST_S)
+
+
+async def cold_boot(rig: Rig) -> None:
+    measures = {
+        "bare restore": start_up_of(rig.bare.restored),
         "bare cold boot": start_up_of(rig.bare.booted),
     }
-    await compare("To the first result of `true`", measures, rig.runs)
+    await compare("What a template saves", measures, rig.runs)
 
 
 async def warm_exec(rig: Rig) -> None:
-    async with rig.bare.restored() as (guest, _), rig.unpooled.created() as (machine, _):
+    async with (
+        rig.bare.restored() as (guest, _),
+        rig.unpooled.created() as (machine, _),
+        rig.unpooled.created() as (cluttered, _),
+    ):
+        await rig.unpooled.run(cluttered, _WRITE_50000_FILES, wait_s=600)
+        await rig.unpooled.run(cluttered, "sync", wait_s=600)
+        await rig.unpooled.call("diff_machine", machine=cluttered)  # Waits for its journal.
         measures = {
             "bare exec": timed(lambda: guest.run("true")),
             "exec": timed(lambda: rig.unpooled.run(machine, "true")),
+            "exec, with 50,000 files written": timed(lambda: rig.unpooled.run(cluttered, "true")),
         }
+        ended = (await rig.unpooled.run(machine, "true"))["job"]
+        measures["a call that gets no further than MCP"] = timed(rig.unpooled.be_refused)
+        measures["a call that asks nothing of a guest"] = timed(
+            lambda: rig.unpooled.call("read_job", machine=machine, job=ended)
+        )
         for measure in [*measures.values()] * _WARM_UP_RUNS:
             await measure()
         await compare("A warm `true`", measures, rig.runs)

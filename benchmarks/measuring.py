@@ -7,8 +7,12 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+import anyio
+
 from benchmarks.bare import Bare
 from benchmarks.product import Product
+
+REST_S = 0.6
 
 Measure = Callable[[], Awaitable[float]]
 
@@ -45,11 +49,17 @@ def p95(samples: list[float]) -> float:
     return statistics.quantiles(samples, n=20, method="inclusive")[-1]
 
 
-async def compare(title: str, measures: Mapping[str, Measure], runs: int) -> None:
-    """Take the measures in turn, so that noise falls on all alike. The first is the baseline."""
+async def compare(
+    title: str, measures: Mapping[str, Measure], runs: int, rest_s: float = 0
+) -> None:
+    """Take the measures in turn, so that noise falls on all alike. The first is the baseline.
+
+    A rest before each keeps what the last one left for the background out of it.
+    """
     samples: dict[str, list[float]] = {name: [] for name in measures}
     for _ in range(runs):
         for name, measure in measures.items():
+            await anyio.sleep(rest_s)
             samples[name].append(await measure())
     baseline_s = statistics.median(next(iter(samples.values())))
     print(f"\n{title:<52}{'median ms':>10}{'p95 ms':>10}{'ratio':>8}")

@@ -41,6 +41,10 @@ class Product:
         fields: dict[str, Any] = result.structured_content
         return fields
 
+    async def be_refused(self) -> None:
+        if not (await self._client.call_tool("exec", {})).is_error:
+            raise RuntimeError("a call with no arguments was carried out")
+
     async def run(self, machine: str, command: str, **arguments: object) -> dict[str, Any]:
         result = await self.call("exec", machine=machine, command=command, **arguments)
         if result["exit_code"] != 0:

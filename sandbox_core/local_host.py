@@ -39,6 +39,7 @@ from sandbox_core.machines.readiness import Readiness
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.services import Services
+from sandbox_core.machines.spare_memory import SpareMemory
 from sandbox_core.machines.supply import Supply
 from sandbox_core.machines.templates import Templates
 from sandbox_core.machines.tenants import Policies
@@ -126,6 +127,7 @@ class LocalHost:
         await self._network.start()
         self._supply.readiness.start()
         self._services.start_soon(self._supply.pool.run)
+        self._services.start_soon(self._services.spare_memory.run)
         self._housekeeping.start()
 
     async def hibernate_all(self) -> None:
@@ -153,7 +155,7 @@ async def open_local_host(home: Home, cache: Cache, config: Config) -> AsyncIter
     limits = await to_thread.run_sync(cgroups.find, home.path, config.disk_mib_per_s)
     logger.info("Limits on each VMM: %s", ", ".join(limits.controllers) or "none; see `doctor`")
     warden = (sys.executable, "-P", "-m", _WARDEN, str(home.path), str(os.getpid()))
-    launcher = Launcher(limits, warden)
+    launcher = Launcher(limits, warden, keeps_spare=True)
     async with open_store(home.store) as store:
         host = None
         try:
@@ -163,7 +165,9 @@ async def open_local_host(home: Home, cache: Cache, config: Config) -> AsyncIter
                 policies = Policies(home)
                 auditor = Auditor(AuditLog(home.audit), policies.audit_mib_per_day)
                 meter, capacity = Meter(store, policies), Capacity(config)
-                services = Services(home, store, backends, auditor, meter, capacity, tasks)
+                services = Services(
+                    home, store, backends, auditor, meter, capacity, SpareMemory(home), tasks
+                )
                 host = LocalHost(services, policies, cache, config)
                 await host.start()
                 yield host

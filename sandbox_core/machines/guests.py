@@ -52,6 +52,10 @@ async def finish_in_thread(function: Callable[..., _T], *arguments: object) -> _
     return result
 
 
+def _clone_memory(source: Bundle, target: Bundle) -> None:
+    target.clone_from(source, files.MEMORY)
+
+
 class Guest:
     """Its owner must end it with `destroy`, or with `release` to leave it for the next daemon."""
 
@@ -89,10 +93,12 @@ class Guest:
         old, self.agent = self.agent, self.agent.successor()
         await old.aclose()
 
-    async def begin_save(self, target: Bundle) -> None:
+    async def begin_save(
+        self, target: Bundle, copy_memory: Callable[[Bundle, Bundle], None] = _clone_memory
+    ) -> None:
         """The slow part of saving into the unused bundle `target`. The guest runs meanwhile."""
         await to_thread.run_sync(target.create_like, self.bundle, self.manifest)
-        await to_thread.run_sync(target.clone_from, self.bundle, files.MEMORY)
+        await to_thread.run_sync(copy_memory, self.bundle, target)
 
     async def freeze(self, mark: str, keep_marks: Sequence[str], *, sync: bool) -> list[str]:
         """As `Agent.freeze`, until `settle`."""

@@ -16,6 +16,7 @@ from sandbox_core.machines.backends import Backends
 from sandbox_core.machines.capacity import Capacity
 from sandbox_core.machines.guests import GUEST_FAULTS, Guest, describe_fault
 from sandbox_core.machines.meter import Meter
+from sandbox_core.machines.spare_memory import SpareMemory
 from sandbox_core.store.store import Store
 from sandbox_core.vmm.bundle import Bundle
 
@@ -32,6 +33,7 @@ class Services:
     auditor: Auditor
     meter: Meter
     capacity: Capacity
+    spare_memory: SpareMemory
     tasks: TaskGroup
 
     def bundle(self, name: str) -> Bundle:

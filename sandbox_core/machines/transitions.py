@@ -50,13 +50,14 @@ async def save(
     """
     guest = await machine.awake_guest()
     async with _new_bundle(services, machine, guest) as target:
-        await guest.begin_save(target)
+        await guest.begin_save(target, services.spare_memory.copy)
         jobs = await guest.freeze(target.name, [machine.row.birth_mark, *keep_marks], sync=durable)
         await guest.capture(target, share_disk=False)
         await machine.awake_guest()
         await guest.complete_save(target)
         if durable:
             await to_thread.run_sync(sync_directory, target.path)
+    services.spare_memory.prepare_for(guest.bundle)
     return Saved(target, jobs)
 
 
@@ -153,3 +154,5 @@ async def go_back(
             saved, machine.bundle.birth, share_disk=consume, may_boot=not consume
         )
         await machine.move_to(guest.bundle, guest, also)
+    if consume:  # One rollback is mostly followed by another.
+        services.spare_memory.prepare_for(guest.bundle)

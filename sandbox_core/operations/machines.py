@@ -70,6 +70,7 @@ async def _create(
             setup = await proxy.guest_setup(call.tenant)
             order = Order(call.tenant, request.image or base.NAME, size, setup)
             guests = {name: await daemon.supply.new_guest(order, name, call.progress)}
+            daemon.services.spare_memory.prepare_for(guests[name].bundle)
             mark, jobs = TEMPLATE_MARK, []
         else:
             notes += await proxy.settings.prepare(request.egress)

@@ -40,7 +40,7 @@ def copy_extents(source: int, target: int) -> None:
             start += copied
 
 
-def require_room(path: Path, size_bytes: int) -> None:
+def require_room(path: Path | int, size_bytes: int) -> None:
     """Raise ENOSPC now, rather than fill the disk that `path` is on and then raise it."""
     disk = os.statvfs(path)
     if disk.f_bavail * disk.f_frsize < size_bytes + _SPARED_BYTES:
@@ -50,13 +50,17 @@ def require_room(path: Path, size_bytes: int) -> None:
 def clone(source: Path, target: Path) -> None:
     """Make a new, independent copy: by reflink where possible, else of the written parts."""
     with source.open("rb") as reader, target.open("xb") as writer:
-        try:
-            fcntl.ioctl(writer, _FICLONE, reader.fileno())
-        except OSError:
-            status = os.fstat(reader.fileno())
-            require_room(target, status.st_blocks * 512)
-            writer.truncate(status.st_size)
-            copy_extents(reader.fileno(), writer.fileno())
+        clone_open(reader.fileno(), writer.fileno())
+
+
+def clone_open(source: int, target: int) -> None:
+    try:
+        fcntl.ioctl(target, _FICLONE, source)
+    except OSError:
+        status = os.fstat(source)
+        require_room(target, status.st_blocks * 512)
+        os.ftruncate(target, status.st_size)
+        copy_extents(source, target)
 
 
 def drop_zero_pages(path: Path) -> None:

@@ -2,11 +2,12 @@
 
 import json
 import os
+import select
 import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 
 import anyio
 from anyio import abc
@@ -31,8 +32,9 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
 class Slot:
     """A process that waits in new namespaces to become a VMM. It ends if the slot is closed."""
 
-    def __init__(self, line: socket.socket) -> None:
+    def __init__(self, line: socket.socket, listeners_line: socket.socket) -> None:
         self._line = line
+        self._listeners_line = listeners_line
 
     async def process(self) -> Process:
         """Call once. The caller owns the result."""
@@ -40,6 +42,19 @@ class Slot:
         if not descriptors:
             raise _failure(message)
         return Process(int(message), descriptors[0])
+
+    def has_died(self) -> bool:
+        poller = select.poll()
+        poller.register(self._line, 0)  # A hang-up is always reported.
+        return bool(poller.poll(0))
+
+    def hand_over(self, listeners: Listeners) -> None:
+        listeners.expect_on(socket.socket(fileno=self._listeners_line.detach()))
+
+    def close(self) -> None:
+        anyio.notify_closing(self._line)
+        self._line.close()
+        self._listeners_line.close()
 
     async def run(self, plan: Plan, log: int) -> None:
         """`log` becomes the program's stdout and stderr."""
@@ -63,29 +78,52 @@ def _failure(message: bytes) -> VmmError:
 
 
 class Launcher:
-    def __init__(self, cgroups: Cgroups = NO_CGROUPS, heir: Sequence[str] = ()) -> None:
+    def __init__(
+        self, cgroups: Cgroups = NO_CGROUPS, heir: Sequence[str] = (), *, keeps_spare: bool = False
+    ) -> None:
         """`heir` is a command that looks after the VMMs if this process dies, or calls `leave`."""
         self.cgroups = cgroups
         self._heir = heir
+        self._keeps_spare = keeps_spare
+        self._spare: Slot | None = None
         self._lock = anyio.Lock()
         self._running: tuple[abc.Process, socket.socket] | None = None
 
     @asynccontextmanager
     async def slot(self, listeners: Listeners) -> AsyncIterator[Slot]:
         """The caller sets the deadline."""
-        ours, theirs = _socket_pair()
-        try:
-            with theirs, listeners.order() as line:
-                await self._send(NEW_VMM, [theirs.fileno(), line.fileno()])
-            yield Slot(ours)
-        finally:
-            anyio.notify_closing(ours)
-            ours.close()
+        slot, self._spare = self._spare, None
+        if slot is not None and slot.has_died():
+            slot.close()
+            slot = None
+        with closing(slot or await self._new_slot()) as slot:
+            slot.hand_over(listeners)
+            yield slot
+        # The next one's namespaces are made while this VMM starts.
+        if self._keeps_spare and self._spare is None:
+            spare = await self._new_slot()
+            if self._spare is None:
+                self._spare = spare
+            else:
+                spare.close()
+
+    async def _new_slot(self) -> Slot:
+        (line, their_line), (listeners_line, theirs) = _socket_pair(), _socket_pair()
+        slot = Slot(line, listeners_line)
+        with their_line, theirs:
+            try:
+                await self._send(NEW_VMM, [their_line.fileno(), theirs.fileno()])
+            except BaseException:
+                slot.close()
+                raise
+        return slot
 
     async def listen_again(self, vmm: Process, listeners: Listeners) -> None:
         """For a VMM that an earlier daemon started. The caller sets the deadline."""
-        with listeners.order() as line:
-            await self._send(LISTEN_AGAIN, [line.fileno(), vmm.fileno()])
+        ours, theirs = _socket_pair()
+        listeners.expect_on(ours)
+        with theirs:
+            await self._send(LISTEN_AGAIN, [theirs.fileno(), vmm.fileno()])
 
     async def _send(self, order: bytes, descriptors: list[int]) -> None:
         async with self._lock:
@@ -130,6 +168,9 @@ class Launcher:
 
     async def aclose(self) -> None:
         """End the launcher. The VMMs that it started go on."""
+        if self._spare is not None:
+            self._spare.close()
+            self._spare = None
         if self._running is not None:
             (process, control), self._running = self._running, None
             with anyio.CancelScope(shield=True), control:

@@ -3,7 +3,7 @@
 Only a process with one thread can make a user namespace, which rules out the daemon, and starting
 Python anew for each machine would cost more than restoring it. So this process waits, and forks.
 
-For each new VMM it makes network, mount and pid namespaces (and a user namespace, unless it is
+For each new VMM it makes network and pid namespaces (and a user namespace, unless it is
 root) and sends back a pidfd for their first process. That process waits for a plan. If the daemon
 dies first it just ends, so no VMM runs that is not on record. As the first of its pid namespace,
 it takes every process of the jail with it when it is killed.
@@ -70,7 +70,7 @@ def _make_namespaces(listeners: int, line: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     uid, gid = os.geteuid(), os.getegid()
     own_user = libc.CLONE_NEWUSER if uid else 0
-    libc.unshare(libc.CLONE_NEWNET | libc.CLONE_NEWNS | libc.CLONE_NEWPID | own_user)
+    libc.unshare(libc.CLONE_NEWNET | libc.CLONE_NEWPID | own_user)
     if uid != 0:
         # The user keeps its ids, so the capabilities that it has now end at the next exec.
         for name, text in (
@@ -104,12 +104,14 @@ def _listen_again(vmm: int, line: socket.socket) -> None:
 
 def _become_vmm(line: socket.socket, tap: int) -> None:
     os.setsid()
-    libc.mount("", "/", flags=libc.MS_REC | libc.MS_PRIVATE)
-    # bubblewrap looks up its child there, by a pid of this namespace.
-    libc.mount("proc", "/proc", "proc", libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOEXEC)
     message, descriptors, _, _ = socket.recv_fds(line, MAX_MESSAGE_BYTES, 1)
     if not message:
         return
+    # Only now, since it may have waited for long, and the host's mounts may have changed.
+    libc.unshare(libc.CLONE_NEWNS)
+    libc.mount("", "/", flags=libc.MS_REC | libc.MS_PRIVATE)
+    # bubblewrap looks up its child there, by a pid of this namespace.
+    libc.mount("proc", "/proc", "proc", libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOEXEC)
     plan: Plan = json.loads(message)
     (log,) = descriptors
     for members in plan["cgroups"]:

@@ -22,12 +22,10 @@ class Listeners:
     def __init__(self) -> None:
         self._sockets: dict[str, socket.socket] = {}
 
-    def order(self) -> socket.socket:
-        """The line on which the launcher is to send them. The caller closes it."""
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        ours.setblocking(False)
-        self._sockets["line"] = ours
-        return theirs
+    def expect_on(self, line: socket.socket) -> None:
+        """Takes over the line on which the launcher sends them."""
+        line.setblocking(False)
+        self._sockets["line"] = line
 
     async def collect(self) -> None:
         """The caller sets the deadline."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -191,6 +192,7 @@ def small_disk():
         try:
             yield sandbox
         finally:
+            (mounted / "filler").unlink(missing_ok=True)
             sandbox.cli("daemon", "stop")
             subprocess.run(["umount", "--lazy", mounted], check=True)
 
@@ -238,7 +240,7 @@ async def test_a_full_disk_refuses_new_work_and_corrupts_nothing(small_disk, fre
         with anyio.fail_after(scaled(60)):
             while await writer.state() == "running":
                 pass
-        assert "disk is too full" in await tools.error(CREATE, memory_mib=256)
+        assert re.search("disk is too full|Make room", await tools.error(CREATE, memory_mib=256))
         if free_mib:
             assert "disk is too full" in await writer.error("exec", command="true")
             assert await reader.run("echo still here") == "still here\n"

@@ -75,7 +75,8 @@ class Leaks:
             with suppress(psutil.Error):
                 if _network_of(process) not in networks:
                     others.append(" ".join(process.cmdline()[2:5]))
-        expected = ("-m mcp_server mcp", "-m sandbox_core.daemon", "-m sandbox_core.vmm.launcher")
+        # The second launcher waits to become the next VMM.
+        expected = ("-m mcp_server mcp", "-m sandbox_core.daemon", *["-m sandbox_core.vmm"] * 2)
         for command in expected:
             if (found := next((c for c in others if c.startswith(command)), None)) is not None:
                 others.remove(found)

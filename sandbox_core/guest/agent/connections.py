@@ -3,6 +3,7 @@
 Their other ends have gone without a word, so a program that only reads would wait for ever.
 """
 
+import os
 import socket
 import struct
 from collections.abc import Iterator
@@ -16,27 +17,59 @@ _HEADER = struct.Struct("=IHH8x")
 _ID_BYTES = 48
 # Established, or closed in one direction only.
 _STATES = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8
+_OPENING = 1 << 2 | 1 << 3
 _OWN = socket.inet_aton(GUEST_ADDRESS)
 # Java and others reach IPv4 through sockets of IPv6.
 _OWN_AS = {socket.AF_INET: _OWN + bytes(12), socket.AF_INET6: bytes(10) + b"\xff\xff" + _OWN}
 
 
+def has_outside_connections() -> bool:
+    """Also one that is only being made."""
+    try:
+        if not _has_tcp_sockets():
+            return False
+        with _kernel() as kernel:
+            return bool(_outside_connections(kernel, _STATES | _OPENING))
+    except OSError:
+        return True
+
+
 def drop_outside_connections() -> None:
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
-        kernel.setblocking(False)  # It answers within each call.
-        doomed = [
-            (family, identity)
-            for family, own in _OWN_AS.items()
-            for identity in _connections(kernel, family)
-            if identity[4:20] == own and identity[20:36] != own
-        ]
-        for family, identity in doomed:
-            kernel.send(_message(_DESTROY, _REQUEST, family, identity))
+    with _kernel() as kernel:
+        for family, identity in _outside_connections(kernel, _STATES):
+            kernel.send(_message(_DESTROY, _REQUEST, family, _STATES, identity))
 
 
-def _connections(kernel: socket.socket, family: int) -> Iterator[bytes]:
+def _has_tcp_sockets() -> bool:
+    """Much cheaper to ask, and mostly enough."""
+    for path, none in (("sockstat", b"TCP: inuse 0 "), ("sockstat6", b"TCP6: inuse 0\n")):
+        descriptor = os.open(f"/proc/net/{path}", os.O_RDONLY)
+        try:
+            if none not in os.read(descriptor, 4096):
+                return True
+        finally:
+            os.close(descriptor)
+    return False
+
+
+def _kernel() -> socket.socket:
+    """It answers within each call."""
+    kind = socket.SOCK_RAW | socket.SOCK_NONBLOCK
+    return socket.socket(socket.AF_NETLINK, kind, _NETLINK_SOCK_DIAG)
+
+
+def _outside_connections(kernel: socket.socket, states: int) -> list[tuple[int, bytes]]:
+    return [
+        (family, identity)
+        for family, own in _OWN_AS.items()
+        for identity in _connections(kernel, family, states)
+        if identity[4:20] == own and identity[20:36] != own
+    ]
+
+
+def _connections(kernel: socket.socket, family: int, states: int) -> Iterator[bytes]:
     """For each, two ports, the local address, the remote one, and what else names it."""
-    kernel.send(_message(_DUMP, _REQUEST | _ALL, family, bytes(_ID_BYTES)))
+    kernel.send(_message(_DUMP, _REQUEST | _ALL, family, states, bytes(_ID_BYTES)))
     while data := kernel.recv(64 * 1024):
         while data:
             length, kind, _ = _HEADER.unpack_from(data)
@@ -46,6 +79,6 @@ def _connections(kernel: socket.socket, family: int) -> Iterator[bytes]:
             data = data[(length + 3) & ~3 :]
 
 
-def _message(kind: int, flags: int, family: int, identity: bytes) -> bytes:
-    body = struct.pack("=BBxxI", family, socket.IPPROTO_TCP, _STATES) + identity
+def _message(kind: int, flags: int, family: int, states: int, identity: bytes) -> bytes:
+    body = struct.pack("=BBxxI", family, socket.IPPROTO_TCP, states) + identity
     return _HEADER.pack(_HEADER.size + len(body), kind, flags) + body

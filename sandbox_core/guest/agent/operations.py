@@ -13,7 +13,7 @@ from .cgroups import Cgroup, Cgroups
 from .changes import Changes, printable
 from .codec import MAX_PAYLOAD_BYTES
 from .commands import Child, default_cwd, default_environment, start_command
-from .connections import drop_outside_connections
+from .connections import drop_outside_connections, has_outside_connections
 from .identity import Identity
 from .job import Job
 from .jobs import Jobs
@@ -47,6 +47,7 @@ class Operations:
             user: shells.State(default_cwd(root, user), default_environment(root, user))
             for user in HOMES
         }
+        self._may_have_connections = True
         self._done_once: dict[str, Request] = {}
         if root.image.systemd:
             start_systemd(loop, root, self._cgroups.make_for_systemd())
@@ -100,6 +101,8 @@ class Operations:
             for mark in set(journal.marks) - {*fields["keep_marks"], *jobs}:
                 journal.unmark(mark)
             journal.mark(fields["mark"])
+            # Looking now spares a restored guest, in which it is ten times slower under emulation.
+            self._may_have_connections = has_outside_connections()
             request.answer({"jobs": jobs})
 
         if fields["sync"]:
@@ -114,9 +117,10 @@ class Operations:
         self._identity.reseed(request.payload)
         if request.fields["identity"]:
             self._identity.rename(**request.fields["identity"])
-        if request.fields["drop_connections"]:
+        if request.fields["drop_connections"] and self._may_have_connections:
             with suppress(OSError):
                 drop_outside_connections()
+        self._may_have_connections = True
         self._cgroups.set_frozen(False)
         request.answer()
 
