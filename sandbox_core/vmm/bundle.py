@@ -108,7 +108,7 @@ class Bundle:
         """Make a bundle to boot from. Its disk has yet to be formatted."""
         self._create(manifest)
         for source, name in zip(kit.files, BOOT_FILES, strict=True):
-            _link_or_import(source, self / name, imports)
+            link_or_import(source, self / name, imports)
         create_sparse(self / DISK, manifest.size.disk_gib * GIB)
         self.create_empty_memory(manifest.size)
 
@@ -166,7 +166,7 @@ class Bundle:
         (self / _MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
 
 
-def _link_or_import(source: Path, target: Path, imports: Path) -> None:
+def link_or_import(source: Path, target: Path, imports: Path) -> None:
     try:
         os.link(source, target)
     except OSError:

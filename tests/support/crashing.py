@@ -5,18 +5,19 @@ may have happened whole, or not at all, and the next look settles which.
 """
 
 import itertools
+import os
 import random
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 import anyio
-import psutil
 from mcp import MCPError
 
 from sandbox_core.deadlines import scaled
+from sandbox_core.system.process import Process
+from sandbox_core.vmm.vmm import kill_process
 from tests.support import processes
-from tests.support.homes import until
 from tests.support.leaks import Leaks
 from tests.support.mcp import Machine, connect
 from tests.support.world import API
@@ -111,10 +112,12 @@ class Crashing:
         async def kill():
             await anyio.sleep(delay_s)
             if (process := self._find(victim, arguments)) is not None:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+                with (
+                    suppress(ProcessLookupError),
+                    closing(Process(process.pid, os.pidfd_open(process.pid))) as held,
+                ):
+                    await kill_process(held)
                     self.kills[victim, action.__name__.strip("_")] += 1
-                    await until(lambda: not processes.is_running(process))
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(kill)
