@@ -28,7 +28,7 @@ class DiskWatch:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._capacity = daemon.services.capacity
-        self._blocks: dict[Machine, int] = {}
+        self._written_at: dict[Machine, int] = {}
 
     async def look(self) -> None:
         """Returns when it is time to look again."""
@@ -42,7 +42,7 @@ class DiskWatch:
                 logger.warning("The home's disk is nearly full. Machines that write are paused")
             await self._pause_writers()
         elif was_low:
-            self._blocks = {}
+            self._written_at = {}
             for entry in self._daemon.registry.awake():
                 if entry.machine.waits_for_room:
                     self._daemon.services.start_soon(entry.machine.wake)
@@ -50,9 +50,12 @@ class DiskWatch:
 
     async def _pause_writers(self) -> None:
         machines = [entry.machine for entry in self._daemon.registry.awake()]
-        before, self._blocks = self._blocks, await to_thread.run_sync(_blocks_of, machines)
-        for machine, blocks in self._blocks.items():
-            if blocks > before.get(machine, blocks):
+        before, self._written_at = (
+            self._written_at,
+            await to_thread.run_sync(_last_writes, machines),
+        )
+        for machine, written_at in self._written_at.items():
+            if written_at != before.get(machine, written_at):
                 self._daemon.services.start_soon(self._pause, machine)
 
     async def _pause(self, machine: Machine) -> None:
@@ -62,9 +65,10 @@ class DiskWatch:
                     await machine.pause_for_room()
 
 
-def _blocks_of(machines: list[Machine]) -> dict[Machine, int]:
-    blocks = {}
+def _last_writes(machines: list[Machine]) -> dict[Machine, int]:
+    """Not sizes: writing over a block that is shared by reflink takes room, and adds to none."""
+    times_ns = {}
     for machine in machines:
         with suppress(FileNotFoundError):  # It has just moved, or gone.
-            blocks[machine] = (machine.bundle / DISK).stat().st_blocks
-    return blocks
+            times_ns[machine] = (machine.bundle / DISK).stat().st_mtime_ns
+    return times_ns

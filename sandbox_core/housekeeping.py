@@ -61,7 +61,8 @@ class Housekeeping:
 
     async def _expire(self) -> None:
         # By the wall clock, which unlike a timer goes on while the host sleeps.
-        await self._daemon.registry.destroy_expired(time.time())
+        for entry in self._daemon.registry.expired(time.time()):
+            self._daemon.services.start_soon(self._daemon.registry.destroy, entry, "expired")
 
     async def _tidy(self) -> None:
         services = self._daemon.services

@@ -122,8 +122,10 @@ class LocalHost:
             | await self._registry.load()
             | await self._supply.templates.load()
         )
-        await remove_bundles(self._services.home, keep=keep)
-        await self._registry.destroy_expired(time.time())
+        # An adopted job may be rolling its machine back already, into a new bundle.
+        await remove_bundles(self._services.home, keep=lambda b: b.name in keep or b.is_claimed)
+        for entry in self._registry.expired(time.time()):
+            await self._registry.destroy(entry, "expired")
         await self._network.start()
         self._supply.readiness.start()
         self._services.start_soon(self._supply.pool.run)
@@ -165,9 +167,8 @@ async def open_local_host(home: Home, cache: Cache, config: Config) -> AsyncIter
                 policies = Policies(home)
                 auditor = Auditor(AuditLog(home.audit), policies.audit_mib_per_day)
                 meter, capacity = Meter(store, policies), Capacity(config)
-                services = Services(
-                    home, store, backends, auditor, meter, capacity, SpareMemory(home), tasks
-                )
+                spares = SpareMemory(home, config.min_free_disk_mib)
+                services = Services(home, store, backends, auditor, meter, capacity, spares, tasks)
                 host = LocalHost(services, policies, cache, config)
                 await host.start()
                 yield host

@@ -21,6 +21,7 @@ async def reconcile(daemon: Daemon) -> None:
     """A VMM that ends is noticed at once, by its machine. This is for what gives no sign."""
     services = daemon.services
     await services.backends.launcher.start()
+    daemon.supply.pool.replace_dead()
     named = await services.store.run(tables.named_bundles) | daemon.supply.pool.bundles()
     found = await to_thread.run_sync(lambda: {p.name for p in services.home.bundles.glob("*")})
     for name in found:

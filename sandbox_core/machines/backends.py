@@ -142,5 +142,5 @@ async def _trial(scratch: Home, guests: Guests, kit: Kit) -> str | None:
         if guest is not None:
             await guest.destroy()
         # Also whatever a trial that was killed left here.
-        await remove_bundles(scratch, keep=())
+        await remove_bundles(scratch, keep=lambda _: False)
     return None

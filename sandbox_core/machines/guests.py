@@ -1,7 +1,7 @@
 """A guest is a live bundle, its VMM and its agent. This module makes, saves and ends them."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Container, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -306,9 +306,8 @@ async def end_stray_vmm(bundle: Bundle) -> None:
     await finish_in_thread(lambda: cgroups.remove(cgroups.of(bundle)))
 
 
-async def remove_bundles(home: Home, *, keep: Container[str]) -> None:
-    """Remove all but the named bundles. Nothing may be making bundles in the home meanwhile."""
+async def remove_bundles(home: Home, *, keep: Callable[[Bundle], bool]) -> None:
     for path in await finish_in_thread(lambda: list(home.bundles.glob("*"))):
-        if path.name not in keep:
+        if not keep(Bundle(path)):
             await remove_bundle(Bundle(path))
     await finish_in_thread(files.remove_unused_imports, home.imports)

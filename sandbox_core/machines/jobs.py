@@ -259,7 +259,7 @@ class Jobs:
         async with self._machine.locked():
             await transitions.require_installed_vmm(self._services, self._machine)
             saved = await transitions.save(
-                self._services, self._machine, self._marks(), durable=False
+                self._services, self._machine, self._marks(), durable=self._machine.persistent
             )
         return saved.bundle.name
 

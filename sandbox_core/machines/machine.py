@@ -45,6 +45,8 @@ from sandbox_core.vmm.vmm import BOUNDARIES, Boundary
 logger = logging.getLogger(__name__)
 
 _RECORD_DELAY_S = 0.1
+# The disk goes on filling meanwhile.
+_HOLD_TIMEOUTS_S = 0.1
 _LOST_MEMORY = (
     "The saved memory of `{name}` could not be loaded, as can happen after an upgrade, so it was "
     "booted from its disk. Its files are whole, but its processes were lost."
@@ -239,6 +241,8 @@ class Machine:
             self.row, self.waits_for_room = self.row._replace(state="paused"), True
             self.trail.record("machine_paused", reason="the host's disk is nearly full")
             with anyio.CancelScope(shield=True):
+                with anyio.move_on_after(_HOLD_TIMEOUTS_S), suppress(*GUEST_FAULTS, ClosedError):
+                    await self.guest.agent.hold_timeouts()
                 try:
                     await self.guest.pause()
                 except GUEST_FAULTS as error:

@@ -50,6 +50,10 @@ class Pool:
         self._shelves[template.key] = shelf
         self._changed.set()
 
+    def replace_dead(self) -> None:
+        if any(not guest.vmm.alive for shelf in self._shelves.values() for guest in shelf.guests):
+            self._changed.set()
+
     def forget(self, tenant: str) -> None:
         for shelf in self._shelves.values():
             if shelf.template.tenant == tenant:
@@ -76,6 +80,9 @@ class Pool:
 
     async def _fill(self, shelf: _Shelf) -> None:
         try:
+            while dead := next((guest for guest in shelf.guests if not guest.vmm.alive), None):
+                shelf.guests.remove(dead)
+                await dead.destroy()
             while len(shelf.guests) < self._size:
                 guest = await shelf.template.restore()
                 try:

@@ -1,6 +1,5 @@
 """The machines of a home, by tenant and name."""
 
-import logging
 import math
 import secrets
 import time
@@ -31,8 +30,6 @@ from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
 from sandbox_core.vmm.bundle import Size
-
-logger = logging.getLogger(__name__)
 
 _MAX_SUGGESTED_NAMES = 20
 
@@ -288,8 +285,5 @@ class Registry:
             finally:
                 del names[name]
 
-    async def destroy_expired(self, now: float) -> None:
-        for entry in self.entries():
-            if entry.machine.row.expires_at <= now:
-                logger.info("Machine %s has expired", entry.machine.name)
-                await self.destroy(entry, "expired")
+    def expired(self, now: float) -> list[Entry]:
+        return [entry for entry in self.entries() if entry.machine.row.expires_at <= now]

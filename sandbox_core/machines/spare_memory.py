@@ -19,12 +19,12 @@ from anyio import to_thread
 from sandbox_core.home import Home
 from sandbox_core.machines.guests import finish_in_thread
 from sandbox_core.system.files import clone_open
-from sandbox_core.vmm.bundle import GIB, MEMORY, Bundle
+from sandbox_core.vmm.bundle import GIB, MEMORY, MIB, Bundle
 
 MAX_SPARES = 4
 IDLE_S = 30 * 60
 # A spare is a luxury, and must never be what fills a disk.
-_MIN_FREE_BYTES = 4 * GIB
+_MARGIN_BYTES = 4 * GIB
 # It would otherwise compete with the first command after a save.
 _DELAY_S = 0.3
 _LOOK_S = 1
@@ -50,8 +50,9 @@ def _key(file: Path | int) -> _Key:
 
 
 class SpareMemory:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, min_free_disk_mib: int) -> None:
         self._home = home
+        self._min_free_bytes = min_free_disk_mib * MIB + _MARGIN_BYTES
         # Oldest first. Whoever pops one owns it.
         self._spares: dict[_Key, _Spare] = {}
         self._wanted = deque[Bundle](maxlen=MAX_SPARES)
@@ -87,7 +88,7 @@ class SpareMemory:
             await finish_in_thread(self._keep_at_most, 0)
 
     def _has_room(self, size_bytes: int) -> bool:
-        return shutil.disk_usage(self._home.path).free > size_bytes + _MIN_FREE_BYTES
+        return shutil.disk_usage(self._home.path).free > size_bytes + self._min_free_bytes
 
     def _make(self, bundle: Bundle) -> None:
         with ExitStack() as stack:

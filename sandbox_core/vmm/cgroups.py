@@ -1,12 +1,13 @@
 """Limits on what each VMM takes of the host, by cgroup v1 or v2. Everything here blocks.
 
 A VMM's cgroups are named after its bundle, and are on record there before they are made. They lie
-within whatever limits bind the daemon itself.
+within whatever limits on memory, CPU and disk bind the daemon itself.
 
 https://docs.kernel.org/admin-guide/cgroup-v2.html
 """
 
 import errno
+import logging
 import os
 import re
 import time
@@ -18,6 +19,8 @@ from typing import NamedTuple
 
 from sandbox_core.vmm.bundle import MIB, Bundle, Size
 
+logger = logging.getLogger(__name__)
+
 CONTROLLERS = ("cpu", "memory", "pids", "io")
 # For the VMM's own threads and memory, of which QEMU's translated code is the most.
 EXTRA_CORES = 1
@@ -27,6 +30,8 @@ MAX_TASKS = 256
 _RECORD = "cgroups"
 _PERIOD_US = 100_000
 _V1_NAMES = {"cpu": "cpu", "memory": "memory", "pids": "pids", "blkio": "io"}
+# Those of the daemon that a VMM beside it would escape. systemd gives every unit a pids.max.
+_V2_LIMITS = ("memory.max", "memory.high", "cpu.max", "cpuset.cpus", "io.max")
 _EMPTYING_S = 2
 _EMPTYING_POLL_S = 0.005
 
@@ -97,6 +102,9 @@ def _name(bundle: Bundle) -> str:
 
 
 def _set(path: Path, value: object) -> None:
+    if not path.exists():  # The kernel lacks it, or systemd has since turned its controller off.
+        logger.warning("A VMM goes without the limit %s", path.name)
+        return
     try:
         path.write_text(str(value), encoding="ascii")
     except OSError as error:
@@ -171,7 +179,7 @@ def _v2_place(own: Path, top: Path) -> Place | None:
     """Only the root may have both processes and children with limits, so ours go beside us."""
     if not (own / "cgroup.type").exists():
         parent = own
-    elif own != top and not any(_is_limit(own / name) for name in ("memory.max", "cpu.max")):
+    elif own != top and not any(_is_limit(own / name) for name in _V2_LIMITS):
         parent = own.parent
     else:
         return None
@@ -180,7 +188,7 @@ def _v2_place(own: Path, top: Path) -> Place | None:
 
 
 def _is_limit(path: Path) -> bool:
-    return path.exists() and not path.read_text("ascii").startswith("max")
+    return path.exists() and path.read_text("ascii").split()[:1] not in ([], ["max"])
 
 
 def _disk_of(home: Path, root: Path) -> str:

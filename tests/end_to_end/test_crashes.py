@@ -24,6 +24,7 @@ async def crash(kills):
         tokens = world.servers.tokens
         print(f"{len(tokens.issued)} tokens were minted, and {len(tokens.live())} never revoked")
         # Only one that is minted as the daemon dies, before it can be put on record, can be missed.
+        assert not [token for token in tokens.live() if token in crashing.journalled]
         assert len(tokens.live()) <= crashing.kills["daemon", "exec"]
 
 

@@ -193,3 +193,22 @@ def _holds_a_pidfd(process, home):
         return any("pidfd" in os.readlink(f"{descriptors}/{n}") for n in os.listdir(descriptors))
     except (OSError, psutil.Error):
         return False
+
+
+@pytest.mark.slow
+async def test_a_rollback_that_ends_while_the_daemon_starts_keeps_its_machine(tools, shared_home):
+    machine = await tools.create()
+    await machine.run("echo kept > file")
+    job = (await machine.exec("sleep 2; rm file", rollback="always", wait_s=0))["job"]
+    shared_home.kill_daemon()
+    # Which the next daemon takes a while to get through, before it looks for stray bundles.
+    ((*row,),) = shared_home.query("SELECT * FROM machines WHERE name = ?", machine.name)
+    for number in range(1500):
+        row[0], row[2:5], row[6] = f"id{number}", [f"gone-{number}", "failed", "none"], 2e9
+        shared_home.query(f"INSERT INTO machines VALUES ({', '.join('?' * len(row))})", *row)
+    try:
+        assert (await machine.call("read_job", job=job))["rolled_back"]
+        assert await machine.run("cat file") == "kept\n"
+    finally:
+        shared_home.kill_daemon()
+        shared_home.query("DELETE FROM machines WHERE bundle = 'none'")

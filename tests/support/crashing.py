@@ -58,6 +58,8 @@ class Crashing:
         self._tools = None
         self.kills = Counter()
         self.unanswered = 0
+        # What the journal of leases held whenever the daemon had just been killed.
+        self.journalled = ""
 
     async def run(self, kills):
         self._set_up()
@@ -117,6 +119,9 @@ class Crashing:
                     closing(Process(process.pid, os.pidfd_open(process.pid))) as held,
                 ):
                     await kill_process(held)
+                    if victim == "daemon":
+                        leases = self._sandbox.home.leases.glob("*.json")
+                        self.journalled += "".join(path.read_text() for path in leases)
                     self.kills[victim, action.__name__.strip("_")] += 1
 
         async with anyio.create_task_group() as tasks:
@@ -203,7 +208,7 @@ class Crashing:
 
     async def _exec(self, name):
         file = next(self._names)
-        command = f"echo {file} > draft && sync draft && mv draft {file}.txt"
+        command = f"sleep 0.2; echo {file} > draft && sync draft && mv draft {file}.txt"
         answer = await self._ask(
             "exec", machine=name, command=command, credentials=["api"], **_WAIT
         )

@@ -13,6 +13,7 @@ UNIT = {
     "sys/fs/cgroup/firecell.slice/cgroup.subtree_control": "cpuset cpu io memory pids\n",
     f"{SERVICE}/cgroup.type": "domain\n",
     f"{SERVICE}/memory.max": "max\n",
+    f"{SERVICE}/io.max": "",
     f"{SERVICE}/cpu.max": "max 100000\n",
 }
 
@@ -36,11 +37,19 @@ def test_on_v2_they_go_beside_the_daemons(tmp_path):
     [
         {f"{SERVICE}/memory.max": "1073741824\n"},
         {f"{SERVICE}/cpu.max": "50000 100000\n"},
+        {f"{SERVICE}/cpuset.cpus": "0-3\n"},
         {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cgroup.type": "domain\n"},
         {"proc/self/cgroup": "0::/../outside\n"},
         {"proc/self/mountinfo": ""},
     ],
-    ids=["memory limit", "cpu limit", "container", "outside its namespace", "not mounted"],
+    ids=[
+        "memory limit",
+        "cpu limit",
+        "cpu set",
+        "container",
+        "outside its namespace",
+        "not mounted",
+    ],
 )
 def test_they_never_escape_what_binds_the_daemon_and_doctor_says_so(tmp_path, change):
     check = check_limits(find(tmp_path, UNIT | change))
