@@ -12,6 +12,7 @@ import anyio
 from anyio import to_thread
 
 from sandbox_core.errors import FirecellError
+from sandbox_core.machines import transitions
 from sandbox_core.machines.machine import Machine
 from sandbox_core.operations import Daemon
 from sandbox_core.vmm.bundle import DISK, MIB
@@ -62,7 +63,7 @@ class DiskWatch:
         with suppress(FirecellError):
             async with machine.locked():
                 if self._capacity.disk_is_low:
-                    await machine.pause_for_room()
+                    await transitions.pause_for_room(machine)
 
 
 def _last_writes(machines: list[Machine]) -> dict[Machine, int]:

@@ -11,7 +11,7 @@ from mcp_server.auth.principal import ANYONE, Authenticator, Principal
 from mcp_server.hosted.allowances import Allowances
 from mcp_server.hosted.problems import HttpError
 from mcp_server.hosted.settings import Settings
-from sandbox_core.network.tunnels import first_of
+from sandbox_core.concurrency import first_of
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 RECHECK_S = 2

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from mcp_server.auth.principal import Principal
 from mcp_server.hosted.allowances import BYTES_PER_REQUEST, Allowances
 from mcp_server.hosted.problems import HttpError
-from sandbox_core.network.tunnels import first_of
+from sandbox_core.concurrency import first_of
 
 MAX_JSON_BYTES = 4 * 1024 * 1024
 # Parsing and validating cost by the part, and happen on the event loop.

@@ -45,8 +45,6 @@ from sandbox_core.vmm.vmm import BOUNDARIES, Boundary
 logger = logging.getLogger(__name__)
 
 _RECORD_DELAY_S = 0.1
-# The disk goes on filling meanwhile.
-_HOLD_TIMEOUTS_S = 0.1
 _LOST_MEMORY = (
     "The saved memory of `{name}` could not be loaded, as can happen after an upgrade, so it was "
     "booted from its disk. Its files are whole, but its processes were lost."
@@ -152,7 +150,10 @@ class Machine:
         Without `wake`, a suspended machine is waited for, and a stopped one is an error. Raises
         FirecellError or RefusedError.
         """
+        stops_before = self.stops
         while True:
+            if self.stops > stops_before + 1:  # It may be this very request that brings it down.
+                raise self.error()
             guest = await self._running_guest(wake)
             try:
                 answer = await call(guest.agent)
@@ -234,19 +235,6 @@ class Machine:
             await self.on_fault(guest, error)
             raise self.error() from None
         return guest
-
-    async def pause_for_room(self) -> None:
-        """The caller holds the lock. The store, which may have no room either, is not told."""
-        if self.guest is not None and self.row.state == "running":
-            self.row, self.waits_for_room = self.row._replace(state="paused"), True
-            self.trail.record("machine_paused", reason="the host's disk is nearly full")
-            with anyio.CancelScope(shield=True):
-                with anyio.move_on_after(_HOLD_TIMEOUTS_S), suppress(*GUEST_FAULTS, ClosedError):
-                    await self.guest.agent.hold_timeouts()
-                try:
-                    await self.guest.pause()
-                except GUEST_FAULTS as error:
-                    await self.on_fault(self.guest, error)
 
     def room_to_wake(self) -> AbstractContextManager[None]:
         if self.guest is not None:

@@ -20,6 +20,8 @@ from sandbox_core.system.files import sync_directory
 from sandbox_core.vmm.bundle import Bundle
 
 NETWORK_NOTE = "What went out over the network cannot be undone."
+# The disk goes on filling meanwhile.
+_HOLD_TIMEOUTS_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,21 @@ async def pause(machine: Machine) -> None:
                 guest.stale = True  # Which lets its timeouts run again.
                 await _run_on(machine, guest, error)
                 raise
+
+
+async def pause_for_room(machine: Machine) -> None:
+    """Until the host's disk has some. The store, which may have none either, is not told."""
+    if (guest := machine.guest) is None or machine.row.state != "running":
+        return
+    machine.row, machine.waits_for_room = machine.row._replace(state="paused"), True
+    machine.trail.record("machine_paused", reason="the host's disk is nearly full")
+    with anyio.CancelScope(shield=True):
+        with anyio.move_on_after(_HOLD_TIMEOUTS_S), suppress(*GUEST_FAULTS):
+            await guest.agent.hold_timeouts()
+        try:
+            await guest.pause()
+        except GUEST_FAULTS as error:
+            await machine.on_fault(guest, error)
 
 
 async def hibernate(services: Services, machine: Machine, keep_marks: Sequence[str]) -> None:

@@ -18,6 +18,7 @@ import anyio
 from policies.network.hosts import WEB_PORTS, Pattern, is_address
 from policies.network.presets import Source
 from policies.network.route import Ask, DeniedError, Route
+from sandbox_core.concurrency import first_of
 from sandbox_core.credentials.loan import Loan
 from sandbox_core.credentials.loans import Loans, carry
 from sandbox_core.deadlines import scaled
@@ -28,7 +29,7 @@ from sandbox_core.network.http import Onward, OutageError, ReadBody, relay_http
 from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header, without
 from sandbox_core.network.streams import Stream, TlsStream
 from sandbox_core.network.traffic import Witness
-from sandbox_core.network.tunnels import first_of, tunnel
+from sandbox_core.network.tunnels import tunnel
 
 HANDSHAKE_TIMEOUT_S = 60
 # On a web port the client speaks first. After this long, the server gets its chance.

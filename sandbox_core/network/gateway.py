@@ -21,6 +21,7 @@ from policies.network.presets import Presets
 from policies.network.reach import Reach
 from policies.network.route import DeniedError, Route
 from policies.policy import Policy
+from sandbox_core.concurrency import first_of
 from sandbox_core.credentials.loans import Loans
 from sandbox_core.guest.agent.protocol import HOST_ADDRESS
 from sandbox_core.network import dns
@@ -32,7 +33,7 @@ from sandbox_core.network.http import OutageError
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.streams import Pace, Stream, TcpStream, Turns, reset_on_close
 from sandbox_core.network.traffic import Recorder, Witness
-from sandbox_core.network.tunnels import first_of, tunnel
+from sandbox_core.network.tunnels import tunnel
 from sandbox_core.vmm.listeners import Listeners
 
 logger = logging.getLogger(__name__)

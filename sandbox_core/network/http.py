@@ -12,11 +12,12 @@ from typing import Protocol
 import anyio
 import h11
 
+from sandbox_core.concurrency import all_of
 from sandbox_core.network import http_heads as heads
 from sandbox_core.network.http_heads import BadRequestError, Head, Headers
 from sandbox_core.network.scrubbing import Scrubber, UnreadableError
 from sandbox_core.network.streams import CHUNK_BYTES, Stream
-from sandbox_core.network.tunnels import all_of, tunnel
+from sandbox_core.network.tunnels import tunnel
 
 # One chunk can hold thousands of tiny messages.
 _EVENTS_PER_TURN = 16

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import sqlite3
 import subprocess
 import time
+from contextlib import closing
 from datetime import datetime
 
 import psutil
@@ -203,9 +205,9 @@ async def test_a_rollback_that_ends_while_the_daemon_starts_keeps_its_machine(to
     shared_home.kill_daemon()
     # Which the next daemon takes a while to get through, before it looks for stray bundles.
     ((*row,),) = shared_home.query("SELECT * FROM machines WHERE name = ?", machine.name)
-    for number in range(1500):
-        row[0], row[2:5], row[6] = f"id{number}", [f"gone-{number}", "failed", "none"], 2e9
-        shared_home.query(f"INSERT INTO machines VALUES ({', '.join('?' * len(row))})", *row)
+    rows = [(n, "other", f"n{n}", "failed", "none", row[5], 4e9, *row[7:]) for n in range(1500)]
+    with closing(sqlite3.connect(shared_home.home.store)) as db, db:
+        db.executemany(f"INSERT INTO machines VALUES ({', '.join('?' * len(row))})", rows)
     try:
         assert (await machine.call("read_job", job=job))["rolled_back"]
         assert await machine.run("cat file") == "kept\n"

@@ -28,11 +28,11 @@ from mcp_server.cli.machine.running import show_result
 from mcp_server.cli.machine.standard_streams import STDERR, Outlet
 from sandbox_core.api.attached import MAX_INPUT_BYTES
 from sandbox_core.api.machines import CreateService, DestroyMachine, MachineInfo
+from sandbox_core.concurrency import first_of
 from sandbox_core.errors import FirecellError
 from sandbox_core.images import custom, oci
 from sandbox_core.images.packing import packing
 from sandbox_core.install import packages
-from sandbox_core.network.tunnels import first_of
 from sandbox_core.system.files import sync_path
 
 _GIB = 2**30

@@ -5,10 +5,10 @@ import anyio
 import pytest
 
 from policies.network.presets import Source
+from sandbox_core.concurrency import all_of
 from sandbox_core.network.host_settings import HostSettings, Keeper, keeper
 from sandbox_core.network.host_settings.keeper import FRESH_S, RETRY_S
 from sandbox_core.network.host_settings.settings import Findings
-from sandbox_core.network.tunnels import all_of
 
 pytestmark = pytest.mark.anyio
 
