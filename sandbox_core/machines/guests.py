@@ -72,6 +72,8 @@ class Guest:
         self.moved = False
         # Whether it was meant to be restored, and had to be booted from its disk instead.
         self.lost_memory = False
+        # Whether its disk was synced when it was saved, and no process has run since.
+        self.disk_is_whole = False
 
     async def settle(self) -> None:
         """Have it run. No request may reach a guest before this, if it has stood still."""
@@ -81,6 +83,7 @@ class Guest:
         if self.stale or self.new_name:
             await self.agent.refresh(self.new_name, drop_connections=self.moved)
             self.stale, self.new_name, self.moved = False, None, False
+            self.disk_is_whole = False
 
     async def pause(self) -> None:
         if self.agent.requests_under_way:  # They would meet their deadlines meanwhile.
@@ -220,7 +223,9 @@ class Guests:
         for _ in range(_RESTORE_TRIES if was.cpu == now.cpu else 0):
             try:
                 if was == now:
-                    return await self.restore(saved, now, birth=birth, share_disk=share_disk)
+                    guest = await self.restore(saved, now, birth=birth, share_disk=share_disk)
+                    guest.disk_is_whole = True
+                    return guest
                 return await _if_it_answers(await self.restore(saved, now, birth=birth))
             except GUEST_FAULTS as error:
                 logger.warning("Could not restore %s: %s", saved.name, describe_fault(error))

@@ -45,6 +45,8 @@ from sandbox_core.vmm.vmm import BOUNDARIES, Boundary
 logger = logging.getLogger(__name__)
 
 _RECORD_DELAY_S = 0.1
+# A VMM's sockets close a moment before its jail has ended.
+_JAIL_LAG_S = 0.2
 _LOST_MEMORY = (
     "The saved memory of `{name}` could not be loaded, as can happen after an upgrade, so it was "
     "booted from its disk. Its files are whole, but its processes were lost."
@@ -254,6 +256,9 @@ class Machine:
         if guest is not self.guest or self.destroyed:
             return
         logger.warning("Machine %s of %s: %s", self.name, self.row.tenant, describe_fault(error))
+        if isinstance(error, VmmError):
+            with anyio.move_on_after(_JAIL_LAG_S, shield=True):
+                await guest.vmm.wait_ended()
         if isinstance(error, ProtocolError):
             await self._lose_guest(f"its agent sent {error}")
         elif guest.vmm.ended_by_reboot():
@@ -337,7 +342,8 @@ class Machine:
                         await self.awake_guest()
 
     async def _lose_guest(self, problem: str) -> None:
-        await self._end("stopped" if self.persistent else "failed", problem)
+        can_boot = self.persistent or (self.guest is not None and self.guest.disk_is_whole)
+        await self._end("stopped" if can_boot else "failed", problem)
 
     async def fail(self, problem: str) -> None:
         """The caller holds the lock."""

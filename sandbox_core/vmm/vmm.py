@@ -44,7 +44,7 @@ _LOG_BYTES = 64 * 1024
 _QUOTED_LOG_BYTES = 600
 # What a kernel says when it is asked to restart, and not when it panics.
 _REBOOT_LINE = b"reboot: Restarting system"
-_OOPS_LINE = re.compile(rb"(?:Oops|BUG|RIP|Kernel panic)[: ][^\n]{0,150}")
+_OOPS_LINE = re.compile(rb"(?:Oops|BUG|RIP|RSP|CR2|Comm|Kernel panic)[: ][^\n]{0,150}")
 
 _Backend = TypeVar("_Backend", bound="Backend")
 

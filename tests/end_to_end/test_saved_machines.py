@@ -12,6 +12,7 @@ import anyio
 import pytest
 
 from sandbox_core.deadlines import scaled
+from sandbox_core.system.files import create_sparse
 from tests.support.homes import Sandbox, open_home, until
 from tests.support.mcp import connect
 from tests.support.workloads import COUNTER, count
@@ -256,3 +257,16 @@ async def test_a_full_disk_refuses_new_work_and_corrupts_nothing(small_disk, fre
         await writer.run(f"cd /home/agent; {check}", user="root", wait_s=200)
     assert small_disk.query("PRAGMA integrity_check") == [("ok",)]
     small_disk.cli("audit", "verify")
+
+
+@pytest.mark.slow
+async def test_a_machine_that_crashes_as_it_wakes_boots_from_its_disk(machine, shared_home):
+    await machine.run("echo kept > file")
+    await machine.call("suspend_machine", hibernate=True)
+    memory = shared_home.bundle(machine.name) / "memory"
+    size_bytes = memory.stat().st_size
+    memory.unlink()
+    create_sparse(memory, size_bytes)
+    memory.chmod(0o444)
+    assert "boots it from its disk" in await machine.error("exec", command="true")
+    assert await machine.run("cat file") == "kept\n"
