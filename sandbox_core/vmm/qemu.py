@@ -34,6 +34,13 @@ _CPU = "max,erms=off,fsrm=off,la57=off,svm=off"
 # Neither defends the host. Mitigations are aimed at real processors, and QEMU must translate a
 # program anew at each random address, which makes every command several times slower.
 _FOR_SPEED = "mitigations=off norandmaps"
+# QEMU 7.2 can leave an operand in the flags after cmpxchg16b, and an interrupt just then is a
+# double fault. The kernel's allocator runs that instruction all the time, and can do without it.
+# Programs still see it, since many are built to need it.
+_WITHOUT_CMPXCHG16B = "clearcpuid=cx16"
+_KERNEL_ARGUMENTS = (
+    f"{vmm.KERNEL_ARGUMENTS} {_FOR_SPEED} {_WITHOUT_CMPXCHG16B} reboot=t firecell_line=serial"
+)
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 _TRANSLATION_CACHE_MIB = 256
 _MAX_QMP_MESSAGE_BYTES = 64 * 1024
@@ -72,7 +79,7 @@ class QemuBackend(vmm.Backend):
 
     def fingerprint(self) -> str:
         command = self.command(Size(vcpus=1, memory_mib=1, disk_gib=1), JAIL, restoring=True)
-        return repr((self.version, command, vmm.KERNEL_ARGUMENTS, _FOR_SPEED))
+        return repr((self.version, command, _KERNEL_ARGUMENTS))
 
     def vmm(self, bundle: Bundle, size: Size, launcher: Launcher) -> "Qemu":
         return Qemu(bundle, size, (self, launcher))
@@ -114,7 +121,7 @@ class QemuBackend(vmm.Backend):
             return [*argv, "-S", "-incoming", f"unix:{sockets / 'state'}"]
         # An emulated guest on a busy host fails to measure its clock, and hangs or drifts.
         timing = f"tsc_early_khz={tsc_khz()} tsc=reliable no_timer_check"
-        arguments = f"{vmm.KERNEL_ARGUMENTS} {timing} {_FOR_SPEED} reboot=t firecell_line=serial"
+        arguments = f"{_KERNEL_ARGUMENTS} {timing}"
         return [
             *argv,
             *("-kernel", str(directory / files.KERNEL)),

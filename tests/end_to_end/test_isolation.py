@@ -70,3 +70,8 @@ async def test_the_user_has_no_part_of_roots_power(machine):
     assert await machine.run("ls /proc/$$/fd; true") == "0\n1\n2\n"
     assert "Permission denied" in await machine.error("exec", command="true", cwd="/root")
     assert await machine.run("pwd", cwd="/root", user="root") == "/root\n"
+
+
+async def test_an_emulated_kernel_shuns_cmpxchg16b_and_programs_still_have_it(machine):
+    await machine.run("grep -qw sse2 /proc/cpuinfo && ! grep -qw cx16 /proc/cpuinfo")
+    assert "x86-64-v2 (supported" in await machine.run("/lib64/ld-linux-x86-64.so.2 --help")

@@ -29,7 +29,8 @@ from tests.support import unprivileged
 CHECKOUT = Path(__file__).parents[2]
 # With two processors, nesting is reported to be unreliable.
 _SIZE = Size(vcpus=1, memory_mib=6144, disk_gib=16)
-_CPU = "max,erms=off,fsrm=off,la57=off,vendor=AuthenticAMD"
+# Without cx16, which QEMU gets wrong, for the kernels of the guests within it too.
+_CPU = "max,erms=off,fsrm=off,la57=off,cx16=off,vendor=AuthenticAMD"
 _PACKAGES = ("python3", "python3-venv", "bubblewrap", "e2fsprogs", "kmod", "mount")
 _REQUIREMENTS = ("hypothesis", "psutil", "pytest", "pytest-timeout")
 _SITE = "opt/venv/lib/python3.13/site-packages"
