@@ -48,7 +48,8 @@ RECIPE = debian.Recipe(
     title="the base image",
     variant="apt",
     # umoci is for `firecell image import`, which unpacks layers in a machine of this image.
-    packages=(*PACKAGES, "umoci"),
+    # Without the other, sshd would bring all of systemd with it.
+    packages=(*PACKAGES, "umoci", "systemd-standalone-sysusers"),
     commands=(
         *COMMANDS,
         f"""printf '#!/bin/sh\\nexec {TOOLS}/reboot -f\\n' > "$1/usr/local/sbin/reboot" """,

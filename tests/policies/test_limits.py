@@ -15,7 +15,7 @@ def refusal(decision, *args, **kwargs):
     return caught.value.code, str(caught.value)
 
 
-@pytest.mark.parametrize(("name", "most"), [("vcpus", 4), ("memory_mib", 8192), ("disk_gib", 32)])
+@pytest.mark.parametrize(("name", "most"), [("vcpus", 4), ("memory_mib", 8192), ("disk_gib", 100)])
 def test_size_is_allowed_up_to_its_maximum(name, most):
     size = {"vcpus": 1, "memory_mib": 512, "disk_gib": 1}
     limits().check_size(**size | {name: most})
