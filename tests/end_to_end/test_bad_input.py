@@ -72,7 +72,9 @@ async def test_a_cancelled_create_leaves_nothing(home):
             tasks.start_soon(lambda: tools.create(name="halfway"))
             await until(home.vmms)
             tasks.cancel_scope.cancel()
-        await until(lambda: not home.vmms() and not any(home.home.bundles.iterdir()))
+        # The template is still made, so that a client whose patience is short gets there.
+        await until(lambda: home.query("SELECT * FROM templates"), timeout_s=120)
+        await until(lambda: not home.vmms() and not home.stray_bundles())
         assert await tools.names() == set()
         assert await (await tools.create(name="halfway")).run("echo whole") == "whole\n"
 

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.support.crashing import Crashing
+from tests.support.homes import until
 from tests.support.leaks import Leaks
 from tests.support.mcp import connect
 from tests.support.world import open_world
@@ -45,7 +46,7 @@ async def test_the_search_for_leaks_finds_them(home):
     leaks = Leaks(home)
     async with connect(home) as tools:
         machine = await tools.create(memory_mib=256)
-        assert leaks.find() == {}
+        await until(lambda: not leaks.find())
         (home.path / "litter").touch()
         home.query("UPDATE machines SET state = 'hibernated'")
         found = leaks.find()

@@ -17,7 +17,8 @@ async def test_a_reboot_keeps_the_disk_and_is_not_run_again(machine):
     assert (result["status"], "restarted" in str(result["notes"])) == ("lost", True)
     after = await machine.exec("cat /count; ls /dev/shm; hostname", **ROOT)
     assert after["stdout"] == f"once\n{machine.name}\n"
-    assert "since it was rebooted" in str(after["notes"])
+    # It goes with whichever result comes first after the boot.
+    assert "since it was rebooted" in str(result["notes"] + after.get("notes", []))
     assert (await machine.call("read_job", job=other))["status"] == "lost"
 
 
@@ -32,7 +33,8 @@ async def test_a_reboot_is_known_after_a_flood_and_a_new_daemon_and_a_loop_waits
     assert await machine.state() == "stopped"
     shared_home.cli("daemon", "stop")
     changed = (await machine.call("diff_machine"))["files"]
-    assert (changed["added"], changed["modified"]) == (["/home/agent/file"], [])
+    assert changed["added"] == ["/home/agent/file"]
+    assert set(changed["modified"]) <= {"/var/log/wtmp"}  # Which `reboot` writes to.
     assert await (await machine.fork()).run("cat file") == "kept\n"
 
 

@@ -103,7 +103,7 @@ def test_schemathesis_finds_no_server_error(served, acme, tmp_path):
     job = acme.ok("POST", f"{machine}/exec", command="echo text > file")["job"]
     (tmp_path / "schemathesis.toml").write_text(
         f'[parameters]\n"path.machine" = "target"\n"path.job" = "{job}"\n'
-        '[[operations]]\ninclude-operation-id = "destroy_machine"\n'
+        '[[operations]]\ninclude-operation-id = ["destroy_machine", "extend_machine"]\n'
         'parameters = { "path.machine" = "another" }\n'
     )
     logged_before = len(served.log)
