@@ -32,6 +32,6 @@ async def serve_stdio(home: Home, tenant: str, workspace: Path) -> None:
 async def _start_daemon(home: Home) -> None:
     """Early, so that it can build the image, yet in the background, so that discovery is quick."""
     try:
-        await (await control.connect_or_start(home)).aclose()
+        await (await control.connect_to_host(home)).aclose()
     except FirecellError as error:
         logger.warning("%s", error)  # The first call will meet it again, and tell the model.

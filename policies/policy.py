@@ -80,7 +80,7 @@ class PolicyFile:
         self._sleep = sleep
         self._lock = threading.Lock()
         self._policy: Policy | None = None
-        self._content: bytes | None = None  # What `_policy` was made from; None for no file.
+        self.content: bytes | None = None  # Of the last good policy; None for no file.
 
     def current(self) -> Policy:
         """Return the file's policy, `standard` if there is no file, or else the last good one.
@@ -103,14 +103,14 @@ class PolicyFile:
         # Bytes are compared because two edits within one clock tick can share a size and a
         # timestamp, and reading a small file costs only microseconds.
         content = self._read_settled()
-        if self._policy is None or content != self._content:
+        if self._policy is None or content != self.content:
             file = toml_file.parse(self.path, content or b"")
             if content is None:
                 self._policy = shipped_policy("standard", local=self._local)
             else:
                 self._policy = resolve(file, local=self._local)
             self.turns_ask_on = file.table.get("egress", {}).get("ask", False)
-            self._content = content
+            self.content = content
         return self._policy
 
     def _read_settled(self) -> bytes | None:
@@ -118,7 +118,7 @@ class PolicyFile:
         # gap reads as `standard`, which may allow more than both the old and the new policy.
         content = toml_file.read_if_present(self.path)
         for _ in range(_SETTLE_READS):
-            if content or content == self._content:
+            if content or content == self.content:
                 break
             self._sleep(SETTLE_S / _SETTLE_READS)
             content = toml_file.read_if_present(self.path)

@@ -68,6 +68,8 @@ class Config(BaseModel):
     audit_retention_days: int = Field(90, ge=1, le=36500)
     audit_max_mib: int = Field(10240, ge=16)
     ingress: IngressSite | None = None
+    # Where this daemon listens once it is a node of a cluster. 0 is any, and then the same again.
+    cluster_port: int = Field(0, ge=0, le=65535)
 
 
 STARTER_FILE = """\

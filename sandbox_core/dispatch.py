@@ -8,18 +8,20 @@ from typing import Any
 
 from policies.limits import Refusal
 from policies.network.reach import NeedsApproval
-from sandbox_core.api import Request, Result, trees
+from sandbox_core.api import Caller, Request, Result, trees
 from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.jobs import Exec, SendToJob
 from sandbox_core.api.machines import DestroyMachine, ListMachines
 from sandbox_core.api.networks import ExposePort, SetEgress
 from sandbox_core.api.saving import DeleteSavedState, SuspendMachine
+from sandbox_core.audit.auditor import Auditor
 from sandbox_core.audit.redaction import arguments_of
 from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.guests import GUEST_FAULTS, describe_fault
 from sandbox_core.machines.refusals import explain_refusal
+from sandbox_core.machines.tenants import Policies
 from sandbox_core.operations import OPERATIONS, Call
 
 logger = logging.getLogger(__name__)
@@ -30,18 +32,10 @@ _MAX_REFUSED_COMMAND_CHARS = 500
 
 async def dispatch(call: Call, request: Request[Any]) -> Result:
     """Raises FirecellError."""
-    auditor = call.daemon.services.auditor
-    source = call.caller.who if call.caller.is_narrowed else None
-    is_recorded = request.audited
-    if is_recorded and not call.caller.operator:
-        if call.daemon.policies.latest(call.tenant) is None or not auditor.has_room(
-            call.tenant, source
-        ):
-            await call.policy_if_any()
-        if _only_takes_away(request):
-            is_recorded = auditor.has_room(call.tenant, source)
-        else:
-            auditor.check_room(call.tenant, source)
+    daemon = call.daemon
+    is_recorded = await admit_to_log(
+        daemon.services.auditor, daemon.policies, call.tenant, call.caller, request
+    )
     started, outcome = time.monotonic(), "cancelled"
     try:
         result = await _carry_out(call, request)
@@ -50,6 +44,8 @@ async def dispatch(call: Call, request: Request[Any]) -> Result:
         outcome = error.code
         raise
     finally:
+        for machine in call.machines:
+            machine.calls.discard(call)
         if is_recorded:
             _record(call, request, outcome, time.monotonic() - started)
     if not isinstance(request, trees.Step | trees.BeginCopy):  # Nobody reads the notes of those.
@@ -59,6 +55,21 @@ async def dispatch(call: Call, request: Request[Any]) -> Result:
             if notes:
                 result = result.model_copy(update={"notes": notes + result.notes})
     return result
+
+
+async def admit_to_log(
+    auditor: Auditor, policies: Policies, tenant: str, caller: Caller, request: Request[Any]
+) -> bool:
+    """Whether the call is to be recorded. Raises FirecellError if it must be, and cannot."""
+    if not request.audited or caller.operator:
+        return request.audited
+    source = caller.who if caller.is_narrowed else None
+    if policies.latest(tenant) is None or not auditor.has_room(tenant, source):
+        await policies.if_any(tenant, hosted=caller.hosted)
+    if _only_takes_away(request):
+        return auditor.has_room(tenant, source)
+    auditor.check_room(tenant, source)
+    return True
 
 
 def _only_takes_away(request: Request[Any]) -> bool:
@@ -75,7 +86,10 @@ async def _carry_out(call: Call, request: Request[Any]) -> Result:
     try:
         if isinstance(request, RemoveTenant):
             return await OPERATIONS[type(request)](call, request)
-        with call.daemon.under_way.call(call.tenant):
+        with (
+            call.daemon.under_way.call(call.tenant),
+            call.daemon.node.serving(request, call.caller),
+        ):
             return await OPERATIONS[type(request)](call, request)
     except FirecellError:
         raise
@@ -83,19 +97,26 @@ async def _carry_out(call: Call, request: Request[Any]) -> Result:
         raise _translate(call, error) from error
 
 
-def _record(call: Call, request: Request[Any], outcome: str, duration_s: float) -> None:
+def call_fields(
+    caller: Caller, request: Request[Any], outcome: str, duration_s: float, job: str | None = None
+) -> dict[str, Any]:
     fields = {
-        "who": call.caller.who,
+        "who": caller.who,
         "operation": request.tool if isinstance(request, trees.BeginCopy) else request.operation,
         "arguments": arguments_of(request) or None,
-        "approved": call.approved or None,
-        "job": call.job,
+        "job": job,
         "outcome": outcome,
         "duration_ms": round(duration_s * 1000),
     }
-    if isinstance(request, Exec) and call.job is None:  # Otherwise the job's own record has it.
+    if isinstance(request, Exec) and job is None:  # Otherwise the job's own record has it.
         fields["command"] = request.command[:_MAX_REFUSED_COMMAND_CHARS]
         fields["command_length"] = len(request.command)
+    return fields
+
+
+def _record(call: Call, request: Request[Any], outcome: str, duration_s: float) -> None:
+    fields = call_fields(call.caller, request, outcome, duration_s, call.job)
+    fields["approved"] = call.approved or None
     if call.machines:
         call.machines[0].trail.record("call", **fields)
     else:

@@ -37,3 +37,11 @@ class ApprovalNeededError(FirecellError):
 
 class HostFaultError(FirecellError):
     """Only the operator can put this right. The message is for them, and may name host paths."""
+
+
+class HostFullError(FirecellError):
+    """Nothing was done, and another host may have the room."""
+
+
+class MovingError(FirecellError):
+    """Nothing was done, since the machine is on its way to another node of a cluster."""

@@ -97,6 +97,33 @@ class Home:
     def policies(self) -> Path:
         return self.path / "policies"
 
+    @property
+    def front(self) -> Path:
+        """What the front of a cluster keeps."""
+        return self.path / "front"
+
+    @property
+    def front_socket(self) -> Path:
+        return self.front / "front.sock"
+
+    def is_front(self) -> bool:
+        return self.front.is_dir()
+
+    @property
+    def node_audits(self) -> Path:
+        """The front's copy of each node's audit log."""
+        return self.front / "audit"
+
+    @property
+    def node(self) -> Path:
+        """What the daemon keeps as a node of a cluster."""
+        return self.path / "node"
+
+    @property
+    def given(self) -> "Home":
+        """The policies and authorities that a node has from its front. They replace its own."""
+        return Home(self.node)
+
     def images(self, tenant: str) -> Path:
         return self.path / "images" / tenant
 

@@ -14,9 +14,10 @@ import httpx2
 from anyio import to_thread
 
 from sandbox_core.api import Request
-from sandbox_core.api.base import MODEL, Caller, ResultT, check_name
+from sandbox_core.api.base import MODEL, Caller, ResultT, check_tenant
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.audit.log import AuditLog
+from sandbox_core.cluster.node.node import Node
 from sandbox_core.config import Config
 from sandbox_core.credentials.client import new_client
 from sandbox_core.credentials.issuer import Issuer
@@ -84,6 +85,7 @@ class LocalHost:
             self._saved_states,
             self._issuer,
         )
+        self._node = self._daemon.node = Node(self._daemon, self, config.cluster_port)
         self._housekeeping = Housekeeping(self._daemon, config)
 
     async def _client_for(self, tenant: str) -> httpx2.AsyncClient:
@@ -97,6 +99,7 @@ class LocalHost:
 
     def begin_stopping(self) -> None:
         self._daemon.stopping = True
+        self._node.stop_listening()
 
     async def call(
         self,
@@ -105,16 +108,14 @@ class LocalHost:
         progress: Progress = ignore_progress,
         caller: Caller = MODEL,
     ) -> ResultT:
-        try:
-            check_name(tenant)
-        except ValueError as error:
-            raise FirecellError("invalid_argument", f"Bad tenant name: {error}.") from None
+        check_tenant(tenant)
         return cast(ResultT, await dispatch(Call(self._daemon, tenant, progress, caller), request))
 
     async def start(self) -> None:
         """Adopt what the store names, remove all else, and begin the work in the background."""
         self._services.start_soon(self._services.auditor.run)
         self._services.auditor.record("daemon_started", {})
+        await self._node.load()
         await self._services.meter.load()
         await self._issuer.load()
         keep = (
@@ -122,6 +123,8 @@ class LocalHost:
             | await self._registry.load()
             | await self._supply.templates.load()
         )
+        await self._node.departures.load()
+        await self._node.arrivals.load()
         # An adopted job may be rolling its machine back already, into a new bundle.
         await remove_bundles(self._services.home, keep=lambda b: b.name in keep or b.is_claimed)
         for entry in self._registry.expired(time.time()):
@@ -131,6 +134,7 @@ class LocalHost:
         self._services.start_soon(self._supply.pool.run)
         self._services.start_soon(self._services.spare_memory.run)
         self._housekeeping.start()
+        await self._node.start()
 
     async def hibernate_all(self) -> None:
         loans = [loan for e in self._registry.entries() for loan in e.link.gateway.loans.live()]

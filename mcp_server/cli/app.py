@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mcp_server.cli import accounts, audit, image, install, machine, policy
+from mcp_server.cli import accounts, audit, cluster, image, install, machine, policy
 from mcp_server.cli.shared import AnyTenant, AsJson, Tenant, find_home
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.add_typer(policy.commands, name="policy")
 app.add_typer(accounts.token, name="token")
 app.add_typer(accounts.tenant, name="tenant")
 app.add_typer(audit.commands, name="audit")
+app.add_typer(cluster.commands, name="cluster")
 app.command()(install.install)
 
 
@@ -111,6 +112,10 @@ def serve(
     oauth_tenant_claim: Annotated[
         str, typer.Option(help="The claim that names the tenant.")
     ] = "tenant",
+    cluster: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Serve every node of the Ray cluster with this head."),
+    ] = None,
 ) -> None:
     """Serve MCP at /mcp, REST at /v1 and the console at /."""
     home = find_home()
@@ -126,6 +131,7 @@ def serve(
         oauth_jwks_url=oauth_jwks_url,
         oauth_audience=oauth_audience,
         oauth_tenant_claim=oauth_tenant_claim,
+        cluster=cluster,
     )
     running.serve(home, flags)
 

@@ -8,13 +8,17 @@ import anyio
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.daemon import GetStatus
 from sandbox_core.daemon import control
-from sandbox_core.daemon.client import SocketHost, exchange
+from sandbox_core.daemon.client import exchange
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 
 
 def start_daemon(home: Home) -> None:
-    anyio.run(SocketHost(home).call, LOCAL_TENANT, GetStatus())
+    async def start() -> None:
+        async with await control.connect_or_start(home) as stream:
+            await exchange(stream, home, LOCAL_TENANT, GetStatus())
+
+    anyio.run(start)
     print_status(home, as_json=False)
 
 

@@ -25,6 +25,7 @@ from mcp_server.hosted.settings import Flags, Settings
 from mcp_server.hosted.transfers import Transfers
 from policies.names import LOCAL_TENANT
 from sandbox_core.addresses import Address
+from sandbox_core.api import Host
 from sandbox_core.api.daemon import GetStatus
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.audit.log import AuditLog
@@ -71,11 +72,28 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
+async def _open_host(
+    home: Home, ray_address: str | None, policies: Policies, auditor: Auditor
+) -> AsyncIterator[Host]:
+    if ray_address is not None:
+        from sandbox_core.cluster.front.host import open_cluster_host
+
+        async with open_cluster_host(home, ray_address, policies, auditor) as cluster:
+            yield cluster
+    else:
+        await SocketHost(home).call(LOCAL_TENANT, GetStatus())
+        yield SocketHost(home)
+
+
+@asynccontextmanager
 async def _open_front(home: Home, settings: Settings) -> AsyncIterator[Front]:
-    host, policies = SocketHost(home), Policies(home)
+    policies = Policies(home)
     auditor = Auditor(AuditLog(home.audit), policies.audit_mib_per_day)
-    await host.call(LOCAL_TENANT, GetStatus())
-    async with open_accounts(home) as accounts, httpx2.AsyncClient() as http:
+    async with (
+        _open_host(home, settings.cluster, policies, auditor) as host,
+        open_accounts(home) as accounts,
+        httpx2.AsyncClient() as http,
+    ):
         allowances = Allowances(policies)
         issuer = Issuer(settings.oauth, http) if settings.oauth else None
         admission = Admission(settings, Authenticator(accounts, issuer), allowances)

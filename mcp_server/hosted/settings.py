@@ -28,6 +28,7 @@ class Flags:
     oauth_jwks_url: str | None = None
     oauth_audience: str | None = None
     oauth_tenant_claim: str = "tenant"
+    cluster: str | None = None
 
     def address(self) -> Address:
         try:
@@ -49,6 +50,8 @@ class Settings:
     tls: ssl.SSLContext | None
     no_auth: bool
     oauth: OAuthSettings | None
+    # The address of Ray's head.
+    cluster: str | None = None
 
     @classmethod
     def of(cls, flags: Flags, bound: Address, site: IngressSite | None) -> "Settings":
@@ -61,7 +64,7 @@ class Settings:
                 f"--public-url is within {site.domain}, where guests serve their own pages. Give "
                 "one of the two another domain."
             )
-        return cls(url, tls, flags.no_auth, _oauth(flags, url))
+        return cls(url, tls, flags.no_auth, _oauth(flags, url), flags.cluster)
 
 
 def _bad(message: str) -> FirecellError:

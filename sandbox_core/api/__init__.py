@@ -5,6 +5,7 @@ A request's docstring and field descriptions are what a model reads about the to
 
 from sandbox_core.api import (
     attached,
+    cluster,
     copies,
     daemon,
     files,
@@ -24,6 +25,7 @@ __all__ = [
     "Request",
     "Result",
     "attached",
+    "cluster",
     "copies",
     "daemon",
     "files",

@@ -32,6 +32,13 @@ def check_name(name: str) -> str:
     return name
 
 
+def check_tenant(tenant: str) -> None:
+    try:
+        check_name(tenant)
+    except ValueError as error:
+        raise FirecellError("invalid_argument", f"Bad tenant name: {error}.") from None
+
+
 def _check_no_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("remove the NUL character, which Linux cannot pass on")
@@ -142,6 +149,18 @@ class Request(BaseModel, Generic[ResultT]):
         return f"{f'`{where}`' if where else 'The call'} is not valid: {what}."
 
 
+class Grant(BaseModel):
+    """A cluster's front has checked a call against all nodes, and holds its place meanwhile."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    claim: str
+    # For new machines.
+    names: tuple[Name, ...] = ()
+    # Of the tenant's checkpoints and snapshots on other nodes.
+    saved_bytes: int = 0
+
+
 class Caller(BaseModel):
     """What a front vouches for. It is apart from the request, so that no model can claim it."""
 
@@ -160,10 +179,23 @@ class Caller(BaseModel):
     machine_id: str | None = None
     # If set, they may use only these.
     tools: tuple[str, ...] | None = None
+    grant: Grant | None = None
 
     @property
     def is_narrowed(self) -> bool:
         return self.machine_id is not None or self.tools is not None
+
+    def can_see(self, machine_id: str, ancestors: str, *, is_service: bool) -> bool:
+        """`ancestors` are ids, joined by spaces."""
+        if self.machine_id is not None and self.machine_id not in (machine_id, *ancestors.split()):
+            return False
+        return self.operator or not is_service
+
+    def check_operator(self) -> None:
+        if not self.operator:
+            raise FirecellError(
+                "policy_denied", "Only the operator can do this, with the `firecell` command."
+            )
 
     def may_use(self, tool: str) -> bool:
         return self.tools is None or tool in self.tools

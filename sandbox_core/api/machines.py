@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 from sandbox_core.api.base import MachineName, Name, Request, RequestId, Result
 from sandbox_core.api.networks import Entries
 
-MachineState = Literal["running", "paused", "hibernated", "stopped", "failed"]
+MachineState = Literal["running", "paused", "hibernated", "stopped", "failed", "unreachable"]
 
 DEFAULT_VCPUS = 1
 DEFAULT_MEMORY_MIB = 1024

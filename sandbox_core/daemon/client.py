@@ -7,19 +7,17 @@ from pydantic import ValidationError
 from sandbox_core.api import Request
 from sandbox_core.api.base import MODEL, Caller, ResultT
 from sandbox_core.daemon import control
-from sandbox_core.daemon.wire import OTHER_RELEASE, VERSION, Call, Reply, Wire
-from sandbox_core.deadlines import scaled
-from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultError
+from sandbox_core.daemon.calls import ask
+from sandbox_core.daemon.wire import OTHER_RELEASE, Wire
+from sandbox_core.errors import HostFaultError
 from sandbox_core.home import Home
 from sandbox_core.progress import Progress, ignore_progress
-
-_SILENCE_TIMEOUT_S = 30
 
 
 class SocketHost:
     """Holds no connection and no state, so it carries on when the daemon restarts.
 
-    A call starts the daemon if none is running.
+    A call starts the daemon if none is running. In the home of a cluster's front, it goes to that.
     """
 
     def __init__(self, home: Home) -> None:
@@ -32,7 +30,7 @@ class SocketHost:
         progress: Progress = ignore_progress,
         caller: Caller = MODEL,
     ) -> ResultT:
-        async with await control.connect_or_start(self._home) as stream:
+        async with await control.connect_to_host(self._home) as stream:
             return await exchange(stream, self._home, tenant, request, progress, caller)
 
 
@@ -44,29 +42,8 @@ async def exchange(
     progress: Progress = ignore_progress,
     caller: Caller = MODEL,
 ) -> ResultT:
-    wire = Wire(stream)
-    arguments = request.model_dump(mode="json", exclude_unset=True)
-    call = Call(
-        version=VERSION,
-        tenant=tenant,
-        operation=request.operation,
-        arguments=arguments,
-        caller=caller,
-    )
     try:
-        with anyio.fail_after(scaled(_SILENCE_TIMEOUT_S)):
-            await wire.send(call)
-        while True:
-            with anyio.fail_after(scaled(_SILENCE_TIMEOUT_S)):
-                reply = await wire.receive(Reply)
-            if reply.error is not None:
-                if reply.to_approve:
-                    raise ApprovalNeededError(reply.error[1], reply.to_approve)
-                raise (HostFaultError if reply.is_host_fault else FirecellError)(*reply.error)
-            if reply.result is not None:
-                return request.result_type().model_validate(reply.result)
-            if reply.progress is not None:
-                await progress(reply.progress)
+        return await ask(Wire(stream), tenant, request, progress, caller)
     except ValidationError:
         raise HostFaultError(
             "not_ready",

@@ -32,6 +32,20 @@ async def connect(home: Home) -> UNIXSocketStream | None:
         raise
 
 
+async def connect_to_host(home: Home) -> UNIXSocketStream:
+    """To the front if this is a cluster's home, and otherwise to the daemon."""
+    if not home.is_front():
+        return await connect_or_start(home)
+    try:
+        return await unix.connect(home.front_socket)
+    except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):
+        raise HostFaultError(
+            "not_ready",
+            "This home is that of a cluster's front, which is not running. Start `firecell serve "
+            f"--cluster ADDRESS`. To use the home as a single host again, move {home.front} away.",
+        ) from None
+
+
 async def connect_or_start(home: Home) -> UNIXSocketStream:
     """Many may do this at once. The home's lock lets one daemon stay, and the rest leave."""
     with anyio.move_on_after(scaled(_START_TIMEOUT_S)):

@@ -5,14 +5,21 @@ or an error. Hanging up cancels the call. Nothing here names an operation, so a 
 needs no change on either side.
 """
 
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 from pydantic import BaseModel
 
 from sandbox_core.api.base import MODEL, Caller
-from sandbox_core.errors import ErrorCode
+from sandbox_core.errors import (
+    ApprovalNeededError,
+    ErrorCode,
+    FirecellError,
+    HostFaultError,
+    HostFullError,
+    MovingError,
+)
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
@@ -24,7 +31,9 @@ OTHER_RELEASE = (
     "daemon stop`, which keeps your machines, restart the client, and call again."
 )
 
-_Message = TypeVar("_Message", bound=BaseModel)
+_ERROR_KINDS = {"host_fault": HostFaultError, "host_full": HostFullError, "moving": MovingError}
+
+Message = TypeVar("Message", bound=BaseModel)
 
 
 class Call(BaseModel):
@@ -42,9 +51,34 @@ class Reply(BaseModel):
     progress: str | None = None
     result: dict[str, Any] | None = None
     error: tuple[ErrorCode, str] | None = None
+    error_kind: str = ""
     # With an error: the entries of an ApprovalNeededError.
     to_approve: tuple[str, ...] = ()
-    is_host_fault: bool = False
+
+    @classmethod
+    def of_error(cls, error: FirecellError) -> "Reply":
+        return cls(
+            error=(error.code, error.message),
+            error_kind=next((n for n, kind in _ERROR_KINDS.items() if isinstance(error, kind)), ""),
+            to_approve=error.entries if isinstance(error, ApprovalNeededError) else (),
+        )
+
+    def raise_error(self) -> None:
+        if self.error is not None and self.to_approve:
+            raise ApprovalNeededError(self.error[1], self.to_approve)
+        if self.error is not None:
+            raise _ERROR_KINDS.get(self.error_kind, FirecellError)(*self.error)
+
+
+class Messages(Protocol):
+    """A connection that can carry calls."""
+
+    async def send(self, message: BaseModel) -> None: ...
+
+    async def receive(self, kind: type[Message]) -> Message: ...
+
+    async def wait_for_more(self) -> None:
+        """Until the other end hangs up or speaks out of turn. It may raise as `receive` does."""
 
 
 class Wire:
@@ -55,5 +89,8 @@ class Wire:
     async def send(self, message: BaseModel) -> None:
         await self._stream.send(message.model_dump_json(exclude_defaults=True).encode() + b"\n")
 
-    async def receive(self, kind: type[_Message]) -> _Message:
+    async def receive(self, kind: type[Message]) -> Message:
         return kind.model_validate_json(await self._lines.receive_until(b"\n", MAX_MESSAGE_BYTES))
+
+    async def wait_for_more(self) -> None:
+        await self._stream.receive(1)

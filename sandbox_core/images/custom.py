@@ -25,6 +25,11 @@ def names(home: Home, tenant: str) -> list[str]:
     return sorted(stem for stem in stems if is_name(stem) and stem not in BUILT_IN)
 
 
+def of_all_tenants(home: Home) -> dict[str, list[str]]:
+    tenants = sorted(path.name for path in home.images("any").parent.glob("*"))
+    return {tenant: found for tenant in tenants if (found := names(home, tenant))}
+
+
 def find(home: Home, tenant: str, name: str) -> Path:
     known = names(home, tenant)
     if name not in known:

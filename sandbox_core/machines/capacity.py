@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sandbox_core.config import Config
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import HostFullError
 
 # Guests share their template's pages and touch few others, so most never use their size.
 DEFAULT_OVERCOMMIT = 4
@@ -38,7 +38,7 @@ class Capacity:
 
     def check_disk(self) -> None:
         if self.disk_is_low:
-            raise FirecellError(
+            raise HostFullError(
                 "limit_reached",
                 "The host's disk is too full, by min_free_disk_mib in its settings. Nothing can "
                 "start, and machines that write are paused until there is room. Destroy a machine, "
@@ -64,9 +64,9 @@ class Capacity:
             self._starting_mib -= wanted_mib
 
 
-def _full(setting: str) -> FirecellError:
+def _full(setting: str) -> HostFullError:
     # With no figures, which would tell one tenant about the others.
-    return FirecellError(
+    return HostFullError(
         "limit_reached",
         f"This host is full, by {setting} in its settings. Destroy or hibernate a machine, ask "
         "for less memory, or try again later.",

@@ -198,6 +198,8 @@ class Jobs:
         self._services.meter.add(self._machine.row.tenant, "commands")
 
     async def _audit_end(self, job: Job) -> None:
+        if self._machine.is_packed and self._machine.destroyed:
+            return  # It goes on at another node.
         fields = await job.outcome.summary(job.secrets) if job.outcome else {"status": "refused"}
         self._machine.trail.record("job_ended", job=job.name, **fields)
 

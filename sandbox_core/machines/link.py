@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Protocol
 
 import anyio
 
@@ -14,7 +15,7 @@ from sandbox_core.guest.client import GuestSetup
 from sandbox_core.machines.guests import Guest
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.tenants import Policies
-from sandbox_core.network.gateway import Gateway
+from sandbox_core.network.gateway import Gateway, Peer
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.streams import Pace, Stream
@@ -23,11 +24,17 @@ _UNAVAILABLE = "the machine does not answer"
 _NO_ROOM = "a limit keeps the machine from waking"
 
 
+class Service(Peer, Protocol):
+    """A machine that others can connect to, on this host or on another node."""
+
+    def networks(self) -> list[str]: ...
+
+
 class Link:
     """Nothing here takes the machine's lock to change what it may reach, so a cut never waits."""
 
     def __init__(
-        self, machine: Machine, proxy: Proxy, policies: Policies, services: Mapping[str, "Link"]
+        self, machine: Machine, proxy: Proxy, policies: Policies, services: Mapping[str, Service]
     ) -> None:
         """`services` are those of its tenant, at each moment."""
         self.machine = machine
@@ -53,7 +60,7 @@ class Link:
         policy = self.policy()
         return self.reach.joined(policy) if policy else []
 
-    def peers(self) -> dict[str, "Link"]:
+    def peers(self) -> dict[str, Service]:
         joined = set(self.networks())
         return {
             name: service

@@ -36,6 +36,7 @@ from sandbox_core.machines.guests import (
     end_stray_vmm,
     remove_bundle,
 )
+from sandbox_core.machines.refusals import moving
 from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
 from sandbox_core.vmm.bundle import Bundle, Manifest
@@ -81,6 +82,10 @@ class Machine:
         self.unresponsive = False
         # Paused by us, and not to be woken, until the host's disk has room.
         self.waits_for_room = False
+        # Those under way that may change it. A move to another node waits for them.
+        self.calls: set[object] = set()
+        # From the start of such a move no call begins, and once it is packed nothing wakes it.
+        self.is_leaving = self.is_packed = False
         # Run for each guest that the machine comes to have.
         self.serve_network: Callable[[Guest], Awaitable[None]] | None = None
 
@@ -113,9 +118,10 @@ class Machine:
     def bundle(self) -> Bundle:
         return self._services.bundle(self.row.bundle)
 
-    def descends_from(self, machine_id: str) -> bool:
-        """Or is that machine."""
-        return machine_id == self.row.id or machine_id in self.row.ancestors.split()
+    def begin_call(self, call: object) -> None:
+        if self.is_leaving:
+            raise self.error()
+        self.calls.add(call)
 
     def info(self, egress: list[str], egress_ceiling: list[str] | None) -> MachineInfo:
         return MachineInfo(
@@ -134,6 +140,8 @@ class Machine:
 
     def error(self) -> FirecellError:
         """Why the machine cannot be used."""
+        if self.is_leaving:
+            return moving(self.name)
         if self.destroyed:
             return FirecellError(
                 "not_found", f"Machine `{self.name}` has been destroyed. Create another."
@@ -204,7 +212,7 @@ class Machine:
 
     async def awake_guest(self) -> Guest:
         """The guest, running. The caller holds the lock."""
-        if self.finished:
+        if self.finished or self.is_packed:
             raise self.error()
         if self.waits_for_room:
             self._services.capacity.check_disk()

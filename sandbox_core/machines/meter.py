@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from policies.limits import Refusal
@@ -28,6 +28,8 @@ class Meter:
         self._policies = policies
         self._amounts = defaultdict[tuple[str, str, str], float](float)
         self._unsaved: set[tuple[str, str, str]] = set()
+        # Each tenant's seconds this month on the other nodes of a cluster.
+        self.machine_s_elsewhere: Mapping[str, float] = {}
         # By a clock that stands still while the host sleeps, as its machines do.
         self._sampled_at = time.monotonic()
 
@@ -62,13 +64,17 @@ class Meter:
     def amount(self, tenant: str, month: str, counter: Counter) -> float:
         return self._amounts.get((tenant, month, counter), 0)
 
+    def rows(self) -> set[tables.UsageRow]:
+        return {tables.UsageRow(*key, amount) for key, amount in self._amounts.items()}
+
     def tenants(self, month: str) -> set[str]:
         return {tenant for tenant, each, _ in self._amounts if each == month}
 
     def check_hours(self, tenant: str) -> None:
         if (policy := self._policies.latest(tenant)) is not None:
+            here_s = self.amount(tenant, this_month(), "machine_s")
             try:
-                policy.limits.check_hours(self.amount(tenant, this_month(), "machine_s") / 3600)
+                policy.limits.check_hours((here_s + self.machine_s_elsewhere.get(tenant, 0)) / 3600)
             except Refusal as refusal:
                 raise FirecellError(refusal.code, str(refusal)) from None
 

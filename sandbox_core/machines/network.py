@@ -1,16 +1,18 @@
 """The links of all machines. A change to one is stored, and then holds at once."""
 
 import logging
-from collections.abc import Callable
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from policies.network.reach import Reach
 from sandbox_core.config import IngressSite
 from sandbox_core.errors import FirecellError, HostFaultError
-from sandbox_core.machines.link import Link
+from sandbox_core.machines.link import Link, Service
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.services import Services
 from sandbox_core.machines.tenants import Policies
+from sandbox_core.network.connections import OpenConnections
 from sandbox_core.network.ingress import Ingress, new_label
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.store import tables
@@ -29,23 +31,43 @@ class Network:
         self._policies = policies
         self.proxy = proxy
         self._links: dict[str, Link] = {}
-        self._services_of: dict[str, dict[str, Link]] = {}
+        # By tenant, and then by name.
+        self._services_here = defaultdict[str, dict[str, Service]](dict)
+        self._services_elsewhere = defaultdict[str, dict[str, Service]](dict)
         self._exposed: dict[str, tuple[Link, int]] = {}
-        self.ingress = Ingress(services.home.ingress_port, self._find_exposed, site)
+        self.ingress = Ingress(services.home.ingress_port, self.find_exposed, site)
+        # On a node of a cluster it is the front that serves exposed ports, and this is their URL.
+        self.front_url: Callable[[str], str | None] | None = None
+        # The connections that have come from the front or from another node.
+        self.inbound = OpenConnections()
         policies.on_change = self._review
 
     def add(self, machine: Machine) -> Link:
-        services = self._services_of.setdefault(machine.row.tenant, {})
+        here = self._services_here[machine.row.tenant]
+        services = ChainMap(here, self._services_elsewhere[machine.row.tenant])
         link = self._links[machine.row.id] = Link(machine, self.proxy, self._policies, services)
         machine.serve_network = link.serve
         if link.reach.service:
-            services[link.name] = link
+            here[link.name] = link
         return link
+
+    def find_service(self, machine_id: str) -> Link | None:
+        link = self._links.get(machine_id)
+        return link if link and link.reach.service else None
+
+    def set_services_elsewhere(self, services: Mapping[tuple[str, str], Service]) -> None:
+        """By tenant and name."""
+        for names in self._services_elsewhere.values():
+            names.clear()
+        for (tenant, name), service in services.items():
+            self._services_elsewhere[tenant][name] = service
+        for link in self._links.values():
+            link.gateway.review_connections()
 
     def remove(self, link: Link) -> None:
         del self._links[link.machine.row.id]
         self._meter_uploads(link)
-        self._services_of[link.tenant].pop(link.name, None)
+        self._services_here[link.tenant].pop(link.name, None)
         for label in link.ports.values():
             del self._exposed[label]
         if link.reach.service or link.ports:
@@ -56,9 +78,9 @@ class Network:
         self._services.start_soon(self.proxy.settings.ensure)
         self._services.start_soon(self.ingress.run)
         for row in await self._store.run(tables.ports):
-            self._enter_port(self._links[row.machine_id], row.port, row.label)
+            self.enter_port(self._links[row.machine_id], row.port, row.label)
         await self.follow_policies()
-        if self._exposed:
+        if self._exposed and self.front_url is None:
             try:
                 await self.ingress.open()
             except OSError as error:
@@ -102,17 +124,13 @@ class Network:
         await self._store.flush()  # A power cut must not give back what was taken away.
 
     def urls(self, link: Link) -> dict[int, str]:
-        urls = {port: self.ingress.url(label) for port, label in link.ports.items()}
+        url_of = self.front_url or self.ingress.url
+        urls = {port: url_of(label) for port, label in link.ports.items()}
         return {port: url for port, url in urls.items() if url and _allows_ingress(link)}
 
     async def expose(self, link: Link, port: int) -> None:
-        try:
-            await self.ingress.open()
-        except OSError as error:
-            raise HostFaultError(
-                "not_ready",
-                f"Exposed ports cannot be served: {error}. Check [ingress] in config.toml.",
-            ) from error
+        if self.front_url is None:
+            await open_ingress(self.ingress)
         async with link.changing:
             if port in link.ports:
                 return
@@ -125,7 +143,7 @@ class Network:
             await self._store.run(tables.add_port, row)
             if row.machine_id not in self._links:
                 raise link.machine.error()
-            self._enter_port(link, port, row.label)
+            self.enter_port(link, port, row.label)
 
     async def withdraw(self, link: Link, port: int) -> None:
         async with link.changing:
@@ -134,12 +152,13 @@ class Network:
                 del link.ports[port]
                 self._exposed.pop(label, None)
                 self.ingress.review()
+                self.inbound.review()
         await self._store.flush()
 
-    def _enter_port(self, link: Link, port: int, label: str) -> None:
+    def enter_port(self, link: Link, port: int, label: str) -> None:
         link.ports[port], self._exposed[label] = label, (link, port)
 
-    def _find_exposed(self, label: str) -> tuple[Link, int] | None:
+    def find_exposed(self, label: str) -> tuple[Link, int] | None:
         found = self._exposed.get(label)
         return found if found and _allows_ingress(found[0]) else None
 
@@ -148,6 +167,16 @@ class Network:
             if link.tenant == tenant:
                 link.gateway.review()
         self.ingress.review()
+        self.inbound.review()
+
+
+async def open_ingress(ingress: Ingress) -> None:
+    try:
+        await ingress.open()
+    except OSError as error:
+        raise HostFaultError(
+            "not_ready", f"Exposed ports cannot be served: {error}. Check [ingress] in config.toml."
+        ) from error
 
 
 def _allows_ingress(link: Link) -> bool:

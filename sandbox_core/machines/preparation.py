@@ -33,6 +33,10 @@ class Preparation(Generic[_T]):
         self._failure: str | None = None
         self.step = "Starting"
 
+    @property
+    def result(self) -> _T | None:
+        return self._result
+
     def start(self) -> anyio.Event:
         """Begin an attempt unless one is under way. A failed one is not final: `setup` may run."""
         if self._attempt is None or self._attempt.is_set():

@@ -52,6 +52,10 @@ class Readiness:
     def step(self) -> str:
         return self._host.step
 
+    @property
+    def ready(self) -> Ready | None:
+        return self._host.result
+
     def start(self, image: str = base.NAME) -> None:
         """Also for when the cache has been cleared."""
         self._host.start()

@@ -1,10 +1,13 @@
-"""From an agent's refusal to an error that tells the caller what to do."""
+"""From a refusal, the agent's or ours, to an error that tells the caller what to do."""
 
 import json
+from collections.abc import Sequence
 
 from policies.output import clean_line
-from sandbox_core.errors import ErrorCode, FirecellError
+from sandbox_core.errors import ErrorCode, FirecellError, MovingError
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, MAX_SHELLS, RefusedError
+
+_MAX_SUGGESTED_NAMES = 20
 
 _EXPLANATIONS: dict[str, tuple[ErrorCode, str]] = {
     "bad_cwd": (
@@ -70,4 +73,41 @@ def reused_request_id() -> FirecellError:
     return FirecellError(
         "invalid_argument",
         "This `request_id` was used for a call with other arguments. Use a new one for a new call.",
+    )
+
+
+def made_and_destroyed() -> FirecellError:
+    return FirecellError(
+        "not_found", "What this `request_id` made has since been destroyed. Use a new `request_id`."
+    )
+
+
+def no_such_machine(name: str, visible: Sequence[str]) -> FirecellError:
+    names = ", ".join(visible[:_MAX_SUGGESTED_NAMES])
+    others = f"Use one of: {names}; or create" if names else "Create"
+    return FirecellError(
+        "not_found",
+        f"There is no machine `{name}`; it may have expired or been destroyed. "
+        f"{others} one with create_isolated_machine.",
+    )
+
+
+def no_such_saved_state(kind: str, name: str, known: Sequence[str]) -> FirecellError:
+    names = ", ".join(known[-_MAX_SUGGESTED_NAMES:])
+    maker = "save_snapshot" if kind == "snapshot" else "checkpoint"
+    remedy = f"Use one of: {names}." if known else f"There are none yet; make one with {maker}."
+    return FirecellError("not_found", f"There is no {kind} `{name}`. {remedy}")
+
+
+def saved_state_exists(kind: str, name: str) -> FirecellError:
+    return FirecellError(
+        "already_exists",
+        f"There is already a {kind} `{name}`. Choose another name, or first remove it with "
+        "delete_saved_state.",
+    )
+
+
+def moving(name: str) -> MovingError:
+    return MovingError(
+        "not_ready", f"Machine `{name}` is being moved to another host. Call again in a moment."
     )

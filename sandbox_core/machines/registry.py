@@ -17,21 +17,20 @@ from policies.network.reach import Reach
 from sandbox_core.api import Caller, Request
 from sandbox_core.api.machines import MachineInfo
 from sandbox_core.credentials.issuer import Issuer
-from sandbox_core.errors import FirecellError
 from sandbox_core.machines.guests import Guest
 from sandbox_core.machines.jobs import Jobs
 from sandbox_core.machines.keyed_lock import KeyedLock
 from sandbox_core.machines.lending import Lending
 from sandbox_core.machines.link import Link
 from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.naming import Wanted, name_taken
 from sandbox_core.machines.network import Network
-from sandbox_core.machines.refusals import reused_request_id
+from sandbox_core.machines.refusals import made_and_destroyed, no_such_machine, reused_request_id
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.services import Services
+from sandbox_core.network.dns import StandIns
 from sandbox_core.store import tables
 from sandbox_core.vmm.bundle import Size
-
-_MAX_SUGGESTED_NAMES = 20
 
 
 @dataclass(frozen=True)
@@ -48,13 +47,17 @@ class Entry:
         return self.machine.manifest.size
 
     def is_visible_to(self, caller: Caller) -> bool:
-        if caller.machine_id is not None and not self.machine.descends_from(caller.machine_id):
-            return False
-        return caller.operator or not self.link.reach.service
+        row = self.machine.row
+        return caller.can_see(row.id, row.ancestors, is_service=self.link.reach.service)
 
     def info(self) -> MachineInfo:
         ceiling = self.link.reach.ceiling
         return self.machine.info(self.link.egress(), None if ceiling is None else list(ceiling))
+
+    def latest_row(self) -> tables.MachineRow:
+        return self.machine.row._replace(
+            reach=self.link.reach.model_dump_json(), uploaded_bytes=self.link.gateway.uploaded_bytes
+        )
 
     def checkpoints(self) -> list[tables.SavedRow]:
         return self.saved_states.of(self.machine.row.tenant, self.machine.row.id)
@@ -93,11 +96,16 @@ class Birth(NamedTuple):
     jobs: Sequence[tables.JobRow]
     reach: Reach
     who: str
-    parent: Link | None = None
+    parent: tables.MachineRow | None = None
+    stand_ins: StandIns | None = None
 
-
-def total_size(sizes: Sequence[Size]) -> dict[str, int]:
-    return {name: sum(getattr(size, name) for size in sizes) for name in Size.model_fields}
+    @classmethod
+    def by_fork(
+        cls, parent: tables.MachineRow, mark: str, jobs: Sequence[tables.JobRow], who: str
+    ) -> "Birth":
+        """`parent` is from `Entry.latest_row`."""
+        reach = Reach.model_validate_json(parent.reach)
+        return cls(parent.expires_at, mark, jobs, reach, who, parent)
 
 
 class Registry:
@@ -126,20 +134,13 @@ class Registry:
         entry = self._tenants.get(tenant, {}).get(name)
         if isinstance(entry, Entry) and entry.is_visible_to(caller):
             return entry
-        names = [entry.machine.name for entry in self.visible(tenant, caller)]
-        names = names[:_MAX_SUGGESTED_NAMES]
-        others = f"Use one of: {', '.join(names)}; or create" if names else "Create"
-        raise FirecellError(
-            "not_found",
-            f"There is no machine `{name}`; it may have expired or been destroyed. "
-            f"{others} one with create_isolated_machine.",
-        )
+        raise no_such_machine(name, [entry.machine.name for entry in self.visible(tenant, caller)])
 
     async def load(self) -> set[str]:
         """Adopt the machines in the store, and return the bundles to keep."""
         keep = set()
         for row in await self._services.store.run(tables.machines):
-            entry = self._enter(row)
+            entry = self.enter(row)
             await entry.machine.adopt()
             keep |= {row.bundle, *await entry.jobs.adopt()}
         return keep
@@ -157,57 +158,42 @@ class Registry:
             ids = row.machine_ids.split() if row else []
             made = [entry for entry in self.entries(tenant) if entry.machine.row.id in ids]
             if ids and not made:
-                raise FirecellError(
-                    "not_found",
-                    "What this `request_id` made has since been destroyed. Use a new `request_id`.",
-                )
+                raise made_and_destroyed()
             yield made
 
     @contextmanager
     def reserve(
-        self,
-        tenant: str,
-        wanted: Iterator[str],
-        count: int,
-        size: Size,
-        limits: Limits,
-        *,
-        exact: bool,
+        self, tenant: str, wanted: Wanted, size: Size, limits: Limits
     ) -> Iterator[list[str]]:
-        """Hold names, and room in the quotas and on the host. It never waits, so it cannot race.
-
-        A wanted name that is taken is passed over, unless they must be `exact`.
-        """
-        names = self._tenants.setdefault(tenant, {})
-        chosen: list[str] = []
-        for name in wanted:
-            if name in names and exact:
-                raise FirecellError(
-                    "already_exists",
-                    f"There is already a machine `{name}`. Use it, or choose another name.",
-                )
-            limits.check_count(existing=len(names), adding=count)
-            if name not in names:
-                chosen.append(name)
-            if len(chosen) == count:
-                break
-        limits.check_totals(total_size([each.size for each in names.values()] + [size] * count))
+        """Hold names, and room in the quotas and on the host. It never waits, so it cannot race."""
+        taken = {name: each.size for name, each in self._tenants.get(tenant, {}).items()}
+        chosen = wanted.choose(taken, size, limits)
         self._services.meter.check_hours(tenant)
-        place = Reserved(size)
-        with self._services.capacity.starting(size.memory_mib, count):
-            names.update(dict.fromkeys(chosen, place))
-            try:
-                yield chosen
-            finally:
-                for name in chosen:
-                    if names.get(name) is place:
-                        del names[name]
+        with (
+            self._services.capacity.starting(size.memory_mib, len(chosen)),
+            self.holding(tenant, chosen, size),
+        ):
+            yield chosen
+
+    @contextmanager
+    def holding(self, tenant: str, chosen: Sequence[str], size: Size) -> Iterator[None]:
+        """Keep these names for machines that are entered within the block."""
+        names, place = self._tenants.setdefault(tenant, {}), Reserved(size)
+        if taken := names.keys() & chosen:
+            raise name_taken(min(taken))
+        names.update(dict.fromkeys(chosen, place))
+        try:
+            yield
+        finally:
+            for name in chosen:
+                if names.get(name) is place:
+                    del names[name]
 
     async def add(
         self, tenant: str, guests: Mapping[str, Guest], birth: Birth, retry: Retry | None
     ) -> list[Entry]:
         """Give reserved names their guests, all or none. On failure the guests are destroyed."""
-        now, parent = time.time(), birth.parent.machine.row if birth.parent else None
+        now, parent = time.time(), birth.parent
         rows = [
             tables.MachineRow(
                 id=secrets.token_hex(8),
@@ -221,7 +207,7 @@ class Registry:
                 birth_mark=birth.mark,
                 parent=parent.name if parent else None,
                 reach=birth.reach.model_dump_json(),
-                uploaded_bytes=birth.parent.gateway.uploaded_bytes if birth.parent else 0,
+                uploaded_bytes=parent.uploaded_bytes if parent else 0,
                 ancestors=f"{parent.id} {parent.ancestors}".strip() if parent else "",
                 problem=None,
                 lineage_created_at=parent.lineage_created_at if parent else now,
@@ -239,10 +225,10 @@ class Registry:
             for guest in guests.values():
                 await guest.destroy()
             raise
-        entries = [self._enter(row) for row in rows]
+        entries = [self.enter(row) for row in rows]
         for entry, guest in zip(entries, guests.values(), strict=True):
-            if birth.parent is not None:
-                entry.link.gateway.stand_ins = birth.parent.gateway.stand_ins.copy()
+            if birth.stand_ins is not None:
+                entry.link.gateway.stand_ins = birth.stand_ins.copy()
             entry.machine.attach(guest)
             entry.machine.trail.record(
                 "machine_created",
@@ -259,7 +245,7 @@ class Registry:
             await self._services.store.flush()
         return entries
 
-    def _enter(self, row: tables.MachineRow) -> Entry:
+    def enter(self, row: tables.MachineRow) -> Entry:
         machine = Machine(self._services, row)
         link = self._network.add(machine)
         lending = Lending(self._services, self._issuer, link)
@@ -269,13 +255,16 @@ class Registry:
         return entry
 
     async def destroy(self, entry: Entry, reason: str) -> None:
+        await self.remove(entry, "machine_destroyed", reason=reason)
+
+    async def remove(self, entry: Entry, event: str, **fields: str) -> None:
         names, name = self._tenants[entry.machine.row.tenant], entry.machine.name
         if names.get(name) is entry:
             names[name] = Reserved(entry.size)
             entry.link.gateway.loans.end_all()
             self._network.remove(entry.link)
             entry.machine.trail.flush_repeats()
-            entry.machine.trail.record("machine_destroyed", reason=reason)
+            entry.machine.trail.record(event, **fields)
             try:
                 with anyio.CancelScope(shield=True):
                     await entry.machine.destroy()

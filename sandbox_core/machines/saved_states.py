@@ -1,16 +1,17 @@
 """Checkpoints and snapshots: saved bundles that have a name. They never change."""
 
+from collections.abc import Sequence
+
 import anyio
 
 from policies.limits import Limits
-from sandbox_core.errors import FirecellError
+from sandbox_core.api.base import Grant
 from sandbox_core.machines.guests import remove_bundle
+from sandbox_core.machines.refusals import no_such_saved_state, saved_state_exists
 from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
 from sandbox_core.store.tables import SavedRow
 from sandbox_core.vmm.bundle import Bundle
-
-_MAX_SUGGESTED_NAMES = 20
 
 
 def _kind(machine_id: str | None) -> str:
@@ -37,6 +38,9 @@ class SavedStates:
     def all_of(self, tenant: str) -> list[SavedRow]:
         return [row for row in self._rows if row.tenant == tenant]
 
+    def rows(self) -> Sequence[SavedRow]:
+        return self._rows
+
     def tenants(self) -> set[str]:
         return {row.tenant for row in self._rows}
 
@@ -45,31 +49,28 @@ class SavedStates:
         for row in rows:
             if row.name == name:
                 return row
-        names = ", ".join(row.name for row in rows[-_MAX_SUGGESTED_NAMES:])
-        maker = "save_snapshot" if machine_id is None else "checkpoint"
-        remedy = f"Use one of: {names}." if rows else f"There are none yet; make one with {maker}."
-        raise FirecellError("not_found", f"There is no {_kind(machine_id)} `{name}`. {remedy}")
+        raise no_such_saved_state(_kind(machine_id), name, [row.name for row in rows])
 
     def bundle(self, row: SavedRow) -> Bundle:
         return Bundle(self._services.home.bundles / row.bundle)
 
-    def check_room(
-        self, tenant: str, machine_id: str | None, name: str, limits: Limits, size_bytes: int
-    ) -> None:
-        rows = [row for row in self._rows + self._arriving if row.tenant == tenant]
-        if any((row.machine_id, row.name) == (machine_id, name) for row in rows):
-            raise FirecellError(
-                "already_exists",
-                f"There is already a {_kind(machine_id)} `{name}`. Choose another name, or first "
-                "remove it with delete_saved_state.",
-            )
+    def check_room(self, row: SavedRow, limits: Limits, grant: Grant | None) -> None:
+        rows = [each for each in self._rows + self._arriving if each.tenant == row.tenant]
+        if any((each.machine_id, each.name) == (row.machine_id, row.name) for each in rows):
+            raise saved_state_exists(_kind(row.machine_id), row.name)
+        elsewhere_bytes = grant.saved_bytes if grant else 0
+        rows.append(row)
         limits.check_saved(
-            count=len(rows) + 1, size_bytes=sum(r.size_bytes for r in rows) + size_bytes
+            count=len(rows), size_bytes=elsewhere_bytes + sum(each.size_bytes for each in rows)
         )
 
-    async def publish(self, row: SavedRow, limits: Limits) -> None:
+    def enter(self, rows: Sequence[SavedRow]) -> None:
+        """Those that have come from another node, once they are in the store."""
+        self._rows += rows
+
+    async def publish(self, row: SavedRow, limits: Limits, grant: Grant | None) -> None:
         """Its bundle must be whole and on disk. If this raises, that is the caller's to remove."""
-        self.check_room(row.tenant, row.machine_id, row.name, limits, row.size_bytes)
+        self.check_room(row, limits, grant)
         self._arriving.append(row)
         try:
             await self._services.store.run(tables.add_saved_state, row)

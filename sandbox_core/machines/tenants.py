@@ -11,10 +11,12 @@ from policies.toml_file import BadFileError
 from sandbox_core.errors import HostFaultError
 from sandbox_core.home import Home
 
+_BAD_POLICY = "The policy file has an error. Tell the operator."
+
 
 class Policies:
     def __init__(self, home: Home) -> None:
-        self._home = home
+        self.path_of = home.policy
         self._files: dict[str, PolicyFile] = {}
         self._latest: dict[str, Policy] = {}
         # Told the tenant, when `current` finds that its policy has changed.
@@ -22,18 +24,25 @@ class Policies:
 
     async def current(self, tenant: str) -> Policy:
         if (file := self._files.get(tenant)) is None:
-            file = PolicyFile(self._home.policy(tenant), local=tenant == LOCAL_TENANT)
-            self._files[tenant] = file
+            path = self.path_of(tenant)
+            file = self._files[tenant] = PolicyFile(path, local=tenant == LOCAL_TENANT)
         try:
             policy = await to_thread.run_sync(file.current)
         except BadFileError as error:
             raise HostFaultError(
                 "policy_denied", f"There is no usable policy until the operator fixes it: {error}"
             ) from error
-        if policy is not self._latest.get(tenant):
+        if policy is not self._latest.get(tenant) and file is self._files.get(tenant):
             self._latest[tenant] = policy
             self.on_change(tenant)
         return policy
+
+    async def if_any(self, tenant: str, *, hosted: bool) -> tuple[Policy | None, list[str]]:
+        """With notes on it, for what works whatever state the policy is in."""
+        try:
+            return await self.current(tenant), self.notes(tenant, hosted=hosted)
+        except HostFaultError as error:
+            return None, [_BAD_POLICY if hosted else error.message]
 
     def latest(self, tenant: str) -> Policy | None:
         """What `current` last found, for code that cannot wait."""
@@ -54,9 +63,20 @@ class Policies:
         self._files.pop(tenant, None)
         self._latest.pop(tenant, None)
 
-    def notes(self, tenant: str) -> list[str]:
+    def reopen(self, tenant: str) -> None:
+        """After a change to what `path_of` says."""
+        if (file := self._files.get(tenant)) and file.path != self.path_of(tenant):
+            del self._files[tenant]
+
+    def source(self, tenant: str) -> bytes:
+        """The text of the last good policy. There must have been one."""
+        return self._files[tenant].content or b'extends = "standard"'
+
+    def notes(self, tenant: str, *, hosted: bool) -> list[str]:
         """A warning, if the last look at the file found it bad."""
         file = self._files.get(tenant)
         if file is None or file.problem is None:
             return []
+        if hosted:
+            return [_BAD_POLICY]
         return [f"The policy file has an error, so its last good version applies: {file.problem}"]

@@ -223,7 +223,7 @@ class Gateway:
             peer.on_traffic()
 
         guest, label = self._stream(accepted, on_traffic), str(Pattern.of(host, port))
-        with self._open.hold(guest.pace, lambda: self._owner.peers().get(host) is peer):
+        with self._open.hold(guest.pace, lambda: self._owner.peers().get(host) == peer):
             self.witness.allowed(label)
             try:
                 server = await peer.connect(port, guest.pace, localhost=False)

@@ -4,7 +4,7 @@ import errno
 import os
 import socket
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 import anyio
@@ -61,6 +61,8 @@ class Outside:
     resolve: Callable[[str], list[Address]] = resolve
     is_own: Callable[[Address], bool] = is_own
     connect: Callable[[Address, int], Awaitable[socket.socket]] = connect
+    # Of every host of the cluster, if this is a node of one. Ray listens there.
+    cluster: set[Address] = field(default_factory=set)
 
     def obstacle(self, address: Address, source: Source | None) -> str | None:
         """What the address is, if that forbids dialling it."""
@@ -73,4 +75,6 @@ class Outside:
             or (may_be_this_host and kind == "loopback")
         ):
             return f"a {kind} address"
+        if address in self.cluster and not may_be_this_host:
+            return "an address of this cluster"
         return None if may_be_this_host or not self.is_own(address) else "an address of this host"

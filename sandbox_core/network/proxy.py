@@ -21,7 +21,7 @@ _THREADS = 2
 
 class Proxy:
     def __init__(self, home: Home, settings: Keeper, outside: Outside) -> None:
-        self._home = home
+        self.authority_path = home.authority
         self.settings = settings
         self.outside = outside
         self._threads = anyio.CapacityLimiter(_THREADS)
@@ -55,10 +55,15 @@ class Proxy:
     async def forget(self, tenant: str) -> None:
         self._authorities.pop(tenant, None)
         self._trust.pop(tenant, None)
-        await to_thread.run_sync(self._home.authority(tenant).unlink, True)
+        await to_thread.run_sync(self.authority_path(tenant).unlink, True)
+
+    async def reopen(self, tenant: str) -> None:
+        """After its authority has been replaced."""
+        path = self.authority_path(tenant)
+        self._authorities[tenant] = await to_thread.run_sync(Authority.open, path)
 
     async def _authority(self, tenant: str) -> Authority:
         if tenant not in self._authorities:
-            opened = await to_thread.run_sync(Authority.open, self._home.authority(tenant))
+            opened = await to_thread.run_sync(Authority.open, self.authority_path(tenant))
             self._authorities.setdefault(tenant, opened)
         return self._authorities[tenant]

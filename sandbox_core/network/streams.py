@@ -198,6 +198,10 @@ class TlsStream(Stream):
             else:
                 return await self._flush()
 
+    def peer_certificate(self) -> bytes:
+        """In DER. Empty if it showed none."""
+        return self._tls.getpeercert(binary_form=True) or b""
+
     async def _receive(self) -> bytes:
         while not (data := self._decrypt()) and not self._ended:
             # Many servers hang up without TLS's own farewell. HTTP's framing shows a real cut.

@@ -11,12 +11,12 @@ from sandbox_core.operations.jobs import exec_command
 
 @operation
 async def attach(call: Call, request: api.Attach) -> JobResult:
-    call.require_operator()
+    call.caller.check_operator()
     return await exec_command(call, request)
 
 
 def _machine(call: Call, name: str) -> Machine:
-    call.require_operator()
+    call.caller.check_operator()
     return call.look_at(name).machine
 
 

@@ -3,15 +3,14 @@
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
-from policies.limits import Limits, Refusal
+from policies.limits import Limits
 from policies.policy import Policy
 from sandbox_core.api import Caller, Request, Result
 from sandbox_core.credentials.issuer import Issuer
-from sandbox_core.errors import HostFaultError
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.network import Network
 from sandbox_core.machines.registry import Entry, Registry
@@ -22,7 +21,8 @@ from sandbox_core.machines.tenants import Policies
 from sandbox_core.operations.under_way import UnderWay
 from sandbox_core.progress import Progress
 
-_BAD_POLICY = "The policy file has an error. Tell the operator."
+if TYPE_CHECKING:
+    from sandbox_core.cluster.node.node import Node
 
 
 @dataclass
@@ -34,13 +34,14 @@ class Daemon:
     supply: Supply
     saved_states: SavedStates
     issuer: Issuer
+    node: "Node" = field(init=False)
     under_way: UnderWay = field(default_factory=UnderWay)
     reading_timelines: anyio.Lock = field(default_factory=anyio.Lock)
     # From then on a cancelled call is our doing, and must not kill its job.
     stopping: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     daemon: Daemon
     tenant: str
@@ -59,15 +60,10 @@ class Call:
         return (await self.policy()).limits
 
     async def policy_if_any(self) -> tuple[Policy | None, list[str]]:
-        """With notes on it, for what works whatever state the policy is in."""
-        try:
-            return await self.policy(), self.policy_notes()
-        except HostFaultError as error:
-            return None, [_BAD_POLICY if self.caller.hosted else error.message]
+        return await self.daemon.policies.if_any(self.tenant, hosted=self.caller.hosted)
 
     def policy_notes(self) -> list[str]:
-        notes = self.daemon.policies.notes(self.tenant)
-        return [_BAD_POLICY] if notes and self.caller.hosted else notes
+        return self.daemon.policies.notes(self.tenant, hosted=self.caller.hosted)
 
     @property
     def may_be_approved(self) -> bool:
@@ -78,10 +74,6 @@ class Call:
     def approved(self) -> tuple[str, ...]:
         return self.caller.approved if self.may_be_approved else ()
 
-    def require_operator(self) -> None:
-        if not self.caller.operator:
-            raise Refusal("Only the operator can do this, with the `firecell` command.")
-
     def look_at(self, machine: str) -> Entry:
         """Unlike `find`, this leaves an idle machine idle, and keeps its notes for its user."""
         return self.daemon.registry.get(self.tenant, machine, self.caller)
@@ -89,7 +81,9 @@ class Call:
     def find(self, machine: str) -> Entry:
         entry = self.look_at(machine)
         entry.machine.used_at = time.monotonic()
-        self.machines.append(entry.machine)
+        if entry.machine not in self.machines:
+            entry.machine.begin_call(self)
+            self.machines.append(entry.machine)
         return entry
 
     async def use(self, machine: str, user: str = "agent") -> Entry:

@@ -9,18 +9,22 @@ from sandbox_core.api import Result
 from sandbox_core.api import daemon as api
 from sandbox_core.api.trees import Identity
 from sandbox_core.machines.meter import this_month
-from sandbox_core.operations.base import Call, operation
+from sandbox_core.operations.base import Call, Daemon, operation
 from sandbox_core.operations.reports import usage_of
 from sandbox_core.store import tables
 
 
 @operation
 async def get_status(call: Call, request: api.GetStatus) -> api.DaemonStatus:
-    services = call.daemon.services
+    return status_of(call.daemon)
+
+
+def status_of(daemon: Daemon) -> api.DaemonStatus:
+    services = daemon.services
     return api.DaemonStatus(
-        machines=len(call.daemon.registry.entries()),
-        pooled=len(call.daemon.supply.pool),
-        readiness=call.daemon.supply.readiness.step,
+        machines=len(daemon.registry.entries()),
+        pooled=len(daemon.supply.pool),
+        readiness=daemon.supply.readiness.step,
         awake_memory_mib=services.capacity.awake_mib(),
         max_awake_memory_mib=services.capacity.max_awake_mib,
         audit_is_failing=services.auditor.is_failing,
@@ -34,7 +38,7 @@ async def identify_machine(call: Call, request: api.IdentifyMachine) -> Identity
 
 @operation
 async def remove_tenant(call: Call, request: api.RemoveTenant) -> Result:
-    call.require_operator()
+    call.caller.check_operator()
     daemon, tenant = call.daemon, call.tenant
     async with daemon.under_way.barring(tenant):
         with anyio.CancelScope(shield=True):
@@ -45,6 +49,7 @@ async def remove_tenant(call: Call, request: api.RemoveTenant) -> Result:
             daemon.supply.pool.forget(tenant)
             await daemon.supply.templates.forget(tenant)
             await to_thread.run_sync(shutil.rmtree, daemon.services.home.images(tenant), True)
+            await daemon.node.terms.forget(tenant)
             await daemon.network.proxy.forget(tenant)
             usage = usage_of(daemon, tenant, this_month(), None)
             last_usage = usage.model_dump(exclude={"notes", "now", "limits", "tenant"})

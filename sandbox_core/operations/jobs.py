@@ -107,7 +107,7 @@ async def _wait(
     started = anyio.current_time()
     if job.outcome is not None:
         return
-    while job.outcome is None:
+    while job.outcome is None and not (machine.is_leaving and job.started):
         left_s = (
             started + wait_s - anyio.current_time()
             if job.started or machine.suspended

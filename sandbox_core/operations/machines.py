@@ -1,7 +1,6 @@
 """Making, listing and ending machines."""
 
 import json
-import secrets
 import time
 
 from anyio import to_thread
@@ -10,11 +9,13 @@ from policies.limits import Limits, Refusal
 from policies.network.allowlist import Allowlist
 from policies.network.reach import Reach
 from policies.policy import Policy
+from sandbox_core.api import Caller
 from sandbox_core.api import machines as api
 from sandbox_core.errors import FirecellError
 from sandbox_core.images import base, custom
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.guests import Guest
+from sandbox_core.machines.naming import Wanted
 from sandbox_core.machines.offspring import start_guests
 from sandbox_core.machines.registry import Birth, Entry, Retry
 from sandbox_core.machines.supply import Order
@@ -39,9 +40,13 @@ async def create_isolated_machine(call: Call, request: api.CreateMachine) -> api
 
 @operation
 async def create_service(call: Call, request: api.CreateService) -> api.MachineInfo:
-    if not call.caller.operator:
-        raise Refusal("Only the operator can make a service: `firecell machine new --service`.")
+    check_may_make_service(call.caller)
     return await create_isolated_machine(call, request)
+
+
+def check_may_make_service(caller: Caller) -> None:
+    if not caller.operator:
+        raise Refusal("Only the operator can make a service: `firecell machine new --service`.")
 
 
 async def _create(
@@ -52,17 +57,14 @@ async def _create(
     if request.persistent:
         limits.check_persistent()
     lifetime_s = lifetimes.NEVER if request.persistent else limits.lifetime_s(request.lifetime_s)
-    wanted = (
-        iter([request.name]) if request.name else iter(lambda: f"cell-{secrets.token_hex(3)}", "")
-    )
     if request.from_snapshot is None:
-        row, size = None, _size(request, limits)
+        row, size = None, size_wanted(request, limits)
     else:
         row = daemon.saved_states.get(call.tenant, None, request.from_snapshot)
-        size = _snapshot_size(request, row, limits)
+        size = snapshot_size(request, row, limits)
     reach = _reach(call, request, policy, json.loads(row.egress_ceiling) if row else None)
-    exact = bool(request.name)
-    with daemon.registry.reserve(call.tenant, wanted, 1, size, limits, exact=exact) as (name,):
+    wanted = Wanted.of(request, call.caller)
+    with daemon.registry.reserve(call.tenant, wanted, size, limits) as (name,):
         if row is None:
             if await daemon.supply.boundary(call.tenant, call.progress) == "emulated":
                 limits.check_emulated()
@@ -97,7 +99,7 @@ def _reach(
     return reach.with_egress(request.egress, policy, call.tenant, call.approved)
 
 
-def _snapshot_size(request: api.CreateMachine, row: SavedRow, limits: Limits) -> Size:
+def snapshot_size(request: api.CreateMachine, row: SavedRow, limits: Limits) -> Size:
     manifest = Manifest.model_validate_json(row.manifest)
     for argument, value in {"image": manifest.image, **manifest.size.model_dump()}.items():
         if getattr(request, argument) not in (None, value):
@@ -122,7 +124,7 @@ async def _from_snapshot(call: Call, row: SavedRow, name: str) -> dict[str, Gues
         raise
 
 
-def _size(request: api.CreateMachine, limits: Limits) -> Size:
+def size_wanted(request: api.CreateMachine, limits: Limits) -> Size:
     size = Size(
         vcpus=request.vcpus or min(api.DEFAULT_VCPUS, limits.max_vcpus),
         memory_mib=request.memory_mib or min(api.DEFAULT_MEMORY_MIB, limits.max_memory_mib),
@@ -135,14 +137,25 @@ def _size(request: api.CreateMachine, limits: Limits) -> Size:
 @operation
 async def list_machines(call: Call, request: api.ListMachines) -> api.MachineList:
     policy, notes = await call.policy_if_any()
-    snapshots = call.daemon.saved_states.of(call.tenant, None)
-    own_images = await to_thread.run_sync(custom.names, call.daemon.services.home, call.tenant)
+    snapshots = [row.name for row in call.daemon.saved_states.of(call.tenant, None)]
+    images = await to_thread.run_sync(custom.names, call.daemon.services.home, call.tenant)
+    entries = call.daemon.registry.visible(call.tenant, call.caller)
+    machines = [listed(call, entry) for entry in entries]
+    return machine_list(call.caller, machines, images, snapshots, policy, notes)
+
+
+def machine_list(
+    caller: Caller,
+    machines: list[api.ListedMachine],
+    own_images: list[str],
+    snapshots: list[str],
+    policy: Policy | None,
+    notes: list[str],
+) -> api.MachineList:
     return api.MachineList(
-        machines=[
-            listed(call, entry) for entry in call.daemon.registry.visible(call.tenant, call.caller)
-        ],
-        images=[*custom.BUILT_IN, *([] if call.caller.machine_id else own_images)],
-        snapshots=[] if call.caller.machine_id else [row.name for row in snapshots],
+        machines=machines,
+        images=[*custom.BUILT_IN, *([] if caller.machine_id else own_images)],
+        snapshots=[] if caller.machine_id else snapshots,
         credentials=_offered(policy) if policy else [],
         egress_ceiling=list(policy.egress.allow) if policy else [],
         networks=list(policy.networks.allow) if policy else [],

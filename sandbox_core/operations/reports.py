@@ -1,6 +1,7 @@
 """Usage, and what the console shows."""
 
 import time
+from collections.abc import Callable, Container
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from policies.output import clean_line
 from policies.policy import Policy
 from sandbox_core.api import reports as api
-from sandbox_core.machines.meter import this_month
-from sandbox_core.machines.registry import total_size
+from sandbox_core.audit.chain import Record
+from sandbox_core.machines.meter import Counter, this_month
+from sandbox_core.machines.naming import total_size
+from sandbox_core.machines.registry import Entry
 from sandbox_core.machines.sanitizing import sanitize_in_thread
 from sandbox_core.operations.base import Call, Daemon, operation
 from sandbox_core.operations.machines import listed
@@ -23,12 +26,29 @@ _MAX_SHOWN_COMMAND_CHARS = 8192
 # Gaps in `seq` would tell a tenant how busy the others are.
 _NOT_SHOWN = {"seq", "prev", "tenant", "machine", "machine_id"}
 # A file's time comes from a coarser clock than a machine's birth does.
-_CLOCK_SLACK_S = 2
+CLOCK_SLACK_S = 2
 
 
 def usage_of(daemon: Daemon, tenant: str, month: str, policy: Policy | None) -> api.Usage:
-    amount = partial(daemon.services.meter.amount, tenant, month)
     entries, saved = daemon.registry.entries(tenant), daemon.saved_states.all_of(tenant)
+    now = api.Holdings(
+        machines=len(entries),
+        awake_machines=len(daemon.registry.awake(tenant)),
+        **total_size([entry.size for entry in entries]),
+        saved_states=len(saved),
+        saved_bytes=sum(row.size_bytes for row in saved),
+    )
+    amount = partial(daemon.services.meter.amount, tenant, month)
+    return usage_from(tenant, month, amount, now, policy)
+
+
+def usage_from(
+    tenant: str,
+    month: str,
+    amount: Callable[[Counter], float],
+    now: api.Holdings,
+    policy: Policy | None,
+) -> api.Usage:
     return api.Usage(
         tenant=tenant,
         month=month,
@@ -38,13 +58,7 @@ def usage_of(daemon: Daemon, tenant: str, month: str, policy: Policy | None) -> 
         machines_created=int(amount("machines_created")),
         commands=int(amount("commands")),
         uploaded_bytes=int(amount("uploaded_bytes")),
-        now=api.Holdings(
-            machines=len(entries),
-            awake_machines=len(daemon.registry.awake(tenant)),
-            **total_size([entry.size for entry in entries]),
-            saved_states=len(saved),
-            saved_bytes=sum(row.size_bytes for row in saved),
-        ),
+        now=now,
         limits=policy.limits.model_dump(exclude_none=True) if policy else {},
     )
 
@@ -58,7 +72,7 @@ async def get_usage(call: Call, request: api.GetUsage) -> api.Usage:
 
 @operation
 async def list_usage(call: Call, request: api.ListUsage) -> api.UsageList:
-    call.require_operator()
+    call.caller.check_operator()
     daemon, month = call.daemon, request.month or this_month()
     tenants = daemon.services.meter.tenants(month) | daemon.saved_states.tenants()
     tenants |= {entry.link.tenant for entry in daemon.registry.entries()}
@@ -74,15 +88,7 @@ async def get_overview(call: Call, request: api.GetOverview) -> api.Overview:
     (policy, notes), daemon = await call.policy_if_any(), call.daemon
     entries = daemon.registry.visible(call.tenant, call.caller)
     ids = {entry.machine.row.id for entry in entries}
-    machines = [
-        api.ShownMachine(
-            **dict(listed(call, entry)),
-            machine_id=(row := entry.machine.row).id,
-            ancestor_id=next((each for each in row.ancestors.split() if each in ids), None),
-            created_at=datetime.fromtimestamp(int(row.created_at), UTC),
-        )
-        for entry in entries
-    ]
+    machines = [shown(call, entry, ids) for entry in entries]
     # Only those that the caller could find anyway, by joining their network.
     joinable = set(policy.networks.allow if policy else ())
     services = [
@@ -98,26 +104,40 @@ async def get_overview(call: Call, request: api.GetOverview) -> api.Overview:
     )
 
 
+def shown(call: Call, entry: Entry, ids_shown: Container[str]) -> api.ShownMachine:
+    row = entry.machine.row
+    return api.ShownMachine(
+        **dict(listed(call, entry)),
+        machine_id=row.id,
+        ancestor_id=next((each for each in row.ancestors.split() if each in ids_shown), None),
+        created_at=datetime.fromtimestamp(int(row.created_at), UTC),
+    )
+
+
 @operation
 async def get_timeline(call: Call, request: api.GetTimeline) -> api.Timeline:
     row, log = call.look_at(request.machine).machine.row, call.daemon.services.auditor.log
+    since = max(row.created_at, request.read_at) - CLOCK_SLACK_S
 
-    def read() -> api.Timeline:
-        read_at, shown, chars = time.time(), [], 0
-        since = max(row.created_at, request.read_at) - _CLOCK_SLACK_S
-        found = log.latest(row.id, after=request.after, since=since, most=MAX_TIMELINE_RECORDS)
-        for record in reversed(found):
-            kept = {name: value for name, value in record.items() if name not in _NOT_SHOWN}
-            if len(kept.get("command", "")) > _MAX_SHOWN_COMMAND_CHARS:
-                kept |= {"command": kept["command"][:_MAX_SHOWN_COMMAND_CHARS], "is_cut": True}
-            if (chars := chars + len(str(kept))) > _MAX_TIMELINE_CHARS:
-                break
-            shown.append(_cleaned(kept))
-        return api.Timeline(machine_id=row.id, read_at=read_at, records=shown[::-1])
+    def find() -> list[Record]:
+        return log.latest(row.id, after=request.after, since=since, most=MAX_TIMELINE_RECORDS)
 
     # In turns, so that consoles leave a thread for the results of commands.
     async with call.daemon.reading_timelines:
-        return await sanitize_in_thread(read)
+        return await sanitize_in_thread(timeline, row.id, find)
+
+
+def timeline(machine_id: str, find: Callable[[], list[Record]]) -> api.Timeline:
+    """Blocks."""
+    read_at, records, chars = time.time(), [], 0
+    for record in reversed(find()):
+        kept = {name: value for name, value in record.items() if name not in _NOT_SHOWN}
+        if len(kept.get("command", "")) > _MAX_SHOWN_COMMAND_CHARS:
+            kept |= {"command": kept["command"][:_MAX_SHOWN_COMMAND_CHARS], "is_cut": True}
+        if (chars := chars + len(str(kept))) > _MAX_TIMELINE_CHARS:
+            break
+        records.append(_cleaned(kept))
+    return api.Timeline(machine_id=machine_id, read_at=read_at, records=records[::-1])
 
 
 def _cleaned(value: Any) -> Any:

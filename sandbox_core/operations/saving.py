@@ -1,23 +1,21 @@
 """Forks, checkpoints, snapshots and suspending."""
 
-import itertools
 import json
 import time
-from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from anyio import to_thread
 
-from policies.names import MAX_NAME_CHARS
 from sandbox_core.api import saving as api
-from sandbox_core.errors import FirecellError
 from sandbox_core.machines import transitions
 from sandbox_core.machines.guests import remove_bundle
+from sandbox_core.machines.naming import Wanted
 from sandbox_core.machines.offspring import start_guests
 from sandbox_core.machines.registry import Birth, Entry, Retry
+from sandbox_core.machines.services import Services
 from sandbox_core.operations.base import Call, operation
-from sandbox_core.store.tables import SavedRow, dump_jobs, load_jobs, put_jobs
-from sandbox_core.vmm.bundle import Manifest
+from sandbox_core.store.tables import JobRow, SavedRow, dump_jobs, load_jobs, put_jobs
+from sandbox_core.vmm.bundle import Bundle, Manifest
 
 
 @operation
@@ -29,50 +27,35 @@ async def fork(call: Call, request: api.Fork) -> api.Forks:
 
 
 async def _fork(call: Call, request: api.Fork, retry: Retry | None) -> list[Entry]:
-    parent, services = await call.use(request.machine), call.daemon.services
-    limits = await call.limits()
-    limits.check_size(**parent.machine.manifest.size.model_dump())
-    if parent.machine.persistent:
-        limits.check_persistent()
-    wanted = _names(request)
-    with call.daemon.registry.reserve(
-        call.tenant, wanted, request.count, parent.size, limits, exact=bool(request.name)
-    ) as names:
-        with parent.jobs.copying():
-            async with parent.machine.locked():
-                await parent.machine.awake_guest()
-                await transitions.require_installed_vmm(services, parent.machine)
-                saved = await transitions.save(
-                    services, parent.machine, parent.marks(), durable=False
-                )
-                jobs = parent.jobs.rows(saved.jobs)
+    parent, services = await parent_of_forks(call, request.machine), call.daemon.services
+    wanted, limits = Wanted.of(request, call.caller), await call.limits()
+    with call.daemon.registry.reserve(call.tenant, wanted, parent.size, limits) as names:
+        saved, jobs = await save_for_forks(services, parent)
         try:
-            guests = await start_guests(
-                services, saved.bundle, names, call.progress, may_boot=False
-            )
+            guests = await start_guests(services, saved, names, call.progress, may_boot=False)
         finally:
-            await remove_bundle(saved.bundle)
-        birth = Birth(
-            parent.machine.row.expires_at,
-            saved.bundle.name,
-            jobs,
-            parent.link.reach,
-            call.caller.who,
-            parent.link,
-        )
+            await remove_bundle(saved)
+        birth = Birth.by_fork(parent.latest_row(), saved.name, jobs, call.caller.who)
+        birth = birth._replace(stand_ins=parent.link.gateway.stand_ins)
         return await call.daemon.registry.add(call.tenant, guests, birth, retry)
 
 
-def _names(request: api.Fork) -> Iterator[str]:
-    if request.name and request.count == 1:
-        return iter([request.name])
-    room = MAX_NAME_CHARS - len("-9999")
-    if request.name and len(request.name) > room:
-        raise FirecellError(
-            "invalid_argument", f"For several copies, keep `name` to {room} characters."
-        )
-    stem = request.name or request.machine[: room - len("-fork")].rstrip("-") + "-fork"
-    return (f"{stem}-{number}" for number in itertools.count(1))
+async def parent_of_forks(call: Call, machine: str) -> Entry:
+    parent, limits = await call.use(machine), await call.limits()
+    limits.check_size(**parent.size.model_dump())
+    if parent.machine.persistent:
+        limits.check_persistent()
+    return parent
+
+
+async def save_for_forks(services: Services, parent: Entry) -> tuple[Bundle, list[JobRow]]:
+    """A bundle, which the caller owns, and the jobs that run in it."""
+    with parent.jobs.copying():
+        async with parent.machine.locked():
+            await parent.machine.awake_guest()
+            await transitions.require_installed_vmm(services, parent.machine)
+            saved = await transitions.save(services, parent.machine, parent.marks(), durable=False)
+            return saved.bundle, parent.jobs.rows(saved.jobs)
 
 
 @operation
@@ -94,25 +77,31 @@ async def _save(call: Call, entry: Entry, machine_id: str | None, name: str) -> 
     states, limits = call.daemon.saved_states, await call.limits()
     with entry.jobs.copying():
         async with entry.machine.locked():
-            # It will be at least this large. Refusing now spares the copy.
-            least_bytes = await to_thread.run_sync(entry.machine.bundle.saved_bytes)
-            states.check_room(call.tenant, machine_id, name, limits, least_bytes)
+            row = SavedRow(
+                bundle="",
+                tenant=call.tenant,
+                machine_id=machine_id,
+                name=name,
+                manifest="",
+                jobs="",
+                # It will be at least this large. Refusing now spares the copy.
+                size_bytes=await to_thread.run_sync(entry.machine.bundle.saved_bytes),
+                created_at=0,
+                egress_ceiling=json.dumps(entry.link.reach.ceiling),
+            )
+            states.check_room(row, limits, call.caller.grant)
             saved = await transitions.save(
                 call.daemon.services, entry.machine, entry.marks(), durable=True
             )
             try:
-                row = SavedRow(
+                row = row._replace(
                     bundle=saved.bundle.name,
-                    tenant=call.tenant,
-                    machine_id=machine_id,
-                    name=name,
                     manifest=entry.machine.row.manifest,
                     jobs=dump_jobs(entry.jobs.rows(saved.jobs)),
                     size_bytes=await to_thread.run_sync(saved.bundle.saved_bytes),
                     created_at=time.time(),
-                    egress_ceiling=json.dumps(entry.link.reach.ceiling),
                 )
-                await states.publish(row, limits)
+                await states.publish(row, limits, call.caller.grant)
             except BaseException:
                 await remove_bundle(saved.bundle)
                 raise
@@ -173,16 +162,16 @@ async def resume_machine(call: Call, request: api.ResumeMachine) -> api.Suspende
 @operation
 async def list_snapshots(call: Call, request: api.ListSnapshots) -> api.SnapshotList:
     call.caller.check_whole_tenant("list snapshots")
-    snapshots = []
-    for row in call.daemon.saved_states.of(call.tenant, None):
-        manifest = Manifest.model_validate_json(row.manifest)
-        snapshots.append(
-            api.SnapshotInfo(
-                name=row.name,
-                image=manifest.image,
-                **manifest.size.model_dump(),
-                size_bytes=row.size_bytes,
-                created_at=datetime.fromtimestamp(int(row.created_at), UTC),
-            )
-        )
-    return api.SnapshotList(snapshots=snapshots)
+    rows = call.daemon.saved_states.of(call.tenant, None)
+    return api.SnapshotList(snapshots=list(map(snapshot_info, rows)))
+
+
+def snapshot_info(row: SavedRow) -> api.SnapshotInfo:
+    manifest = Manifest.model_validate_json(row.manifest)
+    return api.SnapshotInfo(
+        name=row.name,
+        image=manifest.image,
+        **manifest.size.model_dump(),
+        size_bytes=row.size_bytes,
+        created_at=datetime.fromtimestamp(int(row.created_at), UTC),
+    )

@@ -97,6 +97,18 @@ MIGRATIONS = (
     UPDATE machines SET lineage_created_at = created_at;
     CREATE INDEX running_jobs ON jobs (machine_id) WHERE outcome IS NULL;
     """,
+    """
+    CREATE TABLE departures (
+        ticket TEXT PRIMARY KEY,
+        machine_id TEXT NOT NULL REFERENCES machines ON DELETE CASCADE,
+        node TEXT NOT NULL
+    );
+    CREATE TABLE arrivals (
+        ticket TEXT PRIMARY KEY,
+        machine_id TEXT NOT NULL,
+        former_nodes TEXT NOT NULL
+    );
+    """,
 )
 
 

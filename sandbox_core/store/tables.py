@@ -221,6 +221,11 @@ def running_jobs(db: Connection, machine_id: str) -> list[JobRow]:
     return [JobRow(*row) for row in db.execute(query, (machine_id,))]
 
 
+def all_jobs(db: Connection, machine_id: str) -> list[JobRow]:
+    query = "SELECT * FROM jobs WHERE machine_id = ? ORDER BY rowid"
+    return [JobRow(*row) for row in db.execute(query, (machine_id,))]
+
+
 def find_job(db: Connection, machine_id: str, name: str) -> JobRow | None:
     query = "SELECT * FROM jobs WHERE machine_id = ? AND name = ?"
     row = db.execute(query, (machine_id, name)).fetchone()

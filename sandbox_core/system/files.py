@@ -93,6 +93,18 @@ def create_once(path: Path, content: bytes) -> None:
         os.link(draft.name, path)
 
 
+def replace_whole(path: Path, content: bytes) -> None:
+    """A private file that changes in one step, and survives a power cut."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    sync_path(path.parent)
+
+
 def tracks_single_pages(directory: Path) -> bool:
     """Whether `extents` reports exactly the pages written to a file in `directory`.
 

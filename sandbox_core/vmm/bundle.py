@@ -42,8 +42,8 @@ SOCKETS = "sockets"
 BASELINE = "baseline.json"
 
 BOOT_FILES = (KERNEL, INITRAMFS, *DISKS[:-1])
-_BIRTH = "birth"
-_MANIFEST = "manifest.json"
+BIRTH = "birth"
+MANIFEST = "manifest.json"
 _REMOVE_TIMEOUT_S = 120
 
 # Longer than any fork, diff or boot can have a bundle that the store does not name.
@@ -102,7 +102,7 @@ class Bundle:
         return self.path / name
 
     def manifest(self) -> Manifest:
-        return Manifest.model_validate_json((self / _MANIFEST).read_bytes())
+        return Manifest.model_validate_json((self / MANIFEST).read_bytes())
 
     def create_from_kit(self, kit: Kit, manifest: Manifest, imports: Path) -> None:
         """Make a bundle to boot from. Its disk has yet to be formatted."""
@@ -122,7 +122,7 @@ class Bundle:
     @property
     def birth(self) -> "Bundle":
         """The saved bundle that a machine began as, which it keeps so that it can be compared."""
-        return Bundle(self / _BIRTH)
+        return Bundle(self / BIRTH)
 
     def link_as(self, target: "Bundle") -> None:
         """Make the unused `target` a second name for this saved bundle. Nothing is copied."""
@@ -163,7 +163,7 @@ class Bundle:
 
     def _create(self, manifest: Manifest) -> None:
         self.path.mkdir(mode=0o700, parents=True)
-        (self / _MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+        (self / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
 
 
 def link_or_import(source: Path, target: Path, imports: Path) -> None:

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,6 +25,7 @@ class Island:
     def __init__(self, pid, line):
         self._pid = pid
         self._line = line
+        self._asking = threading.Lock()
 
     def command(self, *argv, cwd):
         user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
@@ -31,8 +33,9 @@ class Island:
         return [*enter, "env", f"--chdir={cwd}", *argv]
 
     def new_socket(self, kind=socket.SOCK_STREAM):
-        self._line.send(bytes([kind]))
-        _, (descriptor,), _, _ = socket.recv_fds(self._line, 1, 1)
+        with self._asking:
+            self._line.send(bytes([kind]))
+            _, (descriptor,), _, _ = socket.recv_fds(self._line, 1, 1)
         os.set_inheritable(descriptor, False)
         return socket.socket(fileno=descriptor)
 

@@ -1,11 +1,12 @@
 """Printing and verifying the audit log."""
 
+import heapq
 import json
 import re
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sandbox_core.audit import chain
@@ -15,9 +16,9 @@ from sandbox_core.home import Home
 EVENTS = (
     *("call", "job_started", "job_ended", "egress", "credential_used", "copy_ended"),
     *("machine_created", "machine_hibernated", "machine_stopped"),
-    *("machine_paused", "machine_failed", "machine_destroyed"),
+    *("machine_paused", "machine_failed", "machine_destroyed", "machine_moved"),
     *("token_created", "token_revoked", "policy_set", "tenant_removed"),
-    *("daemon_started", "daemon_stopped", chain.PRUNED, "records_lost"),
+    *("daemon_started", "daemon_stopped", "node_joined", chain.PRUNED, "records_lost"),
 )
 _FOLLOW_POLL_S = 0.2
 _NOT_SHOWN = {"seq", "prev", "hash", "machine_id"}
@@ -42,18 +43,35 @@ class Filter(NamedTuple):
 def print_records(home: Home, wanted: Filter, *, follow: bool, as_json: bool) -> None:
     for each in (signal.SIGPIPE, signal.SIGINT):  # It has nothing to clean up.
         signal.signal(each, signal.SIG_DFL)
-    log, position = AuditLog(home.audit), Position()
-    while True:
-        for line, position in log.read(position):  # noqa: B020
-            record = chain.parse(line)
+    positions: dict[str | None, Position] = {}
+
+    def read(node: str | None, log: AuditLog) -> Iterator[chain.Record]:
+        for line, position in log.read(positions.get(node, Position())):
+            positions[node], record = position, chain.parse(line)
             if record is None:
                 print(f"firecell: {position.segment} has a damaged line.", file=sys.stderr)
             elif wanted.admits(record):
-                print(json.dumps(record, separators=(",", ":")) if as_json else _line(record))
+                yield record | {"node": node} if node else record
+
+    while True:
+        logs = [read(node, log) for node, log in _logs(home).items()]
+        for record in heapq.merge(*logs, key=lambda record: record["time"]):
+            print(json.dumps(record, separators=(",", ":")) if as_json else _line(record))
         if not follow:
             return
         sys.stdout.flush()
         time.sleep(_FOLLOW_POLL_S)
+
+
+def _logs(home: Home) -> dict[str | None, AuditLog]:
+    """The home's own and, at a cluster's front, the copy of each other node's, by its name."""
+    logs: dict[str | None, AuditLog] = {None: AuditLog(home.audit)}
+    logs |= {path.name: AuditLog(path) for path in sorted(home.node_audits.glob("*"))}
+    if len(logs) > 1 and home.node.exists():
+        from sandbox_core.cluster.identity import Identity
+
+        logs.pop(Identity.open(home.node, "node").name, None)
+    return logs
 
 
 def _line(record: chain.Record) -> str:
@@ -70,15 +88,30 @@ def _word(value: object) -> str:
 
 
 def verify_log(home: Home, anchor: str | None, *, as_json: bool) -> bool:
-    try:
-        count, head = AuditLog(home.audit).verify(anchor)
-    except chain.BrokenChainError as error:
-        print(json.dumps({"ok": False, "error": str(error)}) if as_json else f"FAIL: {error}")
-        return False
+    logs, chains = _logs(home), {}
+    # An anchor is in one of them.
+    anchored = next((node for node, log in logs.items() if node and _has(log, anchor)), None)
+    for node, log in logs.items():
+        try:
+            chains[node] = log.verify(anchor if node == anchored else None)
+        except chain.BrokenChainError as error:
+            why = f"On {node}: {error}" if node else str(error)
+            print(json.dumps({"ok": False, "error": why}) if as_json else f"FAIL: {why}")
+            return False
+    ends = {n: {"records": count, **head._asdict()} for n, (count, head) in chains.items()}
+    (count, head), own = chains.pop(None), ends.pop(None)
     if as_json:
-        print(json.dumps({"ok": True, "records": count, "seq": head.seq, "hash": head.hash}))
-    elif not count:
+        print(json.dumps({"ok": True, **own, **({"nodes": ends} if ends else {})}))
+        return True
+    if not count:
         print("The audit log is empty.")
     else:
         print(f"The chain of {count} records is whole. Note its last hash elsewhere:\n{head.hash}")
+    for node, (count, head) in chains.items():
+        print(f"So is that of {node}, with {count}:\n{head.hash}")
     return True
+
+
+def _has(log: AuditLog, anchor: str | None) -> bool:
+    ending = f'"hash":"{anchor}"}}'.encode(errors="replace")
+    return anchor is not None and any(line.endswith(ending) for line, _ in log.read())

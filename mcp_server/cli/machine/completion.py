@@ -16,7 +16,8 @@ _TIMEOUT_S = 2
 
 async def machine_names(home: Home, tenant: str) -> list[str]:
     with anyio.move_on_after(_TIMEOUT_S), suppress(FirecellError, OSError):
-        if (stream := await control.connect(home)) is not None:
+        connect = control.connect_to_host if home.is_front() else control.connect
+        if (stream := await connect(home)) is not None:
             async with stream:
                 # Unlike a listing, this leaves nothing in the audit log.
                 shown = await exchange(stream, home, tenant, GetOverview(), caller=as_operator())

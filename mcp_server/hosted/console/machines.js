@@ -2,7 +2,7 @@
 
 import { counted, element, mark, term } from "./elements.js";
 
-const STATE_TONES = { running: "good", failed: "bad" };
+const STATE_TONES = { running: "good", failed: "bad", unreachable: "warn" };
 
 export function usageTiles(usage) {
   const { now, limits } = usage;

@@ -12,6 +12,7 @@ from sandbox_core.home import cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.local_host import open_local_host
 from sandbox_core.system.locks import try_lock
+from tests.support.cluster import open_cluster
 from tests.support.homes import Sandbox, open_home
 
 
@@ -36,7 +37,13 @@ async def behind_a_socket():
         yield Site(SocketHost(sandbox.home), sandbox)
 
 
-SITES = {"local": in_this_process, "socket": behind_a_socket}
+@asynccontextmanager
+async def on_three_nodes():
+    with open_cluster() as cluster:
+        yield Site(SocketHost(cluster.front.home), cluster.front)
+
+
+SITES = {"local": in_this_process, "socket": behind_a_socket, "cluster": on_three_nodes}
 
 
 @pytest.fixture(scope="module", params=SITES)

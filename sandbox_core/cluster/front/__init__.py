@@ -1,0 +1,1 @@
+"""The `Host` that stands for all the nodes of a cluster."""

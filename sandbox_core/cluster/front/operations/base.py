@@ -1,0 +1,123 @@
+"""What every operation of the front has to work with."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_args
+
+import anyio
+
+from policies.policy import Policy
+from sandbox_core.api.base import Caller, Grant, Request, Result, ResultT
+from sandbox_core.cluster.front.claims import Claim
+from sandbox_core.cluster.front.cluster import Cluster
+from sandbox_core.cluster.front.directory import Placed
+from sandbox_core.cluster.front.remote_node import NodeLostError, RemoteNode
+from sandbox_core.errors import FirecellError, MovingError
+from sandbox_core.machines.refusals import moving
+from sandbox_core.progress import Progress
+
+# Under the minute after which some MCP clients give up on a call.
+_MOVE_WAIT_S = 40
+# For a move that has failed, which is cleared up in the background.
+_MOVE_POLL_S = 1
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class Call:
+    cluster: Cluster
+    tenant: str
+    progress: Progress
+    caller: Caller
+    # Whether a node has put it in its audit log. If none has, the front does.
+    is_on_record: bool = False
+
+    async def policy(self) -> Policy:
+        return await self.cluster.policies.current(self.tenant)
+
+    async def policy_if_any(self) -> tuple[Policy | None, list[str]]:
+        return await self.cluster.policies.if_any(self.tenant, hosted=self.caller.hosted)
+
+    def with_policy_notes(self, result: ResultT) -> ResultT:
+        """A node is only ever given the last good policy, so it has none to make."""
+        notes = self.cluster.policies.notes(self.tenant, hosted=self.caller.hosted)
+        return result.model_copy(update={"notes": result.notes + notes}) if notes else result
+
+    def find(self, name: str) -> Placed:
+        cluster = self.cluster
+        if (placed := cluster.directory.find(self.tenant, name, self.caller)) is not None:
+            return placed
+        for claim in cluster.claims.of(self.tenant) if self.caller.machine_id is None else ():
+            node = cluster.directory.nodes.get(claim.node)
+            if name in claim.machines and node is not None and not node.is_reachable:
+                raise NodeLostError(was_sent=False)
+        raise cluster.directory.not_found(self.tenant, name, self.caller)
+
+    async def on_machine(self, name: str, attempt: Callable[[Placed], Awaitable[_T]]) -> _T:
+        """Wherever it is. If it is being moved, wait for that and try there."""
+        cluster, deadline = self.cluster, anyio.current_time() + _MOVE_WAIT_S
+        while anyio.current_time() < deadline:
+            placed = self.find(name)
+            if (move := cluster.transfers.moves.get(placed.machine.id)) is not None:
+                await self.progress("The machine is being moved to another host")
+                with anyio.move_on_at(deadline):
+                    await move.wait()
+                continue
+            if not cluster.directory.is_in_reach(placed):
+                raise NodeLostError(was_sent=False)
+            try:
+                return await attempt(placed)
+            except MovingError:
+                if placed.machine.id not in cluster.transfers.moves:
+                    await anyio.sleep(_MOVE_POLL_S)
+            except FirecellError as error:
+                if error.code != "not_found" or not self._has_left(placed):
+                    raise
+            self.is_on_record = False
+        raise moving(name)
+
+    def _has_left(self, was: Placed) -> bool:
+        now = self.cluster.directory.find(self.tenant, was.machine.name, self.caller)
+        return now is not None and now.machine.id == was.machine.id and now.node is not was.node
+
+    async def send(
+        self, node: RemoteNode, request: Request[ResultT], grant: Grant | None = None
+    ) -> ResultT:
+        self.is_on_record = False
+        await self.cluster.prepare(node, self.tenant)
+        caller = self.caller if grant is None else self.caller.model_copy(update={"grant": grant})
+        self.is_on_record = request.audited
+        try:
+            return await node.call(self.tenant, request, self.progress, caller)
+        except NodeLostError:
+            self.is_on_record = False
+            raise
+
+    async def send_claimed(
+        self, node: RemoteNode, request: Request[ResultT], claim: Claim, saved_bytes: int = 0
+    ) -> ResultT:
+        """When it ends, the directory has what it made."""
+        grant = Grant(claim=claim.id, names=tuple(claim.machines), saved_bytes=saved_bytes)
+        try:
+            async with self.cluster.claims.around_call(claim):
+                result = await self.send(node, request, grant)
+        except FirecellError as error:
+            if not isinstance(error, NodeLostError):
+                await self.cluster.refresh(node)
+            raise
+        await self.cluster.refresh(node)
+        return result
+
+
+Operation = Callable[[Call, Any], Awaitable[Result]]
+_Operation = TypeVar("_Operation", bound=Operation)
+
+OPERATIONS: dict[type[Request[Any]], Operation] = {}
+
+
+def operation(function: _Operation) -> _Operation:
+    """Make `function` the one that carries out requests of the types that it takes."""
+    kind = function.__annotations__["request"]
+    OPERATIONS.update(dict.fromkeys(get_args(kind) or [kind], function))
+    return function

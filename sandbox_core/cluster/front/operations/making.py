@@ -1,0 +1,241 @@
+"""New machines: their names and quota, which hold across the cluster, and their nodes."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from typing import TypeVar
+
+import anyio
+
+from policies.limits import Limits
+from sandbox_core.api import machines as api
+from sandbox_core.api.saving import Fork, Forks
+from sandbox_core.cluster import messages
+from sandbox_core.cluster.front.claims import Claim
+from sandbox_core.cluster.front.directory import Placed, Snapshot
+from sandbox_core.cluster.front.operations.base import Call, operation
+from sandbox_core.cluster.front.operations.reports import survey
+from sandbox_core.cluster.front.remote_node import NodeLostError, RemoteNode
+from sandbox_core.deadlines import scaled
+from sandbox_core.errors import FirecellError, HostFullError
+from sandbox_core.images import custom
+from sandbox_core.machines.naming import Wanted
+from sandbox_core.machines.refusals import made_and_destroyed, reused_request_id
+from sandbox_core.machines.registry import Retry
+from sandbox_core.operations.machines import check_may_make_service, size_wanted, snapshot_size
+from sandbox_core.store import tables
+from sandbox_core.vmm.bundle import Manifest, Size
+from sandbox_core.vmm.vmm import BOUNDARIES
+
+# A node that has the snapshot comes first, until it has this many more awake machines than another.
+NEAR_LEAD = 4
+
+_EARLIER_CALL_WAIT_S = 30
+_EARLIER_CALL_POLL_S = 0.1
+
+_T = TypeVar("_T")
+
+
+class _NotHereError(Exception):
+    """Nothing was made on that node, so another can be tried."""
+
+    def __init__(self, why: FirecellError) -> None:
+        self.why = why
+
+
+@operation
+async def create(call: Call, request: api.CreateMachine | api.CreateService) -> api.MachineInfo:
+    if isinstance(request, api.CreateService):
+        check_may_make_service(call.caller)
+    call.caller.check_whole_tenant("create another")
+    retry = Retry.of(request.request_id, request, call.caller)
+    async with _made_before(call, retry) as earlier:
+        if earlier:
+            for listed in await survey(call, earlier):
+                return api.MachineInfo.model_validate(dict(listed))
+            raise made_and_destroyed()
+        return call.with_policy_notes(await _create(call, request, retry))
+
+
+async def _create(call: Call, request: api.CreateMachine, retry: Retry | None) -> api.MachineInfo:
+    cluster, limits, snapshot = call.cluster, (await call.policy()).limits, None
+    if request.from_snapshot is None:
+        size = size_wanted(request, limits)
+    else:
+        snapshot = cluster.directory.snapshot(call.tenant, request.from_snapshot)
+        size = snapshot_size(request, snapshot.row, limits)
+    with _claiming(call, request, size, limits, retry) as claim_on:
+        nodes = await cluster.placing.open_nodes()
+
+        async def attempt(node: RemoteNode) -> api.MachineInfo:
+            if snapshot is not None:
+                with _or_elsewhere():
+                    await cluster.transfers.copy(snapshot, node, call.progress)
+            return await call.send_claimed(node, request, claim_on(node))
+
+        if snapshot is None:
+            nodes = _able_to_boot(call, nodes, request.image, limits)
+            return await _on_some_node(call, nodes, size, 1, attempt)
+        nodes = _able_to_restore(nodes, snapshot)
+        return await _on_some_node(call, nodes, size, 1, attempt, snapshot)
+
+
+def _able_to_boot(
+    call: Call, nodes: list[RemoteNode], image: str | None, limits: Limits
+) -> list[RemoteNode]:
+    """If none is, any will do to say why not."""
+
+    def has_image(node: RemoteNode) -> bool:
+        return image in (None, *custom.BUILT_IN, *node.inventory.images.get(call.tenant, ()))
+
+    def is_allowed(node: RemoteNode) -> bool:
+        platform = node.inventory.platform
+        return platform is not None and (
+            limits.allow_emulated or BOUNDARIES[platform.backend] == "kvm"
+        )
+
+    if not any(map(has_image, nodes)) and any(
+        map(has_image, call.cluster.directory.nodes.values())
+    ):
+        raise FirecellError(
+            "not_ready",
+            f"No host that has the image `{image}` can take a machine. Try again later.",
+        )
+    for is_able in (has_image, is_allowed):
+        nodes = list(filter(is_able, nodes)) or nodes
+    return nodes
+
+
+def _able_to_restore(nodes: list[RemoteNode], snapshot: Snapshot) -> list[RemoteNode]:
+    sources = [node for node in snapshot.nodes if node.is_reachable]
+    if not sources:
+        raise NodeLostError(was_sent=False)
+    manifest = Manifest.model_validate_json(snapshot.row.manifest)
+    return [node for node in nodes if node in sources or node.can_take(manifest, sources[0])]
+
+
+@operation
+async def fork(call: Call, request: Fork) -> Forks:
+    retry = Retry.of(request.request_id, request, call.caller)
+    async with _made_before(call, retry) as earlier:
+        if earlier:
+            return Forks(machines=[each.machine.name for each in earlier], parent=request.machine)
+        return await call.on_machine(request.machine, lambda at: _fork(call, request, retry, at))
+
+
+async def _fork(call: Call, request: Fork, retry: Retry | None, parent: Placed) -> Forks:
+    cluster, (home, machine) = call.cluster, parent
+    size, limits = machine.manifest.size, (await call.policy()).limits
+    with _claiming(call, request, size, limits, retry) as claim_on:
+        if not home.is_drained:
+            try:
+                with cluster.placing.counting(home, size, request.count):
+                    return await call.send_claimed(home, request, claim_on(home))
+            except HostFullError:
+                call.is_on_record = False
+        nodes = await cluster.placing.open_nodes()
+
+        async def attempt(node: RemoteNode) -> Forks:
+            with cluster.transfers.ticket() as ticket:
+                pack = messages.PackForks(ticket=ticket, machine=machine.name)
+                notes = (await call.send(home, pack)).notes
+                with _or_elsewhere():
+                    await cluster.transfers.fetch(call.tenant, ticket, home, node)
+                start = messages.StartForks(ticket=ticket)
+                forks = await call.send_claimed(node, start, claim_on(node))
+            return forks.model_copy(update={"notes": notes})
+
+        nodes = [n for n in nodes if n is not home and n.can_take(machine.manifest, home)]
+        return await _on_some_node(call, nodes, size, request.count, attempt)
+
+
+@contextmanager
+def _claiming(
+    call: Call, request: api.CreateMachine | Fork, size: Size, limits: Limits, retry: Retry | None
+) -> Iterator[Callable[[RemoteNode], Claim]]:
+    """Hold names and room in the quotas. It never waits, so it cannot race."""
+    cluster = call.cluster
+    taken = {m.name: m.manifest.size for _, m in cluster.directory.machines(call.tenant)}
+    for claim in cluster.claims.of(call.tenant):
+        taken |= claim.machines
+    machines = dict.fromkeys(Wanted.of(request, call.caller).choose(taken, size, limits), size)
+    with cluster.claims.before_placing(Claim(tenant=call.tenant, machines=machines)):
+        yield lambda node: Claim(tenant=call.tenant, node=node.name, machines=machines, retry=retry)
+
+
+@contextmanager
+def _or_elsewhere() -> Iterator[None]:
+    try:
+        yield
+    except FirecellError as error:
+        raise _NotHereError(error) from None
+
+
+async def _on_some_node(
+    call: Call,
+    nodes: list[RemoteNode],
+    size: Size,
+    count: int,
+    attempt: Callable[[RemoteNode], Awaitable[_T]],
+    snapshot: Snapshot | None = None,
+) -> _T:
+    """Another node is tried only when it is certain that the last one has made nothing."""
+    placing, failure = call.cluster.placing, None
+
+    def among() -> Sequence[Sequence[RemoteNode]]:
+        roomy = [node for node in nodes if placing.has_room(node, size, count)]
+        if snapshot is None:
+            return [roomy]
+        awake = {node: len(placing.awake(node)) for node in roomy}
+        near = call.cluster.transfers.nodes_with(snapshot)
+        return [
+            [n for n in near & awake.keys() if awake[n] < min(awake.values()) + NEAR_LEAD],
+            roomy,
+        ]
+
+    while nodes or failure is None:
+        async with placing.place(size, count, among) as node:
+            nodes = [each for each in nodes if each is not node]
+            try:
+                return await attempt(node)
+            except _NotHereError as error:
+                failure = error.why
+            except HostFullError as error:
+                failure = error
+            except NodeLostError as error:
+                if error.was_sent:
+                    raise
+                failure = error
+        call.is_on_record = False
+    raise failure
+
+
+@asynccontextmanager
+async def _made_before(call: Call, retry: Retry | None) -> AsyncIterator[list[Placed]]:
+    """The machines that this request has made already. Its repeats wait for the block."""
+    if retry is None:
+        yield []
+        return
+    cluster = call.cluster
+    async with cluster.retries.hold((call.tenant, retry.request_id)):
+        await _wait_for_earlier_call(call, retry)
+        row = await cluster.store.run(tables.find_request, call.tenant, retry.request_id)
+        if row is not None and row.digest != retry.digest:
+            raise reused_request_id()
+        ids = row.machine_ids.split() if row else []
+        by_id = {each.machine.id: each for each in cluster.directory.machines(call.tenant)}
+        if ids and by_id.keys().isdisjoint(ids):
+            raise made_and_destroyed()
+        yield [by_id[each] for each in ids if each in by_id]
+
+
+async def _wait_for_earlier_call(call: Call, retry: Retry) -> None:
+    """One that was cut short. Only its node knows what came of it."""
+    cluster, deadline = call.cluster, anyio.current_time() + scaled(_EARLIER_CALL_WAIT_S)
+    for claim in cluster.claims.of(call.tenant):
+        is_earlier = claim.retry is not None and claim.retry.request_id == retry.request_id
+        while is_earlier and claim in cluster.claims.on(claim.node):
+            node = cluster.directory.nodes.get(claim.node)
+            if node is None or not node.is_reachable or anyio.current_time() > deadline:
+                raise NodeLostError(was_sent=True)
+            await cluster.refresh(node)
+            await anyio.sleep(_EARLIER_CALL_POLL_S)

@@ -1,0 +1,223 @@
+"""What Ray does for the front: it lists the hosts, tells of their deaths, and places machines."""
+
+import logging
+import math
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import anyio
+
+from sandbox_core.cluster.front.envoy import NO_DAEMON
+from sandbox_core.cluster.front.ray_client import RayClient, RayLostError, open_ray
+from sandbox_core.cluster.front.ray_messages import Answer, Load, Question
+from sandbox_core.cluster.front.remote_node import RemoteNode
+from sandbox_core.cluster.messages import Contact
+from sandbox_core.deadlines import scaled
+from sandbox_core.errors import FirecellError, HostFullError
+from sandbox_core.vmm.bundle import Size
+
+if TYPE_CHECKING:
+    from sandbox_core.cluster.front.cluster import Cluster
+
+logger = logging.getLogger(__name__)
+
+_LOOK_S = 0.5
+_RECONNECT_S = 2
+_ENROL_AGAIN_S = 2
+# After any other failure than that no daemon runs. Each try may cost that host a new process.
+_ENROL_AFTER_FAILURE_S = 10
+_CONNECTING_WAIT_S = 10
+
+
+@dataclass(frozen=True, eq=False)
+class _Starting:
+    node: RemoteNode
+    size: Size
+    count: int
+
+
+class Placing:
+    def __init__(self, cluster: "Cluster", address: str) -> None:
+        self._cluster = cluster
+        self._address = address
+        self._ray: RayClient | None = None
+        self._asking = anyio.Lock(fast_acquire=True)
+        # These three are by Ray's id for a living host. The first has the name of its node.
+        self._nodes: dict[str, str] = {}
+        self._enrol_at: dict[str, float] = {}
+        self._failures: dict[str, str] = {}
+        self._starting: set[_Starting] = set()
+        self.ip_addresses: list[str] = []
+        self.problem: str | None = None
+        self.has_connected = False
+        # Set once each host has been tried, or Ray could not be reached.
+        self.has_tried = anyio.Event()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._ray is not None
+
+    def is_in_ray(self, node: RemoteNode) -> bool:
+        return node.name in self._nodes.values()
+
+    def is_starting_on(self, node: RemoteNode) -> bool:
+        return any(each.node is node for each in self._starting)
+
+    def refusals(self) -> list[str]:
+        return list(self._failures.values())
+
+    async def run(self) -> None:
+        certificate, log = self._cluster.identity.certificate, self._cluster.home.front / "ray.log"
+        while True:
+            try:
+                async with open_ray(self._address, certificate, log) as ray:
+                    await self._follow(ray)
+            except Exception as error:
+                if str(error) != self.problem:
+                    is_fault = not isinstance(error, RayLostError)
+                    logger.warning("Ray cannot be reached: %s", error, exc_info=is_fault)
+                self.problem = str(error)
+            finally:
+                self._ray = None
+            self.has_tried.set()
+            await anyio.sleep(_RECONNECT_S)
+
+    async def _follow(self, ray: RayClient) -> None:
+        self._enrol_at = {}
+        # Without the lock, since connecting can take long, and no other can ask yet.
+        answer = await ray.ask(Question(loads={}))
+        logger.info("Connected to Ray")
+        self._ray, self.problem, self.has_connected = ray, None, True
+        if self.has_tried.is_set():
+            self.has_tried = anyio.Event()
+        while True:
+            await self._take(answer)
+            await anyio.sleep(_LOOK_S)
+            async with self._asking:
+                answer = await ray.ask(Question(loads=self._loads(), enrol=self._to_enrol()))
+
+    async def _take(self, answer: Answer) -> None:
+        cluster, alive = self._cluster, {host.id for host in answer.hosts if host.is_alive}
+        for host in self._nodes.keys() - alive:
+            if syncing := cluster.syncing.get(self._nodes.pop(host)):
+                syncing.doubt()
+        self._enrol_at = {host: self._enrol_at.get(host, -math.inf) for host in alive}
+        self._failures = {host: why for host, why in self._failures.items() if host in alive}
+        addresses = sorted({host.ip_address for host in answer.hosts if host.is_alive} - {""})
+        if addresses != self.ip_addresses:
+            self.ip_addresses = addresses
+            cluster.on_change()
+        for each in answer.hosts:
+            if each.id in answer.enrolled:
+                await self._take_enrolment(each.id, each.ip_address, answer.enrolled[each.id])
+        if -math.inf not in (self._enrol_at[host] for host in alive - self._nodes.keys()):
+            self.has_tried.set()
+
+    async def _take_enrolment(self, host: str, ip_address: str, result: Contact | str) -> None:
+        is_usual = isinstance(result, Contact) or result == NO_DAEMON
+        wait_s = _ENROL_AGAIN_S if is_usual else _ENROL_AFTER_FAILURE_S
+        self._enrol_at[host] = anyio.current_time() + wait_s
+        if isinstance(result, Contact):
+            await self._cluster.admit(result)
+            self._nodes[host] = result.name
+            self._failures.pop(host, None)
+            return
+        failure = f"Ray's host at {ip_address} has no node. {result}"
+        if failure != self._failures.get(host):
+            self._failures[host] = failure
+            logger.log(logging.INFO if is_usual else logging.WARNING, "%s", failure)
+
+    def _to_enrol(self) -> list[str]:
+        """Also a node that does not answer, since it may have a new address."""
+        reachable = {node.name for node in self._cluster.directory.reachable()}
+        return [
+            host
+            for host, due in self._enrol_at.items()
+            if self._nodes.get(host) not in reachable and due <= anyio.current_time()
+        ]
+
+    def awake(self, node: RemoteNode) -> list[Size]:
+        """With those that are about to be."""
+        sizes = [each.manifest.size for each in node.inventory.machines if each.is_awake]
+        return sizes + [s.size for s in self._starting if s.node is node for _ in range(s.count)]
+
+    def has_room(self, node: RemoteNode, size: Size, count: int) -> bool:
+        """By the node's own limit, of which Ray knows nothing."""
+        _, memory_mib = _load([*self.awake(node), *[size] * count])
+        return memory_mib <= node.inventory.max_awake_memory_mib
+
+    def _hosts(self) -> dict[str, str]:
+        return {name: host for host, name in self._nodes.items()}
+
+    def _loads(self) -> dict[str, Load]:
+        nodes = self._cluster.directory.nodes
+        return {h: _load(self.awake(nodes[n])) for n, h in self._hosts().items() if n in nodes}
+
+    @contextmanager
+    def counting(self, node: RemoteNode, size: Size, count: int) -> Iterator[None]:
+        """Until the node's inventory has these machines."""
+        starting = _Starting(node, size, count)
+        self._starting.add(starting)
+        try:
+            yield
+        finally:
+            self._starting.remove(starting)
+
+    async def open_nodes(self) -> list[RemoteNode]:
+        """Those that may be given machines. There is at least one."""
+        with anyio.move_on_after(scaled(_CONNECTING_WAIT_S)):
+            await self.has_tried.wait()
+        if self._ray is None:
+            raise _no_ray()
+        hosts = self._hosts()
+        nodes = [n for n in self._cluster.directory.reachable() if n.name in hosts]
+        if not (nodes := [node for node in nodes if not node.is_drained]):
+            raise FirecellError(
+                "not_ready",
+                "No host of the cluster can take a machine now. Try again later, or ask the "
+                "operator to look at `firecell cluster status`.",
+            )
+        return nodes
+
+    @asynccontextmanager
+    async def place(
+        self, size: Size, count: int, among: Callable[[], Sequence[Sequence[RemoteNode]]]
+    ) -> AsyncIterator[RemoteNode]:
+        """Ray chooses among the first list of nodes that has room. Raises HostFullError."""
+        async with self._asking:
+            hosts = self._hosts()
+            lists = [[node for node in nodes if node.name in hosts] for nodes in among()]
+            question = Question(
+                loads=self._loads(),
+                wanted=_load([size] * count),
+                among=[[hosts[node.name] for node in nodes] for nodes in lists],
+            )
+            answer = None
+            # Shielded, or each caller who gives up would cost everybody the driver.
+            with anyio.CancelScope(shield=True), suppress(RayLostError):
+                answer = await self._ray.ask(question) if self._ray else None
+        if answer is None:
+            raise _no_ray()
+        node = next((n for each in lists for n in each if hosts[n.name] == answer.placed_on), None)
+        if node is None:
+            raise HostFullError(
+                "limit_reached",
+                "No host of the cluster that can run this has room for it. Destroy or hibernate "
+                "a machine, ask for fewer or smaller ones, or try again later.",
+            )
+        with self.counting(node, size, count):
+            yield node
+
+
+def _load(sizes: Sequence[Size]) -> Load:
+    return sum(size.vcpus for size in sizes), sum(size.memory_mib for size in sizes)
+
+
+def _no_ray() -> FirecellError:
+    return FirecellError(
+        "not_ready",
+        "No machine can be placed, since the cluster's scheduler cannot be reached. Those that "
+        "you have work on, and can be forked. Try again later.",
+    )

@@ -1,0 +1,82 @@
+"""The key of a front or a node. It never leaves its home; others pin its certificate."""
+
+import secrets
+import ssl
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import NameOID
+
+from sandbox_core.errors import HostFaultError
+from sandbox_core.system.files import create_once, sync_path
+
+# A pin is withdrawn by forgetting its node, and must not depend on any host's clock.
+_VALID_FROM, _VALID_UNTIL = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Everything here blocks."""
+
+    path: Path
+    name: str
+    certificate: str
+
+    @classmethod
+    def open(cls, directory: Path, stem: str) -> "Identity":
+        """A new one is named after `stem`, with a random ending."""
+        path = directory / "key.pem"
+        try:
+            if not path.exists():
+                directory.mkdir(mode=0o700, exist_ok=True)
+                create_once(path, _new_pem(f"{stem}-{secrets.token_hex(3)}"))
+                sync_path(directory)
+            certificate = x509.load_pem_x509_certificate(path.read_bytes())
+        except (OSError, ValueError):
+            raise HostFaultError(
+                "not_ready", f"Cannot use the key {path}. Check the disk, or restore the file."
+            ) from None
+        name = str(certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[0].value)
+        return cls(path, name, certificate.public_bytes(serialization.Encoding.PEM).decode())
+
+    def client_context(self, server: str) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False  # It trusts this one certificate, wherever it is shown.
+        return self._pinning(context, [server])
+
+    def server_context(self, clients: Iterable[str]) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.num_tickets = 0  # A resumed session would outlive the withdrawal of a pin.
+        return self._pinning(context, clients)
+
+    def _pinning(self, context: ssl.SSLContext, certificates: Iterable[str]) -> ssl.SSLContext:
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_cert_chain(self.path)
+        context.load_verify_locations(cadata="".join(certificates))
+        return context
+
+
+def _new_pem(name: str) -> bytes:
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(subject)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(_VALID_FROM)
+        .not_valid_after(_VALID_UNTIL)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    private = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return private + certificate.public_bytes(serialization.Encoding.PEM)

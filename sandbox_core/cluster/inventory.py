@@ -1,0 +1,61 @@
+"""What a node has, as it tells its front. The front stores this, so fields can only be added."""
+
+from pydantic import BaseModel
+
+from policies.network.reach import Reach
+from sandbox_core.api.machines import MachineState
+from sandbox_core.store.moves import DepartureRow
+from sandbox_core.store.tables import SavedRow
+from sandbox_core.vmm.bundle import BackendName, Manifest
+
+
+class Platform(BaseModel, frozen=True):
+    """Saved memory is sure to load only where all of this is as it was."""
+
+    backend: BackendName
+    vmm_version: str
+    cpu: str
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Platform":
+        return cls(backend=manifest.backend, vmm_version=manifest.vmm_version, cpu=manifest.cpu)
+
+    def can_take(self, manifest: Manifest, source: "Platform | None") -> bool:
+        """What was saved before an upgrade does as well here as on a `source` that is alike."""
+        return self.backend == manifest.backend and self in (Platform.of(manifest), source)
+
+
+class HeldMachine(BaseModel):
+    tenant: str
+    name: str
+    id: str
+    ancestors: str
+    parent: str | None
+    manifest: Manifest
+    state: MachineState
+    is_awake: bool
+    created_at: float
+    # None for a persistent machine.
+    expires_at: float | None
+    reach: Reach
+    networks: list[str]
+    # Those of its exposed ports that policy allows now.
+    labels: list[str]
+    # The size of each, in bytes.
+    checkpoints: dict[str, int]
+    former_nodes: list[str]
+
+
+class Inventory(BaseModel):
+    machines: list[HeldMachine] = []
+    snapshots: list[SavedRow] = []
+    # By tenant.
+    images: dict[str, list[str]] = {}
+    # Of the granted calls that are under way.
+    claims: list[str] = []
+    # Of the parcels that it offers, or has fetched and not yet taken in.
+    tickets: list[str] = []
+    departures: list[DepartureRow] = []
+    # None until it has set up.
+    platform: Platform | None = None
+    max_awake_memory_mib: int = 0

@@ -1,0 +1,114 @@
+"""A connection to a node: mutual TLS, an `Opening`, a `Greeting`, and then frames or a tunnel."""
+
+import socket
+import ssl
+import struct
+from ipaddress import ip_address
+from typing import Literal
+
+import anyio
+from pydantic import BaseModel
+
+from sandbox_core.addresses import Address
+from sandbox_core.daemon.wire import MAX_MESSAGE_BYTES, Message
+from sandbox_core.deadlines import scaled
+from sandbox_core.network import outside
+from sandbox_core.network.http import OutageError
+from sandbox_core.network.streams import Pace, TcpStream, TlsStream, Turns
+
+VERSION = 1
+HANDSHAKE_TIMEOUT_S = 10
+# A node hangs up on a line that has had no call for this long.
+IDLE_TIMEOUT_S = 120
+
+# A tunnel's greeting waits for its machine to wake.
+_GREETING_TIMEOUT_S = 120
+_LENGTH = struct.Struct(">I")
+
+
+class Opening(BaseModel):
+    """Only the front may open `calls` and a `port`, and only a node a `parcel` and a `service`."""
+
+    version: int = VERSION
+    purpose: Literal["calls", "port", "parcel", "service"]
+    # The port's label, the parcel's ticket or the service's id.
+    key: str = ""
+    # Toward a service: its port, and the networks on which it was found.
+    port: int = 0
+    networks: tuple[str, ...] = ()
+
+
+class Greeting(BaseModel):
+    refusal: str | None = None
+
+
+class Line:
+    """Owns its socket. Every failure is an OSError, and the caller sets the deadlines."""
+
+    def __init__(
+        self, connected: socket.socket, context: ssl.SSLContext, pace: Pace | None = None
+    ) -> None:
+        self.pace = pace or Pace(Turns(), IDLE_TIMEOUT_S, lambda: None)
+        server_name = None if context.protocol == ssl.PROTOCOL_TLS_SERVER else "node"
+        self.stream = TlsStream(TcpStream(connected, self.pace), context, server_name)
+
+    async def send_frame(self, data: bytes) -> None:
+        await self.stream.send(_LENGTH.pack(len(data)) + data)
+
+    async def receive_frame(self) -> bytes:
+        (size_bytes,) = _LENGTH.unpack(await self._receive_exactly(_LENGTH.size))
+        if size_bytes > MAX_MESSAGE_BYTES:
+            raise ConnectionAbortedError("a frame is too large")
+        return await self._receive_exactly(size_bytes)
+
+    async def _receive_exactly(self, size_bytes: int) -> bytes:
+        data = bytearray()
+        while len(data) < size_bytes:
+            if not (part := await self.stream.receive(size_bytes - len(data))):
+                raise ConnectionResetError
+            data += part
+        return bytes(data)
+
+    async def send(self, message: BaseModel) -> None:
+        await self.send_frame(message.model_dump_json().encode())
+
+    async def receive(self, kind: type[Message]) -> Message:
+        return kind.model_validate_json(await self.receive_frame())
+
+    async def wait_for_more(self) -> None:
+        await self.stream.peek()
+
+    def close(self) -> None:
+        self.stream.close()
+
+
+async def dial(
+    address: str, context: ssl.SSLContext, opening: Opening, pace: Pace | None = None
+) -> Line:
+    """The caller owns the line. Raises OSError, or OutageError with the node's refusal."""
+    host, port = Address.parse(address)
+    with anyio.fail_after(scaled(HANDSHAKE_TIMEOUT_S)):
+        connected = await outside.connect(ip_address(host), port)
+    try:
+        line = Line(connected, context, pace)
+        with anyio.fail_after(scaled(HANDSHAKE_TIMEOUT_S)):
+            await line.stream.handshake()
+            await line.send(opening)
+        with anyio.fail_after(scaled(_GREETING_TIMEOUT_S if pace else HANDSHAKE_TIMEOUT_S)):
+            greeting = await line.receive(Greeting)
+        if greeting.refusal is not None:
+            raise OutageError(greeting.refusal)
+    except BaseException:
+        connected.close()
+        raise
+    return line
+
+
+async def open_tunnel(
+    address: str, context: ssl.SSLContext, opening: Opening, pace: Pace
+) -> TlsStream:
+    """To a server in a guest. Raises OutageError."""
+    try:
+        return (await dial(address, context, opening, pace)).stream
+    except OSError:
+        raise OutageError("the machine's host cannot be reached") from None

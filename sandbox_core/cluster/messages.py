@@ -1,0 +1,162 @@
+"""What a front asks of a node, besides the calls that it passes on."""
+
+from typing import Annotated, Generic, Literal
+
+from pydantic import BaseModel, Field
+
+from sandbox_core.api.base import Data, MachineName, Name, Request, Result, ResultT
+from sandbox_core.api.daemon import DaemonStatus
+from sandbox_core.api.reports import ShownMachine
+from sandbox_core.api.saving import Fork, Forks
+from sandbox_core.cluster.inventory import Inventory
+from sandbox_core.store.tables import UsageRow
+
+LABEL_MARK = "{label}"
+
+# Of an audit log. It becomes the name of a file.
+Segment = Annotated[str, Field(pattern=r"^([0-9]{16}\.jsonl)?$")]
+
+
+class Contact(Result):
+    """How to reach a node, and to know it."""
+
+    name: Name
+    address: str
+    certificate: str
+
+
+class _Step(Request[ResultT], Generic[ResultT]):
+    audited = False
+
+    def tool_needed(self) -> str | None:
+        return None
+
+
+class JoinCluster(Request[Contact], operation="join_cluster"):
+    """This one comes from a Ray actor, on the daemon's socket. Safe to repeat."""
+
+    audited = False
+    front_certificate: str
+    ip_address: str
+
+
+class TenantTerms(BaseModel, frozen=True):
+    policy: Data = Field(repr=False)
+    # The key and certificate of the proxy, so that a machine trusts it on every node.
+    authority: Data = Field(repr=False)
+
+
+class PlacedService(BaseModel, frozen=True):
+    tenant: str
+    name: str
+    machine_id: str
+    networks: tuple[str, ...]
+    node: str
+
+
+class View(BaseModel):
+    """The rest of the cluster. A node stores it, so fields can only be added."""
+
+    nodes: list[Contact] = []
+    # Of all of Ray's hosts, with a daemon or not. Empty if the front has yet to reach Ray.
+    ip_addresses: list[str] = []
+    services: list[PlacedService] = []
+    # That of an exposed port, with LABEL_MARK for its label.
+    url: str | None = None
+
+
+class Report(Result):
+    """Unless the whole was asked for, it has only what has changed since the last one."""
+
+    inventory: Inventory | None
+    usage: list[UsageRow]
+    status: DaemonStatus
+
+
+class Sync(_Step[Report], operation="sync"):
+    """`terms` and `view` are sent only when they have changed."""
+
+    whole: bool
+    terms: dict[Name, TenantTerms]
+    view: View | None = None
+    machine_s_elsewhere: dict[str, float]
+    # The bundles of snapshots that were deleted on another node.
+    deleted: list[str]
+
+
+class Surveyed(Result):
+    machines: list[ShownMachine]
+
+
+class Survey(_Step[Surveyed], operation="survey"):
+    """This node's part of a listing, which the front puts on record."""
+
+
+class AuditPiece(Result):
+    first_segment: Segment
+    # Whether the log no longer has the `tail` there, as after a power cut.
+    has_diverged: bool
+    segment: Segment
+    data: Data
+
+
+class ReadAudit(_Step[AuditPiece], operation="read_audit"):
+    segment: Segment
+    offset_bytes: int = Field(ge=0)
+    # What the front's copy has just before that.
+    tail: Data
+
+
+class Knock(_Step[Result], operation="knock"):
+    """Wake the machine of an exposed port."""
+
+    label: str
+
+
+class Pack(_Step[Result], operation="pack"):
+    """Offer a machine or a snapshot to the node that shows `ticket`, until `Settle`."""
+
+    ticket: str
+    kind: Literal["machine", "snapshot"]
+    name: Name
+
+
+class PackForks(_Step[Result], operation="pack_forks"):
+    ticket: str
+    machine: MachineName
+
+    def tool_needed(self) -> str:
+        return Fork.operation
+
+
+class Fetch(_Step[Result], operation="fetch"):
+    """Bring a parcel's files to this node. Nothing is on record until it arrives."""
+
+    ticket: str
+    source: Contact
+
+
+class Depart(_Step[Result], operation="depart"):
+    ticket: str
+    node: str
+
+
+class Arrival(Result):
+    has_arrived: bool
+
+
+class Arrive(_Step[Arrival], operation="arrive"):
+    """Take in what has been fetched. Safe to repeat, and its first answer stands for ever."""
+
+    ticket: str
+
+
+class StartForks(_Step[Forks], operation="start_forks"):
+    ticket: str
+
+
+class Settle(_Step[Result], operation="settle"):
+    """Drop all that is kept for a ticket. A machine that has departed waits for `has_arrived`."""
+
+    ticket: str
+    has_arrived: bool | None = None

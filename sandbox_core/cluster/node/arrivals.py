@@ -1,0 +1,138 @@
+"""What this node fetches from others. `departures` has the steps."""
+
+import errno
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from sqlite3 import Connection
+
+from anyio import to_thread
+from pydantic import ValidationError
+
+from sandbox_core.cluster.identity import Identity
+from sandbox_core.cluster.line import Opening, dial
+from sandbox_core.cluster.messages import Contact
+from sandbox_core.cluster.node import parcels, sparse
+from sandbox_core.cluster.node.departures import platform_of
+from sandbox_core.cluster.node.parcels import Cargo, Parcel
+from sandbox_core.errors import FirecellError, HostFullError
+from sandbox_core.images import base
+from sandbox_core.machines.guests import remove_bundle
+from sandbox_core.machines.keyed_lock import KeyedLock
+from sandbox_core.network.http import OutageError
+from sandbox_core.operations.base import Call, Daemon
+from sandbox_core.store import moves, tables
+from sandbox_core.store.tables import JobRow, MachineRow
+from sandbox_core.vmm.bundle import Bundle
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fetched:
+    cargo: Cargo
+    jobs: list[JobRow]
+    bundles: list[Bundle]
+
+    async def discard(self) -> None:
+        for bundle in self.bundles:
+            await remove_bundle(bundle)
+
+
+class Arrivals:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._store = daemon.services.store
+        # Whoever pops one owns its bundles.
+        self.fetched: dict[str, Fetched] = {}
+        # By machine id.
+        self.former_nodes: dict[str, list[str]] = {}
+        self._arriving = KeyedLock[str]()
+
+    async def load(self) -> None:
+        stored = await self._store.run(moves.former_nodes)
+        self.former_nodes = {machine_id: names.split() for machine_id, names in stored.items()}
+
+    async def fetch(self, call: Call, identity: Identity, source: Contact, ticket: str) -> None:
+        services = self._daemon.services
+        services.capacity.check_disk()
+        ready = await self._daemon.supply.readiness.wait(call.tenant, base.NAME, call.progress)
+        context = await to_thread.run_sync(identity.client_context, source.certificate)
+        try:
+            opening = Opening(purpose="parcel", key=ticket)
+            with closing(await dial(source.address, context, opening)) as line:
+                parcel, jobs = await parcels.receive_rows(line)
+                await self._check(parcel, call.tenant)
+                bundles = await parcels.receive_files(line, services.home, parcel, ready.kit.files)
+                self.fetched[ticket] = Fetched(parcel.cargo, jobs, bundles)
+        except (sparse.DamagedError, ValidationError):
+            raise _failed("what came was not what had been sent") from None
+        except (OSError, OutageError) as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise HostFullError("limit_reached", "The host's disk is too full.") from None
+            logger.warning("Could not fetch from %s: %r", source.name, error)
+            raise _failed("the connection between them failed") from None
+
+    async def _check(self, parcel: Parcel, tenant: str) -> None:
+        platform = await to_thread.run_sync(platform_of, self._daemon)
+        if any(row.tenant != tenant for row in parcel.cargo.rows()):
+            raise _failed("it is another tenant's")
+        # A checkpoint from before an upgrade is no worse off here, so only the first one counts.
+        if platform is None or not platform.can_take(parcel.cargo.manifests()[0], parcel.platform):
+            raise _failed("their processors or VMMs differ")
+
+    async def arrive(self, ticket: str) -> bool:
+        """The caller shields this. What is not taken in now never can be."""
+        async with self._arriving.hold(ticket):
+            if (fetched := self.fetched.pop(ticket, None)) is None:
+                return await self._store.run(moves.has_arrived, ticket)
+            if fetched.cargo.machine is None:
+                await self._commit(fetched, lambda db: None)
+            else:
+                await self._take_in_machine(ticket, fetched, fetched.cargo.machine)
+            await self._store.flush()
+            return True
+
+    async def _commit(self, fetched: Fetched, first: Callable[[Connection], None]) -> None:
+        def transaction(db: Connection) -> None:
+            first(db)
+            for row in fetched.cargo.saved:
+                tables.add_saved_state(db, row)
+
+        try:
+            await self._store.run(transaction)
+        except BaseException:
+            await fetched.discard()
+            raise
+        self._daemon.saved_states.enter(fetched.cargo.saved)
+
+    async def _take_in_machine(self, ticket: str, fetched: Fetched, row: MachineRow) -> None:
+        daemon, cargo = self._daemon, fetched.cargo
+
+        def add(db: Connection) -> None:
+            tables.add_machines(db, [row], fetched.jobs, None)
+            for port in cargo.ports:
+                tables.add_port(db, port)
+            moves.add_arrival(db, ticket, row.id, " ".join(cargo.former_nodes))
+
+        with ExitStack() as held:
+            try:
+                size = cargo.manifests()[0].size
+                held.enter_context(daemon.registry.holding(row.tenant, [row.name], size))
+            except FirecellError:
+                await fetched.discard()
+                raise
+            await self._commit(fetched, add)
+            entry = daemon.registry.enter(row)
+        self.former_nodes[row.id] = cargo.former_nodes
+        for port in cargo.ports:
+            daemon.network.enter_port(entry.link, port.port, port.label)
+        entry.machine.trail.record("machine_moved", from_node=cargo.former_nodes[-1])
+        await entry.jobs.adopt()
+
+
+def _failed(why: str) -> FirecellError:
+    return FirecellError(
+        "not_ready", f"It could not be copied from one host to another: {why}. Try again."
+    )

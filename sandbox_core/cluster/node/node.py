@@ -1,0 +1,218 @@
+"""Joining a cluster, and following what its front says."""
+
+import errno
+import logging
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ipaddress import ip_address
+from typing import Any
+
+import anyio
+from anyio import to_thread
+from pydantic import BaseModel, ValidationError
+
+from sandbox_core.addresses import Address
+from sandbox_core.api import Caller, Host, Request
+from sandbox_core.api.machines import CreateMachine
+from sandbox_core.api.saving import Checkpoint, Fork, SaveSnapshot
+from sandbox_core.cluster.identity import Identity
+from sandbox_core.cluster.messages import LABEL_MARK, Contact, Report, Sync, View
+from sandbox_core.cluster.node import operations  # noqa: F401 (registers them)
+from sandbox_core.cluster.node.arrivals import Arrivals
+from sandbox_core.cluster.node.departures import Departures
+from sandbox_core.cluster.node.reports import Reports
+from sandbox_core.cluster.node.server import Pins, Server
+from sandbox_core.cluster.node.services import ServiceElsewhere
+from sandbox_core.cluster.node.terms import Terms
+from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.operations.base import Daemon
+from sandbox_core.system.files import replace_whole
+
+logger = logging.getLogger(__name__)
+
+_MAX_STEM_CHARS = 40
+
+
+class Membership(BaseModel):
+    """Stored, so fields can only be added."""
+
+    front_certificate: str
+    address: str
+    view: View = View()
+
+
+class Node:
+    """Every daemon has one. It does nothing, and opens no port, until the daemon has joined."""
+
+    def __init__(self, daemon: Daemon, host: Host, port: int) -> None:
+        self._daemon = daemon
+        self._host = host
+        self._port = port
+        self._home = daemon.services.home
+        self._path = self._home.node / "membership.json"
+        self.terms = Terms(self._home, daemon.policies, daemon.network.proxy)
+        self.departures = Departures(daemon)
+        self.arrivals = Arrivals(daemon)
+        self._reports = Reports(daemon, self.departures, self.arrivals)
+        self._member: tuple[Identity, Membership] | None = None
+        self._server: Server | None = None
+        self._claims: list[str] = []
+        self._changing = anyio.Lock()
+
+    @property
+    def identity(self) -> Identity:
+        if self._member is None:
+            raise FirecellError("not_ready", "This host is not a node of a cluster.")
+        return self._member[0]
+
+    async def load(self) -> None:
+        """Before any machine is adopted, so that none is ever under the wrong policy."""
+        await self.terms.load()
+        if (membership := await to_thread.run_sync(self._read)) is not None:
+            await self._follow(await to_thread.run_sync(self._open_identity), membership)
+
+    async def start(self) -> None:
+        """Once the machines have been adopted."""
+        if self._member is not None:
+            try:
+                await self.join(self._member[1].front_certificate, None)
+            except FirecellError as error:  # The front has it join again, at its new address.
+                logger.warning("%s", error.message)
+
+    def stop_listening(self) -> None:
+        if self._server is not None:
+            self._server.stop()
+            self._server = None
+
+    @contextmanager
+    def serving(self, request: Request[Any], caller: Caller) -> Iterator[None]:
+        """Around every call. Only the front knows which names and how much quota are free."""
+        if caller.grant is not None:
+            self._claims.append(caller.grant.claim)
+        elif (
+            self._member is not None
+            and not caller.operator
+            and isinstance(request, CreateMachine | Fork | Checkpoint | SaveSnapshot)
+        ):
+            raise FirecellError(
+                "policy_denied", "This host is a node of a cluster. Make this call at its front."
+            )
+        try:
+            yield
+        finally:
+            if caller.grant is not None:
+                self._claims.remove(caller.grant.claim)
+
+    async def join(self, front_certificate: str, ip: str | None) -> Contact:
+        """With no `ip`, it listens where it last did."""
+        async with self._changing:
+            with anyio.CancelScope(shield=True):
+                contact = await self._join(front_certificate, ip)
+        return contact
+
+    async def _join(self, front_certificate: str, ip: str | None) -> Contact:
+        before = await to_thread.run_sync(self._read)
+        if before is not None and before.front_certificate != front_certificate:
+            # That front may have none of the policies that hold this node's machines now.
+            raise FirecellError(
+                "policy_denied",
+                f"It belongs to another front. Use that front's home, or remove {self._path} on "
+                "the node.",
+            )
+        identity = await to_thread.run_sync(self._open_identity)
+        last = Address.parse(before.address) if before else Address("", 0)
+        host = last.host if ip is None else str(ip_address(ip))
+        if before is None or self._server is None or host != last.host:
+            self.stop_listening()
+            listener = await self._listen(Address(host, self._port or last.port))
+            try:
+                before = Membership(
+                    front_certificate=front_certificate,
+                    address=str(Address(host, listener.getsockname()[1])),
+                    view=before.view if before else View(),
+                )
+                pins = await self._save(identity, before)
+            except BaseException:
+                listener.close()
+                raise
+            self._server = Server(self._daemon, self._host, self.departures, pins)
+            self._daemon.services.start_soon(self._server.run, listener)
+            logger.info("Listening as the node %s on %s", identity.name, before.address)
+        return Contact(name=identity.name, address=before.address, certificate=identity.certificate)
+
+    async def _listen(self, address: Address) -> socket.socket:
+        try:
+            return await to_thread.run_sync(address.listen)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE and address.port and not self._port:
+                return await self._listen(address._replace(port=0))
+            raise HostFaultError(
+                "not_ready",
+                f"Cannot listen on {address}: {error.strerror}. Check cluster_port in config.toml.",
+            ) from None
+
+    async def sync(self, request: Sync) -> Report:
+        daemon = self._daemon
+        async with self._changing:
+            identity = self.identity
+            assert self._member is not None
+            for tenant, terms in request.terms.items():
+                await self.terms.accept(tenant, terms)
+            membership, view = self._member[1], request.view
+            if view is not None and not view.ip_addresses:
+                view = view.model_copy(update={"ip_addresses": membership.view.ip_addresses})
+            if view is not None and view != membership.view:
+                await self._save(identity, membership.model_copy(update={"view": view}))
+            daemon.services.meter.machine_s_elsewhere = request.machine_s_elsewhere
+            for row in [r for r in daemon.saved_states.rows() if r.bundle in request.deleted]:
+                await daemon.saved_states.remove(row)
+            return await self._reports.next(self._claims, whole=request.whole)
+
+    async def _save(self, identity: Identity, membership: Membership) -> Pins:
+        await to_thread.run_sync(replace_whole, self._path, membership.model_dump_json().encode())
+        return await self._follow(identity, membership)
+
+    async def _follow(self, identity: Identity, membership: Membership) -> Pins:
+        view, network = membership.view, self._daemon.network
+        nodes = {node.name: node for node in view.nodes}
+        certificates = [node.certificate for node in view.nodes]
+        pins = await to_thread.run_sync(
+            Pins.of, identity, membership.front_certificate, certificates
+        )
+        contexts = {
+            name: await to_thread.run_sync(identity.client_context, nodes[name].certificate)
+            for name in {service.node for service in view.services}
+        }
+        self._member = identity, membership
+        if self._server is not None:
+            self._server.pins = pins
+        network.front_url = lambda label: view.url and view.url.replace(LABEL_MARK, label)
+        network.proxy.outside.cluster.clear()
+        network.proxy.outside.cluster.update(map(ip_address, view.ip_addresses))
+        network.set_services_elsewhere(
+            {
+                (each.tenant, each.name): ServiceElsewhere(
+                    each.machine_id, nodes[each.node].address, each.networks, contexts[each.node]
+                )
+                for each in view.services
+                if each.node != identity.name
+            }
+        )
+        return pins
+
+    def _open_identity(self) -> Identity:
+        words = re.findall("[a-z0-9]+", socket.gethostname().partition(".")[0].lower())
+        stem = "-".join(words)[:_MAX_STEM_CHARS].rstrip("-")
+        return Identity.open(self._home.node, stem or "node")
+
+    def _read(self) -> Membership | None:
+        try:
+            return Membership.model_validate_json(self._path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValidationError):
+            raise HostFaultError(
+                "not_ready", f"{self._path} is damaged. Remove it; the front has it made anew."
+            ) from None

@@ -1,0 +1,195 @@
+"""Bundles and their rows, on a line from the node that offers them to the one that fetches them.
+
+The sender lists every file with its hash. The receiver asks for those that it lacks, one by one.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Literal, Self
+
+import anyio
+from anyio import to_thread
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from sandbox_core.cluster.inventory import Platform
+from sandbox_core.cluster.line import Line
+from sandbox_core.cluster.node import sparse
+from sandbox_core.deadlines import scaled
+from sandbox_core.home import Home
+from sandbox_core.machines.guests import finish_in_thread
+from sandbox_core.store.tables import JobRow, MachineRow, PortRow, SavedRow
+from sandbox_core.system.files import require_room, sync_directory, sync_path
+from sandbox_core.vmm import bundle as files
+from sandbox_core.vmm.bundle import Bundle, Manifest, link_or_import
+
+FRAME_TIMEOUT_S = 60
+
+# Meanwhile the receiver may hash its own images.
+_WANT_TIMEOUT_S = 600
+# All else in a bundle belongs to a VMM that has ended, and stays behind.
+_FILES = (*files.BOOT_FILES, files.MEMORY, files.STATE, files.DISK, files.MANIFEST, files.BASELINE)
+_PATHS = (*_FILES, *(f"{files.BIRTH}/{name}" for name in _FILES))
+_BUNDLE_NAME = re.compile(r"[0-9a-f]{16}")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+class _Rows(BaseModel):
+    model_config = ConfigDict(
+        ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
+    )
+
+
+class Cargo(_Rows):
+    """For `forks`, `machine` is their parent, and its bundle is what they start from."""
+
+    kind: Literal["machine", "snapshot", "forks"]
+    machine: MachineRow | None = None
+    ports: list[PortRow] = []
+    saved: list[SavedRow] = []
+    former_nodes: list[str] = []
+
+    def rows(self) -> list[MachineRow | SavedRow]:
+        return [*([self.machine] if self.machine else []), *self.saved]
+
+    def manifests(self) -> list[Manifest]:
+        return [Manifest.model_validate_json(row.manifest) for row in self.rows()]
+
+
+class Parcel(_Rows):
+    cargo: Cargo
+    platform: Platform | None
+    # By bundle, and then by path within it.
+    contents: dict[str, dict[str, sparse.Summary]]
+    # Each follows in a frame of its own, since their output is large.
+    job_count: int
+
+    @model_validator(mode="after")
+    def _names_only_what_bundles_hold(self) -> Self:
+        if self.contents.keys() != {row.bundle for row in self.cargo.rows()}:
+            raise ValueError("its bundles are not those of its rows")
+        for name, summaries in self.contents.items():
+            if not _BUNDLE_NAME.fullmatch(name) or not all(
+                path in _PATHS and _SHA256.fullmatch(each.sha256)
+                for path, each in summaries.items()
+            ):
+                raise ValueError("it names a file that no bundle has")
+        return self
+
+
+class _Job(_Rows):
+    row: JobRow
+
+
+class _Want(BaseModel):
+    bundle: str
+    path: str
+
+
+def pack(home: Home, cargo: Cargo, platform: Platform | None, job_count: int) -> Parcel:
+    """Blocks, for as long as it takes to hash the files."""
+    contents = {}
+    for row in cargo.rows():
+        paths = {path: home.bundles / row.bundle / path for path in _PATHS}
+        contents[row.bundle] = {n: sparse.summarize(p) for n, p in paths.items() if p.exists()}
+        if not contents[row.bundle]:
+            raise FileNotFoundError(row.bundle)
+    return Parcel(cargo=cargo, platform=platform, contents=contents, job_count=job_count)
+
+
+async def send(line: Line, home: Home, parcel: Parcel, jobs: Sequence[JobRow]) -> None:
+    """Until the receiver hangs up. Raises OSError."""
+    for message in (parcel, *(_Job(row=row) for row in jobs)):
+        with anyio.fail_after(scaled(FRAME_TIMEOUT_S)):
+            await line.send(message)
+    while True:
+        with anyio.fail_after(scaled(_WANT_TIMEOUT_S)):
+            want = await line.receive(_Want)
+        if want.path not in parcel.contents.get(want.bundle, ()):
+            return
+        with closing(sparse.chunks(home.bundles / want.bundle / want.path)) as chunks:
+            chunk = None
+            while chunk != b"":  # Which marks the end.
+                chunk = await to_thread.run_sync(next, chunks, b"")
+                with anyio.fail_after(scaled(FRAME_TIMEOUT_S)):
+                    await line.send_frame(chunk)
+
+
+async def receive_rows(line: Line) -> tuple[Parcel, list[JobRow]]:
+    with anyio.fail_after(scaled(FRAME_TIMEOUT_S)):
+        parcel = await line.receive(Parcel)
+        return parcel, [(await line.receive(_Job)).row for _ in range(parcel.job_count)]
+
+
+async def receive_files(
+    line: Line, home: Home, parcel: Parcel, kit: Sequence[Path]
+) -> list[Bundle]:
+    """Bundles that survive a power cut, which the caller owns. If this raises, none is left.
+
+    They keep their names, since a guest's journal of changes knows a saved state by that.
+    """
+    own = await to_thread.run_sync(lambda: {sparse.summarize(path): path for path in kit})
+    machine, bundles = parcel.cargo.machine, list[Bundle]()
+    try:
+        for name, summaries in parcel.contents.items():
+            bundle = Bundle(home.bundles / name)
+            bundle.claim()
+            await finish_in_thread(bundle.path.mkdir, 0o700, True)
+            bundles.append(bundle)
+            for path, summary in summaries.items():
+                target = bundle / path
+                # A guest will write to this one. No other file ever changes, so all can be shared.
+                is_own_disk = machine is not None and (name, path) == (machine.bundle, files.DISK)
+                await to_thread.run_sync(target.parent.mkdir, 0o700, False, True)
+                if is_own_disk or not await to_thread.run_sync(_link, home, own, summary, target):
+                    await _receive_file(line, _Want(bundle=name, path=path), summary, target)
+                    if not is_own_disk:
+                        await to_thread.run_sync(_share, home, summary, target)
+            await to_thread.run_sync(_sync, bundle)
+    except BaseException:
+        for bundle in bundles:
+            await finish_in_thread(bundle.remove)
+        raise
+    return bundles
+
+
+async def _receive_file(line: Line, want: _Want, summary: sparse.Summary, target: Path) -> None:
+    await to_thread.run_sync(require_room, target.parent, summary.chunks_bytes)
+    with closing(await finish_in_thread(sparse.Writer, target, summary)) as writer:
+        with anyio.fail_after(scaled(FRAME_TIMEOUT_S)):
+            await line.send(want)
+        while True:
+            with anyio.fail_after(scaled(FRAME_TIMEOUT_S)):
+                chunk = await line.receive_frame()
+            if not chunk:
+                return await to_thread.run_sync(writer.finish)
+            await to_thread.run_sync(writer.write, chunk)
+
+
+def _link(home: Home, own: dict[sparse.Summary, Path], summary: sparse.Summary, to: Path) -> bool:
+    """Whether this node had the file already."""
+    try:
+        if summary in own:
+            link_or_import(own[summary], to, home.imports)
+        else:
+            os.link(home.imports / summary.sha256, to)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _share(home: Home, summary: sparse.Summary, path: Path) -> None:
+    """As with every import, it goes when the last bundle that has it does."""
+    path.chmod(0o444)
+    sync_path(path)  # Or a power cut could leave its name on other contents.
+    home.imports.mkdir(exist_ok=True)
+    with suppress(FileExistsError):
+        os.link(path, home.imports / summary.sha256)
+
+
+def _sync(bundle: Bundle) -> None:
+    for each in (bundle.birth, bundle):
+        if each.path.exists():
+            sync_directory(each.path)

@@ -1,0 +1,126 @@
+"""A sparse file as a series of chunks, and their hash. Everything here blocks.
+
+Pages of zeros are left out, so the chunks are the same however a filesystem has laid the file out.
+"""
+
+import functools
+import hashlib
+import os
+import struct
+from collections.abc import Generator
+from pathlib import Path
+from typing import NamedTuple
+
+from sandbox_core.system.files import PAGE_BYTES, extents
+
+_WINDOW_BYTES = 1024 * 1024
+# A chunk is any number of runs: an offset, a length, and that many bytes.
+_RUN = struct.Struct(">QI")
+_ZEROS = bytes(PAGE_BYTES)
+_REMEMBERED_FILES = 256
+
+
+class Summary(NamedTuple):
+    size_bytes: int
+    chunks_bytes: int
+    sha256: str
+
+
+def chunks(path: Path) -> Generator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        next_window = 0
+        for start, end in extents(file.fileno()):
+            first = max(next_window, start - start % _WINDOW_BYTES)
+            for window in range(first, end, _WINDOW_BYTES):
+                next_window = window + _WINDOW_BYTES
+                if chunk := _runs(os.pread(file.fileno(), _WINDOW_BYTES, window), window):
+                    yield chunk
+
+
+def _runs(data: bytes, offset: int) -> bytes:
+    parts, start = list[bytes](), None
+    for at in range(0, len(data) + PAGE_BYTES, PAGE_BYTES):
+        page = data[at : at + PAGE_BYTES]
+        if page != _ZEROS[: len(page)]:
+            start = at if start is None else start
+        elif start is not None:
+            run = data[start:at]
+            parts += _RUN.pack(offset + start, len(run)), run
+            start = None
+    return b"".join(parts)
+
+
+def summarize(path: Path) -> Summary:
+    status = path.stat()
+    return _summarize(_Version(path, status))
+
+
+class _Version:
+    """Equal for every name of one file, for as long as that has not changed."""
+
+    def __init__(self, path: Path, status: os.stat_result) -> None:
+        self.path, self.size_bytes = path, status.st_size
+        self._key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Version) and self._key == other._key
+
+
+@functools.lru_cache(_REMEMBERED_FILES)
+def _summarize(version: _Version) -> Summary:
+    tally = _Tally(version.size_bytes)
+    for chunk in chunks(version.path):
+        tally.add(chunk)
+    return tally.summary()
+
+
+class _Tally:
+    def __init__(self, size_bytes: int) -> None:
+        self._size_bytes = size_bytes
+        self._hash = hashlib.sha256(size_bytes.to_bytes(8))
+        self.chunks_bytes = 0
+
+    def add(self, chunk: bytes) -> None:
+        self._hash.update(chunk)
+        self.chunks_bytes += len(chunk)
+
+    def summary(self) -> Summary:
+        return Summary(self._size_bytes, self.chunks_bytes, self._hash.hexdigest())
+
+
+class DamagedError(Exception):
+    pass
+
+
+class Writer:
+    """Makes a file from its chunks. If any step raises, the caller must remove the file."""
+
+    def __init__(self, path: Path, expected: Summary) -> None:
+        self._expected = expected
+        self._tally = _Tally(expected.size_bytes)
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+    def write(self, chunk: bytes) -> None:
+        self._tally.add(chunk)
+        rest = memoryview(chunk)
+        while rest:
+            if len(rest) < _RUN.size or self._tally.chunks_bytes > self._expected.chunks_bytes:
+                raise DamagedError
+            offset, length = _RUN.unpack_from(rest)
+            run, rest = rest[_RUN.size : _RUN.size + length], rest[_RUN.size + length :]
+            if offset + length > self._expected.size_bytes:
+                raise DamagedError
+            while run:
+                written = os.pwrite(self._descriptor, run, offset)
+                run, offset = run[written:], offset + written
+
+    def finish(self) -> None:
+        if self._tally.summary() != self._expected:
+            raise DamagedError
+        os.ftruncate(self._descriptor, self._expected.size_bytes)
+
+    def close(self) -> None:
+        os.close(self._descriptor)

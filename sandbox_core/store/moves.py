@@ -1,0 +1,42 @@
+"""The rows that keep a machine from running on two nodes. All are run through `Store.run`."""
+
+from sqlite3 import Connection
+from typing import NamedTuple
+
+
+class DepartureRow(NamedTuple):
+    """The machine may have arrived at `node`, so it must not wake here."""
+
+    ticket: str
+    machine_id: str
+    node: str
+
+
+def departures(db: Connection) -> list[DepartureRow]:
+    return [DepartureRow(*row) for row in db.execute("SELECT * FROM departures")]
+
+
+def add_departure(db: Connection, row: DepartureRow) -> None:
+    db.execute("INSERT INTO departures VALUES (?, ?, ?)", row)
+
+
+def remove_departure(db: Connection, ticket: str) -> None:
+    db.execute("DELETE FROM departures WHERE ticket = ?", (ticket,))
+
+
+def add_arrival(db: Connection, ticket: str, machine_id: str, former_nodes: str) -> None:
+    """It outlives the machine, since the node that it left may ask long afterwards."""
+    db.execute("INSERT INTO arrivals VALUES (?, ?, ?)", (ticket, machine_id, former_nodes))
+
+
+def has_arrived(db: Connection, ticket: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM arrivals WHERE ticket = ?", (ticket,)).fetchone())
+
+
+def former_nodes(db: Connection) -> dict[str, str]:
+    """By the id of each machine that has arrived here. Their names are joined by spaces."""
+    query = (
+        "SELECT machine_id, former_nodes FROM arrivals JOIN machines ON id = machine_id "
+        "ORDER BY arrivals.rowid"
+    )
+    return dict(db.execute(query))
