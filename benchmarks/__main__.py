@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from benchmarks import copies, crowds, downloads, forks, machines, proxy, sanitizer, steps
+from benchmarks import clusters, copies, crowds, downloads, forks, machines, proxy, sanitizer, steps
 from benchmarks.bare import Bare
 from benchmarks.measuring import Rig
 from benchmarks.product import open_product
@@ -35,6 +35,7 @@ GROUPS = {
     "steps": steps.steps,
     "downloads": downloads.downloads,
     "proxy": proxy.proxy_alone,
+    "cluster": clusters.cluster,
 }
 SIZE = Size(
     vcpus=defaults.DEFAULT_VCPUS,

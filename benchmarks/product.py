@@ -67,11 +67,15 @@ class Product:
         await self.call("destroy_machine", machine=machine)
 
 
-@asynccontextmanager
-async def open_product(home: Home, config: Config, workspace: Path) -> AsyncIterator[Product]:
+def write_config(home: Home, config: Config) -> None:
     home.create()
     settings = config.model_dump(mode="json", exclude_none=True)
     home.config.write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))
+
+
+@asynccontextmanager
+async def open_product(home: Home, config: Config, workspace: Path) -> AsyncIterator[Product]:
+    write_config(home, config)
     server = StdioServerParameters(
         command=sys.executable,
         args=["-P", "-m", "mcp_server", "mcp"],

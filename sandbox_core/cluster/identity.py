@@ -12,6 +12,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
+from sandbox_core.cluster.line import Dialer
+from sandbox_core.cluster.messages import Contact
 from sandbox_core.errors import HostFaultError
 from sandbox_core.system.files import create_once, sync_path
 
@@ -44,10 +46,10 @@ class Identity:
         name = str(certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[0].value)
         return cls(path, name, certificate.public_bytes(serialization.Encoding.PEM).decode())
 
-    def client_context(self, server: str) -> ssl.SSLContext:
+    def dialer(self, node: Contact) -> Dialer:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False  # It trusts this one certificate, wherever it is shown.
-        return self._pinning(context, [server])
+        return Dialer(node.address, self._pinning(context, [node.certificate]))
 
     def server_context(self, clients: Iterable[str]) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from policies.network.reach import Reach
+from sandbox_core.api.base import Name
 from sandbox_core.api.machines import MachineState
 from sandbox_core.store.moves import DepartureRow
 from sandbox_core.store.tables import SavedRow
@@ -26,8 +27,8 @@ class Platform(BaseModel, frozen=True):
 
 
 class HeldMachine(BaseModel):
-    tenant: str
-    name: str
+    tenant: Name
+    name: Name
     id: str
     ancestors: str
     parent: str | None
@@ -43,14 +44,15 @@ class HeldMachine(BaseModel):
     labels: list[str]
     # The size of each, in bytes.
     checkpoints: dict[str, int]
-    former_nodes: list[str]
+    former_nodes: list[Name]
 
 
 class Inventory(BaseModel):
     machines: list[HeldMachine] = []
+    # Without their jobs and ceilings.
     snapshots: list[SavedRow] = []
     # By tenant.
-    images: dict[str, list[str]] = {}
+    images: dict[Name, list[str]] = {}
     # Of the granted calls that are under way.
     claims: list[str] = []
     # Of the parcels that it offers, or has fetched and not yet taken in.

@@ -3,6 +3,7 @@
 import socket
 import ssl
 import struct
+from contextlib import ExitStack
 from ipaddress import ip_address
 from typing import Literal
 
@@ -20,9 +21,12 @@ VERSION = 1
 HANDSHAKE_TIMEOUT_S = 10
 # A node hangs up on a line that has had no call for this long.
 IDLE_TIMEOUT_S = 120
+UNREACHABLE = "the machine's host cannot be reached"
 
 # A tunnel's greeting waits for its machine to wake.
 _GREETING_TIMEOUT_S = 120
+# Well within what a node takes from strangers, which every connection is at first.
+_HANDSHAKES_AT_ONCE = 16
 _LENGTH = struct.Struct(">I")
 
 
@@ -82,33 +86,35 @@ class Line:
         self.stream.close()
 
 
-async def dial(
-    address: str, context: ssl.SSLContext, opening: Opening, pace: Pace | None = None
-) -> Line:
-    """The caller owns the line. Raises OSError, or OutageError with the node's refusal."""
-    host, port = Address.parse(address)
-    with anyio.fail_after(scaled(HANDSHAKE_TIMEOUT_S)):
-        connected = await outside.connect(ip_address(host), port)
-    try:
-        line = Line(connected, context, pace)
-        with anyio.fail_after(scaled(HANDSHAKE_TIMEOUT_S)):
-            await line.stream.handshake()
-            await line.send(opening)
-        with anyio.fail_after(scaled(_GREETING_TIMEOUT_S if pace else HANDSHAKE_TIMEOUT_S)):
-            greeting = await line.receive(Greeting)
-        if greeting.refusal is not None:
-            raise OutageError(greeting.refusal)
-    except BaseException:
-        connected.close()
-        raise
-    return line
+class Dialer:
+    """To one node. The caller owns each line."""
 
+    def __init__(self, address: str, context: ssl.SSLContext) -> None:
+        self.address = address
+        self._context = context
+        self._handshakes = anyio.CapacityLimiter(_HANDSHAKES_AT_ONCE)
 
-async def open_tunnel(
-    address: str, context: ssl.SSLContext, opening: Opening, pace: Pace
-) -> TlsStream:
-    """To a server in a guest. Raises OutageError."""
-    try:
-        return (await dial(address, context, opening, pace)).stream
-    except OSError:
-        raise OutageError("the machine's host cannot be reached") from None
+    async def dial(self, opening: Opening, pace: Pace | None = None) -> Line:
+        """Raises OSError, or OutageError with the node's refusal."""
+        host, port = Address.parse(self.address)
+        with ExitStack() as unless_returned:
+            with anyio.fail_after(scaled(HANDSHAKE_TIMEOUT_S)):
+                async with self._handshakes:
+                    connected = await outside.connect(ip_address(host), port)
+                    unless_returned.enter_context(connected)
+                    line = Line(connected, self._context, pace)
+                    await line.stream.handshake()
+                    await line.send(opening)
+            with anyio.fail_after(scaled(_GREETING_TIMEOUT_S if pace else HANDSHAKE_TIMEOUT_S)):
+                greeting = await line.receive(Greeting)
+            if greeting.refusal is not None:
+                raise OutageError(greeting.refusal)
+            unless_returned.pop_all()
+        return line
+
+    async def open_tunnel(self, opening: Opening, pace: Pace) -> TlsStream:
+        """To a server in a guest. Raises OutageError."""
+        try:
+            return (await self.dial(opening, pace)).stream
+        except OSError:
+            raise OutageError(UNREACHABLE) from None

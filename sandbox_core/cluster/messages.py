@@ -71,6 +71,8 @@ class Report(Result):
     inventory: Inventory | None
     usage: list[UsageRow]
     status: DaemonStatus
+    # The tenants whose terms it could not put in force. It refuses them until it has.
+    refused_terms: list[str] = []
 
 
 class Sync(_Step[Report], operation="sync"):
@@ -113,7 +115,11 @@ class Knock(_Step[Result], operation="knock"):
     label: str
 
 
-class Pack(_Step[Result], operation="pack"):
+class Packed(Result):
+    was_running: bool = False
+
+
+class Pack(_Step[Packed], operation="pack"):
     """Offer a machine or a snapshot to the node that shows `ticket`, until `Settle`."""
 
     ticket: str

@@ -21,7 +21,7 @@ from sandbox_core.errors import (
     MovingError,
 )
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
 # The daemon says something at least this often, so a caller can tell slow work from a hung daemon.
 HEARTBEAT_S = 5

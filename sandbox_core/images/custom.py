@@ -26,7 +26,9 @@ def names(home: Home, tenant: str) -> list[str]:
 
 
 def of_all_tenants(home: Home) -> dict[str, list[str]]:
-    tenants = sorted(path.name for path in home.images("any").parent.glob("*"))
+    tenants = sorted(
+        path.name for path in home.images("any").parent.glob("*") if is_name(path.name)
+    )
     return {tenant: found for tenant in tenants if (found := names(home, tenant))}
 
 

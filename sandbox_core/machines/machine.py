@@ -120,7 +120,7 @@ class Machine:
 
     def begin_call(self, call: object) -> None:
         if self.is_leaving:
-            raise self.error()
+            raise moving(self.name)
         self.calls.add(call)
 
     def info(self, egress: list[str], egress_ceiling: list[str] | None) -> MachineInfo:
@@ -140,7 +140,7 @@ class Machine:
 
     def error(self) -> FirecellError:
         """Why the machine cannot be used."""
-        if self.is_leaving:
+        if self.is_packed:  # Not before, when a call under way may have done something.
             return moving(self.name)
         if self.destroyed:
             return FirecellError(

@@ -19,6 +19,7 @@ class Policies:
         self.path_of = home.policy
         self._files: dict[str, PolicyFile] = {}
         self._latest: dict[str, Policy] = {}
+        self._withheld: set[str] = set()
         # Told the tenant, when `current` finds that its policy has changed.
         self.on_change: Callable[[str], None] = lambda tenant: None
 
@@ -32,6 +33,11 @@ class Policies:
             raise HostFaultError(
                 "policy_denied", f"There is no usable policy until the operator fixes it: {error}"
             ) from error
+        if tenant in self._withheld:
+            raise HostFaultError(
+                "policy_denied",
+                "This node cannot use the policy from its front. See its daemon's log.",
+            )
         if policy is not self._latest.get(tenant) and file is self._files.get(tenant):
             self._latest[tenant] = policy
             self.on_change(tenant)
@@ -60,13 +66,21 @@ class Policies:
 
     def forget(self, tenant: str) -> None:
         """So that a later tenant of this name can never fall back on this one's policy."""
+        self._withheld.discard(tenant)
         self._files.pop(tenant, None)
         self._latest.pop(tenant, None)
 
     def reopen(self, tenant: str) -> None:
-        """After a change to what `path_of` says."""
+        """After a cluster's front has given it a policy. That ends a `withhold`."""
+        self._withheld.discard(tenant)
         if (file := self._files.get(tenant)) and file.path != self.path_of(tenant):
             del self._files[tenant]
+
+    def withhold(self, tenant: str) -> None:
+        """It has no usable policy, since the last good one may allow more than it should."""
+        self._withheld.add(tenant)
+        if self._latest.pop(tenant, None) is not None:
+            self.on_change(tenant)
 
     def source(self, tenant: str) -> bytes:
         """The text of the last good policy. There must have been one."""

@@ -49,6 +49,7 @@ async def remove_tenant(call: Call, request: api.RemoveTenant) -> Result:
             daemon.supply.pool.forget(tenant)
             await daemon.supply.templates.forget(tenant)
             await to_thread.run_sync(shutil.rmtree, daemon.services.home.images(tenant), True)
+            await daemon.node.arrivals.forget(tenant)
             await daemon.node.terms.forget(tenant)
             await daemon.network.proxy.forget(tenant)
             usage = usage_of(daemon, tenant, this_month(), None)

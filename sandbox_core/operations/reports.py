@@ -23,8 +23,8 @@ _MAX_TIMELINE_CHARS = 400_000
 _MAX_SHOWN_LINES = 40
 _MAX_SHOWN_LINE_CHARS = 1000
 _MAX_SHOWN_COMMAND_CHARS = 8192
-# Gaps in `seq` would tell a tenant how busy the others are.
-_NOT_SHOWN = {"seq", "prev", "tenant", "machine", "machine_id"}
+# Gaps in `seq` would tell a tenant how busy the others are, and a node is named after its host.
+_NOT_SHOWN = {"seq", "prev", "tenant", "machine", "machine_id", "from_node", "to_node"}
 # A file's time comes from a coarser clock than a machine's birth does.
 CLOCK_SLACK_S = 2
 

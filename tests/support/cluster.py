@@ -8,18 +8,31 @@ import socketserver
 import subprocess
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import anyio
+import httpx2
 import psutil
 
 from benchmarks.ray_hosts import HEAD, NODE_IP_ADDRESSES, ray_environment, ray_start
+from sandbox_core.api import Caller
+from sandbox_core.api.cluster import DrainNode, GetCluster, UndrainNode
+from sandbox_core.cluster.identity import Identity
+from sandbox_core.cluster.messages import Contact
+from sandbox_core.daemon.client import SocketHost
 from sandbox_core.deadlines import scaled
+from sandbox_core.progress import ignore_progress
 from tests.support import processes
 from tests.support.homes import FIRECELL, open_home
-from tests.support.hosted import Served, eventually
+from tests.support.hosted import Rest, Served, eventually, new_token, set_policy
 from tests.support.island import open_island
 
+TENANT = "acme"
+
+_TABLES = '[ingress]\nallow = true\n[networks]\nallow = ["data"]'
 # So that Ray declares a host dead within seconds.
 _QUICK_VERDICTS = {
     "RAY_health_check_initial_delay_ms": "0",
@@ -64,8 +77,12 @@ class RayHost:
 
         eventually(has_started, 120)
 
+    @property
+    def is_running(self):
+        return self._process is not None and self._process.poll() is None
+
     def kill(self):
-        if self._process is not None and self._process.poll() is None:
+        if self.is_running:
             kill_tree(self._process)
 
 
@@ -77,6 +94,16 @@ class Node:
 
     def start_daemon(self):
         self.sandbox.cli("daemon", "start")
+
+    def kill(self):
+        """Its daemon and its part of Ray. Its VMMs outlive both."""
+        self.sandbox.kill_daemon()
+        self.ray.kill()
+
+    def contact(self):
+        identity = Identity.open(self.sandbox.home.node, "")
+        address = json.loads((self.sandbox.home.node / "membership.json").read_text())["address"]
+        return Contact(name=identity.name, address=address, certificate=identity.certificate)
 
     def machines(self):
         """By its own store."""
@@ -96,12 +123,12 @@ class Cluster:
         for ip_address in NODE_IP_ADDRESSES:
             sandbox = self._home(stack)
             environment = sandbox.environment | self.ray_environment
-            flags = ("--num-cpus=2", f"--memory={8 * 2**30}")
+            flags = ("--num-cpus=2", f"--memory={2 * 2**30}")
             self.nodes.append(
                 Node(sandbox, RayHost(island, directory, environment, ip_address, *flags))
             )
         self._port = stack.enter_context(bridge(island))
-        self._ingress_port = stack.enter_context(bridge(island))
+        self.ingress_port = stack.enter_context(bridge(island))
 
     def _home(self, stack):
         sandbox = stack.enter_context(open_home())
@@ -111,7 +138,8 @@ class Cluster:
     def start_ray(self):
         # In turn, since on one machine they would race for the names of their sockets.
         for host in (self.head, *(node.ray for node in self.nodes)):
-            host.start()
+            if not host.is_running:
+                host.start()
 
     def kill_ray(self):
         for host in (self.head, *(node.ray for node in self.nodes)):
@@ -125,7 +153,7 @@ class Cluster:
         )
         self.served = Served(self.front, process, None)
         self.served.wait_until_listening()
-        (self.front.home.front / "ingress.port").write_text(str(self._ingress_port))
+        (self.front.home.front / "ingress.port").write_text(str(self.ingress_port))
 
     def stop_front(self, signal_number=signal.SIGTERM):
         if (served := self.served) is not None:
@@ -137,17 +165,80 @@ class Cluster:
             assert served.faults() == []
             assert served.process.returncode in (0, -signal.SIGKILL)
 
+    def rest(self, tenant):
+        """The caller closes it. It works on when the front is started again."""
+        return Rest(**self.served.client_options(new_token(self.front, tenant)))
+
+    def set_policy(self, limits="", more="", tenant=TENANT):
+        set_policy(self.front, tenant, limits, f"{_TABLES}\n{more}")
+
+    def operator(self, *arguments, **options):
+        return self.front.cli(*arguments[:2], "--tenant", TENANT, *arguments[2:], **options)
+
+    def ask(self, sandbox, request, operator=True):
+        """On the socket in that home. In a thread, since the test may have a loop of its own."""
+        call = (SocketHost(sandbox.home).call, TENANT, request, ignore_progress)
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(anyio.run, *call, Caller(operator=operator)).result()
+
+    @contextmanager
+    def only(self, *nodes):
+        """Within the block, new machines go to these. The others must have none."""
+        others = [node for node in self.nodes if node not in nodes]
+        for node in others:
+            assert self.ask(self.front, DrainNode(name=node.name)).moved == {}
+        try:
+            yield
+        finally:
+            for node in others:
+                self.ask(self.front, UndrainNode(name=node.name))
+
     def status(self):
-        return json.loads(self.front.cli("cluster", "status", "--json", check=False).stdout)
+        return self.ask(self.front, GetCluster())
 
     def states(self):
-        return {each["node"]: each["state"] for each in self.status()["nodes"]}
+        return {each.node: each.state for each in self.status().nodes}
+
+    def restore(self):
+        """Start whatever a test has ended, and take back what it has changed."""
+        self.set_policy()
+        if not self.head.is_running:
+            self.kill_ray()
+        self.start_ray()
+        for node in self.nodes:
+            if node.sandbox.daemon() is None:
+                node.start_daemon()
+        if self.served is None:
+            self.start_front()
+        eventually(lambda: len(self.states()) == len(self.nodes), 120)
+        for each in self.status().nodes:
+            self.ask(self.front, UndrainNode(name=each.node))
+        self.wait_until_ready()
 
     def wait_until_ready(self):
         eventually(lambda: list(self.states().values()) == ["ready"] * len(self.nodes), 120)
-        names = {each["address"].partition(":")[0]: each["node"] for each in self.status()["nodes"]}
+        names = {each.address.partition(":")[0]: each.node for each in self.status().nodes}
         for node in self.nodes:
             node.name = names[node.ray.ip_address]
+
+    def one_on_each(self, client):
+        """The paths of new machines, in the order of the nodes."""
+        made = []
+        with ThreadPoolExecutor(len(self.nodes)) as threads:
+            # Ray may still count machines that have just been destroyed.
+            while missing := set(self.nodes) - set(map(self.node_of, made)):
+                assert len(made) < 4 * len(self.nodes)
+                made += threads.map(lambda _: client.create(), missing)
+        by_node = {self.node_of(machine): machine for machine in made}
+        for machine in set(made) - set(by_node.values()):
+            client.ok("DELETE", machine)
+        return [by_node[node] for node in self.nodes]
+
+    def visit(self, url):
+        """The answer of an exposed port."""
+        address = f"http://127.0.0.1:{self.ingress_port}/"
+        headers = {"Host": urlsplit(url).netloc}
+        return httpx2.get(address, headers=headers, trust_env=False, timeout=scaled(60))
 
     def node_of(self, machine):
         """`machine` is a name, or a path that ends in one."""

@@ -7,7 +7,16 @@ mkfifo ask answer
 """
 
 
+def count_by_rest(client, machine, more=0):
+    secret, number = client.run(machine, _ask(more)).split()
+    return secret, int(number)
+
+
+def _ask(more):
+    return f"echo {more} > ask; read a < answer; echo $a"
+
+
 async def count(machine, more=0):
     """The counter's secret and its count."""
-    secret, number = (await machine.run(f"echo {more} > ask; read a < answer; echo $a")).split()
+    secret, number = (await machine.run(_ask(more))).split()
     return secret, int(number)

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import shutil
 import time
+from collections.abc import Container
 from pathlib import Path
 
 import anyio
@@ -64,3 +66,13 @@ class AuditCopy:
                 if path.name < piece.first_segment:
                     path.unlink()
             self._first_segment = piece.first_segment
+
+
+def prune_copies(directory: Path, nodes: Container[str], before: float) -> None:
+    """Blocks. For what no node's retention reaches: that of forgotten ones, and what diverged."""
+    for copy in directory.glob("*"):
+        if copy.name not in nodes and all(p.stat().st_mtime < before for p in copy.iterdir()):
+            shutil.rmtree(copy)
+    for path in directory.glob("*/*.diverged-*"):
+        if path.stat().st_mtime < before:
+            path.unlink()

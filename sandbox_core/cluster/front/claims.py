@@ -77,7 +77,12 @@ class Claims:
         self._claims[claim.id] = claim
         self._under_way.add(claim.id)
         try:
-            await self._store.run(records.add_claim, claim.id, claim.node, claim.model_dump_json())
+            try:
+                stored = claim.model_dump_json()
+                await self._store.run(records.add_claim, claim.id, claim.node, stored)
+            except BaseException:
+                self.drop([claim])
+                raise
             yield
         except NodeLostError as error:
             if not error.was_sent:

@@ -12,15 +12,15 @@ from anyio.abc import TaskGroup
 
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.cluster.front import records
-from sandbox_core.cluster.front.audit_copy import AuditCopy
+from sandbox_core.cluster.front.audit_copy import AuditCopy, prune_copies
 from sandbox_core.cluster.front.claims import Claims
 from sandbox_core.cluster.front.directory import Directory, Placed, real
 from sandbox_core.cluster.front.placing import Placing
 from sandbox_core.cluster.front.ports import find_exposed
 from sandbox_core.cluster.front.remote_node import NodeLostError, RemoteNode
+from sandbox_core.cluster.front.shipping import Shipping
 from sandbox_core.cluster.front.syncing import INTERVAL_S, Syncing
 from sandbox_core.cluster.front.terms import Terms
-from sandbox_core.cluster.front.transfers import Transfers
 from sandbox_core.cluster.front.usage import Usage
 from sandbox_core.cluster.identity import Identity
 from sandbox_core.cluster.inventory import Inventory
@@ -67,7 +67,7 @@ class Cluster:
         self.usage = Usage()
         self.terms = Terms(home, policies)
         self.placing = Placing(self, ray_address)
-        self.transfers = Transfers(self)
+        self.shipping = Shipping(self)
         find = partial(find_exposed, self.directory)
         self.ingress = Ingress(home.front / "ingress.port", find, config.ingress)
         # It is replaced only when it changes.
@@ -109,26 +109,32 @@ class Cluster:
         await self.refresh_all(nodes)
 
     async def _node(self, contact: Contact) -> RemoteNode:
-        context = await to_thread.run_sync(self.identity.client_context, contact.certificate)
-        return RemoteNode(contact, context, Inventory())
+        return RemoteNode(contact, await to_thread.run_sync(self.identity.dialer, contact))
 
-    async def admit(self, contact: Contact) -> None:
-        """A daemon that has joined, perhaps not for the first time."""
+    async def add(self, contact: Contact) -> str | None:
+        """A daemon that has joined, perhaps not for the first time. Returns why not, if not."""
         node = self.directory.nodes.get(contact.name)
+        # Its machines' names, and even their tenants' names, may be others' by now.
+        if node is None and await self.store.run(records.is_forgotten, contact.name):
+            return f"Its daemon is {contact.name}, which has been forgotten. Give it an empty home."
+        if node is not None and node.contact.certificate != contact.certificate:
+            return f"Its daemon claims to be {contact.name}, which has another key."
         if node is None or node.contact != contact:
             new = await self._node(contact)
             await self.store.run(records.put_node, contact.name, contact.model_dump_json())
             if (node := self.directory.nodes.setdefault(contact.name, new)) is new:
                 self.auditor.record("node_joined", {"node": node.name, "address": contact.address})
                 self._look_after(node)
-            node.contact, node.context = contact, new.context
+            node.contact, node.dialer = contact, new.dialer
             self.on_change()
         if not node.is_reachable:
             with anyio.move_on_after(INTERVAL_S):
                 await self.refresh(node)
+        return None
 
     async def forget(self, node: RemoteNode) -> None:
-        await self.store.run(records.remove_node, node.name)
+        await self.store.run(records.forget_node, node.name)
+        await self.store.flush()
         if self.directory.nodes.pop(node.name, None) is node:
             self._scopes.pop(node.name).cancel()
             self.syncing.pop(node.name).stop()
@@ -152,7 +158,7 @@ class Cluster:
         async def run() -> None:
             try:
                 with scope:
-                    tidy = partial(self.transfers.tidy, node)
+                    tidy = partial(self.shipping.tidy, node)
                     await all_of(syncing.run, when_reachable(tidy), when_reachable(copy.catch_up))
             finally:
                 node.hang_up()
@@ -183,6 +189,7 @@ class Cluster:
             for syncing in self.syncing.values():
                 syncing.hurry()
         self.ingress.review()
+        self.placing.hurry()
 
     async def prepare(self, node: RemoteNode, tenant: str) -> None:
         """As `Syncing.prepare`."""
@@ -190,13 +197,13 @@ class Cluster:
             raise NodeLostError(was_sent=False)
         await self.syncing[node.name].prepare(tenant)
 
-    async def refresh(self, node: RemoteNode) -> bool:
+    async def refresh(self, node: RemoteNode, *, at_once: bool = True) -> bool:
         """As `Syncing.refresh`."""
-        return node.name in self.syncing and await self.syncing[node.name].refresh()
+        return node.name in self.syncing and await self.syncing[node.name].refresh(at_once=at_once)
 
-    async def refresh_all(self, nodes: Iterable[RemoteNode]) -> None:
+    async def refresh_all(self, nodes: Iterable[RemoteNode], *, at_once: bool = True) -> None:
         with anyio.move_on_after(scaled(_LAGGARD_WAIT_S)):
-            await all_of(*(partial(self.refresh, node) for node in nodes))
+            await all_of(*(partial(self.refresh, node, at_once=at_once) for node in nodes))
 
     def nodes_of(self, tenant: str) -> list[RemoteNode]:
         return [node for node in self.directory.reachable() if tenant in node.tenants]
@@ -223,6 +230,10 @@ class Cluster:
             if bundle not in held:
                 await self.store.run(records.remove_deleted_snapshot, bundle)
                 del deleted[bundle]
+        before = now - config.audit_retention_days * 24 * 3600
+        await to_thread.run_sync(
+            prune_copies, self.home.node_audits, set(self.directory.nodes), before
+        )
         await self.auditor.prune(days=config.audit_retention_days, max_mib=config.audit_max_mib)
 
     async def _repeat(self, chore: Callable[[], Awaitable[None]], interval_s: float) -> None:

@@ -1,9 +1,14 @@
 """What runs on each of Ray's hosts, as an actor. It has that host's daemon join the cluster."""
 
+import ipaddress
+
 import anyio
+from pyroute2 import IPRoute
 
 from policies.names import LOCAL_TENANT
+from policies.network.addresses import address_class
 from sandbox_core.api import Caller
+from sandbox_core.cluster.front.ray_messages import Joining
 from sandbox_core.cluster.messages import Contact, JoinCluster
 from sandbox_core.daemon import control
 from sandbox_core.daemon.client import exchange
@@ -14,13 +19,21 @@ NO_DAEMON = "No daemon runs there."
 
 
 class Envoy:
-    def enrol(self, front_certificate: str, ip_address: str) -> Contact | str:
-        """Both certificates are public. Nothing else of firecell's passes through Ray."""
+    def join(self, front_certificate: str, ip_address: str) -> Joining:
+        """Both certificates are public. No key, command or file passes through Ray."""
         request = JoinCluster(front_certificate=front_certificate, ip_address=ip_address)
         try:
-            return anyio.run(_join, request)
+            outcome = anyio.run(_join, request)
         except FirecellError as error:
-            return error.message
+            outcome = error.message
+        return Joining(outcome=outcome, ip_addresses=public_addresses())
+
+
+def public_addresses() -> list[str]:
+    """Ray listens on every interface, and no guest can reach the others anyway."""
+    with IPRoute(groups=0) as links:
+        found = {each.get("IFA_LOCAL") or each.get("IFA_ADDRESS") for each in links.get_addr()}
+    return sorted(each for each in found if address_class(ipaddress.ip_address(each)) == "public")
 
 
 async def _join(request: JoinCluster) -> Contact | str:

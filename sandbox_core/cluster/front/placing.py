@@ -2,17 +2,17 @@
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 
 from sandbox_core.cluster.front.envoy import NO_DAEMON
 from sandbox_core.cluster.front.ray_client import RayClient, RayLostError, open_ray
 from sandbox_core.cluster.front.ray_messages import Answer, Load, Question
-from sandbox_core.cluster.front.remote_node import RemoteNode
+from sandbox_core.cluster.front.remote_node import NodeLostError, RemoteNode
 from sandbox_core.cluster.messages import Contact
 from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError, HostFullError
@@ -23,12 +23,34 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# A node that has the snapshot comes first, until it has this many more awake machines than another.
+NEAR_LEAD = 4
+
+_LEAST_LOAD = (1, 1)
 _LOOK_S = 0.5
+_LOOK_GAP_S = 0.02
 _RECONNECT_S = 2
-_ENROL_AGAIN_S = 2
+_JOIN_AGAIN_S = 2
 # After any other failure than that no daemon runs. Each try may cost that host a new process.
-_ENROL_AFTER_FAILURE_S = 10
+_JOIN_AFTER_FAILURE_S = 10
 _CONNECTING_WAIT_S = 10
+
+_T = TypeVar("_T")
+
+
+class NotHereError(Exception):
+    """Nothing was made on that node, so another can be tried."""
+
+    def __init__(self, why: FirecellError) -> None:
+        self.why = why
+
+
+@contextmanager
+def or_elsewhere() -> Iterator[None]:
+    try:
+        yield
+    except FirecellError as error:
+        raise NotHereError(error) from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +68,13 @@ class Placing:
         self._asking = anyio.Lock(fast_acquire=True)
         # These three are by Ray's id for a living host. The first has the name of its node.
         self._nodes: dict[str, str] = {}
-        self._enrol_at: dict[str, float] = {}
+        self._join_at: dict[str, float] = {}
         self._failures: dict[str, str] = {}
         self._starting: set[_Starting] = set()
         self.ip_addresses: list[str] = []
+        # Those of each host's other interfaces.
+        self._other_addresses: dict[str, list[str]] = {}
+        self._news = anyio.Event()
         self.problem: str | None = None
         self.has_connected = False
         # Set once each host has been tried, or Ray could not be reached.
@@ -68,6 +93,10 @@ class Placing:
     def refusals(self) -> list[str]:
         return list(self._failures.values())
 
+    def hurry(self) -> None:
+        """Ray takes a moment to count what has been freed, so it should hear of that early."""
+        self._news.set()
+
     async def run(self) -> None:
         certificate, log = self._cluster.identity.certificate, self._cluster.home.front / "ray.log"
         while True:
@@ -85,67 +114,76 @@ class Placing:
             await anyio.sleep(_RECONNECT_S)
 
     async def _follow(self, ray: RayClient) -> None:
-        self._enrol_at = {}
+        self._join_at = {}
         # Without the lock, since connecting can take long, and no other can ask yet.
         answer = await ray.ask(Question(loads={}))
         logger.info("Connected to Ray")
         self._ray, self.problem, self.has_connected = ray, None, True
         if self.has_tried.is_set():
             self.has_tried = anyio.Event()
+        patience_ends = anyio.current_time() + scaled(_CONNECTING_WAIT_S)
         while True:
             await self._take(answer)
-            await anyio.sleep(_LOOK_S)
+            if anyio.current_time() > patience_ends:
+                self.has_tried.set()
+            with anyio.move_on_after(_LOOK_S):
+                await self._news.wait()
+                await anyio.sleep(_LOOK_GAP_S)
+            self._news = anyio.Event()
             async with self._asking:
-                answer = await ray.ask(Question(loads=self._loads(), enrol=self._to_enrol()))
+                answer = await ray.ask(Question(loads=self._loads(), join=self._to_join()))
 
     async def _take(self, answer: Answer) -> None:
         cluster, alive = self._cluster, {host.id for host in answer.hosts if host.is_alive}
         for host in self._nodes.keys() - alive:
             if syncing := cluster.syncing.get(self._nodes.pop(host)):
                 syncing.doubt()
-        self._enrol_at = {host: self._enrol_at.get(host, -math.inf) for host in alive}
+        self._join_at = {host: self._join_at.get(host, -math.inf) for host in alive}
         self._failures = {host: why for host, why in self._failures.items() if host in alive}
-        addresses = sorted({host.ip_address for host in answer.hosts if host.is_alive} - {""})
+        others = self._other_addresses | {host: j.ip_addresses for host, j in answer.joined.items()}
+        self._other_addresses = {host: each for host, each in others.items() if host in alive}
+        own = {host.ip_address for host in answer.hosts if host.is_alive} - {""}
+        addresses = sorted(own.union(*self._other_addresses.values()))
         if addresses != self.ip_addresses:
             self.ip_addresses = addresses
             cluster.on_change()
         for each in answer.hosts:
-            if each.id in answer.enrolled:
-                await self._take_enrolment(each.id, each.ip_address, answer.enrolled[each.id])
-        if -math.inf not in (self._enrol_at[host] for host in alive - self._nodes.keys()):
+            if each.id in answer.joined:
+                await self._take_joining(each.id, each.ip_address, answer.joined[each.id].outcome)
+        if -math.inf not in (self._join_at[host] for host in alive - self._nodes.keys()):
             self.has_tried.set()
 
-    async def _take_enrolment(self, host: str, ip_address: str, result: Contact | str) -> None:
-        is_usual = isinstance(result, Contact) or result == NO_DAEMON
-        wait_s = _ENROL_AGAIN_S if is_usual else _ENROL_AFTER_FAILURE_S
-        self._enrol_at[host] = anyio.current_time() + wait_s
-        if isinstance(result, Contact):
-            await self._cluster.admit(result)
+    async def _take_joining(self, host: str, ip_address: str, result: Contact | str) -> None:
+        self._join_at[host] = anyio.current_time() + _JOIN_AGAIN_S
+        refusal = await self._cluster.add(result) if isinstance(result, Contact) else result
+        if refusal is None and isinstance(result, Contact):
             self._nodes[host] = result.name
             self._failures.pop(host, None)
             return
-        failure = f"Ray's host at {ip_address} has no node. {result}"
+        wait_s = _JOIN_AGAIN_S if refusal == NO_DAEMON else _JOIN_AFTER_FAILURE_S
+        self._join_at[host] = anyio.current_time() + wait_s
+        failure = f"Ray's host at {ip_address} has no node. {refusal}"
         if failure != self._failures.get(host):
             self._failures[host] = failure
-            logger.log(logging.INFO if is_usual else logging.WARNING, "%s", failure)
+            logger.log(logging.INFO if refusal == NO_DAEMON else logging.WARNING, "%s", failure)
 
-    def _to_enrol(self) -> list[str]:
+    def _to_join(self) -> list[str]:
         """Also a node that does not answer, since it may have a new address."""
         reachable = {node.name for node in self._cluster.directory.reachable()}
         return [
             host
-            for host, due in self._enrol_at.items()
+            for host, due in self._join_at.items()
             if self._nodes.get(host) not in reachable and due <= anyio.current_time()
         ]
 
-    def awake(self, node: RemoteNode) -> list[Size]:
+    def _awake(self, node: RemoteNode) -> list[Size]:
         """With those that are about to be."""
         sizes = [each.manifest.size for each in node.inventory.machines if each.is_awake]
         return sizes + [s.size for s in self._starting if s.node is node for _ in range(s.count)]
 
-    def has_room(self, node: RemoteNode, size: Size, count: int) -> bool:
+    def _has_room(self, node: RemoteNode, size: Size, count: int) -> bool:
         """By the node's own limit, of which Ray knows nothing."""
-        _, memory_mib = _load([*self.awake(node), *[size] * count])
+        _, memory_mib = _load([*self._awake(node), *[size] * count])
         return memory_mib <= node.inventory.max_awake_memory_mib
 
     def _hosts(self) -> dict[str, str]:
@@ -153,7 +191,7 @@ class Placing:
 
     def _loads(self) -> dict[str, Load]:
         nodes = self._cluster.directory.nodes
-        return {h: _load(self.awake(nodes[n])) for n, h in self._hosts().items() if n in nodes}
+        return {h: _load(self._awake(nodes[n])) for n, h in self._hosts().items() if n in nodes}
 
     @contextmanager
     def counting(self, node: RemoteNode, size: Size, count: int) -> Iterator[None]:
@@ -181,17 +219,52 @@ class Placing:
             )
         return nodes
 
-    @asynccontextmanager
-    async def place(
-        self, size: Size, count: int, among: Callable[[], Sequence[Sequence[RemoteNode]]]
-    ) -> AsyncIterator[RemoteNode]:
+    async def on_some_node(
+        self,
+        nodes: Sequence[RemoteNode],
+        size: Size,
+        count: int,
+        attempt: Callable[[RemoteNode], Awaitable[_T]],
+        near: Callable[[], Container[RemoteNode]] = tuple,
+    ) -> _T:
+        """Where Ray says. Another is tried only when it is certain that the last has made nothing.
+
+        With a `count` of 0, nothing will wake there, and it need not have the room.
+        """
+        left, failure = list(nodes), None
+
+        def among() -> list[list[RemoteNode]]:
+            roomy = [n for n in left if not count or self._has_room(n, size, count)]
+            awake, nearby = {node: len(self._awake(node)) for node in roomy}, near()
+            most = min(awake.values(), default=0) + NEAR_LEAD
+            return [[node for node in roomy if node in nearby and awake[node] < most], roomy]
+
+        while left or failure is None:
+            node = await self._place(_load([size] * count) if count else _LEAST_LOAD, among)
+            left.remove(node)
+            if node.is_drained:  # Since it was listed.
+                continue
+            with self.counting(node, size, count):
+                try:
+                    return await attempt(node)
+                except NotHereError as error:
+                    failure = error.why
+                except HostFullError as error:
+                    failure = error
+                except NodeLostError as error:
+                    if error.was_sent:
+                        raise
+                    failure = error
+        raise failure
+
+    async def _place(self, wanted: Load, among: Callable[[], list[list[RemoteNode]]]) -> RemoteNode:
         """Ray chooses among the first list of nodes that has room. Raises HostFullError."""
         async with self._asking:
             hosts = self._hosts()
             lists = [[node for node in nodes if node.name in hosts] for nodes in among()]
             question = Question(
                 loads=self._loads(),
-                wanted=_load([size] * count),
+                wanted=wanted,
                 among=[[hosts[node.name] for node in nodes] for nodes in lists],
             )
             answer = None
@@ -207,8 +280,7 @@ class Placing:
                 "No host of the cluster that can run this has room for it. Destroy or hibernate "
                 "a machine, ask for fewer or smaller ones, or try again later.",
             )
-        with self.counting(node, size, count):
-            yield node
+        return node
 
 
 def _load(sizes: Sequence[Size]) -> Load:

@@ -4,13 +4,11 @@ from dataclasses import dataclass, field
 
 from sandbox_core.cluster.front.directory import Directory, Placed, real
 from sandbox_core.cluster.front.remote_node import RemoteNode
-from sandbox_core.cluster.line import Opening, open_tunnel
+from sandbox_core.cluster.line import UNREACHABLE, Opening
 from sandbox_core.cluster.messages import Knock
 from sandbox_core.errors import FirecellError
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.streams import Pace, Stream
-
-_UNREACHABLE = "the machine's host cannot be reached"
 
 
 @dataclass
@@ -27,17 +25,17 @@ class PortElsewhere:
 
     async def wake(self) -> None:
         if not self.node.is_reachable:
-            raise OutageError(_UNREACHABLE)
+            raise OutageError(UNREACHABLE)
         try:
             answer = await self.node.tell(self.tenant, Knock(label=self.label))
         except FirecellError:
-            raise OutageError(_UNREACHABLE) from None
+            raise OutageError(UNREACHABLE) from None
         if answer.notes:
             raise OutageError(answer.notes[0])
 
     async def connect(self, port: int, pace: Pace, *, localhost: bool) -> Stream:
         opening = Opening(purpose="port", key=self.label)
-        return await open_tunnel(self.node.contact.address, self.node.context, opening, pace)
+        return await self.node.dialer.open_tunnel(opening, pace)
 
 
 def find_exposed(directory: Directory, label: str) -> tuple[PortElsewhere, int] | None:

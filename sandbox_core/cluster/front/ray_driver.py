@@ -7,10 +7,12 @@ it keeps in Ray goes with it, and the next one makes that anew from what the fro
 import ctypes
 import functools
 import logging
+import math
 import os
 import signal
 import socket
 import sys
+import time
 from ipaddress import ip_address
 from typing import Any
 
@@ -24,15 +26,17 @@ from ray.util.placement_group import (
 )
 
 from policies.output import clean_line
-from sandbox_core.cluster.front.envoy import Envoy
-from sandbox_core.cluster.front.ray_messages import Answer, Load, Question, RayHost
-from sandbox_core.cluster.messages import Contact
+from sandbox_core.cluster.front.envoy import NO_DAEMON, Envoy
+from sandbox_core.cluster.front.ray_messages import Answer, Joining, Load, Question, RayHost
 from sandbox_core.machines.capacity import DEFAULT_OVERCOMMIT
 
 # Most machines are idle most of the time.
 VCPUS_PER_CPU = 16
 
 _MAX_GROUPS_PER_HOST = 32
+_JOIN_TIMEOUT_S = 90
+# What has been released counts as free only after its raylet's next report.
+_RELEASE_LAG_S = 0.3
 _MAX_PROBLEM_CHARS = 600
 _PLACING_POLL_S = 0.05
 _PLACING_POLLS = 100
@@ -52,6 +56,7 @@ class _Reservations:
         self._loads: dict[str, Load] = {}
         # Those whose load does not fit. Ray would take them for empty.
         self._full: set[str] = set()
+        self._released_at = -math.inf
 
     def follow(self, loads: dict[str, Load]) -> None:
         for host in self._loads.keys() | loads.keys():
@@ -62,7 +67,15 @@ class _Reservations:
                     self._hold(host, load, _ask_for(load, [host]))
                     self._full.add(host)
 
-    def place(self, wanted: Load, hosts: list[str]) -> str | None:
+    def place(self, wanted: Load, among: list[list[str]]) -> str | None:
+        while True:
+            lag_s = self._released_at + _RELEASE_LAG_S - time.monotonic()
+            host = next(filter(None, (self._place(wanted, hosts) for hosts in among)), None)
+            if host is not None or lag_s <= 0:
+                return host
+            time.sleep(lag_s)
+
+    def _place(self, wanted: Load, hosts: list[str]) -> str | None:
         self._full = {host for host in self._full if _host_of(self._groups[host][0]) is None}
         if not (hosts := [host for host in hosts if host not in self._full]):
             return None
@@ -83,6 +96,7 @@ class _Reservations:
         self._full.discard(host)
         for group in self._groups.pop(host, []):
             remove_placement_group(group)
+            self._released_at = time.monotonic()
 
 
 def _ask_for(load: Load, hosts: list[str]) -> PlacementGroup:
@@ -105,37 +119,40 @@ def _host_of(group: PlacementGroup) -> str | None:
     return None
 
 
-class _Enrolments:
+class _Joinings:
     def __init__(self, front_certificate: str) -> None:
         self._front_certificate = front_certificate
         self._actor = ray.remote(num_cpus=0)(Envoy)
         # One is kept while its host has no daemon, since that will be asked again.
         self._envoys: dict[str, Any] = {}
-        self._awaited: dict[str, Any] = {}
+        # With its deadline.
+        self._awaited: dict[str, tuple[Any, float]] = {}
 
     def begin(self, host: RayHost) -> None:
         if host.id not in self._envoys:
             options = self._actor.options(label_selector={_NODE_LABEL: host.id})
             self._envoys[host.id] = options.remote()
         if host.id not in self._awaited:
-            enrol = self._envoys[host.id].enrol
-            self._awaited[host.id] = enrol.remote(self._front_certificate, host.ip_address)
+            awaited = self._envoys[host.id].join.remote(self._front_certificate, host.ip_address)
+            self._awaited[host.id] = awaited, time.monotonic() + _JOIN_TIMEOUT_S
 
-    def ended(self, alive: set[str]) -> dict[str, Contact | str]:
+    def ended(self, alive: set[str]) -> dict[str, Joining]:
         for host in self._envoys.keys() - alive:
             ray.kill(self._envoys.pop(host))
             self._awaited.pop(host, None)
-        results: dict[str, Contact | str] = {}
-        for host, awaited in list(self._awaited.items()):
+        results: dict[str, Joining] = {}
+        for host, (awaited, deadline) in list(self._awaited.items()):
             if ray.wait([awaited], timeout=0)[0]:
-                del self._awaited[host]
                 try:
                     results[host] = ray.get(awaited)
-                    is_needed = isinstance(results[host], str)
                 except RayError as error:
-                    results[host], is_needed = f"Is firecell installed there? {_say(error)}", False
-                if not is_needed:
-                    ray.kill(self._envoys.pop(host))
+                    results[host] = Joining(outcome=f"Is firecell installed there? {_say(error)}")
+            elif time.monotonic() > deadline:
+                results[host] = Joining(outcome="Ray has not run an actor there. See its logs.")
+        for host, result in results.items():
+            del self._awaited[host]
+            if result.outcome != NO_DAEMON:
+                ray.kill(self._envoys.pop(host))
         return results
 
 
@@ -158,17 +175,16 @@ def _hosts() -> list[RayHost]:
     return hosts
 
 
-def _answer(question: Question, reservations: _Reservations, enrolments: _Enrolments) -> Answer:
+def _answer(question: Question, reservations: _Reservations, joinings: _Joinings) -> Answer:
     reservations.follow(question.loads)
     if question.wanted is not None:
-        found = (reservations.place(question.wanted, hosts) for hosts in question.among)
-        return Answer(placed_on=next(filter(None, found), None))
+        return Answer(placed_on=reservations.place(question.wanted, question.among))
     hosts = _hosts()
-    enrolled = enrolments.ended({host.id for host in hosts if host.is_alive})
+    joined = joinings.ended({host.id for host in hosts if host.is_alive})
     for host in hosts:
-        if host.is_alive and host.id in question.enrol and host.id not in enrolled:
-            enrolments.begin(host)
-    return Answer(hosts=hosts, enrolled=enrolled)
+        if host.is_alive and host.id in question.join and host.id not in joined:
+            joinings.begin(host)
+    return Answer(hosts=hosts, joined=joined)
 
 
 def _say(error: Exception) -> str:
@@ -181,9 +197,9 @@ def main(address: str, front_certificate: str) -> None:
         os.dup2(2, 1)  # Ray prints.
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-            reservations, enrolments = _Reservations(), _Enrolments(front_certificate)
+            reservations, joinings = _Reservations(), _Joinings(front_certificate)
             for line in sys.stdin:
-                answer = _answer(Question.model_validate_json(line), reservations, enrolments)
+                answer = _answer(Question.model_validate_json(line), reservations, joinings)
                 print(answer.model_dump_json(), file=answers)
         except Exception as error:
             print(Answer(problem=_say(error)).model_dump_json(), file=answers)

@@ -12,7 +12,7 @@ class Question(BaseModel):
     # Of the awake machines, by Ray's id for their host. Ray is made to count them first.
     loads: dict[str, Load]
     # The hosts on which to have a daemon join.
-    enrol: list[str] = []
+    join: list[str] = []
     # If set, Ray is asked for room for this: among the first list of hosts, then the next.
     wanted: Load | None = None
     among: list[list[str]] = []
@@ -24,10 +24,17 @@ class RayHost(BaseModel):
     is_alive: bool
 
 
+class Joining(BaseModel):
+    # The daemon that has joined, or why none did.
+    outcome: Contact | str
+    # The host's public ones, on all its interfaces.
+    ip_addresses: list[str] = []
+
+
 class Answer(BaseModel):
     # With one, the driver ends.
     problem: str | None = None
     hosts: list[RayHost] = []
-    # By host: the daemon that has joined, or why none did.
-    enrolled: dict[str, Contact | str] = {}
+    # By host.
+    joined: dict[str, Joining] = {}
     placed_on: str | None = None

@@ -19,6 +19,7 @@ MIGRATIONS = (
         inventory TEXT NOT NULL DEFAULT '{}',
         is_drained INTEGER NOT NULL DEFAULT 0
     );
+    CREATE TABLE forgotten_nodes (name TEXT PRIMARY KEY);
     CREATE TABLE claims (
         id TEXT PRIMARY KEY,
         node TEXT NOT NULL REFERENCES nodes ON DELETE CASCADE,
@@ -72,9 +73,14 @@ def set_drained(db: Connection, node: str, is_drained: bool) -> None:
     db.execute("UPDATE nodes SET is_drained = ? WHERE name = ?", (is_drained, node))
 
 
-def remove_node(db: Connection, node: str) -> None:
+def forget_node(db: Connection, node: str) -> None:
     """What was used on it still counts."""
     db.execute("DELETE FROM nodes WHERE name = ?", (node,))
+    db.execute("INSERT OR IGNORE INTO forgotten_nodes VALUES (?)", (node,))
+
+
+def is_forgotten(db: Connection, node: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM forgotten_nodes WHERE name = ?", (node,)).fetchone())
 
 
 def claims(db: Connection) -> list[str]:

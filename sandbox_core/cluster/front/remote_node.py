@@ -1,6 +1,5 @@
 """One node as the front knows it, and the lines on which it is called."""
 
-import ssl
 import time
 from collections import defaultdict
 
@@ -10,7 +9,7 @@ from pydantic import ValidationError
 from sandbox_core.api.base import Caller, Request, ResultT
 from sandbox_core.api.daemon import DaemonStatus
 from sandbox_core.cluster.inventory import HeldMachine, Inventory
-from sandbox_core.cluster.line import IDLE_TIMEOUT_S, Line, Opening, dial
+from sandbox_core.cluster.line import IDLE_TIMEOUT_S, Dialer, Line, Opening
 from sandbox_core.cluster.messages import Contact
 from sandbox_core.daemon.calls import ask
 from sandbox_core.errors import FirecellError
@@ -40,9 +39,9 @@ class NodeLostError(FirecellError):
 
 
 class RemoteNode:
-    def __init__(self, contact: Contact, context: ssl.SSLContext, inventory: Inventory) -> None:
+    def __init__(self, contact: Contact, dialer: Dialer) -> None:
         self.name = contact.name
-        self.contact, self.context = contact, context
+        self.contact, self.dialer = contact, dialer
         self.is_drained = False
         # Whether its last sync worked.
         self.is_reachable = False
@@ -50,7 +49,7 @@ class RemoteNode:
         # The last used is last, with the time of that.
         self._idle: list[tuple[Line, float]] = []
         self._calls: set[anyio.CancelScope] = set()
-        self.take(inventory)
+        self.take(Inventory())
 
     def take(self, inventory: Inventory) -> None:
         self.inventory = inventory
@@ -123,7 +122,7 @@ class RemoteNode:
             if line.stream.is_quiet() and time.monotonic() - used_at < IDLE_TIMEOUT_S / 2:
                 return line
             line.close()
-        return await dial(self.contact.address, self.context, Opening(purpose="calls"))
+        return await self.dialer.dial(Opening(purpose="calls"))
 
     def hang_up(self) -> None:
         """Fail the calls under way, and close every line."""

@@ -62,10 +62,11 @@ class Syncing:
     def hurry(self) -> None:
         self._next.is_wanted.set()
 
-    async def refresh(self) -> bool:
+    async def refresh(self, *, at_once: bool = True) -> bool:
         """Wait for a sync that begins after now. Returns whether it worked, and is in the store."""
         awaited = self._next
-        self.hurry()
+        if at_once:
+            self.hurry()
         with anyio.move_on_after(2 * scaled(_SYNC_TIMEOUT_S)):
             await awaited.has_ended.wait()
         return awaited.has_worked
@@ -77,7 +78,7 @@ class Syncing:
         """Before a call, so that an edit to the policy binds it. Raises NodeLostError."""
         if self._node.is_reachable:
             terms = await self._cluster.terms.current(tenant)
-            if self._terms.get(tenant, None) is terms and self._view is self._cluster.view:
+            if self._terms.get(tenant) is terms and self._view is self._cluster.view:
                 return
             self._new_tenants.add(tenant)
             # If it did not reach the store, the node has its terms all the same.
@@ -106,6 +107,8 @@ class Syncing:
             self._terms, self._view = {}, None
             return False
         self._terms |= request.terms
+        for tenant in report.refused_terms:
+            self._terms.pop(tenant, None)
         self._view = view
         node.status = report.status
         cluster.usage.take(node.name, report.usage)

@@ -11,7 +11,7 @@ from anyio import to_thread
 from pydantic import ValidationError
 
 from sandbox_core.cluster.identity import Identity
-from sandbox_core.cluster.line import Opening, dial
+from sandbox_core.cluster.line import Opening
 from sandbox_core.cluster.messages import Contact
 from sandbox_core.cluster.node import parcels, sparse
 from sandbox_core.cluster.node.departures import platform_of
@@ -58,10 +58,10 @@ class Arrivals:
         services = self._daemon.services
         services.capacity.check_disk()
         ready = await self._daemon.supply.readiness.wait(call.tenant, base.NAME, call.progress)
-        context = await to_thread.run_sync(identity.client_context, source.certificate)
+        dialer = await to_thread.run_sync(identity.dialer, source)
         try:
             opening = Opening(purpose="parcel", key=ticket)
-            with closing(await dial(source.address, context, opening)) as line:
+            with closing(await dialer.dial(opening)) as line:
                 parcel, jobs = await parcels.receive_rows(line)
                 await self._check(parcel, call.tenant)
                 bundles = await parcels.receive_files(line, services.home, parcel, ready.kit.files)
@@ -81,6 +81,12 @@ class Arrivals:
         # A checkpoint from before an upgrade is no worse off here, so only the first one counts.
         if platform is None or not platform.can_take(parcel.cargo.manifests()[0], parcel.platform):
             raise _failed("their processors or VMMs differ")
+
+    async def forget(self, tenant: str) -> None:
+        for ticket, fetched in list(self.fetched.items()):
+            if fetched.cargo.rows()[0].tenant == tenant and ticket in self.fetched:
+                del self.fetched[ticket]
+                await fetched.discard()
 
     async def arrive(self, ticket: str) -> bool:
         """The caller shields this. What is not taken in now never can be."""
@@ -130,6 +136,8 @@ class Arrivals:
             daemon.network.enter_port(entry.link, port.port, port.label)
         entry.machine.trail.record("machine_moved", from_node=cargo.former_nodes[-1])
         await entry.jobs.adopt()
+        if cargo.was_running:
+            daemon.services.start_soon(entry.machine.wake)
 
 
 def _failed(why: str) -> FirecellError:

@@ -17,6 +17,8 @@ from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines import transitions
 from sandbox_core.machines.guests import remove_bundle
+from sandbox_core.machines.keyed_lock import KeyedLock
+from sandbox_core.machines.refusals import moving
 from sandbox_core.machines.registry import Entry
 from sandbox_core.operations.base import Daemon
 from sandbox_core.operations.saving import save_for_forks
@@ -24,7 +26,8 @@ from sandbox_core.store import moves, tables
 from sandbox_core.store.tables import JobRow, SavedRow
 from sandbox_core.system.cpu import cpu_model
 
-_CALLS_END_S = 60
+# Meanwhile its machine runs on, and not even a cut of its egress can reach it.
+_CALLS_END_S = 5
 _POLL_S = 0.02
 
 
@@ -40,9 +43,8 @@ def platform_of(daemon: Daemon) -> Platform | None:
 class Offer:
     parcel: Parcel
     jobs: list[JobRow]
-    # The machine that would leave, and whether to wake it if it stays.
+    # The machine that would leave.
     entry: Entry | None = None
-    was_running: bool = False
 
 
 class Departures:
@@ -50,7 +52,9 @@ class Departures:
         self._daemon = daemon
         self._store = daemon.services.store
         self.offers: dict[str, Offer] = {}
+        # Only what is in the store.
         self._departed: dict[str, tuple[Entry, str]] = {}
+        self._deciding = KeyedLock[str]()
 
     async def load(self) -> None:
         entries = {entry.machine.row.id: entry for entry in self._daemon.registry.entries()}
@@ -72,7 +76,7 @@ class Departures:
                 lambda: parcels.pack(home, cargo, platform_of(daemon), len(jobs))
             )
         except FileNotFoundError:
-            raise FirecellError("not_found", "It has just been removed.") from None
+            raise FirecellError("not_ready", "Its files have been removed.") from None
 
     async def offer_snapshot(self, ticket: str, row: SavedRow) -> None:
         self.offers[ticket] = Offer(await self._pack(Cargo(kind="snapshot", saved=[row]), []), [])
@@ -89,7 +93,7 @@ class Departures:
     async def offer_machine(self, ticket: str, entry: Entry, former_nodes: list[str]) -> None:
         machine, was_running = entry.machine, entry.machine.state == "running"
         if machine.is_leaving:
-            raise machine.error()
+            raise moving(machine.name)
         machine.is_leaving = True
         try:
             await self._hibernate(entry)
@@ -103,8 +107,9 @@ class Departures:
                 ],
                 saved=entry.checkpoints(),
                 former_nodes=former_nodes,
+                was_running=was_running,
             )
-            self.offers[ticket] = Offer(await self._pack(cargo, jobs), jobs, entry, was_running)
+            self.offers[ticket] = Offer(await self._pack(cargo, jobs), jobs, entry)
         except BaseException:
             self._keep(entry, wake=was_running)
             raise
@@ -129,28 +134,36 @@ class Departures:
             self._daemon.services.start_soon(entry.machine.wake)
 
     async def depart(self, ticket: str, node: str) -> None:
-        offer = self.offers.get(ticket)
-        if offer is None or offer.entry is None or offer.entry.machine.destroyed:
-            raise FirecellError("not_ready", "It has expired, or its daemon has restarted.")
-        row = moves.DepartureRow(ticket, offer.entry.machine.row.id, node)
-        self._departed[ticket] = offer.entry, node
-        await self._store.run(moves.add_departure, row)
-        await self._store.flush()
+        """The caller shields this."""
+        async with self._deciding.hold(ticket):
+            offer = self.offers.get(ticket)
+            if offer is None or offer.entry is None or offer.entry.machine.destroyed:
+                raise FirecellError("not_ready", "It has expired, or its daemon has restarted.")
+            row = moves.DepartureRow(ticket, offer.entry.machine.row.id, node)
+            await self._store.run(moves.add_departure, row)
+            await self._store.flush()
+            self._departed[ticket] = offer.entry, node
 
     async def settle(self, ticket: str, *, has_arrived: bool | None) -> None:
         """The caller shields this."""
-        if ticket in self._departed and has_arrived is None:
+        async with self._deciding.hold(ticket):
+            if ticket not in self._departed:
+                await self._withdraw(ticket)
+            elif has_arrived is not None:
+                entry, node = self._departed[ticket]
+                if has_arrived:
+                    await self._daemon.registry.remove(entry, "machine_moved", to_node=node)
+                else:
+                    await self._store.run(moves.remove_departure, ticket)
+                    self._keep(entry, wake=False)
+                del self._departed[ticket]
+                await self._withdraw(ticket)
+
+    async def _withdraw(self, ticket: str) -> None:
+        if (offer := self.offers.pop(ticket, None)) is None:
             return
-        offer = self.offers.pop(ticket, None)
-        if ticket in self._departed:
-            entry, node = self._departed[ticket]
-            if has_arrived:
-                await self._daemon.registry.remove(entry, "machine_moved", to_node=node)
-            else:
-                await self._store.run(moves.remove_departure, ticket)
-                self._keep(entry, wake=offer is not None and offer.was_running)
-            self._departed.pop(ticket, None)
-        elif offer is not None and offer.entry is not None:
-            self._keep(offer.entry, wake=offer.was_running)
-        elif offer is not None and (parent := offer.parcel.cargo.machine) is not None:
-            await remove_bundle(self._daemon.services.bundle(parent.bundle))
+        cargo = offer.parcel.cargo
+        if offer.entry is not None and not offer.entry.machine.destroyed:
+            self._keep(offer.entry, wake=cargo.was_running)
+        elif cargo.kind == "forks":
+            await remove_bundle(self._daemon.services.bundle(cargo.rows()[0].bundle))

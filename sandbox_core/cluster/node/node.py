@@ -25,7 +25,7 @@ from sandbox_core.cluster.node.departures import Departures
 from sandbox_core.cluster.node.reports import Reports
 from sandbox_core.cluster.node.server import Pins, Server
 from sandbox_core.cluster.node.services import ServiceElsewhere
-from sandbox_core.cluster.node.terms import Terms
+from sandbox_core.cluster.node.terms import GivenTerms
 from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.operations.base import Daemon
 from sandbox_core.system.files import replace_whole
@@ -52,7 +52,7 @@ class Node:
         self._port = port
         self._home = daemon.services.home
         self._path = self._home.node / "membership.json"
-        self.terms = Terms(self._home, daemon.policies, daemon.network.proxy)
+        self.terms = GivenTerms(self._home, daemon.policies, daemon.network.proxy)
         self.departures = Departures(daemon)
         self.arrivals = Arrivals(daemon)
         self._reports = Reports(daemon, self.departures, self.arrivals)
@@ -121,6 +121,8 @@ class Node:
                 f"It belongs to another front. Use that front's home, or remove {self._path} on "
                 "the node.",
             )
+        if before is None:
+            await self._check_first_join(front_certificate)
         identity = await to_thread.run_sync(self._open_identity)
         last = Address.parse(before.address) if before else Address("", 0)
         host = last.host if ip is None else str(ip_address(ip))
@@ -142,6 +144,26 @@ class Node:
             logger.info("Listening as the node %s on %s", identity.name, before.address)
         return Contact(name=identity.name, address=before.address, certificate=identity.certificate)
 
+    async def _check_first_join(self, front_certificate: str) -> None:
+        """No machine is taken from under the operator's own policy unasked."""
+        home, daemon = self._home, self._daemon
+        tenants = {e.link.tenant for e in daemon.registry.entries()} | daemon.saved_states.tenants()
+
+        def own_policies() -> list[str]:
+            if (
+                home.is_front()
+                and Identity.open(home.front, "front").certificate == front_certificate
+            ):
+                return []
+            return [str(home.policy(t)) for t in sorted(tenants) if home.policy(t).exists()]
+
+        if paths := await to_thread.run_sync(own_policies):
+            raise FirecellError(
+                "policy_denied",
+                f"It has machines or snapshots under {', '.join(paths)}, which the front's would "
+                "replace. Copy those files to the front's home, then remove them here.",
+            )
+
     async def _listen(self, address: Address) -> socket.socket:
         try:
             return await to_thread.run_sync(address.listen)
@@ -158,17 +180,28 @@ class Node:
         async with self._changing:
             identity = self.identity
             assert self._member is not None
-            for tenant, terms in request.terms.items():
-                await self.terms.accept(tenant, terms)
-            membership, view = self._member[1], request.view
-            if view is not None and not view.ip_addresses:
-                view = view.model_copy(update={"ip_addresses": membership.view.ip_addresses})
-            if view is not None and view != membership.view:
-                await self._save(identity, membership.model_copy(update={"view": view}))
-            daemon.services.meter.machine_s_elsewhere = request.machine_s_elsewhere
+            # First, since the rest may need the room.
             for row in [r for r in daemon.saved_states.rows() if r.bundle in request.deleted]:
                 await daemon.saved_states.remove(row)
-            return await self._reports.next(self._claims, whole=request.whole)
+            refused = [
+                t for t, terms in request.terms.items() if not await self.terms.accept(t, terms)
+            ]
+            if request.view is not None:
+                await self._take_view(identity, self._member[1], request.view)
+            daemon.services.meter.machine_s_elsewhere = request.machine_s_elsewhere
+            report = await self._reports.next(self._claims, whole=request.whole)
+            return report.model_copy(update={"refused_terms": refused})
+
+    async def _take_view(self, identity: Identity, membership: Membership, view: View) -> None:
+        if not view.ip_addresses:
+            view = view.model_copy(update={"ip_addresses": membership.view.ip_addresses})
+        if view != membership.view:
+            membership = membership.model_copy(update={"view": view})
+            try:
+                await self._save(identity, membership)
+            except OSError as error:  # With a full disk it must still be drained, or emptied.
+                logger.warning("Cannot store %s: %s", self._path, error)
+                await self._follow(identity, membership)
 
     async def _save(self, identity: Identity, membership: Membership) -> Pins:
         await to_thread.run_sync(replace_whole, self._path, membership.model_dump_json().encode())
@@ -181,8 +214,8 @@ class Node:
         pins = await to_thread.run_sync(
             Pins.of, identity, membership.front_certificate, certificates
         )
-        contexts = {
-            name: await to_thread.run_sync(identity.client_context, nodes[name].certificate)
+        dialers = {
+            name: await to_thread.run_sync(identity.dialer, nodes[name])
             for name in {service.node for service in view.services}
         }
         self._member = identity, membership
@@ -194,7 +227,7 @@ class Node:
         network.set_services_elsewhere(
             {
                 (each.tenant, each.name): ServiceElsewhere(
-                    each.machine_id, nodes[each.node].address, each.networks, contexts[each.node]
+                    each.machine_id, each.node, each.networks, dialers[each.node]
                 )
                 for each in view.services
                 if each.node != identity.name

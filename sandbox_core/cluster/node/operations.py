@@ -53,7 +53,7 @@ async def knock(call: Call, request: messages.Knock) -> Result:
 
 
 @operation
-async def pack(call: Call, request: messages.Pack) -> Result:
+async def pack(call: Call, request: messages.Pack) -> messages.Packed:
     call.caller.check_operator()
     node = call.daemon.node
     if request.kind == "snapshot":
@@ -63,7 +63,9 @@ async def pack(call: Call, request: messages.Pack) -> Result:
         entry, here = call.look_at(request.name), node.identity.name
         earlier = [n for n in node.arrivals.former_nodes.get(entry.machine.row.id, ()) if n != here]
         await node.departures.offer_machine(request.ticket, entry, [*earlier, here])
-    return Result()
+    return messages.Packed(
+        was_running=node.departures.offers[request.ticket].parcel.cargo.was_running
+    )
 
 
 @operation
@@ -84,7 +86,8 @@ async def fetch(call: Call, request: messages.Fetch) -> Result:
 @operation
 async def depart(call: Call, request: messages.Depart) -> Result:
     call.caller.check_operator()
-    await call.daemon.node.departures.depart(request.ticket, request.node)
+    with anyio.CancelScope(shield=True):
+        await call.daemon.node.departures.depart(request.ticket, request.node)
     return Result()
 
 

@@ -5,7 +5,7 @@ The sender lists every file with its hash. The receiver asks for those that it l
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal, Self
@@ -14,13 +14,14 @@ import anyio
 from anyio import to_thread
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from sandbox_core.api.base import Name
 from sandbox_core.cluster.inventory import Platform
 from sandbox_core.cluster.line import Line
 from sandbox_core.cluster.node import sparse
 from sandbox_core.deadlines import scaled
 from sandbox_core.home import Home
 from sandbox_core.machines.guests import finish_in_thread
-from sandbox_core.store.tables import JobRow, MachineRow, PortRow, SavedRow
+from sandbox_core.store.tables import JobRow, MachineRow, PortRow, SavedRow, load_jobs
 from sandbox_core.system.files import require_room, sync_directory, sync_path
 from sandbox_core.vmm import bundle as files
 from sandbox_core.vmm.bundle import Bundle, Manifest, link_or_import
@@ -42,6 +43,12 @@ class _Rows(BaseModel):
     )
 
 
+def check_jobs(jobs: Iterable[JobRow]) -> None:
+    """No machine is packed or saved while it can be rolled back, so none can name a bundle."""
+    if any(job.undo_bundle is not None and job.outcome is None for job in jobs):
+        raise ValueError("a job names a bundle")
+
+
 class Cargo(_Rows):
     """For `forks`, `machine` is their parent, and its bundle is what they start from."""
 
@@ -49,7 +56,17 @@ class Cargo(_Rows):
     machine: MachineRow | None = None
     ports: list[PortRow] = []
     saved: list[SavedRow] = []
-    former_nodes: list[str] = []
+    former_nodes: list[Name] = []
+    was_running: bool = False
+
+    @model_validator(mode="after")
+    def _is_all_of_one_machine(self) -> Self:
+        owners = {row.machine_id for row in self.ports} | {row.machine_id for row in self.saved}
+        if not self.rows() or not owners <= {self.machine.id if self.machine else None}:
+            raise ValueError("it has rows of another machine")
+        for row in self.saved:
+            check_jobs(load_jobs(row.jobs))
+        return self
 
     def rows(self) -> list[MachineRow | SavedRow]:
         return [*([self.machine] if self.machine else []), *self.saved]
@@ -81,6 +98,11 @@ class Parcel(_Rows):
 
 class _Job(_Rows):
     row: JobRow
+
+    @model_validator(mode="after")
+    def _names_no_bundle(self) -> Self:
+        check_jobs([self.row])
+        return self
 
 
 class _Want(BaseModel):

@@ -36,7 +36,11 @@ class Reports:
         # With no wait from here on, so that all of it is of one moment.
         inventory = Inventory(
             machines=[self._held(entry) for entry in daemon.registry.entries()],
-            snapshots=[row for row in daemon.saved_states.rows() if row.machine_id is None],
+            snapshots=[
+                row._replace(jobs="", egress_ceiling="")
+                for row in daemon.saved_states.rows()
+                if row.machine_id is None
+            ],
             images=images,
             claims=list(claims),
             tickets=[*self._departures.offers, *self._arrivals.fetched],

@@ -32,7 +32,7 @@ from sandbox_core.network.tunnels import tunnel
 from sandbox_core.operations.base import Daemon
 
 # Connections that have yet to show a certificate. The oldest gives way to a new one.
-MAX_STRANGERS = 256
+MAX_STRANGERS = 1024
 
 _TUNNEL_IDLE_TIMEOUT_S = 900
 

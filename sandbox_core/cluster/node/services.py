@@ -1,9 +1,8 @@
 """A service on another node, as the machines of this one reach it."""
 
-import ssl
 from dataclasses import dataclass, field
 
-from sandbox_core.cluster.line import Opening, open_tunnel
+from sandbox_core.cluster.line import Dialer, Opening
 from sandbox_core.network.streams import Pace, Stream
 
 
@@ -12,9 +11,9 @@ class ServiceElsewhere:
     """Equal to another for as long as a connection to it can go on."""
 
     machine_id: str
-    address: str
+    node: str
     joined: tuple[str, ...] = field(compare=False)
-    context: ssl.SSLContext = field(compare=False)
+    dialer: Dialer = field(compare=False)
 
     def networks(self) -> list[str]:
         return list(self.joined)
@@ -24,4 +23,4 @@ class ServiceElsewhere:
 
     async def connect(self, port: int, pace: Pace, *, localhost: bool) -> Stream:
         opening = Opening(purpose="service", key=self.machine_id, port=port, networks=self.joined)
-        return await open_tunnel(self.address, self.context, opening, pace)
+        return await self.dialer.open_tunnel(opening, pace)

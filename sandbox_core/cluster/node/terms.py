@@ -1,22 +1,30 @@
 """The policy and the authority that the front has given for each tenant. They replace its own."""
 
+import logging
 from pathlib import Path
 
 from anyio import to_thread
 
+from policies.names import LOCAL_TENANT
+from policies.policy import load_policy
+from policies.toml_file import BadFileError
 from sandbox_core.cluster.messages import TenantTerms
+from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.machines.tenants import Policies
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.system.files import replace_whole
 
+logger = logging.getLogger(__name__)
 
-class Terms:
+
+class GivenTerms:
     def __init__(self, home: Home, policies: Policies, proxy: Proxy) -> None:
         self._home = home
         self._policies = policies
         self._proxy = proxy
         self._tenants: set[str] = set()
+        self._refused: set[str] = set()
         policies.path_of = lambda tenant: self._home_of(tenant).policy(tenant)
         proxy.authority_path = lambda tenant: self._home_of(tenant).authority(tenant)
 
@@ -27,16 +35,30 @@ class Terms:
         directory = self._home.given.authority("any").parent
         self._tenants = await to_thread.run_sync(lambda: {p.stem for p in directory.glob("*.pem")})
 
-    async def accept(self, tenant: str, terms: TenantTerms) -> None:
-        given = self._home.given
+    async def accept(self, tenant: str, terms: TenantTerms) -> bool:
+        """If it cannot, as on a full disk or in an older release, the tenant has no policy."""
+        try:
+            await self._put_in_force(tenant, terms)
+        except (OSError, BadFileError, FirecellError) as error:
+            if tenant not in self._refused:
+                logger.warning("Cannot use the policy that was given for %s: %s", tenant, error)
+            self._refused.add(tenant)
+            self._policies.withhold(tenant)
+            return False
+        self._refused.discard(tenant)
+        return True
+
+    async def _put_in_force(self, tenant: str, terms: TenantTerms) -> None:
+        policy, authority = self._home.given.policy(tenant), self._home.given.authority(tenant)
         # In this order, since `load` goes by the authority, and a missing policy means `standard`.
-        await to_thread.run_sync(_put, given.policy(tenant), terms.policy)
-        is_new = await to_thread.run_sync(_put, given.authority(tenant), terms.authority)
+        await to_thread.run_sync(_put, policy, terms.policy)
+        is_new = await to_thread.run_sync(_put, authority, terms.authority)
         self._tenants.add(tenant)
         if is_new:
             await self._proxy.reopen(tenant)
+        await to_thread.run_sync(lambda: load_policy(policy, local=tenant == LOCAL_TENANT))
         self._policies.reopen(tenant)
-        await self._policies.if_any(tenant, hosted=False)
+        await self._policies.current(tenant)
 
     async def forget(self, tenant: str) -> None:
         self._tenants.discard(tenant)

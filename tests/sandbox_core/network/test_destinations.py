@@ -1,6 +1,7 @@
 """Which addresses an allowed name may lead to, and how its server is verified."""
 
 import ssl
+from ipaddress import ip_address
 
 import pytest
 
@@ -74,6 +75,15 @@ def test_e10_only_a_public_address_is_dialled(rig, address, kind):
     assert rig.outside.dialled == []
     assert kind in rig.rules_cited
     assert rig.fetch(API, 80) == 200
+
+
+def test_no_host_of_the_cluster_is_dialled_even_at_a_public_address(rig):
+    rig.serve(API, 80, at="11.0.0.7")
+    rig.allow("*")
+    assert rig.fetch(API, 80) == 200
+    rig.proxy.outside.cluster.add(ip_address("11.0.0.7"))
+    assert rig.fetch(API, 80) == 403
+    assert "this cluster" in rig.rules_cited
 
 
 def test_e10_naming_a_private_address_does_not_open_it_but_a_pin_does(rig):

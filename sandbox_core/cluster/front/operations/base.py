@@ -12,7 +12,7 @@ from sandbox_core.cluster.front.claims import Claim
 from sandbox_core.cluster.front.cluster import Cluster
 from sandbox_core.cluster.front.directory import Placed
 from sandbox_core.cluster.front.remote_node import NodeLostError, RemoteNode
-from sandbox_core.errors import FirecellError, MovingError
+from sandbox_core.errors import FirecellError, HostFullError, MovingError
 from sandbox_core.machines.refusals import moving
 from sandbox_core.progress import Progress
 
@@ -59,7 +59,7 @@ class Call:
         cluster, deadline = self.cluster, anyio.current_time() + _MOVE_WAIT_S
         while anyio.current_time() < deadline:
             placed = self.find(name)
-            if (move := cluster.transfers.moves.get(placed.machine.id)) is not None:
+            if (move := cluster.shipping.moves.get(placed.machine.id)) is not None:
                 await self.progress("The machine is being moved to another host")
                 with anyio.move_on_at(deadline):
                     await move.wait()
@@ -69,12 +69,11 @@ class Call:
             try:
                 return await attempt(placed)
             except MovingError:
-                if placed.machine.id not in cluster.transfers.moves:
+                if placed.machine.id not in cluster.shipping.moves:
                     await anyio.sleep(_MOVE_POLL_S)
             except FirecellError as error:
                 if error.code != "not_found" or not self._has_left(placed):
                     raise
-            self.is_on_record = False
         raise moving(name)
 
     def _has_left(self, was: Placed) -> bool:
@@ -90,7 +89,7 @@ class Call:
         self.is_on_record = request.audited
         try:
             return await node.call(self.tenant, request, self.progress, caller)
-        except NodeLostError:
+        except (NodeLostError, MovingError, HostFullError):  # What comes of it is yet to be told.
             self.is_on_record = False
             raise
 

@@ -1,8 +1,8 @@
 """New machines: their names and quota, which hold across the cluster, and their nodes."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import TypeVar
+from functools import partial
 
 import anyio
 
@@ -14,6 +14,7 @@ from sandbox_core.cluster.front.claims import Claim
 from sandbox_core.cluster.front.directory import Placed, Snapshot
 from sandbox_core.cluster.front.operations.base import Call, operation
 from sandbox_core.cluster.front.operations.reports import survey
+from sandbox_core.cluster.front.placing import or_elsewhere
 from sandbox_core.cluster.front.remote_node import NodeLostError, RemoteNode
 from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError, HostFullError
@@ -26,20 +27,8 @@ from sandbox_core.store import tables
 from sandbox_core.vmm.bundle import Manifest, Size
 from sandbox_core.vmm.vmm import BOUNDARIES
 
-# A node that has the snapshot comes first, until it has this many more awake machines than another.
-NEAR_LEAD = 4
-
 _EARLIER_CALL_WAIT_S = 30
 _EARLIER_CALL_POLL_S = 0.1
-
-_T = TypeVar("_T")
-
-
-class _NotHereError(Exception):
-    """Nothing was made on that node, so another can be tried."""
-
-    def __init__(self, why: FirecellError) -> None:
-        self.why = why
 
 
 @operation
@@ -68,15 +57,17 @@ async def _create(call: Call, request: api.CreateMachine, retry: Retry | None) -
 
         async def attempt(node: RemoteNode) -> api.MachineInfo:
             if snapshot is not None:
-                with _or_elsewhere():
-                    await cluster.transfers.copy(snapshot, node, call.progress)
+                with or_elsewhere():
+                    await cluster.shipping.copy(snapshot, node, call.progress)
             return await call.send_claimed(node, request, claim_on(node))
 
         if snapshot is None:
             nodes = _able_to_boot(call, nodes, request.image, limits)
-            return await _on_some_node(call, nodes, size, 1, attempt)
+            return await cluster.placing.on_some_node(nodes, size, 1, attempt)
         nodes = _able_to_restore(nodes, snapshot)
-        return await _on_some_node(call, nodes, size, 1, attempt, snapshot)
+        return await cluster.placing.on_some_node(
+            nodes, size, 1, attempt, partial(cluster.shipping.nodes_with, snapshot)
+        )
 
 
 def _able_to_boot(
@@ -123,29 +114,29 @@ async def fork(call: Call, request: Fork) -> Forks:
 
 
 async def _fork(call: Call, request: Fork, retry: Retry | None, parent: Placed) -> Forks:
-    cluster, (home, machine) = call.cluster, parent
+    cluster, (source, machine) = call.cluster, parent
     size, limits = machine.manifest.size, (await call.policy()).limits
     with _claiming(call, request, size, limits, retry) as claim_on:
-        if not home.is_drained:
+        if not source.is_drained:
             try:
-                with cluster.placing.counting(home, size, request.count):
-                    return await call.send_claimed(home, request, claim_on(home))
+                with cluster.placing.counting(source, size, request.count):
+                    return await call.send_claimed(source, request, claim_on(source))
             except HostFullError:
-                call.is_on_record = False
+                pass
         nodes = await cluster.placing.open_nodes()
 
         async def attempt(node: RemoteNode) -> Forks:
-            with cluster.transfers.ticket() as ticket:
+            with cluster.shipping.ticket() as ticket:
                 pack = messages.PackForks(ticket=ticket, machine=machine.name)
-                notes = (await call.send(home, pack)).notes
-                with _or_elsewhere():
-                    await cluster.transfers.fetch(call.tenant, ticket, home, node)
+                notes = (await call.send(source, pack)).notes
+                with or_elsewhere():
+                    await cluster.shipping.fetch(call.tenant, ticket, source, node)
                 start = messages.StartForks(ticket=ticket)
                 forks = await call.send_claimed(node, start, claim_on(node))
             return forks.model_copy(update={"notes": notes})
 
-        nodes = [n for n in nodes if n is not home and n.can_take(machine.manifest, home)]
-        return await _on_some_node(call, nodes, size, request.count, attempt)
+        nodes = [n for n in nodes if n is not source and n.can_take(machine.manifest, source)]
+        return await cluster.placing.on_some_node(nodes, size, request.count, attempt)
 
 
 @contextmanager
@@ -160,53 +151,6 @@ def _claiming(
     machines = dict.fromkeys(Wanted.of(request, call.caller).choose(taken, size, limits), size)
     with cluster.claims.before_placing(Claim(tenant=call.tenant, machines=machines)):
         yield lambda node: Claim(tenant=call.tenant, node=node.name, machines=machines, retry=retry)
-
-
-@contextmanager
-def _or_elsewhere() -> Iterator[None]:
-    try:
-        yield
-    except FirecellError as error:
-        raise _NotHereError(error) from None
-
-
-async def _on_some_node(
-    call: Call,
-    nodes: list[RemoteNode],
-    size: Size,
-    count: int,
-    attempt: Callable[[RemoteNode], Awaitable[_T]],
-    snapshot: Snapshot | None = None,
-) -> _T:
-    """Another node is tried only when it is certain that the last one has made nothing."""
-    placing, failure = call.cluster.placing, None
-
-    def among() -> Sequence[Sequence[RemoteNode]]:
-        roomy = [node for node in nodes if placing.has_room(node, size, count)]
-        if snapshot is None:
-            return [roomy]
-        awake = {node: len(placing.awake(node)) for node in roomy}
-        near = call.cluster.transfers.nodes_with(snapshot)
-        return [
-            [n for n in near & awake.keys() if awake[n] < min(awake.values()) + NEAR_LEAD],
-            roomy,
-        ]
-
-    while nodes or failure is None:
-        async with placing.place(size, count, among) as node:
-            nodes = [each for each in nodes if each is not node]
-            try:
-                return await attempt(node)
-            except _NotHereError as error:
-                failure = error.why
-            except HostFullError as error:
-                failure = error
-            except NodeLostError as error:
-                if error.was_sent:
-                    raise
-                failure = error
-        call.is_on_record = False
-    raise failure
 
 
 @asynccontextmanager

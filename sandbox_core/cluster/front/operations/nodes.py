@@ -12,6 +12,7 @@ from sandbox_core.cluster.front import records
 from sandbox_core.cluster.front.cluster import Cluster
 from sandbox_core.cluster.front.directory import Placed, Snapshot
 from sandbox_core.cluster.front.operations.base import Call, operation
+from sandbox_core.cluster.front.placing import or_elsewhere
 from sandbox_core.cluster.front.remote_node import RemoteNode
 from sandbox_core.concurrency import all_of
 from sandbox_core.deadlines import scaled
@@ -98,13 +99,17 @@ async def drain_node(call: Call, request: api.DrainNode) -> api.Drained:
                     drained.left[name] = error.message
 
     await all_of(*(partial(move, Placed(node, each)) for each in node.inventory.machines))
+    others = [each for each in cluster.directory.reachable() if not each.is_drained]
     for tenant in sorted(node.tenants):
         for snapshot in cluster.directory.snapshots(tenant):
-            if node in snapshot.nodes and all(each.is_drained for each in snapshot.nodes):
+            if node in snapshot.nodes and set(others).isdisjoint(snapshot.nodes):
                 try:
                     await _copy(call, snapshot, node)
                 except FirecellError as error:
                     drained.left[f"snapshot {tenant}/{snapshot.row.name}"] = error.message
+        for image in node.inventory.images.get(tenant, ()):
+            if not any(image in each.inventory.images.get(tenant, ()) for each in others):
+                drained.left[f"image {tenant}/{image}"] = "Build or import it on another node."
     return drained
 
 
@@ -118,29 +123,33 @@ async def _targets(cluster: Cluster, manifest: Manifest, source: RemoteNode) -> 
 
 
 async def _move(cluster: Cluster, placed: Placed, notes: list[str]) -> RemoteNode:
-    (source, machine), placing, size = placed, cluster.placing, placed.machine.manifest.size
-    nodes = await _targets(cluster, machine.manifest, source)
+    source, machine = placed
 
-    def among() -> list[list[RemoteNode]]:
-        return [[n for n in nodes if not machine.is_awake or placing.has_room(n, size, 1)]]
-
-    async with placing.place(size, 1, among) as target:
-        await cluster.transfers.move(placed, target)
-        if machine.state == "running":
+    async def attempt(target: RemoteNode) -> RemoteNode:
+        if await cluster.shipping.move(placed, target):
             try:
                 await target.tell(machine.tenant, ResumeMachine(machine=machine.name))
             except FirecellError as error:
                 notes.append(f"{machine.tenant}/{machine.name} stays hibernated. {error.message}")
             await cluster.refresh(target)
-    return target
+        return target
+
+    await cluster.policies.current(machine.tenant)  # Before it is hibernated for nothing.
+    nodes = await _targets(cluster, machine.manifest, source)
+    count = 1 if machine.is_awake else 0
+    return await cluster.placing.on_some_node(nodes, machine.manifest.size, count, attempt)
 
 
 async def _copy(call: Call, snapshot: Snapshot, source: RemoteNode) -> None:
     """So that the node can go for good."""
+
+    async def attempt(target: RemoteNode) -> None:
+        with or_elsewhere():
+            await call.cluster.shipping.copy(snapshot, target, call.progress)
+
     manifest = Manifest.model_validate_json(snapshot.row.manifest)
     nodes = await _targets(call.cluster, manifest, source)
-    async with call.cluster.placing.place(manifest.size, 1, lambda: [nodes]) as target:
-        await call.cluster.transfers.copy(snapshot, target, call.progress)
+    await call.cluster.placing.on_some_node(nodes, manifest.size, 0, attempt)
 
 
 @operation

@@ -137,7 +137,8 @@ def _usage(cluster: Cluster, tenant: str, month: str, policy: Policy | None) -> 
 async def get_usage(call: Call, request: api.GetUsage) -> api.Usage:
     call.caller.check_whole_tenant("see the tenant's usage")
     policy, _ = await call.policy_if_any()
-    await call.cluster.refresh_all(call.cluster.nodes_of(call.tenant))
+    # Not at once, or a tenant could keep every node busy by asking.
+    await call.cluster.refresh_all(call.cluster.nodes_of(call.tenant), at_once=False)
     return _usage(call.cluster, call.tenant, request.month or this_month(), policy)
 
 

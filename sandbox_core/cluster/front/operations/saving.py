@@ -3,6 +3,7 @@
 import time
 from typing import cast
 
+from policies.limits import Refusal
 from sandbox_core.api import Request, Result
 from sandbox_core.api import saving as api
 from sandbox_core.cluster.front import records
@@ -10,6 +11,7 @@ from sandbox_core.cluster.front.claims import Claim
 from sandbox_core.cluster.front.directory import Placed
 from sandbox_core.cluster.front.operations.base import Call, operation
 from sandbox_core.cluster.front.operations.passing_on import pass_on_and_refresh
+from sandbox_core.cluster.front.remote_node import AS_FRONT
 from sandbox_core.machines.refusals import saved_state_exists
 from sandbox_core.operations.saving import snapshot_info
 
@@ -30,7 +32,21 @@ async def save(call: Call, request: api.Checkpoint | api.SaveSnapshot) -> Result
         limits.check_saved(count=len(keys) + 1, size_bytes=0)  # Only its node can tell its size.
         elsewhere_bytes = sum(size for size, nodes in saved.values() if node not in nodes)
         claim = Claim(tenant=call.tenant, node=node.name, saved_state=key)
-        return await call.send_claimed(node, cast(Request[Result], request), claim, elsewhere_bytes)
+        result = await call.send_claimed(
+            node, cast(Request[Result], request), claim, elsewhere_bytes
+        )
+        try:  # Again, since other nodes may have saved meanwhile.
+            sizes = [size for size, _ in cluster.directory.saved_states(call.tenant).values()]
+            limits.check_saved(count=0, size_bytes=sum(sizes))
+        except Refusal:
+            machine = None if is_snapshot else request.machine
+            undoing = Call(cluster, call.tenant, call.progress, AS_FRONT)
+            await delete_saved_state(
+                undoing, api.DeleteSavedState(name=request.name, machine=machine)
+            )
+            call.is_on_record = False
+            raise
+        return result
 
     return await call.on_machine(request.machine, attempt)
 

@@ -11,6 +11,7 @@ import anyio
 from policies.names import LOCAL_TENANT
 from sandbox_core.cluster import messages
 from sandbox_core.cluster.front.directory import Placed, Snapshot
+from sandbox_core.cluster.front.placing import NotHereError, or_elsewhere
 from sandbox_core.cluster.front.remote_node import NodeLostError, RemoteNode
 from sandbox_core.errors import FirecellError
 from sandbox_core.progress import Progress
@@ -29,7 +30,7 @@ class _Copy:
     failure: Exception | None = None
 
 
-class Transfers:
+class Shipping:
     def __init__(self, cluster: "Cluster") -> None:
         self._cluster = cluster
         self._tickets: set[str] = set()
@@ -49,16 +50,25 @@ class Transfers:
 
     async def tidy(self, node: RemoteNode) -> None:
         """Also after a front that has died."""
-        for ticket, _, target in node.inventory.departures:
-            if ticket not in self._tickets:
-                with suppress(FirecellError):
-                    await self._finish(ticket, node, self._cluster.directory.nodes.get(target))
-        for ticket in node.inventory.tickets:
-            if ticket not in self._tickets:
-                with suppress(FirecellError):
-                    await node.tell(LOCAL_TENANT, messages.Settle(ticket=ticket))
+        nodes, inventory = self._cluster.directory.nodes, node.inventory
+        for machine in inventory.machines if inventory.departures else ():
+            for ticket, machine_id, target in inventory.departures:
+                if machine_id == machine.id and ticket not in self._tickets:
+                    with suppress(FirecellError), self._cluster.under_way.call(machine.tenant):
+                        await self._finish(ticket, Placed(node, machine), nodes.get(target))
+        awaited = {
+            row.ticket
+            for each in (nodes.values() if inventory.tickets else ())
+            for row in each.inventory.departures
+            if each.is_reachable
+        }
+        for ticket in set(inventory.tickets) - awaited - self._tickets:
+            with suppress(FirecellError):
+                await node.tell(LOCAL_TENANT, messages.Settle(ticket=ticket))
 
     async def fetch(self, tenant: str, ticket: str, source: RemoteNode, target: RemoteNode) -> None:
+        # Without a usable one, the target might have nothing but `standard` for this tenant.
+        await self._cluster.policies.current(tenant)
         for node in (source, target):  # Each must know the other's certificate.
             await self._cluster.prepare(node, tenant)
         await target.tell(tenant, messages.Fetch(ticket=ticket, source=source.contact))
@@ -92,49 +102,64 @@ class Transfers:
             if not sources:
                 raise NodeLostError(was_sent=False)
             source = secrets.choice(sources)
-            with self.ticket() as ticket:
+            with self._cluster.under_way.call(row.tenant), self.ticket() as ticket:
                 pack = messages.Pack(ticket=ticket, kind="snapshot", name=row.name)
                 await source.tell(row.tenant, pack)
                 await self.fetch(row.tenant, ticket, source, target)
-                await target.tell(row.tenant, messages.Arrive(ticket=ticket))
+                if not (await target.tell(row.tenant, messages.Arrive(ticket=ticket))).has_arrived:
+                    raise _target_restarted()
             await self._cluster.refresh(target)
         except Exception as error:
             self._copies[key].failure = error
         finally:
             self._copies.pop(key).ended.set()
 
-    async def move(self, placed: Placed, target: RemoteNode) -> None:
-        """It is left hibernated. If this raises, `tidy` leaves it whole on one of the two."""
+    async def move(self, placed: Placed, target: RemoteNode) -> bool:
+        """Returns whether it was running, in which case it is now waking.
+
+        If this raises, `tidy` leaves it whole on one of the two. After NotHereError, it is back.
+        """
         cluster, (source, machine) = self._cluster, placed
         if machine.id in self.moves:
             raise FirecellError("not_ready", "It is being moved already.")
         self.moves[machine.id] = anyio.Event()
         try:
-            with self.ticket() as ticket:
+            with cluster.under_way.call(machine.tenant), self.ticket() as ticket:
                 pack = messages.Pack(ticket=ticket, kind="machine", name=machine.name)
-                await source.tell(machine.tenant, pack)
-                await self.fetch(machine.tenant, ticket, source, target)
+                packed = await source.tell(machine.tenant, pack)
+                with or_elsewhere():
+                    try:
+                        await self.fetch(machine.tenant, ticket, source, target)
+                    except FirecellError:
+                        await source.tell(machine.tenant, messages.Settle(ticket=ticket))
+                        raise
                 await source.tell(machine.tenant, messages.Depart(ticket=ticket, node=target.name))
                 # So that the directory can tell the two copies apart, whatever dies next.
                 if not await cluster.refresh(source):
                     raise NodeLostError(was_sent=True)
-                if not await self._finish(ticket, source, target):
-                    raise FirecellError("not_ready", "The other node restarted. Try again.")
+                if not await self._finish(ticket, placed, target):
+                    raise NotHereError(_target_restarted())
         finally:
             self.moves.pop(machine.id).set()
+        return packed.was_running
 
-    async def _finish(self, ticket: str, source: RemoteNode, target: RemoteNode | None) -> bool:
+    async def _finish(self, ticket: str, departed: Placed, target: RemoteNode | None) -> bool:
         """Whether it has arrived. With no target, the operator has said that that is gone."""
-        has_arrived = False
-        if target is not None:
-            if not target.is_reachable:
-                raise NodeLostError(was_sent=False)
-            has_arrived = (
-                await target.tell(LOCAL_TENANT, messages.Arrive(ticket=ticket))
-            ).has_arrived
+        cluster, (source, machine) = self._cluster, departed
+        if target is None:  # It may have gone on from there.
+            copies = cluster.directory.machines(machine.tenant)
+            has_arrived = any(n is not source and each.id == machine.id for n, each in copies)
+        else:
+            await cluster.prepare(target, machine.tenant)
+            arrival = await target.tell(machine.tenant, messages.Arrive(ticket=ticket))
+            has_arrived = arrival.has_arrived
             # So that its name is never in no inventory.
-            if not await self._cluster.refresh(target):
+            if not await cluster.refresh(target):
                 raise NodeLostError(was_sent=True)
-        await source.tell(LOCAL_TENANT, messages.Settle(ticket=ticket, has_arrived=has_arrived))
-        await self._cluster.refresh(source)
+        await source.tell(machine.tenant, messages.Settle(ticket=ticket, has_arrived=has_arrived))
+        await cluster.refresh(source)
         return has_arrived
+
+
+def _target_restarted() -> FirecellError:
+    return FirecellError("not_ready", "The host to which it was sent has restarted. Try again.")

@@ -1,0 +1,125 @@
+"""Moving machines from one node to another."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sandbox_core.api.cluster import DrainNode
+from sandbox_core.api.jobs import Exec
+from sandbox_core.cluster import messages
+from sandbox_core.errors import MovingError
+from tests.support.cluster import TENANT
+from tests.support.hosted import eventually
+from tests.support.workloads import COUNTER
+from tests.support.workloads import count_by_rest as count
+from tests.support.world import start_server
+
+pytestmark = pytest.mark.slow
+
+WAITING = "until [ -e go ]; do sleep 0.1; done; echo released"
+
+
+def test_a_drained_machine_goes_on_elsewhere_with_all_that_it_had(cluster, acme):
+    node = cluster.nodes[0]
+    with cluster.only(node):
+        machine, asleep = acme.create("busy"), acme.create("asleep")
+    acme.run(machine, COUNTER)
+    secret, _ = count(acme, machine, 5)
+    acme.ok("POST", f"{machine}/checkpoints", name="five")
+    acme.ok("POST", f"{machine}/snapshots", name="kept")
+    acme.run(machine, f"echo new > file; {start_server('127.0.0.1', 8000)}")
+    url = acme.ok("POST", f"{machine}/ports", port=8000)["url"]
+    ended = acme.ok("POST", f"{machine}/exec", command="echo once | tee -a log", request_id="once")
+    acme.ok("POST", f"{asleep}/suspend", hibernate=True)
+    before = acme.ok("GET", machine)
+
+    with ThreadPoolExecutor(2) as threads:
+        waiting = threads.submit(acme.ok, "POST", f"{machine}/exec", command=WAITING, wait_s=600)
+        eventually(lambda: acme.ok("GET", machine)["jobs"])
+        draining = threads.submit(cluster.front.cli, "cluster", "drain", node.name, "--json")
+        job = waiting.result()
+        assert job["status"] == "running"
+        # This comes while it is on its way, and waits for it.
+        assert count(acme, machine, 1) == (secret, 6)
+        drained = json.loads(draining.result().stdout)
+
+    assert drained["left"] == {}
+    assert drained["moved"] == {
+        f"{TENANT}/{n}": cluster.node_of(n).name for n in ("busy", "asleep")
+    }
+    assert (node.machines(), node.sandbox.vmms()) == (set(), [])
+    assert cluster.states()[node.name] == "drained"
+    assert acme.ok("GET", asleep)["state"] == "hibernated"
+    acme.run(machine, "touch go")
+    assert acme.ok("GET", f"{machine}/jobs/{job['job']}")["stdout"] == "released\n"
+    assert acme.ok("GET", machine) == before
+    assert cluster.visit(url).text == "hello from busy\n"
+    again = acme.ok("POST", f"{machine}/exec", command="echo once | tee -a log", request_id="once")
+    assert (again["job"], again["stdout"]) == (ended["job"], "once\n")
+    assert acme.run(machine, "cat log") == "once\n"
+    assert "+new" in acme.ok("GET", f"{machine}/diff?since=five&path=file")["patch"]
+    acme.ok("POST", f"{machine}/checkpoints/five/restore")
+    assert count(acme, machine) == (secret, 5)
+
+    def events():
+        records = acme.ok("GET", "/console/machines/busy/timeline")["records"]
+        return [r["event"] for r in records if r["event"].startswith("machine_")]
+
+    eventually(lambda: events() == ["machine_created", "machine_moved", "machine_moved"])
+    node.sandbox.cli("daemon", "stop")
+    assert count(acme, acme.create(from_snapshot="kept")) == (secret, 5)
+
+
+def test_a_machine_that_cannot_move_runs_on_and_is_reported(cluster, acme):
+    node = cluster.nodes[1]
+    with cluster.only(node):
+        machine = acme.create("undoing")
+    command = "until [ -e /tmp/never ]; do sleep 0.1; done"
+    job = acme.ok("POST", f"{machine}/exec", command=command, rollback="always", wait_s=0)["job"]
+    refused = cluster.front.cli("cluster", "drain", node.name, check=False)
+    assert (refused.returncode, "`rollback`" in refused.stderr) == (1, True)
+    assert acme.ok("GET", machine)["state"] == "running"
+    acme.ok("POST", f"{machine}/jobs/{job}", signal="KILL")
+    assert acme.ok("GET", f"{machine}/jobs/{job}")["rolled_back"]
+    (fork,) = acme.ok("POST", f"{machine}/forks")["machines"]
+    assert cluster.node_of(fork) is not node
+    assert list(cluster.ask(cluster.front, DrainNode(name=node.name)).moved) == ["acme/undoing"]
+
+
+def test_a_move_that_is_cut_short_at_any_step_leaves_one_whole_machine(cluster, acme):
+    """The test takes the front's steps itself, as far as a front that then died would have."""
+    machine = acme.create("mover")
+    acme.run(machine, COUNTER)
+    secret, total = count(acme, machine)
+    # How many steps are taken, who is then killed besides the front, and whether it ends up moved.
+    for steps, killed, moves in (
+        (2, (), False),
+        (3, ("source",), True),
+        (3, ("target",), False),
+        (4, ("source", "target"), True),
+    ):
+        source = cluster.node_of(machine)
+        nodes = {"source": source, "target": next(n for n in cluster.nodes if n is not source)}
+        cluster.stop_front(signal.SIGKILL)
+        ticket = f"ticket-{total}"
+        for node, request in [
+            (source, messages.Pack(ticket=ticket, kind="machine", name="mover")),
+            (nodes["target"], messages.Fetch(ticket=ticket, source=source.contact())),
+            (source, messages.Depart(ticket=ticket, node=nodes["target"].name)),
+            (nodes["target"], messages.Arrive(ticket=ticket)),
+        ][:steps]:
+            cluster.ask(node.sandbox, request)
+        for role in killed:
+            nodes[role].sandbox.kill_daemon()
+            nodes[role].start_daemon()
+        with pytest.raises(MovingError):
+            cluster.ask(source.sandbox, Exec(machine="mover", command="true"))
+
+        cluster.start_front()
+        total += 1
+        assert count(acme, machine, 1) == (secret, total)
+        eventually(lambda: sum("mover" in node.machines() for node in cluster.nodes) == 1)
+        assert cluster.node_of(machine) is nodes["target" if moves else "source"]
+        assert sum(len(node.sandbox.vmms()) for node in cluster.nodes) == 1

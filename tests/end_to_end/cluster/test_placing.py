@@ -1,0 +1,143 @@
+"""Where new machines go, and what holds across all nodes."""
+
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sandbox_core.api.machines import CreateMachine
+from sandbox_core.errors import FirecellError
+from sandbox_core.vmm.bundle import DISK, MANIFEST, MEMORY, STATE
+from tests.support.cluster import TENANT
+from tests.support.hosted import SMALL, eventually, new_token, refusal
+from tests.support.workloads import COUNTER
+from tests.support.workloads import count_by_rest as count
+
+pytestmark = pytest.mark.slow
+
+
+def test_fifteen_machines_from_one_snapshot_spread_over_the_nodes(cluster, acme):
+    source = acme.create("source")
+    acme.run(source, COUNTER)
+    secret, _ = count(acme, source, 7)
+    acme.ok("POST", f"{source}/snapshots", name="seed")
+    holder = cluster.node_of(source)
+    near = acme.create(from_snapshot="seed")
+    assert cluster.node_of(near) is holder
+    for machine in (source, near):
+        acme.ok("DELETE", machine)
+
+    with ThreadPoolExecutor(15) as threads:
+        machines = list(threads.map(lambda _: acme.create(from_snapshot="seed"), range(15)))
+    spread = Counter(map(cluster.node_of, machines))
+    assert len(spread) == 3
+    assert max(spread.values()) - min(spread.values()) <= 4
+    assert [count(acme, machine, n) for n, machine in enumerate(machines)] == [
+        (secret, 7 + n) for n in range(15)
+    ]
+    assert len(acme.names()) == 15
+    assert acme.ok("GET", "/v1/usage")["now"]["saved_states"] == 1
+    # Only what the others lacked was sent: the snapshot's memory, state, disk and manifest.
+    for node in cluster.nodes:
+        sent = {path.stat().st_ino for path in node.sandbox.home.imports.glob("?" * 64)}
+        (bundle,) = node.sandbox.query("SELECT bundle FROM saved_states")[0]
+        names = {
+            p.name
+            for p in (node.sandbox.home.bundles / bundle).iterdir()
+            if p.stat().st_ino in sent
+        }
+        assert names == (set() if node is holder else {MEMORY, STATE, DISK, MANIFEST})
+
+    acme.ok("DELETE", "/v1/snapshots/seed")
+    assert not any(node.sandbox.query("SELECT * FROM saved_states") for node in cluster.nodes)
+    assert count(acme, machines[-1])[0] == secret
+
+
+def test_forks_stay_with_their_parent_while_there_is_room(cluster, acme):
+    small = cluster.nodes[0]
+    small.sandbox.configure(more="max_awake_memory_mib = 768")
+    small.sandbox.cli("daemon", "stop")
+    cluster.restore()
+    try:
+        with cluster.only(small):
+            parent = acme.create("parent")
+        acme.run(parent, COUNTER)
+        secret, _ = count(acme, parent, 3)
+        near = acme.ok("POST", f"{parent}/forks", count=2)["machines"]
+        far = acme.ok("POST", f"{parent}/forks", count=2, request_id="far")["machines"]
+        assert near + far == [f"parent-fork-{number}" for number in (1, 2, 3, 4)]
+        assert [cluster.node_of(name) is small for name in near + far] == [True, True, False, False]
+        assert acme.ok("POST", f"{parent}/forks", count=2, request_id="far")["machines"] == far
+        for name in far:
+            assert count(acme, f"/v1/machines/{name}", 1) == (secret, 4)
+            assert acme.ok("GET", f"/v1/machines/{name}")["parent"] == "parent"
+        token = acme.ok("POST", f"{parent}/tokens")["token"]
+        assert cluster.served.rest(token).names() == {"parent", *near, *far}
+
+        too_many = acme.post(f"{parent}/forks", json={"count": 40})
+        assert refusal(too_many) == (429, "limit_reached")
+        assert "No host of the cluster" in too_many.text
+    finally:
+        small.sandbox.configure()
+        small.sandbox.cli("daemon", "stop")
+
+
+def test_ray_counts_the_cpus_and_memory_that_machines_hold(cluster, acme):
+    """Each node has 2 CPUs in Ray, which stand for 32 vCPUs, and 2 GiB, which stand for 8."""
+
+    def is_placed(**size):
+        """It is then refused by its node, which spares booting so large a guest."""
+        error = acme.post("/v1/machines", json={"image": "missing", **size}).json()["error"]
+        assert error["code"] == "not_found" or "No host of the cluster" in error["message"]
+        return error["code"] == "not_found"
+
+    cluster.set_policy("max_vcpus = 32")
+    for node in cluster.status().nodes:
+        assert node.max_awake_memory_mib > 9 * 1024
+    wholes = ({"vcpus": 32}, {"memory_mib": 8 * 1024})
+    assert [is_placed(**size) for size in wholes] == [True, True]
+    machines = cluster.one_on_each(acme)
+    assert [is_placed(**size) for size in wholes] == [False, False]
+    acme.ok("POST", f"{machines[1]}/suspend", hibernate=True)
+    eventually(lambda: all(is_placed(**size) for size in wholes))
+
+
+def test_hours_on_all_nodes_count_together(cluster, acme):
+    machines = cluster.one_on_each(acme)
+    used_hours = acme.ok("GET", "/v1/usage")["machine_hours"]
+    cluster.set_policy(f"machine_hours_per_month = {used_hours + 3 / 3600}")
+    listed = lambda: {m["state"] for m in acme.ok("GET", "/v1/machines")["machines"]}  # noqa: E731
+    eventually(lambda: listed() == {"hibernated"})
+    # No node has used nearly so much by itself.
+    assert acme.ok("GET", "/v1/usage")["machine_hours"] < used_hours + 40 / 3600
+    assert refusal(acme.post(f"{machines[0]}/exec", json={"command": "true"}))[1] == "limit_reached"
+    cluster.set_policy()
+    assert acme.run(machines[0], "echo again") == "again\n"
+
+
+@pytest.mark.anyio
+async def test_mcp_and_the_command_line_act_on_the_whole_cluster(cluster, acme):
+    async with cluster.served.mcp(new_token(cluster.front, TENANT)) as tools:
+        machines = [await tools.create(name=name, **SMALL) for name in ("one", "two")]
+        assert cluster.node_of("one") is not cluster.node_of("two")
+        assert [await each.run("hostname") for each in machines] == ["one\n", "two\n"]
+    listed = json.loads(cluster.operator("machine", "list", "--json").stdout)["machines"]
+    assert [each["machine"] for each in listed] == ["one", "two"]
+    assert cluster.operator("machine", "exec", "two", "--", "cat", input="piped").stdout == "piped"
+    assert cluster.front.daemon() is None
+    assert acme.get("/healthz").status_code == 200
+    table = cluster.front.cli("cluster", "status").stdout
+    assert all(node.name in table for node in cluster.nodes)
+
+
+def test_a_node_makes_machines_only_for_its_front_and_its_operator(cluster, acme):
+    node = cluster.nodes[0]
+    with pytest.raises(FirecellError, match="at its front"):
+        cluster.ask(node.sandbox, CreateMachine(name="twin", **SMALL), operator=False)
+    with cluster.only(cluster.nodes[1]):
+        twin = acme.create("twin")
+    cluster.ask(node.sandbox, CreateMachine(name="twin", **SMALL))
+    eventually(lambda: "More than one host" in acme.get(twin).text)
+    node.sandbox.cli("machine", "remove", "--tenant", TENANT, "-y", "twin")
+    eventually(lambda: acme.get(twin).is_success)

@@ -1,0 +1,216 @@
+"""Real daemons on loopback, with the test for their front. None of this needs Ray."""
+
+import json
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import anyio
+import pytest
+
+from sandbox_core.addresses import Address
+from sandbox_core.api import Caller
+from sandbox_core.api.jobs import Exec
+from sandbox_core.api.machines import CreateMachine, ListMachines
+from sandbox_core.api.reports import GetUsage
+from sandbox_core.api.saving import SaveSnapshot
+from sandbox_core.cluster import messages
+from sandbox_core.cluster.front.remote_node import NodeLostError, RemoteNode
+from sandbox_core.cluster.identity import Identity
+from sandbox_core.cluster.line import Opening
+from sandbox_core.daemon.client import SocketHost
+from sandbox_core.errors import FirecellError
+from sandbox_core.network.authority import Authority
+from sandbox_core.network.http import OutageError
+from sandbox_core.vmm.bundle import STATE
+from tests.support.homes import open_home
+
+pytestmark = pytest.mark.anyio
+
+SMALL = {"memory_mib": 256, "disk_gib": 1}
+
+
+async def ask(sandbox, request):
+    return await SocketHost(sandbox.home).call("local", request, caller=Caller(operator=True))
+
+
+async def join(sandbox, front):
+    request = messages.JoinCluster(front_certificate=front.certificate, ip_address="127.0.0.1")
+    contact = await ask(sandbox, request)
+    return RemoteNode(contact, front.dialer(contact))
+
+
+async def sync(node, terms=None, nodes=None, view=None):
+    view = view or (nodes and messages.View(nodes=nodes))
+    fields = {"whole": True, "machine_s_elsewhere": {}, "deleted": []}
+    return await node.tell("local", messages.Sync(terms=terms or {}, view=view, **fields))
+
+
+@pytest.fixture(scope="module")
+def front(tmp_path_factory):
+    return Identity.open(tmp_path_factory.mktemp("front"), "front")
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with open_home() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+async def node(sandbox, front):
+    node = await join(sandbox, front)
+    yield node
+    node.hang_up()
+
+
+async def test_each_certificate_opens_only_what_its_role_may(node, front, tmp_path):
+    peer, stranger = (Identity.open(tmp_path / name, name) for name in ("peer", "stranger"))
+    as_peer = messages.Contact(name=peer.name, address="127.0.0.1:1", certificate=peer.certificate)
+    await sync(node, nodes=[node.contact, as_peer])
+
+    async def refusal(identity, purpose):
+        with pytest.raises(OutageError) as refused:
+            await identity.dialer(node.contact).dial(Opening(purpose=purpose, key="unknown"))
+        return str(refused.value)
+
+    assert (await node.tell("local", ListMachines())).machines == []
+    for identity, purpose in (
+        (peer, "calls"),
+        (peer, "port"),
+        (front, "service"),
+        (peer, "parcel"),
+    ):
+        assert await refusal(identity, purpose) == "its node refused"
+    for identity, purpose in ((front, "port"), (peer, "service")):
+        assert "has gone" in await refusal(identity, purpose)
+    await sync(node, nodes=[node.contact])
+    for identity in (stranger, peer):
+        with pytest.raises(OSError):  # noqa: PT011 (an alert or a reset, by which comes first)
+            await identity.dialer(node.contact).dial(Opening(purpose="service"))
+
+
+async def test_a_front_calls_no_node_that_shows_another_certificate(node, front, tmp_path):
+    expected = node.contact.model_copy(
+        update={"certificate": Identity.open(tmp_path, "other").certificate}
+    )
+    with pytest.raises(NodeLostError) as lost:
+        await RemoteNode(expected, front.dialer(expected)).tell("local", ListMachines())
+    assert (lost.value.was_sent, "CERTIFICATE_VERIFY_FAILED" in lost.value.cause) == (False, True)
+
+
+async def test_a_burst_of_calls_gets_through_beside_strangers_who_say_nothing(node):
+    answers = []
+
+    async def call(number):
+        answers.append((number, (await node.tell(f"t{number % 5}", GetUsage())).tenant))
+
+    with ExitStack() as strangers:
+        for _ in range(100):
+            strangers.enter_context(socket.create_connection(Address.parse(node.contact.address)))
+        async with anyio.create_task_group() as tasks:
+            for number in range(300):
+                tasks.start_soon(call, number)
+    assert sorted(answers) == [(number, f"t{number % 5}") for number in range(300)]
+
+
+async def test_a_node_keeps_the_addresses_that_no_guest_may_reach_until_it_is_told_others(
+    sandbox, node
+):
+    async def stored_after(addresses):
+        view = messages.View(ip_addresses=addresses)
+        await sync(node, view=view)
+        return json.loads((sandbox.home.node / "membership.json").read_text())["view"][
+            "ip_addresses"
+        ]
+
+    assert await stored_after(["192.0.2.1"]) == ["192.0.2.1"]
+    assert await stored_after([]) == ["192.0.2.1"]
+    assert await stored_after(["192.0.2.2"]) == ["192.0.2.2"]
+
+
+async def test_a_policy_that_a_node_cannot_use_leaves_its_tenant_with_none(node, tmp_path):
+    async def limits_under(policy):
+        terms = messages.TenantTerms(policy=policy, authority=(tmp_path / "ca").read_bytes())
+        report = await sync(node, {"acme": terms})
+        return report.refused_terms, (await node.tell("acme", ListMachines())).limits.get(
+            "machines"
+        )
+
+    Authority.open(tmp_path / "ca")
+    assert await limits_under(b"[limits]\nmachines = 7") == ([], 7)
+    assert await limits_under(b"[limits]\nmachines = 1\na_later_limit = 1") == (["acme"], None)
+    assert await limits_under(b"[limits]\nmachines = 2") == ([], 2)
+
+
+async def test_a_node_listens_again_after_a_restart_and_only_for_its_own_front(
+    sandbox, node, tmp_path
+):
+    await node.tell("local", ListMachines())
+    sandbox.kill_daemon()
+    with pytest.raises(NodeLostError):
+        await node.tell("local", ListMachines())
+    with pytest.raises(FirecellError, match="another front"):
+        await join(sandbox, Identity.open(tmp_path, "front"))
+    await node.tell("local", ListMachines())
+
+
+@pytest.mark.slow
+async def test_a_snapshot_is_refused_if_it_is_damaged_or_would_not_load(home, sandbox, node, front):
+    await ask(home, CreateMachine(name="source", **SMALL))
+    await ask(home, SaveSnapshot(machine="source", name="seed"))
+    with pytest.raises(FirecellError, match=r"policy\.toml"):
+        await join(home, front)
+    home.home.policy("local").unlink()
+    source = await join(home, front)
+    for each in (source, node):
+        await sync(each, nodes=[source.contact, node.contact])
+    ((bundle,),) = home.query("SELECT bundle FROM saved_states")
+    state = home.home.bundles / bundle / STATE
+    state.chmod(0o600)
+
+    async def send(ticket, meanwhile=lambda: None):
+        await source.tell("local", messages.Pack(ticket=ticket, kind="snapshot", name="seed"))
+        meanwhile()
+        await node.tell("local", messages.Fetch(ticket=ticket, source=source.contact))
+        return (await node.tell("local", messages.Arrive(ticket=ticket))).has_arrived
+
+    with ExitStack() as stack:
+        stack.callback(source.hang_up)
+        whole = state.read_bytes()
+        with pytest.raises(FirecellError, match="not what had been sent"):
+            await send("damaged", lambda: state.write_bytes(whole[:-1] + b"?"))
+        assert not (await node.tell("local", messages.Arrive(ticket="damaged"))).has_arrived
+        assert list(sandbox.home.bundles.glob("*")) == []
+        state.write_bytes(whole)
+
+        rename = "UPDATE saved_states SET manifest = replace(manifest, ?, ?)"
+        for old, new in (("qemu", "firecracker"), ("firecracker", "qemu")):
+            home.cli("daemon", "stop")
+            home.query(rename, old, new)
+            home.cli("daemon", "start")
+            if new == "firecracker":
+                with pytest.raises(FirecellError, match="VMMs differ"):
+                    await send("unfit")
+        assert await send("whole")
+    await ask(sandbox, CreateMachine(name="copy", from_snapshot="seed"))
+    assert (await ask(sandbox, Exec(machine="copy", command="hostname"))).stdout == "copy\n"
+
+
+def test_nothing_but_its_driver_imports_ray():
+    program = """
+import importlib, pkgutil, sys
+sys.modules["ray"] = None  # With which importing it fails.
+for package in map(importlib.import_module, ("mcp_server", "sandbox_core.cluster")):
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        try:
+            module.name.endswith("__main__") or importlib.import_module(module.name)
+        except ImportError:
+            print(module.name)
+import sandbox_core.local_host
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+    assert done.stdout.split() == ["sandbox_core.cluster.front.ray_driver"]

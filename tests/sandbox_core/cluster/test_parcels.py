@@ -1,0 +1,54 @@
+import json
+
+import pytest
+from pydantic import ValidationError
+
+from sandbox_core.cluster.inventory import Platform
+from sandbox_core.cluster.node.parcels import Parcel
+from sandbox_core.store.tables import JobRow, dump_jobs
+from sandbox_core.vmm.bundle import Manifest, Size
+
+BUNDLE, FILE = "0123456789abcdef", [1, 13, "0" * 64]
+UNDOING = JobRow("m", "job", "", 1, False, False, None, None, "always", undo_bundle="../other")
+
+
+def parcel(bundle=BUNDLE, listed=None, path="birth/memory", file=FILE, owner=None, jobs=()):
+    row = [bundle, "acme", owner, "seed", "{}", dump_jobs(jobs), 1, 0, "null"]
+    fields = {
+        "cargo": {"kind": "snapshot", "saved": [row]},
+        "platform": None,
+        "contents": {listed or bundle: {path: file}},
+        "job_count": 0,
+    }
+    return Parcel.model_validate_json(json.dumps(fields))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"bundle": "../authorities"},
+        {"listed": "f" * 16},
+        {"path": "../../policy.toml"},
+        {"path": "process"},
+        {"file": [1, 13, "../store.sqlite3"]},
+        {"owner": "another-machine"},
+        {"jobs": [UNDOING]},
+    ],
+)
+def test_a_parcel_can_name_nothing_outside_its_own_bundles(change):
+    assert list(parcel().contents) == [BUNDLE]
+    with pytest.raises(ValidationError):
+        parcel(**change)
+
+
+def test_saved_memory_goes_only_where_it_is_as_likely_to_load():
+    size = Size(vcpus=1, memory_mib=256, disk_gib=1)
+    saved = Manifest(image="base", size=size, backend="firecracker", vmm_version="1", cpu="a")
+    same = Platform.of(saved)
+    assert same.can_take(saved, None)
+    for change in ({"cpu": "b"}, {"vmm_version": "2"}):
+        other = same.model_copy(update=change)
+        assert not other.can_take(saved, same)
+        assert other.can_take(saved, other)
+    emulated = same.model_copy(update={"backend": "qemu"})
+    assert not emulated.can_take(saved, emulated)
