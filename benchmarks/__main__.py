@@ -7,7 +7,18 @@ from pathlib import Path
 
 import anyio
 
-from benchmarks import clusters, copies, crowds, downloads, forks, machines, proxy, sanitizer, steps
+from benchmarks import (
+    clusters,
+    copies,
+    crowds,
+    directories,
+    downloads,
+    forks,
+    machines,
+    proxy,
+    sanitizer,
+    steps,
+)
 from benchmarks.bare import Bare
 from benchmarks.measuring import Rig
 from benchmarks.product import open_product
@@ -36,6 +47,7 @@ GROUPS = {
     "downloads": downloads.downloads,
     "proxy": proxy.proxy_alone,
     "cluster": clusters.cluster,
+    "directory": directories.directory,
 }
 SIZE = Size(
     vcpus=defaults.DEFAULT_VCPUS,

@@ -4,9 +4,11 @@ It runs in a network namespace of its own, so that Ray reaches nothing outside.
 """
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -21,14 +23,20 @@ from benchmarks.measuring import REST_S, Rig, compare, start_up_of, timed
 from benchmarks.product import Product, write_config
 from benchmarks.ray_hosts import HEAD, NODE_IP_ADDRESSES, ray_environment, ray_start
 from policies.names import LOCAL_TENANT
+from sandbox_core.api.base import Caller, Request, ResultT
+from sandbox_core.api.cluster import DrainNode, GetCluster, UndrainNode
 from sandbox_core.config import load_config
 from sandbox_core.daemon import control
+from sandbox_core.daemon.client import SocketHost
 from sandbox_core.home import Home, cache_directory
+from sandbox_core.system import unix
 
 _FIRECELL = (sys.executable, "-P", "-m", "mcp_server")
 _START_TIMEOUT_S = 120
 _MAX_LINE_BYTES = 2**16
 _WARM_UP_RUNS = 10
+_CPU_RUNS = 300
+_DRAIN_RUNS = 5
 _RAY_STARTED = b"Ray runtime started"
 
 
@@ -117,6 +125,39 @@ async def _compare(one: Product, many: Product, runs: int) -> None:
         await compare("A warm `true`, on HTTP", execs, runs)
     creates = {"single host": start_up_of(one.created), "cluster": start_up_of(many.created)}
     await compare("Create from the pool, to the first result", creates, runs, REST_S)
+    async with many.created() as (machine, _):
+        await _front_cpu(many, machine)
+        await _drain(many, machine)
+
+
+async def _front_cpu(many: Product, machine: str) -> None:
+    async with await control.connect_to_host(many.home) as stream:
+        stat = anyio.Path(f"/proc/{unix.peer_pid(stream)}/stat")
+
+    async def used_s() -> float:
+        user, system = (await stat.read_text()).rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+    before_s = await used_s()
+    for _ in range(_CPU_RUNS):
+        await many.run(machine, "true")
+    each_ms = (await used_s() - before_s) * 1000 / _CPU_RUNS
+    print(f"\nThe front uses {each_ms:.1f} ms of a core for each of {_CPU_RUNS} execs.")
+
+
+async def _drain(many: Product, machine: str) -> None:
+    async def ask(request: Request[ResultT]) -> ResultT:
+        return await SocketHost(many.home).call(LOCAL_TENANT, request, caller=Caller(operator=True))
+
+    times_s = []
+    for _ in range(_DRAIN_RUNS):
+        (node,) = (each.node for each in (await ask(GetCluster())).nodes if each.machines)
+        started = time.perf_counter()
+        await ask(DrainNode(name=node))
+        await many.run(machine, "true")
+        times_s.append(time.perf_counter() - started)
+        await ask(UndrainNode(name=node))
+    print(f"A drain of one machine, to its next result: {statistics.median(times_s):.1f} s.")
 
 
 def main(workspace: str, like: str, runs: str) -> None:

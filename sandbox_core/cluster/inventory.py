@@ -46,6 +46,9 @@ class HeldMachine(BaseModel):
     checkpoints: dict[str, int]
     former_nodes: list[Name]
 
+    def has_expired(self, now: float) -> bool:
+        return self.expires_at is not None and self.expires_at <= now
+
 
 class Inventory(BaseModel):
     machines: list[HeldMachine] = []

@@ -3,6 +3,7 @@
 import itertools
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from policies.limits import Limits
@@ -15,7 +16,7 @@ from sandbox_core.vmm.bundle import Size
 
 
 def total_size(sizes: Sequence[Size]) -> dict[str, int]:
-    return {name: sum(getattr(size, name) for size in sizes) for name in Size.model_fields}
+    return {name: sum(map(attrgetter(name), sizes)) for name in Size.model_fields}
 
 
 class Wanted(NamedTuple):

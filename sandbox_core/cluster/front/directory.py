@@ -10,6 +10,7 @@ from sandbox_core.cluster.inventory import HeldMachine
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.refusals import no_such_machine, no_such_saved_state
 from sandbox_core.store.tables import SavedRow
+from sandbox_core.vmm.bundle import Size
 
 
 class Placed(NamedTuple):
@@ -48,6 +49,15 @@ class Directory:
             for machine in node.machines.get(tenant, {}).values()
         )
         return sorted(found, key=lambda each: each.machine.created_at)
+
+    def sizes(self, tenant: str) -> dict[str, Size]:
+        """By name. This is on the way of every create, so it builds nothing for each machine."""
+        sizes, now = dict[str, Size](), time.time()
+        for node in self.nodes.values():
+            for name, machine in node.machines.get(tenant, {}).items():
+                if node.is_reachable or not machine.has_expired(now):
+                    sizes[name] = machine.manifest.size
+        return sizes
 
     def visible(self, tenant: str, caller: Caller) -> list[Placed]:
         return [each for each in self.machines(tenant) if each.is_visible_to(caller)]
@@ -106,7 +116,7 @@ def real(copies: Iterable[Placed]) -> list[Placed]:
     """One for each machine. None that has expired out of reach, since its node will destroy it."""
     best, now = dict[str, Placed](), time.time()
     for each in copies:
-        if each.node.is_reachable or (each.machine.expires_at or now + 1) > now:
+        if each.node.is_reachable or not each.machine.has_expired(now):
             other = best.setdefault(each.machine.id, each)
             if other is not each and each.standing() > other.standing():
                 best[each.machine.id] = each

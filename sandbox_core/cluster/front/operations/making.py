@@ -145,7 +145,7 @@ def _claiming(
 ) -> Iterator[Callable[[RemoteNode], Claim]]:
     """Hold names and room in the quotas. It never waits, so it cannot race."""
     cluster = call.cluster
-    taken = {m.name: m.manifest.size for _, m in cluster.directory.machines(call.tenant)}
+    taken = cluster.directory.sizes(call.tenant)
     for claim in cluster.claims.of(call.tenant):
         taken |= claim.machines
     machines = dict.fromkeys(Wanted.of(request, call.caller).choose(taken, size, limits), size)
@@ -166,7 +166,11 @@ async def _made_before(call: Call, retry: Retry | None) -> AsyncIterator[list[Pl
         if row is not None and row.digest != retry.digest:
             raise reused_request_id()
         ids = row.machine_ids.split() if row else []
-        by_id = {each.machine.id: each for each in cluster.directory.machines(call.tenant)}
+        by_id = (
+            {each.machine.id: each for each in cluster.directory.machines(call.tenant)}
+            if ids
+            else {}
+        )
         if ids and by_id.keys().isdisjoint(ids):
             raise made_and_destroyed()
         yield [by_id[each] for each in ids if each in by_id]
