@@ -1,6 +1,7 @@
 """Where new machines go, and what holds across all nodes."""
 
 import json
+import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -141,3 +142,26 @@ def test_a_node_makes_machines_only_for_its_front_and_its_operator(cluster, acme
     eventually(lambda: "More than one host" in acme.get(twin).text)
     node.sandbox.cli("machine", "remove", "--tenant", TENANT, "-y", "twin")
     eventually(lambda: acme.get(twin).is_success)
+
+
+def test_files_are_copied_through_the_front(cluster, acme):
+    machine, data = acme.create(), random.Random(0).randbytes(3 * 2**20)
+    assert acme.put(f"{machine}/file?path=data", content=data).json()["size_bytes"] == len(data)
+    assert acme.get(f"{machine}/file?path=data").content == data
+
+
+def test_saved_bytes_on_all_nodes_count_together(cluster, acme):
+    first, *others = cluster.one_on_each(acme)
+    acme.ok("POST", f"{first}/checkpoints", name="one")
+    each_mib = acme.ok("GET", "/v1/usage")["now"]["saved_bytes"] // 2**20
+    cluster.set_policy(f"max_saved_mib = {each_mib * 5 // 2}")
+    with ThreadPoolExecutor(2) as threads:
+        answers = list(
+            threads.map(lambda m: acme.post(f"{m}/checkpoints", json={"name": "two"}), others)
+        )
+    refused = [each for each in answers if not each.is_success]
+    assert refused
+    assert all("max_saved_mib" in each.text for each in refused)
+    if len(refused) == 2:  # Each has seen the other.
+        acme.ok("POST", f"{others[0]}/checkpoints", name="two")
+    assert acme.ok("GET", "/v1/usage")["now"]["saved_states"] == 2

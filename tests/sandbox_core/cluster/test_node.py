@@ -25,6 +25,7 @@ from sandbox_core.network.authority import Authority
 from sandbox_core.network.http import OutageError
 from sandbox_core.vmm.bundle import STATE
 from tests.support.homes import open_home
+from tests.support.workloads import COUNTER
 
 pytestmark = pytest.mark.anyio
 
@@ -196,6 +197,30 @@ async def test_a_snapshot_is_refused_if_it_is_damaged_or_would_not_load(home, sa
         assert await send("whole")
     await ask(sandbox, CreateMachine(name="copy", from_snapshot="seed"))
     assert (await ask(sandbox, Exec(machine="copy", command="hostname"))).stdout == "copy\n"
+
+
+@pytest.mark.slow
+@pytest.mark.lane
+async def test_a_machine_moves_with_its_processes(front):
+    with open_home() as one, open_home() as other, ExitStack() as stack:
+        source, target = [await join(each, front) for each in (one, other)]
+        for each in (source, target):
+            stack.callback(each.hang_up)
+            await sync(each, nodes=[source.contact, target.contact])
+        await ask(one, CreateMachine(name="mover", **SMALL))
+        await ask(one, Exec(machine="mover", command=COUNTER))
+        count = Exec(machine="mover", command="echo 1 > ask; read a < answer; echo $a")
+        secret, _ = (await ask(one, count)).stdout.split()
+        for each, step in (
+            (source, messages.Pack(ticket="t", kind="machine", name="mover")),
+            (target, messages.Fetch(ticket="t", source=source.contact)),
+            (source, messages.Depart(ticket="t", node=target.name)),
+            (target, messages.Arrive(ticket="t")),
+            (source, messages.Settle(ticket="t", has_arrived=True)),
+        ):
+            await each.tell("local", step)
+        assert (await ask(other, count)).stdout.split() == [secret, "2"]
+        assert (one.vmms(), one.stray_bundles()) == ([], set())
 
 
 def test_nothing_but_its_driver_imports_ray():

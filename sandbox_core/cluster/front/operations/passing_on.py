@@ -1,5 +1,6 @@
 """Calls about one machine, which its node carries out."""
 
+from contextlib import suppress
 from typing import Any
 
 from sandbox_core.api import Request, Result, machines, networks, trees
@@ -50,7 +51,9 @@ async def expose_port(call: Call, request: networks.ExposePort) -> Result:
 
 @operation
 async def end_copy(call: Call, request: trees.EndCopy) -> Result:
-    """Here, since its machine may have gone meanwhile, or its node."""
+    """In its node's log, for its timeline, unless the machine or that node has gone meanwhile."""
+    with suppress(FirecellError):
+        return await call.send(call.find(request.machine).node, request)
     whose = {"tenant": call.tenant, "who": call.caller.who}
     call.cluster.auditor.record("copy_ended", whose | request.model_dump())
     return Result()
