@@ -1,11 +1,13 @@
 # UNTESTED: no Kubernetes cluster has ever run this. See docs/cluster.md.
 #
 # It needs KubeRay 1.6 or later, hosts with KVM and the label firecell=node, an image with
-# firecell[cluster] and the packages that `firecell setup` installs, a claim `firecell-front`, and:
+# firecell[cluster], the packages that `firecell setup` installs, and ray[default] and wget for
+# KubeRay's probes. It also needs a claim `firecell-front`, and:
 #   kubectl create secret generic firecell-ray --from-literal=auth_token="$(openssl rand -hex 32)"
 #
 # The daemons are not in Ray's pods, which KubeRay replaces when the head is lost. The two share the
 # host's network and the home. A daemon's container takes its VMMs with it, so drain a node first.
+# The front is in one of Ray's pods, so here losing the head also stops all calls until that is back.
 
 apiVersion: apps/v1
 kind: DaemonSet

@@ -77,6 +77,7 @@ class Cluster:
         self.audit_copies: dict[str, AuditCopy] = {}
         self._scopes: dict[str, anyio.CancelScope] = {}
         self.under_way = UnderWay()
+        self.has_started = False
         self.retries = KeyedLock[tuple[str, str]]()
         self.reading_timelines = anyio.Lock()
 
@@ -107,6 +108,7 @@ class Cluster:
         ):
             self.tasks.start_soon(self._repeat, chore, interval_s)
         await self.refresh_all(nodes)
+        self.has_started = True
 
     async def _node(self, contact: Contact) -> RemoteNode:
         return RemoteNode(contact, await to_thread.run_sync(self.identity.dialer, contact))
@@ -150,7 +152,7 @@ class Cluster:
         def when_reachable(chore: Callable[[], Awaitable[None]]) -> Callable[[], Awaitable[None]]:
             async def guarded() -> None:
                 with suppress(NodeLostError):
-                    if node.is_reachable:
+                    if node.is_reachable and self.has_started:
                         await chore()
 
             return partial(self._repeat, guarded, INTERVAL_S)
@@ -196,6 +198,18 @@ class Cluster:
         if node.name not in self.syncing:
             raise NodeLostError(was_sent=False)
         await self.syncing[node.name].prepare(tenant)
+
+    async def prepare_to_take(self, node: RemoteNode, tenant: str) -> None:
+        """Before it is given a machine or a snapshot."""
+        # Without a usable one here, the node might have nothing but `standard` for this tenant.
+        await self.policies.current(tenant)
+        await self.prepare(node, tenant)
+        if tenant in node.refused_tenants:
+            raise FirecellError(
+                "not_ready",
+                "A host of the cluster cannot use your policy. Ask the operator to look at "
+                "`firecell cluster status`.",
+            )
 
     async def refresh(self, node: RemoteNode, *, at_once: bool = True) -> bool:
         """As `Syncing.refresh`."""

@@ -12,7 +12,7 @@ import anyio
 from sandbox_core.cluster.front.envoy import NO_DAEMON
 from sandbox_core.cluster.front.ray_client import RayClient, RayLostError, open_ray
 from sandbox_core.cluster.front.ray_messages import Answer, Load, Question
-from sandbox_core.cluster.front.remote_node import NodeLostError, RemoteNode
+from sandbox_core.cluster.front.remote_node import Awake, NodeLostError, RemoteNode
 from sandbox_core.cluster.messages import Contact
 from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError, HostFullError
@@ -123,9 +123,7 @@ class Placing:
             self.has_tried = anyio.Event()
         patience_ends = anyio.current_time() + scaled(_CONNECTING_WAIT_S)
         while True:
-            await self._take(answer)
-            if anyio.current_time() > patience_ends:
-                self.has_tried.set()
+            await self._take(answer, patience_ends)
             with anyio.move_on_after(_LOOK_S):
                 await self._news.wait()
                 await anyio.sleep(_LOOK_GAP_S)
@@ -133,25 +131,33 @@ class Placing:
             async with self._asking:
                 answer = await ray.ask(Question(loads=self._loads(), join=self._to_join()))
 
-    async def _take(self, answer: Answer) -> None:
+    async def _take(self, answer: Answer, patience_ends: float) -> None:
         cluster, alive = self._cluster, {host.id for host in answer.hosts if host.is_alive}
         for host in self._nodes.keys() - alive:
             if syncing := cluster.syncing.get(self._nodes.pop(host)):
                 syncing.doubt()
         self._join_at = {host: self._join_at.get(host, -math.inf) for host in alive}
         self._failures = {host: why for host, why in self._failures.items() if host in alive}
-        others = self._other_addresses | {host: j.ip_addresses for host, j in answer.joined.items()}
-        self._other_addresses = {host: each for host, each in others.items() if host in alive}
-        own = {host.ip_address for host in answer.hosts if host.is_alive} - {""}
-        addresses = sorted(own.union(*self._other_addresses.values()))
-        if addresses != self.ip_addresses:
-            self.ip_addresses = addresses
-            cluster.on_change()
         for each in answer.hosts:
             if each.id in answer.joined:
                 await self._take_joining(each.id, each.ip_address, answer.joined[each.id].outcome)
-        if -math.inf not in (self._join_at[host] for host in alive - self._nodes.keys()):
+        is_all_tried = -math.inf not in (self._join_at[h] for h in alive - self._nodes.keys())
+        if is_all_tried or anyio.current_time() > patience_ends:
             self.has_tried.set()
+        self._take_addresses(answer, alive)
+
+    def _take_addresses(self, answer: Answer, alive: set[str]) -> None:
+        told = {
+            host: each.ip_addresses for host, each in answer.joined.items() if each.ip_addresses
+        }
+        others = self._other_addresses | told
+        self._other_addresses = {host: each for host, each in others.items() if host in alive}
+        own = {host.ip_address for host in answer.hosts if host.is_alive} - {""}
+        addresses = sorted(own.union(*self._other_addresses.values()))
+        # Not before, or a part of the list would replace the whole one that each node has.
+        if self.has_tried.is_set() and addresses != self.ip_addresses:
+            self.ip_addresses = addresses
+            self._cluster.on_change()
 
     async def _take_joining(self, host: str, ip_address: str, result: Contact | str) -> None:
         self._join_at[host] = anyio.current_time() + _JOIN_AGAIN_S
@@ -176,22 +182,20 @@ class Placing:
             if self._nodes.get(host) not in reachable and due <= anyio.current_time()
         ]
 
-    def _awake(self, node: RemoteNode) -> list[Size]:
+    def _awake(self) -> dict[RemoteNode, Awake]:
         """With those that are about to be."""
-        sizes = [each.manifest.size for each in node.inventory.machines if each.is_awake]
-        return sizes + [s.size for s in self._starting if s.node is node for _ in range(s.count)]
-
-    def _has_room(self, node: RemoteNode, size: Size, count: int) -> bool:
-        """By the node's own limit, of which Ray knows nothing."""
-        _, memory_mib = _load([*self._awake(node), *[size] * count])
-        return memory_mib <= node.inventory.max_awake_memory_mib
+        awake = {node: node.awake for node in self._cluster.directory.nodes.values()}
+        for each in self._starting:
+            if each.node in awake:
+                awake[each.node] = awake[each.node].plus(each.size, each.count)
+        return awake
 
     def _hosts(self) -> dict[str, str]:
         return {name: host for host, name in self._nodes.items()}
 
     def _loads(self) -> dict[str, Load]:
-        nodes = self._cluster.directory.nodes
-        return {h: _load(self._awake(nodes[n])) for n, h in self._hosts().items() if n in nodes}
+        hosts, awake = self._hosts(), self._awake()
+        return {hosts[n.name]: (a.vcpus, a.memory_mib) for n, a in awake.items() if n.name in hosts}
 
     @contextmanager
     def counting(self, node: RemoteNode, size: Size, count: int) -> Iterator[None]:
@@ -232,15 +236,29 @@ class Placing:
         With a `count` of 0, nothing will wake there, and it need not have the room.
         """
         left, failure = list(nodes), None
+        wanted = (count * size.vcpus, count * size.memory_mib) if count else _LEAST_LOAD
 
         def among() -> list[list[RemoteNode]]:
-            roomy = [n for n in left if not count or self._has_room(n, size, count)]
-            awake, nearby = {node: len(self._awake(node)) for node in roomy}, near()
-            most = min(awake.values(), default=0) + NEAR_LEAD
-            return [[node for node in roomy if node in nearby and awake[node] < most], roomy]
+            awake, nearby = self._awake(), near()
+            # By each node's own limit, of which Ray knows nothing.
+            roomy = [
+                node
+                for node in left
+                if node in awake
+                and (
+                    not count
+                    or awake[node].plus(size, count).memory_mib
+                    <= node.inventory.max_awake_memory_mib
+                )
+            ]
+            most = min((awake[node].machines for node in roomy), default=0) + NEAR_LEAD
+            return [
+                [node for node in roomy if node in nearby and awake[node].machines < most],
+                roomy,
+            ]
 
         while left or failure is None:
-            node = await self._place(_load([size] * count) if count else _LEAST_LOAD, among)
+            node = await self._place(wanted, among)
             left.remove(node)
             if node.is_drained:  # Since it was listed.
                 continue
@@ -281,10 +299,6 @@ class Placing:
                 "a machine, ask for fewer or smaller ones, or try again later.",
             )
         return node
-
-
-def _load(sizes: Sequence[Size]) -> Load:
-    return sum(size.vcpus for size in sizes), sum(size.memory_mib for size in sizes)
 
 
 def _no_ray() -> FirecellError:

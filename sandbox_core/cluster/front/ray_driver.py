@@ -188,7 +188,9 @@ def _answer(question: Question, reservations: _Reservations, joinings: _Joinings
 
 
 def _say(error: Exception) -> str:
-    return clean_line(" ".join(str(error).split()) or repr(error), _MAX_PROBLEM_CHARS)[0]
+    # Ray's advice goes on to say how to turn authentication off, which a front never does.
+    text = " ".join(str(error).split()).partition(" To connect to a cluster with token")[0]
+    return clean_line(text or repr(error), _MAX_PROBLEM_CHARS)[0]
 
 
 def main(address: str, front_certificate: str) -> None:

@@ -2,6 +2,8 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import anyio
 from pydantic import ValidationError
@@ -15,7 +17,7 @@ from sandbox_core.daemon.calls import ask
 from sandbox_core.errors import FirecellError
 from sandbox_core.network.http import OutageError
 from sandbox_core.progress import Progress, ignore_progress
-from sandbox_core.vmm.bundle import Manifest
+from sandbox_core.vmm.bundle import Manifest, Size
 
 MAX_IDLE_LINES = 16
 
@@ -38,6 +40,23 @@ class NodeLostError(FirecellError):
         self.was_sent, self.cause = was_sent, cause
 
 
+class Awake(NamedTuple):
+    machines: int
+    vcpus: int
+    memory_mib: int
+
+    @classmethod
+    def of(cls, sizes: Sequence[Size]) -> "Awake":
+        return cls(len(sizes), sum(s.vcpus for s in sizes), sum(s.memory_mib for s in sizes))
+
+    def plus(self, size: Size, count: int) -> "Awake":
+        return Awake(
+            self.machines + count,
+            self.vcpus + count * size.vcpus,
+            self.memory_mib + count * size.memory_mib,
+        )
+
+
 class RemoteNode:
     def __init__(self, contact: Contact, dialer: Dialer) -> None:
         self.name = contact.name
@@ -46,6 +65,8 @@ class RemoteNode:
         # Whether its last sync worked.
         self.is_reachable = False
         self.status: DaemonStatus | None = None
+        # Those whose policy it cannot use.
+        self.refused_tenants: list[str] = []
         # The last used is last, with the time of that.
         self._idle: list[tuple[Line, float]] = []
         self._calls: set[anyio.CancelScope] = set()
@@ -60,6 +81,7 @@ class RemoteNode:
         self.tenants = {*by_tenant, *inventory.images, *(row.tenant for row in inventory.snapshots)}
         self.exposed = {label: each for each in inventory.machines for label in each.labels}
         self.services = [each for each in inventory.machines if each.reach.service]
+        self.awake = Awake.of([each.manifest.size for each in inventory.machines if each.is_awake])
         # The node for which each departed machine has left, by its id.
         self.departed = {row.machine_id: row.node for row in inventory.departures}
 

@@ -67,10 +67,8 @@ class Shipping:
                 await node.tell(LOCAL_TENANT, messages.Settle(ticket=ticket))
 
     async def fetch(self, tenant: str, ticket: str, source: RemoteNode, target: RemoteNode) -> None:
-        # Without a usable one, the target might have nothing but `standard` for this tenant.
-        await self._cluster.policies.current(tenant)
-        for node in (source, target):  # Each must know the other's certificate.
-            await self._cluster.prepare(node, tenant)
+        await self._cluster.prepare(source, tenant)  # Each must know the other's certificate.
+        await self._cluster.prepare_to_take(target, tenant)
         await target.tell(tenant, messages.Fetch(ticket=ticket, source=source.contact))
 
     def nodes_with(self, snapshot: Snapshot) -> set[RemoteNode]:

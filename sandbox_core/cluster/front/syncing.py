@@ -107,6 +107,7 @@ class Syncing:
             self._terms, self._view = {}, None
             return False
         self._terms |= request.terms
+        node.refused_tenants = report.refused_terms
         for tenant in report.refused_terms:
             self._terms.pop(tenant, None)
         self._view = view

@@ -5,6 +5,7 @@ A machine moves in five steps: `Pack` here, `Fetch` there, `Depart` here, `Arriv
 cannot wake here until the other node has said whether it arrived. So it never runs on both.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import anyio
@@ -67,6 +68,7 @@ class Departures:
         return [
             moves.DepartureRow(ticket, entry.machine.row.id, node)
             for ticket, (entry, node) in self._departed.items()
+            if not entry.machine.destroyed
         ]
 
     async def _pack(self, cargo: Cargo, jobs: list[JobRow]) -> Parcel:
@@ -147,7 +149,8 @@ class Departures:
     async def settle(self, ticket: str, *, has_arrived: bool | None) -> None:
         """The caller shields this."""
         async with self._deciding.hold(ticket):
-            if ticket not in self._departed:
+            if ticket not in self._departed or self._departed[ticket][0].machine.destroyed:
+                self._departed.pop(ticket, None)  # It has expired, and its row has gone with it.
                 await self._withdraw(ticket)
             elif has_arrived is not None:
                 entry, node = self._departed[ticket]
@@ -164,6 +167,9 @@ class Departures:
             return
         cargo = offer.parcel.cargo
         if offer.entry is not None and not offer.entry.machine.destroyed:
-            self._keep(offer.entry, wake=cargo.was_running)
+            self._keep(offer.entry, wake=False)
+            if cargo.was_running:  # Before we answer, or the next try would find it hibernated.
+                with suppress(FirecellError):
+                    await offer.entry.machine.wake()
         elif cargo.kind == "forks":
             await remove_bundle(self._daemon.services.bundle(cargo.rows()[0].bundle))

@@ -11,7 +11,7 @@ from sandbox_core.api.jobs import Exec
 from sandbox_core.cluster import messages
 from sandbox_core.errors import MovingError
 from tests.support.cluster import TENANT
-from tests.support.hosted import eventually
+from tests.support.hosted import audit, eventually
 from tests.support.workloads import COUNTER
 from tests.support.workloads import count_by_rest as count
 from tests.support.world import start_server
@@ -86,6 +86,29 @@ def test_a_machine_that_cannot_move_runs_on_and_is_reported(cluster, acme):
     (fork,) = acme.ok("POST", f"{machine}/forks")["machines"]
     assert cluster.node_of(fork) is not node
     assert list(cluster.ask(cluster.front, DrainNode(name=node.name)).moved) == ["acme/undoing"]
+
+
+def test_a_node_with_a_full_disk_is_passed_over(cluster, acme):
+    source, full, roomy = cluster.nodes
+    machine, on_full, _ = cluster.one_on_each(acme)
+    acme.ok("DELETE", on_full)
+    full.sandbox.configure(more=f"min_free_disk_mib = {2**40}")
+    full.sandbox.cli("daemon", "stop")
+    try:
+        cluster.restore()
+        drained = cluster.ask(cluster.front, DrainNode(name=source.name))
+        assert (list(drained.moved.values()), drained.notes) == ([roomy.name], [])
+        assert acme.ok("GET", machine)["state"] == "running"
+        assert cluster.node_of(acme.create()) is roomy
+        # It was the emptiest, and so was tried first.
+        eventually(
+            lambda: audit(
+                full.sandbox, operation="create_isolated_machine", outcome="limit_reached"
+            )
+        )
+    finally:
+        full.sandbox.configure()
+        full.sandbox.cli("daemon", "stop")
 
 
 def test_a_move_that_is_cut_short_at_any_step_leaves_one_whole_machine(cluster, acme):

@@ -108,11 +108,11 @@ def test_a_create_whose_answer_was_lost_is_not_made_again_elsewhere(cluster, acm
     # Of a new size, so that it takes a boot, during which the front is stopped.
     size = {"memory_mib": 288, "disk_gib": 1}
     node, wanted = cluster.nodes[2], {"name": "once", "request_id": "lost-answer", **size}
-    acme.ok("DELETE", cluster.one_on_each(acme)[2])
     front = cluster.served.process
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(acme.post, "/v1/machines", json=wanted)
-        eventually(node.sandbox.vmms, 60)
+        with cluster.only(node):
+            thread.submit(acme.post, "/v1/machines", json=wanted)
+            eventually(node.sandbox.vmms, 60)
         front.send_signal(signal.SIGSTOP)
         eventually(lambda: "once" in node.machines(), 120)
         node.sandbox.kill_daemon()
@@ -125,7 +125,24 @@ def test_a_create_whose_answer_was_lost_is_not_made_again_elsewhere(cluster, acm
     node.start_daemon()
     eventually(lambda: acme.post("/v1/machines", json=wanted).is_success)
     assert cluster.node_of("once") is node
-    assert len(acme.names()) == 3
+    assert acme.names() == {"once"}
+
+
+def test_a_node_that_loses_power_comes_back_with_what_a_single_host_would(cluster, acme):
+    node = cluster.nodes[2]
+    cluster.set_policy("allow_persistent = true")
+    with cluster.only(node):
+        kept, lost = acme.create(persistent=True), acme.create()
+    acme.run(kept, "echo written > file; sync")
+    vmms = node.sandbox.vmms()
+    node.kill()
+    for vmm in vmms:
+        vmm.kill()
+    assert states(acme) == ["unreachable"] * 2
+    node.start_daemon()
+    eventually(lambda: states(acme) == ["stopped", "failed"])
+    assert acme.run(kept, "cat file") == "written\n"
+    assert refusal(acme.post(f"{lost}/exec", json={"command": "true"}))[1] == "machine_failed"
 
 
 def test_what_changes_while_a_node_is_away_holds_when_it_returns(cluster, acme):

@@ -124,7 +124,7 @@ def try_to_serve(island, environment):
 
 def test_a_front_needs_rays_token_and_a_node_has_only_one_front(cluster):
     wrong = cluster.front.environment | {"RAY_AUTH_TOKEN": "0" * 64}
-    assert "RAY_AUTH_MODE=token" in try_to_serve(cluster.island, wrong)
+    assert "InvalidAuthToken" in try_to_serve(cluster.island, wrong)
     assert (
         "running already"
         in cluster.front.cli(
@@ -148,7 +148,7 @@ def test_a_ray_with_no_authentication_is_refused(cluster):
         head = RayHost(island, Path(directory), cluster.front.environment | settings, None)
         head.start()
         try:
-            assert "RAY_AUTH_MODE=token" in try_to_serve(
+            assert "authentication disabled" in try_to_serve(
                 island, cluster.front.environment | settings
             )
         finally:

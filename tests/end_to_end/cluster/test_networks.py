@@ -24,12 +24,12 @@ def test_a_service_is_reached_from_another_node_for_as_long_as_both_are_on_its_n
     def reaches():
         return acme.ok("POST", f"{client}/exec", command=get("db"))["stdout"] == "hello from db\n"
 
-    operator(CreateService(name="db", **SMALL))
+    with cluster.only(cluster.nodes[0]):
+        operator(CreateService(name="db", **SMALL))
     try:
         operator(Exec(machine="db", command=start_server("0.0.0.0", 80), user="root"))
         operator(SetNetworks(machine="db", networks=["data"]))
-        client = acme.create()
-        assert cluster.node_of(client) is not cluster.node_of("db")
+        client = cluster.one_on_each(acme)[1]
         assert not reaches()
         assert acme.ok("PUT", f"{client}/networks", networks=["data"])["peers"] == ["db"]
         assert reaches()
@@ -42,7 +42,7 @@ def test_a_service_is_reached_from_another_node_for_as_long_as_both_are_on_its_n
             assert not reaches()
             operator(SetNetworks(machine=leaver, networks=["data"]))
 
-        assert operator(DrainNode(name=cluster.node_of("db").name)).moved
+        assert "acme/db" in operator(DrainNode(name=cluster.nodes[0].name)).moved
         assert reaches()
     finally:
         operator(DestroyMachine(machine="db"))

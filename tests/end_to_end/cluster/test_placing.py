@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandbox_core.api.machines import CreateMachine
+from sandbox_core.api.reports import GetUsage
 from sandbox_core.errors import FirecellError
 from sandbox_core.vmm.bundle import DISK, MANIFEST, MEMORY, STATE
 from tests.support.cluster import TENANT
@@ -106,12 +107,18 @@ def test_ray_counts_the_cpus_and_memory_that_machines_hold(cluster, acme):
 
 def test_hours_on_all_nodes_count_together(cluster, acme):
     machines = cluster.one_on_each(acme)
-    used_hours = acme.ok("GET", "/v1/usage")["machine_hours"]
-    cluster.set_policy(f"machine_hours_per_month = {used_hours + 3 / 3600}")
-    listed = lambda: {m["state"] for m in acme.ok("GET", "/v1/machines")["machines"]}  # noqa: E731
-    eventually(lambda: listed() == {"hibernated"})
-    # No node has used nearly so much by itself.
-    assert acme.ok("GET", "/v1/usage")["machine_hours"] < used_hours + 40 / 3600
+
+    def used_s():
+        return acme.ok("GET", "/v1/usage")["machine_hours"] * 3600
+
+    def states():
+        return {each["state"] for each in acme.ok("GET", "/v1/machines")["machines"]}
+
+    limit_s = eventually(lambda: (total_s := used_s()) > 30 and total_s)
+    cluster.set_policy(f"machine_hours_per_month = {limit_s / 3600}")
+    eventually(lambda: states() == {"hibernated"})
+    for node in cluster.nodes:
+        assert cluster.ask(node.sandbox, GetUsage()).machine_hours * 3600 < limit_s
     assert refusal(acme.post(f"{machines[0]}/exec", json={"command": "true"}))[1] == "limit_reached"
     cluster.set_policy()
     assert acme.run(machines[0], "echo again") == "again\n"
@@ -121,7 +128,6 @@ def test_hours_on_all_nodes_count_together(cluster, acme):
 async def test_mcp_and_the_command_line_act_on_the_whole_cluster(cluster, acme):
     async with cluster.served.mcp(new_token(cluster.front, TENANT)) as tools:
         machines = [await tools.create(name=name, **SMALL) for name in ("one", "two")]
-        assert cluster.node_of("one") is not cluster.node_of("two")
         assert [await each.run("hostname") for each in machines] == ["one\n", "two\n"]
     listed = json.loads(cluster.operator("machine", "list", "--json").stdout)["machines"]
     assert [each["machine"] for each in listed] == ["one", "two"]

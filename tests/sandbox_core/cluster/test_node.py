@@ -239,3 +239,17 @@ import sandbox_core.local_host
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
     assert done.stdout.split() == ["sandbox_core.cluster.front.ray_driver"]
+
+
+def test_a_host_tells_of_its_public_addresses_on_every_interface():
+    program = """
+from pyroute2 import IPRoute
+from sandbox_core.cluster.front.envoy import public_addresses
+with IPRoute(groups=0) as links:
+    links.link("set", index=1, state="up")
+    for address in ("11.0.0.7", "10.0.0.7"):
+        links.addr("add", index=1, address=address, prefixlen=32)
+print(*public_addresses())
+"""
+    in_a_namespace = ["unshare", "--map-root-user", "--net", sys.executable, "-c", program]
+    assert subprocess.check_output(in_a_namespace, text=True).split() == ["11.0.0.7"]

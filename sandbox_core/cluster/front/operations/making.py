@@ -56,8 +56,9 @@ async def _create(call: Call, request: api.CreateMachine, retry: Retry | None) -
         nodes = await cluster.placing.open_nodes()
 
         async def attempt(node: RemoteNode) -> api.MachineInfo:
-            if snapshot is not None:
-                with or_elsewhere():
+            with or_elsewhere():
+                await cluster.prepare_to_take(node, call.tenant)
+                if snapshot is not None:
                     await cluster.shipping.copy(snapshot, node, call.progress)
             return await call.send_claimed(node, request, claim_on(node))
 

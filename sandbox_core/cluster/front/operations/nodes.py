@@ -32,10 +32,16 @@ async def get_cluster(call: Call, request: api.GetCluster) -> api.ClusterStatus:
     cluster = call.cluster
     await cluster.refresh_all(cluster.directory.reachable())
     problem = cluster.placing.problem
+    notes = [f"Ray cannot be reached: {problem}"] if problem else cluster.placing.refusals()
+    notes += [
+        f"{node.name} cannot use the policy of {tenant}. Its daemon's log says why."
+        for node in cluster.directory.reachable()
+        for tenant in node.refused_tenants
+    ]
     return api.ClusterStatus(
         ray_is_reachable=cluster.placing.is_connected,
         nodes=[_status(cluster, node) for _, node in sorted(cluster.directory.nodes.items())],
-        notes=[f"Ray cannot be reached: {problem}"] if problem else cluster.placing.refusals(),
+        notes=notes,
     )
 
 
