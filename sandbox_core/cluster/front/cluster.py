@@ -17,6 +17,7 @@ from sandbox_core.cluster.front.claims import Claims
 from sandbox_core.cluster.front.directory import Directory, Placed, real
 from sandbox_core.cluster.front.placing import Placing
 from sandbox_core.cluster.front.ports import find_exposed
+from sandbox_core.cluster.front.ray_hosts import RayHosts
 from sandbox_core.cluster.front.remote_node import NodeLostError, RemoteNode
 from sandbox_core.cluster.front.shipping import Shipping
 from sandbox_core.cluster.front.syncing import INTERVAL_S, Syncing
@@ -66,7 +67,8 @@ class Cluster:
         self.claims = Claims(store)
         self.usage = Usage()
         self.terms = Terms(home, policies)
-        self.placing = Placing(self, ray_address)
+        self.ray = RayHosts(self, ray_address)
+        self.placing = Placing(self)
         self.shipping = Shipping(self)
         find = partial(find_exposed, self.directory)
         self.ingress = Ingress(home.front / "ingress.port", find, config.ingress)
@@ -98,7 +100,7 @@ class Cluster:
         self.on_change()
         for node in nodes:
             self._look_after(node)
-        self.tasks.start_soon(self.placing.run)
+        self.tasks.start_soon(self.ray.run)
         self.tasks.start_soon(self.ingress.run)
         for chore, interval_s in (
             (self._follow_tenants, INTERVAL_S),
@@ -173,7 +175,7 @@ class Cluster:
         services = real(Placed(node, each) for node in nodes for each in node.services)
         view = View(
             nodes=[node.contact for node in nodes],
-            ip_addresses=self.placing.ip_addresses,
+            ip_addresses=self.ray.ip_addresses,
             services=[
                 PlacedService(
                     tenant=each.tenant,
@@ -191,7 +193,7 @@ class Cluster:
             for syncing in self.syncing.values():
                 syncing.hurry()
         self.ingress.review()
-        self.placing.hurry()
+        self.ray.hurry()
 
     async def prepare(self, node: RemoteNode, tenant: str) -> None:
         """As `Syncing.prepare`."""

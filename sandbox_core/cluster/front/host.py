@@ -116,7 +116,7 @@ async def open_cluster_host(
             return
         # No node can know its key. A mistyped address must not leave the home a cluster's.
         await to_thread.run_sync(shutil.rmtree, home.front)
-        raise FirecellError("not_ready", _cannot_reach(ray_address, cluster.placing.problem))
+        raise FirecellError("not_ready", _cannot_reach(ray_address, cluster.ray.problem))
 
 
 def _check(ray_address: str) -> None:
@@ -130,8 +130,8 @@ def _check(ray_address: str) -> None:
 
 async def _reaches_ray(cluster: Cluster) -> bool:
     with anyio.move_on_after(scaled(_FIRST_START_S)):
-        await cluster.placing.has_tried.wait()
-    return cluster.placing.has_connected
+        await cluster.ray.has_tried.wait()
+    return cluster.ray.has_connected
 
 
 def _cannot_reach(ray_address: str, problem: str | None) -> str:

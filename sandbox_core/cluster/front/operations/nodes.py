@@ -31,15 +31,15 @@ async def get_cluster(call: Call, request: api.GetCluster) -> api.ClusterStatus:
     call.caller.check_operator()
     cluster = call.cluster
     await cluster.refresh_all(cluster.directory.reachable())
-    problem = cluster.placing.problem
-    notes = [f"Ray cannot be reached: {problem}"] if problem else cluster.placing.refusals()
+    problem = cluster.ray.problem
+    notes = [f"Ray cannot be reached: {problem}"] if problem else cluster.ray.refusals()
     notes += [
         f"{node.name} cannot use the policy of {tenant}. Its daemon's log says why."
         for node in cluster.directory.reachable()
         for tenant in node.refused_tenants
     ]
     return api.ClusterStatus(
-        ray_is_reachable=cluster.placing.is_connected,
+        ray_is_reachable=cluster.ray.is_connected,
         nodes=[_status(cluster, node) for _, node in sorted(cluster.directory.nodes.items())],
         notes=notes,
     )
@@ -50,7 +50,7 @@ def _status(cluster: Cluster, node: RemoteNode) -> api.NodeStatus:
     states: dict[api.NodeState, bool] = {
         "unreachable": not node.is_reachable,
         "drained": node.is_drained,
-        "outside_ray": not (cluster.placing.is_connected and cluster.placing.is_in_ray(node)),
+        "outside_ray": not (cluster.ray.is_connected and cluster.ray.has(node)),
         "setting_up": inventory.platform is None,
         "ready": True,
     }
