@@ -249,6 +249,7 @@ async def test_a_full_disk_refuses_new_work_and_corrupts_nothing(small_disk, fre
         await spare.call("destroy_machine")
 
         filler.unlink()
+        await until(lambda: not small_disk.status()["audit_is_failing"])
         await until(
             lambda: not small_disk.cli("machine", "resume", writer.name, check=False).stderr
         )

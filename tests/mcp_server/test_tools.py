@@ -3,7 +3,10 @@ import json
 from jsonschema import Draft202012Validator
 
 from mcp_server.tools import INSTRUCTIONS, TOOLS
-from sandbox_core.api import REQUESTS
+from sandbox_core.api import REQUESTS, cluster
+from sandbox_core.cluster import messages
+from sandbox_core.cluster.front.operations import OPERATIONS as FRONT_OPERATIONS
+from sandbox_core.cluster.node import operations  # noqa: F401 (registers them)
 from sandbox_core.operations import OPERATIONS
 
 DEFINITIONS = [tool.definition() for tool in TOOLS.values()]
@@ -27,4 +30,14 @@ def test_schemas_are_flat_closed_and_described():
 
 
 def test_every_request_has_its_operation():
-    assert set(REQUESTS.values()) == set(OPERATIONS)
+    only_at_a_front = {
+        cluster.GetCluster,
+        cluster.DrainNode,
+        cluster.UndrainNode,
+        cluster.ForgetNode,
+    }
+    assert set(REQUESTS.values()) == set(OPERATIONS) | only_at_a_front
+    # The front passes any other on to the node of its machine.
+    unplaced = {each for each in REQUESTS.values() if "machine" not in each.model_fields}
+    for_nodes = {each for each in unplaced if each.__module__ == messages.__name__}
+    assert unplaced - for_nodes <= set(FRONT_OPERATIONS)

@@ -14,7 +14,7 @@ from sandbox_core.system import unix
 
 pytestmark = pytest.mark.anyio
 
-CALL = {"version": 1, "tenant": "local", "operation": "list_machines", "arguments": {}}
+CALL = {"version": wire.VERSION, "tenant": "local", "operation": "list_machines", "arguments": {}}
 
 
 async def send(home, call):
@@ -26,7 +26,7 @@ async def send(home, call):
 @pytest.mark.parametrize(
     "change",
     [
-        {"version": 2},
+        {"version": wire.VERSION + 1},
         {"operation": "a_later_tool"},
         {"arguments": {"a_later_argument": 1}},
         {"caller": {"a_later_restriction": True}},
