@@ -253,7 +253,12 @@ async def test_a_full_disk_refuses_new_work_and_corrupts_nothing(small_disk, fre
         await until(
             lambda: not small_disk.cli("machine", "resume", writer.name, check=False).stderr
         )
-        assert (await writer.call("read_job", job=job, wait_s=200))["exit_code"] == 0
+        wait = {"job": job, "wait_s": 200}
+        if not free_mib:
+            # QEMU stops by itself on a full disk. That can show as a guest that does not answer.
+            first = await tools.client.call_tool("read_job", {"machine": writer.name, **wait})
+            assert not first.is_error or "try once more" in first.content[0].text
+        assert (await writer.call("read_job", **wait))["exit_code"] == 0
         check = "cmp big <(yes 0123456789abcde | head -c 500M) && ! dmesg | grep -i 'i/o error'"
         await writer.run(f"cd /home/agent; {check}", user="root", wait_s=200)
     assert small_disk.query("PRAGMA integrity_check") == [("ok",)]
