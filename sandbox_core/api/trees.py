@@ -29,6 +29,7 @@ MAX_BASELINE_BYTES = 16 * 1024 * 1024
 MAX_MTIME_NS = 2**63 - 1
 
 _Text = Annotated[str, Field(max_length=4096)]
+_Version = Annotated[str, Field(max_length=200)]
 _Size = Annotated[int, Field(ge=0, lt=2**53)]
 _Paths = Annotated[list[GuestPath], Field(min_length=1, max_length=MAX_BATCH_PATHS)]
 Upload = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
@@ -37,6 +38,8 @@ Upload = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 class Identity(Result):
     machine_id: str
     """Unlike a name, it is never used again."""
+    generation: str
+    """Differs once the machine has been restored, rolled back or booted again."""
 
 
 class BeginCopy(Request[Identity], operation="begin_copy"):
@@ -62,6 +65,13 @@ class Step(Request[ResultT], Generic[ResultT]):
         return None
 
 
+class FileStep(Step[ResultT], Generic[ResultT]):
+    machine: MachineName
+    user: User
+    generation: str | None = None
+    """If given, the step fails in any other, and while a job runs that may be rolled back."""
+
+
 class EndCopy(Step[Result], operation="end_copy"):
     machine: MachineName
     machine_id: str | None
@@ -78,6 +88,8 @@ class Entry(BaseModel):
     size_bytes: _Size = 0
     executable: bool = False
     target: _Text | None = None
+    version: _Version = ""
+    """Of a file or link. Empty from the agent of the first release, which also removes nothing."""
 
 
 class PathStatus(Result):
@@ -87,16 +99,16 @@ class PathStatus(Result):
     """None if nothing is there."""
 
 
-class StatPath(Step[PathStatus], operation="stat_path"):
+class StatPath(FileStep[PathStatus], operation="stat_path"):
     """What is at a path, with links followed."""
 
-    machine: MachineName
-    user: User
     path: GuestPath
 
 
 class Listing(BaseModel):
     entries: list[Entry] = Field([], fail_fast=True)
+    more: bool = False
+    """These are only the first. Ask again, with `skip`."""
     problem: _Text | None = None
 
 
@@ -104,12 +116,12 @@ class Listings(Result):
     listings: list[Listing]
 
 
-class ListDirectories(Step[Listings], operation="list_directories"):
+class ListDirectories(FileStep[Listings], operation="list_directories"):
     """Links among the entries are not followed."""
 
-    machine: MachineName
-    user: User
     paths: _Paths
+    skip: _Size = 0
+    """Entries of the first directory."""
 
 
 class Digests(Result):
@@ -119,9 +131,7 @@ class Digests(Result):
     """SHA-256, or None for what is not a readable file."""
 
 
-class DigestFiles(Step[Digests], operation="digest_files"):
-    machine: MachineName
-    user: User
+class DigestFiles(FileStep[Digests], operation="digest_files"):
     paths: _Paths
 
 
@@ -147,11 +157,9 @@ class Pieces(Result):
     pieces: list[Piece]
 
 
-class GetFiles(Step[Pieces], operation="get_files"):
+class GetFiles(FileStep[Pieces], operation="get_files"):
     """Always answered whole."""
 
-    machine: MachineName
-    user: User
     spans: list[Span] = Field(min_length=1, max_length=MAX_BATCH_PATHS)
 
     @model_validator(mode="after")
@@ -177,13 +185,13 @@ class Part(BaseModel):
     last: bool = True
     mode: int = Field(0o644, ge=0, le=0o777)
     mtime_ns: int | None = Field(None, ge=0, le=MAX_MTIME_NS)
+    replaces: _Version | None = None
+    """If given, the version that must still be there. The empty one stands for nothing."""
 
 
-class PutFiles(Step[Result], operation="put_files"):
+class PutFiles(FileStep[Result], operation="put_files"):
     """Fails at the first part that cannot be written. The parts before it stay."""
 
-    machine: MachineName
-    user: User
     upload: Upload
     """The same for all the parts of one file, and random."""
     parts: list[Part] = Field(min_length=1, max_length=MAX_BATCH_PATHS)
@@ -195,11 +203,17 @@ class PutFiles(Step[Result], operation="put_files"):
         return self
 
 
-class WritePart(Step[Result], operation="write_part"):
+class RemoveFiles(FileStep[Result], operation="remove_files"):
+    """Fails at the first that no longer has its version. Directories that it empties go too."""
+
+    versions: dict[GuestPath, _Version] = Field(min_length=1, max_length=MAX_BATCH_PATHS)
+    keep: GuestPath
+    """The directory at which that stops."""
+
+
+class WritePart(FileStep[Result], operation="write_part"):
     """Some of a file that replaces another as with write_file: its mode and owner stay."""
 
-    machine: MachineName
-    user: User
     upload: Upload
     path: GuestPath
     offset_bytes: _Size
@@ -207,29 +221,31 @@ class WritePart(Step[Result], operation="write_part"):
     last: bool
 
 
-class DiscardUpload(Step[Result], operation="discard_upload"):
+class DiscardUpload(FileStep[Result], operation="discard_upload"):
     """Remove what has been sent of a file that will not be finished."""
 
-    machine: MachineName
-    user: User
     upload: Upload
     path: GuestPath
 
 
 class Baseline(Result):
     records: dict[str, str]
+    """Of the machine's files, with which they are saved and restored."""
+    deliveries: dict[str, str] = {}
+    """Of files that copies wrote on a host. A restore leaves these as they are."""
 
 
 class GetBaseline(Step[Baseline], operation="get_baseline"):
-    """What copies have recorded about a machine's files.
-
-    It is kept on the host, out of the guest's reach, and is saved and restored with the machine.
-    """
+    """What copies have recorded for a machine. It is kept out of the guest's reach."""
 
     machine: MachineName
 
 
 class UpdateBaseline(Step[Result], operation="update_baseline"):
+    """None removes an entry. Those that are not named are left as they are."""
+
     machine: MachineName
+    generation: str | None = None
+    """In any other, `records` are of files that are gone, and only `deliveries` are taken."""
     records: dict[str, str | None]
-    """None removes a record. Others are left as they are."""
+    deliveries: dict[str, str | None] = {}

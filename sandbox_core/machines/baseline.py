@@ -1,28 +1,29 @@
-"""What copies have recorded about a machine's files. Everything here blocks.
+"""What copies have recorded for a machine. Everything here blocks.
 
-It is a file of the bundle, so it goes back with the files that it describes when a machine is
-restored. Bundles share it by hard link, so it is only ever replaced.
+Both records are files of the bundle. Bundles share them by hard link, so they are only ever
+replaced.
 """
 
 import json
+import os
 from collections.abc import Mapping
+from pathlib import Path
 
 from sandbox_core.api.trees import MAX_BASELINE_BYTES
 from sandbox_core.errors import FirecellError
-from sandbox_core.vmm.bundle import BASELINE, Bundle
 
 
-def read(bundle: Bundle) -> dict[str, str]:
+def read(file: Path) -> dict[str, str]:
     try:
-        return dict(json.loads((bundle / BASELINE).read_bytes()))
+        return dict(json.loads(file.read_bytes()))
     except FileNotFoundError:
         return {}
 
 
-def update(bundle: Bundle, changes: Mapping[str, str | None]) -> None:
-    records = {
-        key: value for key, value in {**read(bundle), **changes}.items() if value is not None
-    }
+def update(file: Path, changes: Mapping[str, str | None]) -> None:
+    if not changes:
+        return
+    records = {key: value for key, value in {**read(file), **changes}.items() if value is not None}
     content = json.dumps(records, separators=(",", ":")).encode()
     if len(content) > MAX_BASELINE_BYTES:
         raise FirecellError(
@@ -30,6 +31,12 @@ def update(bundle: Bundle, changes: Mapping[str, str | None]) -> None:
             "Too many files have been copied for this machine to keep track of. Copy fewer, by "
             "`exclude`, or use another machine.",
         )
-    draft = bundle / f"{BASELINE}.draft"
-    draft.write_bytes(content)
-    draft.replace(bundle / BASELINE)
+    draft = file.with_suffix(".draft")
+    try:
+        with draft.open("wb") as written:
+            written.write(content)
+            written.flush()
+            os.fsync(written.fileno())  # Or a power cut could leave the name on an empty file.
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, NamedTuple, Protocol, TypeVar
 
@@ -164,7 +164,7 @@ class GuestFiles:
 
         return await self._ask("stat_path", {"path": path}, parse)
 
-    async def list_directories(self, paths: Sequence[str]) -> trees.Listings:
+    async def list_directories(self, paths: Sequence[str], skip: int = 0) -> trees.Listings:
         def parse(answer: Frame) -> trees.Listings:
             ends = list(itertools.accumulate(validate(_Sizes, answer.fields).sizes))
             _require(1 <= len(ends) <= len(paths))
@@ -177,7 +177,7 @@ class GuestFiles:
                 raise ProtocolError("a listing of the wrong shape") from None
             return trees.Listings(listings=listings)
 
-        return await self._ask("list_directories", {"paths": paths}, parse)
+        return await self._ask("list_directories", {"paths": paths, "skip": skip}, parse)
 
     async def digest(self, paths: Sequence[str]) -> trees.Digests:
         def parse(answer: Frame) -> trees.Digests:
@@ -201,6 +201,10 @@ class GuestFiles:
 
         wanted = [(span.path, span.offset_bytes, span.length_bytes) for span in spans]
         return await self._ask("get_files", {"spans": wanted}, parse)
+
+    async def remove(self, versions: Mapping[str, str], keep: str) -> None:
+        fields = {"versions": versions, "keep": keep, "once": new_once()}
+        await self._ask("remove_files", fields, lambda _: None)
 
     async def put(self, upload: str, parts: Sequence[trees.Part]) -> None:
         described = [

@@ -12,6 +12,7 @@ other.
 
 import logging
 import math
+import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
@@ -72,6 +73,8 @@ class Machine:
         self.used_at = time.monotonic()
         # Counts the times that it has lost its processes and kept its disk.
         self.stops = 0
+        # Replaced whenever its files may have gone back, so that a copy under way can tell.
+        self.generation = secrets.token_hex(8)
         self._rebooted_at = -math.inf
         # For the next result about this machine.
         self.notes: list[str] = []
@@ -322,6 +325,7 @@ class Machine:
         manifest = guest.manifest if guest else self.manifest
         with anyio.CancelScope(shield=True):
             try:
+                await to_thread.run_sync(bundle.take_over_from, old_bundle)
                 if guest is not None and self.persistent:
                     await to_thread.run_sync(bundle.sync)
                 await self.commit(
@@ -361,6 +365,7 @@ class Machine:
         """Its disk stays until it is destroyed."""
         guest, self.guest = self.guest, None
         self.stops += 1
+        self.generation = secrets.token_hex(8)
         self.row = self.row._replace(state=state, problem=problem)
         self.trail.record(f"machine_{state}", reason=problem)
         self._announce()

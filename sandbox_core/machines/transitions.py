@@ -3,6 +3,7 @@
 Whatever fails here, the machine runs on as it was.
 """
 
+import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -170,6 +171,7 @@ async def go_back(
         guest = await services.revive(
             saved, machine.bundle.birth, share_disk=consume, may_boot=not consume
         )
+        machine.generation = secrets.token_hex(8)
         await machine.move_to(guest.bundle, guest, also)
     if consume:  # One rollback is mostly followed by another.
         services.spare_memory.prepare_for(guest.bundle)

@@ -1,16 +1,56 @@
 """The steps that copies are made of."""
 
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
 from sandbox_core.api import Result
 from sandbox_core.api import trees as api
+from sandbox_core.errors import FirecellError
+from sandbox_core.guest.client import Agent
 from sandbox_core.machines import baseline
+from sandbox_core.machines.guest_files import GuestFiles
+from sandbox_core.machines.machine import Machine
 from sandbox_core.operations.base import Call, operation
-from sandbox_core.operations.files import files_of
+from sandbox_core.vmm.bundle import BASELINE, DELIVERIES, Bundle
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class _Generation:
+    """A machine repeats a request that a restore cuts short, so each attempt is checked."""
+
+    machine: Machine
+    generation: str | None
+
+    async def ask(self, call: Callable[[Agent], Awaitable[_T]]) -> _T:
+        async def attempt(agent: Agent) -> _T:
+            if self.generation not in (None, self.machine.generation):
+                raise FirecellError(
+                    "not_ready",
+                    f"Machine `{self.machine.name}` was restored, rolled back, restarted or moved "
+                    "during the copy, which is therefore incomplete. Copy again.",
+                )
+            return await call(agent)
+
+        return await self.machine.ask(attempt)
+
+
+@asynccontextmanager
+async def _files(
+    call: Call, step: api.FileStep[Any], *, writes: bool = False
+) -> AsyncIterator[GuestFiles]:
+    entry = await call.use(step.machine, step.user)
+    with entry.jobs.outside_rollback() if writes or step.generation else nullcontext():
+        yield GuestFiles(_Generation(entry.machine, step.generation), step.user)
 
 
 @operation
 async def begin_copy(call: Call, request: api.BeginCopy) -> api.Identity:
     machine = (await call.use(request.machine, request.user)).machine
-    return api.Identity(machine_id=machine.row.id)
+    return api.Identity(machine_id=machine.row.id, generation=machine.generation)
 
 
 @operation
@@ -23,38 +63,45 @@ async def end_copy(call: Call, request: api.EndCopy) -> Result:
 
 @operation
 async def stat_path(call: Call, request: api.StatPath) -> api.PathStatus:
-    return await (await files_of(call, request.machine, request.user)).stat(request.path)
+    async with _files(call, request) as files:
+        return await files.stat(request.path)
 
 
 @operation
 async def list_directories(call: Call, request: api.ListDirectories) -> api.Listings:
-    return await (await files_of(call, request.machine, request.user)).list_directories(
-        request.paths
-    )
+    async with _files(call, request) as files:
+        return await files.list_directories(request.paths, request.skip)
 
 
 @operation
 async def digest_files(call: Call, request: api.DigestFiles) -> api.Digests:
-    return await (await files_of(call, request.machine, request.user)).digest(request.paths)
+    async with _files(call, request) as files:
+        return await files.digest(request.paths)
 
 
 @operation
 async def get_files(call: Call, request: api.GetFiles) -> api.Pieces:
-    return await (await files_of(call, request.machine, request.user)).get(request.spans)
+    async with _files(call, request) as files:
+        return await files.get(request.spans)
 
 
 @operation
 async def put_files(call: Call, request: api.PutFiles) -> Result:
-    files = await files_of(call, request.machine, request.user)
-    with call.find(request.machine).jobs.outside_rollback():
+    async with _files(call, request, writes=True) as files:
         await files.put(request.upload, request.parts)
     return Result()
 
 
 @operation
+async def remove_files(call: Call, request: api.RemoveFiles) -> Result:
+    async with _files(call, request, writes=True) as files:
+        await files.remove(request.versions, request.keep)
+    return Result()
+
+
+@operation
 async def write_part(call: Call, request: api.WritePart) -> Result:
-    files = await files_of(call, request.machine, request.user)
-    with call.find(request.machine).jobs.outside_rollback():
+    async with _files(call, request, writes=True) as files:
         await files.write_part(
             request.upload, request.path, request.offset_bytes, request.data, request.last, None
         )
@@ -63,21 +110,29 @@ async def write_part(call: Call, request: api.WritePart) -> Result:
 
 @operation
 async def discard_upload(call: Call, request: api.DiscardUpload) -> Result:
-    await (await files_of(call, request.machine, request.user)).discard(
-        request.upload, request.path
-    )
+    async with _files(call, request) as files:
+        await files.discard(request.upload, request.path)
     return Result()
 
 
 @operation
 async def get_baseline(call: Call, request: api.GetBaseline) -> api.Baseline:
-    machine = call.find(request.machine).machine
-    return api.Baseline(records=await machine.with_bundle(baseline.read))
+    def read(bundle: Bundle) -> api.Baseline:
+        return api.Baseline(
+            records=baseline.read(bundle / BASELINE), deliveries=baseline.read(bundle / DELIVERIES)
+        )
+
+    return await call.find(request.machine).machine.with_bundle(read)
 
 
 @operation
 async def update_baseline(call: Call, request: api.UpdateBaseline) -> Result:
-    entry = call.find(request.machine)
-    with entry.jobs.outside_rollback():
-        await entry.machine.with_bundle(lambda bundle: baseline.update(bundle, request.records))
+    machine = call.find(request.machine).machine
+
+    def update(bundle: Bundle) -> None:
+        baseline.update(bundle / DELIVERIES, request.deliveries)
+        if request.generation in (None, machine.generation):
+            baseline.update(bundle / BASELINE, request.records)
+
+    await machine.with_bundle(update)
     return Result()

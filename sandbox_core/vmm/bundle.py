@@ -39,7 +39,9 @@ DISKS = ("runtime.img", "agent.img", "image.img", DISK)
 NEW_MEMORY = "new-memory"
 NEW_STATE = "new-state"
 SOCKETS = "sockets"
+# What copies have recorded of the machine's files, and of the files that they wrote on a host.
 BASELINE = "baseline.json"
+DELIVERIES = "deliveries.json"
 
 BOOT_FILES = (KERNEL, INITRAMFS, *DISKS[:-1])
 BIRTH = "birth"
@@ -116,8 +118,15 @@ class Bundle:
         """Make a bundle that shares what `other` boots from, and has nothing else yet."""
         self._create(manifest)
         self.link_from(other, *BOOT_FILES)
+        for name in (BASELINE, DELIVERIES):
+            with suppress(FileNotFoundError):
+                self.link_from(other, name)
+
+    def take_over_from(self, old: "Bundle") -> None:
+        """Keep what does not go back with a machine, since a host's files do not."""
+        (self / DELIVERIES).unlink(missing_ok=True)
         with suppress(FileNotFoundError):
-            self.link_from(other, BASELINE)
+            self.link_from(old, DELIVERIES)
 
     @property
     def birth(self) -> "Bundle":

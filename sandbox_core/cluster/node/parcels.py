@@ -31,7 +31,10 @@ FRAME_TIMEOUT_S = 60
 # Meanwhile the receiver may hash its own images.
 _WANT_TIMEOUT_S = 600
 # All else in a bundle belongs to a VMM that has ended, and stays behind.
-_FILES = (*files.BOOT_FILES, files.MEMORY, files.STATE, files.DISK, files.MANIFEST, files.BASELINE)
+_FILES = (
+    *files.BOOT_FILES,
+    *(files.MEMORY, files.STATE, files.DISK, files.MANIFEST, files.BASELINE, files.DELIVERIES),
+)
 _PATHS = (*_FILES, *(f"{files.BIRTH}/{name}" for name in _FILES))
 _BUNDLE_NAME = re.compile(r"[0-9a-f]{16}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")

@@ -79,16 +79,12 @@ def _entry(name: str, status: os.stat_result, path: str) -> Fields:
         (name + target).encode()
     except UnicodeEncodeError:
         return {"name": os.fsencode(name).decode(errors="replace"), "kind": "other"}
+    entry = {"name": name, "version": _version(status)}
     if stat.S_ISREG(status.st_mode):
         executable = bool(status.st_mode & stat.S_IXUSR)
-        return {
-            "name": name,
-            "kind": "file",
-            "size_bytes": status.st_size,
-            "executable": executable,
-        }
+        return {**entry, "kind": "file", "size_bytes": status.st_size, "executable": executable}
     if target:
-        return {"name": name, "kind": "link", "target": target}
+        return {**entry, "kind": "link", "target": target}
     return {"name": name, "kind": "directory" if stat.S_ISDIR(status.st_mode) else "other"}
 
 
@@ -111,16 +107,21 @@ def list_directories(fields: Fields, payload: bytes) -> Frame:
     room_bytes, deadline = MAX_PAYLOAD_BYTES, time.monotonic() + _BATCH_S
     for path in fields["paths"]:
         try:
-            listing = _json({"entries": list(_entries(path))})
+            listing = _page(path, 0 if listings else fields["skip"])
         except OSError as error:
             listing = _json({"problem": error.strerror})
-        if len(listing) > MAX_PAYLOAD_BYTES:
-            listing = _json({"problem": "Too many entries in one directory"})
         room_bytes -= len(listing)
         if listings and (room_bytes < 0 or time.monotonic() > deadline):
             break
         listings.append(listing)
     return Frame({"sizes": [len(listing) for listing in listings]}, b"".join(listings))
+
+
+def _page(directory: str, skip: int) -> bytes:
+    page = rest = sorted(_entries(directory), key=lambda entry: entry["name"])[skip:]
+    while len(text := _json({"entries": page, "more": page is not rest})) > MAX_PAYLOAD_BYTES:
+        page = page[: len(page) // 2]
+    return text
 
 
 def _entries(directory: str) -> Iterator[Fields]:
@@ -232,8 +233,34 @@ def put_files(fields: Fields, payload: bytes) -> Frame:
                 else:
                     _write(draft, part["offset_bytes"], data, part["mode"], part["mtime_ns"])
                 if part["last"]:
+                    if part["replaces"] is not None:
+                        _require_version(path, part["replaces"])
                     os.replace(draft, path)
     return Frame({})
+
+
+def remove_files(fields: Fields, payload: bytes) -> Frame:
+    """Also each directory that this leaves empty, up to the one that is to be kept."""
+    for path, version in fields["versions"].items():
+        with _refusing(path):
+            _require_version(path, version)
+            os.unlink(path)
+        with suppress(OSError):
+            while (path := os.path.dirname(path)).startswith(fields["keep"] + "/"):
+                os.rmdir(path)
+    return Frame({})
+
+
+def _require_version(path: str, version: str) -> None:
+    """A listing gives the version of a link itself, and `stat_path` that of what it leads to."""
+    for follow_symlinks in (False, True):
+        try:
+            found = _version(os.stat(path, follow_symlinks=follow_symlinks))
+        except FileNotFoundError:
+            found = ""
+        if found == version:
+            return
+    raise RefusedError("file_changed", path)
 
 
 def write_file(fields: Fields, payload: bytes) -> Frame:

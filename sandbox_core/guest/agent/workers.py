@@ -24,7 +24,7 @@ from .root import Root
 
 _MAX_WORKERS = 4
 _IDLE_S = 30
-_WRITING = ("put_files", "write_file")
+_WRITING = ("put_files", "remove_files", "write_file")
 _RECEIVE_BYTES = 1024 * 1024
 
 
