@@ -34,7 +34,7 @@ _S3 = frozenset(b"s3 s3express s3-object-lambda s3-outposts".split())
 # signature's scope: it takes no other, whichever of its many hosts is asked.
 _MINTING_SERVICES = frozenset(
     b"account-access awsssooidc awsssoportal cognito-identity cognito-idp credentialbroker "
-    b"eks-auth iam rolesanywhere signin sso sso-oauth sts".split()
+    b"eks-auth iam rolesanywhere signin sso sso-oauth".split()
 )
 _MINTING_OPERATIONS = {
     b"codeartifact": rb"authorization-token",
@@ -46,8 +46,11 @@ _MINTING_OPERATIONS = {
     b"redshift-serverless": rb"getcredentials",
     b"ssm": rb"getaccesstoken",
 }
-# It names its operation in the body.
-_BY_FORM = b"redshift"
+# They name their operation in the body.
+_BY_FORM = (b"redshift", b"sts")
+# Terraform and many scripts begin with this. Nothing may go with it, so that STS cannot find
+# another action where we found none.
+_WHO_AM_I = [(b"Action", b"GetCallerIdentity"), (b"Version", b"2011-06-15")]
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ def needs_body(head: Head) -> bool:
         service = _claim(head.headers).service.lower()
     except DeniedError:
         return False  # `sign_again` says why, which the body's size must not hide.
-    return head.ask.has_body and (service == _BY_FORM or not _values(head.headers, _PAYLOAD_HEADER))
+    return head.ask.has_body and (service in _BY_FORM or not _values(head.headers, _PAYLOAD_HEADER))
 
 
 def sign_again(
@@ -156,8 +159,11 @@ def _mints(
         return any(name.lower() == b"session" for name, _ in parameters) or (
             b"/v20180820/accessgrantsinstance/dataaccess" in _normal_path(path)
         )
+    if service == b"sts":
+        asked = sorted([*parameters, *_parameters(body or b"")])
+        return path != b"/" or asked != _WHO_AM_I or bool(_values(headers, b"x-amz-target"))
     if operations := _MINTING_OPERATIONS.get(service):
-        form = unquote_to_bytes(body or b"") if service == _BY_FORM else b""
+        form = unquote_to_bytes(body or b"") if service in _BY_FORM else b""
         actions = (value for name, value in parameters if name.lower() == b"action")
         places = (path, form, *actions, *_values(headers, b"x-amz-target"))
         return re.search(operations, b" ".join(places).lower()) is not None

@@ -66,6 +66,7 @@ CALLS = [
     ("ecr", "describe_repositories", {}),
     ("codeartifact", "list_domains", {}),
     ("redshift", "describe_clusters", {}),
+    ("sts", "get_caller_identity", {}),
 ]
 
 
@@ -245,4 +246,37 @@ def test_call_that_mints_a_credential(sdk, service, operation, parameters):
     ],
 )
 def test_minting_in_another_spelling(asked):
+    assert "traded for another" in denial(asked)
+
+
+WHO_AM_I = "Action=GetCallerIdentity&Version=2011-06-15"
+UNSIGNED = ("X-Amz-Content-SHA256", "UNSIGNED-PAYLOAD")
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        by_hand(service="sts", body=WHO_AM_I.encode()),
+        by_hand("/", UNSIGNED, service="sts", body=WHO_AM_I.encode()),
+        by_hand("/?Version=2011-06-15&Action=GetCallerIdentity", service="sts"),
+    ],
+)
+def test_a_command_may_ask_who_it_is(asked):
+    assert verified(asked).service == "sts"
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        by_hand(f"/?{WHO_AM_I}", service="sts", body=b"Action=GetSessionToken"),
+        by_hand(f"/?{WHO_AM_I}", UNSIGNED, service="sts", body=b"Action=GetSessionToken"),
+        by_hand("/?Action=GetSessionToken", service="sts", body=WHO_AM_I.encode()),
+        by_hand(f"/?{WHO_AM_I}&%41ction=GetSessionToken", service="sts"),
+        by_hand(f"/?{WHO_AM_I};Action=GetSessionToken", service="sts"),
+        by_hand(f"/?{WHO_AM_I}", ("X-Amz-Target", "STS.GetSessionToken"), service="sts"),
+        by_hand(f"/service/STS/operation/GetSessionToken?{WHO_AM_I}", service="sts"),
+        by_hand(f"/?{WHO_AM_I}", service="iam"),
+    ],
+)
+def test_no_other_action_goes_along_with_asking_who_it_is(asked):
     assert "traded for another" in denial(asked)

@@ -10,7 +10,7 @@ from sandbox_core import ProviderError
 from sandbox_core.credentials.provider import Order
 from sandbox_core.credentials.providers.aws_sts import MAX_ANSWER_BYTES, Provider
 from tests.support import s3
-from tests.support.aws_clients import made_by
+from tests.support.aws_clients import client, made_by
 from tests.support.lending import Desk
 
 pytestmark = pytest.mark.anyio
@@ -149,6 +149,17 @@ async def test_moto_takes_a_request_only_once_it_is_signed_again(tmp_path):
         assert get.signed_again(fields).send(bench.url) == (200, b"stored")
         status, text = get.signed_again(fields | {"secret_access_key": "wrong"}).send(bench.url)
         assert (status, b"SignatureDoesNotMatch" in text) == (403, True)
+
+
+@pytest.mark.slow
+async def test_moto_tells_a_command_which_role_it_has(tmp_path):
+    from tests.sandbox_core.credentials.providers.aws_bench import open_bench
+
+    with open_bench(tmp_path) as bench:
+        fields = (await Desk(tmp_path).mint(bench.table)).fields
+        asked = made_by(client("sts", bench.url), "get_caller_identity")
+        status, text = asked.signed_again(fields).send(bench.url)
+        assert (status, b"assumed-role/agent/firecell-box-job-1" in text) == (200, True)
 
 
 @pytest.mark.slow
