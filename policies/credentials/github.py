@@ -11,6 +11,9 @@ from policies.credentials.tables import Credential
 from policies.network.tables import mistake
 
 _PUBLIC_API = "https://api.github.com"
+# Release assets are uploaded to the third, and the last serves single files. GitHub's other
+# download hosts are reached by a redirect that carries its own signature.
+_PUBLIC_HOSTS = ("github.com", "api.github.com", "uploads.github.com", "raw.githubusercontent.com")
 _MAX_REPOSITORIES = 500
 
 # Each gives a token, a key or a person access that lasts. Only the end of a path is matched: a
@@ -65,7 +68,7 @@ class GitHubApp(Credential):
     def with_defaults(cls, written: dict[str, Any]) -> dict[str, Any]:
         """Another server's token must not go to github.com for want of `hosts`."""
         is_public = str(written.get("api_url", _PUBLIC_API)).rstrip("/") == _PUBLIC_API
-        return {"hosts": ["github.com", "api.github.com"], **written} if is_public else written
+        return {"hosts": list(_PUBLIC_HOSTS), **written} if is_public else written
 
     def mints(self, method: str, path: str) -> bool:
         return method not in ("GET", "HEAD") and _MINTING.search(plain_path(path)) is not None

@@ -144,10 +144,11 @@ class Lending:
         lent.variables |= plain | loan.variables
         if wanted.in_guest:
             self._redact(dict.fromkeys(loan.secrets(), issued.record.id))
-        if closed := [host for host in credential.hosts if not link.gateway.may_reach(host)]:
+        # Few commands need all of its hosts, and one that misses any gets a denial for it.
+        if credential.hosts and not any(map(link.gateway.may_reach, credential.hosts)):
             lent.notes.append(
-                f"The credential `{name}` is for {', '.join(closed)}, which this machine may not "
-                "reach. A credential opens no egress: call set_egress."
+                f"The credential `{name}` is for {', '.join(credential.hosts)}, which this machine "
+                "may not reach. A credential opens no egress: call set_egress."
             )
 
     def _redact(self, given: dict[str, str]) -> None:

@@ -33,10 +33,15 @@ class Grant:
     permissions: dict
     expires_at: float
     revoked: bool = False
+    # How many more of its requests reach a server that has not heard of it.
+    unknown_for: int = 0
 
 
 class GitHub:
-    """`issued` has a `Grant` for each token, oldest first. `lifetime_s` may be changed."""
+    """`issued` has a `Grant` for each token, oldest first.
+
+    `lifetime_s` may be changed, and so may `unknown_for`, which each new grant starts with.
+    """
 
     def __init__(self):
         key = rsa.generate_private_key(65537, 2048)
@@ -48,6 +53,7 @@ class GitHub:
         ).decode()
         self.url = None
         self.lifetime_s = 3600
+        self.unknown_for = 0
         self.issued = {}
 
     def table(self, directory, **changes):
@@ -68,9 +74,15 @@ class GitHub:
         grant = self.issued.get(token)
         return grant is not None and not grant.revoked and time.time() < grant.expires_at
 
+    def _accepts(self, token):
+        if self.is_live(token) and self.issued[token].unknown_for:
+            self.issued[token].unknown_for -= 1
+            return False
+        return self.is_live(token)
+
     def allows(self, token, repository, permission, level):
         return (
-            self.is_live(token)
+            self._accepts(token)
             and repository in self.issued[token].repositories
             and _covers(self.issued[token].permissions, permission, level)
         )
@@ -82,9 +94,11 @@ class GitHub:
                 return 401, {"message": f"A JSON web token could not be decoded: {bearer}"}
             if int(installation[1]) == INSTALLATION_ID:
                 return self._issue(json.loads(body or "{}"))
+        elif not self._accepts(bearer):
+            return 401, {"message": "Bad credentials"}
+        elif (method, path) == ("GET", "/installation/repositories"):
+            return 200, {"total_count": len(self.issued[bearer].repositories)}
         elif (method, path) == ("DELETE", "/installation/token"):
-            if not self.is_live(bearer):
-                return 401, {"message": "Bad credentials"}
             self.issued[bearer].revoked = True
             return 204, None
         return 404, {"message": "Not Found"}
@@ -106,7 +120,7 @@ class GitHub:
         ):
             return 422, {"message": "That is not granted to this installation."}
         token, expires_at = f"ghs_{secrets.token_hex(18)}", time.time() + self.lifetime_s
-        self.issued[token] = Grant(repositories, permissions, expires_at)
+        self.issued[token] = Grant(repositories, permissions, expires_at, False, self.unknown_for)
         when = datetime.fromtimestamp(expires_at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         return 201, {"token": token, "expires_at": when, "permissions": permissions}
 
@@ -115,7 +129,7 @@ class _Api(BaseHTTPRequestHandler):
     def do_POST(self):
         status, answer = self.server.github.answer(
             self.command,
-            self.path.removeprefix("/api/v3"),
+            self.path.removeprefix("/api/v3").partition("?")[0],
             self.headers.get("Authorization", "").removeprefix("Bearer "),
             self.rfile.read(int(self.headers.get("Content-Length", 0))),
         )
@@ -124,6 +138,9 @@ class _Api(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
+
+    def do_GET(self):
+        self.do_POST()
 
     def do_DELETE(self):
         self.do_POST()

@@ -9,6 +9,7 @@ import time
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 
+import anyio
 from anyio import to_thread
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.padding import PKCS1v15
@@ -26,6 +27,10 @@ _TOKEN_LIFETIME_S = 3600
 # GitHub refuses a JWT from the future, or with over ten minutes left, by its own clock.
 _JWT_BACKDATED_S = 60
 _JWT_LIFETIME_S = 300
+# A new token takes some seconds to reach all of GitHub's servers, and gets a 401 until it has.
+# This fits within the time that a provider's call has.
+REPLICATION_S = 15
+_RETRY_S = 0.5
 
 _CHECKS = {
     401: "app_id, private_key and this host's clock",
@@ -51,14 +56,32 @@ class Provider:
         token = answer.body.get("token")
         if not token or not isinstance(token, str):
             raise answer.lacks_secret("GitHub")
-        return Secret(fields={TOKEN: token}, lifetime_s=_lifetime_s(answer), lease=token)
+        minted_at, url = time.time(), f"{app.api_url}/installation/repositories?per_page=1"
+        if (await _ask_as(token, minted_at, order, "GET", url)).status == 401:
+            # Nobody has been given it, so it can be left to expire.
+            raise ProviderError(
+                f"GitHub did not accept its own new token within {REPLICATION_S} s. Try again."
+            )
+        lease = f"{token} {minted_at}"
+        return Secret(fields={TOKEN: token}, lifetime_s=_lifetime_s(answer), lease=lease)
 
     async def revoke(self, order: Order, lease: str) -> None:
+        token, _, minted_at = lease.partition(" ")
         url = f"{read_settings(order, GitHubApp).api_url}/installation/token"
-        answer = await ask(order, "DELETE", url, _headers(lease))
-        # The token authenticates its own revocation, so one that is refused is dead.
+        answer = await _ask_as(token, float(minted_at or 0), order, "DELETE", url)
+        # The token authenticates its own revocation, so one that is still refused is dead.
         if not answer.is_success and answer.status != 401:
             raise answer.refusal("GitHub", {})
+
+
+async def _ask_as(token: str, minted_at: float, order: Order, method: str, url: str) -> Answer:
+    """A 401 is returned only once the token is too old for that to mean "not yet"."""
+    while True:
+        is_new = time.time() < minted_at + REPLICATION_S
+        answer = await ask(order, method, url, _headers(token))
+        if answer.status != 401 or not is_new:
+            return answer
+        await anyio.sleep(_RETRY_S)
 
 
 def _headers(bearer: str) -> dict[str, str]:

@@ -113,8 +113,9 @@ def test_plain_http_to_loopback(url):
     assert credential_of(changed("vault", f'url = "{url}/"')).url == url
 
 
-def test_github_has_default_hosts():
-    assert credential_of(EXAMPLES["github_app"]).hosts == ("github.com", "api.github.com")
+def test_github_by_default_serves_git_the_api_release_uploads_and_raw_files():
+    hosts = ("github.com", "api.github.com", "uploads.github.com", "raw.githubusercontent.com")
+    assert credential_of(EXAMPLES["github_app"]).hosts == hosts
     assert credential_of(changed("github_app", 'hosts = ["github.com"]')).hosts == ("github.com",)
 
 

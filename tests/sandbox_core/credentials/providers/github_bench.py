@@ -1,6 +1,9 @@
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import pytest
+
+from sandbox_core.credentials.providers import github_app
 from tests.support.github import open_github
 
 _BEYOND = [
@@ -12,7 +15,8 @@ _BEYOND = [
 
 @contextmanager
 def open_bench(directory):
-    with open_github() as github:
+    with open_github() as github, pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(github_app, "REPLICATION_S", 0)  # This stand-in has no delay.
         table = github.table(directory)
         yield SimpleNamespace(
             table=table,

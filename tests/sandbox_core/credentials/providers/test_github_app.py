@@ -3,6 +3,7 @@ import time
 import pytest
 
 from sandbox_core import ProviderError
+from sandbox_core.credentials.providers import github_app
 from tests.support.github import open_github
 
 pytestmark = pytest.mark.anyio
@@ -40,3 +41,32 @@ async def test_key_in_a_variable(desk, github, tmp_path, monkeypatch, line_break
 async def test_refusal_names_the_key_to_check(desk, github, tmp_path, changes, expected):
     with pytest.raises(ProviderError, match=expected):
         await desk.mint(github.table(tmp_path, **changes))
+
+
+async def test_a_new_token_is_lent_only_once_it_works(desk, github, tmp_path, monkeypatch):
+    monkeypatch.setattr(github, "unknown_for", 2)
+    issued = await desk.mint(github.table(tmp_path))
+    assert github.allows(issued.fields["token"], "widgets", "contents", "read")
+
+
+async def test_a_token_that_never_comes_to_work_is_not_lent(desk, github, tmp_path, monkeypatch):
+    monkeypatch.setattr(github, "unknown_for", 1000)
+    monkeypatch.setattr(github_app, "REPLICATION_S", 0.2)
+    with pytest.raises(ProviderError, match="did not accept its own new token"):
+        await desk.mint(github.table(tmp_path))
+
+
+@pytest.mark.parametrize("by_a_later_daemon", [False, True])
+async def test_a_new_token_is_not_taken_for_dead(desk, github, tmp_path, by_a_later_daemon):
+    issued = await desk.mint(github.table(tmp_path))
+    github.issued[issued.fields["token"]].unknown_for = 2
+    await (desk.restart() if by_a_later_daemon else desk.issuer.release(issued.record))
+    assert not github.is_live(issued.fields["token"])
+    assert desk.journal.load() == []
+
+
+async def test_a_lease_that_is_only_the_token_is_revoked(desk, github, tmp_path):
+    issued = await desk.mint(github.table(tmp_path))
+    desk.journal.add(issued.record.model_copy(update={"lease": issued.fields["token"]}))
+    await desk.restart()
+    assert not github.is_live(issued.fields["token"])
