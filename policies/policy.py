@@ -24,7 +24,11 @@ SETTLE_S = 0.5
 _SETTLE_READS = 25
 
 # Another tenant's user is not the operator, and is not at this host's loopback.
-_UNLESS_LOCAL: Table = {"egress": {"ask": False}, "ingress": {"allow": False}}
+_UNLESS_LOCAL: Table = {
+    "egress": {"ask": False},
+    "ingress": {"allow": False},
+    "upstream": {"mirror_logins": []},
+}
 
 
 class Policy(BaseModel):

@@ -49,6 +49,8 @@ class Credential(RequestLimits):
     )
     # The name that goes with it in Basic auth.
     user: str | None = Field(None, pattern=r"^[!-9;-~]+$")
+    # Headers and parameters that are named like a key, and that mean something else on its hosts.
+    not_keys: tuple[str, ...] = Field((), exclude=True)
     delivery: Delivery = "proxy"
 
     @field_validator("env", mode="plain")

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 PRESET_NAMES = ("@apt", "@github", "@npm", "@pip")
+# Those that follow this host's own settings.
+MIRROR_PRESETS = ("@apt", "@npm", "@pip")
 
 # What a guest calls the host's `localhost`, since that name would not leave the guest.
 HOST_LOOPBACK = "localhost.firecell.internal"

@@ -20,6 +20,7 @@ from policies.names import NAME_RULE, is_name
 from policies.network import paths
 from policies.network.allowlist import parse_entry
 from policies.network.hosts import BadHostError, parse_pattern
+from policies.network.presets import MIRROR_PRESETS
 
 
 def mistake(cause: str, remedy: str) -> PydanticCustomError:
@@ -62,6 +63,12 @@ def _path(text: str) -> str:
 def _network_name(text: str) -> str:
     if not is_name(name := text.strip().lower()):
         raise mistake("is not a network's name", f"Use {NAME_RULE}")
+    return name
+
+
+def _mirror_preset(text: str) -> str:
+    if (name := text.strip().lower()) not in MIRROR_PRESETS:
+        raise mistake("is not a preset that signs in", f"Choose from {', '.join(MIRROR_PRESETS)}")
     return name
 
 
@@ -152,3 +159,5 @@ class Networks(Table):
 class Upstream(Table):
     ca_file: AbsolutePath | None = None
     pin: Annotated[dict[HostPattern, PinTarget], WrapValidator(_distinct_hosts)]
+    # The presets for which the proxy signs in as this host does.
+    mirror_logins: tuple[Annotated[str, AfterValidator(_mirror_preset)], ...]

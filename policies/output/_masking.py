@@ -1,7 +1,7 @@
 """Overwrites known secrets in bytes, keeping every length and offset."""
 
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from policies.output._capture import Capture
@@ -18,17 +18,21 @@ def _forms_and_alphabet(secret: str) -> tuple[list[bytes], bytes]:
 class Mask:
     """For one stream at a time. It finds the forms in which a program repeats what it was given."""
 
-    def __init__(self, secrets: Iterable[str]) -> None:
-        known = [_forms_and_alphabet(secret) for secret in secrets]
-        self._forms = [form for forms, _ in known for form in forms]
+    def __init__(self, secrets: Iterable[str], stand_ins: Mapping[str, str] | None = None) -> None:
+        """`stand_ins` has more secrets, each with a text of its length to show instead of stars."""
+        stand_ins = stand_ins or {}
+        known = [_forms_and_alphabet(secret) for secret in (*secrets, *stand_ins)]
+        # What covers each form. Where two overlap, the later one shows.
+        self._covers = {form: b"*" * len(form) for forms, _ in known for form in forms}
+        self._covers |= {secret.encode(): shown.encode() for secret, shown in stand_ins.items()}
         self._alphabet = b"".join(alphabet for _, alphabet in known)
-        self._longest_bytes = max(map(len, self._forms), default=0)
+        self.longest_bytes = max(map(len, self._covers), default=0)
         self._held = b""
-        # How much of `_held` is the end of a secret that began before it.
-        self._hidden_bytes = 0
+        # What covers the start of `_held`, if that is the end of a secret.
+        self._carried = b""
 
     def whole(self, data: bytes) -> bytes:
-        return self._cover(data, len(data), 0)[0]
+        return self._cover(data, len(data), b"")[0]
 
     def texts(self, value: Any) -> Any:
         """`value` with each text in its dicts and lists masked."""
@@ -46,13 +50,13 @@ class Mask:
         """
         data = self._held + data
         cut = len(data) - self._last_word_bytes(data)
-        shown, self._hidden_bytes = self._cover(data, cut, self._hidden_bytes)
+        shown, self._carried = self._cover(data, cut, self._carried)
         self._held = data[cut:]
         return shown
 
     def finish(self) -> bytes:
-        shown, _ = self._cover(self._held, len(self._held), self._hidden_bytes)
-        self._held, self._hidden_bytes = b"", 0
+        shown, _ = self._cover(self._held, len(self._held), self._carried)
+        self._held = self._carried = b""
         return shown
 
     def capture(self, capture: Capture) -> Capture:
@@ -63,24 +67,25 @@ class Mask:
             return Capture(both[: len(head)], both[len(head) :], capture.size_bytes)
         open_bytes = self._last_word_bytes(head)
         head = self.whole(head)[: len(head) - open_bytes] + b"*" * open_bytes
-        tail, _ = self._cover(tail, len(tail), self._last_word_bytes(tail[::-1]))
+        tail, _ = self._cover(tail, len(tail), b"*" * self._last_word_bytes(tail[::-1]))
         return Capture(head, tail, capture.size_bytes)
 
     def _last_word_bytes(self, data: bytes) -> int:
-        end = data[max(0, len(data) - self._longest_bytes) :]
+        end = data[max(0, len(data) - self.longest_bytes) :]
         return len(end) - len(end.rstrip(self._alphabet))
 
-    def _cover(self, data: bytes, cut: int, hidden_bytes: int) -> tuple[bytes, int]:
-        """What comes before `cut`, and how far past it a secret reaches."""
-        spans = [(0, hidden_bytes)] if hidden_bytes else []
-        for form in self._forms:
+    def _cover(self, data: bytes, cut: int, carried: bytes) -> tuple[bytes, bytes]:
+        """What comes before `cut`, and the cover of any secret that reaches past it."""
+        found = [(0, carried)] if carried else []
+        for form, cover in self._covers.items():
             start = data.find(form)
             while 0 <= start < cut:
-                spans.append((start, start + len(form)))
+                found.append((start, cover))
                 start = data.find(form, start + 1)
-        if not spans:
-            return data[:cut], 0
+        if not found:
+            return data[:cut], b""
         covered = bytearray(data)
-        for start, end in spans:
-            covered[start:end] = b"*" * (end - start)
-        return bytes(covered[:cut]), max(0, max(end for _, end in spans) - cut)
+        for start, cover in found:
+            covered[start : start + len(cover)] = cover
+        end = max(start + len(cover) for start, cover in found)
+        return bytes(covered[:cut]), bytes(covered[cut:end])

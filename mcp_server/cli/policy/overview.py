@@ -65,6 +65,7 @@ def _policy_rows(policy: Policy) -> dict[str, list[str]]:
         "rules": [show_rule(rule) for rule in egress.rules] or ["none"],
         "pins": [f"{host} -> {target}" for host, target in upstream.pin.items()] or ["none"],
         "ca_file": [str(upstream.ca_file or "none")],
+        "logins": list(upstream.mirror_logins) or ["none"],
         "ingress": ["yes: ports may be exposed" if policy.ingress.allow else "no"],
         "networks": list(policy.networks.allow) or ["none"],
         "credentials": [show_credential(*each) for each in policy.credentials.items()] or ["none"],

@@ -6,7 +6,7 @@ from functools import partial
 import anyio
 from anyio import to_thread
 
-from policies.network.presets import GITHUB
+from policies.network.presets import GITHUB, MIRROR_PRESETS
 from sandbox_core.config import Config
 from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
@@ -26,10 +26,9 @@ async def read_host_settings(home: Home, cache: Cache, config: Config) -> HostSe
         environment = await to_thread.run_sync(load_environment, home)
     except SettingError as error:
         # Without the record, guessing would send guests past the host's mirror and its proxy.
-        presets = ("@apt", "@npm", "@pip")
         return HostSettings(
-            presets={"@github": GITHUB, **dict.fromkeys(presets, ())},
-            problems=dict.fromkeys((*presets, "proxy"), str(error)),
+            presets={"@github": GITHUB, **dict.fromkeys(MIRROR_PRESETS, ())},
+            problems=dict.fromkeys((*MIRROR_PRESETS, "proxy"), str(error)),
             proxies=Proxies.unknown(str(error)),
         )
     readers: dict[str, Callable[[], Awaitable[Findings]]] = {

@@ -132,7 +132,11 @@ def test_lists_replace_and_tables_merge(policy_of):
     assert egress == policy_of().egress.model_copy(update={"allow": ("example.com",)})
 
 
-def test_other_tenant_has_ask_and_ingress_only_if_its_file_says_so(policy_of):
+def test_other_tenant_has_ask_ingress_and_logins_only_if_its_file_says_so(policy_of):
     silent = policy_of(CLEAN, local=False)
     assert (silent.egress.ask, silent.ingress.allow) == (False, False)
-    assert policy_of("egress.ask = true\ningress.allow = true", local=False) == policy_of()
+    assert silent.upstream.mirror_logins == ()
+    logins = "upstream.mirror_logins = ['@apt', '@npm', ' @PIP']"
+    assert (
+        policy_of(f"egress.ask = true\ningress.allow = true\n{logins}", local=False) == policy_of()
+    )
