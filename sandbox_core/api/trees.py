@@ -38,11 +38,14 @@ Upload = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 class Identity(Result):
     machine_id: str
     """Unlike a name, it is never used again."""
+
+
+class Begun(Identity):
     generation: str
     """Differs once the machine has been restored, rolled back or booted again."""
 
 
-class BeginCopy(Request[Identity], operation="begin_copy"):
+class BeginCopy(Request[Begun], operation="begin_copy"):
     """Has the daemon check a copy and put it on record, under the name of its tool."""
 
     tool: Literal["copy_in", "copy_out"]

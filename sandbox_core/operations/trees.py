@@ -48,9 +48,9 @@ async def _files(
 
 
 @operation
-async def begin_copy(call: Call, request: api.BeginCopy) -> api.Identity:
+async def begin_copy(call: Call, request: api.BeginCopy) -> api.Begun:
     machine = (await call.use(request.machine, request.user)).machine
-    return api.Identity(machine_id=machine.row.id, generation=machine.generation)
+    return api.Begun(machine_id=machine.row.id, generation=machine.generation)
 
 
 @operation

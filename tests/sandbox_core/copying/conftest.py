@@ -56,7 +56,7 @@ class ScriptedGuest:
     def _answer(self, request):
         match request:
             case trees.BeginCopy():
-                return trees.Identity(machine_id="1", generation="1")
+                return trees.Begun(machine_id="1", generation="1")
             case trees.StatPath(path=path):
                 node = self._find(path)
                 return trees.PathStatus(path=path, entry=None if node is None else entry("", node))
