@@ -55,7 +55,7 @@ class Housekeeping:
             (self._tidy, _TIDY_S),
             (lambda: reconcile(self._daemon), _RECONCILE_S),
             (DiskWatch(self._daemon).look, _DISK_WATCH_REST_S),
-            (self._set_clocks, _CHECK_S),
+            (self._refresh_guests, _CHECK_S),
         ):
             self._daemon.services.start_soon(_repeat, chore, interval_s)
 
@@ -74,12 +74,14 @@ class Housekeeping:
         for entry in self._daemon.registry.entries():
             entry.machine.trail.flush_repeats()
 
-    async def _set_clocks(self) -> None:
-        """For the processes in machines to which no request is made after the host has slept."""
+    async def _refresh_guests(self) -> None:
+        """For machines that get no request after the host has slept or the policy has changed."""
         for entry in self._daemon.registry.awake():
-            machine = entry.machine
-            if machine.state == "running" and machine.guest and machine.guest.agent.notice_sleep():
-                self._daemon.services.start_soon(_set_clock, machine)
+            machine, allows_root = entry.machine, await entry.link.allows_root()
+            if machine.state != "running" or (guest := machine.guest) is None:
+                continue
+            if guest.agent.notice_sleep() or guest.allows_root != allows_root:
+                self._daemon.services.start_soon(_refresh, machine)
 
     async def _keep_room_in_logs(self) -> None:
         for entry in self._daemon.registry.entries():
@@ -156,7 +158,7 @@ class Housekeeping:
         return True
 
 
-async def _set_clock(machine: Machine) -> None:
+async def _refresh(machine: Machine) -> None:
     with suppress(FirecellError):
         await machine.ask(lambda agent: agent.ping(), wake=False)
 

@@ -59,6 +59,11 @@ class _Frozen(BaseModel):
     jobs: list[_Text] = Field(max_length=4 * protocol.MAX_RUNNING_JOBS)
 
 
+class _Refreshed(BaseModel):
+    # The agent of release 0.1.0 knows nothing of it.
+    allow_root: bool | None = None
+
+
 class JobEnd(BaseModel):
     """How a job ended, by the guest's own account. Its text is not sanitized."""
 
@@ -176,8 +181,17 @@ class Agent:
             _Frozen, (await self._ask(fields, timeout_s=_CATCH_UP_TIMEOUT_S)).fields
         ).jobs
 
-    async def refresh(self, hostname: str | None, *, drop_connections: bool = False) -> None:
-        """Set the clock and reseed the kernel. With a hostname, the guest becomes a new machine."""
+    async def refresh(
+        self,
+        hostname: str | None,
+        *,
+        drop_connections: bool = False,
+        allow_root: bool | None = None,
+    ) -> bool | None:
+        """Set the clock and reseed the kernel. With a hostname, the guest becomes a new machine.
+
+        Returns whether setuid programs then work, or None if this agent cannot switch them.
+        """
         identity = hostname and {
             "hostname": hostname,
             "machine_id": secrets.token_hex(16),
@@ -185,7 +199,9 @@ class Agent:
         }
         self.clock_is_wrong = True
         fields = {"op": "refresh", "identity": identity, "drop_connections": drop_connections}
-        await self._ask(fields, secrets.token_bytes(_SEED_BYTES))
+        seed = secrets.token_bytes(_SEED_BYTES)
+        answer = await self._ask({**fields, "allow_root": allow_root}, seed)
+        return validate(_Refreshed, answer.fields).allow_root
 
     async def changes(self, mark: str, skip: int) -> ChangesPage:
         fields = {"op": "changes", "mark": mark, "skip": skip}

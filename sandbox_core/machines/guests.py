@@ -14,6 +14,7 @@ from sandbox_core.guest.agent.codec import ProtocolError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.guest.channel import UnresponsiveError
 from sandbox_core.guest.client import Agent
+from sandbox_core.guest.remounting import remount_root
 from sandbox_core.home import Home
 from sandbox_core.images.kit import Kit
 from sandbox_core.system.cpu import cpu_model
@@ -74,16 +75,25 @@ class Guest:
         self.lost_memory = False
         # Whether its disk was synced when it was saved, and no process has run since.
         self.disk_is_whole = False
+        # Whether setuid programs work in it, once that is known.
+        self.allows_root: bool | None = None
 
-    async def settle(self) -> None:
+    async def settle(self, *, allow_root: bool | None = None) -> None:
         """Have it run. No request may reach a guest before this, if it has stood still."""
         if self.paused:
             await self.vmm.resume()
             self.paused = False
-        if self.stale or self.new_name:
-            await self.agent.refresh(self.new_name, drop_connections=self.moved)
+        if self.stale or self.new_name or allow_root not in (None, self.allows_root):
+            allows_root = await self.agent.refresh(
+                self.new_name, drop_connections=self.moved, allow_root=allow_root
+            )
             self.stale, self.new_name, self.moved = False, None, False
             self.disk_is_whole = False
+            if allows_root is not None:
+                self.allows_root = allows_root
+            elif allow_root not in (None, self.allows_root):
+                await remount_root(self.agent, allow_root=bool(allow_root))
+                self.allows_root = allow_root
 
     async def pause(self) -> None:
         if self.agent.requests_under_way:  # They would meet their deadlines meanwhile.

@@ -52,6 +52,16 @@ class Link:
     def policy(self) -> Policy | None:
         return self._policies.latest(self.tenant)
 
+    async def allows_root(self) -> bool:
+        await self._read_policy_once()
+        policy = self.policy()
+        return policy is not None and policy.limits.allow_root
+
+    async def _read_policy_once(self) -> None:
+        if self.policy() is None:
+            with suppress(FirecellError):
+                await self._policies.current(self.tenant)
+
     def egress(self) -> list[str]:
         policy = self.policy()
         return self.reach.egress(policy) if policy else []
@@ -76,9 +86,7 @@ class Link:
 
     async def serve(self, guest: Guest) -> None:
         """Until that guest ends. Meanwhile the kernel keeps what it sends."""
-        if self.policy() is None:
-            with suppress(FirecellError):
-                await self._policies.current(self.tenant)
+        await self._read_policy_once()
         await self._proxy.settings.ensure(self.reach.allow)
         await self.gateway.serve(guest.vmm.listeners)
 

@@ -91,6 +91,8 @@ class Machine:
         self.is_leaving = self.is_packed = False
         # Run for each guest that the machine comes to have.
         self.serve_network: Callable[[Guest], Awaitable[None]] | None = None
+        # Asks its tenant's policy.
+        self.allows_root: Callable[[], Awaitable[bool]]
 
     @property
     def name(self) -> str:
@@ -242,7 +244,7 @@ class Machine:
             self._services.start_soon(self._record_soon)
         try:
             answers = guest.stale
-            await guest.settle()
+            await guest.settle(allow_root=await self.allows_root())
             self.unresponsive &= not answers
         except GUEST_FAULTS as error:
             await self.on_fault(guest, error)

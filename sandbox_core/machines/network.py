@@ -46,7 +46,7 @@ class Network:
         here = self._services_here[machine.row.tenant]
         services = ChainMap(here, self._services_elsewhere[machine.row.tenant])
         link = self._links[machine.row.id] = Link(machine, self.proxy, self._policies, services)
-        machine.serve_network = link.serve
+        machine.serve_network, machine.allows_root = link.serve, link.allows_root
         if link.reach.service:
             here[link.name] = link
         return link

@@ -13,9 +13,18 @@ from sandbox_core.vmm.bundle import Bundle
 
 
 async def start_guests(
-    services: Services, saved: Bundle, names: Sequence[str], progress: Progress, *, may_boot: bool
+    services: Services,
+    saved: Bundle,
+    names: Sequence[str],
+    progress: Progress,
+    *,
+    may_boot: bool,
+    allow_root: bool | None = None,
 ) -> dict[str, Guest]:
-    """A running guest for each name, with its own clock, randomness and identity; or none."""
+    """A running guest for each name, with its own clock, randomness and identity; or none.
+
+    `allow_root` is for a state that may have been saved under another policy.
+    """
     guests: dict[str, Guest] = {}
     failures: list[Exception] = []
     # More at once would only make each slower, and so nearer to its deadlines.
@@ -25,12 +34,12 @@ async def start_guests(
         try:
             async with limiter:
                 try:
-                    guests[name] = await _start(services, saved, name, may_boot)
+                    guests[name] = await _start(services, saved, name, may_boot, allow_root)
                 except FirecellError as error:
                     if error.code != "machine_failed":
                         raise
                     # The state is unchanged, and the guest that failed never had a network.
-                    guests[name] = await _start(services, saved, name, may_boot)
+                    guests[name] = await _start(services, saved, name, may_boot, allow_root)
             if len(names) > 1:
                 await progress(f"Started {name}")
         except Exception as error:
@@ -50,11 +59,13 @@ async def start_guests(
     return {name: guests[name] for name in names}
 
 
-async def _start(services: Services, saved: Bundle, name: str, may_boot: bool) -> Guest:
+async def _start(
+    services: Services, saved: Bundle, name: str, may_boot: bool, allow_root: bool | None
+) -> Guest:
     guest = await services.revive(saved, saved, may_boot=may_boot)
     try:
         guest.new_name = name
-        await guest.settle()
+        await guest.settle(allow_root=allow_root)
     except BaseException as error:
         await guest.destroy()
         if isinstance(error, GUEST_FAULTS):

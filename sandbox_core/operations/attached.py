@@ -31,7 +31,11 @@ async def read_attached(call: Call, request: api.ReadAttached) -> api.Output:
 
 @operation
 async def write_attached(call: Call, request: api.WriteAttached) -> api.Input:
-    state = await _machine(call, request.machine).ask(
+    machine = _machine(call, request.machine)
+    running = call.look_at(request.machine).jobs.running()
+    if request.data and any(job.name == request.job and job.row.as_root for job in running):
+        (await call.limits()).check_root()
+    state = await machine.ask(
         lambda agent: agent.write_attached(
             request.job, request.offset, request.data, request.close, POLL_S
         )

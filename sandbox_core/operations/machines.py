@@ -76,7 +76,7 @@ async def _create(
             mark, jobs = TEMPLATE_MARK, []
         else:
             notes += await proxy.settings.prepare(request.egress)
-            guests = await _from_snapshot(call, row, name)
+            guests = await _from_snapshot(call, row, name, limits)
             mark, jobs = row.bundle, load_jobs(row.jobs)
         birth = Birth(time.time() + lifetime_s, mark, jobs, reach, call.caller.who)
         return await daemon.registry.add(call.tenant, guests, birth, retry)
@@ -114,10 +114,17 @@ def snapshot_size(request: api.CreateMachine, row: SavedRow, limits: Limits) -> 
     return manifest.size
 
 
-async def _from_snapshot(call: Call, row: SavedRow, name: str) -> dict[str, Guest]:
+async def _from_snapshot(call: Call, row: SavedRow, name: str, limits: Limits) -> dict[str, Guest]:
     saved = call.daemon.saved_states.bundle(row)
     try:
-        return await start_guests(call.daemon.services, saved, [name], call.progress, may_boot=True)
+        return await start_guests(
+            call.daemon.services,
+            saved,
+            [name],
+            call.progress,
+            may_boot=True,
+            allow_root=limits.allow_root,
+        )
     except FileNotFoundError:
         # Says so if it has just been deleted.
         call.daemon.saved_states.get(call.tenant, None, row.name)

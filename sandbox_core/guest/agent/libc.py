@@ -17,6 +17,9 @@ MS_REC = 16384
 MS_PRIVATE = 1 << 18
 MS_SHARED = 1 << 20
 
+MOUNT_ATTR_NOSUID = 2
+MOUNT_ATTR_NODEV = 4
+
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
 CLONE_NEWUSER = 0x10000000
@@ -26,6 +29,7 @@ CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
 
 _AT_FDCWD = -100
+_AT_RECURSIVE = 0x8000
 _RB_AUTOBOOT = 0x01234567
 _SYS_PIDFD_GETFD = 438
 _MAX_HANDLE_BYTES = 128
@@ -47,6 +51,13 @@ def _check(result: int, name: str) -> int:
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = (os.fsencode(source), os.fsencode(target), kind.encode())
     _check(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
+
+
+def set_mount_flags(target: str, flags: int, *, on: bool, recursive: bool = False) -> None:
+    attributes = (ctypes.c_uint64 * 4)(flags if on else 0, 0 if on else flags)
+    where = (_AT_FDCWD, os.fsencode(target), _AT_RECURSIVE if recursive else 0)
+    size = ctypes.c_size_t(ctypes.sizeof(attributes))
+    _check(_libc.mount_setattr(*where, attributes, size), target)
 
 
 def unshare(flags: int) -> None:

@@ -19,6 +19,7 @@ from .job import Job
 from .jobs import Jobs
 from .line import Request
 from .loop import Loop
+from .privileges import Privileges
 from .protocol import HOMES, MAX_CHANGES_PER_ANSWER, RefusedError
 from .relays import Relays
 from .root import Root
@@ -35,6 +36,7 @@ class Operations:
         self._loop = loop
         self._root = root
         self._identity = Identity(root)
+        self._privileges = Privileges(root)
         self._cgroups = Cgroups(loop)
         self._changes = Changes(loop)
         self._jobs = Jobs(loop, self._cgroups, self._changes)
@@ -121,8 +123,10 @@ class Operations:
             with suppress(OSError):
                 drop_outside_connections()
         self._may_have_connections = True
+        if request.fields["allow_root"] is not None:
+            self._privileges.set(allow_root=request.fields["allow_root"])
         self._cgroups.set_frozen(False)
-        request.answer()
+        request.answer({"allow_root": self._privileges.allow_root})
 
     def changes(self, request: Request) -> None:
         """Some of the paths that have changed since a mark, in order, less the first `skip`.
