@@ -63,6 +63,8 @@ class GitHubApp(Credential):
     ]
     permissions: Annotated[dict[str, Literal["read", "write", "admin"]], AfterValidator(_not_empty)]
     api_url: BaseUrl = _PUBLIC_API
+    # GitHub puts it in the links to a private file or archive, and takes it for nothing else.
+    not_keys: tuple[str, ...] = Field(("token",), exclude=True)
 
     @classmethod
     def with_defaults(cls, written: dict[str, Any]) -> dict[str, Any]:

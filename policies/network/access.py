@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from policies.network.allowlist import Allowlist
 from policies.network.hosts import MAIL_PORTS, Pattern, parse_pattern
-from policies.network.presets import Presets, Source
+from policies.network.presets import Presets, Source, granted
 from policies.network.reach import Reach, allow_command
 from policies.network.route import DeniedError, Route
 from policies.network.tables import Rule
@@ -28,7 +28,7 @@ class Access:
     ) -> None:
         self.policy = policy
         self._reach = reach
-        self._presets = presets
+        self._presets = granted(presets, policy.upstream.mirror_logins)
         self._tenant = tenant
         self._machine = machine
         self._own = Allowlist(reach.allow)

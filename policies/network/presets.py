@@ -1,9 +1,11 @@
 """Presets: named, read-only ways to a package registry or to GitHub."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
+
+from policies.network.path_tokens import hide, stand_in
 
 PRESET_NAMES = ("@apt", "@github", "@npm", "@pip")
 # Those that follow this host's own settings.
@@ -27,6 +29,7 @@ class Source:
     host: str
     port: int
     tls: bool
+    # With stand-ins for `path_tokens`.
     path_prefix: str = "/"
     # Whether it comes from the host's own settings, and so may have a private address.
     is_mirror: bool = False
@@ -37,6 +40,28 @@ class Source:
     serves_git: bool = False
     # Whether only an index's pages name it. Those may not point at this host itself.
     is_linked: bool = field(default=False, compare=False)
+    # The secrets in the mirror's paths, which only the proxy ever has.
+    path_tokens: tuple[str, ...] = field(default=(), repr=False)
+    # The name of its preset, if this host has a login for it that the tenant may not use.
+    withheld_login: str | None = None
+
+    @property
+    def signs_in(self) -> bool:
+        return bool(self.authorization or self.path_tokens) and not self.withheld_login
+
+    @property
+    def stand_ins(self) -> dict[str, str]:
+        return {token: stand_in(token) for token in self.path_tokens}
+
+    def needs_token(self, target: str) -> bool:
+        real = unquote(self.with_tokens(target))
+        return any(unquote(token) in real for token in self.path_tokens)
+
+    def with_tokens(self, target: str) -> str:
+        for token, shown in self.stand_ins.items():
+            # A second could be in a package's name, which the mirror may ask others for.
+            target = target.replace(shown, token, 1)
+        return target
 
     def admits(self, method: str, path: str, query: str, *, has_body: bool) -> bool:
         if self.serves_git and method == "POST":
@@ -45,12 +70,28 @@ class Source:
         if self.serves_git and "git-receive-pack" in query:
             return False
         tidy_path = re.sub(r"(;[^/]*)?/+", "/", f"{unquote(path).lower()}/")
-        if self.authorization and _HANDS_OUT_LOGINS.search(tidy_path):
+        if self.signs_in and _HANDS_OUT_LOGINS.search(tidy_path):
             return False
-        return method in ("GET", "HEAD") and not has_body and path.startswith(self.path_prefix)
+        # A lock file may have the token itself.
+        is_within = hide(path, self.path_tokens).startswith(self.path_prefix)
+        return method in ("GET", "HEAD") and not has_body and is_within
 
 
 Presets = Mapping[str, tuple[Source, ...]]
+
+
+def granted(presets: Presets, logins: Collection[str]) -> Presets:
+    """As they are for a tenant that may use this host's logins for only those presets."""
+    return {
+        name: tuple(
+            replace(source, authorization=None, withheld_login=name)
+            if source.signs_in and name not in logins
+            else source
+            for source in sources
+        )
+        for name, sources in presets.items()
+    }
+
 
 GITHUB = (
     Source("github.com", 443, tls=True, serves_git=True),

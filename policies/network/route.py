@@ -18,6 +18,14 @@ class DeniedError(Exception):
         self.remedy = remedy
 
 
+def lacks_login(source: Source) -> DeniedError:
+    return DeniedError(
+        "this mirror wants a login, and upstream.mirror_logins in the policy does not lend this "
+        f"host's for {source.withheld_login}",
+        f'Ask the operator to add "{source.withheld_login}" to that key.',
+    )
+
+
 @dataclass(frozen=True)
 class Ask:
     """What rules see of an HTTP request."""
@@ -79,6 +87,8 @@ class Route:
                 "the operator.",
             )
         source = self._source(ask)
+        if source and source.withheld_login and source.needs_token(f"{ask.path}?{ask.query}"):
+            raise lacks_login(source)
         if source is None and not self.entries:
             if not self._sources_by_scheme(ask):
                 raise DeniedError(

@@ -28,7 +28,7 @@ _FIRST_RETRY_S = 5
 _LAST_RETRY_S = 600
 _RENEW_BEFORE_S = 60
 _MAX_ERROR_CHARS = 400
-_NOT_SECRET = {"database", "host", "port", "user", "username"}
+NOT_SECRET = {"database", "host", "port", "user", "username"}
 
 _T = TypeVar("_T")
 
@@ -217,7 +217,7 @@ def _check(secret: Secret, record: Record, fields: Collection[str]) -> None:
                 "Its secret is empty, too long, or has a line break or another character that "
                 "cannot be sent. Tell the operator."
             )
-    if any(len(secret.fields[name]) < MIN_SECRET_CHARS for name in set(fields) - _NOT_SECRET):
+    if any(len(secret.fields[name]) < MIN_SECRET_CHARS for name in set(fields) - NOT_SECRET):
         raise ProviderError(
             f"Its secret is under {MIN_SECRET_CHARS} characters, too short to be kept out of "
             "answers. Tell the operator."

@@ -10,7 +10,7 @@ import anyio
 
 from policies.credentials.tables import Credential
 from policies.output import MIN_SECRET_CHARS
-from sandbox_core.credentials.issuer import Issued, Issuer
+from sandbox_core.credentials.issuer import NOT_SECRET, Issued, Issuer
 from sandbox_core.credentials.provider import ProviderError
 from sandbox_core.deadlines import scaled
 
@@ -22,6 +22,10 @@ _KEPT_SECRETS = 3
 _REVOKE_WAIT_S = 5
 # So that a guest cannot have a provider asked without pause.
 _RENEW_AT_MOST_EVERY_S = 0.25
+
+
+def new_placeholder() -> str:
+    return f"firecell_{secrets.token_hex(16)}"
 
 
 class Loan:
@@ -48,7 +52,7 @@ class Loan:
             if first.record.in_guest:
                 self.variables[variable] = first.fields[field]
             else:
-                self.variables[variable] = f"firecell_{secrets.token_hex(16)}"
+                self.variables[variable] = new_placeholder()
                 self.placeholders[self.variables[variable].encode()] = field
 
     @property
@@ -57,7 +61,9 @@ class Loan:
 
     def secrets(self) -> set[str]:
         """A short field, such as a port or a user's name, would be found in innocent text."""
-        wanted = self.credential.secret_fields
+        wanted = set(self.credential.secret_fields)
+        if self.credential.delivery == "proxy":  # Overwriting a name would spoil honest answers.
+            wanted -= NOT_SECRET
         values = (each.fields[field] for each in self._issued for field in wanted)
         return {value for value in values if len(value) >= MIN_SECRET_CHARS}
 

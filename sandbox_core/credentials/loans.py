@@ -1,21 +1,35 @@
 """The loans of one machine, and what they make of each of its requests."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from policies.credentials.aws import AwsSts
 from policies.network.route import DeniedError, Route
 from policies.policy import Policy
 from sandbox_core.credentials import sigv4, swapping
+from sandbox_core.credentials.foreign_keys import KeyGuard
 from sandbox_core.credentials.loan import Loan
 from sandbox_core.credentials.provider import ProviderError
+from sandbox_core.credentials.registries import Registries, Token
 from sandbox_core.network.http import OutageError, ReadBody
 from sandbox_core.network.http_heads import Head, Headers, without
-from sandbox_core.network.scrubbing import Scrubber
 
 _AGAIN = "Name the credential in `credentials` of the exec that needs it, and use its variable."
+
+
+@dataclass(frozen=True)
+class Use:
+    """What the placeholders in one request stand for."""
+
+    loan: Loan | None = None
+    # A registry's, which goes out instead of the loan's own secret.
+    token: Token | None = None
 
 
 class Loans:
     def __init__(self) -> None:
         self._live: list[Loan] = []
+        self.registries = Registries()
 
     def live(self) -> list[Loan]:
         self._live = [loan for loan in self._live if loan.is_live]
@@ -34,39 +48,48 @@ class Loans:
             if policy is None or policy.credentials.get(loan.name) != loan.credential:
                 loan.end()
 
-    def loan_for(self, route: Route, head: Head) -> Loan | None:
-        """The one that the request may use, if it asks to. Raises DeniedError."""
-        loans = {
-            self._check(route, head, placeholder, header)
+    def use_of(self, route: Route, head: Head) -> Use:
+        """Raises DeniedError unless the request may have all that it asks for."""
+        uses = {
+            self._find(route, head, placeholder, header)
             for placeholder, header in swapping.placeholders_in(head.target, head.headers)
         }
-        if len(loans) > 1:
+        if len(uses) > 1:
             raise DeniedError("a request can carry only one credential", "Send one.")
-        if route.guards and swapping.brings_a_key(head.ask.query, head.headers, route.guards):
-            raise DeniedError(
-                "a credential's host takes no key that the machine brings",
-                f"{_AGAIN} Send it alone, after one word such as Bearer, or in Basic auth with the "
-                "user `token` or the credential's `user`.",
-            )
+        if route.guards:
+            KeyGuard(route.guards).check_head(head.ask, head.headers)
         if route.guards and head.ask.websocket:
             raise DeniedError("a credential's host takes no WebSocket", "Use plain requests.")
-        return loans.pop() if loans else None
+        return uses.pop() if uses else Use()
 
-    def scrubber_for(self, route: Route, used: Loan | None) -> Scrubber | None:
+    def secrets_for(self, route: Route, use: Use) -> set[str]:
         """Also for a request that has no placeholder: it could ask what an earlier one sent."""
-        loans = [each for each in self.live() if each.credential in route.guards]
-        if not loans:
-            return None
-        # AWS is never sent its secret key, and an object that was stored packed must stay so.
-        unpacks = not all(
-            isinstance(each.credential, AwsSts) for each in ([used] if used else loans)
-        )
-        return Scrubber(frozenset().union(*(each.secrets() for each in loans)), unpacks=unpacks)
+        bought = {use.token.value} if use.token and use.loan else set()
+        return bought.union(*(each.secrets() for each in self._guarding(route)))
 
-    def _check(self, route: Route, head: Head, placeholder: bytes, header: str | None) -> Loan:
-        loan = next((each for each in self.live() if placeholder in each.placeholders), None)
-        if loan is None:
-            raise DeniedError("its placeholder is dead, or is another machine's", _AGAIN)
+    def is_only_for_aws(self, route: Route, use: Use) -> bool:
+        loans = [use.loan] if use.loan else self._guarding(route)
+        return bool(loans) and all(isinstance(each.credential, AwsSts) for each in loans)
+
+    def _guarding(self, route: Route) -> list[Loan]:
+        return [each for each in self.live() if each.credential in route.guards]
+
+    def _find(self, route: Route, head: Head, placeholder: bytes, header: str | None) -> Use:
+        token = self.registries.tokens.get(placeholder)
+        if token is not None:
+            if header != "authorization" or not any(each in route.guards for each in token.guards):
+                raise DeniedError(
+                    "a registry's token goes only to that registry", "Send it in Authorization."
+                )
+            if token.loan is None:
+                return Use(token=token)
+        for loan in self.live():
+            if placeholder in loan.placeholders or (token and token.loan is loan):
+                self._check(route, head, loan, header)
+                return Use(loan, token)
+        raise DeniedError("its placeholder is dead, or is another machine's", _AGAIN)
+
+    def _check(self, route: Route, head: Head, loan: Loan, header: str | None) -> None:
         credential, ask, whose = loan.credential, head.ask, f"the credential `{loan.name}`"
         if not credential.guards(route.host, route.port):
             raise DeniedError(
@@ -89,11 +112,17 @@ class Loans:
             )
         if credential.mints(ask.method, ask.path):
             raise DeniedError(f"{whose} may not be traded for another", "Use it directly.")
-        return loan
 
 
-async def carry(loan: Loan, head: Head, headers: Headers, read_body: ReadBody) -> Headers:
-    """`headers` with the secret in them. Raises DeniedError or OutageError."""
+async def prepare(use: Use, head: Head, read_body: ReadBody) -> Callable[[Headers], Headers]:
+    """What puts the secret in a request's headers. That comes last, since it may sign them.
+
+    Both raise DeniedError or OutageError.
+    """
+    if (token := use.token) is not None:
+        return lambda headers: _swapped(headers, ("authorization",), lambda _: token.value)
+    if (loan := use.loan) is None:
+        return list
     credential = loan.credential
     body = await read_body() if isinstance(credential, AwsSts) and sigv4.needs_body(head) else None
     try:
@@ -101,13 +130,23 @@ async def carry(loan: Loan, head: Head, headers: Headers, read_body: ReadBody) -
     except ProviderError as error:
         why = str(error).rstrip(".")
         raise OutageError(f"the credential `{loan.name}` could not be renewed: {why}") from None
-    if isinstance(credential, AwsSts):
+
+    def put(headers: Headers) -> Headers:
+        if not isinstance(credential, AwsSts):
+            return _swapped(headers, credential.headers, lambda p: fields[loan.placeholders[p]])
         if body is not None:  # The guest has been told to go on already.
             headers = without(headers, [b"expect"])
         return sigv4.sign_again(head, headers, body, fields)
+
+    return put
+
+
+def _swapped(
+    headers: Headers, names: tuple[str, ...], secret_for: Callable[[bytes], str]
+) -> Headers:
     return [
-        (name, swapping.swap(value, lambda found: fields[loan.placeholders[found]].encode()))
-        if name.lower().decode("ascii") in credential.headers
+        (name, swapping.swap(value, lambda found: secret_for(found).encode()))
+        if name.lower().decode("ascii") in names
         else (name, value)
         for name, value in headers
     ]

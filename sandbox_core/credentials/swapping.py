@@ -4,24 +4,13 @@ import base64
 import binascii
 import re
 from collections.abc import Callable, Iterator
-from urllib.parse import parse_qsl, unquote_to_bytes
+from urllib.parse import unquote_to_bytes
 
 from policies.credentials.aws import AwsSts
 from policies.credentials.tables import Credential
 from sandbox_core.credentials.loan import PLACEHOLDER
 from sandbox_core.network.http_heads import Headers
 
-# Besides a credential's own headers, the usual places for a key. Not a full list.
-_KEY_HEADERS = {
-    *(b"authorization", b"api-key", b"apikey", b"x-api-key", b"x-auth-token", b"x-access-token"),
-    *(b"x-goog-api-key", b"private-token", b"job-token", b"deploy-token", b"x-vault-token"),
-    b"x-amz-security-token",
-}
-_KEY_PARAMETERS = {
-    *("access_token", "api_key", "api-key", "apikey", "private_token", "job_token"),
-    *("client_secret", "awsaccesskeyid", "x-amz-credential", "x-amz-security-token"),
-    "x-goog-credential",
-}
 # The other half of Basic auth, which some servers would take for the key if it could be anything.
 _FILLERS = {
     *(b"", b"x", b"api", b"api_token", b"apikey", b"git", b"oauth2", b"token", b"__token__"),
@@ -50,25 +39,16 @@ def placeholders_in(target: bytes, headers: Headers) -> Iterator[tuple[bytes, st
             yield found, name.decode("ascii").lower()
 
 
-def brings_a_key(query: str, headers: Headers, guards: tuple[Credential, ...]) -> bool:
-    """Whether the request would sign in as somebody else than the credential's owner."""
-    names = _KEY_HEADERS | {name.encode() for each in guards for name in each.headers}
-    parameters = (name.lower() for name, _ in parse_qsl(query.replace(";", "&")))
-    return not _KEY_PARAMETERS.isdisjoint(parameters) or any(
-        not _is_only_a_placeholder(name.lower(), value, guards)
-        for name, value in headers
-        if name.lower().replace(b"_", b"-") in names
-    )
-
-
-def _is_only_a_placeholder(name: bytes, value: bytes, guards: tuple[Credential, ...]) -> bool:
+def is_only_a_placeholder(name: bytes, value: bytes, guards: tuple[Credential, ...]) -> bool:
     """Beside one, a guest could put its own key, or padding that steers where an echo is cut."""
     if not name.endswith(b"authorization"):
         return PLACEHOLDER.fullmatch(value) is not None
     if (login := _basic(value)) is not None:
         fillers = _FILLERS | {each.user.encode().lower() for each in guards if each.user}
         others = [half for half in login.partition(b":")[::2] if not PLACEHOLDER.fullmatch(half)]
-        return len(others) < 2 and all(half.lower() in fillers for half in others)
+        # A registry's client that has no login sends an empty one.
+        has_no_key = len(others) < 2 or login == b":"
+        return has_no_key and all(half.lower() in fillers for half in others)
     if _SIGNATURE.match(value):
         return value.count(b"Credential=") == 1 and any(isinstance(g, AwsSts) for g in guards)
     return _WITH_SCHEME.fullmatch(value) is not None

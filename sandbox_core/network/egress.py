@@ -20,13 +20,14 @@ from policies.network.presets import Source
 from policies.network.route import Ask, DeniedError, Route
 from sandbox_core.concurrency import first_of
 from sandbox_core.credentials.loan import Loan
-from sandbox_core.credentials.loans import Loans, carry
+from sandbox_core.credentials.loans import Loans
 from sandbox_core.deadlines import scaled
 from sandbox_core.network import client_hello, dialer
 from sandbox_core.network.dialer import DIAL_TIMEOUT_S, Dialer
 from sandbox_core.network.host_settings import HostSettings, UpstreamProxy
 from sandbox_core.network.http import Onward, OutageError, ReadBody, relay_http
 from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header, without
+from sandbox_core.network.signing_in import sign_in
 from sandbox_core.network.streams import Stream, TlsStream
 from sandbox_core.network.traffic import Witness
 from sandbox_core.network.tunnels import tunnel
@@ -81,6 +82,7 @@ class EgressConnection:
             or (self._passed_through and not route.passes_tls_through)
             or (self._tunnelled and not route.carries_any_protocol)
             or (_is_mirror(self._source) and not _is_mirror(source))
+            or (_signs_in(self._source) and not _signs_in(source))
         ):
             raise DeniedError("the policy for this host has changed", "Connect again.")
         self._route = route
@@ -175,37 +177,28 @@ class EgressConnection:
             )
         ask = replace(head.ask, tls=self._terminated)
         source = route.admit(ask)
-        loan = self._means.loans.loan_for(route, replace(head, ask=ask))
+        host = host_header(route.host, head.port if head.host else _odd_port(route))
+        head = replace(head, ask=ask, headers=[host, *head.headers])
+        use = self._means.loans.use_of(route, head)
         self._ask, self._source = ask, source
-        headers = [
-            host_header(route.host, head.port if head.host else _odd_port(route)),
-            *head.headers,
-        ]
-        if route.guards:  # A cookie can sign in as well as a key can.
-            headers = without(headers, [b"cookie"])
-        if loan is not None:
-            self._loans.add(loan)
-            headers = await carry(loan, head, headers, read_body)
-            loan.was_used = True
-            self._means.witness.credential_used(loan.name, loan.job, self._label, ask)
-        elif source is not None and source.authorization is not None:
-            if any(name.lower() == b"authorization" for name, _ in headers):
-                raise DeniedError(
-                    "the proxy signs in to this mirror itself", "Send no credentials of your own."
-                )
-            headers.append((b"Authorization", source.authorization.encode()))
+        if use.loan is not None:
+            self._loans.add(use.loan)
+        onward = await sign_in(route, source, self._means.loans, use, head, read_body)
+        if use.loan is not None:
+            use.loan.was_used = True
+            self._means.witness.credential_used(use.loan.name, use.loan.job, self._label, ask)
         self._means.witness.allowed(self._label, ask.method)
-        scrubber = self._means.loans.scrubber_for(route, loan)
         proxy = None if self._terminated else self._proxy(plain_http=True)
-        if proxy is not None and self._server is not None:
+        onward = replace(onward, server=(_is_mirror(source), proxy))
+        if proxy is None:
+            return onward
+        if self._server is not None:
             self._server.close()  # Plain HTTP goes through a proxy by request, not by tunnel.
             self._server = None
-        if proxy is None:
-            return Onward((_is_mirror(source), None), headers, scrubber=scrubber)
-        headers += dialer.proxy_headers(proxy)
         # Not from `Host`, which may leave out the port and so send the proxy to port 80.
         origin = f"http://{route.host}" if route.port == 80 else f"http://{route.host}:{route.port}"
-        return Onward((_is_mirror(source), proxy), headers, origin.encode(), scrubber)
+        headers = onward.headers + dialer.proxy_headers(proxy)
+        return replace(onward, target=origin.encode() + onward.target, headers=headers)
 
     def _proxy(self, *, plain_http: bool) -> UpstreamProxy | None:
         settings = self._means.settings()
@@ -242,7 +235,7 @@ class EgressConnection:
     def response_headers(self, headers: Headers) -> Headers:
         # Again for each answer, since a connection can outlast the job that opened it.
         self._means.witness.reached(self._label)
-        is_signed_in = self._route.guards or (self._source and self._source.authorization)
+        is_signed_in = self._route.guards or _signs_in(self._source)
         return without(headers, [b"set-cookie"]) if is_signed_in else headers
 
     def explain(self, error: Exception) -> tuple[HTTPStatus, str]:
@@ -260,6 +253,10 @@ class EgressConnection:
 
 def _is_mirror(source: Source | None) -> bool:
     return source is not None and source.is_mirror
+
+
+def _signs_in(source: Source | None) -> bool:
+    return source is not None and source.signs_in
 
 
 def _odd_port(route: Route) -> int | None:

@@ -1,9 +1,9 @@
 """Relaying HTTP/1.1. Each message is parsed and written anew, and bodies stream both ways at once.
 
-Redirects go back to the client, so each hop is judged afresh. Trailers are dropped.
+Redirects go back to the client, so each hop is judged afresh. A request's trailers are dropped.
 """
 
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -14,8 +14,8 @@ import h11
 
 from sandbox_core.concurrency import all_of
 from sandbox_core.network import http_heads as heads
+from sandbox_core.network.answers import Answer, Body
 from sandbox_core.network.http_heads import BadRequestError, Head, Headers
-from sandbox_core.network.scrubbing import Scrubber, UnreadableError
 from sandbox_core.network.streams import CHUNK_BYTES, Stream
 from sandbox_core.network.tunnels import tunnel
 
@@ -25,6 +25,8 @@ _EVENTS_PER_TURN = 16
 _PATIENCE_S = 1
 _NO_BODY = (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
 MAX_HELD_BODY_BYTES = 1024 * 1024
+# Checking a body is slower than passing it on, so less is done in each turn.
+_CHECKED_CHUNK_BYTES = 16 * 1024
 
 ReadBody = Callable[[], Awaitable[bytes]]
 """The request's whole body, which then does not stream. Raises BadRequestError if it is large."""
@@ -39,10 +41,14 @@ class Onward:
     """How to send a request on. Those with one `server` may share a connection."""
 
     server: Hashable
+    target: bytes = field(repr=False)
     headers: Headers = field(repr=False)
-    # For another proxy: what goes before the target.
-    origin: bytes = b""
-    scrubber: Scrubber | None = None
+    # Given each chunk of the body before it is sent, which it may forbid by raising.
+    check_body: Callable[[bytes], None] | None = None
+    # What the final answer goes through, in this order. Each may refuse it by raising.
+    steps: Sequence[Callable[[Answer], Awaitable[Answer]]] = ()
+    # For every text in the head or the trailers of any answer.
+    scrub: Callable[[bytes], bytes] = bytes
 
 
 class Gate(Protocol):
@@ -77,6 +83,12 @@ class _Side:
         if data := b"".join(self.parser.send_with_data_passthrough(event) or ()):
             await self.stream.send(data)
 
+    async def next_of_answer(self) -> object:
+        try:
+            return await self.next_event()
+        except (OSError, h11.RemoteProtocolError) as error:
+            raise OutageError("the server broke off, or did not speak HTTP/1") from error
+
     def can_go_again(self) -> bool:
         return self.parser.our_state is h11.DONE and self.parser.their_state is h11.DONE
 
@@ -101,8 +113,9 @@ class _Relay:
         self._server: _Side | None = None
         self._server_key: Hashable = None
         self._held_body: bytes | None = None
-        self._scrubber: Scrubber | None = None
+        self._trailers: Headers = []
         self._method = b""
+        self._has_body = False
 
     async def run(self) -> None:
         try:
@@ -123,27 +136,21 @@ class _Relay:
         await self._client.stream.finish()
 
     async def _exchange(self) -> bool:
-        self._method, self._held_body = b"", None
+        self._method, self._held_body, self._trailers = b"", None, []
         # In small steps, since h11 checks its limit only on a head that is not yet whole.
         request = await self._client.next_event(heads.MAX_REQUEST_HEAD_BYTES // 8)
         if not isinstance(request, h11.Request):
             return False
         self._method = request.method
         head = heads.read_head(request)
+        self._has_body = head.ask.has_body
         onward = await self._gate.admit(head, self._hold_body)
-        self._scrubber = scrubber = onward.scrubber
         server = await self._server_for(onward)
         with suppress(ConnectionError):  # Reading says what became of it.
             await server.send(
-                h11.Request(
-                    method=request.method,
-                    target=onward.origin + head.target,
-                    headers=scrubber.request_headers(onward.headers)
-                    if scrubber
-                    else onward.headers,
-                )
+                h11.Request(method=request.method, target=onward.target, headers=onward.headers)
             )
-        await self._both_ways(server)
+        await self._both_ways(server, onward)
         if server.parser.their_state is h11.SWITCHED_PROTOCOL:
             await tunnel(self._client.hand_back(), server.hand_back())
             return False
@@ -175,35 +182,35 @@ class _Relay:
             self._server_key = onward.server
         return self._server
 
-    async def _both_ways(self, server: _Side) -> None:
+    async def _both_ways(self, server: _Side, onward: Onward) -> None:
         """A server may answer before the body is over, or ask for it with 100 Continue."""
         uploading, watching = anyio.CancelScope(), anyio.CancelScope()
 
         async def upload() -> None:
             with uploading:
-                await self._upload(server)
+                await self._upload(server, onward.check_body)
                 with watching:
                     await self._pass_on_hanging_up(server)
 
         async def download() -> None:
-            try:
-                await self._download(server)
-            except UnreadableError:
-                raise OutageError("its answer cannot be searched for the secret") from None
+            wants_the_rest = await self._download(server, onward)
             watching.cancel()
-            if server.parser.their_state is not h11.DONE:  # It will read no more.
+            if not wants_the_rest:
                 uploading.cancel()
 
         await all_of(upload, download)
 
-    async def _upload(self, server: _Side) -> None:
+    async def _upload(self, server: _Side, check: Callable[[bytes], None] | None) -> None:
         if self._held_body is not None:
             with suppress(OSError):
                 await server.send(h11.Data(self._held_body))
                 await server.send(h11.EndOfMessage())
             return None
         while True:
-            event = await self._client.next_event()
+            event = await self._client.next_event(_CHECKED_CHUNK_BYTES if check else CHUNK_BYTES)
+            if check and isinstance(event, h11.Data):
+                check(bytes(event.data))
+                await self._client.stream.pace.take_turn()
             try:
                 if not isinstance(event, h11.Data):
                     return await server.send(h11.EndOfMessage())
@@ -218,49 +225,72 @@ class _Relay:
             with suppress(OSError):
                 await server.stream.send_eof()
 
-    async def _download(self, server: _Side) -> None:
-        while True:
-            try:
-                event = await server.next_event()
-            except (OSError, h11.RemoteProtocolError) as error:
-                raise OutageError("the server broke off, or did not speak HTTP/1") from error
-            if isinstance(event, h11.Data):
-                await self._pass_data(event)
-            elif isinstance(event, h11.Response | h11.InformationalResponse):
-                await self._pass_head(event)
-                if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
-                    return None
-            else:
-                if self._scrubber and (rest := self._scrubber.finish()):
-                    await self._client.send(h11.Data(rest))
-                return await self._client.send(h11.EndOfMessage())
-
-    async def _pass_data(self, event: h11.Data) -> None:
-        if self._scrubber is None:
-            return await self._client.send(event)
-        for piece in self._scrubber.feed(event.data):
-            if piece:
-                await self._client.send(h11.Data(piece))
-            await self._client.stream.pace.take_turn()
-        return None
-
-    async def _pass_head(self, event: h11.Response | h11.InformationalResponse) -> None:
-        headers = self._gate.response_headers(heads.end_to_end(event))
-        if isinstance(event, h11.InformationalResponse):
+    async def _download(self, server: _Side, onward: Onward) -> bool:
+        """Returns whether the server still takes what is left of the request's body."""
+        while isinstance(event := await server.next_of_answer(), h11.InformationalResponse):
+            await self._pass_interim(event, onward)
             if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
-                if not heads.is_websocket(event):
-                    raise OutageError("the server switched to a protocol that was not asked for")
-                headers += heads.WEBSOCKET
-            elif self._client.parser.their_http_version == b"1.0":
-                return
-        status, reason = event.status_code, event.reason
-        if self._scrubber is not None:
-            has_body = (
-                self._method != b"HEAD" and status >= HTTPStatus.OK and status not in _NO_BODY
+                return False
+        assert isinstance(event, h11.Response)
+        has_body = self._method != b"HEAD" and event.status_code not in _NO_BODY
+        ends_by_closing = has_body and not heads.is_framed(event)
+        answer = Answer(
+            event.status_code,
+            event.reason,
+            self._gate.response_headers(heads.end_to_end(event)),
+            self._body(server, ends_by_closing=ends_by_closing) if has_body else None,
+        )
+        for step in onward.steps:
+            answer = await step(answer)
+        is_early = self._has_body and self._client.parser.their_state is h11.SEND_BODY
+        # A client that is not told would send its next request where its body is expected, or to a
+        # connection that is about to be closed.
+        is_last = self._client.parser.they_are_waiting_for_100_continue or (
+            is_early and (ends_by_closing or heads.will_close(event))
+        )
+        await self._pass_answer(answer, onward, is_last=is_last)
+        return not is_last or event.status_code < HTTPStatus.MULTIPLE_CHOICES
+
+    async def _body(self, server: _Side, *, ends_by_closing: bool) -> Body:
+        while isinstance(event := await server.next_of_answer(), h11.Data):
+            yield event.data
+        assert isinstance(event, h11.EndOfMessage)
+        # RFC 9112, section 9.8. Passed on, it would get an ending that vouches for it.
+        if ends_by_closing and server.stream.ended_abruptly:
+            raise OutageError("the server broke off TLS in an answer of no stated length")
+        self._trailers = event.headers.raw_items()
+
+    async def _pass_interim(self, event: h11.InformationalResponse, onward: Onward) -> None:
+        headers = _scrubbed(self._gate.response_headers(heads.end_to_end(event)), onward)
+        if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
+            if not heads.is_websocket(event):
+                raise OutageError("the server switched to a protocol that was not asked for")
+            headers += heads.WEBSOCKET
+        elif self._client.parser.their_http_version == b"1.0":
+            return
+        await self._client.send(
+            h11.InformationalResponse(
+                status_code=event.status_code, headers=headers, reason=onward.scrub(event.reason)
             )
-            headers = self._scrubber.response_headers(headers, has_body=has_body)
-            reason = self._scrubber.text(reason)
-        await self._client.send(type(event)(status_code=status, headers=headers, reason=reason))
+        )
+
+    async def _pass_answer(self, answer: Answer, onward: Onward, *, is_last: bool) -> None:
+        client, headers = self._client, _scrubbed(answer.headers, onward)
+        headers += [(b"Connection", b"close")] if is_last else []
+        reason = onward.scrub(answer.reason)
+        await client.send(h11.Response(status_code=answer.status, headers=headers, reason=reason))
+        if answer.body is not None:
+            async for data in answer.body:
+                if data:
+                    await client.send(h11.Data(data))
+                if onward.steps:  # They can make much of one chunk.
+                    await client.stream.pace.take_turn()
+        # One may be all that tells of a failure. Clients look only for those that were announced.
+        is_chunked = answer.length_bytes is None and client.parser.their_http_version != b"1.0"
+        announced = heads.tokens(headers, b"trailer") if is_chunked else []
+        kept = self._gate.response_headers(self._trailers) if self._trailers else []
+        trailers = [pair for pair in kept if pair[0].lower() in announced]
+        await client.send(h11.EndOfMessage(headers=_scrubbed(trailers, onward)))
 
     async def _answer(self, status: HTTPStatus, text: str) -> None:
         body = f"firecell: {text}\n".encode()
@@ -282,3 +312,7 @@ class _Relay:
             if server.parser.our_state is not h11.SEND_BODY:  # Half a body ends in a reset.
                 server.stream.spare()
             server.stream.close()
+
+
+def _scrubbed(headers: Headers, onward: Onward) -> Headers:
+    return [(onward.scrub(name), onward.scrub(value)) for name, value in headers]

@@ -14,8 +14,8 @@ MAX_REQUEST_HEAD_BYTES = 32 * 1024
 MAX_RESPONSE_HEAD_BYTES = 128 * 1024
 
 _FOR_ONE_HOP = frozenset(
-    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
-    b"upgrade http2-settings".split()
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te upgrade "
+    b"http2-settings".split()
 )
 _FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 _OVERRIDES = frozenset(
@@ -68,7 +68,7 @@ def read_head(request: h11.Request) -> Head:
         websocket=is_websocket(request) and request.method == b"GET" and not has_body,
         overrides=bool(_among(found, _OVERRIDES)),
     )
-    headers = without(end_to_end(request), [b"host", *_among(found, _OTHER_HOSTS)])
+    headers = without(end_to_end(request), [b"host", b"trailer", *_among(found, _OTHER_HOSTS)])
     return Head(ask, request.target, host, port, headers + (WEBSOCKET if ask.websocket else []))
 
 
@@ -84,13 +84,27 @@ def is_websocket(message: h11.Request | h11.InformationalResponse) -> bool:
 
 
 def end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
-    named = {
-        token.strip().lower()
-        for name, value in message.headers
-        if name == b"connection"
-        for token in value.split(b",")
-    }
-    return without(message.headers.raw_items(), (_FOR_ONE_HOP | named) - _FRAMING)
+    named = tokens(message.headers, b"connection")
+    return without(message.headers.raw_items(), _FOR_ONE_HOP.union(named) - _FRAMING)
+
+
+def is_framed(response: h11.Response) -> bool:
+    """If not, only the end of the connection ends its body."""
+    return not _FRAMING.isdisjoint(name for name, _ in response.headers)
+
+
+def will_close(response: h11.Response) -> bool:
+    return response.http_version == b"1.0" or b"close" in tokens(response.headers, b"connection")
+
+
+def values(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[bytes]:
+    return [value for name, value in headers if name.lower() == wanted]
+
+
+def tokens(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[bytes]:
+    """The items of a header that is a list, in lower case."""
+    items = b",".join(values(headers, wanted)).lower().split(b",")
+    return [item.strip() for item in items if item.strip()]
 
 
 def without(headers: Iterable[tuple[bytes, bytes]], names: Iterable[bytes]) -> Headers:

@@ -183,7 +183,7 @@ class _Visit:
         headers = [host_header(f"{self._label}.{domain}", head.port), *head.headers]
         if self._site is not None:
             headers = [*without(headers, [b"x-forwarded-proto"]), (b"X-Forwarded-Proto", b"https")]
-        return Onward(self._label, headers)
+        return Onward(self._label, head.target, headers)
 
     async def connect(self) -> Stream:
         assert self._target is not None

@@ -1,69 +1,163 @@
-"""Taking secrets out of one response, for a server that repeats what it was sent. No I/O."""
+"""Taking secrets out of one answer, for a server that repeats what it was sent.
 
+An answer that holds none arrives as it was sent. One that cannot be searched is an error.
+"""
+
+import copy
 import zlib
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from http import HTTPStatus
+
+import anyio.lowlevel
 
 from policies.output import Mask
-from sandbox_core.network.http_heads import Headers, without
+from sandbox_core.network import ranges
+from sandbox_core.network.answers import CONTENT_CHECKSUMS, Answer, Body, body_of, read_ahead
+from sandbox_core.network.http import OutageError
+from sandbox_core.network.http_heads import Head, Headers, tokens, without
 from sandbox_core.network.streams import CHUNK_BYTES
+
+MAX_HELD_PACKED_BYTES = 1024 * 1024
 
 # For zlib: gzip or its own format, whichever it finds.
 _EITHER_HEADER = 32 + zlib.MAX_WBITS
-# These describe the body as it was packed.
-_OF_THE_PACKED = (b"content-encoding", b"content-length", b"content-md5", b"content-digest")
+_OF_THE_PACKED = (
+    *(b"content-encoding", b"accept-ranges", b"digest", b"repr-digest", b"x-goog-hash"),
+    *CONTENT_CHECKSUMS,
+)
+_UNREADABLE = "its answer cannot be searched for the secret"
 
 
-class UnreadableError(Exception):
-    """The body cannot be searched, so it is not passed on."""
+class _FoundError(OutageError):
+    pass
 
 
 class Scrubber:
-    def __init__(self, secrets: Collection[str], *, unpacks: bool) -> None:
-        self._mask = Mask(secrets)
+    def __init__(self, mask: Mask, head: Head, *, unpacks: bool) -> None:
+        """Unless it `unpacks`, a body is searched only as it stands. Raises DeniedError."""
+        self._mask = mask
         self._unpacks = unpacks
-        self._packed: zlib._Decompress | None = None
-        self._is_mid_member = False
+        self._accepted = {t.partition(b";")[0] for t in tokens(head.headers, b"accept-encoding")}
+        self._has_range = any(name.lower() in ranges.RANGE_HEADERS for name, _ in head.headers)
+        # In any other request, a range may say where to write.
+        only_reads = head.ask.method in ("GET", "POST") and not head.ask.has_body
+        self._ranges = ranges.Ranges(head.headers, mask) if self._has_range and only_reads else None
 
     def request_headers(self, headers: Headers) -> Headers:
-        """Without those by which an answer could be had in pieces, or packed."""
-        if not self._unpacks:
-            return headers
-        plain = without(headers, (b"accept-encoding", b"range", b"if-range"))
-        return [*plain, (b"Accept-Encoding", b"identity")]
+        if self._ranges is not None:
+            headers = self._ranges.widened(headers)
+        if self._unpacks:
+            headers = [*without(headers, [b"accept-encoding"]), (b"Accept-Encoding", b"identity")]
+        return headers
 
-    def text(self, text: bytes) -> bytes:
-        return self._mask.whole(text)
+    async def answer(self, answer: Answer) -> Answer:
+        """With a clean body. The caller masks its head. Raises OutageError."""
+        if answer.body is not None:
+            return await self._with_clean_body(answer, answer.body)
+        if not self._has_range:
+            return answer
+        # The checksum of a short range would give its bytes away.
+        return replace(answer, headers=answer.headers_for(answer.length_bytes, *CONTENT_CHECKSUMS))
 
-    def response_headers(self, headers: Headers, *, has_body: bool) -> Headers:
-        values = b",".join(value for name, value in headers if name.lower() == b"content-encoding")
-        codings = [c for c in values.lower().replace(b",", b" ").split() if c != b"identity"]
-        if codings and has_body and self._unpacks:
+    async def _with_clean_body(self, answer: Answer, body: Body) -> Answer:
+        codings = [c for c in tokens(answer.headers, b"content-encoding") if c != b"identity"]
+        is_packed = self._unpacks and bool(codings)
+        if self._ranges is not None and not is_packed and self._ranges.can_cut(answer):
+            return await self._ranges.cut(answer, body)
+        is_partial = answer.status == HTTPStatus.PARTIAL_CONTENT or (
+            self._has_range
+            and bool(answer.header(b"content-range"))
+            and answer.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
+        )
+        if self._unpacks and is_partial and (self._ranges or ranges.is_cut_otherwise(answer)):
+            raise OutageError(_UNREADABLE)
+        if is_packed:
             if codings not in ([b"gzip"], [b"x-gzip"], [b"deflate"]):
-                raise UnreadableError
-            self._packed = zlib.decompressobj(_EITHER_HEADER)
-            headers = without(headers, _OF_THE_PACKED)
-        return [(self.text(name), self.text(value)) for name, value in headers]
+                raise OutageError(_UNREADABLE)
+            # A stream that the client would unpack anyway must not wait to be read ahead.
+            is_stream = answer.length_bytes is None and codings[0] in self._accepted
+            answer = _unpacked(answer, body) if is_stream else await self._stored(answer, body)
+        assert answer.body is not None
+        return replace(answer, body=self._masked(answer.body))
+
+    async def _stored(self, answer: Answer, body: Body) -> Answer:
+        """A file that is kept packed, such as a tar.gz, must arrive so."""
+        start = await read_ahead(body, MAX_HELD_PACKED_BYTES)
+        if len(start) > MAX_HELD_PACKED_BYTES:
+            # How well a secret packs beside a guess would show in the length.
+            checked = self._checked(body_of(start, body))
+            return replace(answer, headers=answer.headers_for(None), body=checked)
+        try:
+            async for _ in self._checked(body_of(start)):
+                await anyio.lowlevel.checkpoint()
+        except _FoundError:
+            return _unpacked(answer, body_of(start))
+        return replace(answer, body=body_of(start))
+
+    async def _checked(self, body: Body) -> Body:
+        """Each packed chunk, once all that it unpacks to is known to be no part of a secret."""
+        mask, unpacker, unsure = copy.copy(self._mask), _Unpacker(), b""
+        # Each with the length of all that had been unpacked by its end.
+        waiting, waiting_bytes, sure_bytes = deque[tuple[bytes, int]](), 0, 0
+        async for data in body:
+            for piece in unpacker.feed(data):
+                unsure, shown = unsure + piece, mask.feed(piece)
+                if not unsure.startswith(shown):
+                    raise _FoundError("its packed answer holds the secret")
+                unsure, sure_bytes = unsure[len(shown) :], sure_bytes + len(shown)
+                yield b""
+            waiting.append((data, sure_bytes + len(unsure)))
+            waiting_bytes += len(data)
+            while waiting and waiting[0][1] < sure_bytes:
+                waiting_bytes -= len(waiting[0][0])
+                yield waiting.popleft()[0]
+            if waiting_bytes > 2 * MAX_HELD_PACKED_BYTES:
+                raise OutageError(_UNREADABLE)
+        unpacker.finish()
+        if mask.finish() != unsure:
+            raise _FoundError("its packed answer holds the secret")
+        yield b"".join(data for data, _ in waiting)
+
+    async def _masked(self, body: Body) -> Body:
+        async for data in body:
+            yield self._mask.feed(data)
+        yield self._mask.finish()
+
+
+def _unpacked(answer: Answer, body: Body) -> Answer:
+    async def pieces() -> Body:
+        unpacker = _Unpacker()
+        async for data in body:
+            for piece in unpacker.feed(data):
+                yield piece
+        unpacker.finish()
+
+    return replace(answer, headers=answer.headers_for(None, *_OF_THE_PACKED), body=pieces())
+
+
+class _Unpacker:
+    def __init__(self) -> None:
+        self._member = zlib.decompressobj(_EITHER_HEADER)
+        self._is_mid_member = False
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         """In pieces of bounded size, however tightly it was packed. A piece can be empty."""
-        if self._packed is None:
-            yield self._mask.feed(data)
-            return
         more = bool(data)
         while more:
             try:
-                piece = self._packed.decompress(data, CHUNK_BYTES)
+                piece = self._member.decompress(data, CHUNK_BYTES)
             except zlib.error:
-                raise UnreadableError from None
-            self._is_mid_member = not self._packed.eof
+                raise OutageError(_UNREADABLE) from None
+            self._is_mid_member = not self._member.eof
             if self._is_mid_member:
-                data = self._packed.unconsumed_tail
+                data = self._member.unconsumed_tail
             else:
-                data, self._packed = self._packed.unused_data, zlib.decompressobj(_EITHER_HEADER)
+                data, self._member = self._member.unused_data, zlib.decompressobj(_EITHER_HEADER)
             more = bool(data) or (self._is_mid_member and len(piece) == CHUNK_BYTES)
-            yield self._mask.feed(piece)
+            yield piece
 
-    def finish(self) -> bytes:
+    def finish(self) -> None:
         if self._is_mid_member:
-            raise UnreadableError
-        return self._mask.finish()
+            raise OutageError(_UNREADABLE)

@@ -18,7 +18,9 @@ import anyio
 import anyio.lowlevel
 
 CHUNK_BYTES = 128 * 1024
-_FINISH_S = 2
+# How long a peer that is being seen off may be silent, and how long it may go on sending.
+_FINISH_SILENCE_S = 2
+_FINISH_S = 30
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _END_ON_CLOSE = struct.pack("ii", 0, 0)
 
@@ -65,6 +67,8 @@ class Stream(ABC):
     def __init__(self, pace: Pace) -> None:
         self.pace = pace
         self._unread = b""
+        # Whether it ended with no farewell, where its protocol has one.
+        self.ended_abruptly = False
 
     async def receive(self, max_bytes: int = CHUNK_BYTES) -> bytes:
         """Empty at the end of the stream. Cancelling loses nothing."""
@@ -86,11 +90,12 @@ class Stream(ABC):
 
     async def finish(self) -> None:
         """End in good order. Closing with input unread would reset, and lose what was sent."""
-        with suppress(OSError), anyio.move_on_after(_FINISH_S):
+        last_moment = anyio.current_time() + _FINISH_S
+        with suppress(OSError), anyio.move_on_after(_FINISH_SILENCE_S) as scope:
             await self.send_eof()
             self.spare()
             while await self.receive():
-                pass
+                scope.deadline = min(last_moment, anyio.current_time() + _FINISH_SILENCE_S)
 
     @abstractmethod
     async def _receive(self) -> bytes: ...
@@ -117,6 +122,8 @@ class TcpStream(Stream):
         self._socket = connected
         self._drained = False
         self._broken_off = False
+        # The kernel tells of a reset once. If `send` is told, reading would find a clean end.
+        self._was_reset = False
         # Told of all that is about to be sent, and may forbid it by raising.
         self.meter: Callable[[int], None] | None = None
         connected.setblocking(False)
@@ -135,6 +142,8 @@ class TcpStream(Stream):
             except BlockingIOError:
                 self._drained = True
             else:
+                if self._was_reset and not data:
+                    raise ConnectionResetError
                 self._drained = len(data) < CHUNK_BYTES
                 self.pace.moved()
                 return data
@@ -149,6 +158,9 @@ class TcpStream(Stream):
             except BlockingIOError:
                 await anyio.wait_writable(self._socket)
                 self.pace.moved()
+            except ConnectionResetError:
+                self._was_reset = True
+                raise
 
     async def send_eof(self) -> None:
         self._socket.shutdown(socket.SHUT_WR)
@@ -204,8 +216,9 @@ class TlsStream(Stream):
 
     async def _receive(self) -> bytes:
         while not (data := self._decrypt()) and not self._ended:
-            # Many servers hang up without TLS's own farewell. HTTP's framing shows a real cut.
+            # Many servers hang up without TLS's own farewell, so the reader has to judge that.
             if not (records := await self._inner.receive()):
+                self.ended_abruptly = True
                 break
             self._incoming.write(records)
         return data

@@ -14,7 +14,9 @@ _METADATA_NAMES = ("instance-data", "metadata", "metadata.goog", "metadata.googl
 def source_for_link(index: Url, link: Url) -> Source | None:
     """None if the link may be neither added nor followed."""
     if link.origin != index.origin:
-        source = replace(link.source("/"), authorization=None, is_linked=True)
+        # A guest must not be able to have the token sent where the index does not send it.
+        tokens = tuple(token for token in index.path_tokens if token in link.path)
+        source = replace(link.source("/"), authorization=None, is_linked=True, path_tokens=tokens)
         return None if _is_off_limits(link.host) else source
     segments = unquote(link.path).split("/")
     # With these, a path is not under the prefix that it seems to be.

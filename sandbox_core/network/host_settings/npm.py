@@ -13,8 +13,6 @@ from sandbox_core.network.host_settings.settings import Findings, narrowest_firs
 from sandbox_core.network.host_settings.urls import SettingError, Url, parse_mirror
 
 _REGISTRY_KEY = re.compile(r"(@[\w.~-]+:)?registry", re.ASCII)
-# What npm itself takes for a token, wherever it is in a URL.
-_TOKEN = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|npms?_[a-z0-9]{36}", re.IGNORECASE)
 _NO_SIDE_EFFECTS = {"npm_config_update_notifier": "false", "npm_config_logs_max": "0"}
 # An audit is a POST, which a read-only preset refuses.
 _GUEST_SETTINGS = (
@@ -57,7 +55,10 @@ async def _list_settings(npm: str, environment: Mapping[str, str]) -> dict[str, 
         return {}
     if not isinstance(listed, dict):
         return {}
-    return {key: value for key, value in listed.items() if isinstance(value, str)}
+    # Where npm has starred out what it takes for a token, its files have the real text.
+    return {
+        key: text for key, text in listed.items() if isinstance(text, str) and "***" not in text
+    }
 
 
 def _registries(
@@ -70,8 +71,6 @@ def _registries(
     for key, text in texts.items():
         try:
             url = parse_mirror(text)
-            if configured is None and _TOKEN.search(url.path):
-                raise SettingError("has what may be a token in its path, which guests would see")
             authorization = npmrc.authorization(url, settings) or url.authorization
             registries[key] = replace(url, authorization=authorization)
         except SettingError as error:

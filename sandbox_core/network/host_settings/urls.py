@@ -3,10 +3,11 @@
 import base64
 import ipaddress
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from policies.network.hosts import parse_pattern
+from policies.network.path_tokens import hide, tokens_in
 from policies.network.presets import HOST_LOOPBACK, Source
 
 MAX_URL_CHARS = 8192
@@ -45,8 +46,9 @@ class Url:
     port: int
     tls: bool
     # Percent-encoded, so that it is one word in any file.
-    path: str = "/"
+    path: str = field(default="/", repr=False)
     authorization: str | None = field(default=None, repr=False)
+    path_tokens: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def origin(self) -> tuple[str, int, bool]:
@@ -74,17 +76,18 @@ class Url:
 
     @property
     def in_guest(self) -> str:
-        return f"{self._scheme}://{self.guest_authority}{self.path}"
+        return f"{self._scheme}://{self.guest_authority}{hide(self.path, self.path_tokens)}"
 
     def source(self, path_prefix: str) -> Source:
         return Source(
             self.guest_host,
             self.port,
             self.tls,
-            path_prefix,
+            hide(path_prefix, self.path_tokens),
             is_mirror=True,
             real_host=self.host if is_loopback(self.host) else None,
             authorization=self.authorization,
+            path_tokens=self.path_tokens,
         )
 
     @property
@@ -129,7 +132,7 @@ def parse_mirror(text: str) -> Url:
         raise SettingError("seems to hold a password that is not percent-encoded")
     if ":" in url.host and not is_loopback(url.host):
         raise SettingError("is at an IPv6 address, and machines have no IPv6")
-    return url
+    return replace(url, path_tokens=tokens_in(url.path))
 
 
 def _host(text: str) -> str:

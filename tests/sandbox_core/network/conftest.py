@@ -1,14 +1,21 @@
 import logging
 import logging.handlers
 import ssl
+from contextlib import AsyncExitStack
 
 import pytest
 from anyio.from_thread import start_blocking_portal
 
+from sandbox_core.credentials import catalogue
+from sandbox_core.credentials.issuer import Issuer
+from sandbox_core.credentials.journal import Journal, Record
+from sandbox_core.credentials.loan import Loan
 from sandbox_core.home import Home
 from sandbox_core.network.authority import Authority
 from sandbox_core.network.host_settings import trust
-from tests.sandbox_core.network.rig import Rig
+from tests.sandbox_core.network.clients import Clients
+from tests.sandbox_core.network.lending import Provider, table
+from tests.sandbox_core.network.rig import API, OTHER, Rig
 
 
 @pytest.fixture(scope="session")
@@ -47,3 +54,42 @@ def rig(portal, authorities, faults, monkeypatch):
     rig = Rig(portal, *authorities)
     yield rig
     rig.close()
+
+
+@pytest.fixture
+def clients(rig, tmp_path):
+    return Clients(rig, tmp_path)
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    provider = Provider()
+    monkeypatch.setattr(catalogue, "load", lambda name: provider)
+    return provider
+
+
+@pytest.fixture
+def lend(rig, portal, provider, tmp_path):
+    async def no_client(tenant):
+        return AsyncExitStack()
+
+    async def make(longest_s):
+        names = dict.fromkeys(("id", "provider", "tenant", "machine", "machine_id", "job"), "x")
+        wanted = Record(**names, credential="api", settings={}, timeout_s=1, in_guest=False)
+        minter = Issuer(Journal(tmp_path), no_client)
+        credential = rig.owner.policy().credentials["api"]
+        first = await minter.mint(wanted, credential.secret_fields)
+        loan = Loan(minter, credential, first, rig.gateway.review_connections)
+        loan.end_within(longest_s)
+        rig.gateway.loans.add(loan)
+        return loan
+
+    def lend(keys="", *, allow=(API, OTHER), more="", longest_s=600, written=None):
+        rig.allow(*allow, more=more + (written or table(keys)))
+        loan = rig.call(make, longest_s)
+        portal.start_task_soon(loan.see_out)
+        loan.placeholder = next(iter(loan.variables.values()))
+        loan.bearer = f"Authorization: Bearer {loan.placeholder}"
+        return loan
+
+    return lend

@@ -210,7 +210,9 @@ class Rig:
     def allow(self, *entries, offer=None, more="", **reach):
         """Set the machine's egress and the policy, whose `[egress]` goes on with `more`."""
         text = f"[egress]\nallow = {list(entries if offer is None else offer)}\n{more}"
-        policy = resolve(toml_file.parse(Path("policy.toml"), text.encode()), local=True)
+        policy = resolve(
+            toml_file.parse(Path("policy.toml"), text.encode()), local=self.owner.tenant == "local"
+        )
         self.change(reach=Reach(allow=entries, **reach), current_policy=policy)
 
     def change(self, **of_owner):
@@ -262,11 +264,15 @@ class Rig:
         if tls := port == 443 if tls is None else tls:
             # Before the gateway has it, since Python leaks a socket that it finds reset here.
             wire.wrap(trust or self.trusts_proxy, server_hostname=host)
-        self.accepted.append(Lent(theirs, (address, port)))
-        self.call(self.listeners.connections.send_nowait, self.accepted[-1])
+        self.hand_over(theirs, address, port)
         if tls:
             wire.socket.do_handshake()
         return wire
+
+    def hand_over(self, connected, address, port):
+        """As a connection that the guest has made to that address."""
+        self.accepted.append(lent := Lent(connected, (address, port)))
+        self.call(self.listeners.connections.send_nowait, lent)
 
     def fetch(self, host, port=443, line="GET /", *headers, body=b"", **how):
         """The status of one request, or else `NO_NAME` or `RESET`."""

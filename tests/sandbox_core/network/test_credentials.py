@@ -2,85 +2,16 @@
 
 import base64
 import gzip
-import itertools
+import random
 import zlib
-from contextlib import AsyncExitStack
 
 import pytest
 
-from sandbox_core import ProviderError, Secret
-from sandbox_core.credentials import catalogue, issuer
+from sandbox_core.credentials import issuer
 from sandbox_core.credentials import loan as loan_module
-from sandbox_core.credentials.issuer import Issuer
-from sandbox_core.credentials.journal import Journal, Record
-from sandbox_core.credentials.loan import Loan
-from tests.sandbox_core.network.rig import API, OTHER, RESET, rule
-from tests.sandbox_core.network.wires import chunk
-
-REAL = "real-secret-number-1"
-STARS = b"*" * len(REAL)
-
-
-def basic(login):
-    return "Basic " + base64.b64encode(login.encode()).decode()
-
-
-def table(keys=""):
-    return f'[credentials.api]\nprovider = "fake"\nenv = "TOKEN"\nhosts = ["{API}"]\n{keys}\n'
-
-
-class Provider:
-    def __init__(self):
-        self.numbers = itertools.count(1)
-        self.is_down = False
-        self.revoked = []
-
-    async def mint(self, order):
-        if self.is_down:
-            raise ProviderError("It is down.")
-        token = f"real-secret-number-{next(self.numbers)}"
-        return Secret(fields={"token": token}, lifetime_s=100, lease=token)
-
-    async def revoke(self, order, lease):
-        self.revoked.append(lease)
-
-
-@pytest.fixture
-def provider(monkeypatch):
-    provider = Provider()
-    monkeypatch.setattr(catalogue, "load", lambda name: provider)
-    return provider
-
-
-@pytest.fixture
-def lend(rig, portal, provider, tmp_path):
-    async def no_client(tenant):
-        return AsyncExitStack()
-
-    async def make(longest_s):
-        names = dict.fromkeys(("id", "provider", "tenant", "machine", "machine_id", "job"), "x")
-        wanted = Record(**names, credential="api", settings={}, timeout_s=1, in_guest=False)
-        minter = Issuer(Journal(tmp_path), no_client)
-        credential = rig.owner.policy().credentials["api"]
-        first = await minter.mint(wanted, ["token"])
-        loan = Loan(minter, credential, first, rig.gateway.review_connections)
-        loan.end_within(longest_s)
-        rig.gateway.loans.add(loan)
-        return loan
-
-    def lend(keys="", *, allow=(API, OTHER), more="", longest_s=600):
-        rig.allow(*allow, more=more + table(keys))
-        loan = rig.call(make, longest_s)
-        portal.start_task_soon(loan.see_out)
-        loan.placeholder = loan.variables["TOKEN"]
-        loan.bearer = f"Authorization: Bearer {loan.placeholder}"
-        return loan
-
-    return lend
-
-
-def sent(server, header="authorization"):
-    return [value for each in server.requests for value in each.all(header)]
+from tests.sandbox_core.network.lending import REAL, STARS, basic, sent, table
+from tests.sandbox_core.network.rig import API, MIB, OTHER, RESET, rule
+from tests.sandbox_core.network.wires import CUT, chunk, request
 
 
 def test_c2_c3_it_is_swapped_in_its_headers_and_inside_basic_and_never_in_a_body(rig, lend):
@@ -258,7 +189,7 @@ def test_c6_an_echo_is_scrubbed_packed_or_not_and_a_byte_at_a_time(rig, lend, co
         assert set(answer.all("x-echo")[0]) == {"*"}
         assert answer.all("set-cookie") == []
         assert REAL not in repr(answer)
-    assert (sent(server, "range"), sent(server, "accept-encoding")) == ([], ["identity"] * 2)
+    assert sent(server, "accept-encoding") == ["identity"] * 2
 
 
 @pytest.mark.parametrize(
@@ -273,7 +204,9 @@ def test_c6_an_echo_is_scrubbed_packed_or_not_and_a_byte_at_a_time(rig, lend, co
 )
 def test_c6_an_answer_that_cannot_be_searched_is_not_passed_on(rig, lend, coding, body, outcome):
     rig.serve(API, 443, answering(b"200 OK\r\nContent-Encoding: %s" % coding, body))
-    assert rig.fetch(API, 443, "GET /", lend().bearer) == outcome
+    loan = lend()
+    assert rig.fetch(API, 443, "GET /", loan.bearer, "Accept-Encoding: gzip") == outcome
+    assert rig.fetch(API, 443, "GET /", loan.bearer) in (502, RESET)
     assert "cannot be searched" in rig.traffic.hosts_failed[0]
 
 
@@ -281,3 +214,49 @@ def test_a_tightly_packed_answer_arrives_whole(rig, lend):
     loan, body = lend(), bytes(3_000_000) + REAL.encode()
     rig.serve(API, 443, answering(b"200 OK\r\nContent-Encoding: gzip", gzip.compress(body)))
     assert rig.open(API).ask("GET /", loan.bearer).body == bytes(3_000_000) + STARS
+
+
+def stored(body):
+    def handler(server, wire):
+        wire.message()
+        head = b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: %d\r\n\r\n"
+        wire.send(head % len(body) + body)
+
+    return handler
+
+
+@pytest.mark.parametrize("size_bytes", [1000, 3 * MIB])
+def test_a_file_that_is_stored_packed_arrives_packed(rig, lend, clients, size_bytes):
+    archive = gzip.compress(random.Random(0).randbytes(size_bytes))
+    rig.serve(API, 443, stored(archive))
+    is_the_same = clients.curl("-H", lend().bearer, f"https://{API}/a.tar.gz") == archive
+    assert is_the_same
+
+
+def test_a_large_packed_answer_is_cut_before_the_secret_and_shows_no_length(rig, lend):
+    start = random.Random(0).randbytes(2 * MIB)
+    rig.serve(API, 443, stored(gzip.compress(start + REAL.encode() + start)))
+    loan, unpacker, shown = lend(), zlib.decompressobj(31), []
+    wire = rig.open(API).send(request(API, "GET /", loan.bearer))
+    assert wire.head().all("content-length") == []
+    with pytest.raises(CUT):
+        shown.extend(map(unpacker.decompress, iter(wire.chunk, b"")))
+    is_before_it = start.startswith(b"".join(shown))
+    assert is_before_it
+    assert "holds the secret" in rig.traffic.hosts_failed[0]
+
+
+def test_a_trailer_and_an_interim_answer_are_scrubbed(rig, lend):
+    head = b"103 %s\r\nLink: %s\r\n\r\nHTTP/1.1 200 OK\r\nTrailer: X-Trailer"
+    rig.serve(API, 443, answering(head % (REAL.encode(), REAL.encode()), b"body"))
+    loan = lend()
+    wire = rig.open(API).send(request(API, "GET /", loan.bearer, "Connection: close"))
+    assert wire.rest().count(STARS) == 3
+
+
+def test_a_users_name_is_not_overwritten_in_answers(rig, lend, provider):
+    provider.more_fields = {"username": "release-robot"}
+    rig.serve(API, 443, answering(b"200 OK", b"by release-robot, with ", REAL.encode()))
+    written = table().replace('"TOKEN"', '{ TOKEN = "token", NAME = "username" }')
+    loan = lend(written=written)
+    assert rig.open(API).ask("GET /", loan.bearer).body == b"by release-robot, with " + STARS

@@ -1,12 +1,14 @@
 """HTTP through the gateway: what rules admit, and that it arrives as it was sent."""
 
 import random
+import select
 
 import pytest
 
 from sandbox_core.network import egress, http
-from tests.sandbox_core.network.rig import API, MIB, OTHER, either_scheme, rule
-from tests.sandbox_core.network.wires import OK, SWITCH, UPGRADE, chunk, request
+from sandbox_core.network.streams import Pace, TcpStream, Turns, reset_on_close
+from tests.sandbox_core.network.rig import API, MIB, OTHER, connected_pair, either_scheme, rule
+from tests.sandbox_core.network.wires import CUT, DEADLINE_S, OK, SWITCH, UPGRADE, chunk, request
 
 CHUNKED = "Transfer-Encoding: chunked"
 CHUNKED_OK = f"HTTP/1.1 200 OK\r\n{CHUNKED}\r\n\r\n".encode()
@@ -221,8 +223,53 @@ def test_server_can_refuse_a_body_before_it_is_over(exchange, port):
     guest, far = exchange(port, "PUT /", f"Content-Length: {MIB}")
     guest.send(b"start")
     far.send(b"HTTP/1.1 413 Too Large\r\nConnection: close\r\nContent-Length: 3\r\n\r\nbig")
-    assert guest.message().body == b"big"
+    answer = guest.message()
+    assert (answer.body, answer.all("connection")) == (b"big", ["close"])
     assert guest.rest() == b""
+
+
+@either_scheme
+@pytest.mark.parametrize("says", [b"Connection: close\r\n", b""], ids=["closing", "staying"])
+def test_client_that_is_refused_before_its_body_is_told_to_connect_again(exchange, port, says):
+    guest, far = exchange(port, "PUT /", "Expect: 100-continue", f"Content-Length: {MIB}")
+    far.send(b"HTTP/1.1 403 No\r\n%sContent-Length: 0\r\n\r\n" % says)
+    assert guest.message().all("connection") == ["close"]
+    assert guest.rest() == b""
+
+
+def test_no_upload_fails_for_following_one_that_was_refused_early(rig, clients):
+    def store(server, wire):
+        while "/refused" not in (head := wire.head()).line:
+            wire.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+            server.requests.append(wire.read(int(head.all("content-length")[0])))
+            wire.send(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+        wire.send(b"HTTP/1.1 403 No\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
+
+    server = rig.serve(API, 443, store)
+    rig.allow(API)
+    with clients.s3("own-key") as s3:
+        for number in range(30):
+            with pytest.raises(s3.exceptions.ClientError, match="403"):
+                s3.put_object(Bucket="bucket", Key="refused", Body=b"x" * 1000)
+            s3.put_object(Bucket="bucket", Key="taken", Body=b"%d" % number)
+    assert server.requests == [b"%d" % number for number in range(30)]
+
+
+@either_scheme
+def test_server_that_accepts_early_still_gets_the_whole_body(exchange, port):
+    guest, far = exchange(port, "PUT /", "Content-Length: 4")
+    far.send(b"HTTP/1.1 202 Accepted\r\nConnection: close\r\nContent-Length: 2\r\n\r\nok")
+    assert guest.message().status == 202
+    guest.send(b"data")
+    assert far.read(4) == b"data"
+
+
+def test_trailer_that_tells_of_a_failure_arrives(exchange):
+    guest, far = exchange(80)
+    far.send(f"HTTP/1.1 200 OK\r\nTrailer: X-Error\r\n{CHUNKED}\r\n\r\n".encode())
+    far.send(chunk(b"half") + b"0\r\nX-Error: disk\r\nX-Unannounced: 1\r\n\r\n")
+    assert (guest.head().all("trailer"), guest.chunk()) == (["X-Error"], b"half")
+    assert guest.until(b"\r\n\r\n") == b"0\r\nX-Error: disk\r\n\r\n"
 
 
 @either_scheme
@@ -267,8 +314,37 @@ def test_silent_server_is_told_that_its_client_has_gone(rig, exchange, port, mon
 @either_scheme
 def test_answer_that_ends_with_its_connection_arrives_whole(exchange, port):
     guest, far = exchange(port)
-    far.send(b"HTTP/1.0 200 OK\r\n\r\nall of it").close()
+    far.send(b"HTTP/1.0 200 OK\r\n\r\nall of it").send_eof()
     assert guest.message().body == b"all of it"
+
+
+def test_answer_of_no_stated_length_is_cut_if_its_tls_breaks_off(rig, exchange):
+    guest, far = exchange(443)
+    far.send(b"HTTP/1.0 200 OK\r\n\r\nhalf of").close()
+    with pytest.raises(CUT):
+        guest.message()
+    assert "broke off" in rig.traffic.hosts_failed[0]
+
+
+def test_reset_that_meets_a_write_is_not_read_as_a_clean_end(portal):
+    ours, theirs = connected_pair()
+    reset_on_close(theirs)
+    theirs.sendall(b"half of")
+    theirs.close()
+    hung_up = select.poll()
+    hung_up.register(ours, select.POLLHUP)
+    assert hung_up.poll(DEADLINE_S * 1000)
+
+    async def use():
+        stream = TcpStream(ours, Pace(Turns(), DEADLINE_S, lambda: None))
+        with pytest.raises(ConnectionError):
+            await stream.send(b"more")
+        assert await stream.receive() == b"half of"
+        with pytest.raises(ConnectionError):
+            await stream.receive()
+
+    with ours:
+        portal.call(use)
 
 
 @either_scheme

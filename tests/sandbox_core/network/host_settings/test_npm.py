@@ -56,6 +56,16 @@ async def test_each_registry_gets_its_own_token_and_the_guest_none(host):
     assert not any(word in repr(settings) for word in ("hunter", "Basic", "Bearer"))
 
 
+async def test_a_token_in_a_registrys_path_is_found_and_kept_from_the_guest(host):
+    token = "123e4567-e89b-12d3-a456-426614174000"
+    host.write(".npmrc", f"registry=https://a.test/{token}/npm/\n")
+    host.npm_lists({"registry": "https://a.test/***/npm/", "fund": "true"})
+    settings = await host.read()
+    assert settings.presets["@npm"][0].path_tokens == (token,)
+    assert "registry=https://a.test/hidden" in settings.guest_files["npmrc"]
+    assert token not in repr(settings)
+
+
 async def test_a_registry_that_npm_hides_for_its_password_is_still_found(host):
     host.write(".npmrc", "registry=https://me:hunter@a.test/\n")
     host.npm_lists({"userconfig": str(host.path / ".npmrc")})
@@ -88,7 +98,6 @@ async def test_without_a_working_npm_the_preset_is_empty(host, code):
     ("registry", "line", "cause"),
     [
         ("https://a.test/\nscript-shell=hunter", "", "control character"),
-        ("https://a.test/123e4567-e89b-12d3-a456-426614174000/hunter/", "", "token in its path"),
         ("https://a.test/", "//a.test/:_authToken=${UNSET}", "not set"),
         ("https://a.test/", "//a.test/:_authToken=${TWO_LINES}", "not one line"),
     ],

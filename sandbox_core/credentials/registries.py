@@ -1,0 +1,106 @@
+"""The tokens that a container registry gives for a login, or to anyone. No I/O.
+
+A registry answers 401 and names a realm, at which the client fetches a token for what it wants.
+That token is a secret that would outlive the job, so the guest gets a placeholder for it too. The
+proxy then also knows that it is no key of the guest's own.
+"""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from http import HTTPStatus
+from typing import TypeVar
+from urllib.parse import parse_qsl
+
+from policies.credentials.endpoints import plain_path
+from policies.credentials.tables import Credential
+from policies.network.route import Ask, DeniedError, Route
+from sandbox_core.credentials.issuer import MAX_FIELD_CHARS
+from sandbox_core.credentials.loan import Loan, new_placeholder
+from sandbox_core.network.answers import CONTENT_CHECKSUMS, Answer, body_of, read_ahead
+from sandbox_core.network.host_settings.urls import SettingError, parse_url
+from sandbox_core.network.http import OutageError
+
+_MAX_REALMS = 32
+_MAX_TOKENS = 256
+_MAX_GRANT_BYTES = 64 * 1024
+
+_REALM = re.compile(rb'Bearer +(?:\w+="[^"\\]*" *, *)*?realm="([!#-~]+)"', re.IGNORECASE)
+# With any other, the guest might be signing in as somebody else.
+_PARAMETERS = {"account", "client_id", "offline_token", "scope", "service"}
+_TOKEN_FIELDS = ("token", "access_token")
+# Not `refresh_token`, which lasts.
+_PLAIN_FIELDS = ("expires_in", "issued_at")
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True, eq=False)
+class Token:
+    value: str = field(repr=False)
+    # What it was given for. None if anyone may have it.
+    loan: Loan | None
+    # It may go to the hosts of these.
+    guards: tuple[Credential, ...]
+
+
+class Registries:
+    """What one machine has learnt of them. The oldest is forgotten first."""
+
+    def __init__(self) -> None:
+        self.tokens: dict[bytes, Token] = {}
+        # By host, port and plain path: the path as the registry wrote it, and its credentials.
+        self._realms: dict[tuple[str, int, str], tuple[str, tuple[Credential, ...]]] = {}
+
+    def is_exchange(self, route: Route, ask: Ask, loan: Loan | None) -> bool:
+        """Whether it fetches a token. Raises DeniedError if the guest could get the real one."""
+        path, guards = self._realms.get((route.host, route.port, plain_path(ask.path)), ("", ()))
+        if not any(each in route.guards for each in guards):
+            return False
+        names = {name for name, _ in parse_qsl(ask.query.replace(";", "&"))}
+        is_plain = (ask.method, ask.path) == ("GET", path) and not (ask.has_body or ask.overrides)
+        if is_plain and names <= _PARAMETERS:
+            return True
+        if loan is not None:
+            raise DeniedError(
+                f"the credential `{loan.name}` buys a registry's token only with a plain GET",
+                "Use a registry client, such as docker or skopeo.",
+            )
+        return False
+
+    async def learn(self, route: Route, ask: Ask, answer: Answer) -> Answer:
+        """Only the registry says where its tokens come from. A file there could hold anyone's."""
+        is_challenge = answer.status == HTTPStatus.UNAUTHORIZED and ask.path.startswith("/v2/")
+        if is_challenge and (found := _REALM.match(answer.header(b"www-authenticate"))):
+            with suppress(SettingError):
+                realm = parse_url(found[1].decode("ascii"))
+                place = realm.host, realm.port, plain_path(realm.path)
+                _remember(self._realms, place, (realm.path, route.guards), _MAX_REALMS)
+        return answer
+
+    async def exchange(self, route: Route, loan: Loan | None, answer: Answer) -> Answer:
+        """The answer to such a fetch, with a placeholder for its token. Raises OutageError."""
+        if answer.body is None or not HTTPStatus.OK <= answer.status < HTTPStatus.MULTIPLE_CHOICES:
+            return answer
+        try:
+            grant = json.loads((await read_ahead(answer.body, _MAX_GRANT_BYTES))[:_MAX_GRANT_BYTES])
+            value = next(filter(None, map(grant.get, _TOKEN_FIELDS)), "")
+            is_token = len(value) <= MAX_FIELD_CHARS and re.fullmatch(r"[!-~]+", value)
+        except (ValueError, AttributeError, TypeError, RecursionError):
+            is_token = False
+        if not is_token:
+            raise OutageError("the registry's answer holds no token that can be used")
+        placeholder = new_placeholder()
+        _remember(self.tokens, placeholder.encode(), Token(value, loan, route.guards), _MAX_TOKENS)
+        plain = {name: grant[name] for name in _PLAIN_FIELDS if name in grant}
+        body = json.dumps(dict.fromkeys(_TOKEN_FIELDS, placeholder) | plain).encode()
+        headers = answer.headers_for(len(body), *CONTENT_CHECKSUMS)
+        return replace(answer, headers=headers, body=body_of(body))
+
+
+def _remember(known: dict[_Key, _Value], key: _Key, value: _Value, most: int) -> None:
+    known[key] = value
+    if len(known) > most:
+        del known[next(iter(known))]
