@@ -30,7 +30,7 @@ _KEY_IN_A_HEADER = re.compile(
     r"x?auth|xjfrogartapi|xhoneycombteam|.*(key|token|secret|password|authorization|authentication)"
 )
 _NO_KEY_IN_A_HEADER = re.compile(
-    r""".*(
+    r"""x(amz|goog|ms)meta.* | .*(
         (idempotency|cache|encryption|customer|partition|routing|websocket)key
         | (client|consistency|continuation|csrf|xsrf|idempotency|lock|page|sync)token
         | xmssessiontoken

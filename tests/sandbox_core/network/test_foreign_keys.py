@@ -40,7 +40,7 @@ def test_a_key_in_the_url_or_a_header_is_refused_only_there(rig, lend, target, h
 def test_names_that_only_look_like_a_keys_pass(rig, lend):
     rig.serve(API)
     line = "GET /key/token?pageToken=a&continuation-token=b&key-marker=c&sort_key=d&q=key%3De&key="
-    headers = ("Idempotency-Key: a", "X-CSRF-Token: b", lend().bearer)
+    headers = ("Idempotency-Key: a", "X-CSRF-Token: b", "X-Amz-Meta-Key: c", lend().bearer)
     assert rig.fetch(API, 443, line, *headers) == 200
 
 
