@@ -1,22 +1,17 @@
 """The async API."""
 
 import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
-
-import anyio
 
 from policies.names import LOCAL_TENANT, NAME_RULE, is_name
 from sandbox_core.api import jobs, machines, networks, saving, trees
 from sandbox_core.errors import FirecellError
 from sandbox_core.python_api.transport import Transport
+from sandbox_core.python_api.waiting import clean_up, run_to_end
 
 User = Literal["agent", "root"]
-
-_CLEAN_UP_TIMEOUT_S = 60
-_RETRY_S = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +49,7 @@ class AsyncMachine:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await _clean_up(self.destroy)
+        await clean_up(self.destroy)
 
     async def exec(
         self,
@@ -82,17 +77,7 @@ class AsyncMachine:
                 "rollback": rollback,
             }
         )
-        result = await self._transport.call(request)
-        job = {"machine": self.name, "job": result.job}
-        try:
-            while result.status == "running":
-                result = await self._transport.call(jobs.ReadJob.parse(job))
-        except BaseException:
-            # The daemon kills a job whose exec is given up, but not one that is only being read.
-            with suppress(FirecellError):
-                kill = jobs.SendToJob.parse(job | {"signal": "KILL"})
-                await _clean_up(lambda: self._transport.call(kill))
-            raise
+        result = await run_to_end(self._transport, request)
         return ExecResult(
             status=result.status,
             exit_code=result.exit_code,
@@ -208,20 +193,6 @@ class AsyncFirecell:
 
     async def delete_snapshot(self, name: str) -> None:
         await self._transport.call(saving.DeleteSavedState.parse({"name": name}))
-
-
-async def _clean_up(work: Callable[[], Awaitable[object]]) -> None:
-    """Also when cancelled, and when a server's limits turn it away at first."""
-    with anyio.move_on_after(_CLEAN_UP_TIMEOUT_S, shield=True):
-        while True:
-            try:
-                await work()
-                return
-            except FirecellError as error:
-                if error.code != "limit_reached":
-                    raise
-            await anyio.sleep(_RETRY_S)
-    raise FirecellError("not_ready", "Cleaning up took too long. The machine may still be there.")
 
 
 def _transport_to(url: str | None, token: str | None, tenant: str) -> Transport:

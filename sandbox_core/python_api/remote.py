@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from policies.urls import is_safe_url
 from sandbox_core.api.base import Request, ResultT, User
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.python_api.transport import check_read_size
 
 _MACHINE = "/v1/machines/{machine}"
@@ -90,7 +90,7 @@ class RemoteTransport:
                     body += chunk
                     check_read_size(len(body))
         except (httpx2.RequestError, httpx2.InvalidURL, OSError) as error:
-            raise FirecellError(
+            raise HostFaultError(
                 "not_ready",
                 f"The call to {self._url} failed, and may or may not have taken effect: {error!r}. "
                 "Check the URL and the server.",
@@ -101,9 +101,10 @@ class RemoteTransport:
             problem = _Refusal.model_validate_json(body).error
         except ValidationError:
             raise self._not_firecell(f"status {response.status_code}") from None
-        raise FirecellError(problem.code, problem.message)
+        kind = HostFaultError if response.is_server_error else FirecellError
+        raise kind(problem.code, problem.message)
 
     def _not_firecell(self, what: str) -> FirecellError:
-        return FirecellError(
+        return HostFaultError(
             "not_ready", f"{self._url} gave {what}. Check the URL, and any proxy before it."
         )

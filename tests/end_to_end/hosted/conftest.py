@@ -31,3 +31,13 @@ def acme(served):
 @pytest.fixture
 def globex(served):
     yield from _tenant(served, "globex")
+
+
+@pytest.fixture(params=["local", "remote"])
+def where(request, served, acme, monkeypatch):
+    """The arguments for a `Firecell` of acme's."""
+    monkeypatch.setenv("FIRECELL_HOME", str(served.sandbox.path))
+    monkeypatch.setenv("no_proxy", "*")
+    return (
+        {"tenant": "acme"} if request.param == "local" else {"url": served.url, "token": acme.token}
+    )

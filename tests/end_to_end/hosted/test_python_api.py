@@ -20,15 +20,6 @@ from tests.support.hosted import SMALL, eventually
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(params=["local", "remote"])
-def where(request, served, acme, monkeypatch):
-    monkeypatch.setenv("FIRECELL_HOME", str(served.sandbox.path))
-    monkeypatch.setenv("no_proxy", "*")
-    return (
-        {"tenant": "acme"} if request.param == "local" else {"url": served.url, "token": acme.token}
-    )
-
-
 def code_of(call, *arguments, **options):
     with pytest.raises(FirecellError) as caught:
         call(*arguments, **options)
