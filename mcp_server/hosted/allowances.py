@@ -18,9 +18,11 @@ BURST_S = 5
 BYTES_PER_REQUEST = 16 * 1024
 # Each holds some megabytes, or the list of a whole tree.
 MAX_STREAMS = 16
+# Each holds tens of megabytes for as long as its sender takes.
+MAX_LARGE_BODIES = 4
 _POLICY_FRESH_S = 1
 
-Kind = Literal["requests", "calls", "streams"]
+Kind = Literal["requests", "calls", "streams", "large_bodies"]
 
 
 def shares(principal: Principal, most: int) -> dict[str, int]:
@@ -72,11 +74,15 @@ class Allowances:
     @contextmanager
     def hold(self, principal: Principal, kind: Kind) -> Iterator[None]:
         calls = self._policies.limits(principal.tenant).concurrent_calls
-        # A cancellation, or the answer to a question, must get in while every call is taken.
-        most = {"calls": calls, "requests": 2 * calls + 4, "streams": MAX_STREAMS}[kind]
+        most, rule = {
+            "calls": (calls, f"limits.concurrent_calls = {calls}"),
+            # A cancellation, or the answer to a question, must get in while every call is taken.
+            "requests": (2 * calls + 4, f"limits.concurrent_calls = {calls}"),
+            "streams": (MAX_STREAMS, f"{MAX_STREAMS} copies"),
+            "large_bodies": (MAX_LARGE_BODIES, f"{MAX_LARGE_BODIES} large bodies"),
+        }[kind]
         accounts = shares(principal, most)
         if any(self._held[account, kind] >= share for account, share in accounts.items()):
-            rule = f"{most} copies" if kind == "streams" else f"limits.concurrent_calls = {calls}"
             raise try_later(
                 f"Too much is under way: the limit is {rule}{_of_which(principal)}. Wait for some "
                 "to end."

@@ -10,7 +10,7 @@ from starlette.types import Send
 
 from mcp_server.auth.principal import Principal
 from mcp_server.hosted import api
-from mcp_server.hosted.exchanges import MAX_JSON_BYTES, read_json_body
+from mcp_server.hosted.exchanges import LARGEST_JSON_BYTES, read_json_body
 from mcp_server.hosted.front import Front
 from mcp_server.hosted.mcp_sessions import Sessions
 from mcp_server.hosted.tenant_host import TenantHost
@@ -40,13 +40,15 @@ class McpEndpoint:
         async with self._starting.hold(principal.tenant):
             if principal.tenant not in self._sessions:
                 self._sessions[principal.tenant] = await self._tasks.start(self._keep_sessions)
-        body = await read_json_body(http, self._front.allowances, principal)
+        body = await read_json_body(http, self._front.allowances, principal, LARGEST_JSON_BYTES)
         await self._sessions[principal.tenant].handle(http, body, send, principal)
 
     async def _keep_sessions(self, task_status: TaskStatus[Sessions]) -> None:
         # With no settings for Host and Origin, since the gate checks those for every route.
         manager = StreamableHTTPSessionManager(
-            self._server, session_idle_timeout=SESSION_IDLE_S, max_request_body_size=MAX_JSON_BYTES
+            self._server,
+            session_idle_timeout=SESSION_IDLE_S,
+            max_request_body_size=LARGEST_JSON_BYTES,
         )
         async with manager.run():
             task_status.started(Sessions(manager))

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.types import Message, Scope, Send
 
 from mcp_server.auth.principal import Principal
-from mcp_server.hosted.exchanges import check_length, check_parts
+from mcp_server.hosted.exchanges import TOO_LARGE_REMEDY, check_length, check_parts, max_json_bytes
 
 MAX_SESSIONS = 4096
 MAX_SESSIONS_PER_NARROWED_TOKEN = 16
@@ -32,7 +32,9 @@ class Sessions:
 
     async def handle(self, http: Request, body: bytes, send: Send, principal: Principal) -> None:
         who, session = principal.caller.who, http.headers.get(_HEADER, "")
-        if _is_handshake(body):
+        method, tool = _subject_of(body)
+        check_length(len(body), max_json_bytes(tool), TOO_LARGE_REMEDY)
+        if method == "initialize":
             check_length(len(body), MAX_HANDSHAKE_BYTES, "Send less in `initialize`.")
             check_parts(body, MAX_HANDSHAKE_PARTS)
         is_own = self._owners.get(session) == who
@@ -87,8 +89,12 @@ def _as(who: str, scope: Scope) -> Scope:
     return {**scope, "user": AuthenticatedUser(AccessToken(token="", client_id=who, scopes=[]))}
 
 
-def _is_handshake(body: bytes) -> bool:
+def _subject_of(body: bytes) -> tuple[str, str]:
+    """A message's method, and the tool that it calls. Either may be empty."""
     with suppress(ValueError):
-        message = pydantic_core.from_json(body)
-        return isinstance(message, dict) and message.get("method") == "initialize"
-    return False
+        match pydantic_core.from_json(body):
+            case {"method": "tools/call", "params": {"name": str(tool)}}:
+                return "tools/call", tool
+            case {"method": str(method)}:
+                return method, ""
+    return "", ""

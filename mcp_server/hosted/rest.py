@@ -10,7 +10,7 @@ from starlette.types import Send
 
 from mcp_server.auth.principal import Principal
 from mcp_server.hosted import api, streams
-from mcp_server.hosted.exchanges import read_json_body, until_hung_up
+from mcp_server.hosted.exchanges import max_json_bytes, read_json_body, until_hung_up
 from mcp_server.hosted.front import Front
 from mcp_server.hosted.problems import HttpError, json_response
 from mcp_server.hosted.routes import Route
@@ -23,7 +23,10 @@ _MAX_QUERY_FIELDS = 32
 async def answer(
     front: Front, route: Route, http: Request, send: Send, principal: Principal
 ) -> None:
-    body = await read_json_body(http, front.allowances, principal) if route.has_json_body else b""
+    body = b""
+    if route.has_json_body:
+        most_bytes = max_json_bytes(route.request.operation)
+        body = await read_json_body(http, front.allowances, principal, most_bytes)
     request = route.request.parse(_arguments(route, http, body))
     if isinstance(request, api.UploadFile):
         return await streams.upload_file(front, request, http, send, principal)

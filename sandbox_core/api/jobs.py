@@ -38,7 +38,7 @@ def _check_env(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
-_Stdin = Annotated[str, at_most_bytes(MAX_PENDING_STDIN_BYTES - 1, "use write_file")]
+_Stdin = Annotated[str, at_most_bytes(MAX_PENDING_STDIN_BYTES, "use write_file")]
 _JobName = Annotated[Name, Field(description="From exec's result.")]
 
 

@@ -22,7 +22,8 @@ from sandbox_core.errors import (
 )
 
 VERSION = 2
-MAX_MESSAGE_BYTES = 32 * 1024 * 1024
+# The largest is a write_file of 8 MiB, whose text can take six bytes of JSON for each byte.
+MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 # The daemon says something at least this often, so a caller can tell slow work from a hung daemon.
 HEARTBEAT_S = 5
 

@@ -119,7 +119,8 @@ class Input:
     def write(self, data: bytes, *, close: bool) -> None:
         if data and not self.is_open:
             raise RefusedError("stdin_closed")
-        if len(self._pending) + len(data) > MAX_PENDING_STDIN_BYTES:
+        # One write is bounded by its frame, and may be over the limit by a terminal's Ctrl-Ds.
+        if self._pending and len(self._pending) + len(data) > MAX_PENDING_STDIN_BYTES:
             raise RefusedError("stdin_full")
         self._pending += data
         self._closing |= close

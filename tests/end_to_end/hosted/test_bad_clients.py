@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mcp_server.hosted.allowances import MAX_LARGE_BODIES
 from tests.support.hosted import eventually, new_token, refusal, serve, set_policy
 
 JSON = {"Content-Type": "application/json"}
@@ -81,6 +82,21 @@ def test_an_oversized_body_is_refused_without_being_read(served, acme, path):
     assert declared.recv(100).startswith(b"HTTP/1.1 413")
     chunks = (bytes(2**20) for _ in range(5))
     assert acme.post(path, content=chunks, headers=MCP).status_code == 413
+
+
+def test_a_tenant_sends_only_a_few_large_bodies_at_once(served, acme, globex):
+    def status_of_a_large_one(client):
+        arguments = {"command": "true", "stdin": "\0" * 2**20}
+        return client.post("/v1/machines/absent/exec", json=arguments).status_code
+
+    unfinished = [served.connect() for _ in range(MAX_LARGE_BODIES)]
+    for each in unfinished:
+        each.sendall(head(acme, "/mcp", f"Content-Length: {2**25}") + bytes(2**24))
+    assert (status_of_a_large_one(acme), status_of_a_large_one(globex)) == (429, 404)
+    unfinished[0].close()
+    eventually(lambda: status_of_a_large_one(acme) == 404)
+    for each in unfinished:
+        each.close()
 
 
 @pytest.mark.slow
