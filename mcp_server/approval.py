@@ -34,6 +34,10 @@ def question(machine: str | None, entries: Sequence[str]) -> str:
     )
 
 
+def calls_again(context: ServerRequestContext[Any]) -> bool:
+    return is_version_at_least(context.protocol_version, _CALLS_AGAIN_SINCE)
+
+
 def can_ask(context: ServerRequestContext[Any]) -> bool:
     capabilities = context.session.client_capabilities
     modes = capabilities.elicitation if capabilities else None
@@ -45,7 +49,7 @@ async def ask(
 ) -> bool | types.InputRequiredResult:
     """The user's answer, or the result with which to have the client ask and call again."""
     answer: object = None
-    if is_version_at_least(context.protocol_version, _CALLS_AGAIN_SINCE):
+    if calls_again(context):
         # So that an answer holds only for the very question that was shown.
         key = hashlib.sha256(message.encode()).hexdigest()
         answer = (params.input_responses or {}).get(key)

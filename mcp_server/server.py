@@ -10,9 +10,12 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 
 from mcp_server import approval
+from mcp_server.quirks import parse_call
 from mcp_server.rendering import render_error, render_result
 from mcp_server.tools import Tool
+from mcp_server.workspaces import Workspaces
 from sandbox_core.api import Caller, Host
+from sandbox_core.api.copies import CopyIn, CopyOut
 from sandbox_core.errors import ApprovalNeededError, FirecellError
 
 Context = ServerRequestContext[Any]
@@ -28,7 +31,10 @@ class Client(NamedTuple):
 
 
 def make_server(
-    tools: Mapping[str, Tool], instructions: str, client_of: Callable[[Context], Client]
+    tools: Mapping[str, Tool],
+    instructions: str,
+    client_of: Callable[[Context], Client],
+    workspaces: Workspaces | None = None,
 ) -> Server[Any]:
     """The SDK's low-level server, because its high-level one drops unknown arguments unseen."""
     definitions = [tool.definition() for tool in tools.values()]
@@ -52,7 +58,12 @@ def make_server(
             await context.session.report_progress(next(steps), None, message)
 
         try:
-            request = tools[params.name].request.parse(params.arguments or {})
+            request = parse_call(context, tools[params.name].request, params.arguments or {})
+            if workspaces is not None and isinstance(request, CopyIn | CopyOut):
+                found = await workspaces.host_for(context, params, request)
+                if isinstance(found, types.InputRequiredResult):
+                    return found
+                host = found
             try:
                 return render_result(await host.call(tenant, request, progress, caller))
             except ApprovalNeededError as error:

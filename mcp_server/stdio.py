@@ -9,8 +9,8 @@ from mcp.server.stdio import stdio_server
 
 from mcp_server.server import Client, make_server
 from mcp_server.tools import INSTRUCTIONS, TOOLS
+from mcp_server.workspaces import Workspaces
 from sandbox_core.api import Caller
-from sandbox_core.copying import WorkspaceHost
 from sandbox_core.daemon import control
 from sandbox_core.daemon.client import SocketHost
 from sandbox_core.errors import FirecellError
@@ -19,10 +19,11 @@ from sandbox_core.home import Home, cache_directory
 logger = logging.getLogger(__name__)
 
 
-async def serve_stdio(home: Home, tenant: str, workspace: Path) -> None:
-    host = WorkspaceHost(SocketHost(home), workspace, protected=(home.path, cache_directory()))
+async def serve_stdio(home: Home, tenant: str, workspace: Path | None) -> None:
+    host = SocketHost(home)
+    workspaces = Workspaces(host, workspace, protected=(home.path, cache_directory()))
     client = Client(host, tenant, Caller(who=f"stdio:{os.getpid()}"))
-    server = make_server(TOOLS, INSTRUCTIONS, lambda context: client)
+    server = make_server(TOOLS, INSTRUCTIONS, lambda context: client, workspaces)
     async with stdio_server() as (reader, writer), anyio.create_task_group() as tasks:
         tasks.start_soon(_start_daemon, home)
         await server.run(reader, writer, server.create_initialization_options())

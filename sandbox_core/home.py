@@ -1,6 +1,7 @@
 """Where firecell keeps things: a home for state, and a cache for what can be made again."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,34 @@ def _directory(variable: str, default: Path) -> Path:
 
 def cache_directory() -> Path:
     return _directory("FIRECELL_CACHE", platformdirs.user_cache_path("firecell"))
+
+
+def link_usual_places(home: "Home") -> None:
+    """Blocks. So that a process without the user's XDG variables finds the same home and cache.
+
+    A command over SSH, for one, would otherwise start a second daemon with another policy.
+    """
+    for variable, usual, real in (
+        ("FIRECELL_HOME", "~/.local/state/firecell", home.path),
+        ("FIRECELL_CACHE", "~/.cache/firecell", cache_directory()),
+    ):
+        link = Path(usual).expanduser()
+        # These two variables choose one of several, and none of those is the user's usual one.
+        if not os.environ.get(variable) and link.resolve() != real:
+            with suppress(OSError):  # Something is there already, or the place is read-only.
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(real)
+
+
+def holds_user_home(directory: Path) -> bool:
+    """Blocks. Clients may start a server with another $HOME than the account's, or with none."""
+    import pwd  # Windows has none, and `firecell install` runs there.
+
+    homes = ["/", os.environ.get("HOME") or "/"]
+    with suppress(KeyError):
+        homes.append(pwd.getpwuid(os.geteuid()).pw_dir)
+    real = os.path.realpath(directory)
+    return any(Path(os.path.realpath(home)).is_relative_to(real) for home in homes)
 
 
 @dataclass(frozen=True)

@@ -65,14 +65,14 @@ def demo() -> None:
 @app.command()
 def mcp(
     workspace: Annotated[
-        Path,
+        Path | None,
         typer.Option(
-            help="The directory that copies may use.",
+            help="The directory that copies may use. Default: the client's project.",
             exists=True,
             file_okay=False,
             resolve_path=True,
         ),
-    ] = Path(),
+    ] = None,
     tenant: Tenant = "local",
 ) -> None:
     """Serve MCP on standard input and output."""

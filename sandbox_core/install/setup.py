@@ -7,7 +7,7 @@ from anyio import from_thread, to_thread
 
 from sandbox_core.config import STARTER_FILE, Config, load_config
 from sandbox_core.errors import FirecellError
-from sandbox_core.home import Home, cache_directory
+from sandbox_core.home import Home, cache_directory, link_usual_places
 from sandbox_core.images import full
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
@@ -51,6 +51,7 @@ async def set_up(home: Home, progress: Progress, *, with_full_image: bool = Fals
 
 def _prepare_home(home: Home) -> Config:
     home.create()
+    link_usual_places(home)
     with suppress(FileExistsError), home.config.open("x", encoding="utf-8") as file:
         file.write(STARTER_FILE)
     record_environment(home)

@@ -1,4 +1,4 @@
-"""A model that follows a script, behind Anthropic's Messages API and OpenAI's Responses API.
+"""A model that follows a script, behind the APIs of Anthropic, OpenAI and Google.
 
 It keeps what it was sent, which is all that a real model would have been shown.
 """
@@ -136,7 +136,53 @@ class ResponsesRequest:
         ]
 
 
-_APIS = {"/v1/messages": MessagesRequest, "/v1/responses": ResponsesRequest}
+class GeminiRequest:
+    """A request to Google's API, and the ways to answer it."""
+
+    def __init__(self, body):
+        self.body = body | {"stream": True}  # Its path says so.
+        self._parts = [part for content in body["contents"] for part in content["parts"]]
+
+    @property
+    def results(self):
+        responses = (
+            p["functionResponse"]["response"] for p in self._parts if "functionResponse" in p
+        )
+        return [
+            ToolResult(each.get("error") or each["output"], "error" in each) for each in responses
+        ]
+
+    @property
+    def prompt(self):
+        """All the text but for tools and their results."""
+        return _text([*self.body["systemInstruction"]["parts"], *self._parts])
+
+    def reply(self, step, number):
+        if isinstance(step, Call):
+            part = {
+                "functionCall": {"name": f"{step.namespace}_{step.tool}", "args": step.arguments}
+            }
+        else:
+            part = {"text": step}
+        content = {"role": "model", "parts": [part]}
+        return {"candidates": [{"content": content, "finishReason": "STOP"}]}
+
+    @staticmethod
+    def events(reply):
+        return [reply]
+
+
+GEMINI_MODEL = "gemini-2.5-flash"
+_APIS = {
+    "/v1/messages": MessagesRequest,
+    "/v1/responses": ResponsesRequest,
+    f"/v1beta/models/{GEMINI_MODEL}:streamGenerateContent": GeminiRequest,
+}
+
+
+def _event(data):
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data)}\n\n"
 
 
 def _blocks(content):
@@ -190,8 +236,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(400)  # Clients would retry a 500.
             return
         if request.body.get("stream"):
-            events = (f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in api.events(reply))
-            self._send("text/event-stream", "".join(events))
+            self._send("text/event-stream", "".join(map(_event, api.events(reply))))
         else:
             self._send_json(reply)
 

@@ -35,6 +35,12 @@ def install(
             help="Use that `firecell serve`. The client reads its token from FIRECELL_TOKEN.",
         ),
     ] = None,
+    workspace: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR", help="The directory that copies may use. Default: the open project."
+        ),
+    ] = None,
     print_only: Annotated[
         bool, typer.Option("--print", help="Print the entry, and change nothing.")
     ] = False,
@@ -42,6 +48,8 @@ def install(
     """Register firecell with an MCP client. Safe to repeat."""
     if ssh is not None and url is not None:
         raise typer.BadParameter("give either --ssh or --url")
+    if workspace is not None and url is not None:
+        raise typer.BadParameter("a server on HTTP has no workspace, so leave out --workspace")
     from mcp_server.cli.install.running import run_install
 
-    run_install(client, ssh, url, print_only=print_only)
+    run_install(client, ssh, url, workspace, print_only=print_only)

@@ -13,6 +13,7 @@ from mcp_server.cli.install.targets import Http, Target
 
 SERVER_NAME = "firecell"
 TOKEN_VARIABLE = "FIRECELL_TOKEN"  # noqa: S105
+PROJECT_VARIABLE = "FIRECELL_PROJECT"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Client:
     must_be_required: bool = False
     # The file also holds the client's state, which changes whenever the client runs.
     holds_state: bool = False
+    # What it replaces with the open folder, if that is safe to use when none is open.
+    project_reference: str | None = None
 
     def entry(self, target: Target) -> Document:
         entry: Document
@@ -44,8 +47,10 @@ class Client:
             transport, entry = "http", {"url": target.url, **self.authorization}
         else:
             transport, entry = "stdio", {"command": target.command, "args": target.args}
-            if target.env:
-                entry["env"] = target.env
+            if env := target.default_env | target.env:
+                entry["env"] = env
+                if self.project_reference is not None:
+                    env[PROJECT_VARIABLE] = self.project_reference
         if self.must_be_required:
             entry["required"] = True
         return {"type": transport, **entry} if self.names_transport else entry
@@ -126,7 +131,10 @@ CLIENTS = {
         must_be_required=True,
     ),
     "cursor": Client(
-        "Cursor", lambda: Path.home() / ".cursor" / "mcp.json", _bearer(f"env:{TOKEN_VARIABLE}")
+        "Cursor",
+        lambda: Path.home() / ".cursor" / "mcp.json",
+        _bearer(f"env:{TOKEN_VARIABLE}"),
+        project_reference="${workspaceFolder}",
     ),
     "gemini": Client(
         "Gemini CLI",

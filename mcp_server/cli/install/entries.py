@@ -1,5 +1,6 @@
 """What a repeat keeps of the entry that is already there. No I/O."""
 
+from collections.abc import Collection
 from typing import Any
 
 from mcp_server.cli.install.documents import Document
@@ -12,11 +13,16 @@ _CONNECTION_KEYS = {
     *("type", "command", "args", "env", "env_vars", "envFile", "cwd"),
     *("url", "httpUrl", *_HEADER_KEYS, *_CREDENTIAL_KEYS),
 }
+_ALSO_DECIDED_BY = {
+    "FIRECELL_HOME": ("HOME", "XDG_STATE_HOME"),
+    "FIRECELL_CACHE": ("HOME", "XDG_CACHE_HOME"),
+}
 
 
-def updated(old: Any, new: Document) -> Document:
+def updated(old: Any, new: Document, defaults: Collection[str]) -> Document:
     """`new`, with whatever its owner has added to `old` and still applies.
 
+    The variables named in `defaults` give way to whatever `old` has that decides them.
     Raises ValueError rather than lose how its owner has chosen to start firecell.
     """
     if not isinstance(old, dict):
@@ -32,9 +38,17 @@ def updated(old: Any, new: Document) -> Document:
     for key in ("env", "headers"):
         if key in new:
             entry[key] = _table(old, key) | new[key]
+    own = _table(old, "env")
+    for name in defaults:
+        if name in own:
+            entry["env"][name] = own[name]
+        elif "envFile" in old or own.keys() & _ALSO_DECIDED_BY.get(name, ()):
+            del entry["env"][name]
     if "args" in new:
         # To drop a --tenant would be to change the agent's policy without a word.
-        entry["args"] = new["args"] + _flags_of_mcp(_args(old))
+        flags = _flags_of_mcp(_args(old))
+        is_moved = "--workspace" in _flags_of_mcp(new["args"])
+        entry["args"] = new["args"] + (_without_workspace(flags) if is_moved else flags)
     elif _has_credentials(old):
         for key in ("headers", "bearer_token_env_var"):
             entry.pop(key, None)
@@ -65,6 +79,14 @@ def _flags_of_mcp(args: list[Any]) -> list[Any]:
     if "--" in args:
         args = args[args.index("--") + 2 :]
     return args[args.index("mcp") + 1 :] if "mcp" in args else []
+
+
+def _without_workspace(flags: list[Any]) -> list[Any]:
+    return [
+        flag
+        for before, flag in zip([None, *flags], flags, strict=False)
+        if "--workspace" not in (before, str(flag).partition("=")[0])
+    ]
 
 
 def _has_credentials(entry: Document) -> bool:

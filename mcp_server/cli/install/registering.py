@@ -6,6 +6,7 @@ edit of the file does the rest, and either happens whole or does not happen.
 """
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from mcp_server.cli.install import documents, entries, programs
@@ -15,11 +16,11 @@ from mcp_server.cli.install.documents import Document
 from sandbox_core.errors import FirecellError
 
 
-def register(client: Client, entry: Document) -> str:
-    """Returns a sentence that says what was done."""
+def register(client: Client, entry: Document, defaults: Collection[str]) -> str:
+    """Returns a sentence that says what was done. `defaults` is as for `entries.updated`."""
     file = ConfigFile.read(client.config())
     # Before any command runs, since some would start afresh from a file that they cannot parse.
-    content = _with_entry(client, file, entry)
+    content = _with_entry(client, file, entry, defaults)
     if content == file.content:
         return f"firecell is already registered in {file.path}."
     is_new = SERVER_NAME not in client.syntax.load(file.text()).get(client.servers_key, {})
@@ -32,19 +33,27 @@ def register(client: Client, entry: Document) -> str:
     ):
         file = _run_guarded(client, file, program, command.arguments(entry))
         # No command has a flag for everything.
-        content, how = _with_entry(client, file, entry), f", with {program}"
+        content, how = _with_entry(client, file, entry, defaults), f", with {program}"
     if content != file.content:
         file.replace(content)
     return f"{'Registered' if is_new else 'Updated'} firecell in {file.path}{how}."
 
 
-def _with_entry(client: Client, file: ConfigFile, entry: Document) -> bytes:
+def registered(client: Client) -> Document:
+    document = client.syntax.load(ConfigFile.read(client.config()).text())
+    entry: Document = document[client.servers_key][SERVER_NAME]
+    return entry
+
+
+def _with_entry(
+    client: Client, file: ConfigFile, entry: Document, defaults: Collection[str]
+) -> bytes:
     try:
         document = client.syntax.load(file.text())
         servers = document.setdefault(client.servers_key, {})
         if not isinstance(servers, dict):
             raise ValueError(f"{client.servers_key} does not hold servers by name")
-        servers[SERVER_NAME] = entries.updated(servers.get(SERVER_NAME), entry)
+        servers[SERVER_NAME] = entries.updated(servers.get(SERVER_NAME), entry, defaults)
         return file.encode(documents.rewritten(client.syntax, file.text(), document))
     except ValueError as error:
         raise FirecellError(

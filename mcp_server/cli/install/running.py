@@ -5,13 +5,16 @@ import sys
 
 from mcp_server.cli.install import targets
 from mcp_server.cli.install.clients import CLIENTS, SERVER_NAME, TOKEN_VARIABLE, Client
-from mcp_server.cli.install.registering import register
+from mcp_server.cli.install.registering import register, registered
+from mcp_server.cli.install.targets import Stdio
 from sandbox_core.errors import FirecellError
 
 
-def run_install(name: str, ssh: str | None, url: str | None, *, print_only: bool) -> None:
+def run_install(
+    name: str, ssh: str | None, url: str | None, workspace: str | None, *, print_only: bool
+) -> None:
     client = CLIENTS[name]
-    target = _choose_target(name, client, ssh, url)
+    target = _choose_target(name, client, ssh, url, workspace)
     entry = client.entry(target)
     if not targets.can_run_machines():
         _tell(f"{targets.NEEDS_LINUX} They will run on the host that you named.")
@@ -20,7 +23,14 @@ def run_install(name: str, ssh: str | None, url: str | None, *, print_only: bool
         _tell(f"For {client.config()}:")
         print(client.syntax.put("", (client.servers_key,), {SERVER_NAME: entry}), end="")
     else:
-        print(register(client, entry), flush=True)
+        defaults = target.default_env.keys() - target.env if isinstance(target, Stdio) else ()
+        print(register(client, entry, defaults), flush=True)
+        for variable in sorted(defaults):
+            if registered(client)["env"].get(variable) != (ours := entry["env"][variable]):
+                _tell(
+                    f"The entry keeps its own setting for {variable}, which in this shell would be "
+                    f"{ours!r}. To use that, take the setting out of the entry and repeat this."
+                )
         _tell(f"If {client.title} is running, restart it.")
     if url is not None:
         unset = "" if os.environ.get(TOKEN_VARIABLE) else " It is not set here."
@@ -32,9 +42,11 @@ def run_install(name: str, ssh: str | None, url: str | None, *, print_only: bool
         _tell("ssh must be able to log in there with no question. Try it once by hand.")
 
 
-def _choose_target(name: str, client: Client, ssh: str | None, url: str | None) -> targets.Target:
+def _choose_target(
+    name: str, client: Client, ssh: str | None, url: str | None, workspace: str | None
+) -> targets.Target:
     if ssh is not None:
-        return targets.over_ssh(ssh)
+        return targets.over_ssh(ssh, workspace)
     if url is not None:
         if client.authorization is None:
             raise FirecellError(
@@ -51,7 +63,7 @@ def _choose_target(name: str, client: Client, ssh: str | None, url: str | None) 
             f"{targets.NEEDS_LINUX} Set firecell up on one, and register that:"
             + "".join(f"\n  firecell install {name} {way}" for way in ways),
         )
-    return targets.on_this_host()
+    return targets.on_this_host(workspace)
 
 
 def _tell(message: str) -> None:

@@ -11,9 +11,13 @@ from pathlib import Path
 from mcp_server.cli.install.programs import find_program
 from policies.urls import is_safe_url
 from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home, cache_directory, holds_user_home
 from sandbox_core.install.checks import require_supported_host
 
 NEEDS_LINUX = "Machines need an x86-64 Linux host, and this is not one."
+
+# They move the user's git settings, which say where the hooks are that a copy must not write.
+_GIT_VARIABLES = ("XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
 
 # No part can start with a dash, or hold what a shell would act on in a ProxyCommand's %h or %r.
 _SSH = re.compile(r"(?P<login>(?:\w[\w.-]*@)?\w[\w.-]*)(?::(?P<program>~?/.+))?", re.ASCII)
@@ -36,9 +40,11 @@ class Stdio:
     command: str
     args: list[str]
     env: dict[str, str] = field(default_factory=dict)
+    # Like `env`, but a value that the entry already has is kept.
+    default_env: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for text in (self.command, *self.args, *self.env.values()):
+        for text in (self.command, *self.args, *self.env.values(), *self.default_env.values()):
             # Clients expand variables in these, each in its own way and with no escape.
             if "$" in text or not text.isprintable():
                 raise FirecellError(
@@ -64,12 +70,15 @@ def can_run_machines() -> bool:
     return sys.platform == "linux"
 
 
-def on_this_host() -> Stdio:
-    # Made absolute, since the client starts it from another directory.
+def on_this_host(workspace: str | None) -> Stdio:
+    """A client may pass on none of this shell's variables, so the entry names what they decide."""
+    places = {"FIRECELL_HOME": Home.from_environment().path, "FIRECELL_CACHE": cache_directory()}
+    places |= {
+        name: Path(value).absolute() for name in _GIT_VARIABLES if (value := os.environ.get(name))
+    }
+    defaults = {name: str(path) for name, path in places.items()}
     env = {
-        name: str(Path(os.path.expanduser(value)).resolve())
-        for name in ("FIRECELL_HOME", "FIRECELL_CACHE")
-        if (value := os.environ.get(name))
+        name: defaults[name] for name in ("FIRECELL_HOME", "FIRECELL_CACHE") if os.environ.get(name)
     }
     if backend := os.environ.get("FIRECELL_BACKEND"):
         if backend not in ("auto", "firecracker", "qemu"):
@@ -78,15 +87,27 @@ def on_this_host() -> Stdio:
                 f"FIRECELL_BACKEND is {backend!r}. Use auto, firecracker or qemu.",
             )
         env["FIRECELL_BACKEND"] = backend
+    args = ["mcp"] if workspace is None else ["mcp", "--workspace", _project(workspace)]
     for script in (Path(sys.argv[0]), Path(sysconfig.get_path("scripts"), "firecell")):
         if script.name == "firecell" and script.is_file() and os.access(script, os.X_OK):
             # A link is left as it is, since it may outlast an upgrade that moves its target.
-            return Stdio(str(script.absolute()), ["mcp"], env)
+            return Stdio(str(script.absolute()), args, env, defaults)
     # Without -P, a package in the agent's workspace could be imported in place of ours.
-    return Stdio(sys.executable, ["-P", "-m", "mcp_server", "mcp"], env)
+    return Stdio(sys.executable, ["-P", "-m", "mcp_server", *args], env, defaults)
 
 
-def over_ssh(destination: str) -> Stdio:
+def _project(workspace: str) -> str:
+    path = Path(os.path.expanduser(workspace)).absolute()
+    if not os.path.isdir(path) or holds_user_home(path):
+        raise FirecellError(
+            "invalid_argument",
+            f"{path} cannot be the workspace. Give a directory that exists, and is not your home "
+            "directory or above it.",
+        )
+    return str(path)
+
+
+def over_ssh(destination: str, workspace: str | None) -> Stdio:
     if (found := _SSH.fullmatch(destination)) is None:
         raise FirecellError(
             "invalid_argument",
@@ -95,9 +116,14 @@ def over_ssh(destination: str) -> Stdio:
         )
     if (ssh := find_program("ssh")) is None:
         raise FirecellError("not_ready", "There is no ssh on PATH. Install OpenSSH, or use --url.")
-    # ssh hands this to the remote shell. That starts in the home, and expands no quoted ~.
-    program = shlex.quote(re.sub(r"^~", ".", found["program"] or "firecell"))
-    return Stdio(str(ssh), [*SSH_OPTIONS, "--", found["login"], program, "mcp"])
+    flags = [] if workspace is None else ["--workspace", _remote_path(workspace)]
+    program = _remote_path(found["program"] or "firecell")
+    return Stdio(str(ssh), [*SSH_OPTIONS, "--", found["login"], program, "mcp", *flags])
+
+
+def _remote_path(path: str) -> str:
+    """ssh hands it to the remote shell. That starts in the home, and expands no quoted ~."""
+    return shlex.quote(re.sub(r"^~", ".", path))
 
 
 def over_http(url: str) -> Http:

@@ -61,6 +61,13 @@ class Desk:
         return [json.loads(line) for line in self.log.read_text().splitlines()]
 
 
+def usual_places():
+    return {
+        "FIRECELL_HOME": str(Path.home() / ".local/state/firecell"),
+        "FIRECELL_CACHE": str(Path.home() / ".cache/firecell"),
+    }
+
+
 @pytest.fixture(autouse=True)
 def desk(home, tmp_path, monkeypatch):
     desk = Desk(tmp_path)
@@ -68,6 +75,7 @@ def desk(home, tmp_path, monkeypatch):
     for name in (
         *("XDG_CONFIG_HOME", "CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "APPDATA"),
         *("LOCALAPPDATA", "FIRECELL_HOME", "FIRECELL_CACHE", "FIRECELL_BACKEND", "FIRECELL_TOKEN"),
+        *("XDG_STATE_HOME", "XDG_CACHE_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM"),
     ):
         monkeypatch.delenv(name, raising=False)
     desk.stand_in("ssh")
@@ -87,7 +95,8 @@ def test_registers_what_it_prints_and_a_repeat_writes_nothing(firecell, desk, cl
     assert status.st_mode & 0o777 == 0o600
     assert Path(entry.pop("command")).samefile(Path(sys.executable).with_name("firecell"))
     extra = {"codex": {"required": True}, "claude-desktop": {}}.get(client, {"type": "stdio"})
-    assert entry == {"args": ["mcp"], **extra}
+    project = {"FIRECELL_PROJECT": "${workspaceFolder}"} if client == "cursor" else {}
+    assert entry == {"args": ["mcp"], "env": usual_places() | project, **extra}
 
     assert "already" in firecell("install", client).out
     assert desk.path(client).stat().st_ino == status.st_ino
@@ -117,6 +126,61 @@ def test_passes_on_its_variables(firecell, desk, tmp_path, monkeypatch):
     }
     firecell("install", "codex", "--ssh", "me@example.com")
     assert "env" not in desk.entry("codex")
+
+
+PLACES = (
+    "from sandbox_core.home import Home, cache_directory\n"
+    "print(Home.from_environment().path, cache_directory())"
+)
+
+
+def places_seen_with(variables):
+    """By a process that has only HOME besides, which is about all that Codex passes on."""
+    command, env = [sys.executable, "-c", PLACES], {"HOME": str(Path.home()), **variables}
+    return subprocess.check_output(command, env=env, text=True, timeout=60).split()
+
+
+@pytest.fixture
+def moved(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return [str(tmp_path / "state/firecell"), str(tmp_path / "cache/firecell")]
+
+
+@pytest.mark.parametrize("client", FILES)
+def test_a_client_that_drops_variables_still_gets_the_users_home(firecell, desk, moved, client):
+    firecell("install", client)
+    assert places_seen_with(desk.entry(client).get("env", {})) == moved
+
+
+def test_a_repeat_gives_the_users_home_to_an_entry_that_names_none(firecell, desk, moved):
+    desk.write_entry("cursor", {"command": "firecell", "args": ["mcp"]})
+    firecell("install", "cursor")
+    assert places_seen_with(desk.entry("cursor").get("env", {})) == moved
+
+
+def test_a_repeat_leaves_an_entry_on_the_home_that_its_owner_chose(firecell, desk, monkeypatch):
+    desk.write_entry("cursor", {"command": "firecell", "env": {"XDG_STATE_HOME": "/srv"}})
+    assert "keeps its own setting for FIRECELL_HOME" in firecell("install", "cursor").err
+    assert places_seen_with(desk.entry("cursor")["env"])[0] == "/srv/firecell"
+    monkeypatch.setenv("FIRECELL_HOME", "/named")
+    firecell("install", "cursor")
+    assert places_seen_with(desk.entry("cursor")["env"])[0] == "/named"
+
+
+def test_passes_on_where_gits_settings_are(firecell, desk, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", "/srv/config")
+    firecell("install", "codex")
+    assert desk.entry("codex")["env"]["XDG_CONFIG_HOME"] == "/srv/config"
+
+
+def test_a_new_workspace_replaces_the_old_one_and_no_other_flag(firecell, desk, tmp_path):
+    old = ["mcp", "--workspace", "/old", "--tenant", "strict", "--workspace=/older"]
+    desk.write_entry("claude-desktop", {"command": "firecell", "args": old})
+    for flags in (["--workspace", tmp_path / "bin"], []):
+        firecell("install", "claude-desktop", *flags)
+        args = desk.entry("claude-desktop")["args"]
+        assert args == ["mcp", "--workspace", str(tmp_path / "bin"), "--tenant", "strict"]
 
 
 @pytest.mark.parametrize(
@@ -154,18 +218,19 @@ def test_own_command_adds_but_does_not_update(firecell, desk, monkeypatch, clien
     entry = desk.entry(client)
     assert "Updated" in firecell("install", client, "--url", URL).out
     assert desk.entry(client)["url"] == URL
-    env, script = "--env=FIRECELL_BACKEND=qemu", entry["command"]
+    variables, script = usual_places() | {"FIRECELL_BACKEND": "qemu"}, entry["command"]
+    env = [f"--env={name}={value}" for name, value in variables.items()]
     user = ["--scope", "user"]
     expected = {
         "claude-code": ["mcp", "add-json", *user, "firecell", json.dumps(entry)],
-        "codex": ["mcp", "add", "firecell", env, "--", script, "mcp"],
+        "codex": ["mcp", "add", "firecell", *env, "--", script, "mcp"],
         "gemini": [
             "mcp",
             "add",
             *user,
             "--transport",
             "stdio",
-            env,
+            *env,
             "firecell",
             script,
             "--",
@@ -303,10 +368,10 @@ def test_a_repeat_keeps_what_the_owner_added(firecell, desk):
     before = (
         '# why\n[mcp_servers.firecell]\ncommand = "/old/firecell" # moved\n'
         'args = ["mcp", "--tenant", "strict"]\nrequired = false\ntool_timeout_sec = 900\n'
-        'env = { FIRECELL_HOME = "/srv" }\n'
+        'env = { FIRECELL_HOME = "/srv", FIRECELL_CACHE = "/cache" }\n'
     )
     path = desk.write("codex", before)
-    firecell("install", "codex")
+    assert "keeps its own setting for FIRECELL_HOME" in firecell("install", "codex").err
     script = desk.entry("codex")["command"]
     assert script != "/old/firecell"
     assert path.read_text() == before.replace("/old/firecell", script)
@@ -375,6 +440,9 @@ def test_loopback_needs_no_tls(firecell, desk, origin):
         (["emacs"], "claude-code"),
         (["cursor", "--ssh", "example.com", "--url", URL], "either"),
         (["claude-desktop", "--url", URL], "Use --ssh"),
+        (["cursor", "--url", URL, "--workspace", "/srv"], "leave out --workspace"),
+        (["cursor", "--workspace", "/"], "cannot be the workspace"),
+        (["cursor", "--workspace", "/absent"], "cannot be the workspace"),
         (["cursor", "--url", "http://example.com"], "Use https"),
         (["cursor", "--url", "http://127.0.0.1.example.com"], "Use https"),
         *(
@@ -417,6 +485,14 @@ def test_the_remote_shell_sees_the_path_as_one_word(firecell, desk):
     assert options.endswith(" -- me@example.com")
     subprocess.run(["/bin/sh", "-c", remote], cwd=desk.bin, check=True, timeout=60)
     assert desk.calls() == [["mcp"]]
+
+
+def test_the_remote_shell_sees_the_workspace_as_one_word(firecell, desk):
+    desk.stand_in("firecell")
+    firecell("install", "cursor", "--ssh", "example.com", "--workspace", "~/it's; mine")
+    remote = " ".join(desk.entry("cursor")["args"][-4:])
+    subprocess.run(["/bin/sh", "-c", remote], check=True, timeout=60)
+    assert desk.calls() == [["mcp", "--workspace", "./it's; mine"]]
 
 
 def test_flags_added_over_ssh_stay_with_their_host(firecell, desk):
