@@ -2,9 +2,8 @@
 
 import errno
 import os
-import pwd
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import cast
 
@@ -18,6 +17,7 @@ from sandbox_core.copying.inward import copy_in
 from sandbox_core.copying.ledger import Ledger
 from sandbox_core.copying.outward import copy_out
 from sandbox_core.errors import FirecellError
+from sandbox_core.home import holds_user_home
 from sandbox_core.progress import Progress, ignore_progress
 
 _REMEDY = "Ask the user to start the server as `firecell mcp --workspace PROJECT_DIRECTORY`."
@@ -74,8 +74,7 @@ class WorkspaceHost:
             ) from error
 
     def _open(self) -> HostTree:
-        holds_home = any(home.is_relative_to(self._workspace) for home in _home_directories())
-        if holds_home and not self._may_be_home:
+        if holds_user_home(self._workspace) and not self._may_be_home:
             raise FirecellError(
                 "policy_denied",
                 f"Copying is off, because the workspace ({self._workspace}) is or holds the "
@@ -88,11 +87,3 @@ class WorkspaceHost:
                 "not_ready",
                 f"Cannot open the workspace {self._workspace}: {error.strerror}. {_REMEDY}",
             ) from error
-
-
-def _home_directories() -> list[Path]:
-    """Clients may start a server with another $HOME than the account's, or with none."""
-    homes = ["/", os.environ.get("HOME") or "/"]
-    with suppress(KeyError):
-        homes.append(pwd.getpwuid(os.geteuid()).pw_dir)
-    return [Path(os.path.realpath(home)) for home in homes]
