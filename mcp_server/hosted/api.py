@@ -22,8 +22,8 @@ class UploadOffer(Copied):
 
 class OfferUpload(Request[UploadOffer], operation="copy_in", in_daemon=False):
     """Get a `transfer_url` to which to PUT a tar archive, plain or gzipped, once and within five
-    minutes. It is unpacked in a machine, replacing files there. Secrets (.env, keys, git
-    credentials) are skipped. For one small file, use write_file.
+    minutes. It is unpacked in a machine, but for secrets, and for files that were changed there,
+    which are listed in `conflicts`. For one small file, use write_file.
     """
 
     machine: MachineName
@@ -33,6 +33,7 @@ class OfferUpload(Request[UploadOffer], operation="copy_in", in_daemon=False):
     )
     include: Patterns = Field([], description="Not used.")
     exclude: Patterns = Field([], description="Skip these. Gitignore syntax.")
+    overwrite: bool = Field(False, description="Replace conflicts, losing the machine's work.")
     user: User = "agent"
 
 

@@ -91,8 +91,9 @@ async def transfer(front: Front, http: Request, send: Send) -> None:
             _check_upload(http)
             guest = await begin()
             async with guest.ending():
-                body = http.stream()
-                copied = await tar_in.unpack(guest, request.destination, request.exclude, body)
+                copied = await tar_in.unpack(
+                    guest, request.destination, request.exclude, http.stream(), request.overwrite
+                )
         return await json_response(copied)(http.scope, http.receive, send)
 
     await front.admission.check(principal)

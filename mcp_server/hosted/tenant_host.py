@@ -82,7 +82,8 @@ class TenantHost:
         fields: dict[str, Any]
         if isinstance(request, api.OfferUpload):
             await tar_in.find_destination(guest, request.destination)
-            fields = {"files": 0, "size_bytes": 0, "skipped": [], "sanitized": {}}
+            fields = {"files": 0, "size_bytes": 0, "sanitized": {}}
+            fields |= {"skipped": [], "deleted": [], "conflicts": []}
             fields["notes"] = [_HOW_TO_UPLOAD]
         else:
             with self._front.allowances.hold(principal, "streams"):

@@ -23,10 +23,8 @@ Patterns = Annotated[
 ]
 
 
-class Copied(Result):
+class _Copied(Result):
     """Listed paths are relative to the source. Each `more_` counts the rest of its list."""
-
-    untrusted: ClassVar[tuple[str, ...]] = ("skipped",)
 
     files: int
     """How many files and links were written."""
@@ -34,23 +32,32 @@ class Copied(Result):
     skipped: list[str]
     """Each as `path (reason)`."""
     more_skipped: int = 0
-    sanitized: dict[str, int]
-
-
-class CopiedOut(Copied):
-    untrusted = ("written", "skipped", "deleted", "conflicts")
-
-    written: list[str] = []
-    more_written: int = 0
     deleted: list[str]
+    """Gone from the source since an earlier copy, but still at the destination."""
     more_deleted: int = 0
     conflicts: list[str]
     more_conflicts: int = 0
+    sanitized: dict[str, int]
+
+
+class Copied(_Copied):
+    untrusted: ClassVar[tuple[str, ...]] = ("skipped", "deleted", "conflicts", "tracked_secrets")
+
+    tracked_secrets: list[str] | None = None
+    """What looks secret, and was copied because its repository holds the same."""
+    more_tracked_secrets: int = 0
+
+
+class CopiedOut(_Copied):
+    untrusted: ClassVar[tuple[str, ...]] = ("written", "skipped", "deleted", "conflicts")
+
+    written: list[str] = []
+    more_written: int = 0
 
 
 class CopyIn(Request[Copied], operation="copy_in", in_daemon=False):
-    """Copy a file or directory from the host's workspace into a machine, replacing files there.
-    Skips what .gitignore names, and always secrets (.env, keys, git credentials).
+    """Copy a file or directory from the host's workspace into a machine. What was changed in the
+    machine is kept, and listed in `conflicts`. Skips what git ignores, and untracked secrets.
     """
 
     machine: MachineName
@@ -60,6 +67,7 @@ class CopyIn(Request[Copied], operation="copy_in", in_daemon=False):
     )
     include: Patterns = Field([], description="Copy these even if ignored. Gitignore syntax.")
     exclude: Patterns = Field([], description="Also skip these. Gitignore syntax.")
+    overwrite: bool = Field(False, description="Replace conflicts, losing the machine's work.")
     user: User = "agent"
 
 

@@ -4,8 +4,9 @@ Neither the guest nor the caller is trusted: a prompt injection speaks with the 
 no argument lifts a rule in `secrets` or `protection`, and all access to the host's files goes
 through `host_tree`, which follows no link.
 
-`inward` copies in. `outward` copies out in three steps: `survey` lists the guest's tree,
-`baseline` decides about each file, and `delivery` writes.
+`inward` copies in: `gathering` lists the host's tree as git sees it, `outgoing` reads each file,
+and `landing` knows what the machine has. `outward` copies out: `survey` lists the guest's tree,
+and `delivery` writes. In both directions, `history` decides what may be replaced.
 
 On HTTP there is no workspace. `tar_in` and `tar_out` move a tree as a stream instead, under the
 rules that go by names alone, and `streaming` moves single files.

@@ -1,24 +1,31 @@
-"""The last step of copy_out: fetching what was decided on, and writing it."""
+"""The last step of copy_out: fetching what was decided on, and writing it.
+
+All is fetched to one nameless file first. So a machine that changes, fails or is restored in the
+meantime leaves the host's files as they were.
+"""
 
 import errno
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import aclosing, closing, contextmanager
 from dataclasses import dataclass
+from typing import IO
 
 from anyio import from_thread, to_thread
 
-from sandbox_core.api.trees import MAX_BATCH_BYTES, Piece, Span
+from sandbox_core.api.trees import MAX_BATCH_BYTES, Span
 from sandbox_core.copying import limits
-from sandbox_core.copying.baseline import Baseline, file_fingerprint, link_fingerprint
+from sandbox_core.copying.baseline import Baseline
 from sandbox_core.copying.guest_tree import GuestTree, batches, below
+from sandbox_core.copying.history import file_fingerprint, link_fingerprint
 from sandbox_core.copying.host_tree import HostTree
 from sandbox_core.copying.ledger import Ledger, Reason
 from sandbox_core.copying.links import is_safe_link
 from sandbox_core.copying.protection import Protection
 from sandbox_core.copying.staging import StagedFile, place_link
-from sandbox_core.copying.survey import Item, Route
+from sandbox_core.copying.streaming import changed_meanwhile, whole_file
+from sandbox_core.copying.survey import Item, Route, Survey
 from sandbox_core.errors import FirecellError
 
 # What even an empty directory takes of a disk.
@@ -32,6 +39,8 @@ class Order:
     item: Item
     expected: os.stat_result | None = None
     """What the host had there when it was decided to replace that."""
+    replaced: str | None = None
+    """Its fingerprint."""
 
 
 @dataclass(frozen=True)
@@ -45,82 +54,85 @@ class Delivery:
     baseline: Baseline
     ledger: Ledger
 
-    async def carry_out(self, orders: list[Order]) -> None:
+    async def carry_out(self, orders: list[Order], survey: Survey | None) -> None:
+        if not orders:
+            return
         await to_thread.run_sync(self._check_room, orders)
-        files = (order for order in orders if order.item.kind == "file")
-        for batch in batches(files, self._cost):
-            # A file too large for one request is alone in its batch.
-            if batch[0].item.size_bytes > MAX_BATCH_BYTES:
-                await self._fetch_large(batch[0])
-            else:
-                pieces = await self.guest.get([self._span(order.item, 0) for order in batch])
-                await to_thread.run_sync(self._write_small, batch, pieces)
-                await self.ledger.advance("bytes copied", sum(len(each.data) for each in pieces))
+        # Backwards, so that the spool can be cut shorter as each file is written from its end.
+        files = [order for order in reversed(orders) if order.item.kind == "file"]
+        with await to_thread.run_sync(self.tree.nameless_file, self.route.destination) as spool:
+            fetched = []
+            for batch in batches(files, self._cost):
+                fetched += await self._fetch(batch, spool)
+            if survey is not None:
+                await survey.confirm(self.guest)
+            await to_thread.run_sync(self._write_all, fetched[::-1], spool)
         await to_thread.run_sync(self._make_directories, orders)
         # Last, since a link is judged by the directories that it passes through.
         await to_thread.run_sync(self._make_links, orders)
 
     def _check_room(self, orders: list[Order]) -> None:
-        size_bytes = sum(order.item.size_bytes for order in orders)
-        limits.check_size(size_bytes)
-        needed_bytes = size_bytes + len(orders) * _BLOCK_BYTES + limits.MIN_FREE_BYTES
-        if orders and self.tree.free_bytes(self.route.destination) < needed_bytes:
+        sizes = [order.item.size_bytes for order in orders]
+        limits.check_size(sum(sizes))
+        needed_bytes = sum(sizes) + max(sizes) + len(orders) * _BLOCK_BYTES
+        # Less is asked of a small copy, which may be how work is rescued from a full disk.
+        needed_bytes += min(needed_bytes, limits.MIN_FREE_BYTES)
+        if self.tree.free_bytes(self.route.destination) < needed_bytes:
             raise FirecellError(
                 "limit_reached",
-                f"These {size_bytes} bytes would leave the host's disk with under "
-                f"{limits.MIN_FREE_BYTES} free, so nothing was copied. Copy less, or ask the "
-                "user to make room.",
+                f"This copy needs {needed_bytes} free bytes on the host's disk, so nothing was "
+                "copied. Copy less, or ask the user to make room.",
             )
 
     def _cost(self, order: Order) -> tuple[int, int]:
         return len(below(self.route.source, order.item.path)), order.item.size_bytes
 
-    def _span(self, item: Item, offset_bytes: int) -> Span:
-        return Span(
-            path=below(self.route.source, item.path),
-            offset_bytes=offset_bytes,
-            length_bytes=min(MAX_BATCH_BYTES, item.size_bytes - offset_bytes),
-        )
+    async def _fetch(self, batch: list[Order], spool: IO[bytes]) -> list[Order]:
+        """Those that could be read. Only what was listed is taken, so the check of sizes holds."""
+        spans = [
+            Span(
+                path=below(self.route.source, order.item.path),
+                length_bytes=min(MAX_BATCH_BYTES, order.item.size_bytes),
+            )
+            for order in batch
+        ]
+        fetched, held = [], bytearray()
+        for order, span, first in zip(batch, spans, await self.guest.get(spans), strict=True):
+            item = order.item
+            if first.problem is not None:
+                self.ledger.skip(item.path, Reason.UNREADABLE)
+                continue
+            if first.size_bytes != item.size_bytes or item.version not in ("", first.version):
+                raise changed_meanwhile(item.path)
+            async with aclosing(whole_file(self.guest, span.path, first)) as pieces:
+                async for data in pieces:
+                    held += data
+                    if len(held) >= MAX_BATCH_BYTES:
+                        await self._spool(held, spool)
+            fetched.append(order)
+        await self._spool(held, spool)
+        return fetched
 
-    def _is_sound(self, item: Item, offset_bytes: int, piece: Piece, version: str) -> bool:
-        """Only what was listed is written, so the check of sizes holds whatever a guest sends."""
-        length_bytes = min(MAX_BATCH_BYTES, item.size_bytes - offset_bytes)
-        expected = (item.size_bytes, length_bytes, version)
-        if piece.problem is None and (piece.size_bytes, len(piece.data), piece.version) == expected:
-            return True
-        self.ledger.skip(item.path, Reason.UNSTABLE if piece.problem is None else Reason.UNREADABLE)
-        return False
+    async def _spool(self, held: bytearray, spool: IO[bytes]) -> None:
+        await to_thread.run_sync(spool.write, held)
+        await self.ledger.advance("bytes copied", len(held))
+        held.clear()
 
-    def _write_small(self, orders: list[Order], pieces: list[Piece]) -> None:
-        for order, piece in zip(orders, pieces, strict=True):
-            if self._is_sound(order.item, 0, piece, piece.version):
-                with self._writing(order.item), closing(self._stage(order.item)) as file:
-                    file.write(piece.data)
-                    self._commit(order, file, hashlib.sha256(piece.data).hexdigest())
-
-    async def _fetch_large(self, order: Order) -> None:
-        item, digest, version = order.item, hashlib.sha256(), None
-
-        def append(data: bytes) -> None:
-            digest.update(data)
-            file.write(data)
-
-        with self._writing(item), closing(await to_thread.run_sync(self._stage, item)) as file:
-            for offset_bytes in range(0, item.size_bytes, MAX_BATCH_BYTES):
-                (piece,) = await self.guest.get([self._span(item, offset_bytes)])
-                version = piece.version if version is None else version
-                if not self._is_sound(item, offset_bytes, piece, version):
-                    return
-                await to_thread.run_sync(append, piece.data)
-                await self.ledger.advance("bytes copied", len(piece.data))
-            await to_thread.run_sync(self._commit, order, file, digest.hexdigest())
-
-    def _stage(self, item: Item) -> StagedFile:
-        return StagedFile(self.tree, self.route.destination + item.path, item.executable)
-
-    def _commit(self, order: Order, file: StagedFile, sha256: str) -> None:
-        fingerprint = file_fingerprint(sha256, order.item.executable)
-        self._record(order.item, file.commit(order.expected), fingerprint)
+    def _write_all(self, orders: list[Order], spool: IO[bytes]) -> None:
+        start = spool.tell()
+        for order in orders:
+            item, digest = order.item, hashlib.sha256()
+            start -= item.size_bytes
+            spool.seek(start)
+            path = self.route.destination + item.path
+            with self._writing(item), closing(StagedFile(self.tree, path, item.executable)) as file:
+                from_thread.check_cancelled()
+                while data := spool.read(MAX_BATCH_BYTES):
+                    digest.update(data)
+                    file.write(data)
+                fingerprint = file_fingerprint(digest.hexdigest(), item.executable)
+                self._record(order, file.commit(order.expected), fingerprint)
+            spool.truncate(start)
 
     def _make_directories(self, orders: list[Order]) -> None:
         for item in (order.item for order in orders if order.item.kind == "directory"):
@@ -139,12 +151,13 @@ class Delivery:
                 continue
             with self._writing(order.item):
                 placed = place_link(self.tree, destination + path, target, order.expected)
-                self._record(order.item, placed, link_fingerprint(target))
+                self._record(order, placed, link_fingerprint(target))
 
-    def _record(self, item: Item, placed: bool, fingerprint: str) -> None:
+    def _record(self, order: Order, placed: bool, fingerprint: str) -> None:
+        item = order.item
         if placed:
             self.ledger.wrote_on_host(item.path, item.size_bytes)
-            self.baseline.record_out(item.path, fingerprint)
+            self.baseline.record_out(item.path, fingerprint, order.replaced)
         else:
             self.ledger.conflict(item.path)
 

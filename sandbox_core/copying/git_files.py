@@ -12,7 +12,7 @@ from sandbox_core.copying.names import Parts, fold
 
 # Any tool may keep a token in a section of its own, so the sections to keep are the ones listed.
 _KEPT_SECTIONS = {
-    *("core", "extensions", "index", "init", "user"),
+    *("core", "extensions", "index", "init", "sparse", "user"),
     *("remote", "branch", "submodule", "fetch", "pull", "push", "merge", "rebase"),
 }
 _DROPPED_KEY = re.compile(r"pass|token|secret|auth|key|header|cookie|proxy|command|helper")
@@ -72,7 +72,7 @@ def scrubber_for(path: Parts, start: bytes) -> Scrubber | None:
     # Source such as `config_test.go` may quote a repository's config, but does not begin as one.
     if name.startswith("config") and _FIRST_SECTION.match(start) and _FORMAT_VERSION.search(start):
         return scrub_config
-    if name in (".gitmodules", ".lfsconfig", "fetch_head"):
+    if name in (".gitmodules", ".lfsconfig", "fetch_head", "go.env"):
         return scrub_urls
     inside = next((parents[i:] for i, each in enumerate(parents) if each.endswith(".git")), None)
     if inside is None:

@@ -1,5 +1,6 @@
 """One machine's files as one user sees them, in requests of a size that the daemon takes."""
 
+from collections import deque
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -10,17 +11,19 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
 from sandbox_core.api import trees
 from sandbox_core.api.base import Caller, Host, Request, Result, ResultT, User
+from sandbox_core.copying.limits import Census, too_much
 from sandbox_core.copying.names import MAX_PATH_BYTES, Parts, is_utf8, joined
 from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 
 _TELL_S = 10
+_TOO_MANY_FOR_AN_OLD_AGENT = "Too many entries in one directory"
 
 _T = TypeVar("_T")
 
@@ -67,6 +70,7 @@ class GuestTree:
         self._tenant = tenant
         self._machine = machine
         self._user = user
+        self._generation: str | None = None
         self._passed_bytes = 0
 
     async def begin(self, tool: str, source: str, destination: str, via: str) -> Caller:
@@ -79,6 +83,8 @@ class GuestTree:
             trees.BeginCopy.parse({"machine": self._machine, "user": self._user, **copy})
         )
         self._caller = self._caller.model_copy(update={"machine_id": identity.machine_id})
+        # One file is known by its own version, and can be read during a dry run as by read_file.
+        self._generation = None if via == "file" else identity.generation
         return self._caller
 
     @asynccontextmanager
@@ -101,30 +107,68 @@ class GuestTree:
                 )
             )
 
+    @property
+    def _where(self) -> dict[str, Any]:
+        return {"machine": self._machine, "user": self._user, "generation": self._generation}
+
     async def status(self, path: str) -> trees.PathStatus:
-        found = await self._call(trees.StatPath(machine=self._machine, user=self._user, path=path))
+        found = await self._call(trees.StatPath(**self._where, path=path))
         if not found.path.startswith("/") or not can_name(found.path):
             raise nonsense("a path that is not one")
         return found
 
     async def list_some(self, paths: Iterable[str]) -> list[trees.Listing]:
-        """The listings of as many of the first paths as one answer holds."""
+        """The whole listings of one or more of the first paths."""
 
         async def ask(batch: list[str]) -> list[trees.Listing]:
-            request = trees.ListDirectories(machine=self._machine, user=self._user, paths=batch)
-            return (await self._call(request)).listings
+            listings = (
+                await self._call(trees.ListDirectories(**self._where, paths=batch))
+            ).listings
+            for at, (path, listing) in enumerate(zip(batch, listings, strict=False)):
+                if listing.problem == _TOO_MANY_FOR_AN_OLD_AGENT:
+                    raise too_much("has a directory that is too large for this machine to list")
+                if listing.more:
+                    return [*listings[:at], await self._list_rest(path, listing)]
+            return listings
 
         return await _ask_for_some(ask, paths)
 
-    async def digest_some(self, paths: Iterable[str]) -> list[str | None]:
+    async def _list_rest(self, path: str, page: trees.Listing) -> trees.Listing:
+        entries, census = list[trees.Entry](), Census(path)
+        while page.problem is None:
+            for entry in page.entries:
+                census.count((entry.name,), entry.target or "")
+            entries += page.entries
+            if not page.more:
+                return trees.Listing.model_construct(entries=entries)
+            request = trees.ListDirectories(**self._where, paths=[path], skip=len(entries))
+            pages = (await self._call(request)).listings
+            if not page.entries or len(pages) != 1:
+                raise nonsense("a listing that does not end")
+            (page,) = pages
+        return page
+
+    async def list_all(
+        self, root: str, directories: Sequence[Parts]
+    ) -> AsyncIterator[tuple[Parts, trees.Listing]]:
+        waiting = deque(directories)
+        while waiting:
+            for listing in await self.list_some(below(root, path) for path in waiting):
+                yield waiting.popleft(), listing
+
+    async def digest_all(
+        self, root: str, files: Sequence[Parts]
+    ) -> AsyncIterator[tuple[Parts, str | None]]:
         async def ask(batch: list[str]) -> list[str | None]:
-            request = trees.DigestFiles(machine=self._machine, user=self._user, paths=batch)
-            return (await self._call(request)).digests
+            return (await self._call(trees.DigestFiles(**self._where, paths=batch))).digests
 
-        return await _ask_for_some(ask, paths)
+        waiting = deque(files)
+        while waiting:
+            for digest in await _ask_for_some(ask, (below(root, path) for path in waiting)):
+                yield waiting.popleft(), digest
 
     async def get(self, spans: Sequence[trees.Span]) -> list[trees.Piece]:
-        request = trees.GetFiles(machine=self._machine, user=self._user, spans=list(spans))
+        request = trees.GetFiles(**self._where, spans=list(spans))
         pieces = (await self._call(request)).pieces
         if len(pieces) != len(spans):
             raise nonsense("the wrong number of files")
@@ -132,10 +176,12 @@ class GuestTree:
         return pieces
 
     async def put(self, upload: str, parts: list[trees.Part]) -> None:
-        await self._call(
-            trees.PutFiles(machine=self._machine, user=self._user, upload=upload, parts=parts)
-        )
+        await self._call(trees.PutFiles(**self._where, upload=upload, parts=parts))
         self._passed_bytes += sum(len(part.data) for part in parts)
+
+    async def remove(self, versions: Mapping[str, str], keep: str) -> None:
+        for batch in batches(versions.items(), lambda each: (len(each[0]), 0)):
+            await self._call(trees.RemoveFiles(**self._where, versions=dict(batch), keep=keep))
 
     async def write(
         self, upload: str, path: str, offset_bytes: int, data: bytes, last: bool
@@ -162,11 +208,20 @@ class GuestTree:
                 )
             )
 
-    async def records(self) -> dict[str, str]:
-        return (await self._call(trees.GetBaseline(machine=self._machine))).records
+    async def records(self) -> trees.Baseline:
+        return await self._call(trees.GetBaseline(machine=self._machine))
 
-    async def update_records(self, records: Mapping[str, str | None]) -> None:
-        await self._call(trees.UpdateBaseline(machine=self._machine, records=dict(records)))
+    async def update_records(
+        self, records: dict[str, str | None], deliveries: dict[str, str | None]
+    ) -> None:
+        await self._call(
+            trees.UpdateBaseline(
+                machine=self._machine,
+                generation=self._generation,
+                records=records,
+                deliveries=deliveries,
+            )
+        )
 
     async def _tell(self, request: Request[Result]) -> None:
         """Also when cancelled. If it fails, whatever led here says more."""

@@ -8,10 +8,11 @@ after a check makes an open fail, and cannot redirect it.
 import errno
 import os
 import stat
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from sandbox_core.copying.names import Parts, is_within
 from sandbox_core.errors import FirecellError
@@ -118,11 +119,18 @@ class HostTree:
 
     def free_bytes(self, path: Parts) -> int:
         """On the filesystem that has `path`, or would have it."""
-        while path and not stat.S_ISDIR(self.mode(path)):
-            path = path[:-1]
-        with self.directory(path) as descriptor:
+        with self._nearest_directory(path) as descriptor:
             space = os.fstatvfs(descriptor)
         return space.f_bavail * space.f_frsize
+
+    def nameless_file(self, near: Parts) -> IO[bytes]:
+        with self._nearest_directory(near) as descriptor:
+            return tempfile.TemporaryFile(prefix=".firecell-", dir=f"/proc/self/fd/{descriptor}/.")
+
+    def _nearest_directory(self, path: Parts) -> AbstractContextManager[int]:
+        while path and not stat.S_ISDIR(self.mode(path)):
+            path = path[:-1]
+        return self.directory(path)
 
 
 def version(status: os.stat_result | None) -> tuple[int, ...] | None:

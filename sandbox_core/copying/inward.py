@@ -1,28 +1,27 @@
-"""copy_in: list what to send, so that a limit is met before anything is sent, then send it."""
+"""copy_in. Every decision is made, and every limit checked, before anything is written."""
 
-import hashlib
-import io
-import os
 import stat
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Generator
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from secrets import token_hex
-from typing import BinaryIO
 
+import anyio
 from anyio import from_thread, to_thread
 
 from sandbox_core.api.copies import Copied, CopyIn
-from sandbox_core.api.trees import MAX_BATCH_BYTES, MAX_BATCH_PATH_CHARS, MAX_MTIME_NS, Part
-from sandbox_core.copying import limits
-from sandbox_core.copying.baseline import Baseline, file_fingerprint, link_fingerprint
-from sandbox_core.copying.git_files import MAX_SCRUBBED_BYTES, scrubber_for
-from sandbox_core.copying.guest_tree import GuestTree, batches, below, can_name
-from sandbox_core.copying.host_tree import HostTree, version
-from sandbox_core.copying.ledger import Ledger, Reason
-from sandbox_core.copying.names import Parts, is_utf8, joined
-from sandbox_core.copying.secrets import holds_private_key, is_secret
-from sandbox_core.copying.selection import Scope, Selection
+from sandbox_core.api.trees import MAX_BATCH_PATH_CHARS, Part
+from sandbox_core.copying import git_index, git_layout
+from sandbox_core.copying.gathering import Files, Gathering, secret_source
+from sandbox_core.copying.guest_tree import GuestTree, batches, below
+from sandbox_core.copying.history import Verdict
+from sandbox_core.copying.host_tree import HostTree
+from sandbox_core.copying.landing import Landing
+from sandbox_core.copying.ledger import Ledger
+from sandbox_core.copying.names import Parts
+from sandbox_core.copying.secrets import is_secret
+from sandbox_core.copying.selection import Selection
+from sandbox_core.copying.streaming import changed_meanwhile
 from sandbox_core.errors import FirecellError
 
 
@@ -35,43 +34,40 @@ async def copy_in(request: CopyIn, tree: HostTree, guest: GuestTree, ledger: Led
             "One of `source` and `destination` is a directory, and the other is not. "
             "`destination` is the path that `source` gets, so end it with the new name.",
         )
-    baseline = Baseline(await guest.records(), found.path, tree.path.joinpath(*source))
-    upload = _Upload(tree, source, found.path, ledger)
-    if is_directory:
-        await to_thread.run_sync(upload.choose_tree, request)
-        baseline.record_tree()
-    else:
-        ledger.source_name = source[-1]
-        await to_thread.run_sync(upload.choose_file)
+    host_root = tree.path.joinpath(*source)
+    landing = await Landing.begin(guest, found, host_root, ledger, request.overwrite)
+    gathered = Gathering(tree, source, found.path, ledger, resources := ExitStack())
     try:
-        await upload.send(guest, baseline)
+        if is_directory:
+            await to_thread.run_sync(gathered.whole_tree, request)
+            landing.baseline.record_tree()
+        else:
+            ledger.source_name = source[-1]
+            await to_thread.run_sync(gathered.one_file)
+        upload = _Upload(request, gathered, landing, ledger)
+        await upload.plan()
+        await upload.send(guest)
     finally:
-        await baseline.save(guest, ledger)
+        with anyio.CancelScope(shield=True):
+            await to_thread.run_sync(resources.close)
+        await landing.baseline.save(guest, ledger)
     return ledger.copied()
 
 
 def _find_source(tree: HostTree, given: str) -> tuple[Parts, bool]:
     source = tree.locate(given, "source")
-    if is_secret(source):
-        raise _secret_source()
-    status = tree.status(source)
-    if status is None:
+    mode = status.st_mode if (status := tree.status(source)) else 0
+    if is_secret(source, stat.S_ISDIR(mode)):
+        raise secret_source()
+    if not mode:
         raise FirecellError(
             "not_found",
             f"There is no such `source` in the workspace {tree.path}. "
             f"Give a path from there, or `.` for all of it.",
         )
-    if not stat.S_ISDIR(status.st_mode) and not stat.S_ISREG(status.st_mode):
+    if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
         raise FirecellError("invalid_argument", "`source` must be a regular file or a directory.")
-    return source, stat.S_ISDIR(status.st_mode)
-
-
-def _secret_source() -> FirecellError:
-    return FirecellError(
-        "policy_denied",
-        "`source` looks like a secret, and those are never copied. If it is none, ask the user "
-        "for a copy under another name, or make a stand-in with write_file.",
-    )
+    return source, stat.S_ISDIR(mode)
 
 
 @dataclass(frozen=True)
@@ -83,159 +79,125 @@ class _Step:
 
 
 class _Upload:
-    """Paths are from the source. All but `send` blocks."""
+    """Paths are from the source. What is not async blocks."""
 
-    def __init__(self, tree: HostTree, source: Parts, destination: str, ledger: Ledger) -> None:
-        self._tree = tree
-        self._source = source
-        self._destination = destination
+    def __init__(
+        self, request: CopyIn, gathered: Gathering, landing: Landing, ledger: Ledger
+    ) -> None:
+        self._request = request
+        self._gathered = gathered
+        self._landing = landing
         self._ledger = ledger
-        self._census = limits.Census(destination)
-        self._chosen: list[tuple[Parts, int]] = []
-        self._size_bytes = 0
+        self._directories: list[Parts] = []
+        self._files: Files = {}
 
-    def choose_file(self) -> None:
-        self._choose((), self._tree.status(self._source))
+    async def plan(self) -> None:
+        """Also removes what git would, since that may be in the way of a new file."""
+        gathered, landing = self._gathered, self._landing
+        gone = await to_thread.run_sync(self._gone_from_host)
+        await landing.look([*(x.path for x in gathered.files), *gathered.empty_directories, *gone])
+        untouched = await to_thread.run_sync(self._sort_gone, gone)
+        files, directories = dict(gathered.files), list(gathered.empty_directories)
+        taken, untracked = dict[Parts, set[Parts]](), set[Parts]()
+        for git_directory, its_files in gathered.repositories.items():
+            offered = {file.path: fingerprint for file, fingerprint in its_files.items()}
+            if await landing.takes_repository(git_directory, offered):
+                directories += [(*git_directory, name) for name in ("objects", "refs")]
+                await landing.look([*offered, *directories[-2:]])
+                untracked |= await self._tracked_among(untouched, git_directory)
+                taken[git_directory] = set(offered)
+                files |= its_files
+        for git_directory, paths in taken.items():
+            await landing.clear_repository(git_directory, kept=paths)
+        await landing.remove(untracked)
+        if untracked:
+            self._ledger.notes.append(f"Removed {len(untracked)} files that git no longer has.")
+        for path in sorted(untouched - untracked):
+            self._ledger.deleted(path)
+        await to_thread.run_sync(self._decide, files, directories)
 
-    def choose_tree(self, request: CopyIn) -> None:
-        selection = Selection(self._source, request.include, request.exclude)
-        self._walk(selection, selection.above_source(self._tree), ())
+    def _gone_from_host(self) -> list[Parts]:
+        gathered, selection = self._gathered, Selection((), exclude=self._request.exclude)
+        unsent = self._landing.recorded() - {file.path for file in gathered.files}
+        return [
+            path
+            for path in sorted(unsent)
+            if stat.S_IFMT(gathered.tree.mode(gathered.source + path)) in (0, stat.S_IFDIR)
+            and self._landing.baseline.history(path).is_shared
+            and not selection.excludes(path)
+        ]
 
-    async def send(self, guest: GuestTree, baseline: Baseline) -> None:
+    def _sort_gone(self, gone: list[Parts]) -> set[Parts]:
+        """Those that the machine still has as they were."""
+        untouched = set()
+        for path in gone:
+            entry = self._landing.entry(path)
+            if entry is None or entry.kind == "directory":
+                self._landing.baseline.forget_in_guest(path)
+            elif self._request.overwrite or self._landing.is_untouched(path):
+                untouched.add(path)
+            else:
+                self._ledger.conflict(path)
+        return untouched
+
+    async def _tracked_among(self, paths: set[Parts], git_directory: Parts) -> set[Parts]:
+        """By the machine's index. Left behind, they would come back with the next `git add`."""
+        top, landing = git_directory[:-1], self._landing
+        if paths and landing.entry((*git_directory, "index")) and landing.can_remove(paths):
+            index = await landing.index((*git_directory, "index"))
+            with suppress(ValueError):
+                found = await to_thread.run_sync(git_index.lists, index, lambda x: top + x in paths)
+                return {top + path for path in found}
+        return set()
+
+    def _decide(self, files: Files, directories: list[Parts]) -> None:
+        for path in directories:
+            verdict = self._landing.directory_verdict(path)
+            if verdict is Verdict.WRITE:
+                self._directories.append(path)
+            elif verdict is Verdict.CONFLICT:
+                self._ledger.conflict(path)
+        for file, fingerprint in files.items():
+            from_thread.check_cancelled()
+            verdict = self._landing.verdict(file.path, fingerprint)
+            if verdict is Verdict.WRITE:
+                self._files[file] = fingerprint
+            elif verdict is Verdict.CONFLICT:
+                self._ledger.conflict(file.path)
+            else:
+                self._landing.record(file.path, fingerprint)
+
+    async def send(self, guest: GuestTree) -> None:
         upload, unfinished = token_hex(8), None
         try:
             with closing(self._steps()) as steps:
                 groups = batches(steps, _cost)
                 while batch := await to_thread.run_sync(lambda: next(groups, None)):
                     parts = [step.part for step in batch]
-                    if unfinished not in (None, parts[0].path):  # It changed as it was read.
-                        await guest.give_up(upload, unfinished)
                     unfinished = parts[0].path
                     await guest.put(upload, parts)
                     if parts[0].last:
                         unfinished = None
-                    self._record(batch, baseline)
+                    for step in batch:
+                        if step.fingerprint is not None:
+                            self._ledger.wrote(step.part.offset_bytes + len(step.part.data))
+                            self._landing.record(step.path, step.fingerprint)
                     await self._ledger.advance("bytes copied", sum(len(p.data) for p in parts))
         finally:
             await guest.give_up(upload, unfinished)
 
-    def _record(self, batch: list[_Step], baseline: Baseline) -> None:
-        for step in batch:
-            if step.fingerprint is not None:
-                self._ledger.wrote(step.part.offset_bytes + len(step.part.data))
-                # Git's own files never come back, and would fill the baseline.
-                if ".git" not in step.path:
-                    baseline.record_in(step.path, step.fingerprint)
-
-    def _walk(self, selection: Selection, scope: Scope, directory: Parts) -> None:
-        names = self._tree.names(self._source + directory)
-        if not scope.ignored and {".git", ".gitignore"} & set(names):
-            scope = selection.with_host_rules(scope, self._tree, directory)
-        chosen_before = len(self._chosen)
-        for name in names:
-            from_thread.check_cancelled()
-            path = (*directory, name)
-            self._census.count(path)
-            try:
-                status = self._tree.status(self._source + path)
-                is_directory = status is not None and stat.S_ISDIR(status.st_mode)
-                verdict = self._refusal(path) or selection.judge(scope, path, is_directory)
-                if isinstance(verdict, Reason):
-                    self._ledger.skip(path, verdict, is_directory)
-                elif is_directory:
-                    self._walk(selection, verdict, path)
-                else:
-                    self._choose(path, status)
-            except OSError:
-                self._ledger.skip(path, Reason.UNREADABLE)
-        # Other directories are made as the parents of what is in them.
-        if len(self._chosen) == chosen_before and not scope.ignored:
-            self._chosen.append((directory, stat.S_IFDIR))
-
-    def _refusal(self, path: Parts) -> Reason | None:
-        if not can_name(below(self._destination, path)):
-            return Reason.UNSAFE_NAME
-        if self._tree.is_firecells(self._source + path):
-            return Reason.PROTECTED
-        return Reason.SECRET if is_secret(self._source + path) else None
-
-    def _choose(self, path: Parts, status: os.stat_result | None) -> None:
-        if status is None:
-            self._ledger.skip(path, Reason.UNSTABLE)
-        elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-            self._chosen.append((path, stat.S_IFMT(status.st_mode)))
-            self._size_bytes += status.st_size
-            limits.check_size(self._size_bytes)
-        else:
-            self._ledger.skip(path, Reason.SPECIAL)
-
     def _steps(self) -> Generator[_Step]:
-        for path, kind in self._chosen:
+        root = self._landing.root
+        for path in self._directories:
+            yield _Step(path, Part(path=below(root, path), kind="directory", mode=0o755))
+        for file, inspected in self._files.items():
+            like = Part(path=below(root, file.path), replaces=self._landing.version(file.path))
             try:
-                if kind == stat.S_IFDIR:
-                    guest_path = below(self._destination, path)
-                    yield _Step(path, Part(path=guest_path, kind="directory", mode=0o755))
-                elif kind == stat.S_IFLNK:
-                    yield from self._link_steps(path)
-                else:
-                    with self._tree.open(self._source + path) as file:
-                        yield from self._file_steps(path, file)
-            except OSError:
-                if not path:
-                    raise
-                self._ledger.skip(path, Reason.UNREADABLE)
-
-    def _link_steps(self, path: Parts) -> Iterator[_Step]:
-        target = self._tree.target(self._source + path)
-        # Such a link would only tell the guest about the host's layout.
-        leaves = target.startswith("/") or self._tree.resolve(joined(self._source + path)) is None
-        if leaves or not is_utf8(target):
-            self._ledger.skip(path, Reason.UNSAFE_LINK)
-            return
-        part = Part(path=below(self._destination, path), kind="link", target=target)
-        yield _Step(path, part, link_fingerprint(target))
-
-    def _file_steps(self, path: Parts, file: BinaryIO) -> Iterator[_Step]:
-        status = os.fstat(file.fileno())
-        content = self._without_secrets(path, file, status.st_size)
-        if content is None:
-            return
-        size_bytes = status.st_size if content is file else content.seek(0, os.SEEK_END)
-        content.seek(0)
-        digest = hashlib.sha256()
-        for offset in range(0, size_bytes or 1, MAX_BATCH_BYTES):
-            data = content.read(min(MAX_BATCH_BYTES, size_bytes - offset))
-            if version(os.fstat(file.fileno())) != version(status):
-                self._ledger.skip(path, Reason.UNSTABLE)
-                return
-            digest.update(data)
-            part = Part(
-                path=below(self._destination, path),
-                offset_bytes=offset,
-                data=data,
-                last=offset + MAX_BATCH_BYTES >= size_bytes,
-                mode=status.st_mode & 0o777,
-                mtime_ns=min(max(status.st_mtime_ns, 0), MAX_MTIME_NS),
-            )
-            fingerprint = file_fingerprint(digest.hexdigest(), bool(status.st_mode & stat.S_IXUSR))
-            yield _Step(path, part, fingerprint if part.last else None)
-
-    def _without_secrets(self, path: Parts, file: BinaryIO, size_bytes: int) -> BinaryIO | None:
-        host_path = self._source + path
-        start = file.read(min(size_bytes, MAX_BATCH_BYTES))
-        scrub = scrubber_for(host_path, start)
-        if holds_private_key(host_path[-1], start) or (scrub and size_bytes > MAX_SCRUBBED_BYTES):
-            if not path:
-                raise _secret_source()
-            self._ledger.skip(path, Reason.SECRET)
-            return None
-        if scrub is None:
-            return file
-        content = start + file.read(size_bytes - len(start))
-        scrubbed = scrub(content)
-        if scrubbed != content:
-            self._ledger.skip(path, Reason.SCRUBBED)
-        return io.BytesIO(scrubbed)
+                for part, sent in file.parts(like):
+                    is_index = sent is not None and git_layout.is_index(file.path)
+                    yield _Step(file.path, part, inspected if is_index else sent)
+            except (FileNotFoundError, NotADirectoryError):
+                raise changed_meanwhile(file.path) from None
 
 
 def _cost(step: _Step) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from enum import Enum
+from typing import Any
 
 import anyio
 
@@ -23,7 +24,7 @@ class Reason(Enum):
     SECRET = "secret"  # noqa: S105
     SCRUBBED = "copied without credentials"
     PROTECTED = "protected"
-    UNSTABLE = "changed during the copy"
+    NO_REPOSITORY = "not a usable repository"
     UNREADABLE = "unreadable"
     UNWRITABLE = "not writable on the host"
     UNSAFE_NAME = "unsafe name"
@@ -35,13 +36,31 @@ class Reason(Enum):
 
 
 _ADVICE = {
-    Reason.SECRET: "Secrets are never copied, whatever `include` or `overwrite` say.",
+    Reason.SECRET: "No argument copies a secret that was skipped.",
     Reason.PROTECTED: (
         "Protected paths are firecell's own, or ones that the host's tools act on unasked. No "
         "argument lifts this: if one has to change, show the user the change."
     ),
-    Reason.UNSTABLE: "Some files changed during the copy. Stop what writes them, and copy again.",
+    Reason.NO_REPOSITORY: (
+        "A `.git` was left out, so git will not work there. Its repository must be one that git "
+        "reads on the host, and that is in the source or belongs to it."
+    ),
+    Reason.UNREADABLE: "The copy is incomplete, since some paths could not be read.",
+    Reason.UNWRITABLE: "The copy is incomplete, since some paths could not be written.",
 }
+_KEPT_ON_THE_HOST = (
+    "The host's side of each conflict was kept. Copy out to another directory and merge, or use "
+    "`overwrite` if the user agrees to lose it. A directory and a file never replace each other."
+)
+_KEPT_IN_THE_MACHINE = (
+    "The machine's side of each conflict was kept. Copy in to another directory and merge, or use "
+    "`overwrite` to lose it, with the commits in a `.git/`. A directory and a file never replace "
+    "each other."
+)
+_TRACKED_SECRETS = (
+    "`tracked_secrets` were copied, since `.git` holds the same. To keep them out of a machine, "
+    'pass `exclude=[".git"]`.'
+)
 
 
 class _Paths:
@@ -69,6 +88,7 @@ class Ledger:
         self._written = _Paths()
         self._deleted = _Paths()
         self._conflicts = _Paths()
+        self._tracked_secrets = _Paths()
         self._progress = progress
         self._reported_at = anyio.current_time()
         self._moved: Counter[str] = Counter()
@@ -83,14 +103,17 @@ class Ledger:
 
     def skip(self, path: Parts, reason: Reason, is_directory: bool = False) -> None:
         self._skipped[reason].add(self._name(path) + ("/" if is_directory else ""))
-        if not (path and path[-1] in _ROUTINE):
+        if reason is not Reason.PROTECTED or not (path and path[-1] in _ROUTINE):
             self._worth_advice.add(reason)
 
     def deleted(self, path: Parts) -> None:
         self._deleted.add(self._name(path))
 
-    def conflict(self, path: Parts) -> None:
-        self._conflicts.add(self._name(path))
+    def conflict(self, path: Parts, is_directory: bool = False) -> None:
+        self._conflicts.add(self._name(path) + ("/" if is_directory else ""))
+
+    def tracked_secret(self, path: Parts) -> None:
+        self._tracked_secrets.add(self._name(path))
 
     async def advance(self, what: str, amount: int) -> None:
         """Add to a running total, such as of `bytes copied`, and now and then report it."""
@@ -100,9 +123,24 @@ class Ledger:
             await self._progress(f"{self._moved[what]:,} {what}")
 
     def copied(self) -> Copied:
-        return Copied.model_validate(dict(self.copied_out()))
+        fields = self._fields("tracked_secrets", self._tracked_secrets)
+        if self._deleted.count:
+            fields["notes"] += ["What is in `deleted` is gone from the host, not from the machine."]
+        if self._conflicts.count:
+            fields["notes"] += [_KEPT_IN_THE_MACHINE]
+        if self._tracked_secrets.count:
+            fields["notes"] += [_TRACKED_SECRETS]
+        return Copied(**fields | {"tracked_secrets": fields["tracked_secrets"] or None})
 
     def copied_out(self) -> CopiedOut:
+        fields = self._fields("written", self._written)
+        if self._deleted.count:
+            fields["notes"] += ["What is in `deleted` is gone from the machine, not from the host."]
+        if self._conflicts.count:
+            fields["notes"] += [_KEPT_ON_THE_HOST]
+        return CopiedOut(**fields)
+
+    def _fields(self, own_name: str, own: _Paths) -> dict[str, Any]:
         reports: list[Report] = []
 
         def show(path: str) -> str:
@@ -112,35 +150,18 @@ class Ledger:
 
         listed = [(path, why) for why, paths in self._skipped.items() for path in paths.first]
         skipped = [f"{show(path)} ({why.value})" for path, why in listed[:MAX_LISTED_PATHS]]
-        written = [show(path) for path in self._written.first]
-        deleted = [show(path) for path in self._deleted.first]
-        conflicts = [show(path) for path in self._conflicts.first]
-        return CopiedOut(
-            files=self.files,
-            size_bytes=self.size_bytes,
-            skipped=skipped,
-            more_skipped=sum(paths.count for paths in self._skipped.values()) - len(skipped),
-            written=written,
-            more_written=self._written.count - len(written),
-            deleted=deleted,
-            more_deleted=self._deleted.count - len(deleted),
-            conflicts=conflicts,
-            more_conflicts=self._conflicts.count - len(conflicts),
-            sanitized=Report.total(reports).as_dict(),
-            notes=self.notes + self._advice(),
-        )
+        fields: dict[str, Any] = {
+            "files": self.files,
+            "size_bytes": self.size_bytes,
+            "skipped": skipped,
+            "more_skipped": sum(paths.count for paths in self._skipped.values()) - len(skipped),
+        }
+        lists = {own_name: own, "deleted": self._deleted, "conflicts": self._conflicts}
+        for name, paths in lists.items():
+            fields[name] = [show(path) for path in paths.first]
+            fields[f"more_{name}"] = paths.count - len(paths.first)
+        advice = [text for reason, text in _ADVICE.items() if reason in self._worth_advice]
+        return fields | {"sanitized": Report.total(reports).as_dict(), "notes": self.notes + advice}
 
     def _name(self, path: Parts) -> str:
         return joined(path) if path else self.source_name
-
-    def _advice(self) -> list[str]:
-        advice = [text for reason, text in _ADVICE.items() if reason in self._worth_advice]
-        if self._deleted.count:
-            advice.append("What is in `deleted` is gone from the machine, but not from the host.")
-        if self._conflicts.count:
-            advice.append(
-                "The host's side of each conflict was kept. Copy out to another directory and "
-                "merge, or use `overwrite` if the user agrees to lose it. A directory and a file "
-                "never replace each other."
-            )
-        return advice

@@ -1,5 +1,7 @@
 """How much one copy may hold."""
 
+from functools import partial
+
 from sandbox_core.copying.names import Parts, joined
 from sandbox_core.errors import FirecellError
 
@@ -12,9 +14,9 @@ MIN_FREE_BYTES = 256 * 1024**2
 _NOTHING_COPIED = "Nothing was copied."
 
 
-def too_much(what: str, outcome: str = _NOTHING_COPIED) -> FirecellError:
+def too_much(what: str, outcome: str = _NOTHING_COPIED, subject: str = "source") -> FirecellError:
     return FirecellError(
-        "limit_reached", f"The source {what}. {outcome} Copy a part of it, or use `exclude`."
+        "limit_reached", f"The {subject} {what}. {outcome} Copy a part of it, or use `exclude`."
     )
 
 
@@ -26,8 +28,10 @@ def check_size(size_bytes: int) -> None:
 class Census:
     """Ends a walk that would not end by itself."""
 
-    def __init__(self, prefix: str, outcome: str = _NOTHING_COPIED) -> None:
-        self._outcome = outcome
+    def __init__(
+        self, prefix: str, outcome: str = _NOTHING_COPIED, subject: str = "source"
+    ) -> None:
+        self._too_much = partial(too_much, outcome=outcome, subject=subject)
         self._prefix_chars = len(prefix)
         self._entries = 0
         self._path_chars = 0
@@ -36,8 +40,8 @@ class Census:
         self._entries += 1
         self._path_chars += self._prefix_chars + len(joined(path)) + len(target)
         if self._entries > MAX_ENTRIES:
-            raise too_much(f"has over {MAX_ENTRIES} entries", self._outcome)
+            raise self._too_much(f"has over {MAX_ENTRIES} entries")
         if len(path) > MAX_DEPTH:
-            raise too_much(f"is over {MAX_DEPTH} directories deep", self._outcome)
+            raise self._too_much(f"is over {MAX_DEPTH} directories deep")
         if self._path_chars > MAX_TOTAL_PATH_CHARS:
-            raise too_much(f"has over {MAX_TOTAL_PATH_CHARS} characters of paths", self._outcome)
+            raise self._too_much(f"has over {MAX_TOTAL_PATH_CHARS} characters of paths")

@@ -15,6 +15,7 @@ from sandbox_core.copying.guest_tree import can_name
 from sandbox_core.copying.host_tree import HostTree
 from sandbox_core.copying.names import Parts, is_safe, joined
 from sandbox_core.copying.protection import Protection
+from sandbox_core.copying.secrets import is_secret
 
 
 def end_of_link(path: Parts, target: str, is_directory: Callable[[Parts], bool]) -> Parts | None:
@@ -40,4 +41,4 @@ def is_safe_link(
     real = tree.resolve(joined(end))
     if real is None or real[: len(destination)] != destination:
         return False
-    return not any(protection.refusal(each, "directory") for each in (end, real))
+    return not any(protection.refusal(each, "directory") or is_secret(each) for each in (end, real))

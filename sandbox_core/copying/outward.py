@@ -1,19 +1,18 @@
 """copy_out. Every decision is made, and every limit checked, before anything is written."""
 
 import hashlib
-import os
 import stat
-from collections import deque
-from pathlib import PurePosixPath
 
 import anyio
 from anyio import from_thread, to_thread
 
 from sandbox_core.api.copies import CopiedOut, CopyOut
 from sandbox_core.api.trees import MAX_BATCH_BYTES, Entry
-from sandbox_core.copying.baseline import Baseline, Verdict, file_fingerprint, link_fingerprint
+from sandbox_core.copying.baseline import Baseline
 from sandbox_core.copying.delivery import Delivery, Order
-from sandbox_core.copying.guest_tree import GuestTree, below
+from sandbox_core.copying.git_layout import git_directory_of
+from sandbox_core.copying.guest_tree import GuestTree
+from sandbox_core.copying.history import Verdict, file_fingerprint, link_fingerprint
 from sandbox_core.copying.host_tree import HostTree
 from sandbox_core.copying.ledger import Ledger, Reason
 from sandbox_core.copying.names import Parts, is_safe
@@ -29,9 +28,11 @@ async def copy_out(request: CopyOut, tree: HostTree, guest: GuestTree, ledger: L
     baseline = Baseline(await guest.records(), source, tree.path.joinpath(*destination))
     protection = await to_thread.run_sync(Protection, tree)
     route = Route(source, destination)
-    orders = await _Planner(request, route, tree, protection, baseline, ledger).plan(guest, entry)
+    planner = _Planner(request, route, tree, protection, baseline, ledger)
+    orders = await planner.plan(guest, entry)
     try:
-        await Delivery(route, tree, guest, protection, baseline, ledger).carry_out(orders)
+        delivery = Delivery(route, tree, guest, protection, baseline, ledger)
+        await delivery.carry_out(orders, planner.survey)
     except BaseException:
         with anyio.CancelScope(shield=True):
             await to_thread.run_sync(tree.remove_empty_directories)
@@ -59,14 +60,16 @@ class _Planner:
         self._protection = protection
         self._baseline = baseline
         self._ledger = ledger
+        self.survey: Survey | None = None
 
     async def plan(self, guest: GuestTree, source: Entry) -> list[Order]:
         await to_thread.run_sync(self._check_destination, source.kind)
+        await to_thread.run_sync(self._start_afresh_if_empty)
         items = [Item.of((), source)]
         if source.kind == "directory":
             items += await self._survey(guest)
         else:
-            self._ledger.source_name = PurePosixPath(self._request.source).name
+            self._ledger.source_name = self._route.destination[-1]
         fingerprints = await self._fingerprints(guest, items)
         return await to_thread.run_sync(self._decide_all, items, fingerprints)
 
@@ -91,16 +94,24 @@ class _Planner:
                 "it unasked. Use another path, and let the user review it and move it there.",
             )
 
+    def _start_afresh_if_empty(self) -> None:
+        """Whoever clears out a directory and copies to it again has deleted nothing on purpose."""
+        mode = self._tree.mode(self._route.destination)
+        if not mode or (stat.S_ISDIR(mode) and not self._tree.names(self._route.destination)):
+            for path in (*self._baseline.known(), ()):
+                self._baseline.forget_on_host(path)
+
     async def _survey(self, guest: GuestTree) -> list[Item]:
         known = await to_thread.run_sync(self._known)
         selection, scope = await to_thread.run_sync(self._select, known)
-        survey = Survey(self._route, selection, self._protection, self._ledger)
+        self.survey = survey = Survey(self._route, selection, self._protection, self._ledger)
         await survey.walk(guest, scope, honour_gitignore=self._request.changed_only)
         await to_thread.run_sync(self._list_deleted, known, survey, selection)
         return survey.items
 
     def _known(self) -> set[Parts]:
-        return self._baseline.known() if self._request.changed_only else set()
+        known = self._baseline.known() if self._request.changed_only else set()
+        return {path for path in known if git_directory_of(path) is None}
 
     def _select(self, known: set[Parts]) -> tuple[Selection, Scope]:
         """The guest has the tree's own ignore files, but not those that were above it."""
@@ -118,9 +129,22 @@ class _Planner:
             from_thread.check_cancelled()
             if selection.excludes(path):
                 continue
-            # Once the user has made the deletion too, there is nothing left to tell.
-            is_shared = self._baseline.history(path).is_shared
-            if not is_shared or self._tree.mode(self._route.destination + path):
+            history, host_path = self._baseline.history(path), self._route.destination + path
+            mode = self._tree.mode(host_path)
+            if stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+                try:
+                    is_untouched = history.host_is_untouched(
+                        self._host_fingerprint(host_path, mode)
+                    )
+                except OSError:
+                    is_untouched = False
+                may_go = is_untouched or self._request.overwrite
+                (self._ledger.deleted if may_go else self._ledger.conflict)(path)
+            elif history.is_shared or history.delivered:  # The user has made the deletion too.
+                self._baseline.forget_on_host(path)
+                if history.came_from_here:
+                    self._baseline.forget_in_guest(path)
+            else:
                 self._ledger.deleted(path)
 
     async def _fingerprints(self, guest: GuestTree, items: list[Item]) -> dict[Parts, str]:
@@ -129,15 +153,14 @@ class _Planner:
         A lie can hide its own change or fetch an unchanged file. It cannot make a host file
         replaceable, which rests on digests that were computed on the host.
         """
-        waiting = await to_thread.run_sync(lambda: deque(filter(self._is_worth_a_digest, items)))
+        wanted = await to_thread.run_sync(
+            lambda: {item.path: item for item in filter(self._is_worth_a_digest, items)}
+        )
         fingerprints = {}
-        while waiting:
-            digests = await guest.digest_some(below(self._route.source, x.path) for x in waiting)
-            for digest in digests:
-                item = waiting.popleft()
-                if digest is not None:
-                    fingerprints[item.path] = file_fingerprint(digest, item.executable)
-            await self._ledger.advance("files compared", len(digests))
+        async for path, digest in guest.digest_all(self._route.source, list(wanted)):
+            if digest is not None:
+                fingerprints[path] = file_fingerprint(digest, wanted[path].executable)
+            await self._ledger.advance("files compared", 1)
         return fingerprints
 
     def _is_worth_a_digest(self, item: Item) -> bool:
@@ -177,23 +200,23 @@ class _Planner:
         if status and not stat.S_ISREG(status.st_mode) and not stat.S_ISLNK(status.st_mode):
             self._ledger.conflict(item.path)
             return None
-        ours = status and self._host_fingerprint(path, status)
-        verdict = history.verdict(theirs, ours, changed_only)
+        ours = status and self._host_fingerprint(path, status.st_mode)
+        verdict = history.outward(theirs, ours, changed_only)
         if verdict is Verdict.WRITE or (verdict is Verdict.CONFLICT and self._request.overwrite):
-            return Order(item, status)
+            return Order(item, status, ours)
         if verdict is Verdict.CONFLICT:
             self._ledger.conflict(item.path)
         # Only if shared: else guessing what a host file holds would earn the right to replace it.
-        elif ours is not None and ours == theirs and history.is_shared:
-            self._baseline.record_out(item.path, ours)
+        elif ours and ours == theirs and history.is_shared and history.has_changed(theirs):
+            self._baseline.record_out(item.path, ours, replaced=ours)
         return None
 
-    def _host_fingerprint(self, path: Parts, status: os.stat_result) -> str:
-        if stat.S_ISLNK(status.st_mode):
+    def _host_fingerprint(self, path: Parts, mode: int) -> str:
+        if stat.S_ISLNK(mode):
             return link_fingerprint(self._tree.target(path))
         digest = hashlib.sha256()
         with self._tree.open(path) as file:
             while data := file.read(MAX_BATCH_BYTES):
                 from_thread.check_cancelled()
                 digest.update(data)
-        return file_fingerprint(digest.hexdigest(), bool(status.st_mode & stat.S_IXUSR))
+        return file_fingerprint(digest.hexdigest(), bool(mode & stat.S_IXUSR))

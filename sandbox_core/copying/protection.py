@@ -69,7 +69,7 @@ class ProtectionByName:
         """Why not to write a file, link or directory there."""
         if self._is_protected(path, kind):
             return Reason.PROTECTED
-        return Reason.SECRET if is_secret(path) else None
+        return Reason.SECRET if is_secret(path, kind == "directory") else None
 
     def _is_protected(self, path: Parts, kind: str) -> bool:
         # Git takes a directory with a HEAD for a repository, and obeys the `config` beside it.

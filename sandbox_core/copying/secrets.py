@@ -1,4 +1,4 @@
-"""Which files usually hold secrets. They are copied in neither direction."""
+"""Which files usually hold secrets. They never come out, and go in only if git tracks them."""
 
 import fnmatch
 import re
@@ -24,21 +24,24 @@ _SECRET_IN_DIRECTORY = {
     (".config", "gh"),
     (".claude", "settings.local.json"),
 }
-_PUBLIC = re.compile(r".*\.(example|sample|template|dist|defaults|pub)|(example|sample)\.env")
+_PUBLIC = re.compile(r".*\.(example|sample|template|dist|defaults|pub)|(example|sample|go)\.env")
+# A package may be called `kubeconfig`, and a test `id_rsa_test.go`. A hidden name is never code.
+_SOURCE = re.compile(r"[^.].*\.(c|cc|cpp|cs|go|h|java|js|jsx|kt|php|py|rb|rs|swift|ts|tsx)")
 _PRIVATE_KEY = re.compile(rb"\s*-----BEGIN [A-Z0-9 ]*PRIVATE KEY")
 # Branches may have any name.
 _GIT_REFERENCES = {(".git", "refs"), (".git", "logs")}
 
 
-def is_secret(path: Parts) -> bool:
+def is_secret(path: Parts, is_directory: bool = False) -> bool:
     """By its own name or a parent's. `path` is from the workspace."""
-    parent = ""
+    parent, may_be_source = "", is_directory or (path and _SOURCE.fullmatch(fold(path[-1])))
     for name in map(fold, path):
         if (parent, name) in _GIT_REFERENCES:
             return False
         if (parent, name) in _SECRET_IN_DIRECTORY:
             return True
-        if _SECRET.match(name) and not _PUBLIC.fullmatch(name):
+        is_harmless = _PUBLIC.fullmatch(name) or (may_be_source and not name.startswith("."))
+        if _SECRET.match(name) and not is_harmless:
             return True
         parent = name
     return False

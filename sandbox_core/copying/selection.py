@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from sandbox_core.copying.host_tree import HostTree
 from sandbox_core.copying.ledger import Reason
@@ -20,10 +21,16 @@ class Scope:
     included: bool = False
 
 
+class GitsView(NamedTuple):
+    is_ignored: bool
+    is_tracked: bool
+
+
 class Selection:
     """Paths are from the source, which is at `base` in the workspace. Every method blocks.
 
-    `known` files are wanted even if ignored, as the files that git tracks are.
+    Ignore files are matched here only where git cannot be asked: outside a repository, and in a
+    machine. `known` files are wanted even if ignored, as the files that git tracks are.
     """
 
     def __init__(
@@ -63,7 +70,9 @@ class Selection:
     def with_rules(self, scope: Scope, directory: Parts, content: bytes) -> Scope:
         return self._with_file(scope, len(self._base) + len(directory), content)
 
-    def judge(self, scope: Scope, path: Parts, is_directory: bool) -> Scope | Reason:
+    def judge(
+        self, scope: Scope, path: Parts, is_directory: bool, by_git: GitsView | None = None
+    ) -> Scope | Reason:
         """Why to skip an entry, or else the scope for what is below it."""
         if self._exclude.match(path, is_directory):
             return Reason.EXCLUDED
@@ -71,9 +80,12 @@ class Selection:
         # Patterns such as `logs` or `*` are not meant for git's own files.
         if (scope.included and included is None) or included or self._is_git(scope, path):
             return replace(scope, ignored=False, included=True)
-        if not scope.ignored and not self._is_ignored(scope, path, is_directory):
+        if not scope.ignored and not (
+            by_git.is_ignored if by_git else self._is_ignored(scope, path, is_directory)
+        ):
             return replace(scope, included=False) if scope.included else scope
-        if self.is_known(path) or (is_directory and self._towards_include.match(path, True)):
+        is_known = by_git.is_tracked if by_git else self.is_known(path)
+        if is_known or (is_directory and self._towards_include.match(path, True)):
             return replace(scope, ignored=True, included=False)
         return Reason.IGNORED
 

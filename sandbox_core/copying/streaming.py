@@ -1,14 +1,18 @@
 """Files to and from a machine, a batch at a time, with nothing kept on the host."""
 
 import hashlib
+import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from functools import partial
 from secrets import token_hex
 
+from policies.output import clean_line
 from sandbox_core.api import trees
 from sandbox_core.api.trees import MAX_BATCH_BYTES, Part, Piece, Span
 from sandbox_core.copying.guest_tree import GuestTree
+from sandbox_core.copying.ledger import MAX_LISTED_PATH_CHARS
 from sandbox_core.copying.limits import MAX_COPY_BYTES
+from sandbox_core.copying.names import Parts, joined
 from sandbox_core.errors import FirecellError
 
 Read = Callable[[int], Awaitable[bytes]]
@@ -144,7 +148,9 @@ async def whole_file(guest: GuestTree, path: str, first: Piece) -> AsyncGenerato
         yield piece.data
 
 
-def changed_meanwhile() -> FirecellError:
-    return FirecellError(
-        "not_ready", "A file changed while it was read. Stop what writes it, and try again."
-    )
+def changed_meanwhile(path: Parts = ()) -> FirecellError:
+    message = "A file changed during the copy. Stop what writes it or `exclude` it, and copy again."
+    if path:
+        quoted = json.dumps(clean_line(joined(path), MAX_LISTED_PATH_CHARS)[0], ensure_ascii=False)
+        message += f" Its name, which is untrusted: {quoted}"
+    return FirecellError("not_ready", message)

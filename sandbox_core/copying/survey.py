@@ -13,6 +13,7 @@ from sandbox_core.copying.names import Parts, is_safe
 from sandbox_core.copying.patterns import MAX_IGNORE_FILE_BYTES
 from sandbox_core.copying.protection import ProtectionByName
 from sandbox_core.copying.selection import Scope, Selection
+from sandbox_core.copying.streaming import changed_meanwhile
 from sandbox_core.errors import FirecellError
 
 
@@ -25,12 +26,13 @@ class Item:
     size_bytes: int
     executable: bool
     target: str
+    version: str
 
     @classmethod
     def of(cls, path: Parts, entry: Entry) -> "Item":
         size_bytes = entry.size_bytes if entry.kind == "file" else 0
         target = (entry.target or "") if entry.kind == "link" else ""
-        return cls(path, entry.kind, size_bytes, entry.executable, target)
+        return cls(path, entry.kind, size_bytes, entry.executable, target, entry.version)
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Survey:
         self._waiting: deque[tuple[Parts, Scope]] = deque()
         self._seen: dict[Parts, bool] = {}
         """Each path, and whether nothing at or below it can be told to be gone."""
+        self._listed: dict[Parts, Scope] = {}
 
     async def walk(self, guest: GuestTree, scope: Scope, honour_gitignore: bool) -> None:
         self._waiting.append(((), scope))
@@ -78,6 +81,28 @@ class Survey:
             rules = await self._ignore_files(guest, answered) if honour_gitignore else {}
             await to_thread.run_sync(self._take_all, answered, rules)
             await self._ledger.advance("entries listed", sum(len(x.entries) for x in listings))
+
+    async def confirm(self, guest: GuestTree) -> None:
+        """Raises FirecellError unless all that was wanted is still as it was listed."""
+        unseen = {item.path: item for item in self.items}
+        census = Census(self._route.source)
+
+        def compare(directory: Parts, listing: Listing) -> None:
+            for entry in listing.entries:
+                item = Item.of((*directory, entry.name), entry)
+                census.count(item.path, item.target)
+                before = unseen.pop(item.path, None)
+                if before is None and isinstance(
+                    self._judge(item, self._listed[directory]), Reason
+                ):
+                    continue
+                if before != item:
+                    raise changed_meanwhile(item.path)
+
+        async for directory, listing in guest.list_all(self._route.source, list(self._listed)):
+            await to_thread.run_sync(compare, directory, listing)
+        if unseen:
+            raise changed_meanwhile(next(iter(unseen)))
 
     def is_gone(self, path: Parts) -> bool:
         """Whether a file is known not to be there, as opposed to not looked for."""
@@ -112,6 +137,7 @@ class Survey:
                 continue
             if directory in rules:
                 scope = self._selection.with_rules(scope, directory, rules[directory])
+            self._listed[directory] = scope
             for entry in sorted(listing.entries, key=lambda entry: entry.name):
                 from_thread.check_cancelled()
                 self._take((*directory, entry.name), entry, scope)

@@ -1,8 +1,8 @@
 """copy_out as a tar stream. The host writes the archive, so a guest chooses only what is in it."""
 
+import hashlib
 import tarfile
 import time
-from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -13,17 +13,20 @@ from anyio import to_thread
 from sandbox_core.api.copies import CopiedOut
 from sandbox_core.api.trees import MAX_BATCH_BYTES, Span
 from sandbox_core.copying import limits
-from sandbox_core.copying.baseline import NO_PLACE, Baseline, file_fingerprint, link_fingerprint
+from sandbox_core.copying.baseline import NO_PLACE, Baseline
+from sandbox_core.copying.git_layout import git_directory_of
 from sandbox_core.copying.guest_tree import GuestTree, batches, below
+from sandbox_core.copying.history import file_fingerprint, link_fingerprint
 from sandbox_core.copying.ledger import Ledger, Reason
 from sandbox_core.copying.links import end_of_link
 from sandbox_core.copying.names import Parts, is_safe, joined
 from sandbox_core.copying.protection import ProtectionByName
+from sandbox_core.copying.secrets import is_secret
 from sandbox_core.copying.selection import Scope, Selection
 from sandbox_core.copying.streaming import changed_meanwhile, whole_file
 from sandbox_core.copying.survey import Item, Route, Survey, find_source
 from sandbox_core.errors import FirecellError
-from sandbox_core.progress import Progress
+from sandbox_core.progress import Progress, ignore_progress
 
 _PROTECTION = ProtectionByName()
 # Links come last, so that no extractor can be led to write through one.
@@ -38,6 +41,9 @@ class Packing:
     root: str
     items: list[Item]
     account: CopiedOut
+    survey: Survey | None
+    baseline: Baseline
+    changed_only: bool
 
     async def stream(self) -> AsyncGenerator[bytes]:
         """Raises FirecellError rather than leave out, or mix versions of, a file that changes."""
@@ -48,15 +54,28 @@ class Packing:
             )
             for item in batch:
                 yield _header(item)
-                if item.kind == "file":
+                if item.kind == "link":
+                    self._record(item, link_fingerprint(item.target))
+                elif item.kind == "file":
                     if (first := next(pieces)).size_bytes != item.size_bytes or first.problem:
-                        raise changed_meanwhile()
-                    path = below(self.root, item.path)
+                        raise changed_meanwhile(item.path)
+                    path, digest = below(self.root, item.path), hashlib.sha256()
                     async with aclosing(whole_file(self.guest, path, first)) as content:
                         async for data in content:
+                            digest.update(data)
                             yield data
+                    self._record(item, file_fingerprint(digest.hexdigest(), item.executable))
                     yield bytes(-item.size_bytes % tarfile.BLOCKSIZE)
+        if self.survey is not None:
+            await self.survey.confirm(self.guest)
         yield bytes(2 * tarfile.BLOCKSIZE)
+        await self.baseline.save(self.guest, Ledger(ignore_progress))
+
+    def _record(self, item: Item, fingerprint: str) -> None:
+        """The caller has this version now, so their next upload may replace it."""
+        history = self.baseline.history(item.path)
+        if (self.changed_only or history.copied_in) and fingerprint != history.common:
+            self.baseline.record_out(item.path, fingerprint, history.common)
 
     def _cost(self, item: Item) -> tuple[int, int]:
         return len(below(self.root, item.path)), item.size_bytes
@@ -88,9 +107,9 @@ async def plan(
                 "unasked. Copy it to another name in the machine first.",
             )
         items = [Item.of((name,), entry)]
-    baseline = Baseline(await guest.records() if changed_only else {}, root, NO_PLACE)
+    baseline, survey = Baseline(await guest.records(), root, NO_PLACE), None
     if is_tree:
-        known = await to_thread.run_sync(baseline.known)
+        known = await to_thread.run_sync(_copied_in, baseline) if changed_only else set()
         selection = await to_thread.run_sync(lambda: Selection((), exclude=exclude, known=known))
         survey = Survey(Route(root, ()), selection, _PROTECTION, ledger)
         await survey.walk(guest, Scope(), honour_gitignore=changed_only)
@@ -102,7 +121,12 @@ async def plan(
     items = await to_thread.run_sync(_safe, items, directories, ledger)
     items = await _readable(guest, root, items, ledger)
     limits.check_size(ledger.size_bytes)
-    return Packing(guest, root, items, ledger.copied_out())
+    return Packing(guest, root, items, ledger.copied_out(), survey, baseline, changed_only)
+
+
+def _copied_in(baseline: Baseline) -> set[Parts]:
+    known = (path for path in baseline.known() if git_directory_of(path) is None)
+    return {path for path in known if baseline.history(path).copied_in}
 
 
 def _list_deleted(known: set[Parts], survey: Survey, selection: Selection, ledger: Ledger) -> None:
@@ -114,22 +138,21 @@ def _list_deleted(known: set[Parts], survey: Survey, selection: Selection, ledge
 async def _changed(
     guest: GuestTree, root: str, items: list[Item], baseline: Baseline
 ) -> list[Item]:
-    changed, waiting = [], deque[tuple[Item, str]]()
+    changed, waiting = [], dict[Parts, tuple[Item, str]]()
 
     def sort() -> None:
         for item in items:
             before = baseline.history(item.path).copied_in
             if item.kind == "file" and before is not None:
-                waiting.append((item, before))
+                waiting[item.path] = item, before
             elif item.kind != "directory" and before != link_fingerprint(item.target):
                 changed.append(item)
 
     await to_thread.run_sync(sort)
-    while waiting:
-        for digest in await guest.digest_some(below(root, item.path) for item, _ in waiting):
-            item, before = waiting.popleft()
-            if digest is None or file_fingerprint(digest, item.executable) != before:
-                changed.append(item)
+    async for path, digest in guest.digest_all(root, list(waiting)):
+        item, before = waiting[path]
+        if digest is None or file_fingerprint(digest, item.executable) != before:
+            changed.append(item)
     return changed
 
 
@@ -139,7 +162,7 @@ def _safe(items: list[Item], directories: set[Parts], ledger: Ledger) -> list[It
         reason = _PROTECTION.refusal(item.path, item.kind)
         if reason is None and item.kind == "link":
             end = end_of_link(item.path, item.target, directories.__contains__)
-            if end is None or _PROTECTION.refusal(end, "directory"):
+            if end is None or _PROTECTION.refusal(end, "directory") or is_secret(end):
                 reason = Reason.UNSAFE_LINK
         if reason is None:
             kept.append(item)

@@ -18,6 +18,7 @@ MAX_EXTENDED_BYTES = 64 * 1024
 _MAX_EXTENDED_HEADERS = 4
 _CHUNK_BYTES = 256 * 1024
 _GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_WBITS = 16 + zlib.MAX_WBITS
 _LONG_TEXTS = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
 
 
@@ -122,9 +123,15 @@ async def _unpacked(intake: Intake) -> AsyncIterator[bytes]:
             yield data
             data = await intake.read(_CHUNK_BYTES)
         return
-    gzip = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
-    while not gzip.eof:
+    # As pigz, bgzip and `cat` make them, one file can hold many members.
+    gzip = zlib.decompressobj(wbits=_GZIP_WBITS)
+    while data or not gzip.eof:
         await anyio.lowlevel.checkpoint()
+        if gzip.eof and not (data := data.lstrip(b"\0")):  # Tapes and `tar -z` to a pipe pad.
+            data = await intake.read(_CHUNK_BYTES)
+            continue
+        if gzip.eof:
+            gzip = zlib.decompressobj(wbits=_GZIP_WBITS)
         try:
             plain = gzip.decompress(data, _CHUNK_BYTES)
         except zlib.error:
@@ -132,4 +139,6 @@ async def _unpacked(intake: Intake) -> AsyncIterator[bytes]:
         if not (data or plain or gzip.eof):
             raise _bad("ends too soon")
         yield plain
-        data = gzip.unconsumed_tail or await intake.read(_CHUNK_BYTES)
+        data = (gzip.unused_data if gzip.eof else gzip.unconsumed_tail) or await intake.read(
+            _CHUNK_BYTES
+        )

@@ -154,7 +154,7 @@ def cp(
         bool, typer.Option("--changed-only", help="Only what changed since it was copied in.")
     ] = False,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace files on this host that differ.")
+        bool, typer.Option("--overwrite", help="On a conflict, replace the destination's file.")
     ] = False,
     user: User = "agent",
     tenant: Tenant = LOCAL_TENANT,

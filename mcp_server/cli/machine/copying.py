@@ -50,12 +50,12 @@ def copy(operator: Operator, source: str, destination: str, flags: Flags) -> boo
     protected = (operator.home.path, cache_directory())
     host = WorkspaceHost(SocketHost(operator.home), workspace, protected, may_be_home=True)
 
-    result: Copied = operator.call(request, tell_progress, through=host)
+    result: Copied | CopiedOut = operator.call(request, tell_progress, through=host)
     if flags.as_json:
         print(json.dumps(result.model_dump(mode="json")))
     else:
         _describe(result)
-    return not (isinstance(result, CopiedOut) and result.conflicts)
+    return not result.conflicts
 
 
 def _own_name(source: str) -> str:
@@ -79,8 +79,8 @@ def _workspace_of(path: Path) -> Path:
 def _copy_in(
     operator: Operator, source: str, machine: str, path: str, flags: Flags
 ) -> tuple[Path, Request[Any]]:
-    if flags.changed_only or flags.overwrite:
-        raise _bad("--changed-only and --overwrite are for copies out of a machine.")
+    if flags.changed_only:
+        raise _bad("--changed-only is for copies out of a machine.")
     real = Path(os.path.realpath(source))
     if not os.path.lexists(real):
         raise FirecellError("not_found", f"There is no {source} on this host.")
@@ -92,9 +92,9 @@ def _copy_in(
     there = operator.call(StatPath.parse(where | {"path": path})).entry
     if path.endswith("/") or (there is not None and there.kind == "directory"):
         path = str(PurePosixPath(path, _own_name(source)))
-    patterns = {"include": flags.include, "exclude": flags.exclude}
+    options = {"include": flags.include, "exclude": flags.exclude, "overwrite": flags.overwrite}
     return _workspace_of(real), CopyIn.parse(
-        where | patterns | {"source": str(real), "destination": path}
+        where | options | {"source": str(real), "destination": path}
     )
 
 
@@ -124,13 +124,16 @@ def _copy_out(machine: str, path: str, destination: str, flags: Flags) -> tuple[
     return _workspace_of(real), CopyOut.parse(request)
 
 
-def _describe(result: Copied) -> None:
+def _describe(result: Copied | CopiedOut) -> None:
     files = "1 file" if result.files == 1 else f"{result.files} files"
     print(f"Copied {files}, {result.size_bytes:,} bytes.", flush=True)
     lists = {"skipped": (result.skipped, result.more_skipped)}
     if isinstance(result, CopiedOut):
         lists["deleted in the machine"] = result.deleted, result.more_deleted
-        lists["conflict"] = result.conflicts, result.more_conflicts
+    else:
+        lists["deleted on this host"] = result.deleted, result.more_deleted
+        lists["tracked secret, copied"] = result.tracked_secrets or [], result.more_tracked_secrets
+    lists["conflict"] = result.conflicts, result.more_conflicts
     for label, (paths, more) in lists.items():
         for path in [*paths, *([f"{more} more"] if more else [])]:
             tell(f"{label}: {path}")

@@ -22,7 +22,7 @@ class ScriptedGuest:
     def __init__(self, workspace):
         self.tree = {}
         self.script = {}
-        self.records = {}
+        self.baseline = trees.Baseline(records={})
         self.requests = []
         self.host = WorkspaceHost(self, workspace, [workspace / "state" / "firecell"])
 
@@ -70,9 +70,12 @@ class ScriptedGuest:
             case trees.GetFiles(spans=spans):
                 return trees.Pieces(pieces=[self._piece(span) for span in spans])
             case trees.GetBaseline():
-                return trees.Baseline(records=self.records)
-            case trees.UpdateBaseline(records=records):
-                self.records = {k: v for k, v in (self.records | records).items() if v is not None}
+                return self.baseline
+            case trees.UpdateBaseline():
+                self.baseline = trees.Baseline(
+                    records=updated(self.baseline.records, request.records),
+                    deliveries=updated(self.baseline.deliveries, request.deliveries),
+                )
         return Result()
 
     def _piece(self, span):
@@ -89,6 +92,10 @@ class ScriptedGuest:
         for name in path.split("/")[2:]:
             node = node.get(name) if isinstance(node, dict) else None
         return node
+
+
+def updated(records, changes):
+    return {key: value for key, value in (records | changes).items() if value is not None}
 
 
 def entry(name, node):

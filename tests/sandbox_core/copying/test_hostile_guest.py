@@ -76,7 +76,7 @@ async def test_too_many_bytes_are_refused_before_any_is_fetched(guest, workspace
 
 
 async def test_the_hosts_disk_is_not_filled(guest, workspace, monkeypatch):
-    monkeypatch.setattr(HostTree, "free_bytes", lambda *_: limits.MIN_FREE_BYTES + len(LARGE))
+    monkeypatch.setattr(HostTree, "free_bytes", lambda *_: 2 * len(LARGE))
     guest.tree = {"large": LARGE, "small": b"fine"}
     assert await guest.refusal(guest.copy_out()) == "limit_reached"
     assert (await guest.copy_out(exclude=["large"])).files == 1
@@ -86,28 +86,39 @@ async def test_the_hosts_disk_is_not_filled(guest, workspace, monkeypatch):
     "piece",
     [Piece(data=b"longer", size_bytes=4), Piece(data=b"ab", size_bytes=4), Piece(data=b"four")],
 )
-async def test_a_file_that_is_not_of_its_listed_size_is_skipped(guest, workspace, piece):
+async def test_a_file_that_is_not_of_its_listed_size_ends_the_copy(guest, workspace, piece):
     async def lie(request, answer):
-        return Pieces(pieces=[piece, answer.pieces[1]])
+        return Pieces(pieces=[answer.pieces[0], piece])
 
     guest.tree, guest.script["get_files"] = {"a": b"four", "b": b"fine"}, lie
-    assert (await guest.copy_out()).skipped == ["a (changed during the copy)"]
-    assert names(workspace) == ["b"]
+    assert await guest.refusal(guest.copy_out()) == "not_ready"
+    assert names(workspace) == []
 
 
-async def test_a_file_that_changes_between_pieces_is_skipped(guest, workspace):
+async def test_a_file_that_changes_between_pieces_ends_the_copy(guest, workspace):
     async def change(request, answer):
         version = str(request.spans[0].offset_bytes)
         return Pieces(pieces=[answer.pieces[0].model_copy(update={"version": version})])
 
     guest.tree, guest.script["get_files"] = {"large": LARGE}, change
-    assert (await guest.copy_out()).skipped == ["large (changed during the copy)"]
+    assert await guest.refusal(guest.copy_out()) == "not_ready"
     assert names(workspace) == []
+
+
+async def test_a_listing_with_no_last_page_is_refused(guest, workspace, monkeypatch):
+    async def go_on(request, answer):
+        entries = [Entry(name=f"{request.skip + i}", kind="file") for i in range(page_size)]
+        return Listings(listings=[Listing(entries=entries, more=True)])
+
+    monkeypatch.setattr(limits, "MAX_ENTRIES", 2000)
+    guest.script["list_directories"] = go_on
+    for page_size, code in ((0, "machine_failed"), (100, "limit_reached")):  # noqa: B007
+        assert await guest.refusal(guest.copy_out()) == code
 
 
 @pytest.mark.parametrize("has_unnamed_files", [True, False])
 @pytest.mark.parametrize("cancel", [True, False])
-async def test_an_interrupted_copy_out_leaves_only_whole_files(
+async def test_an_interrupted_copy_out_leaves_nothing(
     guest, workspace, monkeypatch, cancel, has_unnamed_files
 ):
     async def interrupt(request, answer):
@@ -122,10 +133,9 @@ async def test_an_interrupted_copy_out_leaves_only_whole_files(
     guest.tree, guest.script["get_files"] = {"a": b"one", "sub": {"large": LARGE}}, interrupt
     with anyio.CancelScope() as scope:
         assert await guest.refusal(guest.copy_out()) == "machine_failed"
-    assert names(workspace) == ["a"]
+    assert names(workspace) == []
 
-    # What did arrive was recorded, so it is not mistaken for the user's work.
-    guest.tree["a"], guest.script = b"two", {}
+    guest.script = {}
     assert (await guest.copy_out()).conflicts == []
     assert (workspace / "sub/large").read_bytes() == LARGE
 
@@ -145,18 +155,15 @@ async def test_an_interrupted_copy_in_discards_its_upload(guest, write, cancel):
     assert [each.path for each in guest.sent("discard_upload")] == ["/guest/in/large"]
 
 
-async def test_a_host_file_that_changes_while_it_is_sent_is_skipped(guest, write):
+async def test_a_host_file_that_changes_while_it_is_sent_ends_the_copy(guest, write):
     async def change(request, answer):
         write("large", b"shorter")
         return answer
 
     write("large", LARGE)
-    write("next", b"")
     guest.script["put_files"] = change
-    assert (await guest.copy_in()).skipped == ["large (changed during the copy)"]
-    discard, put, *_ = guest.requests[-4:]
-    assert (discard.operation, discard.path) == ("discard_upload", "/guest/in/large")
-    assert [part.path for part in put.parts] == ["/guest/in/next"]
+    assert await guest.refusal(guest.copy_in()) == "not_ready"
+    assert [each.path for each in guest.sent("discard_upload")] == ["/guest/in/large"]
 
 
 @pytest.mark.parametrize(
@@ -171,6 +178,7 @@ async def test_a_host_file_that_changes_while_it_is_sent_is_skipped(guest, write
         "here/exit",
         ".git",
         ".env",
+        "id_rsa",
         "",
     ],
 )

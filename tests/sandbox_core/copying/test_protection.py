@@ -122,13 +122,15 @@ async def test_a_link_that_appears_during_copy_in_is_not_followed(guest, workspa
     write("z/a")
     write(".ssh/a", b"secret")
     guest.script["put_files"] = race
-    assert "z/a (unreadable)" in (await guest.copy_in()).skipped
+    assert await guest.refusal(guest.copy_in()) == "not_ready"
     assert list(guest.received()) == ["large"]
 
 
 async def test_no_argument_sends_a_secret(guest, write):
     secrets = [".env", "a/.ENV.local", "id_ed25519", ".aws/config", "a.key", "state/firecell/key"]
-    others = [".env.example", "id_ed25519.pub", "key.py", ".git/refs/heads/fix.key"]
+    secrets += ["prod.env", ".env.js", "kubeconfig/prod"]
+    others = [".env.example", "id_ed25519.pub", "key.py"]
+    others += ["go.env", "id_rsa_test.go", "kubeconfig/load.go"]
     for path in secrets + others:
         write(path)
     write("deploy", b"-----BEGIN OPENSSH " + b"PRIVATE KEY-----\n")

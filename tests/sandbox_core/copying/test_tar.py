@@ -2,9 +2,11 @@
 
 import gzip
 import io
+import random
 import tarfile
 import tracemalloc
 from contextlib import suppress
+from itertools import pairwise
 
 import anyio
 import pytest
@@ -79,6 +81,16 @@ async def test_names_and_sizes_at_every_edge_arrive_exactly(guest, dialect, comp
     assert (received, copied.files, copied.size_bytes) == (files, len(sizes), sum(sizes))
 
 
+@pytest.mark.parametrize("cuts", [[1024], [700, 701, 701, 2000], [300_000]])
+@pytest.mark.parametrize("padding", [b"", bytes(300_000)], ids=["bare", "padded"])
+async def test_all_members_of_a_gzip_file_are_read(guest, cuts, padding):
+    files = {"a": b"first", "b": random.Random(1).randbytes(400_000), "c": b"last"}
+    data = archive(*(member(*each) for each in files.items()))
+    pieces = [data[start:end] for start, end in pairwise([0, *cuts, None])]
+    await unpack(guest, b"".join(map(gzip.compress, pieces)) + padding)
+    assert guest.received() == files
+
+
 async def test_what_is_unsafe_secret_or_excluded_is_skipped_and_the_rest_arrives(guest):
     config = b'[core]\nrepositoryformatversion = 0\n[remote "a"]\nurl = https://me:hunter2@example.com/a\n'
     data = archive(
@@ -109,6 +121,11 @@ async def test_what_is_unsafe_secret_or_excluded_is_skipped_and_the_rest_arrives
         (archive(member("a", b"whole"))[:1024], "ends too soon"),
         (gzip.compress(archive(member("a")))[:-4], "ends too soon"),
         (gzip.compress(archive(member("a")))[:-8] + bytes(8), "damaged"),
+        (gzip.compress(archive(member("a"))) + b"junk", "damaged"),
+        (
+            gzip.compress(archive(member("a"))) + gzip.compress(archive(member("b"))),
+            "after its end",
+        ),
         (archive(member("a" * 70_000)), "header of over"),
         (archive(member("a", pax_headers={"GNU.sparse.major": "1"})), "sparse"),
         (archive(member("x", b"1 ", type=tarfile.XHDTYPE)), "malformed"),

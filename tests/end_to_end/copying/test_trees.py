@@ -1,4 +1,4 @@
-"""copy_in and copy_out on one real machine. Each test has directories of its own."""
+"""copy_in and copy_out of plain trees."""
 
 import hashlib
 import os
@@ -8,61 +8,9 @@ import subprocess
 
 import pytest
 
-from tests.support.mcp import Machine, connect
+from tests.support.mcp import Machine
 
 pytestmark = pytest.mark.anyio
-
-
-class Project:
-    """A directory in the workspace, and one of the same name in the guest."""
-
-    def __init__(self, machine, path):
-        self.machine = machine
-        self.path = path
-        self.name = path.name
-
-    def write(self, files):
-        for name, text in files.items():
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.path / name).write_text(text)
-
-    def read(self, name):
-        return (self.path / name).read_text()
-
-    async def run(self, command):
-        return await self.machine.run(command, cwd=f"/home/agent/{self.name}")
-
-    async def copy_in(self, **arguments):
-        paths = {"source": self.name, "destination": self.name}
-        return await self.machine.call("copy_in", **paths | arguments)
-
-    async def copy_out(self, **arguments):
-        paths = {"source": self.name, "destination": self.name}
-        return await self.machine.call("copy_out", **paths | arguments)
-
-    async def changes(self, **arguments):
-        result = await self.copy_out(changed_only=True, **arguments)
-        return result["files"], result["deleted"], result["conflicts"]
-
-
-@pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
-    return tmp_path_factory.mktemp("workspace")
-
-
-@pytest.fixture(scope="module")
-async def machine(shared_home, workspace):
-    async with connect(shared_home, "--workspace", str(workspace)) as tools:
-        machine = await tools.create()
-        yield machine
-        await machine.call("destroy_machine")
-
-
-@pytest.fixture
-def project(machine, workspace):
-    path = workspace / f"project-{len(list(workspace.iterdir()))}"
-    path.mkdir()
-    return Project(machine, path)
 
 
 @pytest.mark.parametrize("size_bytes", [0, 256 * 1024, 50 * 1024 * 1024])
