@@ -60,6 +60,14 @@ _IMPORTABLE = re.compile(r".*\.(py|pyc|so|dist-info|egg-info)")
 _CODE_ROOT = Path(__file__).resolve().parents[2]
 _PACKAGES = ("mcp_server", "policies", "sandbox_core")
 _MAX_LINK_HOPS = 40
+# Links among settings are looked for as deep as `.claude/skills/NAME/SKILL.md`. These directories
+# are large, and their links lead to the project's own packages, which must still come out.
+_MAX_SETTINGS_DEPTH = 3
+_NOT_SETTINGS = {
+    *(".git", ".hg", ".svn", ".jj", ".sl", "worktrees"),
+    *(".venv", ".direnv", ".yarn", "site-packages", "__pycache__", "node_modules"),
+}
+_ONLY_READ_BY_PEOPLE = re.compile(r"readme|contributing|licen[cs]e|security\.md|code_of_conduct")
 
 
 class ProtectionByName:
@@ -156,8 +164,18 @@ class Protection(ProtectionByName):
         """Ordinary paths that the user's own links and git settings have made as potent."""
         if ".git" in names:
             yield from git_hooks.potent_paths(self._tree.path.joinpath(*directory))
-        links = [(*directory, name) for name in names if _PROTECTED.match(fold(name))]
-        yield from (Path(*link) for link in links if stat.S_ISLNK(self._tree.mode(link)))
+        for name in names:
+            if _PROTECTED.match(fold(name)):
+                yield from self._links_at((*directory, name), _MAX_SETTINGS_DEPTH)
+
+    def _links_at(self, path: Parts, depth_left: int) -> Iterator[Path]:
+        mode = self._tree.mode(path)
+        if stat.S_ISLNK(mode):
+            yield Path(*path)
+        elif stat.S_ISDIR(mode) and depth_left and fold(path[-1]) not in _NOT_SETTINGS:
+            for name in self._names(path):
+                if not _ONLY_READ_BY_PEOPLE.match(fold(name)):
+                    yield from self._links_at((*path, name), depth_left - 1)
 
     def _names(self, directory: Parts) -> list[str]:
         with suppress(OSError):

@@ -1,5 +1,7 @@
 """Putting a file or link in place whole or not at all. Everything here blocks."""
 
+import ctypes
+import errno
 import os
 import stat
 import threading
@@ -12,6 +14,7 @@ from sandbox_core.copying.names import Parts
 
 # So that of two copies to one path, the second sees what the first has done.
 _REPLACING = threading.Lock()
+_RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 
 
 class StagedFile:
@@ -86,5 +89,33 @@ def _replace(parent: int, draft: str, name: str, expected: os.stat_result | None
             current = os.stat(name, dir_fd=parent, follow_symlinks=False)
         if version(current) != version(expected):
             return False
+        try:
+            return _swap(parent, draft, name, expected)
+        except (FileExistsError, FileNotFoundError):
+            return False
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        # The filesystem, such as NFS, has no other kind of rename.
         os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
         return True
+
+
+def _swap(parent: int, draft: str, name: str, expected: os.stat_result | None) -> bool:
+    """Keeps what the user has saved in the instant since the last look."""
+    if expected is None:
+        _rename(parent, draft, name, _RENAME_NOREPLACE)
+        return True
+    _rename(parent, draft, name, _RENAME_EXCHANGE)
+    old = os.stat(draft, dir_fd=parent, follow_symlinks=False)
+    # Not `version`, since renaming has changed its ctime.
+    if all(getattr(old, x) == getattr(expected, x) for x in ("st_ino", "st_size", "st_mtime_ns")):
+        return True
+    _rename(parent, draft, name, _RENAME_EXCHANGE)
+    return False
+
+
+def _rename(parent: int, old: str, new: str, flags: int) -> None:
+    renameat2 = ctypes.CDLL(None, use_errno=True).renameat2
+    if renameat2(parent, os.fsencode(old), parent, os.fsencode(new), flags) != 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))

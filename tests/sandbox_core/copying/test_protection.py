@@ -72,6 +72,14 @@ async def test_what_the_users_own_settings_point_to(guest, workspace, write, pat
     await assert_protected(guest, workspace, path)
 
 
+async def test_what_a_link_among_the_users_settings_points_to(guest, workspace, write):
+    write(".claude/skills/other/SKILL.md")
+    write("node_modules/.package-lock.json")
+    (workspace / ".claude/skills/deploy").symlink_to("../../skills/deploy")
+    (workspace / "node_modules/own").symlink_to("../packages/own")
+    await assert_protected(guest, workspace, "skills/deploy/SKILL.md", "packages/own/index.js")
+
+
 async def test_a_link_on_the_way_to_a_protected_place_is_kept(guest, workspace):
     (workspace / ".claude").symlink_to("hop/claude")
     (workspace / "hop").symlink_to("real")
