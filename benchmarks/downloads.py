@@ -69,7 +69,7 @@ async def downloads(rig: Rig) -> None:
             for way, proxied in (("from the tap", False), ("through the proxy", True))
         }
         await _execs_beside(product, machine, endless, rig.runs)
-    product.home.policy(LOCAL_TENANT).unlink()
+    product.home.policy(LOCAL_TENANT).write_text('extends = "standard"\n')
 
 
 async def _execs_beside(product: Product, busy: str, loads: Mapping[str, str], runs: int) -> None:

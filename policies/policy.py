@@ -1,9 +1,7 @@
-"""A tenant's policy: a file laid over a shipped policy, and kept up to date with its edits."""
+"""A tenant's policy: a file laid over a shipped policy."""
 
 import functools
-import threading
-import time
-from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Literal, get_args
@@ -14,14 +12,10 @@ from policies import toml_file
 from policies.credentials.providers import Credentials
 from policies.limits import Limits
 from policies.network.tables import Egress, Ingress, Networks, Upstream
-from policies.toml_file import BadFileError, Table, TomlFile
+from policies.toml_file import Table, TomlFile
 
 ShippedName = Literal["locked", "standard", "open"]
 SHIPPED_NAMES: tuple[str, ...] = get_args(ShippedName)
-
-# How long a file must stay empty or absent before that counts as the operator's wish.
-SETTLE_S = 0.5
-_SETTLE_READS = 25
 
 # Another tenant's user is not the operator, and is not at this host's loopback.
 _UNLESS_LOCAL: Table = {
@@ -67,66 +61,39 @@ def shipped_policy(name: str, *, local: bool = True) -> Policy:
     return resolve(toml_file.parse(Path(name), f'extends = "{name}"'.encode()), local=local)
 
 
-class PolicyFile:
-    """The policy in force for a file that may be edited at any time. Safe to share among threads.
+@dataclass(frozen=True)
+class Version:
+    """A policy file as it was at one moment, and the policy that it comes to."""
 
-    `problem` says why the latest `current()` could not use the file, and is None if it could.
-    `turns_ask_on` says whether the file itself sets `egress.ask`, as opposed to inheriting it.
-    """
+    # None if there was no file.
+    content: bytes | None
+    file: TomlFile
+    policy: Policy
 
-    def __init__(
-        self, path: Path, *, local: bool = True, sleep: Callable[[float], None] = time.sleep
-    ) -> None:
-        self.path = path
-        self._local = local
-        self.problem: str | None = None
-        self.turns_ask_on = False
-        self._sleep = sleep
-        self._lock = threading.Lock()
-        self._policy: Policy | None = None
-        self.content: bytes | None = None  # Of the last good policy; None for no file.
+    @classmethod
+    def of(cls, path: Path, content: bytes | None, *, local: bool) -> "Version":
+        """Raises BadFileError."""
+        file = toml_file.parse(path, content or b"")
+        policy = resolve(file, local=local) if content else shipped_policy("standard", local=local)
+        return cls(content, file, policy)
 
-    def current(self) -> Policy:
-        """Return the file's policy, `standard` if there is no file, or else the last good one.
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has no more than comments and headings."""
+        return not _has_a_value(self.file.table)
 
-        Blocks, for up to SETTLE_S after the file is emptied or removed. Raises BadFileError if
-        the file is bad and there has been no good policy yet.
-        """
-        with self._lock:
-            try:
-                policy = self._refresh()
-            except BadFileError as error:
-                self.problem = str(error)
-                if self._policy is None:
-                    raise
-                return self._policy
-            self.problem = None
-            return policy
+    @property
+    def extends(self) -> str:
+        return str(self.file.table.get("extends", "standard"))
 
-    def _refresh(self) -> Policy:
-        # Bytes are compared because two edits within one clock tick can share a size and a
-        # timestamp, and reading a small file costs only microseconds.
-        content = self._read_settled()
-        if self._policy is None or content != self.content:
-            file = toml_file.parse(self.path, content or b"")
-            if content is None:
-                self._policy = shipped_policy("standard", local=self._local)
-            else:
-                self._policy = resolve(file, local=self._local)
-            self.turns_ask_on = file.table.get("egress", {}).get("ask", False)
-            self.content = content
-        return self._policy
+    @property
+    def turns_ask_on(self) -> bool:
+        """Whether the file itself sets `egress.ask`, as opposed to inheriting it."""
+        return bool(self.file.table.get("egress", {}).get("ask"))
 
-    def _read_settled(self) -> bytes | None:
-        # An editor saves by truncating the file, or by moving it aside, and then writing. Either
-        # gap reads as `standard`, which may allow more than both the old and the new policy.
-        content = toml_file.read_if_present(self.path)
-        for _ in range(_SETTLE_READS):
-            if content or content == self.content:
-                break
-            self._sleep(SETTLE_S / _SETTLE_READS)
-            content = toml_file.read_if_present(self.path)
-        return content
+
+def _has_a_value(value: object) -> bool:
+    return not isinstance(value, dict) or any(map(_has_a_value, value.values()))
 
 
 def resolve(file: TomlFile, *, local: bool) -> Policy:

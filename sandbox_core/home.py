@@ -127,6 +127,11 @@ class Home:
         return self.path / "policies"
 
     @property
+    def last_good_policies(self) -> Path:
+        """Outside `policies`, which the operator's tools may empty or replace."""
+        return self.path / "last-good-policies"
+
+    @property
     def front(self) -> Path:
         """What the front of a cluster keeps."""
         return self.path / "front"

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from anyio import to_thread
 
 from policies.names import LOCAL_TENANT
-from policies.policy import PolicyFile
 from policies.toml_file import BadFileError
 from sandbox_core.config import Config, load_config
 from sandbox_core.errors import FirecellError
@@ -15,6 +14,7 @@ from sandbox_core.images.kit import ensure_kit, is_built
 from sandbox_core.install.checks import Check, host_checks, kvm_obstacle
 from sandbox_core.install.setup import expects_qemu, open_backends
 from sandbox_core.network.host_settings import read_host_settings
+from sandbox_core.policy_file import PolicyFile
 from sandbox_core.progress import Progress
 from sandbox_core.vmm import cgroups
 from sandbox_core.vmm.bundle import BackendName
@@ -52,18 +52,20 @@ def _inspect(home: Home, cache: Cache, checks: list[Check]) -> Config:
     config = load_config(home)
     checks += host_checks(need_qemu=expects_qemu(config))
     checks.append(check_limits(cgroups.find(home.path, config.disk_mib_per_s)))
-    policy = home.policy(LOCAL_TENANT)
-    try:
-        PolicyFile(policy).current()
-    except BadFileError as error:
-        checks.append(Check("policy", False, "cannot be used", str(error)))
-    else:
-        checks.append(Check("policy", True, str(policy) if policy.exists() else "standard"))
+    checks.append(_check_policy(PolicyFile(home, LOCAL_TENANT)))
     if is_built(cache, config.debian_mirror):
         checks.append(Check("image", True, f"built, in {cache.path}"))
     else:
         checks.append(Check("image", False, f"not built in {cache.path}", _RUN_SETUP))
     return config
+
+
+def _check_policy(file: PolicyFile) -> Check:
+    try:
+        file.check()
+    except BadFileError as error:
+        return Check("policy", False, "cannot be used", str(error))
+    return Check("policy", True, str(file.path) if file.path.exists() else "standard")
 
 
 def check_limits(found: cgroups.Cgroups) -> Check:

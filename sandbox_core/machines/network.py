@@ -88,6 +88,7 @@ class Network:
 
     async def follow_policies(self) -> None:
         """So that an edit binds machines about which no call is made."""
+        await self._policies.follow()
         for tenant in {link.tenant for link in self._links.values()}:
             with suppress(FirecellError):
                 await self._policies.current(tenant)

@@ -1,35 +1,42 @@
 """Each tenant's policy, as it stands at the moment of a call."""
 
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 from anyio import to_thread
 
 from policies.limits import Limits
-from policies.names import LOCAL_TENANT
-from policies.policy import Policy, PolicyFile, shipped_policy
+from policies.policy import Policy, Version, shipped_policy
 from policies.toml_file import BadFileError
 from sandbox_core.errors import HostFaultError
 from sandbox_core.home import Home
+from sandbox_core.policy_file import PolicyFile, tenants_with_a_policy
+
+logger = logging.getLogger(__name__)
 
 _BAD_POLICY = "The policy file has an error. Tell the operator."
+_STANDARD = b'extends = "standard"'
 
 
 class Policies:
     def __init__(self, home: Home) -> None:
-        self.path_of = home.policy
+        self._home = home
+        # Where a tenant's file is.
+        self.home_of: Callable[[str], Home] = lambda tenant: home
         self._files: dict[str, PolicyFile] = {}
-        self._latest: dict[str, Policy] = {}
+        self._latest: dict[str, Version] = {}
         self._withheld: set[str] = set()
+        self._logged: dict[str, str | None] = {}
         # Told the tenant, when `current` finds that its policy has changed.
         self.on_change: Callable[[str], None] = lambda tenant: None
 
     async def current(self, tenant: str) -> Policy:
-        if (file := self._files.get(tenant)) is None:
-            path = self.path_of(tenant)
-            file = self._files[tenant] = PolicyFile(path, local=tenant == LOCAL_TENANT)
+        file = self._file(tenant)
         try:
-            policy = await to_thread.run_sync(file.current)
+            version = await to_thread.run_sync(file.current)
         except BadFileError as error:
+            self._take(tenant, file, None)
             raise HostFaultError(
                 "policy_denied", f"There is no usable policy until the operator fixes it: {error}"
             ) from error
@@ -38,10 +45,31 @@ class Policies:
                 "policy_denied",
                 "This node cannot use the policy from its front. See its daemon's log.",
             )
-        if policy is not self._latest.get(tenant) and file is self._files.get(tenant):
-            self._latest[tenant] = policy
+        self._take(tenant, file, version)
+        return version.policy
+
+    def _file(self, tenant: str) -> PolicyFile:
+        if tenant not in self._files:
+            self._files[tenant] = PolicyFile(self.home_of(tenant), tenant)
+        return self._files[tenant]
+
+    def _take(self, tenant: str, file: PolicyFile, version: Version | None) -> None:
+        if file is self._files.get(tenant) and version is not self._latest.get(tenant):
+            if version is None:
+                del self._latest[tenant]
+            else:
+                self._latest[tenant] = version
             self.on_change(tenant)
-        return policy
+
+    async def follow(self) -> None:
+        """Read every file, so that a version is kept even if its tenant makes no call under it."""
+        tenants = await to_thread.run_sync(tenants_with_a_policy, self._home)
+        files = {tenant: self._file(tenant) for tenant in tenants}
+        await to_thread.run_sync(_read_all, list(files.values()))
+        for tenant, file in files.items():
+            if file.problem and file.problem != self._logged.get(tenant):
+                logger.warning("The policy file of %s is not in force: %s", tenant, file.problem)
+            self._logged[tenant] = file.problem
 
     async def if_any(self, tenant: str, *, hosted: bool) -> tuple[Policy | None, list[str]]:
         """With notes on it, for what works whatever state the policy is in."""
@@ -52,7 +80,7 @@ class Policies:
 
     def latest(self, tenant: str) -> Policy | None:
         """What `current` last found, for code that cannot wait."""
-        return self._latest.get(tenant)
+        return self._latest[tenant].policy if tenant in self._latest else None
 
     def limits(self, tenant: str) -> Limits:
         """The latest, or `standard`'s. Only for those that bind a tenant with no usable policy."""
@@ -62,18 +90,19 @@ class Policies:
         return self.limits(tenant).audit_mib_per_day
 
     def turns_ask_on(self, tenant: str) -> bool:
-        return tenant in self._files and self._files[tenant].turns_ask_on
+        return tenant in self._latest and self._latest[tenant].turns_ask_on
 
     def forget(self, tenant: str) -> None:
         """So that a later tenant of this name can never fall back on this one's policy."""
         self._withheld.discard(tenant)
         self._files.pop(tenant, None)
         self._latest.pop(tenant, None)
+        self._logged.pop(tenant, None)
 
     def reopen(self, tenant: str) -> None:
         """After a cluster's front has given it a policy. That ends a `withhold`."""
         self._withheld.discard(tenant)
-        if (file := self._files.get(tenant)) and file.path != self.path_of(tenant):
+        if (file := self._files.get(tenant)) and file.path != self.home_of(tenant).policy(tenant):
             del self._files[tenant]
 
     def withhold(self, tenant: str) -> None:
@@ -84,7 +113,8 @@ class Policies:
 
     def source(self, tenant: str) -> bytes:
         """The text of the last good policy. There must have been one."""
-        return self._files[tenant].content or b'extends = "standard"'
+        version = self._latest[tenant]
+        return version.content if version.content and not version.is_blank else _STANDARD
 
     def notes(self, tenant: str, *, hosted: bool) -> list[str]:
         """A warning, if the last look at the file found it bad."""
@@ -94,3 +124,9 @@ class Policies:
         if hosted:
             return [_BAD_POLICY]
         return [f"The policy file has an error, so its last good version applies: {file.problem}"]
+
+
+def _read_all(files: list[PolicyFile]) -> None:
+    for file in files:
+        with suppress(BadFileError):
+            file.current()

@@ -1,10 +1,9 @@
-import os
 import re
 from pathlib import Path
 
 import pytest
 
-from policies.policy import SETTLE_S, PolicyFile, load_policy, shipped_policy
+from policies.policy import load_policy, shipped_policy
 from policies.toml_file import BadFileError
 
 STANDARD = {
@@ -44,10 +43,6 @@ def write(path, text):
 
 def limits_of(path, text):
     return load_policy(write(path, text)).limits.model_dump()
-
-
-def never_sleep(seconds):
-    pytest.fail("waited for a file that was not being saved")
 
 
 def test_shipped_policies():
@@ -110,100 +105,6 @@ def test_bad_policy_is_refused(path, good, bad, expected):
     load_policy(write(path, good))
     with pytest.raises(BadFileError, match=re.escape(expected)):
         load_policy(write(path, bad))
-
-
-def test_no_file_means_standard_until_one_appears(tmp_path):
-    file = PolicyFile(tmp_path / "policies" / "acme.toml", sleep=never_sleep)
-    assert (file.current(), file.problem) == (shipped_policy("standard"), None)
-    file.path.parent.mkdir()
-    write(file.path, LOCKED)
-    assert file.current() == shipped_policy("locked")
-
-
-def test_unchanged_file_is_not_parsed_again(path):
-    file = PolicyFile(write(path, LOCKED), sleep=never_sleep)
-    assert file.current() is file.current()
-
-
-def test_edit_with_the_same_size_and_timestamp_applies(path):
-    file = PolicyFile(path, sleep=never_sleep)
-    for machines in range(10):
-        os.utime(write(path, f"limits.machines = {machines}"), ns=(0, 0))
-        assert file.current().limits.machines == machines
-
-
-def test_bad_edit_leaves_the_last_good_policy_until_it_is_undone(path):
-    file = PolicyFile(write(path, LOCKED))
-    file.current()
-    write(path, "[limits]\nmachins = 1")
-    for _ in range(2):
-        assert file.current() == shipped_policy("locked")
-        assert file.problem == (
-            f"{path}, line 2: limits.machins: unknown key. "
-            "Did you mean machines? If not, remove it."
-        )
-    write(path, LOCKED)
-    assert (file.current(), file.problem) == (shipped_policy("locked"), None)
-
-
-def test_bad_file_with_no_good_one_before_it_raises(path):
-    file = PolicyFile(write(path, "nonsense"))
-    for _ in range(2):
-        with pytest.raises(BadFileError) as caught:
-            file.current()
-        assert file.problem == str(caught.value)
-    write(path, LOCKED)
-    assert (file.current(), file.problem) == (shipped_policy("locked"), None)
-
-
-@pytest.mark.parametrize("linked", ["policies/acme.toml", "policies"])
-def test_dangling_link_is_not_a_missing_file(tmp_path, linked):
-    link = tmp_path / "home" / linked
-    link.parent.mkdir(parents=True)
-    link.symlink_to(tmp_path / linked)
-    file = PolicyFile(tmp_path / "home" / "policies" / "acme.toml")
-    with pytest.raises(BadFileError, match="leads nowhere"):
-        file.current()
-    (tmp_path / "policies").mkdir()
-    write(tmp_path / "policies" / "acme.toml", LOCKED)
-    assert file.current() == shipped_policy("locked")
-
-
-def test_unreadable_file_is_not_a_missing_file(path, monkeypatch):
-    def deny(*args):
-        raise PermissionError(13, "Permission denied")
-
-    file = PolicyFile(write(path, LOCKED))
-    # File modes would not stop root, who often runs these tests.
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "open", deny)
-        with pytest.raises(BadFileError, match=r"cannot be read \(Permission denied\)"):
-            file.current()
-    assert file.current() == shipped_policy("locked")
-
-
-GAPS = pytest.mark.parametrize(
-    "make_gap", [Path.unlink, lambda path: write(path, "")], ids=["removed", "emptied"]
-)
-
-
-@GAPS
-def test_gap_while_an_editor_saves_does_not_loosen_the_policy(path, make_gap):
-    file = PolicyFile(path, sleep=lambda _: write(path, LOCKED + "limits.machines = 1"))
-    write(path, LOCKED)
-    file.current()
-    make_gap(path)
-    assert file.current().limits.model_dump() == STANDARD | {"allow_root": False, "machines": 1}
-
-
-@GAPS
-def test_gap_that_lasts_means_standard_after_one_wait(path, make_gap):
-    waits = []
-    file = PolicyFile(write(path, LOCKED), sleep=waits.append)
-    file.current()
-    make_gap(path)
-    assert file.current() == file.current() == shipped_policy("standard")
-    assert sum(waits) == pytest.approx(SETTLE_S)
 
 
 def test_documented_defaults_and_example_are_true(path):

@@ -48,7 +48,7 @@ class Sandbox:
         # The ceiling is also the default size, and nested Firecracker is slow with large guests.
         small = "max_memory_mib = 256" if os.environ["FIRECELL_BACKEND"] == "firecracker" else ""
         draft = self.path / "policy.draft"
-        draft.write_text(f"[limits]\n{small}\n{limits}\n{more}\n")
+        draft.write_text(f'extends = "standard"\n[limits]\n{limits}\n{small}\n{more}\n# end\n')
         self.home.policy(tenant).parent.mkdir(exist_ok=True)
         draft.replace(self.home.policy(tenant))
 

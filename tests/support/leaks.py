@@ -17,7 +17,7 @@ _HOME_FILES = {
     *("config.toml", "policy.toml", "environment.json", "kvm-trial.json", "ingress.port"),
     *("daemon.lock", "daemon.log", "daemon.log.1", "daemon.sock", "store.lock"),
     *("store.sqlite3", "store.sqlite3-shm", "store.sqlite3-wal"),
-    *("audit", "authorities", "bundles", "imports", "leases", "trial"),
+    *("audit", "authorities", "bundles", "imports", "last-good-policies", "leases", "trial"),
 }
 
 

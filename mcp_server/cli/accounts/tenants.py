@@ -1,7 +1,9 @@
 """`firecell tenant`."""
 
+import difflib
 import hashlib
 import json
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -9,27 +11,50 @@ from mcp_server.auth.accounts import Accounts
 from mcp_server.cli.accounts.access import with_accounts
 from mcp_server.cli.identity import put_on_record
 from mcp_server.cli.machine.operator import Operator, tell
-from mcp_server.cli.policy.checking import check_on_this_host
-from mcp_server.cli.policy.current import Current
+from mcp_server.cli.policy.checking import read_checked
 from mcp_server.cli.policy.saving import cannot_write, replace_file
 from mcp_server.cli.tables import print_table
 from mcp_server.cli.terminal import confirm, confirm_removal, has_terminal
-from policies import toml_file
-from policies.names import LOCAL_TENANT, is_name
+from policies.names import LOCAL_TENANT
 from policies.network import advice
-from policies.policy import SHIPPED_NAMES
+from policies.policy import SHIPPED_NAMES, Version
+from policies.toml_file import BadFileError
 from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.reports import ListUsage
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
+from sandbox_core.policy_file import PolicyFile, tenants_with_a_policy
+
+
+def known_tenants(home: Home) -> set[str]:
+    return {LOCAL_TENANT, *tenants_with_a_policy(home), *with_accounts(home, Accounts.tenants)}
+
+
+def tell_if_new(tenant: str, known: set[str], policy: str) -> None:
+    """A mistyped name makes a tenant, which has none of the limits of the one that was meant."""
+    if tenant in known:
+        return
+    close = difflib.get_close_matches(tenant, known, n=1)
+    tell(
+        f"Made the new tenant {tenant}, with {policy}. If you meant "
+        f"{close[0] if close else 'another'}, run `firecell tenant remove {tenant}`."
+    )
 
 
 def _machines_by_tenant(home: Home) -> dict[str, int]:
     """A tenant is whatever has been made, has a policy, or has been used by `--tenant`."""
-    files = {path.stem for path in home.policies.glob("*.toml") if is_name(path.stem)}
-    names = {LOCAL_TENANT, *files, *with_accounts(home, Accounts.tenants)}
+    names = known_tenants(home)
     usages = Operator(home, LOCAL_TENANT).call(ListUsage()).tenants
     return dict.fromkeys(names, 0) | {each.tenant: each.now.machines for each in usages}
+
+
+def _file_in_force(home: Home, tenant: str) -> str | None:
+    file = PolicyFile(home, tenant)
+    try:
+        return None if file.check().content is None else str(file.path)
+    except BadFileError as error:
+        tell(f"warning: {error}")
+        return str(file.copy if file.copy.exists() else file.path)
 
 
 def list_tenants(home: Home, *, as_json: bool) -> None:
@@ -39,7 +64,7 @@ def list_tenants(home: Home, *, as_json: bool) -> None:
             "tenant": name,
             "machines": machines,
             "tokens": tokens[name],
-            "policy_file": str(home.policy(name)) if home.policy(name).exists() else None,
+            "policy_file": _file_in_force(home, name),
         }
         for name, machines in sorted(_machines_by_tenant(home).items())
     ]
@@ -52,32 +77,37 @@ def list_tenants(home: Home, *, as_json: bool) -> None:
 
 def set_policy(home: Home, tenant: str, policy: str) -> None:
     source, target = Path(policy), home.policy(tenant)
-    try:
-        if policy in SHIPPED_NAMES:
-            content: bytes | None = f'extends = "{policy}"\n'.encode()
-        elif (content := toml_file.read_if_present(source)) is None:
-            raise FirecellError(
-                "not_found", f"There is no {source}. Give a file, or {', '.join(SHIPPED_NAMES)}."
-            )
-        checked = Current.of(source, content, tenant)
-        check_on_this_host(checked.file)
-    except toml_file.BadFileError as error:
-        raise FirecellError("invalid_argument", f"{error} Nothing was changed.") from None
+    if policy in SHIPPED_NAMES:
+        text = f'extends = "{policy}"\n'
+        checked = Version.of(source, text.encode(), local=tenant == LOCAL_TENANT)
+    elif not os.path.lexists(source):
+        raise FirecellError(
+            "not_found", f"There is no {source}. Give a file, or {', '.join(SHIPPED_NAMES)}."
+        )
+    else:
+        try:
+            checked = read_checked(source, tenant)
+        except BadFileError as error:
+            raise FirecellError("invalid_argument", f"{error} Nothing was changed.") from None
+    content = checked.content
     assert content is not None
     # As with `policy allow`: an agent with a shell must not find a command that lifts its own.
     if tenant == LOCAL_TENANT and not (has_terminal() and confirm(f"Replace {target}?")):
         raise FirecellError(
             "policy_denied", "Nothing was changed. For the tenant local, answer y on a terminal."
         )
+    known = known_tenants(home)
     try:
         home.create()
         home.policies.mkdir(mode=0o700, exist_ok=True)
-        replace_file(target.resolve(), content)
+        with PolicyFile(home, tenant).replacing():
+            replace_file(target.resolve(), content)
     except OSError as error:
         raise cannot_write(target, error) from error
     # Only now, or OAuth could let the tenant in under `standard` first.
     with_accounts(home, lambda accounts: accounts.add_tenant(tenant))
     put_on_record(home, "policy_set", tenant, sha256=hashlib.sha256(content).hexdigest())
+    tell_if_new(tenant, known, f"the policy {policy}")
     for warning in advice.warnings(checked.policy):
         tell(f"warning: {warning}")
     print(f"The policy of {tenant} is now {target}.")
@@ -98,5 +128,5 @@ def remove_tenant(home: Home, tenant: str, *, ask: bool) -> None:
     # Its way in goes first and its policy last, so that it never has more than it had.
     with_accounts(home, lambda accounts: accounts.remove_tenant(tenant))
     Operator(home, tenant).call(RemoveTenant())
-    home.policy(tenant).unlink(missing_ok=True)
+    PolicyFile(home, tenant).remove()
     print(f"Removed the tenant {tenant}.")

@@ -7,6 +7,7 @@ from typing import Any
 from mcp_server.auth.accounts import PREFIX, Accounts, Token
 from mcp_server.auth.scopes import check_tools
 from mcp_server.cli.accounts.access import with_accounts
+from mcp_server.cli.accounts.tenants import known_tenants, tell_if_new
 from mcp_server.cli.identity import put_on_record
 from mcp_server.cli.machine.operator import Operator, tell
 from mcp_server.cli.tables import print_table
@@ -35,8 +36,10 @@ def create_token(
             tenant, time.time() + lifetime_s, machine=machine, machine_id=machine_id, tools=tools
         )
 
+    known = known_tenants(home)
     secret, token = with_accounts(home, create)
     put_on_record(home, "token_created", tenant, **token.for_the_record())
+    tell_if_new(tenant, known, "the standard policy, which allows root and package downloads")
     tell(f"Token {token.id} expires at {timestamp(token.expires_at)}. It is shown only this once.")
     print(secret)
 

@@ -16,7 +16,7 @@ def check(file: Path, tenant: Tenant = LOCAL_TENANT, as_json: AsJson = False) ->
     """Validate a policy file. Exits with 1 if it is bad."""
     from mcp_server.cli.policy.checking import check_file
 
-    raise typer.Exit(0 if check_file(file, tenant, as_json=as_json) else 1)
+    raise typer.Exit(0 if check_file(find_home(), file, tenant, as_json=as_json) else 1)
 
 
 @commands.command()

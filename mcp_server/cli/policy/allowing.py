@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from mcp_server.cli.identity import put_on_record
-from mcp_server.cli.policy.current import Current, read_current
+from mcp_server.cli.policy.current import read_current
 from mcp_server.cli.policy.editing import with_allowed
 from mcp_server.cli.policy.saving import cannot_write, replace_file
 from mcp_server.cli.policy.verdicts import with_entries
 from mcp_server.cli.terminal import confirm, has_terminal
+from policies.names import LOCAL_TENANT
 from policies.network import advice
 from policies.network.allowlist import Allowlist, parse_entry
 from policies.network.hosts import BadHostError
+from policies.policy import Version
 from policies.toml_file import MAX_FILE_BYTES, BadFileError
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
@@ -60,12 +62,12 @@ def _parse_entries(texts: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(entries))
 
 
-def _edited(current: Current, tenant: str, added: Sequence[str]) -> bytes:
+def _edited(current: Version, tenant: str, added: Sequence[str]) -> bytes:
     """The new file, which is read back to see that it differs by `added` and by nothing else."""
     content = with_allowed(current.content or b"", current.policy.egress.allow, added)
     if content is not None and len(content) <= MAX_FILE_BYTES:
         with suppress(BadFileError):
-            edited = Current.of(current.file.path, content, tenant)
+            edited = Version.of(current.file.path, content, local=tenant == LOCAL_TENANT)
             if edited.policy == with_entries(current.policy, added):
                 return content
     raise FirecellError(
@@ -75,7 +77,7 @@ def _edited(current: Current, tenant: str, added: Sequence[str]) -> bytes:
     )
 
 
-def _ask(current: Current, tenant: str, added: Sequence[str]) -> None:
+def _ask(current: Version, tenant: str, added: Sequence[str]) -> None:
     known = set(advice.warnings(current.policy))
     warnings = advice.warnings(with_entries(current.policy, added))
     lines = [
@@ -88,7 +90,7 @@ def _ask(current: Current, tenant: str, added: Sequence[str]) -> None:
         raise FirecellError("policy_denied", "Nothing was changed. To go ahead, answer y.")
 
 
-def _save(home: Home, tenant: str, current: Current, content: bytes) -> None:
+def _save(home: Home, tenant: str, current: Version, content: bytes) -> None:
     if current.content is None:
         home.create()
         current.file.path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -105,3 +107,4 @@ def _save(home: Home, tenant: str, current: Current, content: bytes) -> None:
                 "Run this command again.",
             )
         replace_file(path, content)
+        read_current(home, tenant)  # Which keeps it as the last good version.

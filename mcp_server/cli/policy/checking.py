@@ -11,12 +11,15 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel
 
 from policies import toml_file
+from policies.edits import check_edit
 from policies.names import LOCAL_TENANT
 from policies.network import advice
 from policies.network.tables import mistake
-from policies.policy import resolve
+from policies.policy import Version
 from policies.toml_file import BadFileError, TomlFile
 from sandbox_core.credentials import catalogue
+from sandbox_core.home import Home
+from sandbox_core.policy_file import PolicyFile
 
 
 def _holds_certificates(path: Path) -> Path:
@@ -67,11 +70,21 @@ def check_on_this_host(file: TomlFile) -> None:
     file.validate(_OnThisHost)
 
 
-def check_file(path: Path, tenant: str, *, as_json: bool) -> bool:
+def read_checked(path: Path, tenant: str) -> Version:
+    """Raises BadFileError unless the file could be put in force on this host."""
+    version = Version.of(path, toml_file.read_if_present(path), local=tenant == LOCAL_TENANT)
+    if version.content is None:
+        raise BadFileError(path, "no such file", "Check the path, or create the file")
+    check_edit(version, None)
+    check_on_this_host(version.file)
+    return version
+
+
+def check_file(home: Home, path: Path, tenant: str, *, as_json: bool) -> bool:
     try:
-        file = toml_file.load(path)
-        policy = resolve(file, local=tenant == LOCAL_TENANT)
-        check_on_this_host(file)
+        policy = read_checked(path, tenant).policy
+        if os.path.realpath(path) == os.path.realpath(home.policy(tenant)):
+            PolicyFile(home, tenant).check()
     except BadFileError as error:
         if as_json:
             place = {"line": error.line, "key": error.key or None}

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 import anyio
 
 from mcp_server.cli.policy import verdicts
-from mcp_server.cli.policy.current import read_current
+from mcp_server.cli.policy.current import origin_of, read_current
 from mcp_server.cli.policy.layout import print_rows, show_rule
 from mcp_server.cli.policy.targets import Target, parse_target
 from mcp_server.cli.policy.this_host import read_settings, show_source
@@ -51,7 +51,7 @@ def explain_host(home: Home, tenant: str, text: str, method: str | None, *, as_j
     if as_json:
         print(json.dumps(asdict(report)))
     else:
-        _print(report, current.origin)
+        _print(report, origin_of(current))
     return report.allowed
 
 

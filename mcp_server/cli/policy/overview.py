@@ -6,13 +6,13 @@ from typing import Any
 import anyio
 
 from mcp_server.cli.policy.checking import check_on_this_host
-from mcp_server.cli.policy.current import Current, read_current
+from mcp_server.cli.policy.current import origin_of, read_current
 from mcp_server.cli.policy.layout import print_rows, show_credential, show_rule
 from mcp_server.cli.policy.this_host import read_settings, show_proxy, show_source
 from policies.network import advice
 from policies.network.allowlist import Allowlist
 from policies.network.presets import PRESET_NAMES
-from policies.policy import Policy
+from policies.policy import Policy, Version
 from policies.toml_file import BadFileError
 from sandbox_core.home import Home
 from sandbox_core.network.host_settings import HostSettings, UpstreamProxy, with_file_hosts
@@ -38,7 +38,7 @@ def explain_policy(home: Home, tenant: str, *, as_json: bool) -> None:
     print_rows(
         {
             "tenant": [tenant],
-            "policy": [current.origin],
+            "policy": [origin_of(current)],
             **_policy_rows(current.policy),
             **{name: _preset_lines(**preset) for name, preset in presets.items()},
             "upstream proxy": _proxy_lines(**proxy),
@@ -47,7 +47,7 @@ def explain_policy(home: Home, tenant: str, *, as_json: bool) -> None:
     )
 
 
-def _warnings(current: Current) -> list[str]:
+def _warnings(current: Version) -> list[str]:
     warnings = list(advice.warnings(current.policy))
     try:
         check_on_this_host(current.file)

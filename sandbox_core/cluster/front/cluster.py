@@ -234,6 +234,7 @@ class Cluster:
 
     async def _follow_tenants(self) -> None:
         """So that an edit binds machines about which no call is made."""
+        await self.policies.follow()
         for tenant in {each for node in self.directory.nodes.values() for each in node.tenants}:
             with suppress(FirecellError), self.under_way.call(tenant):
                 await self.terms.current(tenant)

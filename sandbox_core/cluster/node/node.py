@@ -28,6 +28,7 @@ from sandbox_core.cluster.node.services import ServiceElsewhere
 from sandbox_core.cluster.node.terms import GivenTerms
 from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.operations.base import Daemon
+from sandbox_core.policy_file import PolicyFile
 from sandbox_core.system.files import replace_whole
 
 logger = logging.getLogger(__name__)
@@ -155,7 +156,8 @@ class Node:
                 and Identity.open(home.front, "front").certificate == front_certificate
             ):
                 return []
-            return [str(home.policy(t)) for t in sorted(tenants) if home.policy(t).exists()]
+            files = [PolicyFile(home, tenant) for tenant in sorted(tenants)]
+            return [str(path) for file in files for path in (file.path, file.copy) if path.exists()]
 
         if paths := await to_thread.run_sync(own_policies):
             raise FirecellError(

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from anyio import to_thread
 
-from policies.names import LOCAL_TENANT
-from policies.policy import load_policy
 from policies.toml_file import BadFileError
 from sandbox_core.cluster.messages import TenantTerms
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.machines.tenants import Policies
 from sandbox_core.network.proxy import Proxy
+from sandbox_core.policy_file import PolicyFile
 from sandbox_core.system.files import replace_whole
 
 logger = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ class GivenTerms:
         self._proxy = proxy
         self._tenants: set[str] = set()
         self._refused: set[str] = set()
-        policies.path_of = lambda tenant: self._home_of(tenant).policy(tenant)
+        policies.home_of = self._home_of
         proxy.authority_path = lambda tenant: self._home_of(tenant).authority(tenant)
 
     def _home_of(self, tenant: str) -> Home:
@@ -49,21 +48,27 @@ class GivenTerms:
         return True
 
     async def _put_in_force(self, tenant: str, terms: TenantTerms) -> None:
-        policy, authority = self._home.given.policy(tenant), self._home.given.authority(tenant)
+        authority = self._home.given.authority(tenant)
         # In this order, since `load` goes by the authority, and a missing policy means `standard`.
-        await to_thread.run_sync(_put, policy, terms.policy)
+        await to_thread.run_sync(_put_policy, self._home.given, tenant, terms.policy)
         is_new = await to_thread.run_sync(_put, authority, terms.authority)
         self._tenants.add(tenant)
         if is_new:
             await self._proxy.reopen(tenant)
-        await to_thread.run_sync(lambda: load_policy(policy, local=tenant == LOCAL_TENANT))
         self._policies.reopen(tenant)
         await self._policies.current(tenant)
 
     async def forget(self, tenant: str) -> None:
         self._tenants.discard(tenant)
-        for path in (self._home.given.authority(tenant), self._home.given.policy(tenant)):
-            await to_thread.run_sync(path.unlink, True)
+        await to_thread.run_sync(self._home.given.authority(tenant).unlink, True)
+        await to_thread.run_sync(PolicyFile(self._home.given, tenant).remove)
+
+
+def _put_policy(given: Home, tenant: str, content: bytes) -> None:
+    """The front has judged the edit already."""
+    file = PolicyFile(given, tenant)
+    with file.replacing():
+        _put(file.path, content)
 
 
 def _put(path: Path, content: bytes) -> bool:

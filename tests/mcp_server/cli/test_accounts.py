@@ -62,6 +62,41 @@ def test_a_bad_policy_never_replaces_a_good_one(firecell, home, tmp_path):
     assert home.policy("acme").read_text() == "[limits]\nmachines = 3\n"
 
 
+def test_a_command_that_makes_a_tenant_says_so_and_with_what_policy(firecell):
+    assert "new tenant acme, with the policy locked" in (
+        firecell("tenant", "set-policy", "acme", "locked").err
+    )
+    assert "new tenant" not in firecell("token", "create", "acme").err
+    made = firecell("token", "create", "acmee")
+    assert "new tenant acmee, with the standard policy" in made.err
+    assert "If you meant acme, run `firecell tenant remove acmee`" in made.err
+    assert len(made.out.split()) == 1
+    for again in ("acmee", "local"):
+        assert "new tenant" not in firecell("token", "create", again).err
+
+
+def test_a_file_that_sets_nothing_is_not_put_in_force(firecell, home, tmp_path):
+    firecell("tenant", "set-policy", "acme", "locked")
+    (file := tmp_path / "mine.toml").write_text("# extends = 'locked'\n")
+    assert "sets nothing" in firecell("policy", "check", file).err
+    assert "sets nothing" in firecell("tenant", "set-policy", "acme", file).err
+    assert home.policy("acme").read_text() == 'extends = "locked"\n'
+
+
+def test_commands_say_when_a_file_is_not_in_force_and_set_policy_goes_back(
+    firecell, home, tmp_path
+):
+    (file := tmp_path / "mine.toml").write_text('extends = "standard"\nlimits.allow_root = false')
+    firecell("tenant", "set-policy", "acme", file)
+    home.policy("acme").write_text('extends = "standard"\n')
+    assert "lost its last lines" in firecell("policy", "explain", "--tenant=acme").err
+    assert "lost its last lines" in (
+        firecell("policy", "check", home.policy("acme"), "--tenant=acme").err
+    )
+    firecell("tenant", "set-policy", "acme", "standard")
+    assert "allow_root = true" in firecell("policy", "explain", "--tenant=acme").out
+
+
 def test_the_log_is_filtered_shown_as_text_and_verified(firecell, home):
     log = AuditLog(home.audit)
     log.append([{"time": "2001-01-01T00:00:00.000Z", "event": "egress", "machine": "old"}])

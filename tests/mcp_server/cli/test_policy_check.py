@@ -43,7 +43,7 @@ def test_absent_file_fails(firecell, path):
 
 @pytest.mark.parametrize(("tenant", "ask"), [("local", True), ("acme", False)])
 def test_only_the_local_tenant_inherits_ask(firecell, path, tenant, ask):
-    path.touch()
+    path.write_text("limits.machines = 1")
     report = json.loads(firecell("policy", "check", path, "--tenant", tenant, "--json").out)
     assert report["policy"]["egress"]["ask"] == ask
 

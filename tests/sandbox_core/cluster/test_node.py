@@ -143,6 +143,9 @@ async def test_a_policy_that_a_node_cannot_use_leaves_its_tenant_with_none(node,
     assert await limits_under(b"[limits]\nmachines = 7") == ([], 7)
     assert await limits_under(b"[limits]\nmachines = 1\na_later_limit = 1") == (["acme"], None)
     assert await limits_under(b"[limits]\nmachines = 2") == ([], 2)
+    # It is for the front to judge whether a file has lost its end.
+    assert await limits_under(b'extends = "locked"\nlimits.machines = 3') == ([], 3)
+    assert await limits_under(b'extends = "locked"\n') == ([], 50)
 
 
 async def test_a_node_listens_again_after_a_restart_and_only_for_its_own_front(
@@ -164,6 +167,9 @@ async def test_a_snapshot_is_refused_if_it_is_damaged_or_would_not_load(home, sa
     with pytest.raises(FirecellError, match=r"policy\.toml"):
         await join(home, front)
     home.home.policy("local").unlink()
+    with pytest.raises(FirecellError, match=r"last-good-policies/local\.toml"):
+        await join(home, front)
+    (home.home.last_good_policies / "local.toml").unlink()
     source = await join(home, front)
     for each in (source, node):
         await sync(each, nodes=[source.contact, node.contact])
