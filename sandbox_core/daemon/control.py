@@ -9,6 +9,7 @@ import anyio
 from anyio import to_thread
 from anyio.abc import UNIXSocketStream
 
+from sandbox_core.daemon import slices
 from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.home import Home, cache_directory
@@ -70,9 +71,10 @@ async def _spawn(home: Home) -> None:
     """Return when the daemon listens, or has left to another. Only a failure prints anything."""
     # By these paths, which are absolute: the daemon does not share our directory.
     paths = {"FIRECELL_HOME": str(home.path), "FIRECELL_CACHE": str(cache_directory())}
+    launcher = await to_thread.run_sync(slices.launcher, home)
     started = await anyio.run_process(
         # -P keeps a package in the current directory from standing in for one of ours.
-        [sys.executable, "-P", "-m", "sandbox_core.daemon"],
+        [*launcher, sys.executable, "-P", "-m", "sandbox_core.daemon"],
         stdin=subprocess.DEVNULL,
         stderr=subprocess.STDOUT,
         env={**os.environ, **paths},
@@ -82,6 +84,7 @@ async def _spawn(home: Home) -> None:
     )
     if started.stdout or started.returncode != 0:
         why = started.stdout.decode(errors="replace").strip() or f"See {home.log}."
+        why += f" {slices.remedy(home)}" if launcher else ""
         raise HostFaultError("not_ready", f"The daemon could not start. {why}")
 
 
