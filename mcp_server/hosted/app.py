@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -19,7 +20,7 @@ from mcp_server.hosted.front import Front
 from mcp_server.hosted.gate import Gate
 from mcp_server.hosted.mcp_endpoint import McpEndpoint
 from mcp_server.hosted.problems import HttpError
-from mcp_server.hosted.routes import CONSOLE_ROUTES, ROUTES
+from mcp_server.hosted.routes import CONSOLE_ROUTES, ROUTES, Route
 
 Endpoint = Callable[[Request, Send], Awaitable[None]]
 
@@ -46,7 +47,7 @@ def endpoints(front: Front, tasks: TaskGroup) -> dict[str, dict[str, Endpoint]]:
 
     paths = defaultdict[str, dict[str, Endpoint]](dict)
     for route in (*ROUTES, *CONSOLE_ROUTES):
-        paths[route.path][route.method] = with_token(partial(rest.answer, front, route))
+        paths[route.path][route.method] = with_token(partial(_answer_route, front, route))
     paths["/mcp"] = dict.fromkeys(("POST", "DELETE"), with_token(McpEndpoint(front, tasks).answer))
     paths["/mcp"]["GET"] = with_token(_no_stream)
     paths["/metrics"]["GET"] = with_token(scrape)
@@ -69,6 +70,15 @@ def endpoints(front: Front, tasks: TaskGroup) -> dict[str, dict[str, Endpoint]]:
                 }
             )
     return paths
+
+
+async def _answer_route(
+    front: Front, route: Route, http: Request, send: Send, principal: Principal
+) -> None:
+    """The console says which machine it shows, since the name may be another's by now."""
+    meant = {"meant_machine_id": http.headers.get("Firecell-Machine-Id")}
+    principal = replace(principal, caller=principal.caller.model_copy(update=meant))
+    await rest.answer(front, route, http, send, principal)
 
 
 class _Path:

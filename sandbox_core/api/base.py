@@ -177,6 +177,8 @@ class Caller(BaseModel):
     hosted: bool = False
     # If set, they see only the machine with this id, and its forks.
     machine_id: str | None = None
+    # If set, the call is meant for the machine with this id, and for no other that has its name.
+    meant_machine_id: str | None = None
     # If set, they may use only these.
     tools: tuple[str, ...] | None = None
     grant: Grant | None = None
@@ -187,6 +189,8 @@ class Caller(BaseModel):
 
     def can_see(self, machine_id: str, ancestors: str, *, is_service: bool) -> bool:
         """`ancestors` are ids, joined by spaces."""
+        if self.meant_machine_id not in (None, machine_id):
+            return False
         if self.machine_id is not None and self.machine_id not in (machine_id, *ancestors.split()):
             return False
         return self.operator or not is_service

@@ -11,17 +11,21 @@ const MAX_RECORDS = 2000;
 
 let overview = null;
 let history = { machineId: null, records: [] };
+// The machine in the pane, on which the buttons act.
+let shown;
 let actionProblem = "";
 let isActing = false;
 let polls = 0;
 let timer;
 
-async function ask(method, path, body) {
+// A name can pass to another machine, so a request about one also gives its id.
+async function ask(method, path, machineId, body) {
   const token = sessionStorage.getItem("token");
   const response = await fetch(path, {
     method,
     headers: {
       ...(token && { Authorization: `Bearer ${token}` }),
+      ...(machineId && { "Firecell-Machine-Id": machineId }),
       ...(body && { "Content-Type": "application/json" }),
     },
     body: body && JSON.stringify(body),
@@ -34,8 +38,14 @@ async function ask(method, path, body) {
 }
 
 function selected() {
-  const machines = overview?.machines ?? [];
-  return machines.find((each) => `#${each.machine}` === location.hash) ?? machines[0];
+  return overview?.machines.find((each) => `#${each.machine_id}` === location.hash);
+}
+
+// An address with a name, or with nothing, comes to mean one machine for good.
+function pinSelection() {
+  const named = (each) => [`#${each.machine}`, ""].includes(location.hash);
+  const machine = selected() ?? overview.machines.find(named);
+  if (machine) window.history.replaceState(null, "", `#${machine.machine_id}`);
 }
 
 async function poll() {
@@ -45,6 +55,7 @@ async function poll() {
     const latest = await ask("GET", "/console/overview");
     if (mine !== polls) return;
     overview = latest;
+    pinSelection();
     const longer = selected() && (await readOn(selected()));
     if (mine !== polls) return;
     history = longer ?? history;
@@ -60,18 +71,18 @@ async function poll() {
 async function readOn({ machine, machine_id }) {
   const known = history.machineId === machine_id ? history : { records: [], readAt: 0 };
   const query = `after=${known.records.at(-1)?.hash ?? ""}&read_at=${known.readAt}`;
-  const more = await ask("GET", `/console/machines/${machine}/timeline?${query}`);
-  if (more.machine_id !== machine_id) return null;
+  const more = await ask("GET", `/console/machines/${machine}/timeline?${query}`, machine_id);
   const records = [...known.records, ...more.records].slice(-MAX_RECORDS);
   return { machineId: machine_id, records, readAt: more.read_at };
 }
 
 function show(problem) {
-  const machine = selected();
+  const machine = (shown = selected());
   byId("problem").textContent = actionProblem || problem;
   byId("problem").hidden = !(actionProblem || problem);
   byId("main").hidden = !overview;
   byId("detail").hidden = !machine;
+  byId("gone").hidden = Boolean(machine) || !overview?.machines.length;
   byId("sign-out").hidden = !sessionStorage.getItem("token");
   byId("tenant").textContent = overview?.tenant ?? "";
   if (!overview) return;
@@ -110,35 +121,39 @@ function signOut(why = "") {
   byId("token").focus();
 }
 
-async function act(method, path, body) {
+async function act({ machine, machine_id }, method, action, body) {
   [isActing, actionProblem] = [true, ""];
   show("");
   try {
-    await ask(method, path, body);
+    await ask(method, `/v1/machines/${machine}${action}`, machine_id, body);
   } catch (error) {
-    actionProblem = error.message;
+    const isGone = error.status === 404;
+    actionProblem = isGone ? `${machine} was already gone, so nothing was done.` : error.message;
   }
   isActing = false;
   await poll();
 }
 
 function suspend(hibernate) {
-  act("POST", `/v1/machines/${selected().machine}/suspend`, { hibernate });
+  act(shown, "POST", "/suspend", { hibernate });
 }
 
 byId("pause").onclick = () => suspend(false);
 byId("hibernate").onclick = () => suspend(true);
 byId("destroy").onclick = () => {
-  const { machine } = selected();
-  byId("question").textContent = `Destroy ${machine}, with its processes and files?`;
+  const machine = shown;
+  byId("question").textContent = `Destroy ${machine.machine}, with its processes and files?`;
   byId("really").onclick = () => {
     byId("confirm").close();
-    act("DELETE", `/v1/machines/${machine}`);
+    act(machine, "DELETE", "");
   };
   byId("confirm").showModal();
 };
 byId("keep").onclick = () => byId("confirm").close();
-byId("sign-out").onclick = () => signOut();
+byId("sign-out").onclick = () => {
+  window.history.replaceState(null, "", "/");
+  signOut();
+};
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.setItem("token", byId("token").value.trim());

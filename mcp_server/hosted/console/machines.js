@@ -55,7 +55,7 @@ const label = (machine, isService) => [
 
 function row(machine, selected) {
   const link = element("a", "machine", label(machine, false));
-  link.href = `#${encodeURIComponent(machine.machine)}`;
+  link.href = `#${encodeURIComponent(machine.machine_id)}`;
   if (machine === selected) link.ariaCurrent = "true";
   return link;
 }

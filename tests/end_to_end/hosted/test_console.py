@@ -108,6 +108,28 @@ def test_a_tenant_watches_suspends_and_destroys_its_own_machines(page, served, a
     assert "parent" not in page.content()
 
 
+def test_an_action_never_reaches_another_machine_than_the_one_shown(page, served, acme):
+    bystander, first = acme.create("bystander"), acme.create("reused")
+    page.goto(f"{served.url}/#reused")
+    sign_in(page, acme.token)
+    page.locator("#name").get_by_text("reused").wait_for()
+    page.locator("#destroy").click()
+    acme.ok("DELETE", first)
+    second = acme.create("reused")
+    with page.expect_response(lambda response: response.request.method == "DELETE") as answer:
+        page.locator("#really").click()
+    assert (answer.value.status, acme.names()) == (404, {"bystander", "reused"})
+    page.get_by_role("alert").get_by_text("reused was already gone").wait_for()
+
+    page.get_by_role("link", name="reused").click()
+    page.get_by_role("button", name="Pause").click()
+    page.locator("#marks").get_by_text("paused").wait_for()
+    acme.ok("DELETE", second)
+    page.get_by_text("That machine is gone").wait_for()
+    assert not page.locator("#pause").is_visible()
+    assert acme.ok("GET", bystander)["state"] == "running"
+
+
 def test_a_timeline_has_egress_credentials_and_rollbacks(page):
     """Its picture is the one in the docs."""
     with open_world() as world:

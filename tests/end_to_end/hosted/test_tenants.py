@@ -169,6 +169,20 @@ def test_a_token_for_one_machine_has_its_forks_and_never_a_namesake(served, acme
         assert refusal(narrow.post(f"/v1/machines{path}", json=body)) == (403, "policy_denied")
 
 
+def test_a_call_that_gives_a_machines_id_never_reaches_a_namesake(acme):
+    def create():
+        path = acme.create("reused")
+        (shown,) = acme.ok("GET", "/console/overview")["machines"]
+        return path, {"Firecell-Machine-Id": shown["machine_id"]}
+
+    path, earlier = create()
+    assert acme.delete(path, headers=earlier).status_code == 200
+    create()
+    assert refusal(acme.post(f"{path}/suspend", headers=earlier)) == (404, "not_found")
+    assert refusal(acme.delete(path, headers=earlier)) == (404, "not_found")
+    assert acme.ok("GET", path)["state"] == "running"
+
+
 async def test_a_token_for_some_tools_has_no_others_by_any_route(served, acme):
     machine = acme.create("own")
     acme.run(machine, "echo text > secret")
