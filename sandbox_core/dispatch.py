@@ -1,8 +1,6 @@
 """The way of every call through the daemon: is it allowed, carry it out, put it on record."""
 
-import errno
 import logging
-import sqlite3
 import time
 from typing import Any
 
@@ -10,8 +8,9 @@ from policies.limits import Refusal
 from policies.network.reach import NeedsApproval
 from sandbox_core.api import Caller, Request, Result, trees
 from sandbox_core.api.daemon import RemoveTenant
-from sandbox_core.api.jobs import Exec, SendToJob
-from sandbox_core.api.machines import DestroyMachine, ListMachines
+from sandbox_core.api.files import ReadFile
+from sandbox_core.api.jobs import Exec, ReadJob, SendToJob
+from sandbox_core.api.machines import DestroyMachine, GetMachine, ListMachines
 from sandbox_core.api.networks import ExposePort, SetEgress
 from sandbox_core.api.saving import DeleteSavedState, SuspendMachine
 from sandbox_core.audit.auditor import Auditor
@@ -20,6 +19,7 @@ from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultErr
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.guests import GUEST_FAULTS, describe_fault
+from sandbox_core.machines.host_disk import is_for_want_of_room, too_full
 from sandbox_core.machines.refusals import explain_refusal
 from sandbox_core.machines.tenants import Policies
 from sandbox_core.operations import OPERATIONS, Call
@@ -68,7 +68,8 @@ async def admit_to_log(
         await policies.if_any(tenant, hosted=caller.hosted)
     if _only_takes_away(request):
         return auditor.has_room(tenant, source)
-    auditor.check_room(tenant, source)
+    if not (_only_reads(request) and auditor.can_keep_until_written(tenant, source)):
+        auditor.check_room(tenant, source)
     return True
 
 
@@ -78,6 +79,13 @@ def _only_takes_away(request: Request[Any]) -> bool:
         case SetEgress(allow=[]) | ExposePort(close=True) | SendToJob(signal="KILL", stdin=""):
             return True
     return isinstance(request, ListMachines | SuspendMachine | DestroyMachine | DeleteSavedState)
+
+
+def _only_reads(request: Request[Any]) -> bool:
+    """These get work out of a machine, so they go on while the audit log cannot be written."""
+    if isinstance(request, trees.BeginCopy):
+        return request.tool == "copy_out"
+    return isinstance(request, ReadFile | ReadJob | GetMachine)
 
 
 async def _carry_out(call: Call, request: Request[Any]) -> Result:
@@ -132,21 +140,11 @@ def _translate(call: Call, error: Exception) -> FirecellError:
     if isinstance(error, RefusedError):
         return explain_refusal(error)
     logger.error("A call failed", exc_info=error)
-    if _is_disk_full(error):
-        return FirecellError(
-            "limit_reached",
-            "The host's disk is too full for this. Destroy a machine, delete a saved state, "
-            "or free some room.",
-        )
+    if is_for_want_of_room(error):
+        return FirecellError("limit_reached", too_full().message)
     if isinstance(error, GUEST_FAULTS):
         what = f"The machine failed: {describe_fault(error)}. Try again, or run `firecell doctor`."
     else:
         log = call.daemon.services.home.log
         what = f"firecell met a fault of its own. The details are in {log}."
     return HostFaultError("machine_failed", what)
-
-
-def _is_disk_full(error: Exception) -> bool:
-    if isinstance(error, sqlite3.Error):
-        return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -94,6 +94,11 @@ class Home:
         return self.path / "daemon.log"
 
     @property
+    def reserve(self) -> Path:
+        """Room that is kept for when the disk is full."""
+        return self.path / "reserve"
+
+    @property
     def bundles(self) -> Path:
         return self.path / "bundles"
 

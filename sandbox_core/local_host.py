@@ -115,6 +115,7 @@ class LocalHost:
         """Adopt what the store names, remove all else, and begin the work in the background."""
         self._services.start_soon(self._services.auditor.run)
         self._services.auditor.record("daemon_started", {})
+        await self._services.capacity.disk.measure()
         await self._node.load()
         await self._services.meter.load()
         await self._issuer.load()
@@ -170,7 +171,7 @@ async def open_local_host(home: Home, cache: Cache, config: Config) -> AsyncIter
                 backends = Backends(home, cache, config, launcher)
                 policies = Policies(home)
                 auditor = Auditor(AuditLog(home.audit), policies.audit_mib_per_day)
-                meter, capacity = Meter(store, policies), Capacity(config)
+                meter, capacity = Meter(store, policies), Capacity(home, config)
                 spares = SpareMemory(home, config.min_free_disk_mib)
                 services = Services(home, store, backends, auditor, meter, capacity, spares, tasks)
                 host = LocalHost(services, policies, cache, config)

@@ -18,7 +18,7 @@ from sandbox_core.api.base import (
 )
 from sandbox_core.guest.agent.protocol import MAX_PENDING_STDIN_BYTES
 
-JobStatus = Literal["exited", "running", "timed_out", "killed", "lost"]
+JobStatus = Literal["exited", "running", "timed_out", "killed", "lost", "not_started"]
 Rollback = Literal["never", "on_failure", "always"]
 
 # Linux passes at most 128 KiB in one argument or variable.

@@ -73,8 +73,15 @@ class Auditor:
         self._unsynced = False
 
     def has_room(self, tenant: str, source: str | None = None) -> bool:
-        is_in_debt = any(each.wait_s(time.monotonic()) for each in self._budgets_of(tenant, source))
-        return self._backlog_kib[tenant] < BACKLOG_KIB and not is_in_debt
+        return self._backlog_kib[tenant] < BACKLOG_KIB and not self._is_in_debt(tenant, source)
+
+    def can_keep_until_written(self, tenant: str, source: str | None = None) -> bool:
+        """Whether only a log that cannot be written is in the way, and a record can wait for it."""
+        can_wait = self.is_failing and self._backlog_kib[tenant] < MAX_BACKLOG_KIB
+        return can_wait and not self._is_in_debt(tenant, source)
+
+    def _is_in_debt(self, tenant: str, source: str | None) -> bool:
+        return any(each.wait_s(time.monotonic()) for each in self._budgets_of(tenant, source))
 
     def check_room(self, tenant: str, source: str | None = None) -> None:
         if self.has_room(tenant, source):

@@ -14,6 +14,7 @@ from sandbox_core.home import Home, cache_directory
 from sandbox_core.logs import log_to
 from sandbox_core.system.locks import try_lock
 from sandbox_core.system.process import Process
+from sandbox_core.system.reserve import Reserve
 
 logger = logging.getLogger("sandbox_core.daemon")
 
@@ -31,6 +32,7 @@ def main() -> None:
     with try_lock(home.lock) as taken:
         if not taken:
             return
+        Reserve(home.reserve).make_room()
         itself = Process(os.getpid(), os.pidfd_open(os.getpid()))
         itself.record_in(home.lock)
         log_to(logging.handlers.RotatingFileHandler(home.log, "a", _MAX_LOG_BYTES, 1))

@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from sandbox_core.config import Config
 from sandbox_core.errors import HostFullError
+from sandbox_core.home import Home
+from sandbox_core.machines.host_disk import HostDisk
 
 # Guests share their template's pages and touch few others, so most never use their size.
 DEFAULT_OVERCOMMIT = 4
@@ -23,32 +25,25 @@ def available_memory_mib() -> int:
 
 
 class Capacity:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, home: Home, config: Config) -> None:
         total_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
         most_mib = config.max_awake_memory_mib
         self.max_awake_mib = DEFAULT_OVERCOMMIT * total_mib if most_mib is None else most_mib
         self._min_free_mib = config.min_free_memory_mib
         # The memory of the machines that have a guest.
         self.awake_mib: Callable[[], int] = lambda: 0
-        self.min_free_disk_mib = config.min_free_disk_mib
-        # Kept up to date by the disk watch.
-        self.disk_is_low = False
+        self.disk = HostDisk(home, config.min_free_disk_mib)
         self._starting = 0
         self._starting_mib = 0
 
-    def check_disk(self) -> None:
-        if self.disk_is_low:
-            raise HostFullError(
-                "limit_reached",
-                "The host's disk is too full, by min_free_disk_mib in its settings. Nothing can "
-                "start, and machines that write are paused until there is room. Destroy a machine, "
-                "delete a saved state, or ask the operator to free some.",
-            )
+    def starting(self, memory_mib: int, count: int = 1) -> AbstractContextManager[None]:
+        """As `waking`, for new machines, which also need disks."""
+        self.disk.check()
+        return self.waking(memory_mib, count)
 
     @contextmanager
-    def starting(self, memory_mib: int, count: int = 1) -> Iterator[None]:
+    def waking(self, memory_mib: int, count: int = 1) -> Iterator[None]:
         """Hold room for guests until they are machines'. It never waits, so it cannot race."""
-        self.check_disk()
         wanted_mib = memory_mib * count
         if self.awake_mib() + self._starting_mib + wanted_mib > self.max_awake_mib:
             raise _full("max_awake_memory_mib")

@@ -30,22 +30,42 @@ _WITHHELD = "Its output is withheld, since the secret that it was given can no l
 _LOST_TO_A_STOP = Outcome(
     "lost", note="The machine restarted, which ended this job. It keeps its disk."
 )
+_NOT_STARTED = Outcome(
+    "not_started",
+    note="This command did NOT run: firecell restarted before the machine got it. Run it again, "
+    "with the same `request_id` if it had one.",
+)
 
 
 class Job:
     def __init__(
-        self, machine: Machine, row: JobRow, command: Command | None, lent: Lent | None = None
+        self,
+        machine: Machine,
+        row: JobRow,
+        command: Command | None,
+        lent: Lent | None = None,
+        *,
+        may_be_unsent: bool = False,
     ) -> None:
-        """Without a `command`, the guest already has this job."""
+        """Without a `command` the guest has this job, unless an earlier daemon left it unsent.
+
+        Commands are not stored, since their variables and input may be secret.
+        """
         self._machine = machine
         self.row = row
         self.name = row.name
         self._command = command
+        # Whether the guest is known to have had it.
+        self.started = command is None and not may_be_unsent
         self._stops_before = machine.stops
         self.outcome: Outcome | None = None
         # Why it never started.
         self.refusal: FirecellError | None = None
         self.kill_wanted = False
+        # Once it has ended: why its rollback, or the record of its end, has to wait.
+        self.delay: str | None = None
+        # Whether the machine has gone back to a time before its end.
+        self.runs_again = False
         # Counted by polls, which leaves out any time in which the machine was suspended.
         self._waited_s = 0.0
         # How much of its terminal a caller has been shown.
@@ -57,10 +77,6 @@ class Job:
         self.news = anyio.Event()
 
     @property
-    def started(self) -> bool:
-        return self._command is None
-
-    @property
     def secrets(self) -> Sequence[str]:
         return self._machine.secrets
 
@@ -69,6 +85,8 @@ class Job:
         traffic, notes = self.tally.traffic(), tuple(self.lent.notes)
         if used := self.lent.used():
             traffic = traffic.model_copy(update={"credentials_used": used})
+        if outcome is _NOT_STARTED:
+            return outcome
         if not self._can_be_redacted:
             outcome, notes = outcome.without_text(), (*notes, _WITHHELD)
         return replace(outcome, traffic=traffic, more_notes=notes)
@@ -85,7 +103,7 @@ class Job:
 
     def on_going_back(self) -> None:
         """The guest is as it was earlier, and would take a repeated start for a new job."""
-        self._command = None
+        self._command, self.started = None, True
         self._waited_s = 0
 
     def announce(self) -> None:
@@ -96,7 +114,9 @@ class Job:
         """If this comes too early or is not heard, `follow` repeats it."""
         self.want_killed()
         with suppress(FirecellError, RefusedError):
-            await self._machine.ask(lambda agent: agent.signal(self.name, "KILL"), wake=False)
+            await self._machine.ask(
+                lambda agent: agent.signal(self.name, "KILL"), wake=False, while_held=True
+            )
 
     async def follow(self, first_wait_s: float) -> Outcome | FirecellError:
         """An error says why the job never started."""
@@ -110,7 +130,9 @@ class Job:
                     return _LOST_TO_A_STOP
                 if self.started:
                     return Outcome("lost", note="The machine went back to a time without this job.")
-                return explain_refusal(error)
+                if self._command is not None:
+                    return explain_refusal(error)
+                return _NOT_STARTED if error.reason == "unknown_job" else Outcome("lost")
             except FirecellError as error:
                 if self._machine.row.state == "stopped":
                     return _LOST_TO_A_STOP
@@ -119,24 +141,31 @@ class Job:
                     return Outcome("lost", note=error.message)
                 self._waited_s += scaled(ANSWER_TIMEOUT_S)
             else:
-                self._command = None
-                if report.end is not None:
-                    return Outcome.of(report)
+                if report is not None:
+                    self._command, self.started = None, True
+                    if report.end is not None:
+                        return Outcome.of(report)
             self.announce()
             # An agent that answers early, again and again, must not keep the daemon busy.
             await anyio.sleep_until(next_poll)
-            self._waited_s += wait_s
+            self._waited_s += 0 if self._machine.is_held else wait_s
             wait_s = POLL_S
         await self.kill()
         return Outcome("timed_out", note="The machine did not confirm that the command has ended.")
 
-    async def _poll(self, wait_s: float) -> JobReport:
-        async def poll(agent: Agent) -> JobReport:
+    async def _poll(self, wait_s: float) -> JobReport | None:
+        """None if it has yet to be started, and the machine is held."""
+
+        async def poll(agent: Agent) -> JobReport | None:
             if self.kill_wanted:
                 await agent.signal(self.name, "KILL")
             # A start that went unanswered may have been the very command that rebooted it.
             elif self._command is not None and self._machine.stops == self._stops_before:
-                return await agent.start(self.name, self._command, wait_s)
+                if not self._machine.is_held:
+                    return await agent.start(self.name, self._command, wait_s)
+                with suppress(RefusedError):
+                    return await agent.wait(self.name, wait_s)
+                return None
             return await agent.wait(self.name, wait_s)
 
-        return await self._machine.ask(poll, wake=False)
+        return await self._machine.ask(poll, wake=False, while_held=True)

@@ -18,6 +18,7 @@ from sandbox_core.guest.client import Agent, Count, new_once, validate
 _TIMEOUT_S = 30
 _DISCARD_S = 5
 _DIGEST_TIMEOUT_S = 300
+_READING = ("digest_files", "get_files", "list_directories", "read_window", "stat_path")
 
 _T = TypeVar("_T")
 _Text = Annotated[str, Field(max_length=200)]
@@ -63,7 +64,9 @@ def _require(condition: bool) -> None:
 
 
 class Asker(Protocol):
-    async def ask(self, call: Callable[[Agent], Awaitable[_T]]) -> _T: ...
+    async def ask(
+        self, call: Callable[[Agent], Awaitable[_T]], *, while_held: bool = False
+    ) -> _T: ...
 
 
 class GuestFiles:
@@ -83,7 +86,7 @@ class GuestFiles:
             request = {**fields, "action": action, "user": self._user}
             return parse(await agent.files(request, payload, timeout_s))
 
-        return await self._machine.ask(ask)
+        return await self._machine.ask(ask, while_held=action in _READING)
 
     async def read(
         self, path: str, offset_bytes: int, length_bytes: int, skip_lines: int = 0

@@ -1,8 +1,8 @@
 """A guest is a live bundle, its VMM and its agent. This module makes, saves and ends them."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,6 +35,9 @@ BOOT_TIMEOUT_S = 180
 _RESTORE_TRIES = 2
 _FORMAT_TIMEOUT_S = 60
 _MAX_FAULT_CHARS = 1000
+# The disk goes on filling meanwhile.
+_HOLD_TIMEOUTS_S = 0.1
+_HELD_MARK = "held"
 
 GUEST_FAULTS = (VmmError, UnresponsiveError, ProtocolError, RefusedError)
 """Every way in which a guest can fail us. Their messages are hostile text."""
@@ -77,6 +80,7 @@ class Guest:
         self.disk_is_whole = False
         # Whether setuid programs work in it, once that is known.
         self.allows_root: bool | None = None
+        self._waits: set[anyio.CancelScope] = set()
 
     async def settle(self, *, allow_root: bool | None = None) -> None:
         """Have it run. No request may reach a guest before this, if it has stood still."""
@@ -84,9 +88,10 @@ class Guest:
             await self.vmm.resume()
             self.paused = False
         if self.stale or self.new_name or allow_root not in (None, self.allows_root):
-            allows_root = await self.agent.refresh(
-                self.new_name, drop_connections=self.moved, allow_root=allow_root
-            )
+            with self._unless_stalled():
+                allows_root = await self.agent.refresh(
+                    self.new_name, drop_connections=self.moved, allow_root=allow_root
+                )
             self.stale, self.new_name, self.moved = False, None, False
             self.disk_is_whole = False
             if allows_root is not None:
@@ -100,6 +105,41 @@ class Guest:
             await self.hang_up()
         self.paused = self.agent.clock_is_wrong = True
         await self.vmm.pause()
+
+    async def hold(self) -> None:
+        """Pause at once, and stop its jobs' timeouts if it is quick to answer."""
+        self.stale = True  # So that `settle` lets them run again.
+        with anyio.move_on_after(_HOLD_TIMEOUTS_S), suppress(*GUEST_FAULTS):
+            await self.agent.hold_timeouts()
+        await self.pause()
+
+    async def run_agent_alone(self, keep_marks: Sequence[str]) -> None:
+        """After `hold`. Its processes and their timeouts stand still until `settle`."""
+        await self.vmm.resume()
+        self.paused = False
+        await self.freeze(_HELD_MARK, keep_marks, sync=False)
+        with self._unless_stalled():
+            await self.agent.hold_timeouts()
+
+    async def is_stalled(self) -> bool:
+        """As `Vmm.is_stalled`. If it is, a change of state that waits for the agent fails now."""
+        with suppress(VmmError):
+            if await self.vmm.is_stalled():
+                for scope in self._waits:
+                    scope.cancel()
+                return True
+        return False
+
+    @contextmanager
+    def _unless_stalled(self) -> Iterator[None]:
+        with anyio.CancelScope() as scope:
+            self._waits.add(scope)
+            try:
+                yield
+            finally:
+                self._waits.remove(scope)
+        if scope.cancelled_caught:
+            raise UnresponsiveError("its VMM waits for room on the host's disk")
 
     async def hang_up(self) -> None:
         """Fail the requests under way with ClosedError. Later ones open a new connection."""
@@ -118,7 +158,8 @@ class Guest:
         if self.agent.requests_under_way:  # The agent may now be too busy to answer them.
             await self.hang_up()
         self.stale = True
-        return await self.agent.freeze(mark, keep_marks, sync=sync)
+        with self._unless_stalled():
+            return await self.agent.freeze(mark, keep_marks, sync=sync)
 
     async def capture(self, target: Bundle, *, share_disk: bool) -> None:
         """Leaves the guest paused. If the disk is shared, one of the two bundles must then go."""

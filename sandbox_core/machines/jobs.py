@@ -4,12 +4,14 @@ import logging
 import secrets
 import sqlite3
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from sqlite3 import Connection
+from typing import TypeVar
 
 import anyio
+from anyio import to_thread
 
 from policies.output import clean_line
 from sandbox_core.api.attached import Attach
@@ -21,6 +23,7 @@ from sandbox_core.guest.client import Command, GuestSetup
 from sandbox_core.machines import transitions
 from sandbox_core.machines.follower import POLL_S, Job
 from sandbox_core.machines.guests import remove_bundle
+from sandbox_core.machines.host_disk import MAKE_ROOM, is_for_want_of_room, too_full
 from sandbox_core.machines.keyed_lock import KeyedLock
 from sandbox_core.machines.lending import Lending, Lent
 from sandbox_core.machines.link import Link
@@ -35,28 +38,34 @@ logger = logging.getLogger(__name__)
 
 _LISTED_COMMAND_CHARS = 120
 _REPLY_FIRST_S = 0.005
+_FIRST_RETRY_S = 0.5
+_MAX_RETRY_S = 5
+# With the running ones, as many as the agent keeps the results of.
+_MAX_UNSTORED_JOBS = 64
 _PRUNE_EVERY_BYTES = 4 * 1024 * 1024
 # What a row counts for, so that many small jobs also lead to pruning.
 _BYTES_PER_ROW = 64 * 1024
 _ROLLED_BACK = (
     f"Rolled back: the machine is as it was before this command. {transitions.NETWORK_NOTE}"
 )
-_NOT_ROLLED_BACK = "The rollback FAILED, so what the command did remains. See the daemon's log."
+_NOT_ROLLED_BACK = (
+    "The rollback FAILED, so what the command did remains: its saved state has been removed from "
+    "the firecell home."
+)
+_WAITS_FOR_ROOM = f"The host's disk is too full, and it goes on when there is room. {MAKE_ROOM}"
+_WAITS_FOR_REPAIR = (
+    "That has failed, and is being tried again. Ask the operator to read the daemon's log, or "
+    "destroy the machine."
+)
 _LOST_TRACK = Outcome("lost", note="firecell lost track of this job.")
+
+_T = TypeVar("_T")
 
 
 class Jobs:
-    def __init__(
-        self,
-        services: Services,
-        machine: Machine,
-        link: Link,
-        lending: Lending,
-        marks: Callable[[], list[str]],
-    ) -> None:
+    def __init__(self, services: Services, machine: Machine, link: Link, lending: Lending) -> None:
         self._link = link
         self._lending = lending
-        self._marks = marks
         self._services = services
         self._store = services.store
         self._machine = machine
@@ -79,8 +88,10 @@ class Jobs:
     async def adopt(self) -> list[str]:
         """Take over from an earlier daemon, and return the bundles to keep."""
         rows = await self._store.run(tables.running_jobs, self._machine_id)
+        uninterrupted = await self._store.run(tables.uninterrupted_jobs, self._machine_id)
         for row in rows:
-            self._follow_soon(Job(self._machine, row, None), POLL_S)
+            job = Job(self._machine, row, None, may_be_unsent=row.name in uninterrupted)
+            self._follow_soon(job, 0)
         return [row.undo_bundle for row in rows if row.undo_bundle]
 
     async def take_on(self, rows: Sequence[tables.JobRow]) -> None:
@@ -88,6 +99,7 @@ class Jobs:
         with anyio.CancelScope(shield=True):
             for row in rows:
                 while (job := self._followed.get(row.name)) and job.outcome is not None:
+                    job.runs_again = True
                     await job.news.wait()  # Its end, which has now been undone, is being stored.
                 if job is None:
                     job = Job(self._machine, row._replace(machine_id=self._machine_id), None)
@@ -119,8 +131,9 @@ class Jobs:
         if (job := self._undoable()) is not None:
             raise FirecellError(
                 "not_ready",
-                f"`{job.name}` is running with `rollback`, which could erase this too. Wait for it "
-                "with read_job, or kill it with send_to_job.",
+                job.delay
+                or f"`{job.name}` is running with `rollback`, which could erase this too. Wait for "
+                "it with read_job, or kill it with send_to_job.",
             )
         self._others_at_work += 1
         try:
@@ -159,9 +172,12 @@ class Jobs:
             )
             if found is None:
                 return await self._start(request, who)
-        if found[1] != request.digest():
-            raise reused_request_id()
-        return await self.get(found[0])
+            if found[1] != request.digest():
+                raise reused_request_id()
+            job = await self.get(found[0])
+            if job.outcome is not None and job.outcome.status == "not_started":
+                return await self._start(request, who)
+            return job
 
     async def _start(self, request: Exec, who: str) -> Job:
         """`job.started` is known within the request's `wait_s`."""
@@ -205,16 +221,10 @@ class Jobs:
 
     async def _begin(self, job: Job, request: Exec) -> Job:
         self._followed[job.name] = job
-        first_wait_s = 0 if request.interactive else request.wait_s
-        if request.request_id is None and request.rollback == "never" and not job.row.delivery:
-            # Nothing depends on its being on record first, so the store and the guest work at once.
-            self._follow_soon(job, first_wait_s)
-            await self._put_quietly(job)
-            return job
         try:
             if request.rollback != "never":
                 job.row = job.row._replace(undo_bundle=await self._save_for_undo())
-            await self._store.run(tables.put_job, job.row)
+            await self._store.run(tables.accept_job, job.row)
         except BaseException:
             await self._discard_undo(job)
             del self._followed[job.name]
@@ -224,13 +234,17 @@ class Jobs:
             if self._machine.destroyed:
                 raise self._machine.error() from None
             raise
-        self._follow_soon(job, first_wait_s)
+        self._follow_soon(job, 0 if request.interactive else request.wait_s)
         return job
 
     def _check_room(self, request: Exec) -> None:
         running = self.running()
         if len(running) >= MAX_RUNNING_JOBS:
             raise explain_refusal(RefusedError("too_many_jobs"))
+        if len(self._followed) - len(running) >= _MAX_UNSTORED_JOBS:
+            raise too_full()
+        with self.outside_rollback():
+            pass
         if request.rollback != "never" and (running or self._others_at_work):
             names = ", ".join(job.name for job in running) or "another call"
             raise FirecellError(
@@ -238,8 +252,6 @@ class Jobs:
                 f"`rollback` would also undo what is running in this machine: {names}. Wait for "
                 "that or kill it, or run this command in a fork.",
             )
-        with self.outside_rollback():
-            pass
 
     def _row(self, request: Exec) -> tables.JobRow:
         return tables.JobRow(
@@ -261,7 +273,11 @@ class Jobs:
         async with self._machine.locked():
             await transitions.require_installed_vmm(self._services, self._machine)
             saved = await transitions.save(
-                self._services, self._machine, self._marks(), durable=self._machine.persistent
+                self._services,
+                self._machine,
+                self._machine.marks(),
+                durable=self._machine.persistent,
+                can_boot=True,
             )
         return saved.bundle.name
 
@@ -297,7 +313,9 @@ class Jobs:
                     await self._end_undoable(
                         job, self._services.bundle(job.row.undo_bundle), Outcome("killed")
                     )
-                await self._store.run(tables.remove_job, self._machine_id, job.name)
+                await self._persist(
+                    job, lambda: self._store.run(tables.remove_job, self._machine_id, job.name)
+                )
                 job.refusal = outcome
             elif job.row.undo_bundle is not None:
                 job.outcome = await self._end_undoable(
@@ -321,38 +339,59 @@ class Jobs:
         await self._audit_end(job)
 
     async def _end_undoable(self, job: Job, undo: Bundle, outcome: Outcome) -> Outcome:
-        """Roll back if need be. Nobody sees the outcome before it is known whether that worked."""
-        if (job.row.rollback == "always" or not outcome.succeeded) and not self._machine.destroyed:
-            why = "The machine crashed or hung. " if outcome.status == "lost" else ""
-            undone = replace(outcome, rolled_back=True, note=why + _ROLLED_BACK)
-            stored = await undone.masked(job.secrets)
-
-            def record(db: Connection) -> None:
-                # With the change itself, since the guest that knew the outcome is then gone.
-                tables.end_job(db, self._machine_id, job.name, *stored.dump())
-
-            try:
-                async with self._machine.locked():
-                    await transitions.go_back(
-                        self._services, self._machine, undo, consume=True, also=record
-                    )
-            except (FirecellError, OSError, sqlite3.Error) as error:
-                logger.warning("Could not roll back %s: %r", job.name, error)
-                outcome = replace(outcome, note=_NOT_ROLLED_BACK)
-            else:
+        """Roll back if need be. Nobody sees the outcome, and no other work begins, until then."""
+        if job.row.rollback == "always" or not outcome.succeeded:
+            why = "The machine crashed or hung." if outcome.status == "lost" else outcome.note
+            undone = replace(outcome, rolled_back=True, note=f"{why or ''} {_ROLLED_BACK}".strip())
+            if await self._persist(job, lambda: self._roll_back(job, undo, undone)):
                 await remove_bundle(undo)
                 await self._prune_after(undone)
                 return undone
-        try:
-            await self._record(job, outcome)
-        finally:
-            await remove_bundle(undo)
+            if not self._machine.destroyed:
+                outcome = replace(outcome, note=_NOT_ROLLED_BACK)
+        await self._record(job, outcome)
+        await remove_bundle(undo)
         return outcome
 
+    async def _roll_back(self, job: Job, undo: Bundle, undone: Outcome) -> bool:
+        """False if there is nothing to go back to."""
+        stored = await undone.masked(job.secrets)
+
+        def record(db: Connection) -> None:
+            # With the change itself, since the guest that knew the outcome is then gone.
+            tables.end_job(db, self._machine_id, job.name, *stored.dump())
+
+        async with self._machine.locked():
+            if not await to_thread.run_sync(undo.path.exists):
+                return False
+            await transitions.go_back(
+                self._services, self._machine, undo, consume=True, also=record
+            )
+        return True
+
     async def _record(self, job: Job, outcome: Outcome) -> None:
-        stored = await outcome.masked(job.secrets)
-        await self._store.run(tables.end_job, self._machine_id, job.name, *stored.dump())
+        stored = (await outcome.masked(job.secrets)).dump()
+        await self._persist(
+            job, lambda: self._store.run(tables.end_job, self._machine_id, job.name, *stored)
+        )
         await self._prune_after(outcome)
+
+    async def _persist(self, job: Job, step: Callable[[], Awaitable[_T]]) -> _T | None:
+        """Repeat a step of a job's end until it works, or is of no more use."""
+        gap_s = _FIRST_RETRY_S
+        while not (self._machine.destroyed or job.runs_again):
+            try:
+                return await step()
+            except (FirecellError, OSError, sqlite3.Error) as error:
+                is_full = is_for_want_of_room(error) or self._services.capacity.disk.is_low
+                why = _WAITS_FOR_ROOM if is_full else _WAITS_FOR_REPAIR
+                delay = f"`{job.name}` has ended, and has yet to be recorded or rolled back. {why}"
+                if delay != job.delay:
+                    logger.warning("Could not end %s yet: %r", job.name, error)
+                job.delay = delay
+            await anyio.sleep(gap_s)
+            gap_s = min(2 * gap_s, _MAX_RETRY_S)
+        return None
 
     async def _prune_after(self, outcome: Outcome) -> None:
         self._unpruned_bytes += (
@@ -360,7 +399,8 @@ class Jobs:
         )
         if self._unpruned_bytes > _PRUNE_EVERY_BYTES:
             self._unpruned_bytes = 0
-            await self._store.run(tables.prune_jobs, self._machine_id)
+            with suppress(sqlite3.Error):  # The next pruning makes up for it.
+                await self._store.run(tables.prune_jobs, self._machine_id)
 
 
 def _command(request: Exec, setup: GuestSetup, lent: Lent) -> Command:

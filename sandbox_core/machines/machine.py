@@ -5,6 +5,9 @@
            stopped   failed                    Any use boots a stopped one from its disk.
                                                Only an earlier state brings back a failed one.
 
+A machine is also *held* while the host's disk has no room for its writes. That shows as paused, and
+is not stored. Its VMM is paused, or runs only its agent, for requests that read or kill.
+
 The store always names a bundle that is whole. Each change makes a new bundle, commits its name
 and only then removes the old one, so a daemon can die at any point and the next finds one or the
 other.
@@ -24,7 +27,8 @@ from anyio import to_thread
 
 from sandbox_core.api.machines import MachineInfo, MachineState
 from sandbox_core.audit.trail import Trail
-from sandbox_core.errors import FirecellError
+from sandbox_core.deadlines import scaled
+from sandbox_core.errors import FirecellError, HostFullError
 from sandbox_core.guest.agent.codec import ProtocolError
 from sandbox_core.guest.channel import ClosedError, UnresponsiveError
 from sandbox_core.guest.client import Agent
@@ -37,7 +41,7 @@ from sandbox_core.machines.guests import (
     end_stray_vmm,
     remove_bundle,
 )
-from sandbox_core.machines.refusals import moving
+from sandbox_core.machines.refusals import held, moving
 from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
 from sandbox_core.vmm.bundle import Bundle, Manifest
@@ -49,6 +53,8 @@ logger = logging.getLogger(__name__)
 _RECORD_DELAY_S = 0.1
 # A VMM's sockets close a moment before its jail has ended.
 _JAIL_LAG_S = 0.2
+# Until its agent has frozen them, a held machine's processes can write.
+_FREEZE_TIMEOUT_S = 15
 _LOST_MEMORY = (
     "The saved memory of `{name}` could not be loaded, as can happen after an upgrade, so it was "
     "booted from its disk. Its files are whole, but its processes were lost."
@@ -83,8 +89,10 @@ class Machine:
         self.trail = Trail(services.auditor, row, lambda: self.secrets)
         # Unlike failure this can pass: the host may only have been busy.
         self.unresponsive = False
-        # Paused by us, and not to be woken, until the host's disk has room.
-        self.waits_for_room = False
+        self.is_held = False
+        self._answers_while_held = False
+        # What its journal of changes must go on knowing, besides its birth.
+        self.marks: Callable[[], list[str]] = list
         # Those under way that may change it. A move to another node waits for them.
         self.calls: set[object] = set()
         # From the start of such a move no call begins, and once it is packed nothing wakes it.
@@ -100,6 +108,8 @@ class Machine:
 
     @property
     def state(self) -> MachineState:
+        if self.is_held:
+            return "paused"
         return "failed" if self.unresponsive else self.row.state
 
     @property
@@ -112,7 +122,7 @@ class Machine:
 
     @property
     def suspended(self) -> bool:
-        return self.row.state in ("paused", "hibernated", "stopped")
+        return self.is_held or self.row.state in ("paused", "hibernated", "stopped")
 
     @property
     def finished(self) -> bool:
@@ -140,7 +150,7 @@ class Machine:
             egress_ceiling=egress_ceiling,
             expires_at=lifetimes.shown(self.row.expires_at),
             persistent=self.persistent,
-            notes=[self.error().message] if self.state == "failed" else [],
+            notes=[self.error().message] if self.is_held or self.state == "failed" else [],
         )
 
     def error(self) -> FirecellError:
@@ -151,6 +161,9 @@ class Machine:
             return FirecellError(
                 "not_found", f"Machine `{self.name}` has been destroyed. Create another."
             )
+        if self.is_held:
+            can_be_read = self._services.capacity.disk.lets_held_kernels_run(self.row.tenant)
+            return held(self.name, can_be_read=can_be_read)
         if self.row.state == "stopped":
             why = f"has lost its processes: {self.row.problem}. Any use boots it from its disk."
         elif self.row.state == "failed":
@@ -159,17 +172,19 @@ class Machine:
             why = "does not answer. It may recover, so try once more; if not, destroy it."
         return FirecellError("machine_failed", f"Machine `{self.name}` {why}")
 
-    async def ask(self, call: Callable[[Agent], Awaitable[_T]], *, wake: bool = True) -> _T:
+    async def ask(
+        self, call: Callable[[Agent], Awaitable[_T]], *, wake: bool = True, while_held: bool = False
+    ) -> _T:
         """Make a request of the agent, again if a change of state cuts it short.
 
-        Without `wake`, a suspended machine is waited for, and a stopped one is an error. Raises
-        FirecellError or RefusedError.
+        Without `wake`, a suspended machine is waited for, and a stopped one is an error. Only a
+        request that writes nothing may be made `while_held`. Raises FirecellError or RefusedError.
         """
         stops_before = self.stops
         while True:
             if self.stops > stops_before + 1:  # It may be this very request that brings it down.
                 raise self.error()
-            guest = await self._running_guest(wake)
+            guest = await self._running_guest(wake, while_held)
             try:
                 answer = await call(guest.agent)
             except ClosedError:
@@ -200,29 +215,94 @@ class Machine:
         async with self.locked():
             return await to_thread.run_sync(work, self.bundle)
 
-    async def wake(self) -> None:
-        await self._running_guest(wake=True)
+    async def wake(self, *, while_held: bool = False) -> None:
+        await self._running_guest(wake=True, while_held=while_held)
 
-    async def _running_guest(self, wake: bool) -> Guest:
+    async def _running_guest(self, wake: bool, while_held: bool) -> Guest:
         while True:
             async with self._lock:
                 if wake and self.suspended:
                     self._services.meter.check_hours(self.row.tenant)
+                    await self.end_hold_if_there_is_room()
                 if not wake and self.row.state == "stopped":
                     raise self.error()
+                if self.is_held and while_held and (wake or self._answers_while_held):
+                    return await self._held_guest()
                 if wake or self.finished or not self.suspended:
-                    return await self.awake_guest()
+                    try:
+                        return await self.awake_guest()
+                    except HostFullError:
+                        if not self.is_held or (wake and not while_held):
+                            raise
+                        continue  # It stalled as it woke.
                 changed = self._changed
             await changed.wait()
 
+    async def _held_guest(self) -> Guest:
+        """The guest, with only its agent running. The caller holds the lock."""
+        if (guest := self.guest) is None or self.destroyed:
+            raise self.error()
+        if not self._answers_while_held:
+            disk = self._services.capacity.disk
+            await disk.make_room_to_read()
+            if not disk.lets_held_kernels_run(self.row.tenant):
+                raise self.error()
+            with anyio.CancelScope(shield=True):  # Or its processes could be left running.
+                try:
+                    with anyio.fail_after(scaled(_FREEZE_TIMEOUT_S)):
+                        await guest.run_agent_alone([self.row.birth_mark, *self.marks()])
+                except (*GUEST_FAULTS, TimeoutError) as error:
+                    logger.warning(
+                        "Machine %s did not freeze: %s", self.name, describe_fault(error)
+                    )
+                    await self.hold()
+                    raise held(self.name, can_be_read=False) from None
+            self._answers_while_held = True
+            self._announce()
+        return guest
+
+    async def hold(self) -> None:
+        """Pause it until the host's disk has room. The caller holds the lock."""
+        if (guest := self.guest) is None or (self.row.state != "running" and not self.is_held):
+            return
+        if not self.is_held:
+            self.trail.record("machine_paused", reason="the host's disk is nearly full")
+        self.is_held, self._answers_while_held = True, False
+        self._announce()
+        with anyio.CancelScope(shield=True):
+            try:
+                await guest.hold()
+            except VmmError as error:  # If it has ended, `_watch` is about to say so.
+                logger.warning("Could not hold %s: %s", self.name, describe_fault(error))
+
+    async def hold_if_stalled(self, guest: Guest) -> None:
+        if await guest.is_stalled():
+            async with self._lock:
+                if guest is self.guest and not guest.paused:
+                    await self.hold()
+
+    async def end_hold_if_there_is_room(self) -> None:
+        """The caller holds the lock."""
+        if self.is_held:
+            await self._services.capacity.disk.measure()
+            if not self._services.capacity.disk.is_low:
+                self.is_held = False
+                self._announce()
+                self._services.start_soon(self._run_on)
+
+    async def _run_on(self) -> None:
+        with suppress(FirecellError):
+            async with self._lock:
+                if not self.suspended:
+                    await self.awake_guest()
+
     async def awake_guest(self) -> Guest:
         """The guest, running. The caller holds the lock."""
-        if self.finished or self.is_packed:
+        await self.end_hold_if_there_is_room()
+        if self.finished or self.is_packed or self.is_held:
             raise self.error()
-        if self.waits_for_room:
-            self._services.capacity.check_disk()
-            self.waits_for_room = False
         if self.guest is None:
+            await self._services.capacity.disk.make_room_to_wake()
             with self.room_to_wake():
                 if self.row.state == "stopped":
                     woken = await self._services.boot_again(self.bundle)
@@ -254,7 +334,7 @@ class Machine:
     def room_to_wake(self) -> AbstractContextManager[None]:
         if self.guest is not None:
             return nullcontext()
-        return self._services.capacity.starting(self.manifest.size.memory_mib)
+        return self._services.capacity.waking(self.manifest.size.memory_mib)
 
     async def _record_soon(self) -> None:
         await anyio.sleep(_RECORD_DELAY_S)
@@ -281,9 +361,10 @@ class Machine:
             self._rebooted_at = time.monotonic()
         elif not guest.vmm.alive:
             await self._lose_guest("it crashed or was shut down")
+        elif await guest.is_stalled():
+            await self.hold()
         else:
-            # QEMU stops by itself when the host's disk is full, and goes on when told to.
-            self.unresponsive = guest.paused = True
+            self.unresponsive = True
 
     def attach(self, guest: Guest, why_stopped: str | None = None) -> None:
         """Take ownership of the guest that runs in this machine's bundle."""
@@ -325,13 +406,20 @@ class Machine:
         """
         old_bundle, old_guest, old_row = self.bundle, self.guest, self.row
         manifest = guest.manifest if guest else self.manifest
+
+        def with_the_move(db: Connection) -> None:
+            if guest is not None and guest.lost_memory:
+                tables.interrupt_jobs(db, self.row.id)
+            if also is not None:
+                also(db)
+
         with anyio.CancelScope(shield=True):
             try:
                 await to_thread.run_sync(bundle.take_over_from, old_bundle)
                 if guest is not None and self.persistent:
                     await to_thread.run_sync(bundle.sync)
                 await self.commit(
-                    also,
+                    with_the_move,
                     state="running" if guest else "hibernated",
                     bundle=bundle.name,
                     manifest=manifest.model_dump_json(),
@@ -341,7 +429,7 @@ class Machine:
                 if guest is not None:
                     await guest.destroy()
                 raise
-            self.guest, self.manifest = None, manifest
+            self.guest, self.manifest, self.is_held = None, manifest, False
             if guest is not None:
                 self.attach(guest, old_row.problem if old_row.state == "stopped" else None)
             if guest is None or old_guest is None or self.persistent:
@@ -367,6 +455,7 @@ class Machine:
         """Its disk stays until it is destroyed."""
         guest, self.guest = self.guest, None
         self.stops += 1
+        self.is_held = False
         self.generation = secrets.token_hex(8)
         self.row = self.row._replace(state=state, problem=problem)
         self.trail.record(f"machine_{state}", reason=problem)

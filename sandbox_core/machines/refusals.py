@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 
 from policies.output import clean_line
-from sandbox_core.errors import ErrorCode, FirecellError, MovingError
+from sandbox_core.errors import ErrorCode, FirecellError, HostFullError, MovingError
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, MAX_SHELLS, RefusedError
+from sandbox_core.machines.host_disk import MAKE_ROOM
 
 _MAX_SUGGESTED_NAMES = 20
 
@@ -104,6 +105,15 @@ def saved_state_exists(kind: str, name: str) -> FirecellError:
         "already_exists",
         f"There is already a {kind} `{name}`. Choose another name, or first remove it with "
         "delete_saved_state.",
+    )
+
+
+def held(name: str, *, can_be_read: bool) -> HostFullError:
+    meanwhile = "Until then you can read its files, copy them out and kill its jobs. "
+    return HostFullError(
+        "limit_reached",
+        f"The host's disk is too full, so `{name}` is paused. It runs on by itself when there is "
+        f"room. {meanwhile if can_be_read else ''}{MAKE_ROOM}",
     )
 
 

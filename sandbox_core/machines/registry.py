@@ -249,8 +249,9 @@ class Registry:
         machine = Machine(self._services, row)
         link = self._network.add(machine)
         lending = Lending(self._services, self._issuer, link)
-        jobs = Jobs(self._services, machine, link, lending, lambda: entry.marks())
-        entry: Entry = Entry(machine, link, jobs, self._saved_states)
+        jobs = Jobs(self._services, machine, link, lending)
+        entry = Entry(machine, link, jobs, self._saved_states)
+        machine.marks = entry.marks
         self._tenants.setdefault(row.tenant, {})[row.name] = entry
         return entry
 

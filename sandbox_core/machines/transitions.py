@@ -17,12 +17,11 @@ from sandbox_core.guest.channel import UnresponsiveError
 from sandbox_core.machines.guests import GUEST_FAULTS, Guest, remove_bundle
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.services import Services
+from sandbox_core.store import tables
 from sandbox_core.system.files import sync_directory
 from sandbox_core.vmm.bundle import Bundle
 
 NETWORK_NOTE = "What went out over the network cannot be undone."
-# The disk goes on filling meanwhile.
-_HOLD_TIMEOUTS_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -45,16 +44,25 @@ async def require_installed_vmm(services: Services, machine: Machine) -> None:
 
 
 async def save(
-    services: Services, machine: Machine, keep_marks: Sequence[str], *, durable: bool
+    services: Services,
+    machine: Machine,
+    keep_marks: Sequence[str],
+    *,
+    durable: bool,
+    can_boot: bool = False,
 ) -> Saved:
     """Save the machine and let it run on. The caller owns the bundle.
 
-    A `durable` state survives a power cut, and its disk is whole without its memory.
+    A `durable` state survives a power cut, and like one that `can_boot` has a disk that is whole
+    without its memory.
     """
     guest = await machine.awake_guest()
+    await services.capacity.disk.measure()
+    services.capacity.disk.check()
     async with _new_bundle(services, machine, guest) as target:
         await guest.begin_save(target, services.spare_memory.copy)
-        jobs = await guest.freeze(target.name, [machine.row.birth_mark, *keep_marks], sync=durable)
+        marks = [machine.row.birth_mark, *keep_marks]
+        jobs = await guest.freeze(target.name, marks, sync=durable or can_boot)
         await guest.capture(target, share_disk=False)
         await machine.awake_guest()
         await guest.complete_save(target)
@@ -86,7 +94,7 @@ async def _run_on(machine: Machine, guest: Guest, error: BaseException) -> None:
         with suppress(FirecellError):  # The next use of the machine tries again.
             await machine.awake_guest()
     if isinstance(error, GUEST_FAULTS):
-        if machine.finished or machine.unresponsive:
+        if machine.finished or machine.unresponsive or machine.is_held:
             raise machine.error() from None
         raise FirecellError(
             "machine_failed",
@@ -96,7 +104,10 @@ async def _run_on(machine: Machine, guest: Guest, error: BaseException) -> None:
 
 
 async def pause(machine: Machine) -> None:
-    if not machine.suspended:
+    if machine.is_held:  # So that it does not run on when there is room.
+        await machine.hold()
+        await machine.commit(state="paused")
+    elif not machine.suspended:
         guest = await machine.awake_guest()
         with anyio.CancelScope(shield=True):
             try:
@@ -109,26 +120,12 @@ async def pause(machine: Machine) -> None:
                 raise
 
 
-async def pause_for_room(machine: Machine) -> None:
-    """Until the host's disk has some. The store, which may have none either, is not told."""
-    if (guest := machine.guest) is None or machine.row.state != "running":
-        return
-    machine.row, machine.waits_for_room = machine.row._replace(state="paused"), True
-    machine.trail.record("machine_paused", reason="the host's disk is nearly full")
-    with anyio.CancelScope(shield=True):
-        with anyio.move_on_after(_HOLD_TIMEOUTS_S), suppress(*GUEST_FAULTS):
-            await guest.agent.hold_timeouts()
-        try:
-            await guest.pause()
-        except GUEST_FAULTS as error:
-            await machine.on_fault(guest, error)
-
-
 async def hibernate(services: Services, machine: Machine, keep_marks: Sequence[str]) -> None:
     if machine.row.state in ("hibernated", "stopped"):
         return
-    guest, was_paused = machine.guest, machine.suspended
-    if guest is None:
+    await machine.end_hold_if_there_is_room()
+    guest, was_paused = machine.guest, machine.row.state == "paused"
+    if guest is None or machine.is_held:
         raise machine.error()
     marks = [machine.row.birth_mark, *keep_marks]
     with anyio.CancelScope(shield=True):
@@ -160,18 +157,23 @@ async def go_back(
     saved: Bundle,
     *,
     consume: bool = False,
-    also: Callable[[Connection], None] | None = None,
+    also: Callable[[Connection], None],
 ) -> None:
     """Replace the machine's guest by one from `saved`. The machine can be in any state.
 
     With `consume`, the state's disk is taken over instead of copied, and it must not be used again.
     `also` goes into the same transaction as the change.
     """
+
+    def with_the_move(db: Connection) -> None:
+        tables.interrupt_jobs(db, machine.row.id)
+        also(db)
+
     with machine.room_to_wake():
         guest = await services.revive(
-            saved, machine.bundle.birth, share_disk=consume, may_boot=not consume
+            saved, machine.bundle.birth, share_disk=consume, may_boot=True
         )
         machine.generation = secrets.token_hex(8)
-        await machine.move_to(guest.bundle, guest, also)
+        await machine.move_to(guest.bundle, guest, with_the_move)
     if consume:  # One rollback is mostly followed by another.
         services.spare_memory.prepare_for(guest.bundle)

@@ -63,7 +63,7 @@ class _Earlier:
         states = self._call.daemon.saved_states
         return states.get(self._call.tenant, self._machine.row.id, self._checkpoint).bundle
 
-    async def ask(self, call: Callable[[Agent], Awaitable[_T]]) -> _T:
+    async def ask(self, call: Callable[[Agent], Awaitable[_T]], *, while_held: bool = False) -> _T:
         services = self._call.daemon.services
         try:
             if self._guest is None:

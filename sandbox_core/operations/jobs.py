@@ -1,13 +1,14 @@
 """Running commands, and waiting for them."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import anyio
 
 from sandbox_core.api.jobs import Exec, JobResult, ReadJob, SendToJob
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, HostFullError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.guest.client import new_once
 from sandbox_core.machines.follower import Job
@@ -29,6 +30,10 @@ async def exec_command(call: Call, request: Exec) -> JobResult:
     call.job = job.name
     try:
         await _wait(call, entry.machine, job, request.wait_s, quiet_after_bytes=0)
+        if job.outcome is not None and job.outcome.status == "not_started":
+            return await exec_command(
+                call, request
+            )  # This is a retry, and the first try never ran.
         return await _result(entry.machine, job, (None, None))
     except FirecellError:
         if not job.started and request.request_id is None:
@@ -47,12 +52,24 @@ async def read_job(call: Call, request: ReadJob) -> JobResult:
     offsets = (request.stdout_offset, request.stderr_offset)
     wait_s = request.wait_s
     if job.outcome is None:
-        await entry.machine.wake()
+        if job.delay is None:
+            with _unless_held(entry.machine):
+                await entry.machine.wake(while_held=True)
         if offsets != (None, None) and _has_a_page(await _outcome(entry.machine, job), offsets):
             wait_s = 0
     seen_bytes = job.shown_bytes if request.stdout_offset is None else request.stdout_offset
     await _wait(call, entry.machine, job, wait_s, quiet_after_bytes=seen_bytes + 1)
     return await _result(entry.machine, job, offsets)
+
+
+@contextmanager
+def _unless_held(machine: Machine) -> Iterator[None]:
+    """For a machine whose agent has no room to answer. The job's result then says so."""
+    try:
+        yield
+    except HostFullError:
+        if not machine.is_held:
+            raise
 
 
 def _has_a_page(outcome: Outcome, offsets: Offsets) -> bool:
@@ -80,7 +97,7 @@ async def send_to_job(call: Call, request: SendToJob) -> JobResult:
     if signal is not None:
         if signal == "KILL" and job.outcome is None:
             job.want_killed()  # Even if the guest hangs.
-        await machine.ask(lambda agent: agent.signal(job.name, signal, signalling))
+        await machine.ask(lambda agent: agent.signal(job.name, signal, signalling), while_held=True)
         if job.outcome is not None:
             notes.append(
                 "The job had already ended. The signal went to anything that it left running."
@@ -110,7 +127,7 @@ async def _wait(
     while job.outcome is None and not (machine.is_leaving and job.started):
         left_s = (
             started + wait_s - anyio.current_time()
-            if job.started or machine.suspended
+            if job.started or machine.suspended or job.delay
             else math.inf
         )
         if left_s <= 0:
@@ -155,16 +172,23 @@ def _cut_off(machine: Machine, job: Job) -> FirecellError:
 
 
 async def _outcome(machine: Machine, job: Job) -> Outcome:
-    if job.outcome is None and machine.suspended:
-        return Outcome("running", note="Another call has suspended the machine. read_job wakes it.")
-    if job.outcome is None:
+    if job.outcome is not None:
+        return job.outcome
+    if machine.suspended and not machine.is_held:
+        note = job.delay or "Another call has suspended the machine. read_job wakes it."
+        return Outcome("running", note=note)
+    outcome = Outcome("running")
+    if not (machine.finished and job.row.undo_bundle):
         # If it is refused, it has ended meanwhile and the guest has dropped it.
-        with suppress(RefusedError):
-            outcome = Outcome.of(await machine.ask(lambda agent: agent.read(job.name)))
-            outcome = job.complete(outcome)
-            # Its end is not a result until it is known whether it has been rolled back.
-            return replace(outcome, status="running", end=None) if job.row.undo_bundle else outcome
-    return job.outcome or Outcome("running")
+        with suppress(RefusedError), _unless_held(machine):
+            report = await machine.ask(lambda agent: agent.read(job.name), while_held=True)
+            outcome = job.complete(Outcome.of(report))
+    if job.row.undo_bundle:  # Its end is not a result until any rollback has been made.
+        outcome = replace(outcome, status="running", end=None)
+    if outcome.end is not None:
+        return outcome
+    why = job.delay or (machine.error().message if machine.is_held else None)
+    return job.outcome or replace(outcome, note=why)
 
 
 async def _result(machine: Machine, job: Job, offsets: Offsets) -> JobResult:

@@ -25,7 +25,7 @@ class _Generation:
     machine: Machine
     generation: str | None
 
-    async def ask(self, call: Callable[[Agent], Awaitable[_T]]) -> _T:
+    async def ask(self, call: Callable[[Agent], Awaitable[_T]], *, while_held: bool = False) -> _T:
         async def attempt(agent: Agent) -> _T:
             if self.generation not in (None, self.machine.generation):
                 raise FirecellError(
@@ -35,7 +35,7 @@ class _Generation:
                 )
             return await call(agent)
 
-        return await self.machine.ask(attempt)
+        return await self.machine.ask(attempt, while_held=while_held)
 
 
 @asynccontextmanager

@@ -109,6 +109,14 @@ MIGRATIONS = (
         former_nodes TEXT NOT NULL
     );
     """,
+    """
+    CREATE TABLE uninterrupted_jobs (
+        machine_id TEXT NOT NULL,
+        name TEXT NOT NULL,
+        PRIMARY KEY (machine_id, name),
+        FOREIGN KEY (machine_id, name) REFERENCES jobs ON DELETE CASCADE
+    ) WITHOUT ROWID;
+    """,
 )
 
 

@@ -243,6 +243,23 @@ def put_job(db: Connection, row: JobRow) -> None:
     _insert(db, "jobs", row, "OR REPLACE")
 
 
+def accept_job(db: Connection, row: JobRow) -> None:
+    """It takes the place of any job with its `request_id`."""
+    put_job(db, row)
+    _insert(db, "uninterrupted_jobs", (row.machine_id, row.name))
+
+
+def uninterrupted_jobs(db: Connection, machine_id: str) -> set[str]:
+    """Those since which the guest has forgotten nothing. If it lacks one, it never got it."""
+    query = "SELECT name FROM uninterrupted_jobs WHERE machine_id = ?"
+    return {name for (name,) in db.execute(query, (machine_id,))}
+
+
+def interrupt_jobs(db: Connection, machine_id: str) -> None:
+    """In the transaction by which a machine goes back, or boots again."""
+    db.execute("DELETE FROM uninterrupted_jobs WHERE machine_id = ?", (machine_id,))
+
+
 def put_jobs(db: Connection, machine_id: str, rows: Sequence[JobRow]) -> None:
     for row in rows:
         put_job(db, row._replace(machine_id=machine_id))

@@ -165,6 +165,11 @@ class Qemu(vmm.Vmm[QemuBackend]):
         with self._step("resume", vmm.CONTROL_TIMEOUT_S):
             await self._execute("cont")
 
+    async def is_stalled(self) -> bool:
+        with self._step("tell its state", vmm.CONTROL_TIMEOUT_S):
+            state = await self._execute("query-status")
+        return isinstance(state, dict) and state.get("status") == "io-error"
+
     async def save(self, target: Bundle) -> None:
         # A migration would send all of memory, which takes seconds. Despite its name, this
         # command needs no Xen: it saves all but memory. The pages that the guest has written are
@@ -185,9 +190,9 @@ class Qemu(vmm.Vmm[QemuBackend]):
     async def connect_agent(self) -> ByteStream:
         return await self._connect("agent")
 
-    async def _execute(self, command: str, **arguments: object) -> None:
+    async def _execute(self, command: str, **arguments: object) -> object:
         async with self._monitor() as monitor:
-            await monitor.execute(command, **arguments)
+            return await monitor.execute(command, **arguments)
 
     @asynccontextmanager
     async def _monitor(self) -> AsyncIterator["Monitor"]:
@@ -205,11 +210,12 @@ class Monitor:
         self.stream = stream
         self._lines = BufferedByteReceiveStream(stream)
 
-    async def execute(self, command: str, **arguments: object) -> None:
+    async def execute(self, command: str, **arguments: object) -> object:
         await self.stream.send(json.dumps({"execute": command, "arguments": arguments}).encode())
         while "return" not in (message := await self._receive()):
             if "error" in message:
                 raise VmmError(f"QEMU refused {command}: {message['error']}")
+        return message["return"]
 
     async def _receive(self) -> dict[str, Any]:
         try:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from signal import SIGKILL
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import anyio
 from anyio import to_thread
@@ -30,7 +30,9 @@ from sandbox_core.vmm.listeners import Listeners
 Boundary = Literal["kvm", "emulated"]
 BOUNDARIES: dict[BackendName, Boundary] = {"firecracker": "kvm", "qemu": "emulated"}
 
-KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 pci=off"
+# What a guest has yet to write must fit in the reserve of a full host. The host caches it anyway.
+_MAX_DIRTY_BYTES = 32 * files.MIB
+KERNEL_ARGUMENTS = f"console=ttyS0 quiet panic=-1 pci=off sysctl.vm.dirty_bytes={_MAX_DIRTY_BYTES}"
 START_TIMEOUT_S = 30
 CONTROL_TIMEOUT_S = 10
 SAVE_TIMEOUT_S = 300
@@ -47,6 +49,17 @@ _REBOOT_LINE = b"reboot: Restarting system"
 _OOPS_LINE = re.compile(rb"(?:Oops|BUG|RIP|RSP|CR2|Comm|Kernel panic)[: ][^\n]{0,150}")
 
 _Backend = TypeVar("_Backend", bound="Backend")
+
+
+class DiskUse(NamedTuple):
+    """Of a guest's writable disk, by the host's account."""
+
+    inode: int
+    size_bytes: int
+    # Also by a write that failed.
+    touched_at_ns: int
+    # Since its VMM started.
+    written_bytes: int
 
 
 class Vmm(ABC, Generic[_Backend]):
@@ -68,6 +81,8 @@ class Vmm(ABC, Generic[_Backend]):
         self.listeners = Listeners()
         self._means = means
         self._process: Process | None = None
+        # The VMM's own, within its jail. Known once it has been spoken to.
+        self._pid: int | None = None
         self._cgroups: list[Path] = []
         self._log: int | None = None
 
@@ -84,6 +99,18 @@ class Vmm(ABC, Generic[_Backend]):
 
     @abstractmethod
     async def resume(self) -> None: ...
+
+    async def is_stalled(self) -> bool:
+        """Whether it has paused by itself, with a write for which the host had no room."""
+        return False
+
+    def disk_use(self) -> DiskUse:
+        """Blocks. Raises OSError."""
+        status, written_bytes = (self.bundle / files.DISK).stat(), 0
+        with suppress(OSError):  # Not every kernel keeps this count.
+            counts = Path(f"/proc/{self._pid}/io").read_text("ascii").split()
+            written_bytes = int(counts[counts.index("write_bytes:") + 1])
+        return DiskUse(status.st_ino, status.st_blocks * 512, status.st_mtime_ns, written_bytes)
 
     @abstractmethod
     async def save(self, target: Bundle) -> None:
@@ -229,12 +256,15 @@ class Vmm(ABC, Generic[_Backend]):
         delay_s = _SOCKET_POLL_S
         while self.alive:
             try:
-                return await unix.connect(self.bundle / files.SOCKETS / name)
+                stream = await unix.connect(self.bundle / files.SOCKETS / name)
             except OSError:
                 # No event marks the moment when a starting VMM begins to listen. One that has
                 # spoiled its socket meets the caller's deadline, like any other that hangs.
                 await anyio.sleep(delay_s)
                 delay_s = min(1.1 * delay_s, _MAX_SOCKET_POLL_S)
+            else:
+                self._pid = unix.peer_pid(stream)
+                return stream
         raise VmmError(f"the VMM has ended: {self.last_words() or 'it gave no reason'}")
 
 

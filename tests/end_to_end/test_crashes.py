@@ -1,10 +1,13 @@
-"""Nothing acknowledged is lost, and nothing is left behind, whatever is killed and whenever."""
+"""Nothing acknowledged is lost, and nothing is left behind, whatever is killed or filled."""
 
 import os
+from contextlib import nullcontext
 
+import anyio
 import pytest
 
 from tests.support.crashing import Crashing
+from tests.support.disks import open_small_disk
 from tests.support.homes import until
 from tests.support.leaks import Leaks
 from tests.support.mcp import connect
@@ -16,10 +19,14 @@ SEED = int(os.environ.get("FIRECELL_TEST_SEED", "9"))
 
 
 async def crash(kills):
-    with open_world() as world:
-        crashing = Crashing(world, SEED)
+    with (
+        open_small_disk(5) if os.geteuid() == 0 else nullcontext() as disk,
+        open_world(within=disk and disk.path) as world,
+    ):
+        crashing = Crashing(world, SEED, disk)
         await crashing.run(kills)
-        print(f"\nSeed {SEED}: {kills} kills, of which {crashing.unanswered} cut a call short")
+        print(f"\nSeed {SEED}: {kills} kills and {crashing.fills} full disks")
+        print(f"{crashing.unanswered} calls were cut short or refused")
         for (victim, action), count in sorted(crashing.kills.items()):
             print(f"  {victim:<8}{action:<12}{count:>4}")
         tokens = world.servers.tokens
@@ -39,6 +46,51 @@ async def test_a_few_kills():
 @pytest.mark.timeout(3 * 3600)
 async def test_200_kills():
     await crash(200)
+
+
+async def accept_and_die(machine, home, request):
+    """Returns the job. Its input is too long for a socket's buffer, so the guest never gets it."""
+    vmm, query = home.vmm(machine.name), "SELECT name FROM jobs WHERE request_id = ?"
+    vmm.suspend()
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(lambda: machine.error("exec", **request))
+            ((job,),) = await until(lambda: home.query(query, request["request_id"]))
+            home.kill_daemon()
+    finally:
+        vmm.resume()
+    return job
+
+
+@pytest.mark.slow
+async def test_a_job_that_never_reached_its_machine_says_so_and_its_retry_runs_it_once(
+    machine, shared_home
+):
+    await machine.run("true")
+    request = {"command": "wc -c >> runs; cat runs", "stdin": "x" * 900_000, "request_id": "read"}
+    job = await accept_and_die(machine, shared_home, request)
+    result = await machine.call("read_job", job=job)
+    assert (result["status"], "did NOT run" in result["notes"][0]) == ("not_started", True)
+    assert [await machine.run(**request) for _ in range(2)] == ["900000\n"] * 2
+
+    request["request_id"] = "repeated at once"
+    await accept_and_die(machine, shared_home, request)
+    assert await machine.run(**request) == "900000\n" * 2
+
+
+@pytest.mark.slow
+async def test_a_job_that_a_restore_has_erased_is_not_taken_for_one_that_never_ran(
+    machine, shared_home
+):
+    await machine.call("checkpoint", name="before")
+    request = {"command": "sleep 300", "wait_s": 0, "request_id": "erased"}
+    job = (await machine.exec(**request))["job"]
+    await machine.call("restore_checkpoint", name="before")
+    shared_home.kill_daemon()
+    # As if that had come before the job's end was stored.
+    shared_home.query("UPDATE jobs SET outcome = NULL WHERE name = ?", job)
+    assert (await machine.call("read_job", job=job))["status"] == "lost"
+    assert (await machine.exec(**request))["job"] == job
 
 
 @pytest.mark.slow

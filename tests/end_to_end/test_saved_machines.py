@@ -2,18 +2,15 @@
 
 import json
 import os
-import re
 import shutil
-import subprocess
 import time
-from contextlib import suppress
 
 import anyio
 import pytest
 
 from sandbox_core.deadlines import scaled
 from sandbox_core.system.files import create_sparse
-from tests.support.homes import Sandbox, open_home, until
+from tests.support.homes import pretend_an_upgrade, until
 from tests.support.mcp import connect
 from tests.support.workloads import COUNTER, count
 
@@ -111,15 +108,6 @@ async def test_snapshots_on_the_command_line_and_between_tenants(machine, shared
     assert "no snapshot `mine`" in shared_home.cli("snapshot", "remove", "mine", check=False).stderr
 
 
-def pretend_an_upgrade(bundle):
-    """As a state that an earlier VMM wrote, in a format that this one does not read."""
-    manifest = json.loads((bundle / "manifest.json").read_text()) | {"vmm_version": "0.1"}
-    (bundle / "manifest.json").write_text(json.dumps(manifest))
-    (bundle / "state").unlink()
-    (bundle / "state").write_bytes(b"an older format" * 100)
-    (bundle / "state").chmod(0o444)
-
-
 @pytest.mark.lane
 @pytest.mark.slow
 async def test_a_machine_whose_memory_cannot_be_loaded_boots_from_its_disk(machine, shared_home):
@@ -177,92 +165,6 @@ async def test_saved_states_are_limited_need_no_cache_and_leave_nothing(home):
         await tools.call("delete_saved_state", name="s")
     home.cli("daemon", "stop")
     assert abs(stored_bytes(home) - size_before) < 64 * 1024
-
-
-@pytest.fixture
-def small_disk():
-    """A home on a filesystem of its own, so that it can be filled."""
-    if os.geteuid() != 0:
-        pytest.skip("mounting needs root")
-    with open_home() as outer:
-        image, mounted = outer.path / "image", outer.path / "mounted"
-        mounted.mkdir()
-        subprocess.run(["mke2fs", "-q", "-t", "ext4", "-m", "0", image, "2G"], check=True)
-        subprocess.run(["mount", "-o", "loop", image, mounted], check=True)
-        sandbox = Sandbox(mounted / "home")
-        try:
-            yield sandbox
-        finally:
-            (mounted / "filler").unlink(missing_ok=True)
-            sandbox.cli("daemon", "stop")
-            subprocess.run(["umount", "--lazy", mounted], check=True)
-
-
-@pytest.mark.slow
-async def test_a_disk_too_full_for_a_copy_is_an_error_and_the_machine_runs_on(small_disk):
-    filler = small_disk.path.parent / "filler"
-    small_disk.configure(more="min_free_disk_mib = 0")
-    async with connect(small_disk) as tools:
-        machine = await tools.create()
-        await machine.run(f"{COUNTER}\nhead -c 150M /dev/zero > big; sync")
-        before = await count(machine, 1)
-        # Too little for the memory; for what the guest has written to it; and for the disk.
-        for free_mib in (20, 200, 400):
-            with filler.open("wb") as file:
-                os.posix_fallocate(
-                    file.fileno(), 0, shutil.disk_usage(filler).free - free_mib * 2**20
-                )
-            for tool, arguments in (
-                ("fork_before_risky_op", {}),
-                ("checkpoint", {"name": "c"}),
-                ("exec", {"command": "rm big", "rollback": "always"}),
-            ):
-                error = await machine.error(tool, **arguments)
-                assert error.startswith("limit_reached: The host's disk is too full")
-            assert await machine.state() == "running"
-            assert (await count(machine), small_disk.stray_bundles()) == (before, set())
-        filler.unlink()
-        await machine.call("fork_before_risky_op")
-        assert await machine.run("stat -c %s big") == f"{150 * 2**20}\n"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("free_mib", [400, 0])
-async def test_a_full_disk_refuses_new_work_and_corrupts_nothing(small_disk, free_mib):
-    filler = small_disk.path.parent / "filler"
-    async with connect(small_disk) as tools:
-        writer, reader, spare = [await tools.create(memory_mib=256) for _ in range(3)]
-        write = "yes 0123456789abcde | head -c 500M | dd of=big bs=1M iflag=fullblock oflag=direct"
-        job = (await writer.exec(f"until [ -e go ]; do sleep 0.1; done; {write}", wait_s=0))["job"]
-        await writer.run("touch go")
-        with filler.open("wb") as file, suppress(OSError):
-            os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(filler).free - free_mib * 2**20)
-        await until(lambda: "nearly full" in small_disk.home.log.read_text() or not free_mib)
-        with anyio.fail_after(scaled(60)):
-            while await writer.state() == "running":
-                pass
-        assert re.search("disk is too full|Make room", await tools.error(CREATE, memory_mib=256))
-        if free_mib:
-            assert "disk is too full" in await writer.error("exec", command="true")
-            assert await reader.run("echo still here") == "still here\n"
-            assert shutil.disk_usage(filler).free > 64 * 2**20
-        await spare.call("destroy_machine")
-
-        filler.unlink()
-        await until(lambda: not small_disk.status()["audit_is_failing"])
-        await until(
-            lambda: not small_disk.cli("machine", "resume", writer.name, check=False).stderr
-        )
-        wait = {"job": job, "wait_s": 200}
-        if not free_mib:
-            # QEMU stops by itself on a full disk. That can show as a guest that does not answer.
-            first = await tools.client.call_tool("read_job", {"machine": writer.name, **wait})
-            assert not first.is_error or "try once more" in first.content[0].text
-        assert (await writer.call("read_job", **wait))["exit_code"] == 0
-        check = "cmp big <(yes 0123456789abcde | head -c 500M) && ! dmesg | grep -i 'i/o error'"
-        await writer.run(f"cd /home/agent; {check}", user="root", wait_s=200)
-    assert small_disk.query("PRAGMA integrity_check") == [("ok",)]
-    small_disk.cli("audit", "verify")
 
 
 @pytest.mark.slow

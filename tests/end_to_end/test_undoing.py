@@ -5,7 +5,7 @@ import time
 import anyio
 import pytest
 
-from tests.support.homes import until
+from tests.support.homes import pretend_an_upgrade, until
 from tests.support.workloads import COUNTER, count
 
 pytestmark = pytest.mark.anyio
@@ -129,6 +129,19 @@ async def test_dry_runs_timeouts_and_crashes_are_rolled_back(machine):
         assert await machine.run("ls; echo $A", shell="s") == "precious\nbefore\n"
     error = await machine.error("exec", command="true", cwd="/nope", rollback="always")
     assert error.startswith("invalid_argument")
+
+
+@pytest.mark.slow
+async def test_a_rollback_whose_memory_cannot_be_loaded_boots_from_its_disk(machine, shared_home):
+    await machine.run("echo never synced > precious")
+    job = (await machine.exec("rm precious; sleep 300", rollback="always", wait_s=1))["job"]
+    (undo,) = shared_home.stray_bundles()
+    pretend_an_upgrade(shared_home.home.bundles / undo)
+    killed = await machine.call("send_to_job", job=job, signal="KILL")
+    result = await machine.call("read_job", job=job, wait_s=200)
+    assert result["rolled_back"]
+    assert "processes were lost" in str(killed.get("notes", []) + result["notes"])
+    assert await machine.run("cat precious") == "never synced\n"
 
 
 async def test_rollback_and_other_work_exclude_each_other(machine, shared_home):

@@ -1,4 +1,4 @@
-"""Random calls, with a SIGKILL in the middle of some, against a model of what must then be true.
+"""Random calls, with a SIGKILL or a full disk in the middle of some, against a model.
 
 A machine's state is the set of its files. A call that was answered has happened. One that was not
 may have happened whole, or not at all, and the next look settles which.
@@ -27,6 +27,7 @@ VICTIMS = ("daemon", "front", "vmm")
 _MAX_MACHINES = 4
 _MAX_CHECKPOINTS = 2
 _SMALL = {"memory_mib": 256, "disk_gib": 1, "egress": [API]}
+_MAX_FULL_S = 3
 _WAIT = {"wait_s": 200}
 
 
@@ -36,6 +37,8 @@ class Model:
     # Each that its files may be.
     states: set[frozenset[str]]
     checkpoints: dict[str, frozenset[str]] = field(default_factory=dict)
+    # The output of each job whose result has been given.
+    outputs: dict[str, str] = field(default_factory=dict)
     # What an unanswered call may have made or removed: the machine itself (None), or a checkpoint.
     in_doubt: set[str | None] = field(default_factory=set)
 
@@ -46,7 +49,9 @@ class Model:
 
 
 class Crashing:
-    def __init__(self, world, seed):
+    def __init__(self, world, seed, disk):
+        """`disk` is the one that the home is on, if it may be filled."""
+        self._disk = disk
         self._world = world
         self._sandbox = world.sandbox
         self._random = random.Random(seed)
@@ -57,7 +62,7 @@ class Crashing:
         self._killed_bundle = None
         self._tools = None
         self.kills = Counter()
-        self.unanswered = 0
+        self.fills = self.unanswered = 0
         # What the journal of leases held whenever the daemon had just been killed.
         self.journalled = ""
 
@@ -97,6 +102,9 @@ class Crashing:
                 if await self._crash_step() == "front":
                     return
                 await self._check()
+                if self._disk is not None and self._random.random() < 0.4:
+                    await self._full_step()
+                    await self._check()
 
     async def _calm_step(self):
         action, *arguments = self._choose()
@@ -105,10 +113,35 @@ class Crashing:
         elapsed_s = anyio.current_time() - started
         self._usual_s[action.__name__] = min(elapsed_s, self._usual_s.get(action.__name__, 2))
 
+    def _some_time_into(self, action):
+        return self._random.uniform(0, 1.1) * self._usual_s.get(action.__name__, 0.3)
+
+    async def _full_step(self):
+        action, *arguments = self._choose()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._fill_and_free, action)
+            self.unanswered += not await action(*arguments)
+
+    async def _fill_and_free(self, action):
+        delay_s, full_s = self._some_time_into(action) / 2, self._random.uniform(0, _MAX_FULL_S)
+        # Again and again, it takes what the daemon gives up of its reserve.
+        leave_mib, times = self._random.choice([(0, 1), (0, 20), (0, 20), (100, 1)])
+        print(
+            f"fill the disk {delay_s:.3f} s into {action.__name__}, for {full_s:.3f} s", flush=True
+        )
+        await anyio.sleep(delay_s)
+        self.fills += 1
+        try:
+            for _ in range(times):
+                self._disk.fill(leave_mib)
+                await anyio.sleep(full_s / times)
+        finally:
+            self._disk.free()
+
     async def _crash_step(self):
         action, *arguments = self._choose()
         victim = VICTIMS[self.kills.total() % len(VICTIMS)]
-        delay_s = self._random.uniform(0, 1.1) * self._usual_s.get(action.__name__, 0.3)
+        delay_s = self._some_time_into(action)
         print(f"kill the {victim} {delay_s:.3f} s into {action.__name__}{arguments}", flush=True)
 
         async def kill():
@@ -126,6 +159,8 @@ class Crashing:
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(kill)
+            if self._disk is not None and self._random.random() < 0.4:
+                tasks.start_soon(self._fill_and_free, action)
             self.unanswered += not await action(*arguments)
         return victim
 
@@ -209,19 +244,20 @@ class Crashing:
     async def _exec(self, name):
         file = next(self._names)
         command = f"sleep 0.2; echo {file} > draft && sync draft && mv draft {file}.txt"
+        command += f" && echo {file}"
         answer = await self._ask(
             "exec", machine=name, command=command, credentials=["api"], **_WAIT
         )
-        done = answer and answer["exit_code"] == 0
+        if done := answer and answer["exit_code"] == 0:
+            self._models[name].outputs[answer["job"]] = f"{file}\n"
         return self._changed(name, self._models[name].files | {file}, done)
 
     async def _dry_run(self, name):
-        file, model = next(self._names), self._models[name]
+        file = next(self._names)
         command = f"echo {file} > draft && sync draft && mv draft {file}.txt"
         answer = await self._ask("exec", machine=name, command=command, rollback="always", **_WAIT)
-        if answer and not answer["rolled_back"]:  # It has owned up to that.
-            model.states.add(model.files | {file})
-        return bool(answer and answer["rolled_back"])
+        assert not answer or answer["rolled_back"], answer
+        return bool(answer)
 
     async def _suspend(self, name):
         hibernate = self._random.random() < 0.7
@@ -303,3 +339,5 @@ class Crashing:
         assert all(file == text for file, text in pairs), shown
         assert files in model.states, f"{name} has {sorted(files)}, not one of {model.states}"
         model.states = {files}
+        for job, output in model.outputs.items():
+            assert (await machine.call("read_job", job=job))["stdout"] == output

@@ -110,10 +110,9 @@ class Sandbox:
 
 
 @contextmanager
-def open_home(depth=""):
-    parent = Path(
-        tempfile.mkdtemp(prefix="firecell-test-", dir=os.environ.get("TMPDIR", "/var/tmp"))
-    )
+def open_home(depth="", within=None):
+    within = within or os.environ.get("TMPDIR", "/var/tmp")
+    parent = Path(tempfile.mkdtemp(prefix="firecell-test-", dir=within))
     sandbox = Sandbox(parent / depth / parent.name)
     try:
         yield sandbox
@@ -134,6 +133,15 @@ def _shut_down(sandbox):
     finally:
         cgroups.remove(left := [path for path in sandbox.cgroups() if path.exists()])
     assert not left, "cgroups were left behind"
+
+
+def pretend_an_upgrade(bundle):
+    """As a state that an earlier VMM wrote, in a format that this one does not read."""
+    manifest = json.loads((bundle / "manifest.json").read_text()) | {"vmm_version": "0.1"}
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    (bundle / "state").unlink()
+    (bundle / "state").write_bytes(b"an older format" * 100)
+    (bundle / "state").chmod(0o444)
 
 
 async def until(condition, timeout_s=30):

@@ -38,8 +38,8 @@ class World:
 
 
 @contextmanager
-def open_world():
-    with open_island() as island, open_home() as sandbox:
+def open_world(within=None):
+    with open_island() as island, open_home(within=within) as sandbox:
         sandbox.command = island.command(*FIRECELL, cwd=sandbox.path.parent)
         sandbox.environment = {
             name: value

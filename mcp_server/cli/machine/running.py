@@ -150,7 +150,7 @@ async def _read_keys(session: anyio.CancelScope, *, task_status: TaskStatus[Sour
 def show_result(result: JobResult, *, is_in_a_line: bool) -> int:
     """All but its output. Returns the code to exit with."""
     remarks = list(_network_remarks(result.effects))
-    if result.status in ("timed_out", "lost"):
+    if result.status in ("timed_out", "lost", "not_started"):
         remarks.append(f"The command did not run to its end. Its status is {result.status}.")
     if is_in_a_line and (remarks or result.notes):
         print(file=sys.stderr)

@@ -56,7 +56,7 @@ class Arrivals:
 
     async def fetch(self, call: Call, identity: Identity, source: Contact, ticket: str) -> None:
         services = self._daemon.services
-        services.capacity.check_disk()
+        services.capacity.disk.check()
         ready = await self._daemon.supply.readiness.wait(call.tenant, base.NAME, call.progress)
         dialer = await to_thread.run_sync(identity.dialer, source)
         try:

@@ -5,9 +5,10 @@ import anyio
 import pytest
 
 from policies.output import Mask
-from sandbox_core.api.files import EditFile, WriteFile
-from sandbox_core.api.jobs import Exec
+from sandbox_core.api.files import EditFile, ReadFile, WriteFile
+from sandbox_core.api.jobs import Exec, ReadJob
 from sandbox_core.api.machines import CreateMachine, DestroyMachine
+from sandbox_core.api.trees import BeginCopy
 from sandbox_core.audit import auditor as auditor_module
 from sandbox_core.audit import trail as trail_module
 from sandbox_core.audit.auditor import Auditor
@@ -103,6 +104,8 @@ async def test_a_tenant_that_has_used_its_budget_is_refused_and_no_other(auditor
     assert (await written(auditor))[0]["command"].endswith("; the end")
     with pytest.raises(FirecellError, match=r"limit_reached: .*audit_mib_per_day = 1"):
         auditor.check_room("acme")
+    auditor.is_failing = True
+    assert [auditor.can_keep_until_written(each) for each in ("acme", "globex")] == [False, True]
     auditor.check_room("globex")
 
 
@@ -129,7 +132,7 @@ async def test_records_wait_for_a_log_that_cannot_be_written_and_any_loss_is_cou
 
 
 @pytest.mark.slow
-async def test_a_daemon_that_cannot_audit_refuses_all_but_clearing_up(home):
+async def test_a_daemon_that_cannot_audit_refuses_all_but_clearing_up_and_reading(home):
     home.home.audit.write_text("in the way")
     host = SocketHost(home.home)
 
@@ -143,10 +146,20 @@ async def test_a_daemon_that_cannot_audit_refuses_all_but_clearing_up(home):
     for _ in range(auditor_module.BACKLOG_KIB):
         await refusal(destroy)
     assert (await refusal(create), await refusal(destroy)) == ("not_ready", "not_found")
+    copy = {"machine": "m", "user": "agent", "source": "a", "destination": "a", "via": "workspace"}
+    assert await refusal(BeginCopy(tool="copy_in", **copy)) == "not_ready"
+    for read in (
+        ReadFile(machine="m", path="a"),
+        ReadJob(machine="m", job="j"),
+        BeginCopy(tool="copy_out", **copy),
+    ):
+        assert await refusal(read) == "not_found"
     home.home.audit.unlink()
     with anyio.fail_after(30):
         while await refusal(create) == "not_ready":  # noqa: ASYNC110
             await anyio.sleep(0.1)
+    home.cli("daemon", "stop")
+    assert '"operation":"copy_out"' in home.cli("audit", "--json").stdout.replace(" ", "")
 
 
 async def test_repeated_decisions_are_counted_and_none_is_lost(auditor):

@@ -15,7 +15,7 @@ class Answering:
     def __init__(self, answer):
         self.answer = answer
 
-    async def ask(self, call):
+    async def ask(self, call, while_held):
         return await call(self)
 
     async def files(self, fields, payload, timeout_s):
