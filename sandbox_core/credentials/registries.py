@@ -29,6 +29,7 @@ _MAX_GRANT_BYTES = 64 * 1024
 _REALM = re.compile(rb'Bearer +(?:\w+="[^"\\]*" *, *)*?realm="([!#-~]+)"', re.IGNORECASE)
 # With any other, the guest might be signing in as somebody else.
 _PARAMETERS = {"account", "client_id", "offline_token", "scope", "service"}
+_SCOPE = re.compile(r"\b(repository|registry)(\(\w*\))?:\S+:")
 _TOKEN_FIELDS = ("token", "access_token")
 # Not `refresh_token`, which lasts.
 _PLAIN_FIELDS = ("expires_in", "issued_at")
@@ -57,11 +58,18 @@ class Registries:
     def is_exchange(self, route: Route, ask: Ask, loan: Loan | None) -> bool:
         """Whether it fetches a token. Raises DeniedError if the guest could get the real one."""
         path, guards = self._realms.get((route.host, route.port, plain_path(ask.path)), ("", ()))
+        asked = parse_qsl(ask.query.replace(";", "&"))
         if not any(each in route.guards for each in guards):
+            if loan and any(name == "scope" and _SCOPE.search(value) for name, value in asked):
+                raise DeniedError(
+                    f"the credential `{loan.name}` buys a registry's token only where a registry "
+                    "among its hosts has said to",
+                    "Request the registry's /v2/ first. If you did, ask the operator to add the "
+                    "registry to the credential's `hosts`.",
+                )
             return False
-        names = {name for name, _ in parse_qsl(ask.query.replace(";", "&"))}
         is_plain = (ask.method, ask.path) == ("GET", path) and not (ask.has_body or ask.overrides)
-        if is_plain and names <= _PARAMETERS:
+        if is_plain and all(name in _PARAMETERS for name, _ in asked):
             return True
         if loan is not None:
             raise DeniedError(

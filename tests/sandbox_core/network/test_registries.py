@@ -98,6 +98,17 @@ def test_the_token_for_a_login_stays_on_the_host_and_dies_with_the_loan(rig, len
     assert rig.fetch(API, 443, "GET /v2/private/a", bearer(grant)) == 403
 
 
+@pytest.mark.parametrize("scope", ["repository%3Ateam%2Fa%3Apull,push", "registry:catalog:*"])
+def test_a_script_that_skips_the_challenge_is_not_given_the_real_token(rig, lend, scope):
+    rig.serve(API, 443, registry := TokenRegistry())
+    line, login = f"GET /token?service=registry&scope={scope}", login_of(lend())
+    assert (rig.fetch(API, 443, line, login), registry.tokens) == (403, {})
+    assert "/v2/ first" in rig.traffic.denials[0].remedy
+    grant = fetch_token(rig, login, line=line)
+    assert grant["token"] not in registry.tokens
+    assert rig.fetch(API, 443, "GET /v2/private/a", bearer(grant)) == 200
+
+
 def test_an_anonymous_token_needs_no_loan_and_goes_to_no_other_host(rig, lend):
     rig.serve(API, 443, TokenRegistry())
     other = rig.serve(OTHER)
@@ -125,6 +136,6 @@ def test_no_other_request_makes_a_token_usable_or_shows_the_logins(rig, lend, li
 
 def test_a_file_that_looks_like_a_token_is_neither_changed_nor_usable(rig, lend):
     rig.serve(API, 443, registry := TokenRegistry())
-    grant = fetch_token(rig, lend().bearer, line="GET /files/token.json?scope=repository:a:pull")
+    grant = fetch_token(rig, lend().bearer, line="GET /files/token.json?service=registry")
     assert grant["token"] in registry.tokens
     assert rig.fetch(API, 443, "GET /v2/public/a", bearer(grant)) == 403
