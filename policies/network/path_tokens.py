@@ -4,8 +4,10 @@ import hashlib
 import re
 
 _MIN_TOKEN_CHARS = 16
-# What people name a repository with: words, short numbers, and the time of a snapshot.
-_WORD = re.compile(r"(?:[A-Z]?[a-z]{1,19}(?:[A-Z][a-z]{2,19})*|[A-Z]{1,8}|)\d{0,8}|\d{8}T\d{6}Z")
+# What people name a repository with: words, short numbers, the like of k8s, and a snapshot's time.
+_WORD = re.compile(
+    r"(?:[A-Z]?[a-z]{1,19}(?:[A-Z][a-z]{2,19})*|[A-Z]{1,8}|)\d{0,8}|[a-z]\d\d?[a-z]|\d{8}T\d{6}Z"
+)
 
 
 def tokens_in(path: str) -> tuple[str, ...]:

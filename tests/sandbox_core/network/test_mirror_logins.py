@@ -87,7 +87,7 @@ def test_a_token_in_the_path_stays_on_the_host_and_serves_only_those_granted(rig
 
 def test_a_repositorys_long_name_is_not_taken_for_a_token(rig, follow):
     rig.serve(MIRROR, 443, index)
-    path = "/artifactory/CompanyPackages-py311-public-20300101/20300101T000000Z/simple/"
+    path = "/artifactory/CompanyPackages-py311-k8s-i18n-public-20300101/20300101T000000Z/simple/"
     assert follow(f"https://{MIRROR}{path}") == path
     rig.allow("@pip", more="[upstream]\nmirror_logins = []")
     assert rig.fetch(MIRROR, 443, f"GET {path}a/") == 200
