@@ -28,11 +28,13 @@ async def run_to_end(transport: Transport, request: Exec) -> JobResult:
     patience_s = min(max(request.timeout_s, _MIN_PATIENCE_S), MAX_PATIENCE_S)
     job = None
     try:
-        first = result = await _patiently(transport, request, _is_outage, patience_s)
-        job = first.job
+        result = await _patiently(transport, request, _is_outage, patience_s)
+        # Some notes are given only once.
+        job, notes = result.job, dict.fromkeys(result.notes)
         while result.status == "running":
             read = ReadJob(machine=request.machine, job=job)
             result = await _patiently(transport, read, _may_pass, patience_s)
+            notes |= dict.fromkeys(result.notes)
     except FirecellError as error:
         if job is None:
             raise
@@ -42,8 +44,7 @@ async def run_to_end(transport: Transport, request: Exec) -> JobResult:
         with suppress(FirecellError):
             await clean_up(lambda: _kill(transport, request, job))
         raise
-    # Some notes are given only once.
-    return result.model_copy(update={"notes": list(dict.fromkeys(first.notes + result.notes))})
+    return result.model_copy(update={"notes": list(notes)})
 
 
 def _is_outage(error: FirecellError) -> bool:

@@ -1,5 +1,6 @@
 """Python's `exec`, on a real machine, while the way to it fails."""
 
+import json
 import socket
 from contextlib import suppress
 
@@ -110,6 +111,22 @@ async def test_a_command_outlasts_the_daemon(where, served, acme):
         tasks.start_soon(crash)
         result = await machine.exec(COMMAND)
     assert (result.ok, result.stdout) == (True, "ran\n")
+
+
+async def test_a_note_that_only_one_poll_gives_is_kept(proxy, acme):
+    polls = []
+
+    def meddle(request):
+        if not request.startswith(b"GET") or polls:
+            return None
+        polls.append(request.split()[1].decode().partition("?")[0])
+        body = json.dumps(acme.ok("GET", f"{polls[0]}?wait_s=0") | {"notes": ["Said once."]})
+        let_it_end(acme)
+        return f"HTTP/1.1 200 OK\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+    proxy.meddle = meddle
+    result = await proxy.machine.exec(COMMAND)
+    assert (result.stdout, list(result.notes)) == ("ran\n", ["Said once."])
 
 
 async def test_an_outage_that_lasts_is_given_up_on_and_kills_nothing(proxy, acme, monkeypatch):
