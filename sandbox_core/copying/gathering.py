@@ -48,7 +48,10 @@ class _Directory:
 
 @dataclass
 class Gathering:
-    """Paths are from the source. `resources` must stay open until the files have been sent."""
+    """Paths are from the source. `resources` must stay open until the files have been sent.
+
+    Raises GitError.
+    """
 
     tree: HostTree
     source: Parts
@@ -74,24 +77,19 @@ class Gathering:
         file = Outgoing((), self.tree, self.source)
         self._count(file)
         inspection = file.inspect()
-        if inspection.reason is Reason.SECRET:
+        work_tree = self._enclosing_work_tree()
+        is_decrypted = work_tree and work_tree.checkout.decrypted([work_tree.source])
+        if inspection.reason is Reason.SECRET or is_decrypted:
             raise secret_source()
         if inspection.reason is not None:
             self.ledger.skip((), inspection.reason)
         self.files[file] = inspection.fingerprint
 
     def whole_tree(self, request: CopyIn) -> None:
-        try:
-            self._walk(Selection(self.source, request.include, request.exclude))
-            self.files = self._inspect(self._chosen)
-            for work_tree in self._sent_work_trees:
-                self.repositories[*work_tree.top, ".git"] = self._export(work_tree)
-        except GitError:
-            raise FirecellError(
-                "not_ready",
-                "The host's git cannot read a repository in `source`, so nothing was copied. Ask "
-                'the user to run `git fsck` there, or pass `exclude=[".git"]`.',
-            ) from None
+        self._walk(Selection(self.source, request.include, request.exclude))
+        self.files = self._inspect(self._chosen)
+        for work_tree in self._sent_work_trees:
+            self.repositories[*work_tree.top, ".git"] = self._export(work_tree)
         occupied = {file.path[:-1] for file in self.files}
         occupied |= {each.path[:-1] for each in self._entered if each.path}
         self.empty_directories = [
@@ -149,6 +147,10 @@ class Gathering:
             scope = replace(scope, ignored=False)  # A submodule.
         verdict = selection.judge(scope, (*path, ".git"), is_directory=True)
         reason = verdict if isinstance(verdict, Reason) else None
+        # `.git/**` is meant for the repository, while `objects` is meant for the project's files.
+        pack = ("objects", "pack")
+        if selection.excludes((*path, ".git", *pack)) and not selection.excludes(path + pack):
+            reason = Reason.EXCLUDED
         if is_secret(self.source + path, is_directory=True):
             reason = Reason.SECRET
         try:
@@ -185,7 +187,9 @@ class Gathering:
             verdict = Reason.UNSAFE_NAME
         elif self.tree.is_firecells(host_path):
             verdict = Reason.PROTECTED
-        elif repository is None and is_secret(host_path, is_directory):
+        elif (repository is None and is_secret(host_path, is_directory)) or (
+            by_git and by_git.is_decrypted and not is_directory
+        ):
             verdict = Reason.SECRET
         else:
             verdict = selection.judge(parent.scope, path, is_directory, by_git)
@@ -237,7 +241,7 @@ class Gathering:
             each.path
             for each in checkout.index
             if top + each.path not in self._faithful
-            and self.tree.mode(self.source + top + each.path)
+            and not self.tree.lacks(self.source + top + each.path)
         }
         if filtered := checkout.filtered():
             self.ledger.notes.append(
@@ -257,8 +261,11 @@ class Gathering:
 
 def _ask_git(work_tree: _WorkTree, paths: list[Parts]) -> dict[Parts, GitsView]:
     checkout, inside = work_tree.checkout, {path: work_tree.inside(path) for path in paths}
-    ignored = checkout.ignored(inside.values())
-    return {x: GitsView(y in ignored, y in checkout.object_ids) for x, y in inside.items()}
+    ignored, decrypted = checkout.ignored(inside.values()), checkout.decrypted(inside.values())
+    return {
+        x: GitsView(y in ignored, y in checkout.object_ids, y in decrypted)
+        for x, y in inside.items()
+    }
 
 
 def secret_source() -> FirecellError:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from sandbox_core.copying.git_command import Git, GitError
 from sandbox_core.copying.names import Parts, joined
 
 _MAX_POINTER_BYTES = 4096
+# The filters of git-crypt, transcrypt and Strongbox.
+_ENCRYPTING = re.compile(r"(git-)?crypt(-.*)?|strongbox")
 
 
 class Setting(NamedTuple):
@@ -83,17 +86,24 @@ class Checkout:
 
     def filtered(self) -> set[Parts]:
         """The files that a program such as Git LFS has made from what the repository holds."""
+        filters = self._filters(each.path for each in self.index)
+        return {path for path, name in filters.items() if not _ENCRYPTING.fullmatch(name)}
+
+    def decrypted(self, paths: Iterable[Parts]) -> set[Parts]:
+        """Those that the repository holds, or would hold, only in encrypted form."""
+        return {path for path, name in self._filters(paths).items() if _ENCRYPTING.fullmatch(name)}
+
+    def _filters(self, paths: Iterable[Parts]) -> dict[Parts, str]:
         drivers = {
             each.key.removeprefix("filter.").rpartition(".")[0]
             for each in self.settings
             if each.key.startswith("filter.") and each.key.endswith((".clean", ".process"))
         }
         if not drivers:
-            return set()
-        given = (joined(each.path) for each in self.index)
-        found = self.git.fields("check-attr", "--stdin", "-z", "filter", given=given)
+            return {}
+        found = self.git.fields("check-attr", "--stdin", "-z", "filter", given=map(joined, paths))
         pairs = zip(found[::3], found[2::3], strict=True)
-        return {tuple(path.split("/")) for path, driver in pairs if driver in drivers}
+        return {tuple(path.split("/")): driver for path, driver in pairs if driver in drivers}
 
     def holds(self, path: Parts, size_bytes: int, content: Iterable[bytes]) -> bool:
         """Whether exactly this is what the index has at `path`."""

@@ -24,6 +24,8 @@ _TIMEOUT_S = 300
 _MAX_OUTPUT_BYTES = 128 * 1024 * 1024
 _SETTINGS = ("core.fsmonitor=", f"core.hooksPath={os.devnull}", "core.protectNTFS=false")
 _ENVIRONMENT = {"GIT_ALLOW_PROTOCOL": "none", "GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0"}
+# History is read as it is stored, or what a replacement hides would seem unreachable.
+_ENVIRONMENT |= {"GIT_NO_REPLACE_OBJECTS": "1", "GIT_GRAFT_FILE": os.devnull}
 _SHARED_CONFIG = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 
 

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 
 from sandbox_core.copying.git_checkout import Checkout, Setting
 from sandbox_core.copying.git_command import Git
@@ -21,12 +21,15 @@ from sandbox_core.copying.names import Parts, joined
 
 _COMMON_FILES = ("shallow", "info/exclude", "info/attributes", "logs/refs")
 # With these, a merge, rebase or bisection that is under way can be finished in the machine.
-_OWN_FILES = """
-    logs/HEAD info/sparse-checkout MERGE_HEAD MERGE_MODE MERGE_MSG MERGE_AUTOSTASH SQUASH_MSG
-    CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD rebase-merge rebase-apply sequencer
+_UNDER_WAY = """
+    MERGE_HEAD MERGE_AUTOSTASH CHERRY_PICK_HEAD REVERT_HEAD rebase-merge rebase-apply sequencer
+"""
+_OWN_FILES = f"""
+    {_UNDER_WAY} logs/HEAD info/sparse-checkout MERGE_MODE MERGE_MSG SQUASH_MSG REBASE_HEAD
     BISECT_START BISECT_TERMS BISECT_NAMES BISECT_LOG BISECT_EXPECTED_REV
 """
 _OBJECT = re.compile(r"objects/([0-9a-f]{2}/[0-9a-f]+|pack/[^/.][^/]*\.(pack|idx|promisor))")
+_REACHABLE = ("--all", "--reflog", "--indexed-objects", "--missing=allow-any")
 # These describe the host's layout or programs.
 _HOSTS_SETTING = re.compile(
     r"core\.(worktree|bare|fsmonitor.*|splitindex|untrackedcache|excludesfile|attributesfile)"
@@ -64,7 +67,11 @@ def export(
     made, own = tree(draft), tree(checkout.own_directory)
     # Listed after the refs were read, and sent before them, so that no ref lacks its objects.
     store = made if is_borrowing else common
-    yield from ((x, store) for x in _files(store, ("objects",)) if _OBJECT.fullmatch(joined(x)))
+    objects = [x for x in _files(store, ("objects",)) if _OBJECT.fullmatch(joined(x))]
+    # Git does not count as reachable what only an unfinished merge or the like refers to.
+    is_under_way = any(own.mode((name,)) for name in _UNDER_WAY.split())
+    unwanted = set() if is_under_way else _unreachable(checkout.git, objects)
+    yield from ((x, store) for x in objects if x not in unwanted)
     made_names = ("config", "packed-refs", "refs", "index", "HEAD")
     for source, names in ((common, _COMMON_FILES), (own, _OWN_FILES.split()), (made, made_names)):
         yield from ((x, source) for name in names for x in _files(source, tuple(name.split("/"))))
@@ -77,6 +84,19 @@ def _files(tree: HostTree, path: Parts) -> Iterator[Parts]:
     elif stat.S_ISDIR(mode):
         for name in tree.names(path):
             yield from _files(tree, (*path, name))
+
+
+def _unreachable(git: Git, objects: list[Parts]) -> set[Parts]:
+    """Loose ones that are in no history, such as a secret that was staged by mistake."""
+    loose = {"".join(path[1:]).encode(): path for path in objects if path[1] != "pack"}
+    if loose:
+        # Not `prune --dry-run`, which runs the program that `gc.recentObjectsHook` names.
+        with TemporaryFile() as listed:
+            git.write(listed, "rev-list", "--objects", "--no-object-names", *_REACHABLE)
+            listed.seek(0)
+            for line in listed:
+                loose.pop(line.strip(), None)
+    return set(loose.values())
 
 
 def _write_index(git: Git, checkout: Checkout, hidden: Collection[Parts]) -> None:
@@ -104,8 +124,9 @@ def _write_refs(draft: Path, git: Git) -> None:
 def _write_pack(git: Git, source: Git) -> None:
     path = git.work_tree / ".git/objects/pack/draft.pack"
     with path.open("wb") as pack:
-        wanted = ("--all", "--reflog", "--indexed-objects", "--missing=allow-any")
-        source.write(pack, "pack-objects", "--quiet", "--stdout", "--delta-base-offset", *wanted)
+        source.write(
+            pack, "pack-objects", "--quiet", "--stdout", "--delta-base-offset", *_REACHABLE
+        )
     name = f"pack-{git.ask('index-pack', str(path)).strip()}"
     for file in (path, path.with_suffix(".idx")):
         file.rename(file.with_stem(name))

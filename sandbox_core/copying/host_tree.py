@@ -96,6 +96,13 @@ class HostTree:
                 return status.st_mode
         return 0
 
+    def lacks(self, path: Parts) -> bool:
+        """Whether nothing is there. What may not be looked at is not known to be gone."""
+        try:
+            return self.status(path) is None
+        except OSError as error:
+            return error.errno == errno.ENOTDIR
+
     def names(self, path: Parts) -> list[str]:
         with self.directory(path) as descriptor:
             return sorted(os.listdir(descriptor))

@@ -13,6 +13,7 @@ from sandbox_core.api.copies import Copied, CopyIn
 from sandbox_core.api.trees import MAX_BATCH_PATH_CHARS, Part
 from sandbox_core.copying import git_index, git_layout
 from sandbox_core.copying.gathering import Files, Gathering, secret_source
+from sandbox_core.copying.git_command import GitError
 from sandbox_core.copying.guest_tree import GuestTree, batches, below
 from sandbox_core.copying.history import Verdict
 from sandbox_core.copying.host_tree import HostTree
@@ -47,6 +48,12 @@ async def copy_in(request: CopyIn, tree: HostTree, guest: GuestTree, ledger: Led
         upload = _Upload(request, gathered, landing, ledger)
         await upload.plan()
         await upload.send(guest)
+    except GitError:
+        raise FirecellError(
+            "not_ready",
+            "The host's git cannot read a repository in `source`, so nothing was copied. Ask the "
+            'user to run `git fsck` there, or pass `exclude=[".git"]`.',
+        ) from None
     finally:
         with anyio.CancelScope(shield=True):
             await to_thread.run_sync(resources.close)
@@ -119,10 +126,11 @@ class _Upload:
     def _gone_from_host(self) -> list[Parts]:
         gathered, selection = self._gathered, Selection((), exclude=self._request.exclude)
         unsent = self._landing.recorded() - {file.path for file in gathered.files}
+        tree, source = gathered.tree, gathered.source
         return [
             path
             for path in sorted(unsent)
-            if stat.S_IFMT(gathered.tree.mode(gathered.source + path)) in (0, stat.S_IFDIR)
+            if (tree.lacks(source + path) or stat.S_ISDIR(tree.mode(source + path)))
             and self._landing.baseline.history(path).is_shared
             and not selection.excludes(path)
         ]

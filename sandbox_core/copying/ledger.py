@@ -35,6 +35,7 @@ class Reason(Enum):
     IGNORED = "ignored"
 
 
+INCOMPLETE = "The copy is incomplete"
 _ADVICE = {
     Reason.SECRET: "No argument copies a secret that was skipped.",
     Reason.PROTECTED: (
@@ -45,8 +46,8 @@ _ADVICE = {
         "A `.git` was left out, so git will not work there. Its repository must be one that git "
         "reads on the host, and that is in the source or belongs to it."
     ),
-    Reason.UNREADABLE: "The copy is incomplete, since some paths could not be read.",
-    Reason.UNWRITABLE: "The copy is incomplete, since some paths could not be written.",
+    Reason.UNREADABLE: f"{INCOMPLETE}, since some paths could not be read.",
+    Reason.UNWRITABLE: f"{INCOMPLETE}, since some paths could not be written.",
 }
 _KEPT_ON_THE_HOST = (
     "The host's side of each conflict was kept. Copy out to another directory and merge, or use "

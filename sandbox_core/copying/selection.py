@@ -24,6 +24,7 @@ class Scope:
 class GitsView(NamedTuple):
     is_ignored: bool
     is_tracked: bool
+    is_decrypted: bool
 
 
 class Selection:

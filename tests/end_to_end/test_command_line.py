@@ -47,6 +47,9 @@ def test_cp_has_the_paths_of_cp_and_the_rules_of_the_tools(cli, tmp_path):
     )
     cli("cp", "by-hand:app/a", "app/b:c", "--overwrite")
     assert (app / "b:c").read_text() == "guest\n"
+    cli("exec", "by-hand", "touch app/closed; chmod 0 app/closed")
+    done = cli("cp", "by-hand:app", "partly", check=False)
+    assert (done.returncode, "skipped: closed (unreadable)" in done.stderr) == (1, True)
     for directory in (".github", ".ssh"):
         (tmp_path / directory).mkdir()
         assert "act on it unasked" in cli("cp", "by-hand:app/a", directory, check=False).stderr

@@ -160,7 +160,7 @@ def cp(
     tenant: Tenant = LOCAL_TENANT,
     as_json: AsJson = False,
 ) -> None:
-    """Copy a file or a directory in or out. Skips secrets. Exits with 1 on a conflict."""
+    """Copy a file or a directory in or out. Skips secrets. Exits with 1 if incomplete."""
     operator = _operator(tenant)
     from mcp_server.cli.machine.copying import Flags, copy
 

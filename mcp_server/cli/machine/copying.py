@@ -12,6 +12,7 @@ from sandbox_core.api import Request
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.api.trees import StatPath
 from sandbox_core.copying import WorkspaceHost
+from sandbox_core.copying.ledger import INCOMPLETE
 from sandbox_core.copying.secrets import is_secret
 from sandbox_core.daemon.client import SocketHost
 from sandbox_core.errors import FirecellError
@@ -31,7 +32,7 @@ class Flags:
 
 
 def copy(operator: Operator, source: str, destination: str, flags: Flags) -> bool:
-    """Whether it met no conflict."""
+    """Whether it met no conflict, and could read and write all that it should."""
     if not source or not destination:
         raise _bad("A path is empty. For this directory, write a dot.")
     out, into = _IN_A_MACHINE.fullmatch(source), _IN_A_MACHINE.fullmatch(destination)
@@ -55,7 +56,7 @@ def copy(operator: Operator, source: str, destination: str, flags: Flags) -> boo
         print(json.dumps(result.model_dump(mode="json")))
     else:
         _describe(result)
-    return not result.conflicts
+    return not result.conflicts and not any(x.startswith(INCOMPLETE) for x in result.notes)
 
 
 def _own_name(source: str) -> str:

@@ -83,14 +83,14 @@ async def test_what_git_tracks_arrives_and_what_is_withheld_is_not_deleted(proje
     project.write({"other.log": ""})
 
     result = await project.copy_in(exclude=["large"])
+    commit = "echo 1 >a; git commit -qam two; git show --format= --name-status"
+    assert await project.run(f"! grep -r SECRET . && git status -s && {commit}") == "M\ta\n"
+    assert await project.run("readlink link") == "/etc/hosts\n"
     assert sorted(result["tracked_secrets"]) == [".aws/config", ".env.test", ".npmrc"]
     assert sorted(result["skipped"]) == [
         *(".aws/credentials (secret)", ".env (secret)", "edited.key (secret)"),
         *("large (excluded)", "other.log (ignored)"),
     ]
-    commit = "echo 1 >a; git commit -qam two; git show --format= --name-status"
-    shown = await project.run(f"! grep -r SECRET . && git status -s && {commit}; readlink link")
-    assert shown == "M\ta\n/etc/hosts\n"
     assert await project.changes() == (1, [], [])
 
     bare = await project.copy_in(destination=f"{project.name}-bare", exclude=[".git"])
@@ -107,8 +107,9 @@ async def test_commits_in_the_machine_outlive_another_copy_in(project):
     await project.run("echo 1 >a; git commit -qam machine; git branch topic; echo 1 >b")
     state = "git reflog; git for-each-ref; git status -s; cat a b"
     before = await project.run(state)
-    assert sorted((await project.copy_in())["conflicts"]) == [".git/", "a", "b"]
+    result = await project.copy_in()
     assert await project.run(state) == before
+    assert sorted(result["conflicts"]) == [".git/", "a", "b"]
 
     assert (await project.copy_in(overwrite=True))["conflicts"] == []
     assert await project.run(VIEW) == project.on_host(VIEW)
@@ -159,7 +160,7 @@ async def test_no_program_that_a_repository_names_runs_on_the_host(project, tmp_
         git init -q; git add .; git commit -qm one; touch a
         printf '#!/bin/sh\\ntouch {ran}; cat' >.git/spy; chmod +x .git/spy
         for hook in post-index-change reference-transaction; do cp .git/spy .git/hooks/$hook; done
-        for key in core.fsmonitor filter.spy.clean core.pager
+        for key in core.fsmonitor filter.spy.clean core.pager gc.recentObjectsHook
         do git config $key $PWD/.git/spy; done
     """)
     await project.copy_in(exclude=[".npmrc"])
