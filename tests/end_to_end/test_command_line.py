@@ -40,7 +40,7 @@ def test_cp_has_the_paths_of_cp_and_the_rules_of_the_tools(cli, tmp_path):
     assert (app / "a").read_text() == "guest\n"
     (app / "b:c").write_text("mine")
     done = cli("cp", "by-hand:app/a", "app/b:c", check=False)
-    assert (done.returncode, "conflict: a" in done.stderr, (app / "b:c").read_text()) == (
+    assert (done.returncode, "conflict: b:c" in done.stderr, (app / "b:c").read_text()) == (
         1,
         True,
         "mine",

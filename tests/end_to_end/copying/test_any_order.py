@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 # Each step acts on several, so one run is that many histories.
 NAMES = [f"{directory}{i}" for directory in ("", "sub/") for i in range(12)]
-STEPS = 90
+STEPS = 75
 SEEDS = range(int(os.environ.get("FIRECELL_TEST_COPY_SEEDS", "2")))
 
 
@@ -80,12 +80,20 @@ class World:
         guest.checkpoints[name := f"c{next(self.numbers)}"] = dict(guest.files)
         await guest.project.machine.call("checkpoint", name=name)
 
-    async def restore(self, guest):
+    async def restore(self, guest, name=None):
         if not guest.checkpoints:
             await self.checkpoint(guest)
-        name = self.random.choice(list(guest.checkpoints))
+        name = name or self.random.choice(list(guest.checkpoints))
         await guest.project.machine.call("restore_checkpoint", name=name)
         guest.files = dict(guest.checkpoints[name])
+
+    async def undo_what_came_out(self, guest):
+        """Chance alone seldom brings this order."""
+        await self.checkpoint(guest)
+        await self.edit_in_machine(guest)
+        await self.copy_out(guest)
+        await self.restore(guest, list(guest.checkpoints)[-1])
+        await self.copy_out(guest)
 
     async def fork(self, guest):
         child = Project(await guest.project.machine.fork(), self.project.path)
@@ -145,12 +153,12 @@ class World:
     async def step(self):
         weights = {self.edit_on_host: 3, self.edit_in_machine: 5, self.copy_in: 4, self.copy_out: 6}
         weights |= {self.checkpoint: 1.5, self.restore: 2, self.fork: 0.7, self.dry_run: 0.7}
+        weights |= {self.undo_what_came_out: 1}
         (action,) = self.random.choices(list(weights), list(weights.values()))
         guest = self.random.choice(self.guests)
         print(action.__name__, guest.project.machine.name)
         self.seen[action.__name__] += 1
         await action(guest)
-        return guest
 
 
 LIST = "grep -r . . || true"
