@@ -23,13 +23,13 @@ from benchmarks.bare import Bare
 from benchmarks.measuring import Rig
 from benchmarks.product import open_product
 from sandbox_core.api import machines as defaults
+from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.config import Config, load_config
+from sandbox_core.engines.bundle import Size
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
 from sandbox_core.install.setup import open_backends
-from sandbox_core.progress import ignore_progress
-from sandbox_core.vmm.bundle import Size
 
 GROUPS = {
     "create": machines.create,

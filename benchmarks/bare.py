@@ -13,19 +13,19 @@ import anyio
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from sandbox_core.concurrency.progress import ignore_progress
+from sandbox_core.engines import bundle as files
+from sandbox_core.engines.bundle import Bundle, Size
+from sandbox_core.engines.firecracker import Firecracker, FirecrackerBackend
+from sandbox_core.engines.guests import Guest, Guests, format_disk
+from sandbox_core.engines.launcher import Launcher
+from sandbox_core.engines.qemu import Qemu, QemuBackend
+from sandbox_core.engines.vmm import Backend, Vmm
 from sandbox_core.home import Home
 from sandbox_core.images import agent
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import Kit
-from sandbox_core.machines.guests import Guest, Guests, format_disk
-from sandbox_core.progress import ignore_progress
 from sandbox_core.system.process import Process
-from sandbox_core.vmm import bundle as files
-from sandbox_core.vmm.bundle import Bundle, Size
-from sandbox_core.vmm.firecracker import Firecracker, FirecrackerBackend
-from sandbox_core.vmm.launcher import Launcher
-from sandbox_core.vmm.qemu import Qemu, QemuBackend
-from sandbox_core.vmm.vmm import Backend, Vmm
 
 _TIMEOUT_S = 120
 _MAX_OUTPUT_BYTES = 1024 * 1024

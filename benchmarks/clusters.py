@@ -26,9 +26,9 @@ from policies.names import LOCAL_TENANT
 from sandbox_core.api.base import Caller, Request, ResultT
 from sandbox_core.api.cluster import DrainNode, GetCluster, UndrainNode
 from sandbox_core.config import load_config
-from sandbox_core.daemon import control
-from sandbox_core.daemon.client import SocketHost
 from sandbox_core.home import Home, cache_directory
+from sandbox_core.rpc import control
+from sandbox_core.rpc.client import SocketHost
 from sandbox_core.system import unix
 
 _FIRECELL = (sys.executable, "-P", "-m", "mcp_server")

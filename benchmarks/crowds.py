@@ -12,9 +12,9 @@ from anyio import to_thread
 from benchmarks.measuring import REST_S, Measure, Rig, compare, timed
 from benchmarks.product import Product, open_product
 from sandbox_core.config import load_config
+from sandbox_core.engines.bundle import Bundle
+from sandbox_core.engines.vmm import find_process
 from sandbox_core.home import Home
-from sandbox_core.vmm.bundle import Bundle
-from sandbox_core.vmm.vmm import find_process
 
 MANY = 50
 FEW = 5

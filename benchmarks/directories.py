@@ -7,17 +7,17 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks.measuring import Measure, Rig, compare
-from policies.network.reach import Reach
+from policies.network.permissions import NetworkPermissions
 from policies.policy import shipped_policy
 from sandbox_core.api.base import MODEL
 from sandbox_core.api.machines import CreateMachine
-from sandbox_core.cluster.front.directory import Directory
-from sandbox_core.cluster.front.remote_node import RemoteNode
+from sandbox_core.cluster.coordinator.directory import Directory
+from sandbox_core.cluster.coordinator.remote_node import RemoteNode
 from sandbox_core.cluster.inventory import HeldMachine, Inventory
 from sandbox_core.cluster.line import Dialer
 from sandbox_core.cluster.messages import Contact
+from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.machines.naming import Wanted
-from sandbox_core.vmm.bundle import Manifest, Size
 
 _MACHINES_PER_NODE = 200
 _SIZE = Size(vcpus=1, memory_mib=1024, disk_gib=8)
@@ -38,7 +38,7 @@ def _inventory(node: str) -> str:
             is_awake=True,
             created_at=secrets.randbelow(10**6),
             expires_at=None,
-            reach=Reach(allow=("@pip",)),
+            permissions=NetworkPermissions(allow=("@pip",)),
             networks=[],
             labels=[],
             checkpoints={},

@@ -15,9 +15,9 @@ from mcp import Client, StdioServerParameters
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.daemon import GetStatus
 from sandbox_core.config import Config
-from sandbox_core.daemon import control
-from sandbox_core.daemon.client import SocketHost
 from sandbox_core.home import Home
+from sandbox_core.rpc import control
+from sandbox_core.rpc.client import SocketHost
 
 _POOL_TIMEOUT_S = 60
 

@@ -14,15 +14,15 @@ from benchmarks.measuring import Measure, Rig, compare
 from benchmarks.origin import HOST
 from benchmarks.world import MIB, SCHEMES, allow_origin, make_keys, open_origin
 from policies.names import LOCAL_TENANT
-from policies.network.reach import Reach
+from policies.network.permissions import NetworkPermissions
 from policies.policy import Policy, load_policy
+from sandbox_core.engines.listeners import Listeners
 from sandbox_core.home import Home
 from sandbox_core.network.authority import Authority
 from sandbox_core.network.gateway import Gateway, Peer
 from sandbox_core.network.host_settings import HostSettings, Keeper
 from sandbox_core.network.outside import Outside
 from sandbox_core.network.proxy import Proxy
-from sandbox_core.vmm.listeners import Listeners
 
 _HOST_DOWNLOAD_MIB = 256
 _REQUESTS = 50
@@ -31,7 +31,7 @@ _REQUESTS = 50
 class _Owner:
     tenant = LOCAL_TENANT
     name = "bench"
-    reach = Reach(allow=(HOST,))
+    permissions = NetworkPermissions(allow=(HOST,))
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy

@@ -22,15 +22,15 @@ from sandbox_core.api.jobs import Exec
 from sandbox_core.api.machines import CreateMachine, DestroyMachine
 from sandbox_core.api.saving import Fork
 from sandbox_core.config import load_config
+from sandbox_core.daemon.startup import open_daemon
+from sandbox_core.engines import guests
+from sandbox_core.engines.firecracker import Firecracker
+from sandbox_core.engines.qemu import Qemu
+from sandbox_core.engines.vmm import Vmm
 from sandbox_core.guest.client import Agent
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
-from sandbox_core.local_host import open_local_host
-from sandbox_core.machines import guests
 from sandbox_core.store.store import Store
-from sandbox_core.vmm.firecracker import Firecracker
-from sandbox_core.vmm.qemu import Qemu
-from sandbox_core.vmm.vmm import Vmm
 
 _OTHER = "host: the rest"
 _STEPS: list[tuple[Any, str, str]] = [
@@ -118,8 +118,10 @@ async def steps(rig: Rig) -> None:
 
 async def _measure(home: Home, like: Home, clocks: _Clocks, runs: int) -> None:
     config = load_config(like)
-    async with open_local_host(home, Cache(cache_directory()), config) as host:
-        call = functools.partial(host.call, LOCAL_TENANT)
+    async with open_daemon(home, Cache(cache_directory()), config) as daemon:
+        await daemon.adopt()
+        await daemon.start()
+        call = functools.partial(daemon.dispatcher.call, LOCAL_TENANT)
 
         async def run(machine: str, command: str = "true") -> None:
             assert (await call(Exec(machine=machine, command=command))).exit_code == 0

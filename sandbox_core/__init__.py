@@ -9,7 +9,7 @@ from sandbox_core.credentials.provider import CredentialProvider, Order, Provide
 from sandbox_core.errors import FirecellError
 
 if TYPE_CHECKING:
-    from sandbox_core.python_api import AsyncFirecell, AsyncMachine, ExecResult, Firecell, Machine
+    from sandbox_core.client import AsyncFirecell, AsyncMachine, ExecResult, Firecell, Machine
 
 __all__ = [
     "AsyncFirecell",
@@ -30,6 +30,6 @@ if not TYPE_CHECKING:
         """Late, so that every command and the daemon do not pay for importing these."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from sandbox_core import python_api
+        from sandbox_core import client
 
-        return getattr(python_api, name)
+        return getattr(client, name)

@@ -8,9 +8,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from policies import toml_file
 from policies.network.tables import AbsolutePath, mistake
-from sandbox_core.addresses import Address
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
+from sandbox_core.system.addresses import Address
 
 BackendChoice = Literal["auto", "firecracker", "qemu"]
 

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from sandbox_core.concurrency import clock
 from sandbox_core.home import cache_directory
 from tests.support import processes
 from tests.support.homes import open_home
@@ -20,7 +21,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def anyio_backend():
-    return "asyncio"
+    return "asyncio", clock.loop_options(clock.default_scale())
 
 
 @pytest.fixture(scope="session", autouse=True)

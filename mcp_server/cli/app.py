@@ -79,13 +79,12 @@ def mcp(
     home = find_home()
     import signal
 
-    import anyio
-
-    from mcp_server.stdio import serve_stdio
+    from mcp_server.mcp.stdio import serve_stdio
+    from sandbox_core.concurrency import clock
 
     # There is nothing to clean up, and Python's own handler would wait for a line on stdin.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    anyio.run(serve_stdio, home, tenant, workspace)
+    clock.run(serve_stdio, home, tenant, workspace)
 
 
 @app.command()
@@ -119,7 +118,7 @@ def serve(
 ) -> None:
     """Serve MCP at /mcp, REST at /v1 and the console at /."""
     home = find_home()
-    from mcp_server.hosted import running, settings
+    from mcp_server.http import running, settings
 
     flags = settings.Flags(
         listen=listen,

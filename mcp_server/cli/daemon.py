@@ -3,14 +3,13 @@
 import json
 from typing import Any
 
-import anyio
-
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.daemon import GetStatus
-from sandbox_core.daemon import control
-from sandbox_core.daemon.client import exchange
+from sandbox_core.concurrency import clock
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
+from sandbox_core.rpc import control
+from sandbox_core.rpc.client import exchange
 
 
 def start_daemon(home: Home) -> None:
@@ -18,12 +17,12 @@ def start_daemon(home: Home) -> None:
         async with await control.connect_or_start(home) as stream:
             await exchange(stream, home, LOCAL_TENANT, GetStatus())
 
-    anyio.run(start)
+    clock.run(start)
     print_status(home, as_json=False)
 
 
 def stop_daemon(home: Home) -> None:
-    was_running = anyio.run(control.stop, home)
+    was_running = clock.run(control.stop, home)
     print("The daemon has stopped." if was_running else "The daemon was not running.")
 
 
@@ -32,7 +31,7 @@ def print_status(home: Home, *, as_json: bool) -> bool:
     status = {"running": daemon is not None, "pid": daemon and daemon.pid, "home": str(home.path)}
     if daemon is not None:
         daemon.close()
-        status |= anyio.run(_details, home)
+        status |= clock.run(_details, home)
     if as_json:
         print(json.dumps(status))
     elif daemon is None:

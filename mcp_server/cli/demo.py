@@ -10,15 +10,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-import anyio
 from anyio import to_thread
 from mcp import Client, StdioServerParameters, types
 
 from mcp_server.cli.demo_service import HOST, Service, open_service
 from mcp_server.cli.setup import run_setup
-from sandbox_core.daemon import control
+from sandbox_core.concurrency import clock
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
+from sandbox_core.rpc import control
 
 _SQL = """\
 import sqlite3, sys
@@ -45,9 +45,9 @@ def run_demo(home: Home) -> None:
         shutil.copy(home.config, demo_home.config)
         try:
             with open_service(demo_home) as service:
-                failure = anyio.run(_connect_and_show, demo_home, Path(workspace), service)
+                failure = clock.run(_connect_and_show, demo_home, Path(workspace), service)
         finally:
-            anyio.run(control.stop, demo_home)
+            clock.run(control.stop, demo_home)
     if failure is not None:
         raise failure
 

@@ -3,16 +3,15 @@
 import dataclasses
 import json
 
-import anyio
-
 from mcp_server.cli.setup import timed_progress
+from sandbox_core.concurrency import clock
 from sandbox_core.home import Home
 from sandbox_core.install.doctor import diagnose
 
 
 def run_doctor(home: Home, *, as_json: bool) -> bool:
     """Returns whether machines can run."""
-    diagnosis = anyio.run(diagnose, home, timed_progress())
+    diagnosis = clock.run(diagnose, home, timed_progress())
     if as_json:
         print(json.dumps({"ok": diagnosis.ok, **dataclasses.asdict(diagnosis)}))
         return diagnosis.ok

@@ -6,11 +6,10 @@ import time
 from functools import partial
 from pathlib import Path
 
-import anyio
-
+from sandbox_core.concurrency import clock
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.home import Home
 from sandbox_core.install import setup
-from sandbox_core.progress import Progress
 
 EMULATION_WARNING = (
     "Machines will be emulated by QEMU: slower than on KVM, and without its hardware boundary."
@@ -27,7 +26,7 @@ def timed_progress() -> Progress:
 
 
 def run_setup(home: Home, *, with_full_image: bool = False) -> None:
-    choice = anyio.run(
+    choice = clock.run(
         partial(setup.set_up, with_full_image=with_full_image), home, timed_progress()
     )
     if choice.backend == "qemu":

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 from policies.network.allowlist import Allowlist
 from policies.network.hosts import MAIL_PORTS, Pattern, parse_pattern
+from policies.network.permissions import NetworkPermissions, allow_command
 from policies.network.presets import Presets, Source, granted
-from policies.network.reach import Reach, allow_command
 from policies.network.route import DeniedError, Route
 from policies.network.tables import Rule
 from policies.policy import Policy
@@ -24,16 +24,21 @@ class Access:
     """Hosts come from `parse_host`. `tenant` and `machine` serve only to spell out remedies."""
 
     def __init__(
-        self, policy: Policy, reach: Reach, presets: Presets, tenant: str, machine: str
+        self,
+        policy: Policy,
+        permissions: NetworkPermissions,
+        presets: Presets,
+        tenant: str,
+        machine: str,
     ) -> None:
         self.policy = policy
-        self._reach = reach
+        self._permissions = permissions
         self._presets = granted(presets, policy.upstream.mirror_logins)
         self._tenant = tenant
         self._machine = machine
-        self._own = Allowlist(reach.allow)
-        self._own_ceiling = None if reach.ceiling is None else Allowlist(reach.ceiling)
-        self._policy_ceiling = reach.policy_ceiling(policy)
+        self._own = Allowlist(permissions.allow)
+        self._own_ceiling = None if permissions.ceiling is None else Allowlist(permissions.ceiling)
+        self._policy_ceiling = permissions.policy_ceiling(policy)
         self._ceilings = [each for each in (self._own_ceiling, self._policy_ceiling) if each]
         self._rules = [(parse_pattern(rule.host), rule) for rule in policy.egress.rules]
         self._pins = [(parse_pattern(k), parse_pattern(v)) for k, v in policy.upstream.pin.items()]
@@ -70,7 +75,7 @@ class Access:
     def reaches_some_of(self, entry: str) -> bool:
         """Whether a host that `entry` names is allowed. For a wildcard it is an estimate."""
         wanted = parse_pattern(entry)
-        own = (each.partition(":")[0] for each in self._reach.egress(self.policy))
+        own = (each.partition(":")[0] for each in self._permissions.egress(self.policy))
         hosts = [wanted.host, *(host for host in own if wanted.matches_host(host))]
         for host in hosts:
             with suppress(DeniedError):
@@ -130,7 +135,7 @@ class Access:
         return DeniedError(rule, f"Ask the operator to run `{command}`, then call {call}.")
 
     def _adding(self, entry: str) -> str:
-        entries = list(dict.fromkeys([*self._reach.egress(self.policy), entry]))
+        entries = list(dict.fromkeys([*self._permissions.egress(self.policy), entry]))
         allow = json.dumps(entries)
         if len(entries) > _MAX_QUOTED_ENTRIES:
             allow = f'[its present egress, "{entry}"]'

@@ -20,8 +20,8 @@ from pydantic_core import ErrorDetails
 
 from policies.names import NAME_RULE, is_name
 from policies.output import clean_line
+from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError
-from sandbox_core.progress import Progress, ignore_progress
 
 _MAX_REPORTED_PROBLEMS = 5
 

@@ -1,13 +1,13 @@
 """What a node has, as it tells its front. The front stores this, so fields can only be added."""
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
-from policies.network.reach import Reach
+from policies.network.permissions import NetworkPermissions
 from sandbox_core.api.base import Name
 from sandbox_core.api.machines import MachineState
+from sandbox_core.engines.bundle import BackendName, Manifest
 from sandbox_core.store.moves import DepartureRow
 from sandbox_core.store.tables import SavedRow
-from sandbox_core.vmm.bundle import BackendName, Manifest
 
 
 class Platform(BaseModel, frozen=True):
@@ -38,7 +38,7 @@ class HeldMachine(BaseModel):
     created_at: float
     # None for a persistent machine.
     expires_at: float | None
-    reach: Reach
+    permissions: NetworkPermissions = Field(validation_alias=AliasChoices("permissions", "reach"))
     networks: list[str]
     # Those of its exposed ports that policy allows now.
     labels: list[str]

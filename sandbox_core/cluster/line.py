@@ -10,12 +10,11 @@ from typing import Literal
 import anyio
 from pydantic import BaseModel
 
-from sandbox_core.addresses import Address
-from sandbox_core.daemon.wire import MAX_MESSAGE_BYTES, Message
-from sandbox_core.deadlines import scaled
 from sandbox_core.network import outside
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.streams import Pace, TcpStream, TlsStream, Turns
+from sandbox_core.rpc.protocol import MAX_MESSAGE_BYTES, Message
+from sandbox_core.system.addresses import Address
 
 VERSION = 1
 HANDSHAKE_TIMEOUT_S = 10
@@ -98,14 +97,14 @@ class Dialer:
         """Raises OSError, or OutageError with the node's refusal."""
         host, port = Address.parse(self.address)
         with ExitStack() as unless_returned:
-            with anyio.fail_after(scaled(HANDSHAKE_TIMEOUT_S)):
+            with anyio.fail_after(HANDSHAKE_TIMEOUT_S):
                 async with self._handshakes:
                     connected = await outside.connect(ip_address(host), port)
                     unless_returned.enter_context(connected)
                     line = Line(connected, self._context, pace)
                     await line.stream.handshake()
                     await line.send(opening)
-            with anyio.fail_after(scaled(_GREETING_TIMEOUT_S if pace else HANDSHAKE_TIMEOUT_S)):
+            with anyio.fail_after(_GREETING_TIMEOUT_S if pace else HANDSHAKE_TIMEOUT_S):
                 greeting = await line.receive(Greeting)
             if greeting.refusal is not None:
                 raise OutageError(greeting.refusal)

@@ -23,7 +23,6 @@ from sandbox_core.copying.guest_tree import GuestTree, below
 from sandbox_core.copying.history import Delivered, History
 from sandbox_core.copying.ledger import Ledger
 from sandbox_core.copying.names import Parts, is_utf8, joined
-from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 
 _IN, _OUT, _TREE = "1:in:", "1:out:", "1:tree:"
@@ -121,7 +120,7 @@ class Baseline:
         if not self._records.changes and not self._deliveries.changes:
             return
         problem = "no answer"
-        with anyio.move_on_after(scaled(_SAVE_TIMEOUT_S), shield=True):
+        with anyio.move_on_after(_SAVE_TIMEOUT_S, shield=True):
             try:
                 await guest.update_records(self._records.changes, self._deliveries.changes)
                 return

@@ -16,7 +16,6 @@ import anyio
 from anyio import from_thread
 
 from sandbox_core.copying.limits import too_much
-from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 from sandbox_core.system.programs import find_program
 
@@ -74,7 +73,7 @@ class Git:
         }
         if not self.reads_users_config:
             environment |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
-        with anyio.move_on_after(scaled(_TIMEOUT_S)):
+        with anyio.move_on_after(_TIMEOUT_S):
             try:
                 done = await anyio.run_process(
                     command,

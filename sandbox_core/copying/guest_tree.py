@@ -19,7 +19,6 @@ from sandbox_core.api import trees
 from sandbox_core.api.base import Caller, Host, Request, Result, ResultT, User
 from sandbox_core.copying.limits import Census, too_much
 from sandbox_core.copying.names import MAX_PATH_BYTES, Parts, is_utf8, joined
-from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 
 _TELL_S = 10
@@ -225,7 +224,7 @@ class GuestTree:
 
     async def _tell(self, request: Request[Result]) -> None:
         """Also when cancelled. If it fails, whatever led here says more."""
-        with anyio.move_on_after(scaled(_TELL_S), shield=True), suppress(FirecellError):
+        with anyio.move_on_after(_TELL_S, shield=True), suppress(FirecellError):
             await self._call(request)
 
     async def _call(self, request: Request[ResultT]) -> ResultT:

@@ -8,8 +8,8 @@ import anyio
 
 from policies.output import Report, clean_line
 from sandbox_core.api.copies import Copied, CopiedOut
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.copying.names import Parts, joined
-from sandbox_core.progress import Progress
 
 MAX_LISTED_PATHS = 30
 MAX_LISTED_PATH_CHARS = 160

@@ -12,6 +12,7 @@ from anyio import to_thread
 
 from sandbox_core.api.copies import Copied
 from sandbox_core.api.trees import MAX_BATCH_BYTES, MAX_MTIME_NS, Part, PathStatus
+from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.copying import git_index, git_layout
 from sandbox_core.copying.baseline import NO_PLACE
 from sandbox_core.copying.git_files import MAX_SCRUBBED_BYTES, scrubber_for
@@ -26,7 +27,6 @@ from sandbox_core.copying.selection import Selection
 from sandbox_core.copying.streaming import Read, Sender
 from sandbox_core.copying.tar_reader import TarReader
 from sandbox_core.errors import FirecellError
-from sandbox_core.progress import ignore_progress
 
 _PARTLY = "Some of it has been copied."
 _HIDDEN = (

@@ -12,6 +12,7 @@ from anyio import to_thread
 
 from sandbox_core.api.copies import CopiedOut
 from sandbox_core.api.trees import MAX_BATCH_BYTES, Span
+from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.copying import limits
 from sandbox_core.copying.baseline import NO_PLACE, Baseline
 from sandbox_core.copying.git_layout import git_directory_of
@@ -26,7 +27,6 @@ from sandbox_core.copying.selection import Scope, Selection
 from sandbox_core.copying.streaming import changed_meanwhile, whole_file
 from sandbox_core.copying.survey import Item, Route, Survey, find_source
 from sandbox_core.errors import FirecellError
-from sandbox_core.progress import Progress, ignore_progress
 
 _PROTECTION = ProtectionByName()
 # Links come last, so that no extractor can be led to write through one.

@@ -11,6 +11,7 @@ from anyio import to_thread
 
 from sandbox_core.api.base import MODEL, Caller, Host, Request, Result, ResultT
 from sandbox_core.api.copies import CopyIn, CopyOut
+from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.copying.guest_tree import GuestTree
 from sandbox_core.copying.host_tree import HostTree
 from sandbox_core.copying.inward import copy_in
@@ -18,7 +19,6 @@ from sandbox_core.copying.ledger import Ledger
 from sandbox_core.copying.outward import copy_out
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import holds_user_home
-from sandbox_core.progress import Progress, ignore_progress
 
 _REMEDY = "Ask the user to start the server as `firecell mcp --workspace PROJECT_DIRECTORY`."
 

@@ -18,7 +18,6 @@ from policies.output import MIN_SECRET_CHARS, clean_line
 from sandbox_core.credentials import catalogue
 from sandbox_core.credentials.journal import Journal, Record
 from sandbox_core.credentials.provider import CredentialProvider, Order, ProviderError, Secret
-from sandbox_core.deadlines import scaled
 
 logger = logging.getLogger(__name__)
 
@@ -130,7 +129,7 @@ class Issuer:
 
     async def _try(self, owed: _Owed) -> None:
         record, lease = owed.record, owed.record.lease
-        owed.next_try = time.monotonic() + scaled(PROVIDER_TIMEOUT_S)
+        owed.next_try = time.monotonic() + PROVIDER_TIMEOUT_S
         if not _is_expired(record):
             if lease is None:
                 return
@@ -153,7 +152,7 @@ class Issuer:
         """Every failure is a ProviderError, with no cause attached: that could hold a secret."""
         answers: list[_T] = []
         try:
-            with anyio.fail_after(scaled(PROVIDER_TIMEOUT_S)):
+            with anyio.fail_after(PROVIDER_TIMEOUT_S):
                 provider = await to_thread.run_sync(catalogue.load, record.provider)
                 async with await self._client_for(record.tenant) as http:
                     answers.append(await call(provider, _order(record, http)))

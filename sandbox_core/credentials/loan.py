@@ -12,7 +12,6 @@ from policies.credentials.tables import Credential
 from policies.output import MIN_SECRET_CHARS
 from sandbox_core.credentials.issuer import NOT_SECRET, Issued, Issuer
 from sandbox_core.credentials.provider import ProviderError
-from sandbox_core.deadlines import scaled
 
 # Known by its form, so that one is also recognised when it is dead, or another machine's.
 PLACEHOLDER = re.compile(rb"firecell_[0-9a-f]{32}")
@@ -116,6 +115,6 @@ class Loan:
 
 async def settled(loans: Iterable[Loan]) -> None:
     """Give the secrets of loans that have ended a moment to be revoked."""
-    with anyio.move_on_after(scaled(_REVOKE_WAIT_S)):
+    with anyio.move_on_after(_REVOKE_WAIT_S):
         for loan in loans:
             await loan.settled.wait()

@@ -1,1 +1,1 @@
-"""The one process that owns a home, and the socket through which every front reaches it."""
+"""The one process that owns a home: its start-up, the dispatcher, the handlers and its upkeep."""

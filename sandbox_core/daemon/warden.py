@@ -12,13 +12,13 @@ from contextlib import closing, suppress
 from pathlib import Path
 from signal import SIGKILL
 
-from sandbox_core.daemon.control import find_daemon
+from sandbox_core.engines import cgroups
+from sandbox_core.engines.bundle import Bundle
+from sandbox_core.engines.vmm import find_process
 from sandbox_core.home import Home
+from sandbox_core.rpc.control import find_daemon
 from sandbox_core.system import unix
 from sandbox_core.system.process import Process
-from sandbox_core.vmm import cgroups
-from sandbox_core.vmm.bundle import Bundle
-from sandbox_core.vmm.vmm import find_process
 
 # For a machine that never expires, which then comes back from its disk.
 MAX_UNATTENDED_S = 24 * 3600

@@ -12,7 +12,6 @@ from collections.abc import Awaitable, Callable
 import anyio
 from anyio.abc import ByteStream
 
-from sandbox_core.deadlines import scaled
 from sandbox_core.guest.agent.codec import (
     MAX_FIELDS_BYTES,
     MAX_PAYLOAD_BYTES,
@@ -90,7 +89,7 @@ class _Conversation:
         one made a moment later, and the host only learns of it by sending something.
         """
         self._probe_gap_s *= 2
-        young = self._probe_gap_s <= scaled(_LAST_PROBE_S)
+        young = self._probe_gap_s <= _LAST_PROBE_S
         self._probe_at = anyio.current_time() + self._probe_gap_s if young else math.inf
         await self._submit({"op": "ping"}, b"")
 

@@ -12,7 +12,7 @@ from anyio.abc import ByteStream
 from pydantic import BaseModel, Field, ValidationError
 
 from policies.output import Capture
-from sandbox_core.deadlines import scaled
+from sandbox_core.concurrency.clock import real_seconds
 from sandbox_core.guest.agent import protocol
 from sandbox_core.guest.agent.codec import Fields, Frame, ProtocolError
 from sandbox_core.guest.channel import Channel
@@ -284,9 +284,9 @@ class Agent:
 
     async def files(self, fields: Fields, payload: bytes, timeout_s: float) -> Frame:
         """The answer is the caller's to validate."""
-        fields = {**fields, "op": "files", "timeout_s": scaled(timeout_s)}
+        fields = {**fields, "op": "files", "timeout_s": real_seconds(timeout_s)}
         fields["durable"] = self.is_durable
-        return await self._ask(fields, payload, wait_s=scaled(timeout_s))
+        return await self._ask(fields, payload, wait_s=timeout_s)
 
     def forget(self, job: str) -> None:
         """Let the agent drop an ended job. Word goes with the next start, which saves a trip."""
@@ -305,13 +305,15 @@ class Agent:
     ) -> Frame:
         self.notice_sleep()
         sets_clock = self.clock_is_wrong
+        if "wait_s" in fields:
+            fields = {**fields, "wait_s": real_seconds(wait_s)}
 
         def attempt() -> Fields:
             return {**fields, "time_ns": time.time_ns()} if sets_clock else fields
 
         self.requests_under_way += 1
         try:
-            answer = await self._channel.ask(attempt, payload, timeout_s=wait_s + scaled(timeout_s))
+            answer = await self._channel.ask(attempt, payload, timeout_s=wait_s + timeout_s)
         finally:
             self.requests_under_way -= 1
         self.clock_is_wrong &= not sets_clock

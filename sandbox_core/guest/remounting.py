@@ -2,7 +2,7 @@
 
 import secrets
 
-from sandbox_core.deadlines import scaled
+from sandbox_core.concurrency.clock import real_seconds
 from sandbox_core.guest.agent.protocol import TOOLS, RefusedError
 from sandbox_core.guest.client import ANSWER_TIMEOUT_S, Agent, Command
 
@@ -13,11 +13,11 @@ _NO_HOOKS = dict.fromkeys(("BASH_ENV", "LD_AUDIT", "LD_LIBRARY_PATH", "LD_PRELOA
 async def remount_root(agent: Agent, *, allow_root: bool) -> None:
     """Raises RefusedError if root is forbidden and setuid programs may still work."""
     flags = "suid,dev" if allow_root else "nosuid,nodev"
-    job, timeout_s = f"remount-{secrets.token_hex(5)}", scaled(ANSWER_TIMEOUT_S)
+    job, timeout_s = f"remount-{secrets.token_hex(5)}", real_seconds(ANSWER_TIMEOUT_S)
     script = f"{TOOLS}/mount -o remount,bind,{flags} / /"
     command = Command(script, user="root", cwd="/", env=_NO_HOOKS, timeout_s=timeout_s)
     try:
-        end = (await agent.start(job, command, timeout_s)).end
+        end = (await agent.start(job, command, ANSWER_TIMEOUT_S)).end
     except RefusedError:
         end = None
     agent.forget(job)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from anyio import to_thread
 
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.images import debian
 from sandbox_core.images.cache import Cache, entry_name
-from sandbox_core.progress import Progress
 
 DISK = "agent.img"
 _PACKAGE = Path(__file__).parent.parent / "guest" / "agent"

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from anyio import to_thread
 
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.guest.agent.protocol import TOOLS
 from sandbox_core.images import debian
 from sandbox_core.images.cache import Cache, entry_name
-from sandbox_core.progress import Progress
 
 NAME = "base"
 DISK = "image.img"

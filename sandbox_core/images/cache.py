@@ -15,8 +15,8 @@ from pathlib import Path
 import anyio
 from anyio import to_thread
 
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.errors import FirecellError
-from sandbox_core.progress import Progress
 from sandbox_core.system.files import sync_directory, sync_path
 from sandbox_core.system.locks import try_lock
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.install.packages import debian_keyring
-from sandbox_core.progress import Progress
 from sandbox_core.system.programs import run_program
 
 SUITE = "trixie"

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.guest.agent.protocol import IMAGE_SETTINGS
 from sandbox_core.images import base, debian
 from sandbox_core.images.cache import Cache, entry_name
-from sandbox_core.progress import Progress
 
 NAME = "full"
 

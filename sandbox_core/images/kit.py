@@ -5,9 +5,9 @@ from pathlib import Path
 
 from anyio import to_thread
 
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.images import agent, base, runtime
 from sandbox_core.images.cache import Cache
-from sandbox_core.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ import anyio
 from anyio import to_thread
 
 from policies.output import clean_line
+from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import ErrorCode, FirecellError
 from sandbox_core.install.packages import describe, missing_for_import
-from sandbox_core.progress import Progress, ignore_progress
 from sandbox_core.system.files import require_room
 from sandbox_core.system.jailed import FILE_TOO_LARGE, Jail, jail_owner, jailed
 from sandbox_core.system.programs import network_settings, run_program

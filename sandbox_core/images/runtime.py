@@ -12,11 +12,11 @@ from pathlib import Path
 import zstandard
 from anyio import to_thread
 
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.images import debian
 from sandbox_core.images.cache import Cache, entry_name
 from sandbox_core.images.cpio import pack_cpio
-from sandbox_core.progress import Progress
 
 KERNEL = "kernel"
 INITRAMFS = "initramfs"
@@ -45,7 +45,7 @@ _MODULES = (
     *("squashfs", "overlay", "tcp_diag"),
 )
 
-# Disks are told apart by their order, which `sandbox_core.vmm.bundle.DISKS` fixes.
+# Disks are told apart by their order, which `sandbox_core.engines.bundle.DISKS` fixes.
 _INIT = """#!/busybox sh
 set -e
 /busybox mount -t devtmpfs dev /dev

@@ -13,7 +13,6 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 from sandbox_core.install.packages import describe, missing_packages
 
@@ -21,7 +20,7 @@ _MIN_KERNEL = (5, 10)
 # An image has files of ids up to that of `nobody`, 65534. This is also what useradd allots.
 _SUBORDINATE_ID_COUNT = 65536
 _FIRST_SUBORDINATE_ID = 100_000
-_PROBE_TIMEOUT_S = 10
+_PROBE_TIMEOUT_S = 40
 
 # Making the namespace proves too little: under Ubuntu's AppArmor restriction that succeeds, and
 # then every use of a capability fails. So go on to the steps that a jail takes. This needs a
@@ -163,7 +162,7 @@ def _check_tun(root: Path) -> Check:
 
 def _check_user_namespaces(root: Path) -> Check:
     name = "user namespaces"
-    timeout_s = scaled(_PROBE_TIMEOUT_S)
+    timeout_s = _PROBE_TIMEOUT_S
     try:
         probe = subprocess.run(
             [sys.executable, "-I", "-S", "-c", _NAMESPACE_PROBE],

@@ -6,7 +6,10 @@ from anyio import to_thread
 
 from policies.names import LOCAL_TENANT
 from policies.toml_file import BadFileError
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import Config, load_config
+from sandbox_core.engines import cgroups
+from sandbox_core.engines.bundle import BackendName
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
@@ -14,10 +17,7 @@ from sandbox_core.images.kit import ensure_kit, is_built
 from sandbox_core.install.checks import Check, host_checks, kvm_obstacle
 from sandbox_core.install.setup import expects_qemu, open_backends
 from sandbox_core.network.host_settings import read_host_settings
-from sandbox_core.policy_file import PolicyFile
-from sandbox_core.progress import Progress
-from sandbox_core.vmm import cgroups
-from sandbox_core.vmm.bundle import BackendName
+from sandbox_core.tenants.policy_file import PolicyFile
 
 _RUN_SETUP = "Run `firecell setup`."
 

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING
 import anyio
 from anyio import to_thread
 
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.images.cache import Cache, entry_name
-from sandbox_core.progress import Progress
 
 if TYPE_CHECKING:
     import httpx2

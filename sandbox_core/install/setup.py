@@ -5,7 +5,10 @@ from contextlib import aclosing, asynccontextmanager, suppress
 
 from anyio import from_thread, to_thread
 
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import STARTER_FILE, Config, load_config
+from sandbox_core.engines.backends import Backends, Choice
+from sandbox_core.engines.launcher import Launcher
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory, link_usual_places
 from sandbox_core.images import full
@@ -13,10 +16,7 @@ from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
 from sandbox_core.install import packages
 from sandbox_core.install.checks import host_checks, kvm_obstacle
-from sandbox_core.machines.backends import Backends, Choice
 from sandbox_core.network.host_settings import record_environment
-from sandbox_core.progress import Progress
-from sandbox_core.vmm.launcher import Launcher
 
 
 def expects_qemu(config: Config) -> bool:

@@ -1,1 +1,1 @@
-"""Machines: from a template to a named guest that runs jobs, and back to nothing."""
+"""Machines: their states, their jobs, their saved states and where new ones come from."""

@@ -6,10 +6,10 @@ from collections import Counter
 
 from anyio import to_thread
 
+from sandbox_core.engines.bundle import MIB
 from sandbox_core.errors import HostFullError
 from sandbox_core.home import Home
 from sandbox_core.system.reserve import WORKING_BYTES, Reserve
-from sandbox_core.vmm.bundle import MIB
 
 # The part of the reserve that only reading a held machine can have. Its kernel writes out its cache
 # as soon as it runs.

@@ -11,8 +11,8 @@ from policies.names import MAX_NAME_CHARS
 from sandbox_core.api.base import Caller, Grant
 from sandbox_core.api.machines import CreateMachine
 from sandbox_core.api.saving import Fork
+from sandbox_core.engines.bundle import Size
 from sandbox_core.errors import FirecellError
-from sandbox_core.vmm.bundle import Size
 
 
 def total_size(sizes: Sequence[Size]) -> dict[str, int]:

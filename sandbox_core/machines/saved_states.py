@@ -6,12 +6,13 @@ import anyio
 
 from policies.limits import Limits
 from sandbox_core.api.base import Grant
-from sandbox_core.machines.guests import remove_bundle
+from sandbox_core.engines.bundle import Bundle
+from sandbox_core.engines.guests import remove_bundle
+from sandbox_core.home import Home
 from sandbox_core.machines.refusals import no_such_saved_state, saved_state_exists
-from sandbox_core.machines.services import Services
 from sandbox_core.store import tables
+from sandbox_core.store.store import Store
 from sandbox_core.store.tables import SavedRow
-from sandbox_core.vmm.bundle import Bundle
 
 
 def _kind(machine_id: str | None) -> str:
@@ -21,15 +22,16 @@ def _kind(machine_id: str | None) -> str:
 class SavedStates:
     """A checkpoint belongs to the machine with `machine_id`. With None, it is a snapshot."""
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
+    def __init__(self, home: Home, store: Store) -> None:
+        self._home = home
+        self._store = store
         self._rows: list[SavedRow] = []
         # Those on their way into the store hold their name and their share of the quota.
-        self._arriving: list[SavedRow] = []
+        self._pending: list[SavedRow] = []
 
     async def load(self) -> set[str]:
         """Return the bundles to keep."""
-        self._rows = await self._services.store.run(tables.saved_states)
+        self._rows = await self._store.run(tables.saved_states)
         return {row.bundle for row in self._rows}
 
     def of(self, tenant: str, machine_id: str | None) -> list[SavedRow]:
@@ -52,10 +54,10 @@ class SavedStates:
         raise no_such_saved_state(_kind(machine_id), name, [row.name for row in rows])
 
     def bundle(self, row: SavedRow) -> Bundle:
-        return Bundle(self._services.home.bundles / row.bundle)
+        return Bundle(self._home.bundles / row.bundle)
 
     def check_room(self, row: SavedRow, limits: Limits, grant: Grant | None) -> None:
-        rows = [each for each in self._rows + self._arriving if each.tenant == row.tenant]
+        rows = [each for each in self._rows + self._pending if each.tenant == row.tenant]
         if any((each.machine_id, each.name) == (row.machine_id, row.name) for each in rows):
             raise saved_state_exists(_kind(row.machine_id), row.name)
         elsewhere_bytes = grant.saved_bytes if grant else 0
@@ -71,19 +73,23 @@ class SavedStates:
     async def publish(self, row: SavedRow, limits: Limits, grant: Grant | None) -> None:
         """Its bundle must be whole and on disk. If this raises, that is the caller's to remove."""
         self.check_room(row, limits, grant)
-        self._arriving.append(row)
+        self._pending.append(row)
         try:
-            await self._services.store.run(tables.add_saved_state, row)
+            await self._store.run(tables.add_saved_state, row)
         finally:
-            self._arriving.remove(row)
+            self._pending.remove(row)
         self._rows.append(row)
-        await self._services.store.flush()
+        await self._store.flush()
+
+    async def forget(self, tenant: str) -> None:
+        for row in self.of(tenant, None):
+            await self.remove(row)
 
     async def remove(self, row: SavedRow) -> None:
         if row in self._rows:
             self._rows.remove(row)
             with anyio.CancelScope(shield=True):
-                await self._services.forget_then_free(
+                await self._store.forget_then_free(
                     lambda db: tables.remove_saved_state(db, row.bundle),
                     lambda: remove_bundle(self.bundle(row)),
                 )

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from sandbox_core.deadlines import scaled
 from sandbox_core.guest.agent.protocol import TOKEN_BYTES
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.streams import Pace, TcpStream
@@ -34,7 +33,7 @@ class Arrivals:
         awaited = self._awaited[token] = _Awaited(pace)
         try:
             await invite(token)
-            with anyio.move_on_after(scaled(_ARRIVAL_TIMEOUT_S)):
+            with anyio.move_on_after(_ARRIVAL_TIMEOUT_S):
                 await awaited.arrived.wait()
             if awaited.stream is None:
                 raise OutageError("the machine did not take the connection")
@@ -65,7 +64,7 @@ class Arrivals:
 async def _token(accepted: socket.socket) -> bytes:
     token = b""
     accepted.setblocking(False)
-    with anyio.move_on_after(scaled(_ARRIVAL_TIMEOUT_S)):
+    with anyio.move_on_after(_ARRIVAL_TIMEOUT_S):
         while len(token) < TOKEN_BYTES:
             await anyio.wait_readable(accepted)
             if not (data := accepted.recv(TOKEN_BYTES - len(token))):

@@ -18,10 +18,9 @@ import anyio
 from policies.network.hosts import WEB_PORTS, Pattern, is_address
 from policies.network.presets import Source
 from policies.network.route import Ask, DeniedError, Route
-from sandbox_core.concurrency import first_of
+from sandbox_core.concurrency.tasks import first_of
 from sandbox_core.credentials.loan import Loan
 from sandbox_core.credentials.loans import Loans
-from sandbox_core.deadlines import scaled
 from sandbox_core.network import client_hello, dialer
 from sandbox_core.network.dialer import DIAL_TIMEOUT_S, Dialer
 from sandbox_core.network.host_settings import HostSettings, UpstreamProxy
@@ -118,12 +117,12 @@ class EgressConnection:
         """What the guest says first. Empty if the server speaks before it, as in SSH."""
         if not self._route.carries_any_protocol:
             # Its client may be waiting for a greeting, which will never come.
-            with anyio.move_on_after(None if self._route.port in WEB_PORTS else scaled(_SILENCE_S)):
+            with anyio.move_on_after(None if self._route.port in WEB_PORTS else _SILENCE_S):
                 return await self._guest.peek()
             raise DeniedError("only HTTP is allowed on this port", _OTHER_PROTOCOLS)
         # Many an upstream proxy carries plain HTTP to a port to which it opens no tunnel.
         if self._route.port in WEB_PORTS or self._proxy(plain_http=False) is not None:
-            with anyio.move_on_after(scaled(_CLIENT_FIRST_S)):
+            with anyio.move_on_after(_CLIENT_FIRST_S):
                 return await self._guest.peek()
         self._server = await self.connect()
         hear_guest = self._guest.peek
@@ -133,7 +132,7 @@ class EgressConnection:
 
     async def _check_hello(self) -> None:
         seen = b""
-        with anyio.fail_after(scaled(HANDSHAKE_TIMEOUT_S)):
+        with anyio.fail_after(HANDSHAKE_TIMEOUT_S):
             while True:
                 if not (data := await self._guest.receive()):
                     raise ConnectionResetError
@@ -156,7 +155,7 @@ class EgressConnection:
         self._guest = TlsStream(self._guest, await self._means.identity(self._route.host), None)
         self._terminated = True
         try:
-            with anyio.fail_after(scaled(HANDSHAKE_TIMEOUT_S)):
+            with anyio.fail_after(HANDSHAKE_TIMEOUT_S):
                 await self._guest.handshake()
         except ssl.SSLError as error:
             raise OutageError(

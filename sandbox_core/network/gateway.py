@@ -17,12 +17,13 @@ import anyio
 from policies.names import is_name
 from policies.network.access import Access
 from policies.network.hosts import Pattern
+from policies.network.permissions import NetworkPermissions
 from policies.network.presets import Presets
-from policies.network.reach import Reach
 from policies.network.route import DeniedError, Route
 from policies.policy import Policy
-from sandbox_core.concurrency import first_of
+from sandbox_core.concurrency.tasks import first_of
 from sandbox_core.credentials.loans import Loans
+from sandbox_core.engines.listeners import Listeners
 from sandbox_core.guest.agent.protocol import HOST_ADDRESS
 from sandbox_core.network import dns
 from sandbox_core.network.arrivals import Arrivals
@@ -34,7 +35,6 @@ from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.streams import Pace, Stream, TcpStream, Turns, reset_on_close
 from sandbox_core.network.traffic import Recorder, Witness
 from sandbox_core.network.tunnels import tunnel
-from sandbox_core.vmm.listeners import Listeners
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Owner(Protocol):
 
     tenant: str
     name: str
-    reach: Reach
+    permissions: NetworkPermissions
 
     def policy(self) -> Policy | None: ...
 
@@ -79,7 +79,7 @@ class Gateway:
         self.loans = Loans()
         self._turns = Turns()
         self._open = OpenConnections()
-        self._known: tuple[Access, Reach, Presets] | None = None
+        self._known: tuple[Access, NetworkPermissions, Presets] | None = None
         self._means = Means(
             Dialer(proxy.outside),
             self.witness,
@@ -176,7 +176,7 @@ class Gateway:
 
     def _named_hosts(self) -> Iterator[str]:
         yield from self._owner.peers()
-        yield from (e.partition(":")[0] for e in self._owner.reach.allow if e[0] not in "@*")
+        yield from (e.partition(":")[0] for e in self._owner.permissions.allow if e[0] not in "@*")
         for sources in self._proxy.settings.current.presets.values():
             yield from (source.host for source in sources)
 
@@ -259,9 +259,13 @@ class Gateway:
     def _access(self) -> Access:
         owner, policy, presets = self._owner, self._policy(), self._proxy.settings.current.presets
         if self._known is not None:
-            access, reach, known_presets = self._known
-            if access.policy is policy and reach is owner.reach and known_presets is presets:
+            access, permissions, known_presets = self._known
+            if (
+                access.policy is policy
+                and permissions is owner.permissions
+                and known_presets is presets
+            ):
                 return access
-        access = Access(policy, owner.reach, presets, owner.tenant, owner.name)
-        self._known = access, owner.reach, presets
+        access = Access(policy, owner.permissions, presets, owner.tenant, owner.name)
+        self._known = access, owner.permissions, presets
         return access

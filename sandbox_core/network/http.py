@@ -12,7 +12,7 @@ from typing import Protocol
 import anyio
 import h11
 
-from sandbox_core.concurrency import all_of
+from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.network import http_heads as heads
 from sandbox_core.network.answers import Answer, Body
 from sandbox_core.network.http_heads import BadRequestError, Head, Headers

@@ -18,14 +18,14 @@ from typing import Protocol
 import anyio
 from anyio import to_thread
 
-from sandbox_core.addresses import Address
-from sandbox_core.concurrency import Work, all_of
+from sandbox_core.concurrency.tasks import Work, all_of
 from sandbox_core.config import IngressSite
 from sandbox_core.network.connections import OpenConnections, accept, accept_each
 from sandbox_core.network.gateway import Peer
 from sandbox_core.network.http import Onward, OutageError, ReadBody, relay_http
 from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header, without
 from sandbox_core.network.streams import Pace, Stream, TcpStream, TlsStream, Turns
+from sandbox_core.system.addresses import Address
 from sandbox_core.system.tls import server_context
 
 MAX_CONNECTIONS = 2048

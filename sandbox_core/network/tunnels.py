@@ -1,6 +1,6 @@
 """The bytes of two streams into each other."""
 
-from sandbox_core.concurrency import all_of
+from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.network.streams import Stream
 
 

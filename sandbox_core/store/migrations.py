@@ -117,6 +117,7 @@ MIGRATIONS = (
         FOREIGN KEY (machine_id, name) REFERENCES jobs ON DELETE CASCADE
     ) WITHOUT ROWID;
     """,
+    "ALTER TABLE machines RENAME COLUMN reach TO permissions;",
 )
 
 

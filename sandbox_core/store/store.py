@@ -2,7 +2,7 @@
 
 import logging
 import sqlite3
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
@@ -47,6 +47,18 @@ class Store:
         with anyio.CancelScope(shield=True):
             result = await to_thread.run_sync(transaction, limiter=self._one_at_a_time)
         return result
+
+    async def forget_then_free(
+        self, forget: Callable[[sqlite3.Connection], None], free: Callable[[], Awaitable[None]]
+    ) -> None:
+        """In that order, unless the disk is so full that the store first needs the room."""
+        try:
+            await self.run(forget)
+        except sqlite3.OperationalError:
+            await free()
+            await self.run(forget)
+        else:
+            await free()
 
     async def flush(self) -> None:
         """Never raises, since what has been committed stands whether or not this works."""

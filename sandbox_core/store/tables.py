@@ -74,8 +74,8 @@ class MachineRow(NamedTuple):
     # In the guest's journal of changes.
     birth_mark: str
     parent: str | None
-    # These two are as they were when the row was read. The machine's link has the latest.
-    reach: str
+    # These two are as they were when the row was read. The machine's network has the latest.
+    permissions: str
     uploaded_bytes: int
     # The ids of all that it was forked from, nearest first, joined by spaces.
     ancestors: str
@@ -110,8 +110,8 @@ def set_expiry(db: Connection, machine_id: str, expires_at: float) -> None:
     db.execute("UPDATE machines SET expires_at = ? WHERE id = ?", (expires_at, machine_id))
 
 
-def set_reach(db: Connection, machine_id: str, reach: str) -> None:
-    db.execute("UPDATE machines SET reach = ? WHERE id = ?", (reach, machine_id))
+def set_permissions(db: Connection, machine_id: str, permissions: str) -> None:
+    db.execute("UPDATE machines SET permissions = ? WHERE id = ?", (permissions, machine_id))
 
 
 def set_uploaded_bytes(db: Connection, machine_id: str, size_bytes: int) -> None:

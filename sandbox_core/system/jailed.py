@@ -14,11 +14,11 @@ import anyio
 from anyio import to_thread
 from anyio.abc import Process
 
+from sandbox_core.concurrency.progress import Progress, ignore_progress
+from sandbox_core.engines.jail import system_software, vmm_uid
 from sandbox_core.errors import FirecellError
-from sandbox_core.progress import Progress, ignore_progress
 from sandbox_core.system.files import require_room
 from sandbox_core.system.programs import KEPT_LINES, end_process, read_lines, require_program
-from sandbox_core.vmm.jail import system_software, vmm_uid
 
 MAX_MEMORY_BYTES = 4 * 1024**3
 # The status of a program that was ended for passing `max_file_bytes`.

@@ -12,8 +12,8 @@ from pathlib import Path
 import anyio
 from anyio.abc import Process
 
+from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError
-from sandbox_core.progress import Progress, ignore_progress
 
 # Desktop MCP clients start servers with a bare PATH, and a user's PATH often lacks sbin.
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -16,16 +16,16 @@ import psutil
 import pytest
 import tomlkit
 
-from mcp_server.tools import INSTRUCTIONS, TOOLS
-from sandbox_core.deadlines import scaled
+from mcp_server.mcp.tools import INSTRUCTIONS, TOOLS
 from sandbox_core.home import cache_directory
 from tests.support import processes
+from tests.support.clock import scaled
 from tests.support.island import open_island
 from tests.support.scripted_model import GEMINI_MODEL, LAST_WORD, Call, serve_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
-PACKAGES = Path(__file__).parent / "hosted/node/node_modules"
+PACKAGES = Path(__file__).parent / "http/node/node_modules"
 SERVER = "firecell"
 NAMESPACE = f"mcp__{SERVER}"
 # Time for a boot, in case this is the first test to want a machine.

@@ -6,7 +6,6 @@ import signal
 import anyio
 import pytest
 
-from sandbox_core.deadlines import scaled
 from sandbox_core.guest.agent.protocol import KEPT_HEAD_BYTES, KEPT_TAIL_BYTES, MAX_RUNNING_JOBS
 
 pytestmark = pytest.mark.anyio
@@ -128,7 +127,7 @@ async def test_signals(machine):
 
 async def until_it_prints(machine, result, ending):
     text = result["stdout"]
-    with anyio.fail_after(scaled(60)):
+    with anyio.fail_after(60):
         while not text.endswith(ending):
             offset = result["next_stdout_offset"]
             result = await machine.call("read_job", job=result["job"], stdout_offset=offset)

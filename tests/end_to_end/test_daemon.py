@@ -8,7 +8,6 @@ from contextlib import closing
 import anyio
 import pytest
 
-from sandbox_core.deadlines import scaled
 from tests.support import processes
 from tests.support.homes import open_home, until
 from tests.support.mcp import Machine, connect
@@ -47,9 +46,9 @@ async def test_servers_that_start_together_share_one_daemon():
             for name in "abc":
                 tasks.start_soon(client, sandbox, name)
         assert seen == [{"a", "b", "c"}] * 3
-        assert [
-            daemon.pid for daemon in processes.with_argument("sandbox_core.daemon", sandbox.path)
-        ] == [sandbox.status()["pid"]]
+        assert [daemon.pid for daemon in processes.with_argument("sandbox_core", sandbox.path)] == [
+            sandbox.status()["pid"]
+        ]
 
 
 @pytest.mark.lane
@@ -125,7 +124,7 @@ async def test_a_machine_that_crashes_is_listed_as_failed(machine, shared_home):
 
 async def test_a_call_that_loses_its_daemon_says_so(machine, shared_home):
     async def kill_when_running():
-        with anyio.fail_after(scaled(30)):
+        with anyio.fail_after(30):
             while not (await machine.tools.listed())[machine.name]["jobs"]:
                 pass
         shared_home.kill_daemon()
@@ -140,7 +139,7 @@ async def test_a_call_that_loses_its_daemon_says_so(machine, shared_home):
 async def test_a_job_that_has_just_started_is_hibernated_too(machine, shared_home):
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(lambda: machine.error("exec", command="sleep 300"))
-        with anyio.fail_after(scaled(30)):
+        with anyio.fail_after(30):
             while not (await machine.tools.listed())[machine.name]["jobs"]:
                 pass
         await anyio.to_thread.run_sync(shared_home.cli, "daemon", "stop")

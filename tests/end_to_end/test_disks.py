@@ -2,12 +2,11 @@
 
 import pytest
 
-from sandbox_core.deadlines import scaled
-from sandbox_core.vmm.bundle import DISK
+from sandbox_core.engines.bundle import DISK
 
 pytestmark = pytest.mark.anyio
 
-ROOT = {"user": "root", "wait_s": scaled(120)}
+ROOT = {"user": "root", "wait_s": 120}
 
 
 @pytest.mark.lane

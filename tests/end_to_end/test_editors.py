@@ -11,7 +11,6 @@ import pytest
 from anyio.streams.buffered import BufferedByteReceiveStream
 from mcp import types
 
-from sandbox_core.deadlines import scaled
 from tests.support.mcp import Machine, connect
 
 pytestmark = pytest.mark.anyio
@@ -109,7 +108,7 @@ async def by_hand(user, client_name, roots=()):
 
         async def ask(method, **params):
             await send(id=next(_numbers), method=method, params=params)
-            with anyio.fail_after(scaled(90)):
+            with anyio.fail_after(90):
                 while "method" in (message := json.loads(await lines.receive_until(b"\n", 2**20))):
                     await send(id=message["id"], result={"roots": [{"uri": r} for r in roots]})
             return message["result"]

@@ -6,7 +6,6 @@ import anyio
 import psutil
 import pytest
 
-from sandbox_core.deadlines import scaled
 from tests.support.homes import until
 from tests.support.mcp import Machine
 from tests.support.workloads import COUNTER, count
@@ -76,7 +75,7 @@ async def test_a_running_job_goes_on_in_both_with_no_output_lost(machine):
     assert [each["job"] for each in (await machine.tools.listed())[child.name]["jobs"]] == [job]
     for each in (machine, child):
         await each.run("touch stop")
-        result = await each.call("read_job", job=job, wait_s=scaled(45))
+        result = await each.call("read_job", job=job, wait_s=45)
         numbers = [int(line) for line in result["stdout"].split()]
         assert result["exit_code"] == 0
         assert numbers == list(range(1, len(numbers) + 1))
@@ -113,22 +112,20 @@ print(hashlib.sha256(open("log", "rb").read()).hexdigest())
 
 async def assert_consistent(machine, job):
     await machine.run("touch stop")
-    result = await machine.call("read_job", job=job, wait_s=scaled(45))
+    result = await machine.call("read_job", job=job, wait_s=45)
     *_, last, total, digest = result["stdout"].split()
     blocks = (hashlib.shake_128(b"%d" % n).digest(512) for n in range(int(total)))
     assert digest == hashlib.sha256(b"".join(blocks)).hexdigest()
     assert int(last) == int(total) - 1
     printed = sum(len(f"{n}\n") for n in range(int(total))) + len(f"{total} {digest}\n")
     assert result["next_stdout_offset"] == printed
-    on_disk = await machine.run(
-        "python3", stdin=CHECKER, user="root", cwd="/home/agent", wait_s=scaled(45)
-    )
+    on_disk = await machine.run("python3", stdin=CHECKER, user="root", cwd="/home/agent", wait_s=45)
     assert on_disk == f"{digest}\n"
 
 
 async def fork_while_writing(machine, forks):
     job = (await machine.exec("python3", stdin=WRITER, wait_s=0))["job"]
-    await machine.run("until [ -e file-19 ]; do sleep 0.1; done", wait_s=scaled(45))
+    await machine.run("until [ -e file-19 ]; do sleep 0.1; done", wait_s=45)
     for _ in range(forks):
         (child,) = await fork(machine)
         await assert_consistent(child, job)

@@ -12,17 +12,17 @@ from pathlib import Path
 import anyio
 import pytest
 
+from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.config import load_config
+from sandbox_core.engines.backends import Backends
+from sandbox_core.engines.bundle import Size
+from sandbox_core.engines.launcher import Launcher
 from sandbox_core.home import cache_directory
 from sandbox_core.images import runtime
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
 from sandbox_core.install import packages
-from sandbox_core.machines.backends import Backends
-from sandbox_core.progress import ignore_progress
 from sandbox_core.system.locks import try_lock
-from sandbox_core.vmm.bundle import Size
-from sandbox_core.vmm.launcher import Launcher
 from tests.support import processes, unprivileged
 from tests.support.homes import FIRECELL
 from tests.support.mcp import connect

@@ -3,7 +3,8 @@
 import anyio
 import pytest
 
-from sandbox_core.deadlines import scaled
+from sandbox_core.guest.agent.protocol import TOOLS
+from tests.support.clock import scaled
 from tests.support.disks import open_small_disk
 from tests.support.homes import open_home, until
 from tests.support.mcp import connect
@@ -13,7 +14,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 SMALL = {"memory_mib": 256, "disk_gib": 2}
 TOO_FULL = "limit_reached: The host's disk is too full"
-LONG = {"wait_s": scaled(120)}
+LONG = {"wait_s": 120}
 DATA = "yes 0123456789abcde | head -c"
 
 
@@ -46,7 +47,7 @@ async def machine(tools):
 
 
 async def until_held(machine):
-    with anyio.fail_after(scaled(60)):
+    with anyio.fail_after(60):
         while (state := await machine.state()) == "running":  # noqa: ASYNC110
             await anyio.sleep(0.05)
     assert state == "paused"
@@ -94,14 +95,14 @@ async def test_only_the_tenant_that_fills_the_disk_is_held_and_it_can_read_copy_
 
 async def test_a_held_machine_whose_kernel_goes_on_writing_leaves_room_for_others(machine, disk):
     await machine.run("echo kept > note")
-    await machine.run("mount -o remount,bind,rw /sys/fs/cgroup", user="root")
+    await machine.run(f"{TOOLS}/mount -o remount,bind,rw /sys/fs/cgroup", user="root")
     # Out of the cgroup that the agent freezes.
     write = f"echo $BASHPID > /sys/fs/cgroup/cgroup.procs && {DATA} 900M > /big"
     disk.fill(leave_mib=420)
     await machine.exec(write, user="root", wait_s=0)
     await until_held(machine)
     free_mib, read = disk.free_mib(), {"machine": machine.name, "path": "note"}
-    with anyio.fail_after(scaled(30)):
+    with anyio.fail_after(30):
         while not (result := await machine.tools.client.call_tool("read_file", read)).is_error:
             assert result.structured_content["text"] == "kept\n"
     assert result.content[0].text.startswith(TOO_FULL)

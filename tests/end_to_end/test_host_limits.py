@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_core.vmm import cgroups
-from sandbox_core.vmm.bundle import Bundle
+from sandbox_core.engines import cgroups
+from sandbox_core.engines.bundle import Bundle
 
 pytestmark = pytest.mark.anyio
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from sandbox_core.daemon import warden
-from sandbox_core.deadlines import scaled
 from tests.support import processes
+from tests.support.clock import scaled
 from tests.support.homes import Sandbox, until
 from tests.support.leaks import Leaks
 from tests.support.mcp import connect
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.anyio
 
 CREATE = "create_isolated_machine"
 SMALL = {"memory_mib": 256, "disk_gib": 1}
-PATIENT = {"wait_s": scaled(120)}
+PATIENT = {"wait_s": 120}
 
 
 def left_s(result):

@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox_core.api.machines import ListMachines
-from sandbox_core.daemon.client import SocketHost
+from sandbox_core.rpc.client import SocketHost
 from tests.support.homes import until
 
 pytestmark = pytest.mark.anyio

@@ -8,8 +8,8 @@ import time
 import anyio
 import pytest
 
-from sandbox_core.deadlines import scaled
 from sandbox_core.system.files import create_sparse
+from tests.support.clock import let_time_pass, scaled
 from tests.support.homes import pretend_an_upgrade, until
 from tests.support.mcp import connect
 from tests.support.workloads import COUNTER, count
@@ -28,7 +28,7 @@ async def test_any_use_wakes_a_suspended_machine(machine, shared_home, hibernate
     job = (await machine.exec("read <go; echo woken", wait_s=0))["job"]
     for _ in range(2):
         assert (await machine.call("suspend_machine", hibernate=hibernate))["state"] == state
-    await anyio.sleep(3)  # For its clock to fall behind, and for a job to wake it wrongly.
+    await let_time_pass(3)  # For its clock to fall behind, and for a job to wake it wrongly.
     assert await machine.state() == state
     assert len(shared_home.vmms()) == (0 if hibernate else 1)
 
@@ -43,7 +43,7 @@ async def test_a_jobs_timeout_stands_still_in_a_pause(machine):
     timeout_s = scaled(2)
     job = (await machine.exec("sleep 300", timeout_s=timeout_s, wait_s=0))["job"]
     await machine.call("suspend_machine")
-    await anyio.sleep(timeout_s + 0.5)
+    await let_time_pass(timeout_s + 0.5)
     assert (await machine.call("read_job", job=job, wait_s=0.2))["status"] == "running"
     assert (await machine.call("read_job", job=job))["status"] == "timed_out"
 

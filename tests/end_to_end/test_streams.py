@@ -12,10 +12,10 @@ from subprocess import PIPE
 import pytest
 
 from sandbox_core.api.attached import Attach, ReadAttached
-from sandbox_core.daemon.client import SocketHost
-from sandbox_core.deadlines import scaled
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import MAX_UNREAD_BYTES
+from sandbox_core.rpc.client import SocketHost
+from tests.support.clock import scaled
 from tests.support.homes import until
 from tests.support.oci import needs
 

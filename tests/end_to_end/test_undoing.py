@@ -5,6 +5,7 @@ import time
 import anyio
 import pytest
 
+from tests.support.clock import let_time_pass
 from tests.support.homes import pretend_an_upgrade, until
 from tests.support.workloads import COUNTER, count
 
@@ -21,7 +22,7 @@ async def test_checkpoints_restore_in_any_order_with_the_clock_right(machine):
         await count(machine, 1)
         await machine.run(f"echo {number} > file")
         assert (await machine.call("checkpoint", name=f"c{number}"))["name"] == f"c{number}"
-    await anyio.sleep(10)  # What is tested is that time has passed.
+    await let_time_pass(10)  # What is tested is that time has passed.
 
     uuids = set()
     for number in (1, 2, 1):

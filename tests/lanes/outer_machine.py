@@ -13,16 +13,16 @@ import tarfile
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
+from sandbox_core.concurrency.progress import ignore_progress
+from sandbox_core.engines import bundle as files
+from sandbox_core.engines.bundle import Size
+from sandbox_core.engines.guests import Guest, Guests, format_disk
+from sandbox_core.engines.launcher import Launcher
+from sandbox_core.engines.qemu import QemuBackend
 from sandbox_core.guest.client import Command
 from sandbox_core.images import debian
 from sandbox_core.images.cache import entry_name
 from sandbox_core.images.kit import ensure_kit
-from sandbox_core.machines.guests import Guest, Guests, format_disk
-from sandbox_core.progress import ignore_progress
-from sandbox_core.vmm import bundle as files
-from sandbox_core.vmm.bundle import Size
-from sandbox_core.vmm.launcher import Launcher
-from sandbox_core.vmm.qemu import QemuBackend
 from tests.lanes.firecracker_binaries import for_outer_machine, pip
 from tests.support import unprivileged
 

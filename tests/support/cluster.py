@@ -22,10 +22,10 @@ from sandbox_core.api import Caller
 from sandbox_core.api.cluster import DrainNode, GetCluster, UndrainNode
 from sandbox_core.cluster.identity import Identity
 from sandbox_core.cluster.messages import Contact
-from sandbox_core.daemon.client import SocketHost
-from sandbox_core.deadlines import scaled
-from sandbox_core.progress import ignore_progress
+from sandbox_core.concurrency.progress import ignore_progress
+from sandbox_core.rpc.client import SocketHost
 from tests.support import processes
+from tests.support.clock import scaled
 from tests.support.homes import FIRECELL, open_home
 from tests.support.hosted import Rest, Served, eventually, new_token, set_policy
 from tests.support.island import open_island

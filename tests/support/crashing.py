@@ -14,9 +14,8 @@ from dataclasses import dataclass, field
 import anyio
 from mcp import MCPError
 
-from sandbox_core.deadlines import scaled
+from sandbox_core.engines.vmm import kill_process
 from sandbox_core.system.process import Process
-from sandbox_core.vmm.vmm import kill_process
 from tests.support import processes
 from tests.support.leaks import Leaks
 from tests.support.mcp import Machine, connect
@@ -290,7 +289,7 @@ class Crashing:
 
     async def _at_rest(self):
         """The machines, once no job runs and nothing is left that should not be."""
-        with anyio.move_on_after(scaled(90)):
+        with anyio.move_on_after(90):
             while True:
                 listed = await self._tools.listed()
                 stored = {name for (name,) in self._sandbox.query("SELECT name FROM machines")}

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sandbox_core.deadlines import scaled
+from tests.support.clock import scaled
 
 EXAMPLES = Path(__file__).parents[2] / "agents_examples"
 

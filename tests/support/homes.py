@@ -14,12 +14,12 @@ from pathlib import Path
 import anyio
 import psutil
 
-from sandbox_core.daemon import control
-from sandbox_core.deadlines import scaled
+from sandbox_core.engines import cgroups
+from sandbox_core.engines.bundle import Bundle
 from sandbox_core.home import Home
-from sandbox_core.vmm import cgroups
-from sandbox_core.vmm.bundle import Bundle
+from sandbox_core.rpc import control
 from tests.support import processes
+from tests.support.clock import scaled
 
 FIRECELL = [sys.executable, "-P", "-m", "mcp_server"]
 BACKEND_SETTINGS = "FIRECELL_TEST_CONFIG"
@@ -146,7 +146,7 @@ def pretend_an_upgrade(bundle):
 
 async def until(condition, timeout_s=30):
     """For what has no event to wait on, such as another process's clean-up."""
-    with anyio.fail_after(scaled(timeout_s)):
+    with anyio.fail_after(timeout_s):
         while not (result := condition()):  # noqa: ASYNC110
             await anyio.sleep(0.02)
     return result

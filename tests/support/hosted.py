@@ -14,9 +14,9 @@ import httpx2
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
-from mcp_server.auth.accounts import open_accounts
+from mcp_server.http.auth.accounts import open_accounts
 from sandbox_core.audit.log import AuditLog
-from sandbox_core.deadlines import scaled
+from tests.support.clock import scaled
 from tests.support.mcp import Tools
 
 # Tests of the rate limit set their own.

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from pyroute2 import IPRoute
 
-from sandbox_core.deadlines import scaled
 from sandbox_core.guest.agent import libc
+from tests.support.clock import scaled
 
 _CHECKOUT = Path(__file__).parents[2]
 

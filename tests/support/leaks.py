@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from sandbox_core.engines import cgroups
 from sandbox_core.guest.agent import libc
-from sandbox_core.vmm import cgroups
 from tests.support import processes
 
 _SIOCGSKNS = 0x894C
@@ -76,7 +76,7 @@ class Leaks:
                 if _network_of(process) not in networks:
                     others.append(" ".join(process.cmdline()[2:5]))
         # The second launcher waits to become the next VMM.
-        expected = ("-m mcp_server mcp", "-m sandbox_core.daemon", *["-m sandbox_core.vmm"] * 2)
+        expected = ("-m mcp_server mcp", *["-m sandbox_core.engines"] * 2, "-m sandbox_core")
         for command in expected:
             if (found := next((c for c in others if c.startswith(command)), None)) is not None:
                 others.remove(found)

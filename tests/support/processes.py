@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from sandbox_core.deadlines import scaled
+from tests.support.clock import scaled
 
 _PR_SET_CHILD_SUBREAPER = 36
 VMM_NAMES = ("qemu-system-x86", "firecracker")

@@ -1,7 +1,7 @@
 """Prints the tool reference. A test checks that docs/reference.md is what this gives."""
 
-from mcp_server.hosted.mcp_endpoint import HOSTED_TOOLS
-from mcp_server.tools import INSTRUCTIONS, TOOLS
+from mcp_server.http.mcp_endpoint import HOSTED_TOOLS
+from mcp_server.mcp.tools import INSTRUCTIONS, TOOLS
 
 _INTRODUCTION = """\
 # Tool reference

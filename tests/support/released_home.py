@@ -14,12 +14,12 @@ from pathlib import Path
 
 import anyio
 
+from sandbox_core.concurrency.progress import ignore_progress
+from sandbox_core.engines import bundle as files
+from sandbox_core.engines.bundle import Bundle
 from sandbox_core.home import cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
-from sandbox_core.progress import ignore_progress
-from sandbox_core.vmm import bundle as files
-from sandbox_core.vmm.bundle import Bundle
 from tests.support import processes
 from tests.support.homes import open_home
 from tests.support.mcp import connect

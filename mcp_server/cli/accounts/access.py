@@ -4,9 +4,8 @@ import sqlite3
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-import anyio
-
-from mcp_server.auth.accounts import Accounts, open_accounts
+from mcp_server.http.auth.accounts import Accounts, open_accounts
+from sandbox_core.concurrency import clock
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 
@@ -19,7 +18,7 @@ def with_accounts(home: Home, work: Callable[[Accounts], Awaitable[_T]]) -> _T:
             return await work(accounts)
 
     try:
-        return anyio.run(run)
+        return clock.run(run)
     except sqlite3.Error as error:
         raise FirecellError(
             "not_ready", f"Cannot use {home.accounts}: {error}. Check the disk, and try again."

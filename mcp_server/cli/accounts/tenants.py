@@ -7,7 +7,6 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from mcp_server.auth.accounts import Accounts
 from mcp_server.cli.accounts.access import with_accounts
 from mcp_server.cli.identity import put_on_record
 from mcp_server.cli.machine.operator import Operator, tell
@@ -15,6 +14,7 @@ from mcp_server.cli.policy.checking import read_checked
 from mcp_server.cli.policy.saving import cannot_write, replace_file
 from mcp_server.cli.tables import print_table
 from mcp_server.cli.terminal import confirm, confirm_removal, has_terminal
+from mcp_server.http.auth.accounts import Accounts
 from policies.names import LOCAL_TENANT
 from policies.network import advice
 from policies.policy import SHIPPED_NAMES, Version
@@ -23,7 +23,7 @@ from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.reports import ListUsage
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
-from sandbox_core.policy_file import PolicyFile, tenants_with_a_policy
+from sandbox_core.tenants.policy_file import PolicyFile, tenants_with_a_policy
 
 
 def known_tenants(home: Home) -> set[str]:

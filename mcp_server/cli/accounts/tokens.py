@@ -4,13 +4,13 @@ import json
 import time
 from typing import Any
 
-from mcp_server.auth.accounts import PREFIX, Accounts, Token
-from mcp_server.auth.scopes import check_tools
 from mcp_server.cli.accounts.access import with_accounts
 from mcp_server.cli.accounts.tenants import known_tenants, tell_if_new
 from mcp_server.cli.identity import put_on_record
 from mcp_server.cli.machine.operator import Operator, tell
 from mcp_server.cli.tables import print_table
+from mcp_server.http.auth.accounts import PREFIX, Accounts, Token
+from mcp_server.http.auth.scopes import check_tools
 from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.audit.log import timestamp
 from sandbox_core.errors import FirecellError

@@ -5,16 +5,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import anyio
-
 from mcp_server.cli.tables import print_table
 from mcp_server.cli.terminal import confirm_removal
+from sandbox_core.concurrency import clock
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import load_config
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images import base, custom, full
 from sandbox_core.images.cache import Cache
-from sandbox_core.progress import Progress
 
 
 def list_images(home: Home, tenant: str, *, as_json: bool) -> None:
@@ -64,4 +63,4 @@ def refuse_built_in(name: str) -> None:
 def prepare(home: Home, image: str | None, progress: Progress) -> None:
     """The daemon would do this too, but tells its caller to come back later."""
     if image == full.NAME:
-        anyio.run(full.ensure, Cache(cache_directory()), load_config(home).debian_mirror, progress)
+        clock.run(full.ensure, Cache(cache_directory()), load_config(home).debian_mirror, progress)

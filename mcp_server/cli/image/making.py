@@ -28,7 +28,8 @@ from mcp_server.cli.machine.running import show_result
 from mcp_server.cli.machine.standard_streams import STDERR, Outlet
 from sandbox_core.api.attached import MAX_INPUT_BYTES
 from sandbox_core.api.machines import CreateService, DestroyMachine, MachineInfo
-from sandbox_core.concurrency import first_of
+from sandbox_core.concurrency import clock
+from sandbox_core.concurrency.tasks import first_of
 from sandbox_core.errors import FirecellError
 from sandbox_core.images import custom, oci
 from sandbox_core.images.packing import packing
@@ -183,7 +184,7 @@ def build(
             await machine.pack("/", draft, _MAX_BUILT_GIB)
 
     with target.drafting() as draft:
-        anyio.run(_until_signalled, partial(make, draft))
+        clock.run(_until_signalled, partial(make, draft))
 
 
 def import_image(target: Target, source: str, disk_gib: int | None, *, insecure: bool) -> None:
@@ -204,4 +205,4 @@ def import_image(target: Target, source: str, disk_gib: int | None, *, insecure:
     with target.drafting() as draft:
         layout = draft.with_name("layout")
         layout.mkdir()
-        anyio.run(_until_signalled, partial(make, draft, layout))
+        clock.run(_until_signalled, partial(make, draft, layout))

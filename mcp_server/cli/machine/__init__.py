@@ -14,11 +14,10 @@ commands = typer.Typer(help="Machines and services, for people.", no_args_is_hel
 
 
 def _complete(context: typer.Context, incomplete: str) -> list[str]:
-    import anyio
-
     from mcp_server.cli.machine.completion import machine_names
+    from sandbox_core.concurrency import clock
 
-    names = anyio.run(machine_names, find_home(), context.params.get("tenant") or LOCAL_TENANT)
+    names = clock.run(machine_names, find_home(), context.params.get("tenant") or LOCAL_TENANT)
     return [name for name in names if name.startswith(incomplete)]
 
 

@@ -6,10 +6,10 @@ import anyio
 
 from mcp_server.cli.identity import as_operator
 from sandbox_core.api.reports import GetOverview
-from sandbox_core.daemon import control
-from sandbox_core.daemon.client import exchange
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
+from sandbox_core.rpc import control
+from sandbox_core.rpc.client import exchange
 
 _TIMEOUT_S = 2
 

@@ -14,9 +14,9 @@ from sandbox_core.api.trees import StatPath
 from sandbox_core.copying import WorkspaceHost
 from sandbox_core.copying.ledger import INCOMPLETE
 from sandbox_core.copying.secrets import is_secret
-from sandbox_core.daemon.client import SocketHost
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import cache_directory
+from sandbox_core.rpc.client import SocketHost
 
 _IN_A_MACHINE = re.compile(r"([^/:]+):(?:~(?:/|$))?(.*)", re.DOTALL)
 

@@ -4,15 +4,14 @@ import functools
 import sys
 from dataclasses import dataclass
 
-import anyio
-
 from mcp_server.cli.identity import as_operator
 from sandbox_core.api.base import Host, Request, Result, ResultT
 from sandbox_core.api.machines import ListedMachine, ListMachines
-from sandbox_core.daemon.client import SocketHost
+from sandbox_core.concurrency import clock
+from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
-from sandbox_core.progress import Progress, ignore_progress
+from sandbox_core.rpc.client import SocketHost
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Operator:
         through: Host | None = None,
     ) -> ResultT:
         host = through or SocketHost(self.home)
-        return anyio.run(host.call, self.tenant, request, progress, as_operator())
+        return clock.run(host.call, self.tenant, request, progress, as_operator())
 
     async def ask(self, request: Request[ResultT], progress: Progress = ignore_progress) -> ResultT:
         return await SocketHost(self.home).call(self.tenant, request, progress, as_operator())

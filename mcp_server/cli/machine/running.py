@@ -18,6 +18,7 @@ from mcp_server.cli.machine.operator import Operator, tell, tell_notes
 from mcp_server.cli.machine.standard_streams import STDERR, STDIN, STDOUT, Outlet, read_stdin
 from sandbox_core.api.attached import TerminalSize
 from sandbox_core.api.jobs import Effects, JobResult
+from sandbox_core.concurrency import clock
 from sandbox_core.errors import FirecellError
 
 # As with ssh, for a command that has no exit code of its own.
@@ -37,7 +38,7 @@ def run_command(operator: Operator, arguments: Mapping[str, Any], *, is_proxy: b
     stdin = no_input if sys.stdin is None or sys.stdin.isatty() else read_stdin
     session = _Session(operator, arguments, _LAST_WORDS_S if is_proxy else 0)
     with closing(Outlet(STDOUT, may_break=is_proxy)) as stdout, closing(Outlet(STDERR)) as stderr:
-        end = anyio.run(session.run, stdin, stdout, stderr)
+        end = clock.run(session.run, stdin, stdout, stderr)
     return _exit_code(end, stderr)
 
 
@@ -49,7 +50,7 @@ def connect(operator: Operator, machine: str, command: str, user: str) -> int:
     arguments = {"machine": machine, "command": command or 'exec "$SHELL" -i', "user": user}
     terminal = {"interactive": True, "size": _terminal_size(), "env": _TERMINAL_ENV}
     with _restoring_terminal(), closing(Outlet(STDOUT, full_screen=True)) as screen:
-        end = anyio.run(_Session(operator, arguments | terminal).run, None, screen, screen)
+        end = clock.run(_Session(operator, arguments | terminal).run, None, screen, screen)
     return _exit_code(end, screen)
 
 

@@ -19,7 +19,7 @@ from policies.policy import Version
 from policies.toml_file import BadFileError, TomlFile
 from sandbox_core.credentials import catalogue
 from sandbox_core.home import Home
-from sandbox_core.policy_file import PolicyFile
+from sandbox_core.tenants.policy_file import PolicyFile
 
 
 def _holds_certificates(path: Path) -> Path:

@@ -4,7 +4,7 @@ from policies.policy import Version
 from policies.toml_file import BadFileError
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
-from sandbox_core.policy_file import PolicyFile
+from sandbox_core.tenants.policy_file import PolicyFile
 
 
 def read_current(home: Home, tenant: str) -> Version:

@@ -4,8 +4,6 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
-import anyio
-
 from mcp_server.cli.policy import verdicts
 from mcp_server.cli.policy.current import origin_of, read_current
 from mcp_server.cli.policy.layout import print_rows, show_rule
@@ -14,10 +12,11 @@ from mcp_server.cli.policy.this_host import read_settings, show_source
 from mcp_server.cli.policy.verdicts import Verdict
 from policies.network.allowlist import Allowlist
 from policies.network.hosts import is_address, parse_pattern
+from policies.network.permissions import allow_command
 from policies.network.presets import PRESET_NAMES
-from policies.network.reach import allow_command
 from policies.network.route import Route
 from policies.policy import Policy
+from sandbox_core.concurrency import clock
 from sandbox_core.home import Home
 from sandbox_core.network.host_settings import HostSettings, with_file_hosts
 
@@ -46,7 +45,7 @@ def explain_host(home: Home, tenant: str, text: str, method: str | None, *, as_j
     current = read_current(home, tenant)
     settings = read_settings(home)
     if verdicts.depends_on_file_hosts(current.policy, settings.presets, target):
-        settings = anyio.run(with_file_hosts, settings)
+        settings = clock.run(with_file_hosts, settings)
     report = _report(current.policy, settings, target, tenant)
     if as_json:
         print(json.dumps(asdict(report)))

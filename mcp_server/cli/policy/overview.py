@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-import anyio
-
 from mcp_server.cli.policy.checking import check_on_this_host
 from mcp_server.cli.policy.current import origin_of, read_current
 from mcp_server.cli.policy.layout import print_rows, show_credential, show_rule
@@ -14,13 +12,14 @@ from policies.network.allowlist import Allowlist
 from policies.network.presets import PRESET_NAMES
 from policies.policy import Policy, Version
 from policies.toml_file import BadFileError
+from sandbox_core.concurrency import clock
 from sandbox_core.home import Home
 from sandbox_core.network.host_settings import HostSettings, UpstreamProxy, with_file_hosts
 
 
 def explain_policy(home: Home, tenant: str, *, as_json: bool) -> None:
     current = read_current(home, tenant)
-    settings = anyio.run(with_file_hosts, read_settings(home))
+    settings = clock.run(with_file_hosts, read_settings(home))
     presets, proxy = _presets(current.policy, settings), _upstream_proxy(settings)
     warnings = _warnings(current)
     if as_json:

@@ -2,9 +2,8 @@
 
 import re
 
-import anyio
-
 from policies.network.presets import Source
+from sandbox_core.concurrency import clock
 from sandbox_core.config import load_config
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
@@ -15,7 +14,7 @@ _LIKE_A_TOKEN = re.compile(r"(?<=/)(?=[^/]*[0-9A-Z])[^/]{16,}")
 
 
 def read_settings(home: Home) -> HostSettings:
-    return anyio.run(read_host_settings, home, Cache(cache_directory()), load_config(home))
+    return clock.run(read_host_settings, home, Cache(cache_directory()), load_config(home))
 
 
 def show_source(source: Source) -> str:

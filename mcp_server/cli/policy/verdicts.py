@@ -8,8 +8,8 @@ from mcp_server.cli.policy.targets import Target
 from policies.network.access import Access
 from policies.network.addresses import address_class
 from policies.network.hosts import Pattern, is_address
+from policies.network.permissions import NetworkPermissions
 from policies.network.presets import PRESET_NAMES, Presets, Source
-from policies.network.reach import Reach
 from policies.network.route import DeniedError, Route
 from policies.policy import Policy
 
@@ -40,7 +40,9 @@ def judge(
     route = None
     try:
         # The names are only for remedies, which speak to an agent and are not shown.
-        access = Access(policy, Reach(allow=tuple(egress)), presets, tenant="", machine="")
+        access = Access(
+            policy, NetworkPermissions(allow=tuple(egress)), presets, tenant="", machine=""
+        )
         route = access.route(target.host, target.port)
         read = route.sources if target.ask is None else (route.admit(target.ask),)
     except DeniedError as error:

@@ -16,15 +16,23 @@ from sandbox_core.cluster.messages import Contact
 from sandbox_core.cluster.node import parcels, sparse
 from sandbox_core.cluster.node.departures import platform_of
 from sandbox_core.cluster.node.parcels import Cargo, Parcel
+from sandbox_core.concurrency.keyed_lock import KeyedLock
+from sandbox_core.concurrency.progress import Progress
+from sandbox_core.concurrency.tasks import Background
+from sandbox_core.engines.bundle import Bundle
+from sandbox_core.engines.guests import remove_bundle
 from sandbox_core.errors import FirecellError, HostFullError
+from sandbox_core.home import Home
 from sandbox_core.images import base
-from sandbox_core.machines.guests import remove_bundle
-from sandbox_core.machines.keyed_lock import KeyedLock
+from sandbox_core.machines.host_disk import HostDisk
+from sandbox_core.machines.host_network import HostNetwork
+from sandbox_core.machines.provisioning.readiness import Readiness
+from sandbox_core.machines.registry import Registry
+from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.network.http import OutageError
-from sandbox_core.operations.base import Call, Daemon
 from sandbox_core.store import moves, tables
+from sandbox_core.store.store import Store
 from sandbox_core.store.tables import JobRow, MachineRow
-from sandbox_core.vmm.bundle import Bundle
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +49,25 @@ class Fetched:
 
 
 class Arrivals:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self._store = daemon.services.store
+    def __init__(
+        self,
+        home: Home,
+        store: Store,
+        registry: Registry,
+        saved_states: SavedStates,
+        network: HostNetwork,
+        readiness: Readiness,
+        disk: HostDisk,
+        background: Background,
+    ) -> None:
+        self._home = home
+        self._store = store
+        self._registry = registry
+        self._saved_states = saved_states
+        self._network = network
+        self._readiness = readiness
+        self._disk = disk
+        self._background = background
         # Whoever pops one owns its bundles.
         self.fetched: dict[str, Fetched] = {}
         # By machine id.
@@ -54,17 +78,18 @@ class Arrivals:
         stored = await self._store.run(moves.former_nodes)
         self.former_nodes = {machine_id: names.split() for machine_id, names in stored.items()}
 
-    async def fetch(self, call: Call, identity: Identity, source: Contact, ticket: str) -> None:
-        services = self._daemon.services
-        services.capacity.disk.check()
-        ready = await self._daemon.supply.readiness.wait(call.tenant, base.NAME, call.progress)
+    async def fetch(
+        self, tenant: str, progress: Progress, identity: Identity, source: Contact, ticket: str
+    ) -> None:
+        self._disk.check()
+        ready = await self._readiness.wait(tenant, base.NAME, progress)
         dialer = await to_thread.run_sync(identity.dialer, source)
         try:
             opening = Opening(purpose="parcel", key=ticket)
             with closing(await dialer.dial(opening)) as line:
                 parcel, jobs = await parcels.receive_rows(line)
-                await self._check(parcel, call.tenant)
-                bundles = await parcels.receive_files(line, services.home, parcel, ready.kit.files)
+                await self._check(parcel, tenant)
+                bundles = await parcels.receive_files(line, self._home, parcel, ready.kit.files)
                 self.fetched[ticket] = Fetched(parcel.cargo, jobs, bundles)
         except (sparse.DamagedError, ValidationError):
             raise _failed("what came was not what had been sent") from None
@@ -75,7 +100,7 @@ class Arrivals:
             raise _failed("the connection between them failed") from None
 
     async def _check(self, parcel: Parcel, tenant: str) -> None:
-        platform = await to_thread.run_sync(platform_of, self._daemon)
+        platform = await to_thread.run_sync(platform_of, self._readiness)
         if any(row.tenant != tenant for row in parcel.cargo.rows()):
             raise _failed("it is another tenant's")
         # A checkpoint from before an upgrade is no worse off here, so only the first one counts.
@@ -111,10 +136,10 @@ class Arrivals:
         except BaseException:
             await fetched.discard()
             raise
-        self._daemon.saved_states.enter(fetched.cargo.saved)
+        self._saved_states.enter(fetched.cargo.saved)
 
     async def _take_in_machine(self, ticket: str, fetched: Fetched, row: MachineRow) -> None:
-        daemon, cargo = self._daemon, fetched.cargo
+        cargo = fetched.cargo
 
         def add(db: Connection) -> None:
             tables.add_machines(db, [row], fetched.jobs, None)
@@ -125,19 +150,19 @@ class Arrivals:
         with ExitStack() as held:
             try:
                 size = cargo.manifests()[0].size
-                held.enter_context(daemon.registry.holding(row.tenant, [row.name], size))
+                held.enter_context(self._registry.holding(row.tenant, [row.name], size))
             except FirecellError:
                 await fetched.discard()
                 raise
             await self._commit(fetched, add)
-            entry = daemon.registry.enter(row)
+            machine = self._registry.enter(row)
         self.former_nodes[row.id] = cargo.former_nodes
         for port in cargo.ports:
-            daemon.network.enter_port(entry.link, port.port, port.label)
-        entry.machine.trail.record("machine_moved", from_node=cargo.former_nodes[-1])
-        await entry.jobs.adopt()
+            self._network.enter_port(machine.network, port.port, port.label)
+        machine.lifecycle.trail.record("machine_moved", from_node=cargo.former_nodes[-1])
+        await machine.jobs.adopt()
         if cargo.was_running:
-            daemon.services.start_soon(entry.machine.wake)
+            self._background.start_soon(machine.supervisor.wake)
 
 
 def _failed(why: str) -> FirecellError:

@@ -14,16 +14,18 @@ from anyio import to_thread
 from sandbox_core.cluster.inventory import Platform
 from sandbox_core.cluster.node import parcels
 from sandbox_core.cluster.node.parcels import Cargo, Parcel
-from sandbox_core.deadlines import scaled
+from sandbox_core.concurrency.keyed_lock import KeyedLock
+from sandbox_core.concurrency.tasks import Background
+from sandbox_core.engines.bundle import Bundle
+from sandbox_core.engines.guests import remove_bundle
 from sandbox_core.errors import FirecellError
-from sandbox_core.machines import transitions
-from sandbox_core.machines.guests import remove_bundle
-from sandbox_core.machines.keyed_lock import KeyedLock
-from sandbox_core.machines.refusals import moving
-from sandbox_core.machines.registry import Entry
-from sandbox_core.operations.base import Daemon
-from sandbox_core.operations.saving import save_for_forks
+from sandbox_core.home import Home
+from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.provisioning.readiness import Readiness
+from sandbox_core.machines.registry import Registry
+from sandbox_core.machines.state import FINISHED, GONE, Event, State
 from sandbox_core.store import moves, tables
+from sandbox_core.store.store import Store
 from sandbox_core.store.tables import JobRow, SavedRow
 from sandbox_core.system.cpu import cpu_model
 
@@ -32,9 +34,9 @@ _CALLS_END_S = 5
 _POLL_S = 0.02
 
 
-def platform_of(daemon: Daemon) -> Platform | None:
+def platform_of(readiness: Readiness) -> Platform | None:
     """Blocks the first time."""
-    if (ready := daemon.supply.readiness.ready) is None:
+    if (ready := readiness.ready) is None:
         return None
     backend = ready.guests.backend
     return Platform(backend=backend.name, vmm_version=backend.version, cpu=cpu_model())
@@ -45,37 +47,47 @@ class Offer:
     parcel: Parcel
     jobs: list[JobRow]
     # The machine that would leave.
-    entry: Entry | None = None
+    machine: Machine | None = None
 
 
 class Departures:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self._store = daemon.services.store
+    def __init__(
+        self,
+        home: Home,
+        store: Store,
+        registry: Registry,
+        readiness: Readiness,
+        background: Background,
+    ) -> None:
+        self._home = home
+        self._store = store
+        self._registry = registry
+        self._readiness = readiness
+        self._background = background
         self.offers: dict[str, Offer] = {}
         # Only what is in the store.
-        self._departed: dict[str, tuple[Entry, str]] = {}
+        self._departed: dict[str, tuple[Machine, str]] = {}
         self._deciding = KeyedLock[str]()
 
     async def load(self) -> None:
-        entries = {entry.machine.row.id: entry for entry in self._daemon.registry.entries()}
+        machines = {machine.row.id: machine for machine in self._registry.machines()}
         for ticket, machine_id, node in await self._store.run(moves.departures):
-            entry = entries[machine_id]
-            entry.machine.is_leaving = entry.machine.is_packed = True
-            self._departed[ticket] = entry, node
+            machine = machines[machine_id]
+            machine.calls.is_closed = True
+            machine.lifecycle.apply(Event.MIGRATE)
+            self._departed[ticket] = machine, node
 
     def rows(self) -> list[moves.DepartureRow]:
         return [
-            moves.DepartureRow(ticket, entry.machine.row.id, node)
-            for ticket, (entry, node) in self._departed.items()
-            if not entry.machine.destroyed
+            moves.DepartureRow(ticket, machine.row.id, node)
+            for ticket, (machine, node) in self._departed.items()
+            if machine.lifecycle.state not in GONE
         ]
 
     async def _pack(self, cargo: Cargo, jobs: list[JobRow]) -> Parcel:
-        home, daemon = self._daemon.services.home, self._daemon
         try:
             return await to_thread.run_sync(
-                lambda: parcels.pack(home, cargo, platform_of(daemon), len(jobs))
+                lambda: parcels.pack(self._home, cargo, platform_of(self._readiness), len(jobs))
             )
         except FileNotFoundError:
             raise FirecellError("not_ready", "Its files have been removed.") from None
@@ -83,8 +95,8 @@ class Departures:
     async def offer_snapshot(self, ticket: str, row: SavedRow) -> None:
         self.offers[ticket] = Offer(await self._pack(Cargo(kind="snapshot", saved=[row]), []), [])
 
-    async def offer_forks(self, ticket: str, parent: Entry) -> None:
-        saved, jobs = await save_for_forks(self._daemon.services, parent)
+    async def offer_forks(self, ticket: str, parent: Machine) -> None:
+        saved, jobs = await parent.save_for_forks()
         try:
             cargo = Cargo(kind="forks", machine=parent.latest_row()._replace(bundle=saved.name))
             self.offers[ticket] = Offer(await self._pack(cargo, jobs), jobs)
@@ -92,73 +104,72 @@ class Departures:
             await remove_bundle(saved)
             raise
 
-    async def offer_machine(self, ticket: str, entry: Entry, former_nodes: list[str]) -> None:
-        machine, was_running = entry.machine, entry.machine.state == "running"
-        if machine.is_leaving:
-            raise moving(machine.name)
-        machine.is_leaving = True
+    async def offer_machine(self, ticket: str, machine: Machine, former_nodes: list[str]) -> None:
+        was_running = machine.lifecycle.state is State.RUNNING
+        machine.calls.check_open()
+        machine.calls.is_closed = True
         try:
-            await self._hibernate(entry)
+            await self._hibernate(machine)
             jobs = await self._store.run(tables.all_jobs, machine.row.id)
             cargo = Cargo(
                 kind="machine",
-                machine=entry.latest_row(),
+                machine=machine.latest_row(),
                 ports=[
                     tables.PortRow(label, machine.row.id, port)
-                    for port, label in entry.link.ports.items()
+                    for port, label in machine.network.ports.items()
                 ],
-                saved=entry.checkpoints(),
+                saved=machine.checkpoints(),
                 former_nodes=former_nodes,
                 was_running=was_running,
             )
-            self.offers[ticket] = Offer(await self._pack(cargo, jobs), jobs, entry)
+            self.offers[ticket] = Offer(await self._pack(cargo, jobs), jobs, machine)
         except BaseException:
-            self._keep(entry, wake=was_running)
+            self._keep(machine, wake=was_running)
             raise
 
-    async def _hibernate(self, entry: Entry) -> None:
-        machine = entry.machine
-        with anyio.move_on_after(scaled(_CALLS_END_S)):
-            while machine.calls:  # noqa: ASYNC110 (no call should pay for an event)
+    async def _hibernate(self, machine: Machine) -> None:
+        with anyio.move_on_after(_CALLS_END_S):
+            while machine.calls.count:  # noqa: ASYNC110 (no call should pay for an event)
                 await anyio.sleep(_POLL_S)
-        if machine.calls:
+        if machine.calls.count:
             raise FirecellError("not_ready", "A call to it is still under way. Try again.")
-        with entry.jobs.copying():
-            async with machine.locked():
-                entry.jobs.end_loans()
-                if machine.guest is not None:
-                    await transitions.hibernate(self._daemon.services, machine, entry.marks())
-                machine.is_packed = True
+        with machine.jobs.copying():
+            async with machine.supervisor.locked():
+                machine.jobs.revoke_credentials()
+                if machine.supervisor.guest is not None:
+                    await machine.saver.hibernate()
+                machine.lifecycle.apply(Event.MIGRATE)
 
-    def _keep(self, entry: Entry, *, wake: bool) -> None:
-        entry.machine.is_leaving = entry.machine.is_packed = False
-        if wake and not entry.machine.finished:
-            self._daemon.services.start_soon(entry.machine.wake)
+    def _keep(self, machine: Machine, *, wake: bool) -> None:
+        machine.calls.is_closed = False
+        machine.lifecycle.call_off_migration()
+        if wake and machine.lifecycle.state not in FINISHED:
+            self._background.start_soon(machine.supervisor.wake)
 
     async def depart(self, ticket: str, node: str) -> None:
         """The caller shields this."""
         async with self._deciding.hold(ticket):
             offer = self.offers.get(ticket)
-            if offer is None or offer.entry is None or offer.entry.machine.destroyed:
+            if offer is None or offer.machine is None or offer.machine.lifecycle.state in GONE:
                 raise FirecellError("not_ready", "It has expired, or its daemon has restarted.")
-            row = moves.DepartureRow(ticket, offer.entry.machine.row.id, node)
+            row = moves.DepartureRow(ticket, offer.machine.row.id, node)
             await self._store.run(moves.add_departure, row)
             await self._store.flush()
-            self._departed[ticket] = offer.entry, node
+            self._departed[ticket] = offer.machine, node
 
     async def settle(self, ticket: str, *, has_arrived: bool | None) -> None:
         """The caller shields this."""
         async with self._deciding.hold(ticket):
-            if ticket not in self._departed or self._departed[ticket][0].machine.destroyed:
+            if ticket not in self._departed or self._departed[ticket][0].lifecycle.state in GONE:
                 self._departed.pop(ticket, None)  # It has expired, and its row has gone with it.
                 await self._withdraw(ticket)
             elif has_arrived is not None:
-                entry, node = self._departed[ticket]
+                machine, node = self._departed[ticket]
                 if has_arrived:
-                    await self._daemon.registry.remove(entry, "machine_moved", to_node=node)
+                    await self._registry.remove(machine, "machine_moved", to_node=node)
                 else:
                     await self._store.run(moves.remove_departure, ticket)
-                    self._keep(entry, wake=False)
+                    self._keep(machine, wake=False)
                 del self._departed[ticket]
                 await self._withdraw(ticket)
 
@@ -166,10 +177,10 @@ class Departures:
         if (offer := self.offers.pop(ticket, None)) is None:
             return
         cargo = offer.parcel.cargo
-        if offer.entry is not None and not offer.entry.machine.destroyed:
-            self._keep(offer.entry, wake=False)
+        if offer.machine is not None and offer.machine.lifecycle.state not in GONE:
+            self._keep(offer.machine, wake=False)
             if cargo.was_running:  # Before we answer, or the next try would find it hibernated.
                 with suppress(FirecellError):
-                    await offer.entry.machine.wake()
+                    await offer.machine.supervisor.wake()
         elif cargo.kind == "forks":
-            await remove_bundle(self._daemon.services.bundle(cargo.rows()[0].bundle))
+            await remove_bundle(Bundle(self._home.bundles / cargo.rows()[0].bundle))

@@ -13,23 +13,24 @@ import anyio
 from anyio import to_thread
 from pydantic import BaseModel, ValidationError
 
-from sandbox_core.addresses import Address
 from sandbox_core.api import Caller, Host, Request
 from sandbox_core.api.machines import CreateMachine
 from sandbox_core.api.saving import Checkpoint, Fork, SaveSnapshot
 from sandbox_core.cluster.identity import Identity
 from sandbox_core.cluster.messages import LABEL_MARK, Contact, Report, Sync, View
-from sandbox_core.cluster.node import operations  # noqa: F401 (registers them)
-from sandbox_core.cluster.node.arrivals import Arrivals
 from sandbox_core.cluster.node.departures import Departures
 from sandbox_core.cluster.node.reports import Reports
 from sandbox_core.cluster.node.server import Pins, Server
 from sandbox_core.cluster.node.services import ServiceElsewhere
 from sandbox_core.cluster.node.terms import GivenTerms
+from sandbox_core.concurrency.tasks import Background
+from sandbox_core.daemon.handlers.reports import HostReports
 from sandbox_core.errors import FirecellError, HostFaultError
-from sandbox_core.operations.base import Daemon
-from sandbox_core.policy_file import PolicyFile
+from sandbox_core.home import Home
+from sandbox_core.machines.host_network import HostNetwork
+from sandbox_core.system.addresses import Address
 from sandbox_core.system.files import replace_whole
+from sandbox_core.tenants.policy_file import PolicyFile
 
 logger = logging.getLogger(__name__)
 
@@ -47,16 +48,28 @@ class Membership(BaseModel):
 class Node:
     """Every daemon has one. It does nothing, and opens no port, until the daemon has joined."""
 
-    def __init__(self, daemon: Daemon, host: Host, port: int) -> None:
-        self._daemon = daemon
-        self._host = host
+    def __init__(
+        self,
+        home: Home,
+        port: int,
+        dispatcher: Host,
+        host: HostReports,
+        network: HostNetwork,
+        terms: GivenTerms,
+        departures: Departures,
+        reports: Reports,
+        background: Background,
+    ) -> None:
+        self._home = home
         self._port = port
-        self._home = daemon.services.home
-        self._path = self._home.node / "membership.json"
-        self.terms = GivenTerms(self._home, daemon.policies, daemon.network.proxy)
-        self.departures = Departures(daemon)
-        self.arrivals = Arrivals(daemon)
-        self._reports = Reports(daemon, self.departures, self.arrivals)
+        self._dispatcher = dispatcher
+        self._host = host
+        self._network = network
+        self._terms = terms
+        self._departures = departures
+        self._reports = reports
+        self._background = background
+        self._path = home.node / "membership.json"
         self._member: tuple[Identity, Membership] | None = None
         self._server: Server | None = None
         self._claims: list[str] = []
@@ -70,7 +83,7 @@ class Node:
 
     async def load(self) -> None:
         """Before any machine is adopted, so that none is ever under the wrong policy."""
-        await self.terms.load()
+        await self._terms.load()
         if (membership := await to_thread.run_sync(self._read)) is not None:
             await self._follow(await to_thread.run_sync(self._open_identity), membership)
 
@@ -140,15 +153,17 @@ class Node:
             except BaseException:
                 listener.close()
                 raise
-            self._server = Server(self._daemon, self._host, self.departures, pins)
-            self._daemon.services.start_soon(self._server.run, listener)
+            self._server = Server(
+                self._home, self._network, self._dispatcher, self._departures, pins
+            )
+            self._background.start_soon(self._server.run, listener)
             logger.info("Listening as the node %s on %s", identity.name, before.address)
         return Contact(name=identity.name, address=before.address, certificate=identity.certificate)
 
     async def _check_first_join(self, front_certificate: str) -> None:
         """No machine is taken from under the operator's own policy unasked."""
-        home, daemon = self._home, self._daemon
-        tenants = {e.link.tenant for e in daemon.registry.entries()} | daemon.saved_states.tenants()
+        home, host = self._home, self._host
+        tenants = {m.row.tenant for m in host.registry.machines()} | host.saved_states.tenants()
 
         def own_policies() -> list[str]:
             if (
@@ -178,19 +193,19 @@ class Node:
             ) from None
 
     async def sync(self, request: Sync) -> Report:
-        daemon = self._daemon
+        host = self._host
         async with self._changing:
             identity = self.identity
             assert self._member is not None
             # First, since the rest may need the room.
-            for row in [r for r in daemon.saved_states.rows() if r.bundle in request.deleted]:
-                await daemon.saved_states.remove(row)
+            for row in [r for r in host.saved_states.rows() if r.bundle in request.deleted]:
+                await host.saved_states.remove(row)
             refused = [
-                t for t, terms in request.terms.items() if not await self.terms.accept(t, terms)
+                t for t, terms in request.terms.items() if not await self._terms.accept(t, terms)
             ]
             if request.view is not None:
                 await self._take_view(identity, self._member[1], request.view)
-            daemon.services.meter.machine_s_elsewhere = request.machine_s_elsewhere
+            host.meter.machine_s_elsewhere = request.machine_s_elsewhere
             report = await self._reports.next(self._claims, whole=request.whole)
             return report.model_copy(update={"refused_terms": refused})
 
@@ -210,7 +225,7 @@ class Node:
         return await self._follow(identity, membership)
 
     async def _follow(self, identity: Identity, membership: Membership) -> Pins:
-        view, network = membership.view, self._daemon.network
+        view, network = membership.view, self._network
         nodes = {node.name: node for node in view.nodes}
         certificates = [node.certificate for node in view.nodes]
         pins = await to_thread.run_sync(

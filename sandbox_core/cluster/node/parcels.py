@@ -18,13 +18,12 @@ from sandbox_core.api.base import Name
 from sandbox_core.cluster.inventory import Platform
 from sandbox_core.cluster.line import Line
 from sandbox_core.cluster.node import sparse
-from sandbox_core.deadlines import scaled
+from sandbox_core.concurrency.tasks import finish_in_thread
+from sandbox_core.engines import bundle as files
+from sandbox_core.engines.bundle import Bundle, Manifest, link_or_import
 from sandbox_core.home import Home
-from sandbox_core.machines.guests import finish_in_thread
 from sandbox_core.store.tables import JobRow, MachineRow, PortRow, SavedRow, load_jobs
 from sandbox_core.system.files import require_room, sync_directory, sync_path
-from sandbox_core.vmm import bundle as files
-from sandbox_core.vmm.bundle import Bundle, Manifest, link_or_import
 
 FRAME_TIMEOUT_S = 60
 
@@ -127,10 +126,10 @@ def pack(home: Home, cargo: Cargo, platform: Platform | None, job_count: int) ->
 async def send(line: Line, home: Home, parcel: Parcel, jobs: Sequence[JobRow]) -> None:
     """Until the receiver hangs up. Raises OSError."""
     for message in (parcel, *(_Job(row=row) for row in jobs)):
-        with anyio.fail_after(scaled(FRAME_TIMEOUT_S)):
+        with anyio.fail_after(FRAME_TIMEOUT_S):
             await line.send(message)
     while True:
-        with anyio.fail_after(scaled(_WANT_TIMEOUT_S)):
+        with anyio.fail_after(_WANT_TIMEOUT_S):
             want = await line.receive(_Want)
         if want.path not in parcel.contents.get(want.bundle, ()):
             return
@@ -138,12 +137,12 @@ async def send(line: Line, home: Home, parcel: Parcel, jobs: Sequence[JobRow]) -
             chunk = None
             while chunk != b"":  # Which marks the end.
                 chunk = await to_thread.run_sync(next, chunks, b"")
-                with anyio.fail_after(scaled(FRAME_TIMEOUT_S)):
+                with anyio.fail_after(FRAME_TIMEOUT_S):
                     await line.send_frame(chunk)
 
 
 async def receive_rows(line: Line) -> tuple[Parcel, list[JobRow]]:
-    with anyio.fail_after(scaled(FRAME_TIMEOUT_S)):
+    with anyio.fail_after(FRAME_TIMEOUT_S):
         parcel = await line.receive(Parcel)
         return parcel, [(await line.receive(_Job)).row for _ in range(parcel.job_count)]
 
@@ -183,10 +182,10 @@ async def receive_files(
 async def _receive_file(line: Line, want: _Want, summary: sparse.Summary, target: Path) -> None:
     await to_thread.run_sync(require_room, target.parent, summary.chunks_bytes)
     with closing(await finish_in_thread(sparse.Writer, target, summary)) as writer:
-        with anyio.fail_after(scaled(FRAME_TIMEOUT_S)):
+        with anyio.fail_after(FRAME_TIMEOUT_S):
             await line.send(want)
         while True:
-            with anyio.fail_after(scaled(FRAME_TIMEOUT_S)):
+            with anyio.fail_after(FRAME_TIMEOUT_S):
                 chunk = await line.receive_frame()
             if not chunk:
                 return await to_thread.run_sync(writer.finish)

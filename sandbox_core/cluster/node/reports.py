@@ -11,34 +11,44 @@ from sandbox_core.cluster.inventory import HeldMachine, Inventory
 from sandbox_core.cluster.messages import AuditPiece, ReadAudit, Report
 from sandbox_core.cluster.node.arrivals import Arrivals
 from sandbox_core.cluster.node.departures import Departures, platform_of
+from sandbox_core.daemon.handlers.reports import HostReports
+from sandbox_core.home import Home
 from sandbox_core.images import custom
-from sandbox_core.machines.registry import Entry
-from sandbox_core.operations.base import Daemon
-from sandbox_core.operations.daemon import status_of
+from sandbox_core.machines.host_network import HostNetwork
+from sandbox_core.machines.machine import Machine
 from sandbox_core.store.tables import UsageRow
 
 _MAX_AUDIT_PIECE_BYTES = 1024 * 1024
 
 
 class Reports:
-    def __init__(self, daemon: Daemon, departures: Departures, arrivals: Arrivals) -> None:
-        self._daemon = daemon
+    def __init__(
+        self,
+        home: Home,
+        host: HostReports,
+        network: HostNetwork,
+        departures: Departures,
+        arrivals: Arrivals,
+    ) -> None:
+        self._home = home
+        self._host = host
+        self._network = network
         self._departures = departures
         self._arrivals = arrivals
         self._told_inventory: Inventory | None = None
         self._told_usage: set[UsageRow] = set()
 
     async def next(self, claims: Collection[str], *, whole: bool) -> Report:
-        daemon = self._daemon
+        host = self._host
         platform, images = await to_thread.run_sync(
-            lambda: (platform_of(daemon), custom.of_all_tenants(daemon.services.home))
+            lambda: (platform_of(host.readiness), custom.of_all_tenants(self._home))
         )
         # With no wait from here on, so that all of it is of one moment.
         inventory = Inventory(
-            machines=[self._held(entry) for entry in daemon.registry.entries()],
+            machines=[self._held(machine) for machine in host.registry.machines()],
             snapshots=[
                 row._replace(jobs="", egress_ceiling="")
-                for row in daemon.saved_states.rows()
+                for row in host.saved_states.rows()
                 if row.machine_id is None
             ],
             images=images,
@@ -46,34 +56,36 @@ class Reports:
             tickets=[*self._departures.offers, *self._arrivals.fetched],
             departures=self._departures.rows(),
             platform=platform,
-            max_awake_memory_mib=daemon.services.capacity.max_awake_mib,
+            max_awake_memory_mib=host.capacity.max_awake_mib,
         )
-        usage = daemon.services.meter.rows()
+        usage = host.meter.rows()
         report = Report(
             inventory=inventory if whole or inventory != self._told_inventory else None,
             usage=list(usage if whole else usage - self._told_usage),
-            status=status_of(daemon),
+            status=host.status(),
         )
         self._told_inventory, self._told_usage = inventory, usage
         return report
 
-    def _held(self, entry: Entry) -> HeldMachine:
-        machine, row, network = entry.machine, entry.machine.row, self._daemon.network
+    def _held(self, machine: Machine) -> HeldMachine:
+        row, network = machine.row, self._network
         return HeldMachine(
             tenant=row.tenant,
             name=row.name,
             id=row.id,
             ancestors=row.ancestors,
             parent=row.parent,
-            manifest=machine.manifest,
-            state=machine.state,
-            is_awake=machine.guest is not None,
+            manifest=machine.supervisor.manifest,
+            state=machine.lifecycle.shown_state,
+            is_awake=machine.supervisor.guest is not None,
             created_at=row.created_at,
             expires_at=None if row.expires_at == math.inf else row.expires_at,
-            reach=entry.link.reach,
-            networks=entry.link.networks(),
-            labels=[label for label in entry.link.ports.values() if network.find_exposed(label)],
-            checkpoints={each.name: each.size_bytes for each in entry.checkpoints()},
+            permissions=machine.network.permissions,
+            networks=machine.network.networks(),
+            labels=[
+                label for label in machine.network.ports.values() if network.find_exposed(label)
+            ],
+            checkpoints={each.name: each.size_bytes for each in machine.checkpoints()},
             former_nodes=self._arrivals.former_nodes.get(row.id, []),
         )
 

@@ -21,15 +21,15 @@ from sandbox_core.cluster.line import (
 )
 from sandbox_core.cluster.node import parcels
 from sandbox_core.cluster.node.departures import Departures
-from sandbox_core.daemon.calls import answer
-from sandbox_core.daemon.wire import Call
-from sandbox_core.deadlines import scaled
-from sandbox_core.machines.link import Link
+from sandbox_core.home import Home
+from sandbox_core.machines.host_network import HostNetwork
+from sandbox_core.machines.machine_network import MachineNetwork
 from sandbox_core.network.connections import accept, accept_each
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.streams import Turns
 from sandbox_core.network.tunnels import tunnel
-from sandbox_core.operations.base import Daemon
+from sandbox_core.rpc.calls import answer
+from sandbox_core.rpc.protocol import Call
 
 # Connections that have yet to show a certificate. The oldest gives way to a new one.
 MAX_STRANGERS = 1024
@@ -55,8 +55,11 @@ class Pins(NamedTuple):
 
 
 class Server:
-    def __init__(self, daemon: Daemon, host: Host, departures: Departures, pins: Pins) -> None:
-        self._daemon = daemon
+    def __init__(
+        self, home: Home, network: HostNetwork, host: Host, departures: Departures, pins: Pins
+    ) -> None:
+        self._home = home
+        self._network = network
         self._host = host
         self._departures = departures
         self.pins = pins
@@ -83,14 +86,14 @@ class Server:
         elif opening.purpose == "calls" and is_front:
             await self._answer_calls(line)
         elif opening.purpose == "port" and is_front:
-            find = partial(self._daemon.network.find_exposed, opening.key)
+            find = partial(self._network.find_exposed, opening.key)
             await self._tunnel(line, find, localhost=True)
         elif opening.purpose == "service" and is_node:
             await self._tunnel(line, partial(self._find_service, opening), localhost=False)
         elif opening.purpose == "parcel" and is_node and opening.key in self._departures.offers:
             offer = self._departures.offers[opening.key]
             await _greet(line)
-            await parcels.send(line, self._daemon.services.home, offer.parcel, offer.jobs)
+            await parcels.send(line, self._home, offer.parcel, offer.jobs)
         else:
             await _greet(line, "its node refused")
 
@@ -99,7 +102,7 @@ class Server:
             oldest = next(iter(self._strangers))
             del self._strangers[oldest]
             oldest.cancel()
-        with anyio.move_on_after(scaled(HANDSHAKE_TIMEOUT_S)) as scope:
+        with anyio.move_on_after(HANDSHAKE_TIMEOUT_S) as scope:
             self._strangers[scope] = None
             try:
                 await line.stream.handshake()
@@ -116,26 +119,26 @@ class Server:
             if not await answer(line, self._host, call):
                 return
 
-    def _find_service(self, opening: Opening) -> tuple[Link, int] | None:
-        link = self._daemon.network.find_service(opening.key)
-        is_peer = link is not None and not set(link.networks()).isdisjoint(opening.networks)
-        return (link, opening.port) if link and is_peer else None
+    def _find_service(self, opening: Opening) -> tuple[MachineNetwork, int] | None:
+        network = self._network.find_service(opening.key)
+        is_peer = network is not None and not set(network.networks()).isdisjoint(opening.networks)
+        return (network, opening.port) if network and is_peer else None
 
     async def _tunnel(
-        self, line: Line, find: Callable[[], tuple[Link, int] | None], *, localhost: bool
+        self, line: Line, find: Callable[[], tuple[MachineNetwork, int] | None], *, localhost: bool
     ) -> None:
         if (target := find()) is None:
             await _greet(line, "the machine has gone, or no longer allows this")
             return
-        link, port = target
-        policy = link.policy()
-        line.pace.on_traffic = link.on_traffic
+        network, port = target
+        policy = network.policy()
+        line.pace.on_traffic = network.on_traffic
         line.pace.set_idle_timeout(
             max(_TUNNEL_IDLE_TIMEOUT_S, policy.egress.idle_timeout_s if policy else 0)
         )
-        with self._daemon.network.inbound.hold(line.pace, lambda: find() == target):
+        with self._network.inbound.hold(line.pace, lambda: find() == target):
             try:
-                server = await link.connect(port, line.pace, localhost=localhost)
+                server = await network.connect(port, line.pace, localhost=localhost)
             except OutageError as error:
                 await _greet(line, str(error))
                 return
@@ -145,7 +148,7 @@ class Server:
 
 
 async def _greet(line: Line, refusal: str | None = None) -> None:
-    with anyio.fail_after(scaled(HANDSHAKE_TIMEOUT_S)):
+    with anyio.fail_after(HANDSHAKE_TIMEOUT_S):
         await line.send(Greeting(refusal=refusal))
     if refusal is not None:
         await line.stream.finish()

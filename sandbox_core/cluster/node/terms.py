@@ -9,10 +9,10 @@ from policies.toml_file import BadFileError
 from sandbox_core.cluster.messages import TenantTerms
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
-from sandbox_core.machines.tenants import Policies
 from sandbox_core.network.proxy import Proxy
-from sandbox_core.policy_file import PolicyFile
 from sandbox_core.system.files import replace_whole
+from sandbox_core.tenants.policies import Policies
+from sandbox_core.tenants.policy_file import PolicyFile
 
 logger = logging.getLogger(__name__)
 

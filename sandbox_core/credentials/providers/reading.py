@@ -12,7 +12,6 @@ from anyio import to_thread
 from policies.credentials.sources import SecretSource
 from policies.credentials.tables import Credential
 from sandbox_core.credentials.provider import Order, ProviderError
-from sandbox_core.deadlines import scaled
 from sandbox_core.system.programs import capture_program
 
 MAX_SECRET_BYTES = 64 * 1024
@@ -84,7 +83,7 @@ async def _run(command: tuple[str, ...], what: str) -> str:
     printed = await capture_program(
         command,
         environment=os.environ,
-        timeout_s=scaled(COMMAND_TIMEOUT_S),
+        timeout_s=COMMAND_TIMEOUT_S,
         max_bytes=MAX_SECRET_BYTES,
     )
     if printed is None:

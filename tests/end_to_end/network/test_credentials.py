@@ -9,9 +9,9 @@ import stat
 import anyio
 import pytest
 
-from sandbox_core.deadlines import scaled
+from sandbox_core.engines.bundle import DISK, MEMORY
 from sandbox_core.system.files import extents
-from sandbox_core.vmm.bundle import DISK, MEMORY
+from tests.support.clock import scaled
 from tests.support.homes import until
 from tests.support.world import API, DOCS
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_core.deadlines import scaled
 from tests.support.homes import until
 from tests.support.world import API, DATABASE, DOCS, dial, get, reaches
 
@@ -17,7 +16,7 @@ HOLD = f"{dial(DATABASE)} && read -r line <&3 && touch greeted && cat <&3"
 async def hold_a_connection(machine):
     """A job that fails when its connection is reset."""
     job = (await machine.exec(HOLD, wait_s=0))["job"]
-    await machine.run("until rm greeted 2>/dev/null; do sleep 0.05; done", wait_s=scaled(20))
+    await machine.run("until rm greeted 2>/dev/null; do sleep 0.05; done", wait_s=20)
     return job
 
 

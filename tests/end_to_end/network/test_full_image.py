@@ -2,10 +2,10 @@
 
 import pytest
 
+from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.home import cache_directory
 from sandbox_core.images import full
 from sandbox_core.images.cache import Cache
-from sandbox_core.progress import ignore_progress
 from tests.support.homes import until
 from tests.support.world import API, DOCS
 

@@ -5,8 +5,8 @@ import secrets
 
 import pytest
 
-from sandbox_core.deadlines import scaled
-from sandbox_core.vmm.bundle import MEMORY
+from sandbox_core.engines.bundle import MEMORY
+from tests.support.clock import scaled
 from tests.support.homes import open_home
 from tests.support.mcp import connect
 from tests.support.servers import PROXY_PORT

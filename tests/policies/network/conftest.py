@@ -4,8 +4,8 @@ import pytest
 
 from policies import toml_file
 from policies.network.access import Access
+from policies.network.permissions import NetworkPermissions
 from policies.network.presets import GITHUB, Source
-from policies.network.reach import Reach
 from policies.policy import resolve
 
 PRESETS = {
@@ -33,8 +33,10 @@ def policy_of():
 def access_of(policy_of):
     """For a machine with the egress `allow`, under a policy whose ceiling is `offer`."""
 
-    def build(allow, offer=None, more="", tenant="local", **reach):
+    def build(allow, offer=None, more="", tenant="local", **permissions):
         policy = policy_of(f"[egress]\nallow = {list(allow if offer is None else offer)}\n{more}")
-        return Access(policy, Reach(allow=allow, **reach), PRESETS, tenant, "box")
+        return Access(
+            policy, NetworkPermissions(allow=allow, **permissions), PRESETS, tenant, "box"
+        )
 
     return build

@@ -5,8 +5,8 @@ import pytest
 
 from policies.network.access import Access
 from policies.network.hosts import MAIL_PORTS
+from policies.network.permissions import NetworkPermissions
 from policies.network.presets import GITHUB
-from policies.network.reach import Reach
 from policies.network.route import DeniedError
 from policies.policy import shipped_policy
 
@@ -129,7 +129,7 @@ def test_denial_names_the_narrowest_way_out(access_of, lists, host, expected):
 )
 def test_shipped_policies(name, hosts, local):
     policy = shipped_policy(name, local=local)
-    access = Access(policy, Reach(allow=("*",)), {"@github": GITHUB}, "local", "box")
+    access = Access(policy, NetworkPermissions(allow=("*",)), {"@github": GITHUB}, "local", "box")
     assert [host for host in ("github.com", "example.com") if reaches(access, host)] == hosts
     assert policy.egress.ask == policy.ingress.allow == (local and name != "locked")
     assert (policy.networks.allow, policy.upstream.pin) == ((), {})

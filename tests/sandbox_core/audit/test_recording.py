@@ -15,8 +15,8 @@ from sandbox_core.audit.auditor import Auditor
 from sandbox_core.audit.log import AuditLog
 from sandbox_core.audit.redaction import arguments_of, redacted
 from sandbox_core.audit.trail import Trail
-from sandbox_core.daemon.client import SocketHost
 from sandbox_core.errors import FirecellError
+from sandbox_core.rpc.client import SocketHost
 
 pytestmark = pytest.mark.anyio
 

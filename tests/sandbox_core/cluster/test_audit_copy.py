@@ -5,7 +5,7 @@ import pytest
 
 from sandbox_core.audit import log as log_module
 from sandbox_core.audit.log import AuditLog
-from sandbox_core.cluster.front.audit_copy import AuditCopy, prune_copies
+from sandbox_core.cluster.coordinator.audit_copy import AuditCopy, prune_copies
 from sandbox_core.cluster.node.reports import read_audit
 
 pytestmark = pytest.mark.anyio

@@ -9,21 +9,21 @@ from contextlib import ExitStack
 import anyio
 import pytest
 
-from sandbox_core.addresses import Address
 from sandbox_core.api import Caller
 from sandbox_core.api.jobs import Exec
 from sandbox_core.api.machines import CreateMachine, ListMachines
 from sandbox_core.api.reports import GetUsage
 from sandbox_core.api.saving import SaveSnapshot
 from sandbox_core.cluster import messages
-from sandbox_core.cluster.front.remote_node import NodeLostError, RemoteNode
+from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
 from sandbox_core.cluster.identity import Identity
 from sandbox_core.cluster.line import Opening
-from sandbox_core.daemon.client import SocketHost
+from sandbox_core.engines.bundle import STATE
 from sandbox_core.errors import FirecellError
 from sandbox_core.network.authority import Authority
 from sandbox_core.network.http import OutageError
-from sandbox_core.vmm.bundle import STATE
+from sandbox_core.rpc.client import SocketHost
+from sandbox_core.system.addresses import Address
 from tests.support.homes import open_home
 from tests.support.workloads import COUNTER
 
@@ -239,18 +239,18 @@ for package in map(importlib.import_module, ("mcp_server", "sandbox_core.cluster
             module.name.endswith("__main__") or importlib.import_module(module.name)
         except ImportError:
             print(module.name)
-import sandbox_core.local_host
+import sandbox_core.daemon.startup
 """
     done = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
-    assert done.stdout.split() == ["sandbox_core.cluster.front.ray_driver"]
+    assert done.stdout.split() == ["sandbox_core.cluster.coordinator.ray_driver"]
 
 
 def test_a_host_tells_of_its_public_addresses_on_every_interface():
     program = """
 from pyroute2 import IPRoute
-from sandbox_core.cluster.front.envoy import public_addresses
+from sandbox_core.cluster.coordinator.envoy import public_addresses
 with IPRoute(groups=0) as links:
     links.link("set", index=1, state="up")
     for address in ("11.0.0.7", "10.0.0.7"):

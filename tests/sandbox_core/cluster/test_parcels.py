@@ -5,8 +5,8 @@ from pydantic import ValidationError
 
 from sandbox_core.cluster.inventory import Platform
 from sandbox_core.cluster.node.parcels import Parcel
+from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.store.tables import JobRow, dump_jobs
-from sandbox_core.vmm.bundle import Manifest, Size
 
 BUNDLE, FILE = "0123456789abcdef", [1, 13, "0" * 64]
 UNDOING = JobRow("m", "job", "", 1, False, False, None, None, "always", undo_bundle="../other")

@@ -6,9 +6,9 @@ import pytest
 
 from sandbox_core.api import Result, trees
 from sandbox_core.api.copies import CopyIn, CopyOut
+from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.copying import WorkspaceHost
 from sandbox_core.errors import FirecellError
-from sandbox_core.progress import ignore_progress
 
 ROOT = "/guest"
 

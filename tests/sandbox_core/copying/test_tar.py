@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from sandbox_core.api import trees
 from sandbox_core.api.base import MODEL
+from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.copying import streaming, tar_in, tar_out
 from sandbox_core.copying.guest_tree import GuestTree
 from sandbox_core.copying.tar_reader import TarReader
 from sandbox_core.errors import FirecellError
-from sandbox_core.progress import ignore_progress
 
 pytestmark = pytest.mark.anyio
 

@@ -7,10 +7,10 @@ import pytest
 
 from sandbox_core.api import Host
 from sandbox_core.config import load_config
-from sandbox_core.daemon.client import SocketHost
+from sandbox_core.daemon.startup import open_daemon
 from sandbox_core.home import cache_directory
 from sandbox_core.images.cache import Cache
-from sandbox_core.local_host import open_local_host
+from sandbox_core.rpc.client import SocketHost
 from sandbox_core.system.locks import try_lock
 from tests.support.cluster import open_cluster
 from tests.support.homes import Sandbox, open_home
@@ -27,8 +27,10 @@ async def in_this_process():
     with open_home() as sandbox, try_lock(sandbox.home.lock) as taken:
         assert taken
         home = sandbox.home
-        async with open_local_host(home, Cache(cache_directory()), load_config(home)) as host:
-            yield Site(host, sandbox)
+        async with open_daemon(home, Cache(cache_directory()), load_config(home)) as daemon:
+            await daemon.adopt()
+            await daemon.start()
+            yield Site(daemon.dispatcher, sandbox)
 
 
 @asynccontextmanager

@@ -37,9 +37,9 @@ from sandbox_core.api.saving import (
     SuspendMachine,
 )
 from sandbox_core.api.trees import BeginCopy, EndCopy, GetFiles, Part, PutFiles, Span
-from sandbox_core.deadlines import scaled
+from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import ApprovalNeededError, FirecellError
-from sandbox_core.progress import ignore_progress
+from tests.support.clock import scaled
 from tests.support.world import get, start_server
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
@@ -145,7 +145,7 @@ def stranger(site):
 
 
 async def eventually(condition):
-    with anyio.fail_after(scaled(30)):
+    with anyio.fail_after(30):
         while not (result := await condition()):  # noqa: ASYNC110
             await anyio.sleep(0.05)
     return result
@@ -157,7 +157,7 @@ def is_from_now(moment, seconds):
 
 async def visit(url):
     parts = urlsplit(url)
-    with anyio.fail_after(scaled(30)):
+    with anyio.fail_after(30):
         async with await anyio.connect_tcp("127.0.0.1", parts.port) as stream:
             await stream.send(f"GET / HTTP/1.0\r\nHost: {parts.netloc}\r\n\r\n".encode())
             answer = b"".join([chunk async for chunk in stream])

@@ -7,10 +7,10 @@ import anyio
 import pytest
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.images import cache as cache_module
 from sandbox_core.images.cache import Cache, entry_name
-from sandbox_core.progress import ignore_progress
 
 pytestmark = pytest.mark.anyio
 

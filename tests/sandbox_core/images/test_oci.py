@@ -9,10 +9,10 @@ from pathlib import Path
 import anyio
 import pytest
 
+from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.images import oci as product
 from sandbox_core.images.oci import TAG, fetch
-from sandbox_core.progress import ignore_progress
 from tests.support import oci, processes
 from tests.support.certificates import write_certificate
 

@@ -22,6 +22,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.images.cache import Cache
 from sandbox_core.install import firecracker_release
@@ -32,7 +33,6 @@ from sandbox_core.install.firecracker_release import (
     fetch_release,
     find_release,
 )
-from sandbox_core.progress import ignore_progress
 
 pytestmark = pytest.mark.anyio
 

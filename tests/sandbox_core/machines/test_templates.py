@@ -1,6 +1,10 @@
 import pytest
 
-from sandbox_core.machines.templates import MAX_TEMPLATES_PER_TENANT, UNUSED_FOR_S, Templates
+from sandbox_core.machines.provisioning.templates import (
+    MAX_TEMPLATES_PER_TENANT,
+    UNUSED_FOR_S,
+    Templates,
+)
 from sandbox_core.store import tables
 from sandbox_core.store.store import open_store
 from sandbox_core.system.process import host_boot
@@ -17,7 +21,7 @@ async def kept_of(home, rows):
             await store.run(
                 tables.put_template, tables.TemplateRow(name, tenant, name, boot, NOW - age_s)
             )
-        templates = Templates(home, store, start_soon=None)
+        templates = Templates(home, store, background=None)
         loaded = await templates.load()
         await templates.evict(NOW)
         kept = {row.key for row in await store.run(tables.templates)}

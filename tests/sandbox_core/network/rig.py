@@ -20,8 +20,8 @@ import pytest
 
 from policies import toml_file
 from policies.network.hosts import WEB_PORTS, is_address
+from policies.network.permissions import NetworkPermissions
 from policies.network.presets import GITHUB
-from policies.network.reach import Reach
 from policies.policy import resolve
 from sandbox_core.network.gateway import Gateway
 from sandbox_core.network.host_settings import HostSettings, Keeper
@@ -118,7 +118,7 @@ class FakeOwner:
     tenant, name = "local", "box"
 
     def __init__(self):
-        self.reach = Reach()
+        self.permissions = NetworkPermissions()
         self.current_policy = None
         self.services = {}
         self.was_used = False
@@ -207,13 +207,15 @@ class Rig:
             each.close()
         assert not left_open
 
-    def allow(self, *entries, offer=None, more="", **reach):
+    def allow(self, *entries, offer=None, more="", **permissions):
         """Set the machine's egress and the policy, whose `[egress]` goes on with `more`."""
         text = f"[egress]\nallow = {list(entries if offer is None else offer)}\n{more}"
         policy = resolve(
             toml_file.parse(Path("policy.toml"), text.encode()), local=self.owner.tenant == "local"
         )
-        self.change(reach=Reach(allow=entries, **reach), current_policy=policy)
+        self.change(
+            permissions=NetworkPermissions(allow=entries, **permissions), current_policy=policy
+        )
 
     def change(self, **of_owner):
         def change():

@@ -164,6 +164,6 @@ async def test_moto_tells_a_command_which_role_it_has(tmp_path):
 
 @pytest.mark.slow
 def test_botocore_is_not_imported_until_it_is_needed():
-    modules = "sys, mcp_server.cli, sandbox_core.daemon.__main__, sandbox_core.credentials.sigv4"
+    modules = "sys, mcp_server.cli, sandbox_core.__main__, sandbox_core.credentials.sigv4"
     script = f"import {modules}; sys.exit('botocore' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

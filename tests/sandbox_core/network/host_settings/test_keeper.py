@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 from policies.network.presets import Source
-from sandbox_core.concurrency import all_of
+from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.network.host_settings import HostSettings, Keeper, keeper
 from sandbox_core.network.host_settings.keeper import FRESH_S, RETRY_S
 from sandbox_core.network.host_settings.settings import Findings

@@ -1,0 +1,82 @@
+"""Carrying out a REST route."""
+
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import parse_qsl
+
+import pydantic_core
+from starlette.requests import Request
+from starlette.types import Send
+
+from mcp_server.http import api, streams
+from mcp_server.http.auth.principal import Principal
+from mcp_server.http.exchanges import max_json_bytes, read_json_body, until_hung_up
+from mcp_server.http.front import Front
+from mcp_server.http.problems import HttpError, json_response
+from mcp_server.http.routes import Route
+from mcp_server.http.tenant_host import TenantHost
+from sandbox_core.errors import FirecellError
+
+_MAX_QUERY_FIELDS = 32
+
+
+async def answer(
+    front: Front, route: Route, http: Request, send: Send, principal: Principal
+) -> None:
+    body = b""
+    if route.has_json_body:
+        most_bytes = max_json_bytes(route.request.operation)
+        body = await read_json_body(http, front.allowances, principal, most_bytes)
+    request = route.request.parse(_arguments(route, http, body))
+    if isinstance(request, api.UploadFile):
+        return await streams.upload_file(front, request, http, send, principal)
+    if isinstance(request, api.DownloadFile):
+        return await streams.download_file(front, request, http, send, principal)
+    host = TenantHost(front, principal)
+    result = await until_hung_up(
+        http, lambda: host.call(principal.tenant, request, caller=principal.caller)
+    )
+    return await json_response(result, route.status)(http.scope, http.receive, send)
+
+
+def _arguments(route: Route, http: Request, body: bytes) -> dict[str, Any]:
+    try:
+        query = parse_qsl(
+            http.scope["query_string"].decode(),
+            True,
+            errors="strict",
+            max_num_fields=_MAX_QUERY_FIELDS,
+        )
+    except ValueError:
+        raise _bad("The query must be a few arguments, in percent-encoded UTF-8.") from None
+    if len(dict(query)) < len(query):
+        raise _bad("Give each argument once.")
+    if query and route.has_json_body:
+        raise _bad("This route takes its arguments as a JSON body, and no query.")
+    given = _from_json(http, body) if route.has_json_body else dict(query)
+    if misplaced := given.keys() & {"machine", *route.path_names}:
+        raise _bad(f"`{min(misplaced)}` belongs in the path. See /v1/openapi.json.")
+    return given | http.path_params
+
+
+def _from_json(http: Request, body: bytes) -> dict[str, Any]:
+    if not body:
+        return {}
+    # Which no form, and no request that a browser sends unasked, can claim.
+    if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise HttpError(
+            HTTPStatus.UNSUPPORTED_MEDIA_TYPE,
+            "invalid_argument",
+            "Send the header `Content-Type: application/json`.",
+        )
+    try:
+        arguments = pydantic_core.from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise _bad(f"The body is not JSON: {error}.") from None
+    if not isinstance(arguments, dict):
+        raise _bad("The body must be a JSON object of arguments.")
+    return arguments
+
+
+def _bad(message: str) -> FirecellError:
+    return FirecellError("invalid_argument", message)

@@ -1,0 +1,1 @@
+"""MCP: the tools, how their results are shown, and the server on stdio."""

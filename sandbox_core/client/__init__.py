@@ -1,0 +1,9 @@
+"""Machines for Python programs. `machines` is the API, and `blocking` is its twin for scripts.
+
+Each call goes through a transport: `local` to this host's daemon, or `remote` to `firecell serve`.
+"""
+
+from sandbox_core.client.blocking import Firecell, Machine
+from sandbox_core.client.machines import AsyncFirecell, AsyncMachine, ExecResult
+
+__all__ = ["AsyncFirecell", "AsyncMachine", "ExecResult", "Firecell", "Machine"]

@@ -1,0 +1,77 @@
+"""The API's blocking twin. Each method takes its signature and its docs from the async one."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from anyio.from_thread import start_blocking_portal
+
+from sandbox_core.client.machines import AsyncFirecell, AsyncMachine
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Result = TypeVar("_Result")
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, _P], Awaitable[_T]], convert: Callable[[_T], _Result]
+) -> Callable[Concatenate[Any, _P], _Result]:
+    @functools.wraps(method, assigned=("__name__", "__doc__"))
+    def call(self: Any, /, *arguments: _P.args, **options: _P.kwargs) -> _Result:
+        # In a thread of its own, so that it works in a notebook too. Ctrl-C cancels it.
+        with start_blocking_portal() as portal:
+            return convert(portal.call(lambda: method(self._twin, *arguments, **options)))
+
+    return call
+
+
+def _plain(
+    method: Callable[Concatenate[Any, _P], Awaitable[_T]],
+) -> Callable[Concatenate[Any, _P], _T]:
+    return _blocking(method, lambda result: result)
+
+
+def _machine(twin: AsyncMachine) -> "Machine":
+    return Machine(twin)
+
+
+class Machine:
+    """One machine. Leaving it as a context manager destroys it."""
+
+    def __init__(self, twin: AsyncMachine) -> None:
+        """Get one from Firecell, or by forking."""
+        self._twin = twin
+        self.name = twin.name
+
+    def __repr__(self) -> str:
+        return f"<Machine {self.name}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _plain(AsyncMachine.__aexit__)(self)
+
+    exec = _plain(AsyncMachine.exec)
+    read = _plain(AsyncMachine.read)
+    write = _plain(AsyncMachine.write)
+    fork = _blocking(AsyncMachine.fork, _machine)
+    set_egress = _plain(AsyncMachine.set_egress)
+    save_snapshot = _plain(AsyncMachine.save_snapshot)
+    extend = _plain(AsyncMachine.extend)
+    destroy = _plain(AsyncMachine.destroy)
+
+
+class Firecell:
+    """Where machines come from. Every call raises FirecellError if it cannot be carried out."""
+
+    def __init__(
+        self, url: str | None = None, *, token: str | None = None, tenant: str | None = None
+    ) -> None:
+        """With a `url`, a `firecell serve` and the tenant of `token`. Without, this host."""
+        self._twin = AsyncFirecell(url, token=token, tenant=tenant)
+
+    create = _blocking(AsyncFirecell.create, _machine)
+    get = _blocking(AsyncFirecell.get, _machine)
+    machines = _blocking(AsyncFirecell.machines, lambda twins: [Machine(each) for each in twins])
+    delete_snapshot = _plain(AsyncFirecell.delete_snapshot)

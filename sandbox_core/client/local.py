@@ -1,0 +1,45 @@
+"""The transport to this host's daemon, which it starts if need be."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+
+from sandbox_core.api.base import Caller, Request, ResultT, User
+from sandbox_core.api.trees import MAX_BATCH_BYTES
+from sandbox_core.client.transport import check_read_size
+from sandbox_core.copying import streaming
+from sandbox_core.copying.guest_tree import GuestTree
+from sandbox_core.home import Home
+from sandbox_core.rpc.client import SocketHost
+
+
+class LocalTransport:
+    def __init__(self, tenant: str) -> None:
+        self._host = SocketHost(Home.from_environment())
+        self._tenant = tenant
+        self._caller = Caller(who=f"python:{os.getpid()}")
+
+    async def call(self, request: Request[ResultT]) -> ResultT:
+        return await self._host.call(self._tenant, request, caller=self._caller)
+
+    async def read(self, machine: str, path: str, user: User) -> bytes:
+        guest = self._guest(machine, user)
+        await guest.begin("copy_out", path, "", "file")
+        async with guest.ending():
+            size_bytes, chunks = await streaming.open_file(guest, path)
+            async with aclosing(chunks):
+                check_read_size(size_bytes)
+                return b"".join([chunk async for chunk in chunks])
+
+    async def write(self, machine: str, path: str, user: User, data: bytes) -> None:
+        async def chunks() -> AsyncIterator[bytes]:
+            for start in range(0, len(data), MAX_BATCH_BYTES):
+                yield data[start : start + MAX_BATCH_BYTES]
+
+        guest = self._guest(machine, user)
+        await guest.begin("copy_in", "", path, "file")
+        async with guest.ending():
+            await streaming.upload_file(guest, path, chunks())
+
+    def _guest(self, machine: str, user: User) -> GuestTree:
+        return GuestTree(self._host, self._tenant, self._caller, machine, user)

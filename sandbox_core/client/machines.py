@@ -1,0 +1,208 @@
+"""The async API."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from policies.names import LOCAL_TENANT, NAME_RULE, is_name
+from sandbox_core.api import jobs, machines, networks, saving, trees
+from sandbox_core.client.transport import Transport
+from sandbox_core.client.waiting import clean_up, run_to_end
+from sandbox_core.errors import FirecellError
+
+User = Literal["agent", "root"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecResult:
+    """As the tool `exec` gives it. Its text is sanitized, and is still only a guest's word."""
+
+    status: str
+    exit_code: int | None
+    stdout: str
+    stderr: str
+    # Whether the middle of long output is left out. For all of it, write it to a file.
+    is_cut: bool
+    duration_ms: int
+    rolled_back: bool
+    effects: Mapping[str, Any]
+    notes: Sequence[str]
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "exited" and self.exit_code == 0
+
+
+class AsyncMachine:
+    """One machine. Leaving it as a context manager destroys it."""
+
+    def __init__(self, transport: Transport, name: str) -> None:
+        """Get one from AsyncFirecell, or by forking."""
+        self._transport = transport
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<AsyncMachine {self.name}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await clean_up(self.destroy)
+
+    async def exec(
+        self,
+        command: str,
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: str | None = None,
+        user: User = "agent",
+        timeout_s: float = 600,
+        credentials: Sequence[str] | None = None,
+        rollback: Literal["never", "on_failure", "always"] = "never",
+    ) -> ExecResult:
+        """Run a bash command to its end. One that fails is a normal result. Cancelling kills it."""
+        request = jobs.Exec.parse(
+            {
+                "machine": self.name,
+                "command": command,
+                "cwd": cwd,
+                "env": env,
+                "stdin": stdin,
+                "user": user,
+                "timeout_s": timeout_s,
+                "credentials": credentials,
+                "rollback": rollback,
+            }
+        )
+        result = await run_to_end(self._transport, request)
+        return ExecResult(
+            status=result.status,
+            exit_code=result.exit_code,
+            stdout=result.stdout,
+            stderr=result.stderr,
+            is_cut=result.stdout_gap is not None or result.stderr_gap is not None,
+            duration_ms=result.duration_ms,
+            rolled_back=result.rolled_back,
+            effects=result.effects.model_dump(),
+            notes=result.notes,
+        )
+
+    async def read(self, path: str, *, user: User = "agent") -> bytes:
+        """A file's exact bytes, which are not sanitized."""
+        self._check_file(path, user)
+        return await self._transport.read(self.name, path, user)
+
+    async def write(self, path: str, data: bytes | str, *, user: User = "agent") -> None:
+        """Make or replace a file, all at once, with any missing parents. Text goes as UTF-8."""
+        self._check_file(path, user)
+        try:
+            content = data.encode() if isinstance(data, str) else bytes(memoryview(data))
+        except (TypeError, UnicodeError):
+            raise FirecellError(
+                "invalid_argument", "`data` must be bytes, or valid text."
+            ) from None
+        await self._transport.write(self.name, path, user, content)
+
+    async def fork(self, name: str | None = None) -> "AsyncMachine":
+        """A live copy, with its files, memory and processes."""
+        request = saving.Fork.parse({"machine": self.name, "name": name})
+        return AsyncMachine(self._transport, (await self._transport.call(request)).machines[0])
+
+    async def set_egress(self, allow: Sequence[str]) -> None:
+        """Replace the list of what it may reach. An empty one cuts everything."""
+        await self._transport.call(networks.SetEgress.parse({"machine": self.name, "allow": allow}))
+
+    async def save_snapshot(self, name: str) -> None:
+        """Save it as a starting point, for `from_snapshot`, that outlives it."""
+        await self._transport.call(saving.SaveSnapshot.parse({"machine": self.name, "name": name}))
+
+    async def extend(self, lifetime_s: int) -> None:
+        """Have it expire this long from now."""
+        arguments = {"machine": self.name, "lifetime_s": lifetime_s}
+        await self._transport.call(machines.ExtendMachine.parse(arguments))
+
+    async def destroy(self) -> None:
+        """A machine that has gone already is no error."""
+        try:
+            await self._transport.call(machines.DestroyMachine(machine=self.name))
+        except FirecellError as error:
+            if error.code != "not_found":
+                raise
+
+    def _check_file(self, path: str, user: User) -> None:
+        trees.StatPath.parse({"machine": self.name, "path": path, "user": user})
+
+
+class AsyncFirecell:
+    """Where machines come from. Every call raises FirecellError if it cannot be carried out."""
+
+    def __init__(
+        self, url: str | None = None, *, token: str | None = None, tenant: str | None = None
+    ) -> None:
+        """With a `url`, a `firecell serve` and the tenant of `token`. Without, this host."""
+        if (token if url is None else tenant) is not None:
+            raise FirecellError(
+                "invalid_argument", "Give `token` only with `url`, and `tenant` only without it."
+            )
+        if tenant is not None and not is_name(tenant):
+            raise FirecellError("invalid_argument", f"For `tenant`, use {NAME_RULE}.")
+        self._transport = _transport_to(url, token, tenant or LOCAL_TENANT)
+
+    async def create(
+        self,
+        name: str | None = None,
+        *,
+        image: str | None = None,
+        from_snapshot: str | None = None,
+        vcpus: int | None = None,
+        memory_mib: int | None = None,
+        disk_gib: int | None = None,
+        egress: Sequence[str] | None = None,
+        egress_ceiling: Sequence[str] | None = None,
+        lifetime_s: int | None = None,
+        persistent: bool = False,
+    ) -> AsyncMachine:
+        """As the tool `create_isolated_machine`."""
+        request = machines.CreateMachine.parse(
+            {
+                "name": name,
+                "image": image,
+                "from_snapshot": from_snapshot,
+                "vcpus": vcpus,
+                "memory_mib": memory_mib,
+                "disk_gib": disk_gib,
+                "egress": egress,
+                "egress_ceiling": egress_ceiling,
+                "lifetime_s": lifetime_s,
+                "persistent": persistent or None,
+            }
+        )
+        return AsyncMachine(self._transport, (await self._transport.call(request)).machine)
+
+    async def get(self, name: str) -> AsyncMachine:
+        """A machine that exists."""
+        await self._transport.call(machines.GetMachine.parse({"machine": name}))
+        return AsyncMachine(self._transport, name)
+
+    async def machines(self) -> list[AsyncMachine]:
+        listed = await self._transport.call(machines.ListMachines())
+        return [AsyncMachine(self._transport, each.machine) for each in listed.machines]
+
+    async def delete_snapshot(self, name: str) -> None:
+        await self._transport.call(saving.DeleteSavedState.parse({"name": name}))
+
+
+def _transport_to(url: str | None, token: str | None, tenant: str) -> Transport:
+    # Imported here, since only Linux has what the local one needs.
+    if url is not None:
+        from sandbox_core.client.remote import RemoteTransport
+
+        return RemoteTransport(url, token)
+    if sys.platform != "linux":
+        raise FirecellError("not_ready", "Machines need a Linux host. Give the `url` of one.")
+    from sandbox_core.client.local import LocalTransport
+
+    return LocalTransport(tenant)

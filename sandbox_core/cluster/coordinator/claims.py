@@ -1,0 +1,93 @@
+"""Names and quota that are held for calls whose outcome no inventory shows yet.
+
+A claim is stored before its call is sent. It ends only when its node has reported, after that call,
+what it has. So if the node or the front dies meanwhile, nothing is made a second time elsewhere.
+"""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+
+from pydantic import BaseModel, Field
+
+from sandbox_core.cluster.coordinator import records
+from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
+from sandbox_core.engines.bundle import Size
+from sandbox_core.machines.registry import Retry
+from sandbox_core.store.store import Store
+from sandbox_core.store.tables import RequestRow
+
+
+class Claim(BaseModel):
+    """Stored, so fields can only be added."""
+
+    id: str = Field(default_factory=lambda: secrets.token_hex(8))
+    tenant: str
+    node: str = ""
+    machines: dict[str, Size] = {}
+    retry: Retry | None = None
+    # Its machine's id, or nothing for a snapshot, and its name.
+    saved_state: tuple[str, str] | None = None
+
+    def made(self, node: RemoteNode) -> RequestRow | None:
+        held = node.machines.get(self.tenant, {})
+        ids = [held[name].id for name in self.machines if name in held]
+        if self.retry is None or not ids:
+            return None
+        return RequestRow(self.tenant, *self.retry, " ".join(ids), time.time())
+
+
+class Claims:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._claims: dict[str, Claim] = {}
+        self._under_way: set[str] = set()
+
+    async def load(self) -> None:
+        stored = map(Claim.model_validate_json, await self._store.run(records.claims))
+        self._claims = {claim.id: claim for claim in stored}
+
+    def of(self, tenant: str) -> list[Claim]:
+        return [claim for claim in self._claims.values() if claim.tenant == tenant]
+
+    def on(self, node: str) -> list[Claim]:
+        return [claim for claim in self._claims.values() if claim.node == node]
+
+    def ended_on(self, node: str) -> list[Claim]:
+        return [claim for claim in self.on(node) if claim.id not in self._under_way]
+
+    def drop(self, claims: Sequence[Claim]) -> None:
+        """Once they are out of the store."""
+        for claim in claims:
+            self._claims.pop(claim.id, None)
+
+    @contextmanager
+    def before_placing(self, claim: Claim) -> Iterator[None]:
+        """For one with no node yet, which need not be stored."""
+        self._claims[claim.id] = claim
+        try:
+            yield
+        finally:
+            self.drop([claim])
+
+    @asynccontextmanager
+    async def around_call(self, claim: Claim) -> AsyncIterator[None]:
+        """It holds from before the first wait, so a check just before this cannot race."""
+        self._claims[claim.id] = claim
+        self._under_way.add(claim.id)
+        try:
+            try:
+                stored = claim.model_dump_json()
+                await self._store.run(records.add_claim, claim.id, claim.node, stored)
+            except BaseException:
+                self.drop([claim])
+                raise
+            yield
+        except NodeLostError as error:
+            if not error.was_sent:
+                await self._store.run(records.end_claim, claim.id, None)
+                self.drop([claim])
+            raise
+        finally:
+            self._under_way.remove(claim.id)

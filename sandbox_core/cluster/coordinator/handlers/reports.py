@@ -1,0 +1,221 @@
+"""Listings, usage and what the console shows, from all nodes as one."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+
+import anyio
+
+from policies.policy import Policy
+from sandbox_core.api import daemon, machines
+from sandbox_core.api import reports as api
+from sandbox_core.audit.chain import Record
+from sandbox_core.audit.log import AuditLog
+from sandbox_core.cluster.coordinator.cluster import Cluster
+from sandbox_core.cluster.coordinator.directory import Placed
+from sandbox_core.cluster.coordinator.handlers.base import Call, handlers
+from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
+from sandbox_core.cluster.inventory import HeldMachine
+from sandbox_core.cluster.messages import Survey
+from sandbox_core.concurrency.tasks import all_of
+from sandbox_core.daemon.handlers.machines import machine_list
+from sandbox_core.daemon.handlers.reports import (
+    CLOCK_SLACK_S,
+    MAX_TIMELINE_RECORDS,
+    timeline,
+    usage_from,
+)
+from sandbox_core.engines.vmm import BOUNDARIES
+from sandbox_core.errors import FirecellError
+from sandbox_core.machines import lifetimes
+from sandbox_core.machines.naming import total_size
+from sandbox_core.machines.sanitizing import sanitize_in_thread
+from sandbox_core.tenants.meter import this_month
+
+_ANSWER_WAIT_S = 10
+_UNREACHABLE = "Its host cannot be reached. It is kept, and is back when that returns."
+
+
+async def survey(call: Call, wanted: Sequence[Placed]) -> list[api.ShownMachine]:
+    """Each as its node has it now, or else as `unreachable`. One that has gone is left out."""
+    answers: dict[RemoteNode, dict[str, api.ShownMachine]] = {}
+
+    async def ask(node: RemoteNode) -> None:
+        with anyio.move_on_after(_ANSWER_WAIT_S), suppress(NodeLostError):
+            await call.cluster.prepare(node, call.tenant)
+            surveyed = await node.call(call.tenant, Survey(), call.progress, call.caller)
+            answers[node] = {each.machine_id: each for each in surveyed.machines}
+
+    await all_of(*(partial(ask, node) for node in {each.node for each in wanted}))
+    directory, ids, shown = call.cluster.directory, {each.machine.id for each in wanted}, []
+    now_on = {machine.id: node for node, machine in directory.machines(call.tenant)}
+    for placed in wanted:
+        node, machine = placed
+        if node not in answers or not directory.is_in_reach(placed):
+            found = _as_last_known(call, machine, "unreachable", [_UNREACHABLE])
+        elif machine.id in answers[node]:
+            found = answers[node][machine.id]
+        elif now_on.get(machine.id, node) is not node:  # It has just moved.
+            found = _as_last_known(call, machine, "hibernated", [])
+        else:
+            continue
+        ancestor_id = next((each for each in machine.ancestors.split() if each in ids), None)
+        shown.append(found.model_copy(update={"ancestor_id": ancestor_id}))
+    return shown
+
+
+def _as_last_known(
+    call: Call, machine: HeldMachine, state: machines.MachineState, notes: list[str]
+) -> api.ShownMachine:
+    manifest, permissions, policy = (
+        machine.manifest,
+        machine.permissions,
+        call.cluster.policies.latest(call.tenant),
+    )
+    return api.ShownMachine(
+        machine=machine.name,
+        state=state,
+        boundary=BOUNDARIES[manifest.backend],
+        backend=manifest.backend,
+        image=manifest.image,
+        **manifest.size.model_dump(),
+        egress=permissions.egress(policy) if policy else [],
+        egress_ceiling=None if permissions.ceiling is None else list(permissions.ceiling),
+        expires_at=lifetimes.shown(machine.expires_at or lifetimes.NEVER),
+        persistent=machine.expires_at is None,
+        jobs=[],
+        checkpoints=list(machine.checkpoints),
+        parent=None if machine.id == call.caller.machine_id else machine.parent,
+        service=permissions.service,
+        networks=machine.networks,
+        notes=notes,
+        machine_id=machine.id,
+        ancestor_id=None,
+        created_at=datetime.fromtimestamp(int(machine.created_at), UTC),
+    )
+
+
+@handlers.add
+async def list_machines(call: Call, request: machines.ListMachines) -> machines.MachineList:
+    (policy, notes), directory = await call.policy_if_any(), call.cluster.directory
+    shown = await survey(call, directory.visible(call.tenant, call.caller))
+    images = {i for n in directory.nodes.values() for i in n.inventory.images.get(call.tenant, ())}
+    return machine_list(
+        call.caller,
+        [machines.ListedMachine.model_validate(dict(each)) for each in shown],
+        sorted(images),
+        [each.row.name for each in directory.snapshots(call.tenant)],
+        policy,
+        notes,
+    )
+
+
+@handlers.add
+async def get_machine(call: Call, request: machines.GetMachine) -> machines.ListedMachine:
+    placed = call.find(request.machine)
+    with suppress(NodeLostError):
+        return await call.on_machine(request.machine, lambda at: call.send(at.node, request))
+    last_known = _as_last_known(call, placed.machine, "unreachable", [_UNREACHABLE])
+    return machines.ListedMachine.model_validate(dict(last_known))
+
+
+def _usage(cluster: Cluster, tenant: str, month: str, policy: Policy | None) -> api.Usage:
+    held, saved = cluster.directory.machines(tenant), cluster.directory.saved_states(tenant)
+    now = api.Holdings(
+        machines=len(held),
+        awake_machines=sum(node.is_reachable and machine.is_awake for node, machine in held),
+        **total_size([machine.manifest.size for _, machine in held]),
+        saved_states=len(saved),
+        saved_bytes=sum(size_bytes for size_bytes, _ in saved.values()),
+    )
+    return usage_from(tenant, month, partial(cluster.usage.amount, tenant, month), now, policy)
+
+
+@handlers.add
+async def get_usage(call: Call, request: api.GetUsage) -> api.Usage:
+    call.caller.check_whole_tenant("see the tenant's usage")
+    policy, _ = await call.policy_if_any()
+    # Not at once, or a tenant could keep every node busy by asking.
+    await call.cluster.refresh_all(call.cluster.nodes_of(call.tenant), at_once=False)
+    return _usage(call.cluster, call.tenant, request.month or this_month(), policy)
+
+
+@handlers.add
+async def list_usage(call: Call, request: api.ListUsage) -> api.UsageList:
+    call.caller.check_operator()
+    cluster, month, usages = call.cluster, request.month or this_month(), []
+    await cluster.refresh_all(cluster.directory.reachable())
+    tenants = cluster.usage.tenants(month)
+    for node in cluster.directory.nodes.values():
+        tenants |= {*node.machines, *(row.tenant for row in node.inventory.snapshots)}
+    for tenant in sorted(tenants):
+        policy, _ = await cluster.policies.if_any(tenant, hosted=False)
+        usages.append(_usage(cluster, tenant, month, policy))
+    return api.UsageList(tenants=usages)
+
+
+@handlers.add
+async def get_overview(call: Call, request: api.GetOverview) -> api.Overview:
+    (policy, notes), cluster = await call.policy_if_any(), call.cluster
+    shown = await survey(call, cluster.directory.visible(call.tenant, call.caller))
+    joinable = set(policy.networks.allow if policy else ())
+    services = [
+        api.ShownService(
+            machine=machine.name,
+            state=machine.state if node.is_reachable else "unreachable",
+            boundary=BOUNDARIES[machine.manifest.backend],
+        )
+        for node, machine in cluster.directory.machines(call.tenant)
+        if machine.permissions.service and joinable.intersection(machine.networks)
+    ]
+    usage = None if call.caller.machine_id else _usage(cluster, call.tenant, this_month(), policy)
+    return api.Overview(
+        tenant=call.tenant, machines=shown, services=services, usage=usage, notes=notes
+    )
+
+
+@handlers.add
+async def get_timeline(call: Call, request: api.GetTimeline) -> api.Timeline:
+    """From the front's copies of the logs, which have it on each node that it has been on."""
+    cluster, (node, machine) = call.cluster, call.find(request.machine)
+    if node.is_reachable:
+        with anyio.move_on_after(_ANSWER_WAIT_S), suppress(FirecellError, OSError):
+            await cluster.audit_copies[node.name].catch_up()
+    names = {*machine.former_nodes, node.name}
+    logs = [AuditLog(cluster.home.node_audits / name) for name in names]
+    # With several, the record that the caller has last seen must be found again, in any of them.
+    after, read_at = ("", 0.0) if machine.former_nodes else (request.after, request.read_at)
+    since = max(machine.created_at, read_at) - CLOCK_SLACK_S
+
+    def find() -> list[Record]:
+        found = [
+            record
+            for log in logs
+            for record in log.latest(
+                machine.id, after=after, since=since, most=MAX_TIMELINE_RECORDS
+            )
+        ]
+        found.sort(key=lambda record: record["time"])
+        seen = next((at for at, each in enumerate(found) if each["hash"] == request.after), -1)
+        return found[seen + 1 :][-MAX_TIMELINE_RECORDS:]
+
+    async with cluster.reading_timelines:
+        return await sanitize_in_thread(timeline, machine.id, find)
+
+
+@handlers.add
+async def get_status(call: Call, request: daemon.GetStatus) -> daemon.DaemonStatus:
+    nodes = call.cluster.directory.nodes.values()
+    statuses = [node.status for node in nodes if node.is_reachable and node.status]
+    if not statuses:
+        raise FirecellError("not_ready", "No node answers. See `firecell cluster status`.")
+    return daemon.DaemonStatus(
+        machines=sum(len(node.inventory.machines) for node in nodes),
+        pooled=sum(each.pooled for each in statuses),
+        readiness=f"{len(statuses)} of {len(nodes)} nodes answer",
+        awake_memory_mib=sum(each.awake_memory_mib for each in statuses),
+        max_awake_memory_mib=sum(each.max_awake_memory_mib for each in statuses),
+        # One node's full disk must not take the whole cluster out of a load balancer.
+        audit_is_failing=all(each.audit_is_failing for each in statuses),
+    )

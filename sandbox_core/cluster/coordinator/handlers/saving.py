@@ -1,0 +1,74 @@
+"""Checkpoints and snapshots. A snapshot counts once, however many nodes have a copy."""
+
+import time
+from dataclasses import replace
+from typing import cast
+
+from policies.limits import Refusal
+from sandbox_core.api import Request, Result
+from sandbox_core.api import saving as api
+from sandbox_core.cluster.coordinator import records
+from sandbox_core.cluster.coordinator.claims import Claim
+from sandbox_core.cluster.coordinator.directory import Placed
+from sandbox_core.cluster.coordinator.handlers.base import Call, handlers
+from sandbox_core.cluster.coordinator.handlers.passing_on import pass_on_and_refresh
+from sandbox_core.cluster.coordinator.remote_node import AS_FRONT
+from sandbox_core.daemon.handlers.saving import snapshot_info
+from sandbox_core.machines.refusals import saved_state_exists
+
+
+@handlers.add
+async def save(call: Call, request: api.Checkpoint | api.SaveSnapshot) -> Result:
+    cluster, is_snapshot = call.cluster, isinstance(request, api.SaveSnapshot)
+
+    async def attempt(placed: Placed) -> Result:
+        node, limits = placed.node, (await call.policy()).limits
+        key = ("" if is_snapshot else placed.machine.id, request.name)
+        saved = cluster.directory.saved_states(call.tenant)
+        keys = {*saved, *filter(None, (c.saved_state for c in cluster.claims.of(call.tenant)))}
+        if is_snapshot:
+            call.caller.check_whole_tenant("save a snapshot")
+        if key in keys:
+            raise saved_state_exists("snapshot" if is_snapshot else "checkpoint", request.name)
+        limits.check_saved(count=len(keys) + 1, size_bytes=0)  # Only its node can tell its size.
+        elsewhere_bytes = sum(size for size, nodes in saved.values() if node not in nodes)
+        claim = Claim(tenant=call.tenant, node=node.name, saved_state=key)
+        result = await call.send_claimed(
+            node, cast(Request[Result], request), claim, elsewhere_bytes
+        )
+        try:  # Again, since other nodes may have saved meanwhile.
+            sizes = [size for size, _ in cluster.directory.saved_states(call.tenant).values()]
+            limits.check_saved(count=0, size_bytes=sum(sizes))
+        except Refusal:
+            machine = None if is_snapshot else request.machine
+            undoing = replace(call, caller=AS_FRONT)
+            await delete_saved_state(
+                undoing, api.DeleteSavedState(name=request.name, machine=machine)
+            )
+            call.is_on_record = False
+            raise
+        return result
+
+    return await call.on_machine(request.machine, attempt)
+
+
+@handlers.add
+async def delete_saved_state(call: Call, request: api.DeleteSavedState) -> Result:
+    if request.machine is not None:
+        return await pass_on_and_refresh(call, request.machine, request)
+    call.caller.check_whole_tenant("delete a snapshot")
+    cluster, now = call.cluster, time.time()
+    row, nodes = cluster.directory.snapshot(call.tenant, request.name)
+    # Each node removes its copy at its next sync, however long it is away.
+    await cluster.store.run(records.add_deleted_snapshot, row.bundle, now)
+    cluster.directory.deleted_snapshots[row.bundle] = now
+    await cluster.store.flush()
+    await cluster.refresh_all(node for node in nodes if node.is_reachable)
+    return api.SavedResult(name=request.name)
+
+
+@handlers.add
+async def list_snapshots(call: Call, request: api.ListSnapshots) -> api.SnapshotList:
+    call.caller.check_whole_tenant("list snapshots")
+    snapshots = call.cluster.directory.snapshots(call.tenant)
+    return api.SnapshotList(snapshots=[snapshot_info(each.row) for each in snapshots])

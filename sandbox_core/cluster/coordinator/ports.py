@@ -1,0 +1,45 @@
+"""Exposed ports. The front serves them all, so a URL stays the same when its machine moves."""
+
+from dataclasses import dataclass, field
+
+from sandbox_core.cluster.coordinator.directory import Directory, Placed, real
+from sandbox_core.cluster.coordinator.remote_node import RemoteNode
+from sandbox_core.cluster.line import UNREACHABLE, Opening
+from sandbox_core.cluster.messages import Knock
+from sandbox_core.errors import FirecellError
+from sandbox_core.network.http import OutageError
+from sandbox_core.network.streams import Pace, Stream
+
+
+@dataclass
+class PortElsewhere:
+    """Equal to every other of its machine. Its node knows the port by its label."""
+
+    node: RemoteNode
+    tenant: str
+    machine_id: str
+    label: str = field(compare=False)
+
+    def on_traffic(self) -> None:
+        """Its own node sees that."""
+
+    async def wake(self) -> None:
+        if not self.node.is_reachable:
+            raise OutageError(UNREACHABLE)
+        try:
+            answer = await self.node.tell(self.tenant, Knock(label=self.label))
+        except FirecellError:
+            raise OutageError(UNREACHABLE) from None
+        if answer.notes:
+            raise OutageError(answer.notes[0])
+
+    async def connect(self, port: int, pace: Pace, *, localhost: bool) -> Stream:
+        opening = Opening(purpose="port", key=self.label)
+        return await self.node.dialer.open_tunnel(opening, pace)
+
+
+def find_exposed(directory: Directory, label: str) -> tuple[PortElsewhere, int] | None:
+    nodes = directory.nodes.values()
+    for node, machine in real(Placed(n, n.exposed[label]) for n in nodes if label in n.exposed):
+        return PortElsewhere(node, machine.tenant, machine.id, label), 0
+    return None

@@ -1,0 +1,212 @@
+"""The one process that is connected to Ray. Everything here blocks.
+
+Ray ends a driver whose head or raylet has gone, so this cannot be the front's own process. All that
+it keeps in Ray goes with it, and the next one makes that anew from what the front tells it.
+"""
+
+import ctypes
+import functools
+import logging
+import math
+import os
+import signal
+import socket
+import sys
+import time
+from ipaddress import ip_address
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import (
+    PlacementGroup,
+    placement_group,
+    placement_group_table,
+    remove_placement_group,
+)
+
+from policies.output import clean_line
+from sandbox_core.cluster.coordinator.envoy import NO_DAEMON, Envoy
+from sandbox_core.cluster.coordinator.ray_messages import Answer, Joining, Load, Question, RayHost
+from sandbox_core.machines.capacity import DEFAULT_OVERCOMMIT
+
+# Most machines are idle most of the time.
+VCPUS_PER_CPU = 16
+
+_MAX_GROUPS_PER_HOST = 32
+_JOIN_TIMEOUT_S = 90
+# What has been released counts as free only after its raylet's next report.
+_RELEASE_LAG_S = 0.3
+_MAX_PROBLEM_CHARS = 600
+_PLACING_POLL_S = 0.05
+_PLACING_POLLS = 100
+_NODE_LABEL = "ray.io/node-id"
+_PR_SET_PDEATHSIG = 1
+
+
+class _Reservations:
+    """Placement groups that stand for the awake machines, so that Ray knows what is free.
+
+    Each placing adds one. A host's are replaced by a single one when its load has changed in any
+    other way, so their number goes by hosts and not by machines.
+    """
+
+    def __init__(self) -> None:
+        self._groups: dict[str, list[PlacementGroup]] = {}
+        self._loads: dict[str, Load] = {}
+        # Those whose load does not fit. Ray would take them for empty.
+        self._full: set[str] = set()
+        self._released_at = -math.inf
+
+    def follow(self, loads: dict[str, Load]) -> None:
+        for host in self._loads.keys() | loads.keys():
+            load, groups = loads.get(host, (0, 0)), self._groups.get(host, [])
+            if self._loads.get(host, (0, 0)) != load or len(groups) > _MAX_GROUPS_PER_HOST:
+                self._release(host)
+                if any(load):
+                    self._hold(host, load, _ask_for(load, [host]))
+                    self._full.add(host)
+
+    def place(self, wanted: Load, among: list[list[str]]) -> str | None:
+        while True:
+            lag_s = self._released_at + _RELEASE_LAG_S - time.monotonic()
+            host = next(filter(None, (self._place(wanted, hosts) for hosts in among)), None)
+            if host is not None or lag_s <= 0:
+                return host
+            time.sleep(lag_s)
+
+    def _place(self, wanted: Load, hosts: list[str]) -> str | None:
+        self._full = {host for host in self._full if _host_of(self._groups[host][0]) is None}
+        if not (hosts := [host for host in hosts if host not in self._full]):
+            return None
+        group = _ask_for(wanted, hosts)
+        if (host := _host_of(group)) is None:
+            remove_placement_group(group)
+        else:
+            self._hold(host, wanted, group)
+        return host
+
+    def _hold(self, host: str, load: Load, group: PlacementGroup) -> None:
+        vcpus, memory_mib = self._loads.get(host, (0, 0))
+        self._loads[host] = vcpus + load[0], memory_mib + load[1]
+        self._groups.setdefault(host, []).append(group)
+
+    def _release(self, host: str) -> None:
+        self._loads.pop(host, None)
+        self._full.discard(host)
+        for group in self._groups.pop(host, []):
+            remove_placement_group(group)
+            self._released_at = time.monotonic()
+
+
+def _ask_for(load: Load, hosts: list[str]) -> PlacementGroup:
+    bundle = {"CPU": load[0] / VCPUS_PER_CPU, "memory": load[1] * 2**20 // DEFAULT_OVERCOMMIT}
+    group: PlacementGroup = placement_group(
+        [bundle], bundle_label_selector=[{_NODE_LABEL: f"in({','.join(hosts)})"}]
+    )
+    return group
+
+
+def _host_of(group: PlacementGroup) -> str | None:
+    """None if Ray has no room for it. A create is refused then, and never queues."""
+    for _ in range(_PLACING_POLLS):
+        table = placement_group_table(group)
+        if table["state"] == "CREATED":
+            return str(table["bundles_to_node_id"][0])
+        if table["stats"]["scheduling_state"] in ("NO_RESOURCES", "INFEASIBLE"):
+            break
+        group.wait(_PLACING_POLL_S)
+    return None
+
+
+class _Joinings:
+    def __init__(self, front_certificate: str) -> None:
+        self._front_certificate = front_certificate
+        self._actor = ray.remote(num_cpus=0)(Envoy)
+        # One is kept while its host has no daemon, since that will be asked again.
+        self._envoys: dict[str, Any] = {}
+        # With its deadline.
+        self._awaited: dict[str, tuple[Any, float]] = {}
+
+    def begin(self, host: RayHost) -> None:
+        if host.id not in self._envoys:
+            options = self._actor.options(label_selector={_NODE_LABEL: host.id})
+            self._envoys[host.id] = options.remote()
+        if host.id not in self._awaited:
+            awaited = self._envoys[host.id].join.remote(self._front_certificate, host.ip_address)
+            self._awaited[host.id] = awaited, time.monotonic() + _JOIN_TIMEOUT_S
+
+    def ended(self, alive: set[str]) -> dict[str, Joining]:
+        for host in self._envoys.keys() - alive:
+            ray.kill(self._envoys.pop(host))
+            self._awaited.pop(host, None)
+        results: dict[str, Joining] = {}
+        for host, (awaited, deadline) in list(self._awaited.items()):
+            if ray.wait([awaited], timeout=0)[0]:
+                try:
+                    results[host] = ray.get(awaited)
+                except RayError as error:
+                    results[host] = Joining(outcome=f"Is firecell installed there? {_say(error)}")
+            elif time.monotonic() > deadline:
+                results[host] = Joining(outcome="Ray has not run an actor there. See its logs.")
+        for host, result in results.items():
+            del self._awaited[host]
+            if result.outcome != NO_DAEMON:
+                ray.kill(self._envoys.pop(host))
+        return results
+
+
+@functools.cache
+def _ip_address(host: str) -> str:
+    try:
+        return str(ip_address(host))
+    except ValueError:
+        return socket.gethostbyname(host)
+
+
+def _hosts() -> list[RayHost]:
+    hosts = []
+    for each in ray.nodes():  # type: ignore[no-untyped-call]
+        try:
+            address = _ip_address(each["NodeManagerAddress"])
+        except OSError:  # The name of one that has gone.
+            address = ""
+        hosts.append(RayHost(id=each["NodeID"], ip_address=address, is_alive=each["Alive"]))
+    return hosts
+
+
+def _answer(question: Question, reservations: _Reservations, joinings: _Joinings) -> Answer:
+    reservations.follow(question.loads)
+    if question.wanted is not None:
+        return Answer(placed_on=reservations.place(question.wanted, question.among))
+    hosts = _hosts()
+    joined = joinings.ended({host.id for host in hosts if host.is_alive})
+    for host in hosts:
+        if host.is_alive and host.id in question.join and host.id not in joined:
+            joinings.begin(host)
+    return Answer(hosts=hosts, joined=joined)
+
+
+def _say(error: Exception) -> str:
+    # Ray's advice goes on to say how to turn authentication off, which a front never does.
+    text = " ".join(str(error).split()).partition(" To connect to a cluster with token")[0]
+    return clean_line(text or repr(error), _MAX_PROBLEM_CHARS)[0]
+
+
+def main(address: str, front_certificate: str) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
+    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
+        os.dup2(2, 1)  # Ray prints.
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            reservations, joinings = _Reservations(), _Joinings(front_certificate)
+            for line in sys.stdin:
+                answer = _answer(Question.model_validate_json(line), reservations, joinings)
+                print(answer.model_dump_json(), file=answers)
+        except Exception as error:
+            print(Answer(problem=_say(error)).model_dump_json(), file=answers)
+            raise
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

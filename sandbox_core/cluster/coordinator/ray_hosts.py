@@ -1,0 +1,166 @@
+"""Ray's hosts: which there are, which has what node, and which have died."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import anyio
+
+from sandbox_core.cluster.coordinator.envoy import NO_DAEMON
+from sandbox_core.cluster.coordinator.ray_client import RayClient, RayLostError, open_ray
+from sandbox_core.cluster.coordinator.ray_messages import Answer, Question
+from sandbox_core.cluster.coordinator.remote_node import RemoteNode
+from sandbox_core.cluster.messages import Contact
+
+if TYPE_CHECKING:
+    from sandbox_core.cluster.coordinator.cluster import Cluster
+
+logger = logging.getLogger(__name__)
+
+_LOOK_S = 0.5
+_LOOK_GAP_S = 0.02
+_RECONNECT_S = 2
+_JOIN_AGAIN_S = 2
+# After any other failure than that no daemon runs. Each try may cost that host a new process.
+_JOIN_AFTER_FAILURE_S = 10
+_CONNECTING_WAIT_S = 10
+
+
+class RayHosts:
+    def __init__(self, cluster: "Cluster", address: str) -> None:
+        self._cluster = cluster
+        self._address = address
+        self._ray: RayClient | None = None
+        self._asking = anyio.Lock(fast_acquire=True)
+        # These three are by Ray's id for a living host. The first has the name of its node.
+        self._nodes: dict[str, str] = {}
+        self._join_at: dict[str, float] = {}
+        self._failures: dict[str, str] = {}
+        self.ip_addresses: list[str] = []
+        # Those of each host's other interfaces.
+        self._other_addresses: dict[str, list[str]] = {}
+        self._news = anyio.Event()
+        self.problem: str | None = None
+        self.has_connected = False
+        # Set once each host has been tried, or Ray could not be reached.
+        self.has_tried = anyio.Event()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._ray is not None
+
+    def has(self, node: RemoteNode) -> bool:
+        return node.name in self._nodes.values()
+
+    def refusals(self) -> list[str]:
+        return list(self._failures.values())
+
+    def ids(self) -> dict[str, str]:
+        """Ray's id for the host of each node, by that node's name."""
+        return {name: host for host, name in self._nodes.items()}
+
+    async def ask(self, question: Callable[[], Question]) -> Answer | None:
+        """It is made when its turn has come. None if Ray cannot be reached."""
+        async with self._asking:
+            # Shielded, or each caller who gives up would cost everybody the driver.
+            with anyio.CancelScope(shield=True), suppress(RayLostError):
+                if self._ray is not None:
+                    return await self._ray.ask(question())
+        return None
+
+    async def wait_until_tried(self) -> None:
+        with anyio.move_on_after(_CONNECTING_WAIT_S):
+            await self.has_tried.wait()
+
+    def hurry(self) -> None:
+        """Ray takes a moment to count what has been freed, so it should hear of that early."""
+        self._news.set()
+
+    async def run(self) -> None:
+        certificate, log = self._cluster.identity.certificate, self._cluster.home.front / "ray.log"
+        while True:
+            try:
+                async with open_ray(self._address, certificate, log) as ray:
+                    await self._follow(ray)
+            except Exception as error:
+                if str(error) != self.problem:
+                    is_fault = not isinstance(error, RayLostError)
+                    logger.warning("Ray cannot be reached: %s", error, exc_info=is_fault)
+                self.problem = str(error)
+            finally:
+                self._ray = None
+            self.has_tried.set()
+            await anyio.sleep(_RECONNECT_S)
+
+    async def _follow(self, ray: RayClient) -> None:
+        self._join_at = {}
+        # Without the lock, since connecting can take long, and no other can ask yet.
+        answer = await ray.ask(Question(loads={}))
+        logger.info("Connected to Ray")
+        self._ray, self.problem, self.has_connected = ray, None, True
+        if self.has_tried.is_set():
+            self.has_tried = anyio.Event()
+        patience_ends = anyio.current_time() + _CONNECTING_WAIT_S
+        while True:
+            await self._take(answer, patience_ends)
+            with anyio.move_on_after(_LOOK_S):
+                await self._news.wait()
+                await anyio.sleep(_LOOK_GAP_S)
+            self._news = anyio.Event()
+            async with self._asking:
+                answer = await ray.ask(
+                    Question(loads=self._cluster.placing.loads(), join=self._to_join())
+                )
+
+    async def _take(self, answer: Answer, patience_ends: float) -> None:
+        cluster, alive = self._cluster, {host.id for host in answer.hosts if host.is_alive}
+        for host in self._nodes.keys() - alive:
+            if syncing := cluster.syncing.get(self._nodes.pop(host)):
+                syncing.doubt()
+        self._join_at = {host: self._join_at.get(host, -math.inf) for host in alive}
+        self._failures = {host: why for host, why in self._failures.items() if host in alive}
+        for each in answer.hosts:
+            if each.id in answer.joined:
+                await self._take_joining(each.id, each.ip_address, answer.joined[each.id].outcome)
+        is_all_tried = -math.inf not in (self._join_at[h] for h in alive - self._nodes.keys())
+        if is_all_tried or anyio.current_time() > patience_ends:
+            self.has_tried.set()
+        self._take_addresses(answer, alive)
+
+    def _take_addresses(self, answer: Answer, alive: set[str]) -> None:
+        told = {
+            host: each.ip_addresses for host, each in answer.joined.items() if each.ip_addresses
+        }
+        others = self._other_addresses | told
+        self._other_addresses = {host: each for host, each in others.items() if host in alive}
+        own = {host.ip_address for host in answer.hosts if host.is_alive} - {""}
+        addresses = sorted(own.union(*self._other_addresses.values()))
+        # Not before, or a part of the list would replace the whole one that each node has.
+        if self.has_tried.is_set() and addresses != self.ip_addresses:
+            self.ip_addresses = addresses
+            self._cluster.on_change()
+
+    async def _take_joining(self, host: str, ip_address: str, result: Contact | str) -> None:
+        self._join_at[host] = anyio.current_time() + _JOIN_AGAIN_S
+        refusal = await self._cluster.add(result) if isinstance(result, Contact) else result
+        if refusal is None and isinstance(result, Contact):
+            self._nodes[host] = result.name
+            self._failures.pop(host, None)
+            return
+        wait_s = _JOIN_AGAIN_S if refusal == NO_DAEMON else _JOIN_AFTER_FAILURE_S
+        self._join_at[host] = anyio.current_time() + wait_s
+        failure = f"Ray's host at {ip_address} has no node. {refusal}"
+        if failure != self._failures.get(host):
+            self._failures[host] = failure
+            logger.log(logging.INFO if refusal == NO_DAEMON else logging.WARNING, "%s", failure)
+
+    def _to_join(self) -> list[str]:
+        """Also a node that does not answer, since it may have a new address."""
+        reachable = {node.name for node in self._cluster.directory.reachable()}
+        return [
+            host
+            for host, due in self._join_at.items()
+            if self._nodes.get(host) not in reachable and due <= anyio.current_time()
+        ]

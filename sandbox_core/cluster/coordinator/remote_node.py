@@ -1,0 +1,157 @@
+"""One node as the front knows it, and the lines on which it is called."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import anyio
+from pydantic import ValidationError
+
+from sandbox_core.api.base import Caller, Request, ResultT
+from sandbox_core.api.daemon import DaemonStatus
+from sandbox_core.cluster.inventory import HeldMachine, Inventory
+from sandbox_core.cluster.line import IDLE_TIMEOUT_S, Dialer, Line, Opening
+from sandbox_core.cluster.messages import Contact
+from sandbox_core.concurrency.progress import Progress, ignore_progress
+from sandbox_core.engines.bundle import Manifest, Size
+from sandbox_core.errors import FirecellError
+from sandbox_core.network.http import OutageError
+from sandbox_core.rpc.calls import ask
+
+MAX_IDLE_LINES = 16
+
+AS_FRONT = Caller(operator=True, who="front")
+
+
+class NodeLostError(FirecellError):
+    """It names no node, since a tenant reads it. `cause` is for the operator."""
+
+    def __init__(self, *, was_sent: bool, cause: str = "") -> None:
+        if was_sent:
+            what = "was lost during this call, which may or may not have taken effect"
+        else:
+            what = "cannot be reached, so nothing was done"
+        super().__init__(
+            "not_ready",
+            f"The host that this needs {what}. Its machines are kept, and are `unreachable` in "
+            "list_machines until it returns. Try again later, or use another machine.",
+        )
+        self.was_sent, self.cause = was_sent, cause
+
+
+class Awake(NamedTuple):
+    machines: int
+    vcpus: int
+    memory_mib: int
+
+    @classmethod
+    def of(cls, sizes: Sequence[Size]) -> "Awake":
+        return cls(len(sizes), sum(s.vcpus for s in sizes), sum(s.memory_mib for s in sizes))
+
+    def plus(self, size: Size, count: int) -> "Awake":
+        return Awake(
+            self.machines + count,
+            self.vcpus + count * size.vcpus,
+            self.memory_mib + count * size.memory_mib,
+        )
+
+
+class RemoteNode:
+    def __init__(self, contact: Contact, dialer: Dialer) -> None:
+        self.name = contact.name
+        self.contact, self.dialer = contact, dialer
+        self.is_drained = False
+        # Whether its last sync worked.
+        self.is_reachable = False
+        self.status: DaemonStatus | None = None
+        # Those whose policy it cannot use.
+        self.refused_tenants: list[str] = []
+        # The last used is last, with the time of that.
+        self._idle: list[tuple[Line, float]] = []
+        self._calls: set[anyio.CancelScope] = set()
+        self.take(Inventory())
+
+    def take(self, inventory: Inventory) -> None:
+        self.inventory = inventory
+        by_tenant = defaultdict[str, dict[str, HeldMachine]](dict)
+        for machine in inventory.machines:
+            by_tenant[machine.tenant][machine.name] = machine
+        self.machines = dict(by_tenant)
+        self.tenants = {*by_tenant, *inventory.images, *(row.tenant for row in inventory.snapshots)}
+        self.exposed = {label: each for each in inventory.machines for label in each.labels}
+        self.services = [each for each in inventory.machines if each.permissions.service]
+        self.awake = Awake.of([each.manifest.size for each in inventory.machines if each.is_awake])
+        # The node for which each departed machine has left, by its id.
+        self.departed = {row.machine_id: row.node for row in inventory.departures}
+
+    def has_snapshot(self, bundle: str) -> bool:
+        return any(row.bundle == bundle for row in self.inventory.snapshots)
+
+    def can_take(self, manifest: Manifest, source: "RemoteNode") -> bool:
+        platform = self.inventory.platform
+        return platform is not None and platform.can_take(manifest, source.inventory.platform)
+
+    async def tell(self, tenant: str, request: Request[ResultT]) -> ResultT:
+        """One of the front's own steps."""
+        return await self.call(tenant, request, ignore_progress, AS_FRONT)
+
+    async def call(
+        self, tenant: str, request: Request[ResultT], progress: Progress, caller: Caller
+    ) -> ResultT:
+        """It is never sent twice. Raises the call's error, or NodeLostError."""
+        line = None
+        with anyio.CancelScope() as scope:
+            self._calls.add(scope)
+            try:
+                line = await self._line()
+                return await self._ask(line, tenant, request, progress, caller)
+            except (OSError, OutageError, ValidationError) as error:
+                cause = repr(error) if isinstance(error, OSError | OutageError) else "bad answer"
+                raise NodeLostError(was_sent=line is not None, cause=cause) from None
+            finally:
+                self._calls.remove(scope)
+        raise NodeLostError(was_sent=line is not None, cause="Ray says that it has died")
+
+    async def _ask(
+        self, line: Line, tenant: str, request: Request[ResultT], progress: Progress, caller: Caller
+    ) -> ResultT:
+        # A line with any of this call's replies still to come would give them to the next caller.
+        is_in_progress = has_ended = False
+
+        async def tell_progress(message: str) -> None:
+            nonlocal is_in_progress
+            is_in_progress = True
+            await progress(message)
+            is_in_progress = False
+
+        try:
+            result = await ask(line, tenant, request, tell_progress, caller)
+            has_ended = True
+        except FirecellError:
+            has_ended = not is_in_progress
+            raise
+        finally:
+            if has_ended and len(self._idle) < MAX_IDLE_LINES:
+                self._idle.append((line, time.monotonic()))
+            else:
+                line.close()
+        return result
+
+    async def _line(self) -> Line:
+        while self._idle:
+            line, used_at = self._idle.pop()
+            if line.stream.is_quiet() and time.monotonic() - used_at < IDLE_TIMEOUT_S / 2:
+                return line
+            line.close()
+        return await self.dialer.dial(Opening(purpose="calls"))
+
+    def hang_up(self) -> None:
+        """Fail the calls under way, and close every line."""
+        for scope in self._calls:
+            scope.cancel()
+        self.close_idle_lines()
+
+    def close_idle_lines(self) -> None:
+        while self._idle:
+            self._idle.pop()[0].close()

@@ -1,0 +1,163 @@
+"""Having nodes pass snapshots and machines to each other. `node.departures` has the steps."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import anyio
+
+from policies.names import LOCAL_TENANT
+from sandbox_core.cluster import messages
+from sandbox_core.cluster.coordinator.directory import Placed, Snapshot
+from sandbox_core.cluster.coordinator.placing import NotHereError, or_elsewhere
+from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
+from sandbox_core.concurrency.progress import Progress
+from sandbox_core.errors import FirecellError
+
+if TYPE_CHECKING:
+    from sandbox_core.cluster.coordinator.cluster import Cluster
+
+_PROGRESS_INTERVAL_S = 5
+
+
+@dataclass
+class _Copy:
+    """It goes on if its caller gives up, or a large one might never be seen to its end."""
+
+    ended: anyio.Event = field(default_factory=anyio.Event)
+    failure: Exception | None = None
+
+
+class Shipping:
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster = cluster
+        self._tickets: set[str] = set()
+        self._copies: dict[tuple[str, str], _Copy] = {}
+        # By machine id. Each is set when that move has ended, in whatever way.
+        self.moves: dict[str, anyio.Event] = {}
+
+    @contextmanager
+    def ticket(self) -> Iterator[str]:
+        """After the block, `tidy` clears up whatever is left of it on any node."""
+        ticket = secrets.token_hex(16)
+        self._tickets.add(ticket)
+        try:
+            yield ticket
+        finally:
+            self._tickets.remove(ticket)
+
+    async def tidy(self, node: RemoteNode) -> None:
+        """Also after a front that has died."""
+        nodes, inventory = self._cluster.directory.nodes, node.inventory
+        for machine in inventory.machines if inventory.departures else ():
+            for ticket, machine_id, target in inventory.departures:
+                if machine_id == machine.id and ticket not in self._tickets:
+                    with suppress(FirecellError), self._cluster.under_way.call(machine.tenant):
+                        await self._finish(ticket, Placed(node, machine), nodes.get(target))
+        awaited = {
+            row.ticket
+            for each in (nodes.values() if inventory.tickets else ())
+            for row in each.inventory.departures
+            if each.is_reachable
+        }
+        for ticket in set(inventory.tickets) - awaited - self._tickets:
+            with suppress(FirecellError):
+                await node.tell(LOCAL_TENANT, messages.Settle(ticket=ticket))
+
+    async def fetch(self, tenant: str, ticket: str, source: RemoteNode, target: RemoteNode) -> None:
+        await self._cluster.prepare(source, tenant)  # Each must know the other's certificate.
+        await self._cluster.prepare_to_take(target, tenant)
+        await target.tell(tenant, messages.Fetch(ticket=ticket, source=source.contact))
+
+    def nodes_with(self, snapshot: Snapshot) -> set[RemoteNode]:
+        """Or to which it is being copied."""
+        bundle = snapshot.row.bundle
+        return {
+            node
+            for node in self._cluster.directory.nodes.values()
+            if (bundle, node.name) in self._copies or node.has_snapshot(bundle)
+        }
+
+    async def copy(self, snapshot: Snapshot, target: RemoteNode, progress: Progress) -> None:
+        key = (snapshot.row.bundle, target.name)
+        if target.has_snapshot(snapshot.row.bundle):
+            return
+        if (copy := self._copies.get(key)) is None:
+            copy = self._copies[key] = _Copy()
+            self._cluster.tasks.start_soon(self._copy, key, snapshot, target)
+        while not copy.ended.is_set():
+            await progress("Copying the snapshot to another host")
+            with anyio.move_on_after(_PROGRESS_INTERVAL_S):
+                await copy.ended.wait()
+        if copy.failure is not None:
+            raise copy.failure
+
+    async def _copy(self, key: tuple[str, str], snapshot: Snapshot, target: RemoteNode) -> None:
+        row, sources = snapshot.row, [node for node in snapshot.nodes if node.is_reachable]
+        try:
+            if not sources:
+                raise NodeLostError(was_sent=False)
+            source = secrets.choice(sources)
+            with self._cluster.under_way.call(row.tenant), self.ticket() as ticket:
+                pack = messages.Pack(ticket=ticket, kind="snapshot", name=row.name)
+                await source.tell(row.tenant, pack)
+                await self.fetch(row.tenant, ticket, source, target)
+                if not (await target.tell(row.tenant, messages.Arrive(ticket=ticket))).has_arrived:
+                    raise _target_restarted()
+            await self._cluster.refresh(target)
+        except Exception as error:
+            self._copies[key].failure = error
+        finally:
+            self._copies.pop(key).ended.set()
+
+    async def move(self, placed: Placed, target: RemoteNode) -> bool:
+        """Returns whether it was running, in which case it is now waking.
+
+        If this raises, `tidy` leaves it whole on one of the two. After NotHereError, it is back.
+        """
+        cluster, (source, machine) = self._cluster, placed
+        if machine.id in self.moves:
+            raise FirecellError("not_ready", "It is being moved already.")
+        self.moves[machine.id] = anyio.Event()
+        try:
+            with cluster.under_way.call(machine.tenant), self.ticket() as ticket:
+                pack = messages.Pack(ticket=ticket, kind="machine", name=machine.name)
+                packed = await source.tell(machine.tenant, pack)
+                with or_elsewhere():
+                    try:
+                        await self.fetch(machine.tenant, ticket, source, target)
+                    except FirecellError:
+                        await source.tell(machine.tenant, messages.Settle(ticket=ticket))
+                        raise
+                await source.tell(machine.tenant, messages.Depart(ticket=ticket, node=target.name))
+                # So that the directory can tell the two copies apart, whatever dies next.
+                if not await cluster.refresh(source):
+                    raise NodeLostError(was_sent=True)
+                if not await self._finish(ticket, placed, target):
+                    raise NotHereError(_target_restarted())
+        finally:
+            self.moves.pop(machine.id).set()
+        return packed.was_running
+
+    async def _finish(self, ticket: str, departed: Placed, target: RemoteNode | None) -> bool:
+        """Whether it has arrived. With no target, the operator has said that that is gone."""
+        cluster, (source, machine) = self._cluster, departed
+        if target is None:  # It may have gone on from there.
+            copies = cluster.directory.machines(machine.tenant)
+            has_arrived = any(n is not source and each.id == machine.id for n, each in copies)
+        else:
+            await cluster.prepare(target, machine.tenant)
+            arrival = await target.tell(machine.tenant, messages.Arrive(ticket=ticket))
+            has_arrived = arrival.has_arrived
+            # So that its name is never in no inventory.
+            if not await cluster.refresh(target):
+                raise NodeLostError(was_sent=True)
+        await source.tell(machine.tenant, messages.Settle(ticket=ticket, has_arrived=has_arrived))
+        await cluster.refresh(source)
+        return has_arrived
+
+
+def _target_restarted() -> FirecellError:
+    return FirecellError("not_ready", "The host to which it was sent has restarted. Try again.")

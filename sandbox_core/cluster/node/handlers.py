@@ -1,0 +1,149 @@
+"""What the daemon does as a node of a cluster."""
+
+import anyio
+from anyio import to_thread
+
+from sandbox_core.api import Result
+from sandbox_core.api.saving import Forks
+from sandbox_core.audit.auditor import Auditor
+from sandbox_core.cluster import messages
+from sandbox_core.cluster.node import reports
+from sandbox_core.cluster.node.arrivals import Arrivals
+from sandbox_core.cluster.node.departures import Departures
+from sandbox_core.cluster.node.node import Node
+from sandbox_core.daemon.call import Call, Handlers
+from sandbox_core.daemon.handlers.saving import parent_of_forks
+from sandbox_core.errors import FirecellError
+from sandbox_core.machines.host_network import HostNetwork
+from sandbox_core.machines.naming import Wanted
+from sandbox_core.machines.provisioning.provisioner import Provisioner
+from sandbox_core.machines.registry import Birth, Registry
+from sandbox_core.machines.saved_states import SavedStates
+from sandbox_core.network.http import OutageError
+
+handlers = Handlers()
+
+
+@handlers.add
+async def join_cluster(call: Call, request: messages.JoinCluster, node: Node) -> messages.Contact:
+    call.caller.check_operator()
+    return await node.join(request.front_certificate, request.ip_address)
+
+
+@handlers.add
+async def sync(call: Call, request: messages.Sync, node: Node) -> messages.Report:
+    call.caller.check_operator()
+    return await node.sync(request)
+
+
+@handlers.add
+async def survey(call: Call, request: messages.Survey, registry: Registry) -> messages.Surveyed:
+    machines = registry.visible(call.tenant, call.caller)
+    return messages.Surveyed(
+        machines=[machine.for_the_console(call.caller, ()) for machine in machines]
+    )
+
+
+@handlers.add
+async def read_audit(
+    call: Call, request: messages.ReadAudit, auditor: Auditor
+) -> messages.AuditPiece:
+    call.caller.check_operator()
+    return await to_thread.run_sync(reports.read_audit, auditor.log, request)
+
+
+@handlers.add
+async def knock(call: Call, request: messages.Knock, network: HostNetwork) -> Result:
+    call.caller.check_operator()
+    try:
+        if (found := network.find_exposed(request.label)) is not None:
+            await found[0].wake()
+    except OutageError as error:
+        return Result(notes=[str(error)])
+    return Result()
+
+
+@handlers.add
+async def pack(
+    call: Call,
+    request: messages.Pack,
+    node: Node,
+    departures: Departures,
+    arrivals: Arrivals,
+    states: SavedStates,
+) -> messages.Packed:
+    call.caller.check_operator()
+    if request.kind == "snapshot":
+        row = states.get(call.tenant, None, request.name)
+        await departures.offer_snapshot(request.ticket, row)
+    else:
+        machine, here = call.look_at(request.name), node.identity.name
+        earlier = [n for n in arrivals.former_nodes.get(machine.row.id, ()) if n != here]
+        await departures.offer_machine(request.ticket, machine, [*earlier, here])
+    return messages.Packed(was_running=departures.offers[request.ticket].parcel.cargo.was_running)
+
+
+@handlers.add
+async def pack_forks(call: Call, request: messages.PackForks, departures: Departures) -> Result:
+    parent = await parent_of_forks(call, request.machine)
+    await departures.offer_forks(request.ticket, parent)
+    return Result()
+
+
+@handlers.add
+async def fetch(call: Call, request: messages.Fetch, node: Node, arrivals: Arrivals) -> Result:
+    call.caller.check_operator()
+    await arrivals.fetch(call.tenant, call.progress, node.identity, request.source, request.ticket)
+    return Result()
+
+
+@handlers.add
+async def depart(call: Call, request: messages.Depart, departures: Departures) -> Result:
+    call.caller.check_operator()
+    with anyio.CancelScope(shield=True):
+        await departures.depart(request.ticket, request.node)
+    return Result()
+
+
+@handlers.add
+async def arrive(call: Call, request: messages.Arrive, arrivals: Arrivals) -> messages.Arrival:
+    call.caller.check_operator()
+    with anyio.CancelScope(shield=True):
+        has_arrived = await arrivals.arrive(request.ticket)
+    return messages.Arrival(has_arrived=has_arrived)
+
+
+@handlers.add
+async def start_forks(
+    call: Call,
+    request: messages.StartForks,
+    arrivals: Arrivals,
+    registry: Registry,
+    provisioner: Provisioner,
+) -> Forks:
+    grant, limits = call.caller.grant, await call.limits()
+    if grant is None or not (fetched := arrivals.fetched.pop(request.ticket, None)):
+        raise FirecellError("not_ready", "The host of the forks has restarted. Try again.")
+    try:
+        parent, (saved,) = fetched.cargo.machine, fetched.bundles
+        assert parent is not None
+        size = fetched.cargo.manifests()[0].size
+        with registry.reserve(call.tenant, Wanted.granted(grant), size, limits) as names:
+            guests = await provisioner.guests_from(saved, names, call.progress)
+            birth = Birth.by_fork(parent, saved.name, fetched.jobs, call.caller.who)
+            await registry.add(call.tenant, guests, birth, None)
+    finally:
+        await fetched.discard()
+    return Forks(machines=names, parent=parent.name)
+
+
+@handlers.add
+async def settle(
+    call: Call, request: messages.Settle, departures: Departures, arrivals: Arrivals
+) -> Result:
+    call.caller.check_operator()
+    with anyio.CancelScope(shield=True):
+        await departures.settle(request.ticket, has_arrived=request.has_arrived)
+        if fetched := arrivals.fetched.pop(request.ticket, None):
+            await fetched.discard()
+    return Result()

@@ -1,0 +1,14 @@
+"""What the daemon does for each request, by subject. Importing a subject registers its handlers."""
+
+from sandbox_core.daemon.handlers import (  # noqa: F401
+    attached,
+    diffs,
+    files,
+    jobs,
+    machines,
+    networks,
+    reports,
+    saving,
+    tenants,
+    trees,
+)

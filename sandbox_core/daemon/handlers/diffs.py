@@ -1,0 +1,207 @@
+"""What has changed in a machine's files since its birth or a checkpoint.
+
+The guest's own journal usually knows. The host never reads a guest's disk, so for what a file used
+to hold, or for a checkpoint that is not in the machine's past, it restores the earlier state in a
+guest of its own and asks that. Its processes stay frozen, and it is destroyed afterwards.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, aclosing
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from policies.output import Report, show_file
+from sandbox_core.api.saving import Diff, DiffMachine
+from sandbox_core.daemon.call import Call, handlers
+from sandbox_core.engines.backends import Backends, could_not_start
+from sandbox_core.engines.errors import VmmError
+from sandbox_core.engines.guests import Guest
+from sandbox_core.guest.agent.codec import ProtocolError
+from sandbox_core.guest.agent.protocol import ORIGIN, WRITE_COUNT_BITS, RefusedError
+from sandbox_core.guest.agent.summary import classify, summarize
+from sandbox_core.guest.channel import UnresponsiveError
+from sandbox_core.guest.client import Agent
+from sandbox_core.machines.capacity import Capacity
+from sandbox_core.machines.file_changes import INCOMPLETE, show_changes
+from sandbox_core.machines.guest_files import Asker, GuestFiles
+from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.sanitizing import sanitize_in_thread
+
+_MAX_LINES = 60
+_MAX_CHANGES_BYTES = 64 * 1024 * 1024
+_BYTES_PER_CHANGE = 200
+_MAX_PAGES = 200
+_MAX_PATCHED_FILES = 30
+_MAX_PATCHED_FILE_BYTES = 1000 * 1000
+_PATCH_CHARS = 10_000
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class _Signatures:
+    before: dict[str, int | None] = field(default_factory=dict)
+    after: dict[str, int | None] = field(default_factory=dict)
+    complete: bool = True
+
+
+class _Earlier:
+    """The earlier state, which is only restored if it is asked something."""
+
+    def __init__(
+        self, machine: Machine, checkpoint: str | None, backends: Backends, capacity: Capacity
+    ) -> None:
+        self._machine = machine
+        self._backends = backends
+        self._capacity = capacity
+        self._checkpoint = checkpoint
+        self._guest: Guest | None = None
+        self._room = ExitStack()
+
+    @property
+    def was_booted(self) -> bool:
+        return self._guest is not None and self._guest.lost_memory
+
+    def mark(self) -> str:
+        if self._checkpoint is None:
+            return self._machine.row.birth_mark
+        row = self._machine.row
+        return self._machine.saved_states.get(row.tenant, row.id, self._checkpoint).bundle
+
+    async def ask(self, call: Callable[[Agent], Awaitable[_T]], *, while_held: bool = False) -> _T:
+        supervisor = self._machine.supervisor
+        try:
+            if self._guest is None:
+                async with supervisor.locked():
+                    saved = supervisor.bundle.birth
+                    if self._checkpoint:
+                        saved = self._backends.bundle(self.mark())
+                    self._room.enter_context(self._capacity.starting(self._machine.size.memory_mib))
+                    self._guest = await self._backends.revive(saved, None, may_boot=True)
+                await self._guest.vmm.resume()
+            return await call(self._guest.agent)
+        except (VmmError, UnresponsiveError, ProtocolError) as error:
+            raise could_not_start(error) from error
+
+    async def aclose(self) -> None:
+        with self._room:
+            if self._guest is not None:
+                await self._guest.destroy()
+
+
+@handlers.add
+async def diff_machine(
+    call: Call, request: DiffMachine, backends: Backends, capacity: Capacity
+) -> Diff:
+    machine = await call.use(request.machine)
+    user = "root" if (await call.limits()).allow_root else "agent"
+    secrets = list(machine.lifecycle.secrets)
+    earlier = _Earlier(machine, request.since, backends, capacity)
+    # One at a time, which bounds the guests and the memory that diffs can take.
+    async with machine.diffing, aclosing(earlier):
+        files = GuestFiles(machine.supervisor, user)
+        path = await files.resolve(request.path) if request.path else ""
+        changes = await _changes(machine, earlier)
+        kinds = await sanitize_in_thread(_classify_within, changes, path)
+        shown, report = await sanitize_in_thread(
+            lambda: show_changes(
+                {kind: summarize(paths, _MAX_LINES) for kind, paths in kinds.items()}, secrets
+            )
+        )
+        notes = [] if changes.complete else [INCOMPLETE]
+        patch = None
+        if request.path:
+            patch, more = await _patch(GuestFiles(earlier, user), files, kinds, notes, secrets)
+            report += more
+        if earlier.was_booted:
+            notes.append(
+                "The earlier state had to be booted from its disk, and may lack its last writes."
+            )
+    return Diff(files=shown, patch=patch, sanitized=report.as_dict(), notes=notes)
+
+
+def _classify_within(changes: _Signatures, path: str) -> dict[str, list[str]]:
+    within = {p: s for p, s in changes.after.items() if p == path or p.startswith(path + "/")}
+    return classify(changes.before, within)
+
+
+async def _changes(machine: Machine, earlier: _Earlier) -> _Signatures:
+    if (changes := await _since(machine.supervisor, earlier.mark())) is not None:
+        return changes
+    # Each has gone its own way from a past that they share.
+    for mark in (machine.row.birth_mark, ORIGIN):
+        if (ours := await _since(machine.supervisor, mark)) and (
+            theirs := await _since(earlier, mark)
+        ):
+            before, after = {**ours.before, **theirs.after}, {**theirs.before, **ours.after}
+            if mark == ORIGIN:  # One of them has been booted since.
+                before, after = _without_write_counts(before), _without_write_counts(after)
+            return _Signatures(before, after, ours.complete and theirs.complete)
+    raise RefusedError("unknown_mark")
+
+
+def _without_write_counts(signatures: dict[str, int | None]) -> dict[str, int | None]:
+    return {path: each and each & ~WRITE_COUNT_BITS for path, each in signatures.items()}
+
+
+async def _since(asker: Asker, mark: str) -> _Signatures | None:
+    """None if the guest has no such mark."""
+    changes, count, size_bytes = _Signatures(), 0, 0
+    for _ in range(_MAX_PAGES):
+        try:
+            page = await asker.ask(lambda agent: agent.changes(mark, count))  # noqa: B023 (called at once)
+        except RefusedError as error:
+            if error.reason == "unknown_mark":
+                return None
+            raise
+        for path, before, after in page.changes:
+            changes.before[path], changes.after[path] = before, after
+            size_bytes += len(path) + _BYTES_PER_CHANGE
+        count += len(page.changes)
+        if not page.more or size_bytes > _MAX_CHANGES_BYTES:
+            break
+    changes.complete = page.complete and not page.more
+    return changes
+
+
+async def _patch(
+    then: GuestFiles,
+    now: GuestFiles,
+    kinds: dict[str, list[str]],
+    notes: list[str],
+    secrets: list[str],
+) -> tuple[str, Report]:
+    added = set(kinds["added"])
+    paths = sorted(path for each in kinds.values() for path in each if not path.endswith("/"))
+    text, done, unreadable = b"", 0, 0
+    for path in paths[:_MAX_PATCHED_FILES]:
+        if len(text) > _PATCH_CHARS:
+            break
+        done += 1
+        try:
+            old = (
+                None
+                if path in added
+                else (await then.read(path, 0, _MAX_PATCHED_FILE_BYTES + 1)).data
+            )
+            text += await now.patch(path, old, _MAX_PATCHED_FILE_BYTES)
+        except RefusedError:
+            unreadable += 1
+    page = await sanitize_in_thread(
+        lambda: show_file(
+            text[: 8 * _PATCH_CHARS],
+            at_start=False,
+            at_end=True,
+            max_lines=None,
+            budget_chars=_PATCH_CHARS,
+            secrets=secrets,
+            before=b"",
+        )
+    )
+    if unreadable:
+        notes.append(
+            f"The patch leaves out {unreadable} that are over 1 MB or are not readable files."
+        )
+    if done < len(paths) or page.consumed_bytes < len(text):
+        notes.append("The patch is cut short. Give a narrower `path`, or use read_file.")
+    return page.text, page.report

@@ -1,0 +1,103 @@
+"""Reading, writing and editing one file."""
+
+from policies import output
+from sandbox_core.api.files import (
+    MAX_FILE_BYTES,
+    MAX_IMAGE_BYTES,
+    EditFile,
+    FileSize,
+    FileText,
+    ReadFile,
+    WriteFile,
+)
+from sandbox_core.daemon.call import Call, handlers
+from sandbox_core.errors import FirecellError
+from sandbox_core.machines.guest_files import GuestFiles, Window
+from sandbox_core.machines.sanitizing import sanitize_in_thread
+
+_WINDOW_BYTES = 64 * 1024
+
+
+async def _files(call: Call, machine: str, user: str) -> GuestFiles:
+    return GuestFiles((await call.use(machine, user)).supervisor, user)
+
+
+@handlers.add
+async def read_file(call: Call, request: ReadFile) -> FileText:
+    files = await _files(call, request.machine, request.user)
+    skip_lines = (request.start_line or 1) - 1
+    window = await files.read(request.path, request.offset_bytes or 0, _WINDOW_BYTES, skip_lines)
+    notes = []
+    if window.offset_bytes == 0 and output.looks_like_image(window.data):
+        if image := await _as_image(files, request.path, window):
+            return image
+        notes.append(
+            "This is not shown as an image, which must be a whole PNG or JPEG of at most "
+            f"{MAX_IMAGE_BYTES} bytes and 8000 pixels a side."
+        )
+    if not window.data and window.size_bytes:
+        notes.append("The file ends before that point.")
+    at_end = len(window.data) < _WINDOW_BYTES
+    secrets, before = list(call.find(request.machine).lifecycle.secrets), b""
+    if secrets and request.offset_bytes:  # It may lie in the middle of one.
+        start = max(0, window.offset_bytes - _WINDOW_BYTES)
+        before = (await files.read(request.path, start, window.offset_bytes - start)).data
+    page = await sanitize_in_thread(
+        lambda: output.show_file(
+            window.data,
+            at_start=window.offset_bytes == 0,
+            at_end=at_end,
+            max_lines=request.max_lines,
+            secrets=secrets,
+            before=before,
+        )
+    )
+    more = not at_end or page.consumed_bytes < len(window.data)
+    at_line_start = window.data[: page.consumed_bytes].endswith(b"\n") and not request.offset_bytes
+    return FileText(
+        text=page.text,
+        # Files in /proc claim to be empty.
+        size_bytes=window.size_bytes
+        or (window.offset_bytes + len(window.data) if window.data else 0),
+        sanitized=page.report.as_dict(),
+        next_offset_bytes=window.offset_bytes + page.consumed_bytes if more else None,
+        next_line=skip_lines + 1 + page.lines if more and at_line_start else None,
+        notes=notes,
+    )
+
+
+async def _as_image(files: GuestFiles, path: str, start: Window) -> FileText | None:
+    if start.size_bytes > MAX_IMAGE_BYTES:
+        return None
+    data = (await files.read_whole(path, MAX_IMAGE_BYTES)).data
+    media_type = await sanitize_in_thread(output.image_type, data)
+    if media_type is None:
+        return None
+    return FileText(text="", size_bytes=len(data), sanitized={}, media_type=media_type, image=data)
+
+
+@handlers.add
+async def write_file(call: Call, request: WriteFile) -> FileSize:
+    content = request.content()
+    files = await _files(call, request.machine, request.user)
+    with call.find(request.machine).jobs.outside_rollback():
+        await files.write(request.path, content)
+    return FileSize(size_bytes=len(content))
+
+
+@handlers.add
+async def edit_file(call: Call, request: EditFile) -> FileSize:
+    files = await _files(call, request.machine, request.user)
+    machine = call.find(request.machine)
+    # Edits that a model sends together take turns, so that none is refused because of another.
+    async with machine.editing:
+        before = await files.read_whole(request.path, MAX_FILE_BYTES)
+        try:
+            after = await sanitize_in_thread(
+                output.apply_edit, before.data, request.old, request.new
+            )
+        except output.EditError as error:
+            raise FirecellError("invalid_argument", str(error)) from None
+        with machine.jobs.outside_rollback():
+            await files.write(request.path, after, before.version)
+    return FileSize(size_bytes=len(after))

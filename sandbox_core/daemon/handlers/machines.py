@@ -1,0 +1,222 @@
+"""Making, listing and ending machines."""
+
+import json
+import time
+
+from anyio import to_thread
+
+from policies.limits import Limits, Refusal
+from policies.network.allowlist import Allowlist
+from policies.network.permissions import NetworkPermissions
+from policies.policy import Policy
+from sandbox_core.api import Caller
+from sandbox_core.api import machines as api
+from sandbox_core.api.daemon import IdentifyMachine
+from sandbox_core.api.trees import Identity
+from sandbox_core.daemon.call import Call, handlers
+from sandbox_core.engines.bundle import Manifest, Size
+from sandbox_core.engines.guests import Guest
+from sandbox_core.engines.vmm import BOUNDARIES
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home
+from sandbox_core.images import base, custom
+from sandbox_core.machines import lifetimes
+from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.naming import Wanted
+from sandbox_core.machines.provisioning.provisioner import GuestSpec, Provisioner
+from sandbox_core.machines.provisioning.templates import TEMPLATE_MARK
+from sandbox_core.machines.registry import Birth, Registry, Retry
+from sandbox_core.machines.saved_states import SavedStates
+from sandbox_core.network.proxy import Proxy
+from sandbox_core.store.tables import SavedRow, load_jobs
+
+
+@handlers.add
+async def create_machine(
+    call: Call,
+    request: api.CreateMachine | api.CreateService,
+    registry: Registry,
+    states: SavedStates,
+    provisioner: Provisioner,
+    proxy: Proxy,
+) -> api.MachineInfo:
+    if isinstance(request, api.CreateService):
+        check_may_make_service(call.caller)
+    call.caller.check_whole_tenant("create another")
+    retry = Retry.of(request.request_id, request, call.caller)
+    async with registry.made_before(call.tenant, retry) as earlier:
+        if earlier:
+            return _created(call, earlier[0], [])
+        policy = await call.policy()
+        limits, name = policy.limits, request.from_snapshot
+        lifetime_s = _lifetime_s(request, limits)
+        snapshot = None if name is None else states.get(call.tenant, None, name)
+        size = (
+            snapshot_size(request, snapshot, limits) if snapshot else size_wanted(request, limits)
+        )
+        permissions = _permissions(call, request, policy, snapshot)
+        with registry.reserve(call.tenant, Wanted.of(request, call.caller), size, limits) as names:
+            if (
+                not snapshot
+                and await provisioner.boundary(call.tenant, call.progress) == "emulated"
+            ):
+                limits.check_emulated()
+            notes = await proxy.settings.prepare(request.egress)  # @apt needs the image built.
+            if snapshot:
+                guests = await _from_snapshot(call, snapshot, names, limits, states, provisioner)
+                mark, jobs = snapshot.bundle, load_jobs(snapshot.jobs)
+            else:
+                setup = await proxy.guest_setup(call.tenant)
+                spec = GuestSpec(call.tenant, request.image or base.NAME, size, setup)
+                guests = {names[0]: await provisioner.new_guest(spec, names[0], call.progress)}
+                mark, jobs = TEMPLATE_MARK, []
+            birth = Birth(time.time() + lifetime_s, mark, jobs, permissions, call.caller.who)
+            (machine,) = await registry.add(call.tenant, guests, birth, retry)
+            return _created(call, machine, notes)
+
+
+def _created(call: Call, machine: Machine, notes: list[str]) -> api.MachineInfo:
+    return call.be_about(machine).info().model_copy(update={"notes": notes + call.policy_notes()})
+
+
+def _lifetime_s(request: api.CreateMachine, limits: Limits) -> float:
+    if not request.persistent:
+        return limits.lifetime_s(request.lifetime_s)
+    limits.check_persistent()
+    return lifetimes.NEVER
+
+
+def check_may_make_service(caller: Caller) -> None:
+    if not caller.operator:
+        raise Refusal("Only the operator can make a service: `firecell machine new --service`.")
+
+
+def _permissions(
+    call: Call, request: api.CreateMachine, policy: Policy, snapshot: SavedRow | None
+) -> NetworkPermissions:
+    """A snapshot keeps its machine's ceiling, or saving one would be a way round it."""
+    inherited = json.loads(snapshot.egress_ceiling) if snapshot else None
+    ceiling = inherited if request.egress_ceiling is None else request.egress_ceiling
+    if inherited is not None and not all(map(Allowlist(inherited).covers, ceiling or ())):
+        raise Refusal(
+            "`egress_ceiling` is beyond that of the snapshot, which is fixed: "
+            f"{', '.join(inherited) or 'nothing'}. Keep within it, or leave it out."
+        )
+    permissions = NetworkPermissions(
+        ceiling=None if ceiling is None else tuple(dict.fromkeys(ceiling)),
+        service=isinstance(request, api.CreateService),
+    )
+    return permissions.with_egress(request.egress, policy, call.tenant, call.approved)
+
+
+def snapshot_size(request: api.CreateMachine, row: SavedRow, limits: Limits) -> Size:
+    manifest = Manifest.model_validate_json(row.manifest)
+    for argument, value in {"image": manifest.image, **manifest.size.model_dump()}.items():
+        if getattr(request, argument) not in (None, value):
+            raise FirecellError(
+                "invalid_argument",
+                f"Snapshot `{row.name}` has {argument} = {value}, which cannot change. Leave "
+                f"`{argument}` out.",
+            )
+    limits.check_size(**manifest.size.model_dump())
+    if BOUNDARIES[manifest.backend] == "emulated":
+        limits.check_emulated()
+    return manifest.size
+
+
+async def _from_snapshot(
+    call: Call,
+    row: SavedRow,
+    names: list[str],
+    limits: Limits,
+    states: SavedStates,
+    provisioner: Provisioner,
+) -> dict[str, Guest]:
+    try:
+        return await provisioner.guests_from(
+            states.bundle(row), names, call.progress, may_boot=True, allow_root=limits.allow_root
+        )
+    except FileNotFoundError:
+        states.get(call.tenant, None, row.name)  # Says so if it has just been deleted.
+        raise
+
+
+def size_wanted(request: api.CreateMachine, limits: Limits) -> Size:
+    size = Size(
+        vcpus=request.vcpus or min(api.DEFAULT_VCPUS, limits.max_vcpus),
+        memory_mib=request.memory_mib or min(api.DEFAULT_MEMORY_MIB, limits.max_memory_mib),
+        disk_gib=request.disk_gib or min(api.DEFAULT_DISK_GIB, limits.max_disk_gib),
+    )
+    limits.check_size(**size.model_dump())
+    return size
+
+
+@handlers.add
+async def list_machines(
+    call: Call, request: api.ListMachines, registry: Registry, states: SavedStates, home: Home
+) -> api.MachineList:
+    policy, notes = await call.policy_if_any()
+    snapshots = [row.name for row in states.of(call.tenant, None)]
+    images = await to_thread.run_sync(custom.names, home, call.tenant)
+    machines = [each.listing(call.caller) for each in registry.visible(call.tenant, call.caller)]
+    return machine_list(call.caller, machines, images, snapshots, policy, notes)
+
+
+def machine_list(
+    caller: Caller,
+    machines: list[api.ListedMachine],
+    own_images: list[str],
+    snapshots: list[str],
+    policy: Policy | None,
+    notes: list[str],
+) -> api.MachineList:
+    return api.MachineList(
+        machines=machines,
+        images=[*custom.BUILT_IN, *([] if caller.machine_id else own_images)],
+        snapshots=[] if caller.machine_id else snapshots,
+        credentials=_offered(policy) if policy else [],
+        egress_ceiling=list(policy.egress.allow) if policy else [],
+        networks=list(policy.networks.allow) if policy else [],
+        limits=policy.limits.model_dump(exclude_none=True) if policy else {},
+        notes=notes,
+    )
+
+
+@handlers.add
+async def get_machine(call: Call, request: api.GetMachine) -> api.ListedMachine:
+    return call.look_at(request.machine).listing(call.caller)
+
+
+@handlers.add
+async def identify_machine(call: Call, request: IdentifyMachine) -> Identity:
+    return Identity(machine_id=call.look_at(request.machine).row.id)
+
+
+def _offered(policy: Policy) -> list[api.OfferedCredential]:
+    shown = {"hosts", "delivery", "methods", "paths"}
+    return [
+        api.OfferedCredential(name=name, env=list(each.variables), **each.model_dump(include=shown))
+        for name, each in policy.credentials.items()
+    ]
+
+
+@handlers.add
+async def extend_machine(call: Call, request: api.ExtendMachine) -> api.Extended:
+    life, limits = call.find(request.machine).lifecycle, await call.limits()
+    if life.is_persistent:
+        notes = ["It is persistent, so it never expires."]
+        return api.Extended(machine=request.machine, expires_at=None, notes=notes)
+    now, before = time.time(), life.row.expires_at
+    limits.check_extension(age_s=now - life.row.lineage_created_at, lifetime_s=request.lifetime_s)
+    await life.set_expiry(now + request.lifetime_s)
+    notes = ["That is SOONER than it was to expire."] if life.row.expires_at < before else []
+    expires_at = lifetimes.shown(life.row.expires_at)
+    return api.Extended(machine=request.machine, expires_at=expires_at, notes=notes)
+
+
+@handlers.add
+async def destroy_machine(
+    call: Call, request: api.DestroyMachine, registry: Registry
+) -> api.MachineResult:
+    await registry.destroy(call.find(request.machine), "asked")
+    return api.MachineResult(machine=request.machine)

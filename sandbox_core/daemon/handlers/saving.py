@@ -1,0 +1,167 @@
+"""Forks, checkpoints, snapshots and suspending."""
+
+import json
+import time
+from datetime import UTC, datetime
+
+from anyio import to_thread
+
+from sandbox_core.api import saving as api
+from sandbox_core.daemon.call import Call, handlers
+from sandbox_core.engines.bundle import Manifest
+from sandbox_core.engines.guests import remove_bundle
+from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.naming import Wanted
+from sandbox_core.machines.provisioning.provisioner import Provisioner
+from sandbox_core.machines.registry import Birth, Registry, Retry
+from sandbox_core.machines.saved_states import SavedStates
+from sandbox_core.machines.saver import NETWORK_NOTE
+from sandbox_core.store.tables import SavedRow, dump_jobs, load_jobs, put_jobs
+
+
+@handlers.add
+async def fork(
+    call: Call, request: api.Fork, registry: Registry, provisioner: Provisioner
+) -> api.Forks:
+    retry = Retry.of(request.request_id, request, call.caller)
+    async with registry.made_before(call.tenant, retry) as children:
+        if not children:
+            parent = await parent_of_forks(call, request.machine)
+            wanted, limits = Wanted.of(request, call.caller), await call.limits()
+            with registry.reserve(call.tenant, wanted, parent.size, limits) as names:
+                saved, jobs = await parent.save_for_forks()
+                try:
+                    guests = await provisioner.guests_from(saved, names, call.progress)
+                finally:
+                    await remove_bundle(saved)
+                birth = Birth.by_fork(parent.latest_row(), saved.name, jobs, call.caller.who)
+                birth = birth._replace(stand_ins=parent.network.gateway.stand_ins)
+                children = await registry.add(call.tenant, guests, birth, retry)
+    return api.Forks(machines=[child.row.name for child in children], parent=request.machine)
+
+
+async def parent_of_forks(call: Call, name: str) -> Machine:
+    parent, limits = await call.use(name), await call.limits()
+    limits.check_size(**parent.size.model_dump())
+    if parent.lifecycle.is_persistent:
+        limits.check_persistent()
+    return parent
+
+
+@handlers.add
+async def checkpoint(
+    call: Call, request: api.Checkpoint, states: SavedStates
+) -> api.CheckpointResult:
+    machine = await call.use(request.machine)
+    await _save(call, machine, states, machine.row.id, request.name)
+    return api.CheckpointResult(machine=request.machine, name=request.name)
+
+
+@handlers.add
+async def save_snapshot(
+    call: Call, request: api.SaveSnapshot, states: SavedStates
+) -> api.SavedResult:
+    machine = await call.use(request.machine)
+    call.caller.check_whole_tenant("save a snapshot")
+    await _save(call, machine, states, None, request.name)
+    return api.SavedResult(name=request.name)
+
+
+async def _save(
+    call: Call, machine: Machine, states: SavedStates, machine_id: str | None, name: str
+) -> None:
+    limits = await call.limits()
+    with machine.jobs.copying():
+        async with machine.supervisor.locked():
+            row = SavedRow(
+                bundle="",
+                tenant=call.tenant,
+                machine_id=machine_id,
+                name=name,
+                manifest="",
+                jobs="",
+                # It will be at least this large. Refusing now spares the copy.
+                size_bytes=await to_thread.run_sync(machine.supervisor.bundle.saved_bytes),
+                created_at=0,
+                egress_ceiling=json.dumps(machine.network.permissions.ceiling),
+            )
+            states.check_room(row, limits, call.caller.grant)
+            saved = await machine.saver.save(durable=True)
+            try:
+                row = row._replace(
+                    bundle=saved.bundle.name,
+                    manifest=machine.row.manifest,
+                    jobs=dump_jobs(machine.jobs.rows(saved.jobs)),
+                    size_bytes=await to_thread.run_sync(saved.bundle.saved_bytes),
+                    created_at=time.time(),
+                )
+                await states.publish(row, limits, call.caller.grant)
+            except BaseException:
+                await remove_bundle(saved.bundle)
+                raise
+
+
+@handlers.add
+async def restore_checkpoint(
+    call: Call, request: api.RestoreCheckpoint, states: SavedStates
+) -> api.CheckpointResult:
+    machine = await call.use(request.machine)
+    with machine.jobs.outside_rollback():
+        async with machine.supervisor.locked():
+            row = states.get(call.tenant, machine.row.id, request.name)
+            jobs = load_jobs(row.jobs)
+            machine.jobs.revoke_credentials()
+            await machine.saver.go_back(
+                states.bundle(row), lambda db: put_jobs(db, machine.row.id, jobs)
+            )
+            machine.jobs.on_going_back()
+        await machine.jobs.take_on(jobs)
+    return api.CheckpointResult(machine=request.machine, name=request.name, notes=[NETWORK_NOTE])
+
+
+@handlers.add
+async def delete_saved_state(
+    call: Call, request: api.DeleteSavedState, states: SavedStates
+) -> api.SavedResult:
+    if request.machine is None:
+        call.caller.check_whole_tenant("delete a snapshot")
+        await states.remove(states.get(call.tenant, None, request.name))
+    else:
+        machine = call.find(request.machine)
+        async with machine.supervisor.locked():
+            await states.remove(states.get(call.tenant, machine.row.id, request.name))
+    return api.SavedResult(name=request.name)
+
+
+@handlers.add
+async def suspend_machine(call: Call, request: api.SuspendMachine) -> api.Suspended:
+    machine = call.find(request.machine)
+    async with machine.supervisor.locked():
+        await (machine.saver.hibernate() if request.hibernate else machine.supervisor.pause())
+        return api.Suspended(machine=request.machine, state=machine.lifecycle.shown_state)
+
+
+@handlers.add
+async def resume_machine(call: Call, request: api.ResumeMachine) -> api.Suspended:
+    machine = await call.use(request.machine)
+    await machine.supervisor.wake()
+    return api.Suspended(machine=request.machine, state=machine.lifecycle.shown_state)
+
+
+@handlers.add
+async def list_snapshots(
+    call: Call, request: api.ListSnapshots, states: SavedStates
+) -> api.SnapshotList:
+    call.caller.check_whole_tenant("list snapshots")
+    return api.SnapshotList(snapshots=list(map(snapshot_info, states.of(call.tenant, None))))
+
+
+def snapshot_info(row: SavedRow) -> api.SnapshotInfo:
+    manifest = Manifest.model_validate_json(row.manifest)
+    return api.SnapshotInfo(
+        name=row.name,
+        image=manifest.image,
+        **manifest.size.model_dump(),
+        size_bytes=row.size_bytes,
+        created_at=datetime.fromtimestamp(int(row.created_at), UTC),
+    )

@@ -1,0 +1,1 @@
+"""Commands that run in a machine. `Jobs` admits one, and its `Job` owns it from then on."""

@@ -1,0 +1,247 @@
+"""The jobs of one machine: which may begin, and finding one again."""
+
+import secrets
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
+
+import anyio
+
+from policies.output import clean_line
+from sandbox_core.api.attached import Attach
+from sandbox_core.api.jobs import Exec
+from sandbox_core.api.machines import RunningJob
+from sandbox_core.concurrency.keyed_lock import KeyedLock
+from sandbox_core.concurrency.tasks import Background
+from sandbox_core.errors import FirecellError
+from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
+from sandbox_core.guest.client import Command, GuestSetup
+from sandbox_core.machines.host_disk import too_full
+from sandbox_core.machines.jobs.credentials import CredentialBroker, JobCredentials
+from sandbox_core.machines.jobs.job import POLL_S, Job
+from sandbox_core.machines.jobs.records import JobRecords
+from sandbox_core.machines.lifecycle import Lifecycle
+from sandbox_core.machines.machine_network import MachineNetwork
+from sandbox_core.machines.refusals import explain_refusal, reused_request_id
+from sandbox_core.machines.saver import Saver
+from sandbox_core.machines.state import State
+from sandbox_core.machines.supervisor import Supervisor
+from sandbox_core.store.tables import MAX_KEPT_JOBS, JobRow
+
+_LISTED_COMMAND_CHARS = 120
+# With the running ones, as many as the agent keeps the results of.
+_MAX_UNSTORED_JOBS = 64
+
+
+class Jobs:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        supervisor: Supervisor,
+        saver: Saver,
+        network: MachineNetwork,
+        broker: CredentialBroker,
+        records: JobRecords,
+        background: Background,
+    ) -> None:
+        self._life = lifecycle
+        self._supervisor = supervisor
+        self._saver = saver
+        self._network = network
+        self._broker = broker
+        self._records = records
+        self._background = background
+        # A job stays here until its outcome is in the store.
+        self._open: dict[str, Job] = {}
+        self._requests = KeyedLock[str]()
+        self._others_at_work = 0
+
+    def running(self) -> list[Job]:
+        return [job for job in self._open.values() if job.outcome is None]
+
+    def listing(self) -> list[RunningJob]:
+        return [RunningJob(job=job.name, command=job.row.command) for job in self.running()]
+
+    def rows(self, names: Container[str]) -> list[JobRow]:
+        return [job.row for job in self.running() if job.name in names]
+
+    async def get(self, name: str) -> Job:
+        if name in self._open:
+            return self._open[name]
+        if (row := await self._records.find(name)) is None:
+            running = ", ".join(job.name for job in self.running()) or "none"
+            raise FirecellError(
+                "not_found",
+                f"Machine `{self._life.row.name}` has no job `{name}`; it keeps its last "
+                f"{MAX_KEPT_JOBS}. Use the `job` of an exec's result. Running now: {running}.",
+            )
+        job = self._job(row)
+        job.load_outcome()
+        return job
+
+    async def start(self, request: Exec, who: str) -> Job:
+        """Or return the job that an earlier request with the same `request_id` started."""
+        if request.request_id is None:
+            return await self._admit(request, who)
+        async with self._requests.hold(request.request_id):
+            if (found := await self._records.find_request(request.request_id)) is not None:
+                if found[1] != request.digest():
+                    raise reused_request_id()
+                job = await self.get(found[0])
+                if job.outcome is None or job.outcome.status != "not_started":
+                    return job
+            return await self._admit(request, who)
+
+    async def _admit(self, request: Exec, who: str) -> Job:
+        setup = await self._network.guest_setup()
+        await self._supervisor.wake()
+        if self._life.state is State.UNRESPONSIVE:  # Start nothing that nobody would wait for.
+            await self._supervisor.ask(lambda agent: agent.ping())
+        self._check_room(request)
+        row = _new_row(request, self._life.row.id)
+        credentials = await self._broker.lease(request, row.name)
+        job = self._job(row._replace(delivery=credentials.delivery), credentials)
+        try:
+            self._check_room(request)
+            self._open[job.name] = job
+            await job.accept(_command(request, setup, credentials), who)
+        except BaseException:
+            credentials.end()
+            self._close(job)
+            raise
+        self._run_soon(job, 0 if request.interactive else request.wait_s)
+        return job
+
+    def _check_room(self, request: Exec) -> None:
+        running = self.running()
+        if len(running) >= MAX_RUNNING_JOBS:
+            raise explain_refusal(RefusedError("too_many_jobs"))
+        if len(self._open) - len(running) >= _MAX_UNSTORED_JOBS:
+            raise too_full()
+        self._check_no_rollback()
+        if request.rollback != "never" and (running or self._others_at_work):
+            names = ", ".join(job.name for job in running) or "another call"
+            raise FirecellError(
+                "not_ready",
+                f"`rollback` would also undo what is running in this machine: {names}. Wait for "
+                "that or kill it, or run this command in a fork.",
+            )
+
+    def _check_no_rollback(self) -> None:
+        for job in self.running():
+            if job.row.rollback != "never":
+                raise FirecellError(
+                    "not_ready",
+                    job.delay
+                    or f"`{job.name}` is running with `rollback`, which could erase this too. Wait "
+                    "for it with read_job, or kill it with send_to_job.",
+                )
+
+    @contextmanager
+    def outside_rollback(self) -> Iterator[None]:
+        """For work that a rollback would erase, or be confused by. The two exclude each other."""
+        self._check_no_rollback()
+        self._others_at_work += 1
+        try:
+            yield
+        finally:
+            self._others_at_work -= 1
+
+    @contextmanager
+    def copying(self) -> Iterator[None]:
+        """For a fork, checkpoint or snapshot."""
+        with self.outside_rollback(), self._broker.copying():
+            yield
+
+    async def adopt(self) -> list[str]:
+        """Take over from an earlier daemon, and return the bundles to keep."""
+        unfinished = await self._records.unfinished()
+        for row, may_be_unsent in unfinished:
+            job = self._job(row)
+            job.started = not may_be_unsent
+            self._run_soon(job, 0)
+        return [row.undo_bundle for row, _ in unfinished if row.undo_bundle]
+
+    async def take_on(self, rows: Sequence[JobRow]) -> None:
+        """Follow the jobs that were running in the saved state that the guest has come from."""
+        with anyio.CancelScope(shield=True):
+            for row in rows:
+                while (job := self._open.get(row.name)) and job.outcome is not None:
+                    job.disown_end()
+                    await job.news.wait()
+                if job is None:
+                    job = self._job(row._replace(machine_id=self._life.row.id))
+                    self._open[job.name] = job
+                    await self._records.reopen(job.row)
+                    self._run_soon(job, POLL_S)
+
+    def revoke_credentials(self) -> None:
+        """Before a restore, so that no placeholder in the checkpoint works for even a moment."""
+        for job in self.running():
+            job.credentials.revoke()
+
+    def on_going_back(self) -> None:
+        for job in self._open.values():
+            job.on_going_back()
+
+    async def discard_undo(self) -> None:
+        """For a machine that has been destroyed."""
+        for job in list(self._open.values()):
+            await job.discard_undo()
+
+    def abandon(self, job: Job) -> None:
+        """Kill a job that its caller cannot find again, unless it is the daemon that hangs up."""
+        if not self._background.is_stopping and job.want_killed():
+            self._background.start_soon(job.kill)
+
+    def _job(self, row: JobRow, credentials: JobCredentials | None = None) -> Job:
+        credentials = credentials or JobCredentials.of_earlier_job(row.delivery)
+        return Job(row, credentials, self._life, self._supervisor, self._saver, self._records)
+
+    def _run_soon(self, job: Job, first_wait_s: float) -> None:
+        async def run() -> None:
+            try:
+                with self._network.gateway.witness.telling(job.tally):
+                    await job.run(first_wait_s)
+            finally:
+                self._close(job)
+
+        self._open[job.name] = job
+        self._background.start_soon(run)
+
+    def _close(self, job: Job) -> None:
+        self._open.pop(job.name, None)
+        job.announce()
+
+
+def _new_row(request: Exec, machine_id: str) -> JobRow:
+    shown, _ = clean_line(request.command[: 2 * _LISTED_COMMAND_CHARS], _LISTED_COMMAND_CHARS)
+    return JobRow(
+        machine_id=machine_id,
+        # Random, so that no name comes round again after the guest has been rolled back.
+        name=f"job-{secrets.token_hex(5)}",
+        command=shown,
+        timeout_s=request.timeout_s,
+        interactive=request.interactive,
+        as_root=request.user == "root",
+        request_id=request.request_id,
+        request_digest=request.digest() if request.request_id else None,
+        rollback=request.rollback,
+    )
+
+
+def _command(request: Exec, setup: GuestSetup, credentials: JobCredentials) -> Command:
+    return Command(
+        request.command,
+        user=request.user,
+        cwd=request.cwd,
+        env=request.env,
+        stdin=request.stdin.encode(),
+        interactive=request.interactive,
+        timeout_s=request.timeout_s,
+        shell=request.shell,
+        setup=setup,
+        lent=credentials.variables,
+        secret_variables=credentials.secret_variables(),
+        attached=isinstance(request, Attach),
+        size=request.size if isinstance(request, Attach) else None,
+    )

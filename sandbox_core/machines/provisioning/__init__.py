@@ -1,0 +1,1 @@
+"""Where new guests come from: the pool, templates and saved states."""

@@ -1,0 +1,1 @@
+"""The socket through which every client reaches the daemon: both of its ends."""

@@ -1,0 +1,1 @@
+"""What each tenant may do, has used, and has under way."""

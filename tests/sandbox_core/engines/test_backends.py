@@ -1,0 +1,61 @@
+"""Choosing a backend on a host whose KVM looks usable and boots nothing."""
+
+import pytest
+
+from sandbox_core.concurrency.progress import ignore_progress
+from sandbox_core.config import Config
+from sandbox_core.engines import backends
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import cache_directory
+from sandbox_core.images.cache import Cache
+from sandbox_core.images.kit import ensure_kit
+from sandbox_core.install.setup import open_backends
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def choose(home, monkeypatch):
+    """The "Firecracker" tells its version, and can do nothing else."""
+    monkeypatch.setattr(backends, "kvm_obstacle", lambda: None)
+    trials = []
+
+    async def note(message):
+        trials.append(message)
+
+    async def choose(version, afresh=False, **settings):
+        for name in ("firecracker", "jailer"):
+            (home.path / name).write_text(f"#!/bin/sh\necho Firecracker v{version}\n")
+            (home.path / name).chmod(0o755)
+        cache = Cache(cache_directory())
+        config = Config(firecracker_directory=home.path, **settings)
+        async with open_backends(home.home, cache, config) as chooser:
+            kit = await ensure_kit(cache, None, ignore_progress)
+            return await chooser.choose(kit, note, afresh=afresh)
+
+    choose.trials = trials
+    return choose
+
+
+async def test_auto_falls_back_after_a_failed_trial_and_remembers_it(choose, home):
+    choice = await choose("1.18.0")
+    assert choice.backend == "qemu"
+    assert "A trial on KVM failed" in choice.reason
+    assert await choose("1.18.0") == choice
+    assert len(choose.trials) == 2
+    await choose("1.18.0", afresh=True)
+    await choose("1.19.0")
+    assert len(choose.trials) == 6
+    assert list((home.path / "trial" / "bundles").iterdir()) == []
+
+
+async def test_asking_for_firecracker_never_gives_qemu(choose):
+    with pytest.raises(FirecellError, match=r"set to firecracker\. A trial on KVM failed"):
+        await choose("1.18.0", afresh=True, backend="firecracker")
+
+
+async def test_an_old_firecracker_needs_the_operators_word(choose):
+    with pytest.raises(FirecellError, match="known security faults"):
+        await choose("1.16.1", backend="firecracker")
+    choice = await choose("1.16.1", backend="firecracker", unsafe_allow_old_firecracker=True)
+    assert choice.backend == "firecracker"

@@ -1,0 +1,277 @@
+"""What every VMM must do. It runs on QEMU here, and on Firecracker in its lane."""
+
+import hashlib
+import itertools
+import os
+import time
+from contextlib import aclosing
+from pathlib import Path
+from types import SimpleNamespace
+
+import anyio
+import pytest
+
+from sandbox_core.concurrency.progress import ignore_progress
+from sandbox_core.config import load_config
+from sandbox_core.engines import bundle as files
+from sandbox_core.engines.backends import Backends
+from sandbox_core.engines.bundle import Size
+from sandbox_core.engines.errors import VmmError
+from sandbox_core.engines.guests import adopt_guest
+from sandbox_core.engines.launcher import Launcher
+from sandbox_core.guest import client
+from sandbox_core.guest.agent.codec import SYNC, Frame, encode
+from sandbox_core.guest.channel import UnresponsiveError
+from sandbox_core.guest.client import Command
+from sandbox_core.home import cache_directory
+from sandbox_core.images.cache import Cache
+from sandbox_core.images.kit import ensure_kit
+from sandbox_core.machines.provisioning.templates import warm_up
+from tests.support import processes
+from tests.support.clock import scaled
+from tests.support.homes import open_home
+
+pytestmark = [pytest.mark.anyio, pytest.mark.lane(both_jails=True)]
+
+job_numbers = itertools.count()
+
+
+async def run(guest, command, user="root"):
+    report = await guest.agent.start(f"j{next(job_numbers)}", Command(command, user), scaled(60))
+    assert report.end.exit_code == 0, report.stderr.head
+    return report.stdout.head.decode()
+
+
+class Bench:
+    """One booted and saved guest, from which each test restores its own."""
+
+    def __init__(self, sandbox, launcher, guests, template, manifest):
+        self.sandbox = sandbox
+        self.launcher = launcher
+        self.guests = guests
+        self.template = template
+        self.manifest = manifest
+        self.started = []
+
+    async def start(self, saved=None, name="restored", guests=None):
+        guest = await (guests or self.guests).restore(saved or self.template, self.manifest)
+        self.started.append(guest)
+        guest.new_name = name
+        await guest.settle()
+        return guest
+
+    async def save(self, guest):
+        saved = self.guests.unused_bundle()
+        await guest.begin_save(saved)
+        await guest.capture(saved, share_disk=False)
+        await guest.settle()
+        await guest.complete_save(saved)
+        return saved
+
+    def bundles(self):
+        return set(self.sandbox.home.bundles.iterdir())
+
+
+@pytest.fixture(scope="module")
+async def module_bench():
+    with open_home() as sandbox:
+        config, cache = load_config(sandbox.home), Cache(cache_directory())
+        kit = await ensure_kit(cache, config.debian_mirror, ignore_progress)
+        async with aclosing(Launcher()) as launcher:
+            guests = await Backends(sandbox.home, cache, config, launcher).guests(config.backend)
+            guest = await guests.boot(kit, Size(vcpus=1, memory_mib=256, disk_gib=1))
+            try:
+                await warm_up(guest)
+                template = guests.unused_bundle()
+                await guest.save_for_good(template)
+            finally:
+                await guest.destroy()
+            yield Bench(sandbox, launcher, guests, template, guest.manifest)
+
+
+@pytest.fixture
+async def bench(module_bench):
+    yield module_bench
+    while module_bench.started:
+        await module_bench.started.pop().destroy()
+    assert module_bench.sandbox.vmms() == []
+
+
+async def test_restored_guests_share_nothing_and_leave_the_template_unchanged(bench):
+    def digest():
+        with (bench.template / files.MEMORY).open("rb") as memory:
+            return hashlib.file_digest(memory, "sha1").digest()
+
+    before = digest()
+    one, two = await bench.start(name="one"), await bench.start(name="two")
+    identity = (
+        "cat /proc/sys/kernel/random/{uuid,boot_id} /etc/machine-id /etc/hostname; "
+        "od -An -N16 -tx1 /dev/urandom"
+    )
+    first, second = [(await run(guest, identity)).splitlines() for guest in (one, two)]
+    assert (first[3], second[3]) == ("one", "two")
+    assert len({*first, *second}) == 10
+
+    await run(one, "echo one > /on-disk; echo one > /run/in-memory; sync")
+    await run(two, "echo two > /on-disk; sync; test ! -e /run/in-memory")
+    reread = "echo 1 > /proc/sys/vm/drop_caches; cat /on-disk"
+    assert (await run(one, reread), await run(two, reread)) == ("one\n", "two\n")
+    assert digest() == before
+
+
+async def test_a_paused_guest_stands_still_and_its_clock_is_set_afterwards(bench):
+    guest = await bench.start()
+    await guest.vmm.pause()
+    with pytest.raises(UnresponsiveError):
+        await guest.agent.ping(timeout_s=3 / scaled(1))
+    await guest.vmm.resume()
+    await run(guest, "date -s 2001-01-01")
+    before = time.time()
+    await guest.agent.refresh(None)
+    assert before <= float(await run(guest, "echo $EPOCHREALTIME")) <= time.time() + 1
+
+
+async def test_each_save_has_the_memory_disk_and_jobs_of_its_moment(bench):
+    guest = await bench.start()
+    await run(guest, "mkfifo /run/go")
+    waiting = Command("secret=$RANDOM$RANDOM; echo $secret; read < /run/go; echo $secret", "root")
+    await guest.agent.start("waiting", waiting, 0)
+    await run(guest, "echo first | tee /on-disk > /run/in-memory")
+    first = await bench.save(guest)
+    await run(guest, "echo second | tee -a /on-disk >> /run/in-memory")
+    second = await bench.save(guest)
+
+    outputs = set()
+    both = "first\nsecond\n"
+    for each, lines in (
+        (guest, both),
+        (await bench.start(first), "first\n"),
+        (await bench.start(second), both),
+    ):
+        assert await run(each, "cat /on-disk /run/in-memory; echo > /run/go") == 2 * lines
+        outputs.add((await each.agent.wait("waiting", scaled(30))).stdout.head)
+    (output,) = outputs
+    before, after = output.split()
+    assert before == after
+
+
+async def test_a_save_holds_only_used_memory_unless_diff_snapshots_are_off(bench):
+    full_bytes = bench.manifest.size.memory_mib * files.MIB
+    usual = await bench.save(await bench.start())
+    assert (usual / files.MEMORY).stat().st_blocks * 512 < 0.75 * full_bytes
+
+    home = bench.sandbox.home
+    config = load_config(home).model_copy(update={"diff_snapshots": False})
+    async with aclosing(Launcher()) as launcher:
+        backends = Backends(home, Cache(cache_directory()), config, launcher)
+        guest = await bench.start(guests=await backends.guests(config.backend))
+    await run(guest, "echo whole > /run/note")
+    saved = await bench.save(guest)
+    is_full = (saved / files.MEMORY).stat().st_blocks * 512 >= full_bytes
+    assert is_full == (config.backend == "firecracker")
+    assert await run(await bench.start(saved), "cat /run/note") == "whole\n"
+
+
+async def test_another_daemon_can_adopt_a_guest_that_was_left_in_mid_frame(bench):
+    guest = await bench.start()
+    await run(guest, "echo kept > /run/note")
+    await guest.agent.aclose()
+    async with await guest.vmm.connect_agent() as stream:
+        await stream.send(SYNC + encode(Frame({"id": 1, "op": "ping"}, bytes(5000)))[:-4000])
+    await guest.release()
+
+    adopted = await adopt_guest(guest.bundle, bench.manifest, bench.launcher)
+    bench.started.append(adopted)
+    assert await run(adopted, "cat /run/note") == "kept\n"
+    await adopted.stop()
+    assert await adopt_guest(guest.bundle, bench.manifest, bench.launcher) is None
+
+
+async def test_the_vmm_is_jailed(bench):
+    guest = await bench.start()
+    (vmm,) = processes.vmms(guest.bundle.path)
+    proc = Path(f"/proc/{vmm.pid}")
+    status = dict(line.split(":", 1) for line in (proc / "status").read_text().splitlines())
+
+    assert 0 not in vmm.uids()
+    assert int(status["CapEff"], 16) == int(status["CapPrm"], 16) == 0
+    assert (status["Seccomp"].strip(), status["NoNewPrivs"].strip()) == ("2", "1")
+    assert set(vmm.environ()) <= {"PWD"}
+    for kind in ("mnt", "net", "pid", *(["user"] if os.geteuid() else [])):
+        assert os.readlink(proc / "ns" / kind) != os.readlink(f"/proc/self/ns/{kind}")
+    if os.geteuid() == 0:
+        (other,) = processes.vmms((await bench.start()).bundle.path)
+        assert other.uids().real != vmm.uids().real
+
+    root = proc / "root"
+    assert not {"etc", "home", "root", "proc", "sys", "var", "tmp"} & set(os.listdir(root))
+    writable = {
+        name
+        for name in os.listdir(root / "vm")
+        if not os.statvfs(root / "vm" / name).f_flag & os.ST_RDONLY
+    }
+    assert writable == {files.DISK, files.NEW_MEMORY, files.NEW_STATE, files.SOCKETS}
+    assert files.MEMORY in os.listdir(root / "vm")
+    descriptors = {os.readlink(each) for each in (proc / "fd").iterdir()}
+    assert not any("sqlite" in each or "daemon" in each or "pipe" in each for each in descriptors)
+    for each in (proc / "fd").iterdir():
+        if os.readlink(each).endswith("/memory"):
+            assert not each.lstat().st_mode & 0o200, "the shared memory is open for writing"
+            assert os.statvfs(each).f_flag & os.ST_RDONLY
+
+
+async def test_the_guest_has_a_link_to_its_namespace_and_no_further(bench):
+    guest = await bench.start()
+    (vmm,) = processes.vmms(guest.bundle.path)
+    routes = Path(f"/proc/{vmm.pid}/net/route").read_text().splitlines()[1:]
+    assert {route.split()[0] for route in routes} == {"tap0"}
+
+    # The refusal comes from the far end of the tap, where our own listener is not to be found.
+    async with await anyio.create_tcp_listener(local_host="127.0.0.1") as listener:
+        port = listener.extra(anyio.abc.SocketAttribute.local_port)
+        await (await anyio.connect_tcp("127.0.0.1", port)).aclose()
+        output = await run(guest, f"! (: </dev/tcp/100.127.255.1/{port}) 2>&1")
+    assert "Connection refused" in output
+
+
+async def test_a_failed_restore_says_so_and_leaves_nothing(bench):
+    broken = bench.guests.unused_bundle()
+    broken.create_like(bench.template, bench.manifest)
+    broken.link_from(bench.template, files.MEMORY, files.DISK)
+    (broken / files.STATE).write_bytes(b"not a state" * 100)
+    broken.seal(files.STATE)
+    before = bench.bundles()
+    with pytest.raises(VmmError):
+        await bench.start(broken)
+    assert bench.bundles() == before
+
+
+async def test_a_restore_that_is_cancelled_at_any_point_leaves_nothing(bench):
+    before = bench.bundles(), len(os.listdir("/proc/self/fd")), set(processes.descendants())
+    cancelled = 0
+    for delay_s in (0.0005 * 1.6**step for step in itertools.count()):
+        with anyio.move_on_after(delay_s) as scope:
+            await (await bench.guests.restore(bench.template, bench.manifest)).destroy()
+        assert bench.bundles() == before[0]
+        if not scope.cancelled_caught:
+            break
+        cancelled += 1
+    assert cancelled >= 3
+    assert len(os.listdir("/proc/self/fd")) == before[1]
+    processes.assert_gone(set(processes.descendants()) - before[2])
+
+
+async def test_the_clock_is_right_after_the_host_has_slept(bench, monkeypatch):
+    async def guest_time(job):
+        report = await guest.agent.start(job, Command("echo $EPOCHREALTIME"), scaled(30))
+        return float(report.stdout.head)
+
+    guest = await bench.start()
+    assert abs(await guest_time("before") - time.time()) < scaled(5)
+    slept = SimpleNamespace(
+        time=lambda: time.time() + 3600,
+        time_ns=lambda: time.time_ns() + 3600 * 10**9,
+        monotonic=time.monotonic,
+    )
+    monkeypatch.setattr(client, "time", slept)
+    assert abs(await guest_time("after") - slept.time()) < scaled(5)

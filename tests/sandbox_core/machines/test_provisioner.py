@@ -1,0 +1,43 @@
+"""A create whose guest crashes as it starts. The guests here are stand-ins that do only that."""
+
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from sandbox_core.concurrency.progress import ignore_progress
+from sandbox_core.engines.errors import VmmError
+from sandbox_core.machines.provisioning.pool import Pool
+from sandbox_core.machines.provisioning.provisioner import GuestSpec, Provisioner
+
+pytestmark = pytest.mark.anyio
+
+
+def provisioner_of(*guests):
+    template = SimpleNamespace(key="key", restore=AsyncMock(side_effect=guests))
+    templates = AsyncMock(**{"get.return_value": template})
+    return Provisioner(AsyncMock(), templates, Pool(0), None, Mock()), templates
+
+
+def crashing():
+    return AsyncMock(**{"settle.side_effect": VmmError("the VMM has ended")})
+
+
+async def create(provisioner):
+    return await provisioner.new_guest(
+        GuestSpec("local", "base", None, {}), "name", ignore_progress
+    )
+
+
+async def test_one_crash_costs_neither_the_call_nor_the_template():
+    crashed, sound = crashing(), AsyncMock()
+    provisioner, templates = provisioner_of(crashed, sound)
+    assert await create(provisioner) is sound
+    assert (crashed.destroy.await_count, templates.discard_if_current.await_count) == (1, 0)
+
+
+async def test_two_are_blamed_on_the_template():
+    provisioner, templates = provisioner_of(crashing(), crashing())
+    with pytest.raises(VmmError):
+        await create(provisioner)
+    assert templates.discard_if_current.await_count == 1
