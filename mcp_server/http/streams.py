@@ -15,9 +15,9 @@ from mcp_server.http.problems import json_response
 from mcp_server.http.tenant_host import TenantHost
 from sandbox_core.api.files import FileSize
 from sandbox_core.concurrency.progress import ignore_progress
-from sandbox_core.copying import streaming, tar_in, tar_out
-from sandbox_core.copying.guest_tree import GuestTree
-from sandbox_core.copying.limits import MAX_COPY_BYTES
+from sandbox_core.workspace import streaming, tar_in, tar_out
+from sandbox_core.workspace.guest_tree import GuestTree
+from sandbox_core.workspace.limits import MAX_COPY_BYTES
 
 TAR = "application/x-tar"
 BYTES = "application/octet-stream"

@@ -22,9 +22,9 @@ from mcp_server.cli.install.clients import PROJECT_VARIABLE
 from mcp_server.mcp.approval import calls_again
 from sandbox_core.api import Host
 from sandbox_core.api.copies import CopyIn, CopyOut
-from sandbox_core.copying import WorkspaceHost
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import holds_user_home
+from sandbox_core.workspace import WorkspaceHost
 
 # Cursor sets it by itself, to its window's folders with commas between them.
 _CURSORS_VARIABLE = "WORKSPACE_FOLDER_PATHS"

@@ -7,10 +7,10 @@ from contextlib import aclosing
 from sandbox_core.api.base import Caller, Request, ResultT, User
 from sandbox_core.api.trees import MAX_BATCH_BYTES
 from sandbox_core.client.transport import check_read_size
-from sandbox_core.copying import streaming
-from sandbox_core.copying.guest_tree import GuestTree
 from sandbox_core.home import Home
 from sandbox_core.rpc.client import SocketHost
+from sandbox_core.workspace import streaming
+from sandbox_core.workspace.guest_tree import GuestTree
 
 
 class LocalTransport:

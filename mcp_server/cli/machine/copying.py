@@ -11,12 +11,12 @@ from mcp_server.cli.machine.operator import Operator, tell, tell_notes, tell_pro
 from sandbox_core.api import Request
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.api.trees import StatPath
-from sandbox_core.copying import WorkspaceHost
-from sandbox_core.copying.ledger import INCOMPLETE
-from sandbox_core.copying.secrets import is_secret
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import cache_directory
 from sandbox_core.rpc.client import SocketHost
+from sandbox_core.workspace import WorkspaceHost
+from sandbox_core.workspace.ledger import INCOMPLETE
+from sandbox_core.workspace.secrets import is_secret
 
 _IN_A_MACHINE = re.compile(r"([^/:]+):(?:~(?:/|$))?(.*)", re.DOTALL)
 

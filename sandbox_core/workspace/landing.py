@@ -1,0 +1,230 @@
+"""The machine's side of copy_in: what is there already, and whether it may be replaced.
+
+A repository is judged whole. Its refs, index and logs make sense only together, so either all of
+them are the host's afterwards, or all are still the machine's.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import aclosing
+from pathlib import Path
+
+from anyio import to_thread
+
+from sandbox_core.api.trees import Entry, PathStatus
+from sandbox_core.errors import FirecellError
+from sandbox_core.workspace import git_index, git_layout
+from sandbox_core.workspace.baseline import Baseline
+from sandbox_core.workspace.guest_tree import GuestTree, below, can_name
+from sandbox_core.workspace.history import UNKNOWN, Verdict, file_fingerprint, link_fingerprint
+from sandbox_core.workspace.ledger import Ledger
+from sandbox_core.workspace.limits import Census
+from sandbox_core.workspace.names import Parts
+from sandbox_core.workspace.streaming import first_piece, whole_file
+
+
+class Landing:
+    """Paths are from the destination. `look` at one before asking about it."""
+
+    def __init__(
+        self,
+        guest: GuestTree,
+        found: PathStatus,
+        baseline: Baseline,
+        ledger: Ledger,
+        overwrite: bool,
+    ) -> None:
+        self.root = found.path
+        self.baseline = baseline
+        self._guest = guest
+        self._root_entry = found.entry
+        self._ledger = ledger
+        self._overwrite = overwrite
+        self._census = Census(found.path, subject="destination")
+        self._listings: dict[Parts, dict[str, Entry] | None] = {}
+        """None for what cannot be listed."""
+        self._fingerprints: dict[Parts, str] = {}
+        self._recorded: dict[Parts | None, set[Parts]] = defaultdict(set)
+        """By the `.git` directory that they are in."""
+
+    @classmethod
+    async def begin(
+        cls, guest: GuestTree, found: PathStatus, source: Path, ledger: Ledger, overwrite: bool
+    ) -> "Landing":
+        baseline = Baseline(await guest.records(), found.path, source)
+        landing = cls(guest, found, baseline, ledger, overwrite)
+        if found.entry is not None and found.entry.kind == "directory":
+            await landing._list([()])
+        is_empty = found.entry is None or landing._listings.get(()) == {}
+        await to_thread.run_sync(landing._sort_records, is_empty)
+        return landing
+
+    def _sort_records(self, is_empty: bool) -> None:
+        known = self.baseline.known()
+        if is_empty:  # Whoever removes a whole tree and copies it again wants to start afresh.
+            for path in (*known, ()):
+                self.baseline.forget_in_guest(path)
+            return
+        for path in known:
+            self._recorded[git_layout.git_directory_of(path)].add(path)
+
+    def recorded(self, git_directory: Parts | None = None) -> set[Parts]:
+        return self._recorded[git_directory]
+
+    def entry(self, path: Parts) -> Entry | None:
+        return (self._listings.get(path[:-1]) or {}).get(path[-1]) if path else self._root_entry
+
+    def version(self, path: Parts) -> str:
+        """For `Part.replaces`, so that what changes after it was judged is not lost either."""
+        return entry.version if (entry := self.entry(path)) else ""
+
+    def fingerprint(self, path: Parts) -> str | None:
+        if (entry := self.entry(path)) is None:
+            return None
+        if entry.kind == "link":
+            return link_fingerprint(entry.target or "")
+        return self._fingerprints.get(path, UNKNOWN)
+
+    def is_untouched(self, path: Parts) -> bool:
+        return self.baseline.history(path).guest_is_untouched(self.fingerprint(path))
+
+    def is_blocked(self, path: Parts) -> bool:
+        """Whether something that is no directory is in the way."""
+        return any(self._listings.get(path[:depth], {}) is None for depth in range(len(path)))
+
+    def verdict(self, path: Parts, fingerprint: str | None) -> Verdict:
+        """For a file or link. `fingerprint` is None if that is not known yet."""
+        entry = self.entry(path)
+        if self.is_blocked(path) or (entry is not None and entry.kind == "directory"):
+            return Verdict.CONFLICT
+        if entry is not None and git_layout.is_object_store(path):
+            return Verdict.LEAVE
+        if fingerprint not in (None, UNKNOWN) and fingerprint == self.fingerprint(path):
+            return Verdict.LEAVE
+        if self._overwrite or git_layout.git_directory_of(path) or self.is_untouched(path):
+            return Verdict.WRITE
+        return Verdict.CONFLICT
+
+    def directory_verdict(self, path: Parts) -> Verdict:
+        entry = self.entry(path)
+        if entry is None:
+            return Verdict.CONFLICT if self.is_blocked(path) else Verdict.WRITE
+        return Verdict.LEAVE if entry.kind in ("directory", "link") else Verdict.CONFLICT
+
+    def record(self, path: Parts, fingerprint: str | None) -> None:
+        """Both sides have it now."""
+        is_judged = git_layout.is_state(path) or git_layout.git_directory_of(path) is None
+        if is_judged and fingerprint not in (None, UNKNOWN):
+            self.baseline.record_in(path, fingerprint or "")
+
+    async def look(self, paths: Iterable[Parts]) -> None:
+        paths = list(paths)
+        parents = {path[:-1] for path in paths}
+        for depth in range(1, max(map(len, parents), default=0) + 1):
+            await self._list({each[:depth] for each in parents if len(each) >= depth})
+        waiting = await to_thread.run_sync(lambda: list(filter(self._needs_a_digest, paths)))
+        for path in filter(git_layout.is_index, waiting):
+            index = await self.index(path)
+            self._fingerprints[path] = await to_thread.run_sync(git_index.fingerprint, index)
+        waiting = [path for path in waiting if path not in self._fingerprints]
+        async for path, digest in self._guest.digest_all(self.root, waiting):
+            executable = bool((entry := self.entry(path)) and entry.executable)
+            self._fingerprints[path] = file_fingerprint(digest, executable) if digest else UNKNOWN
+            await self._ledger.advance("files compared", 1)
+
+    def _needs_a_digest(self, path: Parts) -> bool:
+        entry = self.entry(path)
+        is_file = entry is not None and entry.kind == "file"
+        return is_file and path not in self._fingerprints and not git_layout.is_object_store(path)
+
+    async def index(self, path: Parts) -> bytes:
+        """Empty if it cannot be read."""
+        first = await first_piece(self._guest, below(self.root, path))
+        if first.problem is not None or first.size_bytes > git_index.MAX_INDEX_BYTES:
+            return b""
+        async with aclosing(whole_file(self._guest, below(self.root, path), first)) as pieces:
+            return b"".join([piece async for piece in pieces])
+
+    async def _list(self, directories: Iterable[Parts]) -> None:
+        waiting = []
+        for path in directories:
+            if path in self._listings or (entry := self.entry(path)) is None:
+                continue
+            # A link of the machine's, such as /lib, is followed. One of the project's own is not.
+            is_followed = entry.kind == "link" and path not in self.recorded()
+            self._listings[path] = None
+            if entry.kind == "directory" or is_followed:
+                waiting.append(path)
+        async for path, listing in self._guest.list_all(self.root, waiting):
+            if listing.problem is None:
+                for entry in listing.entries:
+                    self._census.count((*path, entry.name), entry.target or "")
+                self._listings[path] = {entry.name: entry for entry in listing.entries}
+            await self._ledger.advance("entries listed", len(listing.entries))
+
+    async def _state_files(self, git_directory: Parts) -> set[Parts]:
+        await self.look([git_directory])
+        files, level = set(), [git_directory]
+        while level:
+            await self._list(level)
+            paths = [(*each, name) for each in level for name in self._listings.get(each) or ()]
+            paths = [x for x in paths if git_layout.is_state(x) and can_name(below(self.root, x))]
+            level = [x for x in paths if (entry := self.entry(x)) and entry.kind == "directory"]
+            files.update(set(paths) - set(level))
+        return files
+
+    async def takes_repository(
+        self, git_directory: Parts, offered: Mapping[Parts, str | None]
+    ) -> bool:
+        """If not, that is reported. `offered` has the host's fingerprints, where they are known."""
+        found, recorded = await self._state_files(git_directory), self.recorded(git_directory)
+        if self.entry(git_directory) is None and self.entry(git_directory[:-1]) is not None:
+            recorded = set()  # Only the repository was removed, so that it can be copied again.
+        await self.look(found)
+
+        def has_no_work(path: Parts) -> bool:
+            ours = self.fingerprint(path)
+            return ours != UNKNOWN and (ours == offered.get(path) or self.is_untouched(path))
+
+        if not self.is_blocked((*git_directory, "HEAD")) and (
+            self._overwrite or await to_thread.run_sync(all, map(has_no_work, found | recorded))
+        ):
+            return True
+        self._ledger.conflict(git_directory, is_directory=True)
+        return False
+
+    async def clear_repository(self, git_directory: Parts, kept: set[Parts]) -> None:
+        """Remove what the host's lacks. A leftover branch or `MERGE_HEAD` would still be obeyed."""
+        stale = await self._state_files(git_directory) - kept
+        if not self.can_remove(stale):
+            raise FirecellError(
+                "not_ready",
+                "This machine is from an earlier release, and cannot replace a repository. Remove "
+                "its `.git` with exec, and copy again.",
+            )
+        await self.remove(stale)
+        for path in self.recorded(git_directory) - kept:
+            self.baseline.forget_in_guest(path)
+
+    def can_remove(self, paths: Iterable[Parts]) -> bool:
+        return all(map(self.version, paths))
+
+    async def remove(self, paths: Iterable[Parts]) -> None:
+        """With the directories that this empties, but for those that make a repository."""
+        by_kept: dict[Parts, list[Parts]] = defaultdict(list)
+        for path in paths:
+            kept = git_layout.git_directory_of(path) or ()
+            by_kept[path[: path.index("refs") + 1] if kept and "refs" in path else kept].append(
+                path
+            )
+        for kept, group in by_kept.items():
+            versions = {below(self.root, path): self.version(path) for path in group}
+            await self._guest.remove(versions, below(self.root, kept))
+            for path in group:
+                self.baseline.forget_in_guest(path)
+                for depth in range(len(path), len(kept), -1):
+                    self._listings.pop(path[:depth], None)
+                    siblings = self._listings[path[: depth - 1]] or {}
+                    del siblings[path[depth - 1]]
+                    if siblings:
+                        break

@@ -1,0 +1,47 @@
+"""How much one copy may hold."""
+
+from functools import partial
+
+from sandbox_core.errors import FirecellError
+from sandbox_core.workspace.names import Parts, joined
+
+MAX_COPY_BYTES = 4 * 1024**3
+MAX_ENTRIES = 100_000
+MAX_DEPTH = 64
+# All paths of a copy are in memory at once.
+MAX_TOTAL_PATH_CHARS = 16 * 1024**2
+MIN_FREE_BYTES = 256 * 1024**2
+_NOTHING_COPIED = "Nothing was copied."
+
+
+def too_much(what: str, outcome: str = _NOTHING_COPIED, subject: str = "source") -> FirecellError:
+    return FirecellError(
+        "limit_reached", f"The {subject} {what}. {outcome} Copy a part of it, or use `exclude`."
+    )
+
+
+def check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_COPY_BYTES:
+        raise too_much(f"is over {MAX_COPY_BYTES} bytes")
+
+
+class Census:
+    """Ends a walk that would not end by itself."""
+
+    def __init__(
+        self, prefix: str, outcome: str = _NOTHING_COPIED, subject: str = "source"
+    ) -> None:
+        self._too_much = partial(too_much, outcome=outcome, subject=subject)
+        self._prefix_chars = len(prefix)
+        self._entries = 0
+        self._path_chars = 0
+
+    def count(self, path: Parts, target: str = "") -> None:
+        self._entries += 1
+        self._path_chars += self._prefix_chars + len(joined(path)) + len(target)
+        if self._entries > MAX_ENTRIES:
+            raise self._too_much(f"has over {MAX_ENTRIES} entries")
+        if len(path) > MAX_DEPTH:
+            raise self._too_much(f"is over {MAX_DEPTH} directories deep")
+        if self._path_chars > MAX_TOTAL_PATH_CHARS:
+            raise self._too_much(f"has over {MAX_TOTAL_PATH_CHARS} characters of paths")

@@ -1,0 +1,229 @@
+"""copy_in from a tar stream. Each member goes straight to the machine, never to the host's disk."""
+
+import hashlib
+import io
+import stat
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from functools import partial
+from tarfile import TarInfo
+
+from anyio import to_thread
+
+from sandbox_core.api.copies import Copied
+from sandbox_core.api.trees import MAX_BATCH_BYTES, MAX_MTIME_NS, Part, PathStatus
+from sandbox_core.concurrency.progress import ignore_progress
+from sandbox_core.errors import FirecellError
+from sandbox_core.workspace import git_index, git_layout
+from sandbox_core.workspace.baseline import NO_PLACE
+from sandbox_core.workspace.git_files import MAX_SCRUBBED_BYTES, scrubber_for
+from sandbox_core.workspace.guest_tree import GuestTree, below, can_name
+from sandbox_core.workspace.history import Verdict, file_fingerprint, link_fingerprint
+from sandbox_core.workspace.landing import Landing
+from sandbox_core.workspace.ledger import Ledger, Reason
+from sandbox_core.workspace.limits import Census, too_much
+from sandbox_core.workspace.names import Parts
+from sandbox_core.workspace.secrets import holds_private_key, is_secret
+from sandbox_core.workspace.selection import Selection
+from sandbox_core.workspace.streaming import Read, Sender
+from sandbox_core.workspace.tar_reader import TarReader
+
+_PARTLY = "Some of it has been copied."
+_HIDDEN = (
+    "Git tracks some of what was left out or changed, and in the machine overlooks those files. "
+    "`.git` still holds them: to keep them out of a machine, leave that out too."
+)
+
+
+async def find_destination(guest: GuestTree, destination: str) -> PathStatus:
+    found = await guest.status(destination)
+    if found.entry is not None and found.entry.kind != "directory":
+        raise FirecellError(
+            "invalid_argument",
+            "`destination` must be a directory, or a path that is not yet taken.",
+        )
+    return found
+
+
+async def unpack(
+    guest: GuestTree,
+    destination: str,
+    exclude: Sequence[str],
+    chunks: AsyncIterator[bytes],
+    overwrite: bool = False,
+) -> Copied:
+    found, ledger = await find_destination(guest, destination), Ledger(ignore_progress)
+    selection = await to_thread.run_sync(lambda: Selection((), exclude=exclude))
+    landing = await Landing.begin(guest, found, NO_PLACE, ledger, overwrite)
+    try:
+        await landing.look(landing.recorded())  # In batches, since most of them will come again.
+        await _Unpacking(Sender(guest), TarReader(chunks), selection, landing, ledger).run()
+    finally:
+        await landing.baseline.save(guest, ledger)
+    return ledger.copied()
+
+
+class _Unpacking:
+    def __init__(
+        self,
+        sender: Sender,
+        reader: TarReader,
+        selection: Selection,
+        landing: Landing,
+        ledger: Ledger,
+    ) -> None:
+        self._sender = sender
+        self._reader = reader
+        self._selection = selection
+        self._landing = landing
+        self._ledger = ledger
+        self._links: set[Parts] = set()
+        self._sent: set[Parts] = set()
+        self._altered: set[Parts] = set()
+        """Left out, or scrubbed."""
+        self._is_taken: dict[Parts, bool] = {}
+        """By the path of each `.git`."""
+        self._indexes: dict[Parts, tuple[TarInfo, bytes]] = {}
+        """Held back until it is known what was left out."""
+
+    async def run(self) -> None:
+        census = Census(self._landing.root, _PARTLY)
+        while (member := await self._reader.next_member()) is not None:
+            path = tuple(name for name in member.name.split("/") if name not in ("", "."))
+            census.count(path, member.linkname)
+            if reason := await to_thread.run_sync(self._refusal, member, path):
+                self._skip(path, reason, member.isdir())
+            elif await self._is_welcome(path):
+                await self._landing.look([path])
+                await self._add(member, path)
+        await self._add_indexes()
+        await self._sender.flush()
+        for git_directory in self._is_taken:
+            if (*git_directory, "HEAD") in self._sent:  # Otherwise it only added to a repository.
+                await self._landing.clear_repository(git_directory, kept=self._sent)
+
+    def _skip(self, path: Parts, reason: Reason, is_directory: bool = False) -> None:
+        self._ledger.skip(path, reason, is_directory)
+        self._altered.add(path)
+
+    def _refusal(self, member: TarInfo, path: Parts) -> Reason | None:
+        is_inside = (
+            not member.name.startswith("/") and ".." not in path and (path or member.isdir())
+        )
+        if not is_inside or not can_name(below(self._landing.root, path)):
+            return Reason.UNSAFE_NAME
+        # Through a link of its own, an archive could write outside the destination.
+        if any(path[:depth] in self._links for depth in range(len(path))):
+            return Reason.UNSAFE_LINK
+        if is_secret(path, member.isdir()):
+            return Reason.SECRET
+        if self._selection.excludes(path, is_directory=member.isdir()):
+            return Reason.EXCLUDED
+        if member.islnk():
+            return Reason.HARD_LINK
+        if member.issym():
+            return None if member.linkname and can_name(member.linkname) else Reason.UNSAFE_LINK
+        return None if member.isreg() or member.isdir() else Reason.SPECIAL
+
+    async def _is_welcome(self, path: Parts) -> bool:
+        if (git_directory := git_layout.git_directory_of(path)) is None:
+            return True
+        if git_directory not in self._is_taken:
+            self._is_taken[git_directory] = await self._landing.takes_repository(git_directory, {})
+        return self._is_taken[git_directory]
+
+    async def _add(self, member: TarInfo, path: Parts) -> None:
+        if member.isdir():
+            verdict = self._landing.directory_verdict(path)
+            if verdict is Verdict.WRITE:
+                await self._sender.add(Part(path=below(self._landing.root, path), kind="directory"))
+            elif verdict is Verdict.CONFLICT:
+                self._ledger.conflict(path)
+        elif member.issym():
+            self._links.add(path)
+            fingerprint = link_fingerprint(member.linkname)
+            if self._is_to_be_written(path, fingerprint):
+                link = self._like(path, kind="link", target=member.linkname)
+                await self._sender.add(link, partial(self._wrote, path, fingerprint, 0))
+        elif git_layout.is_index(path):
+            held_bytes = sum(len(index) for _, index in self._indexes.values())
+            if held_bytes + member.size > git_index.MAX_INDEX_BYTES:
+                raise too_much(f"has over {git_index.MAX_INDEX_BYTES} bytes of index", _PARTLY)
+            self._indexes[path] = member, await self._reader.read(member.size)
+        elif (read := await self._without_secrets(member, path)) is not None:
+            await self._add_file(member, path, read)
+
+    def _is_to_be_written(self, path: Parts, fingerprint: str | None) -> bool:
+        # A later member of the same name replaces the earlier one, as with `tar --append`.
+        verdict = Verdict.WRITE if path in self._sent else self._landing.verdict(path, fingerprint)
+        if verdict is Verdict.CONFLICT:
+            self._ledger.conflict(path)
+        elif verdict is Verdict.LEAVE:
+            self._landing.record(path, fingerprint)
+            self._sent.add(path)
+        return verdict is Verdict.WRITE
+
+    def _like(self, path: Parts, **fields: object) -> Part:
+        replaces = None if path in self._sent else self._landing.version(path)
+        self._sent.add(path)
+        where = {"path": below(self._landing.root, path), "replaces": replaces}
+        return Part.model_validate(where | fields)
+
+    async def _without_secrets(self, member: TarInfo, path: Parts) -> Read | None:
+        start = await self._reader.read(MAX_BATCH_BYTES)
+        scrub = await to_thread.run_sync(scrubber_for, path, start)
+        if holds_private_key(path[-1], start) or (scrub and member.size > MAX_SCRUBBED_BYTES):
+            self._skip(path, Reason.SECRET)
+            return None
+        if path[-1] == ".git" and start.startswith(b"gitdir: /"):  # A worktree's, on another host.
+            self._skip(path, Reason.NO_REPOSITORY)
+            return None
+        if scrub is not None:
+            content = start + await self._reader.read(MAX_SCRUBBED_BYTES)
+            start = await to_thread.run_sync(scrub, content)
+            if start != content:
+                self._skip(path, Reason.SCRUBBED)
+        return partial(self._read, io.BytesIO(start))
+
+    async def _read(self, held: io.BytesIO, size_bytes: int) -> bytes:
+        return held.read(size_bytes) or await self._reader.read(size_bytes)
+
+    async def _add_file(
+        self, member: TarInfo, path: Parts, read: Read, fingerprint: str | None = None
+    ) -> None:
+        executable = bool(member.mode & stat.S_IXUSR)
+        if path not in self._sent and self._landing.verdict(path, None) is Verdict.CONFLICT:
+            digest = hashlib.sha256()  # It is none if both sides have the same.
+            while data := await read(MAX_BATCH_BYTES):
+                digest.update(data)
+            fingerprint = file_fingerprint(digest.hexdigest(), executable)
+        if not self._is_to_be_written(path, fingerprint):
+            return
+
+        def on_written(sha256: str, size_bytes: int) -> None:
+            self._wrote(path, fingerprint or file_fingerprint(sha256, executable), size_bytes)
+
+        mtime_ns = min(max(int(member.mtime), 0) * 10**9, MAX_MTIME_NS)
+        like = self._like(path, mode=member.mode & 0o777, mtime_ns=mtime_ns)
+        await self._sender.add_file(like, read, on_written)
+
+    async def _add_indexes(self) -> None:
+        for path, (member, given) in self._indexes.items():
+            index = await to_thread.run_sync(self._hide_altered, path, given)
+            if index != given and _HIDDEN not in self._ledger.notes:
+                self._ledger.notes.append(_HIDDEN)
+            fingerprint = await to_thread.run_sync(git_index.fingerprint, index)
+            await self._add_file(member, path, partial(self._read, io.BytesIO(index)), fingerprint)
+
+    def _hide_altered(self, path: Parts, index: bytes) -> bytes:
+        """So that git in the machine does not take what was left out for deleted."""
+        top, inside = path[: path.index(".git")], path[path.index(".git") + 1 : -1]
+        top += tuple(name for name in inside if name != "modules")  # A submodule's usual name.
+        with suppress(ValueError):
+            if git_index.lists(index, lambda each: top + each in self._altered):
+                return git_index.assume_unchanged(index, lambda each: top + each in self._altered)
+        return index
+
+    def _wrote(self, path: Parts, fingerprint: str, size_bytes: int) -> None:
+        self._ledger.wrote(size_bytes)
+        self._landing.record(path, fingerprint)

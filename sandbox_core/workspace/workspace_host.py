@@ -1,0 +1,89 @@
+"""The `Host` that has a workspace."""
+
+import errno
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import cast
+
+from anyio import to_thread
+
+from sandbox_core.api.base import MODEL, Caller, Host, Request, Result, ResultT
+from sandbox_core.api.copies import CopyIn, CopyOut
+from sandbox_core.concurrency.progress import Progress, ignore_progress
+from sandbox_core.errors import FirecellError
+from sandbox_core.home import holds_user_home
+from sandbox_core.workspace.guest_tree import GuestTree
+from sandbox_core.workspace.host_tree import HostTree
+from sandbox_core.workspace.inward import copy_in
+from sandbox_core.workspace.ledger import Ledger
+from sandbox_core.workspace.outward import copy_out
+
+_REMEDY = "Ask the user to start the server as `firecell mcp --workspace PROJECT_DIRECTORY`."
+
+
+class WorkspaceHost:
+    """Carries out copies, and passes every other request on to `host`.
+
+    Nothing in a `protected` directory is read or written, even if it lies in the workspace.
+    """
+
+    def __init__(
+        self, host: Host, workspace: Path, protected: Sequence[Path], *, may_be_home: bool = False
+    ) -> None:
+        """`may_be_home` is for a person, who chooses each path themselves."""
+        self._may_be_home = may_be_home
+        self._host = host
+        # Resolved once, so that a link which changes later cannot move the workspace.
+        self._workspace = Path(os.path.realpath(workspace))
+        self._protected = [Path(os.path.realpath(path)) for path in protected]
+
+    async def call(
+        self,
+        tenant: str,
+        request: Request[ResultT],
+        progress: Progress = ignore_progress,
+        caller: Caller = MODEL,
+    ) -> ResultT:
+        if isinstance(request, CopyIn | CopyOut):
+            guest = GuestTree(self._host, tenant, caller, request.machine, request.user)
+            return cast(ResultT, await self._copy(guest, request, progress))
+        return await self._host.call(tenant, request, progress, caller)
+
+    async def _copy(
+        self, guest: GuestTree, request: CopyIn | CopyOut, progress: Progress
+    ) -> Result:
+        ledger = Ledger(progress)
+        try:
+            with closing(await to_thread.run_sync(self._open)) as tree:
+                await guest.begin(
+                    request.operation, request.source, request.destination, "workspace"
+                )
+                async with guest.ending():
+                    if isinstance(request, CopyIn):
+                        return await copy_in(request, tree, guest, ledger)
+                    return await copy_out(request, tree, guest, ledger)
+        except OSError as error:
+            # Only `strerror`: the exception's file name may be one that the guest chose.
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            raise FirecellError(
+                "limit_reached" if full else "invalid_argument",
+                f"The copy failed on the host: {error.strerror}. {ledger.files} whole files were "
+                "copied. Check the workspace's path, permissions and free space.",
+            ) from error
+
+    def _open(self) -> HostTree:
+        if holds_user_home(self._workspace) and not self._may_be_home:
+            raise FirecellError(
+                "policy_denied",
+                f"Copying is off, because the workspace ({self._workspace}) is or holds the "
+                f"user's home directory. {_REMEDY} All other tools work.",
+            )
+        try:
+            return HostTree(self._workspace, self._protected)
+        except OSError as error:
+            raise FirecellError(
+                "not_ready",
+                f"Cannot open the workspace {self._workspace}: {error.strerror}. {_REMEDY}",
+            ) from error
