@@ -15,9 +15,10 @@ from mcp_server.http.problems import json_response
 from mcp_server.http.tenant_host import TenantHost
 from sandbox_core.api.files import FileSize
 from sandbox_core.concurrency.progress import ignore_progress
-from sandbox_core.workspace import streaming, tar_in, tar_out
+from sandbox_core.workspace import streaming
 from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.limits import MAX_COPY_BYTES
+from sandbox_core.workspace.tar import tar_in, tar_out
 
 TAR = "application/x-tar"
 BYTES = "application/octet-stream"

@@ -16,8 +16,8 @@ from sandbox_core.api.base import MODEL, Caller, Request, Result, ResultT, User
 from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError, HostFaultError
-from sandbox_core.workspace import tar_in, tar_out
 from sandbox_core.workspace.guest_tree import GuestTree
+from sandbox_core.workspace.tar import tar_in, tar_out
 
 _HOW_TO_UPLOAD = "Nothing is copied until: tar -C DIRECTORY -c . | curl -fsS -T - TRANSFER_URL"
 _HOW_TO_DOWNLOAD = "Nothing is copied until: curl -fsS TRANSFER_URL | tar -x -C NEW_DIRECTORY"

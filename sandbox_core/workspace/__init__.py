@@ -5,7 +5,7 @@ no argument lifts a rule in `secrets` or `protection`, and all access to the hos
 through `host_tree`, which follows no link.
 
 `inward` copies in: `gathering` lists the host's tree as git sees it, `outgoing` reads each file,
-and `landing` knows what the machine has. `outward` copies out: `survey` lists the guest's tree,
+and `destination` knows what the machine has. `outward` copies out: `scan` lists the guest's tree,
 and `delivery` writes. In both directions, `history` decides what may be replaced.
 
 On HTTP there is no workspace. `tar_in` and `tar_out` move a tree as a stream instead, under the

@@ -18,8 +18,8 @@ import anyio
 from sandbox_core.api import trees
 from sandbox_core.api.base import Caller, Host, Request, Result, ResultT, User
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace.limits import Census, too_much
-from sandbox_core.workspace.names import MAX_PATH_BYTES, Parts, is_utf8, joined
+from sandbox_core.workspace.limits import EntryCounter, over_limit
+from sandbox_core.workspace.paths import MAX_PATH_BYTES, Parts, is_utf8, joined
 
 _TELL_S = 10
 _TOO_MANY_FOR_AN_OLD_AGENT = "Too many entries in one directory"
@@ -27,7 +27,7 @@ _TOO_MANY_FOR_AN_OLD_AGENT = "Too many entries in one directory"
 _T = TypeVar("_T")
 
 
-def nonsense(what: str) -> FirecellError:
+def bad_answer(what: str) -> FirecellError:
     return FirecellError(
         "machine_failed",
         f"The machine answered with {what}, which a sound one never does. Do not trust it.",
@@ -113,7 +113,7 @@ class GuestTree:
     async def status(self, path: str) -> trees.PathStatus:
         found = await self._call(trees.StatPath(**self._where, path=path))
         if not found.path.startswith("/") or not can_name(found.path):
-            raise nonsense("a path that is not one")
+            raise bad_answer("a path that is not one")
         return found
 
     async def list_some(self, paths: Iterable[str]) -> list[trees.Listing]:
@@ -125,7 +125,7 @@ class GuestTree:
             ).listings
             for at, (path, listing) in enumerate(zip(batch, listings, strict=False)):
                 if listing.problem == _TOO_MANY_FOR_AN_OLD_AGENT:
-                    raise too_much("has a directory that is too large for this machine to list")
+                    raise over_limit("has a directory that is too large for this machine to list")
                 if listing.more:
                     return [*listings[:at], await self._list_rest(path, listing)]
             return listings
@@ -133,17 +133,17 @@ class GuestTree:
         return await _ask_for_some(ask, paths)
 
     async def _list_rest(self, path: str, page: trees.Listing) -> trees.Listing:
-        entries, census = list[trees.Entry](), Census(path)
+        entries, counter = list[trees.Entry](), EntryCounter(path)
         while page.problem is None:
             for entry in page.entries:
-                census.count((entry.name,), entry.target or "")
+                counter.count((entry.name,), entry.target or "")
             entries += page.entries
             if not page.more:
                 return trees.Listing.model_construct(entries=entries)
             request = trees.ListDirectories(**self._where, paths=[path], skip=len(entries))
             pages = (await self._call(request)).listings
             if not page.entries or len(pages) != 1:
-                raise nonsense("a listing that does not end")
+                raise bad_answer("a listing that does not end")
             (page,) = pages
         return page
 
@@ -170,7 +170,7 @@ class GuestTree:
         request = trees.GetFiles(**self._where, spans=list(spans))
         pieces = (await self._call(request)).pieces
         if len(pieces) != len(spans):
-            raise nonsense("the wrong number of files")
+            raise bad_answer("the wrong number of files")
         self._passed_bytes += sum(len(piece.data) for piece in pieces)
         return pieces
 
@@ -237,5 +237,5 @@ async def _ask_for_some(
     batch = next(batches(paths, lambda path: (len(path), 0)))
     answers = await ask(batch)
     if not 0 < len(answers) <= len(batch):
-        raise nonsense("the wrong number of results")
+        raise bad_answer("the wrong number of results")
     return answers

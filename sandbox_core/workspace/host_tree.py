@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace.names import Parts, is_within
+from sandbox_core.workspace.paths import Parts, is_within
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # Without O_NONBLOCK, opening a pipe waits for a writer.

@@ -3,7 +3,7 @@
 from functools import partial
 
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace.names import Parts, joined
+from sandbox_core.workspace.paths import Parts, joined
 
 MAX_COPY_BYTES = 4 * 1024**3
 MAX_ENTRIES = 100_000
@@ -14,7 +14,7 @@ MIN_FREE_BYTES = 256 * 1024**2
 _NOTHING_COPIED = "Nothing was copied."
 
 
-def too_much(what: str, outcome: str = _NOTHING_COPIED, subject: str = "source") -> FirecellError:
+def over_limit(what: str, outcome: str = _NOTHING_COPIED, subject: str = "source") -> FirecellError:
     return FirecellError(
         "limit_reached", f"The {subject} {what}. {outcome} Copy a part of it, or use `exclude`."
     )
@@ -22,16 +22,16 @@ def too_much(what: str, outcome: str = _NOTHING_COPIED, subject: str = "source")
 
 def check_size(size_bytes: int) -> None:
     if size_bytes > MAX_COPY_BYTES:
-        raise too_much(f"is over {MAX_COPY_BYTES} bytes")
+        raise over_limit(f"is over {MAX_COPY_BYTES} bytes")
 
 
-class Census:
+class EntryCounter:
     """Ends a walk that would not end by itself."""
 
     def __init__(
         self, prefix: str, outcome: str = _NOTHING_COPIED, subject: str = "source"
     ) -> None:
-        self._too_much = partial(too_much, outcome=outcome, subject=subject)
+        self._over_limit = partial(over_limit, outcome=outcome, subject=subject)
         self._prefix_chars = len(prefix)
         self._entries = 0
         self._path_chars = 0
@@ -40,8 +40,8 @@ class Census:
         self._entries += 1
         self._path_chars += self._prefix_chars + len(joined(path)) + len(target)
         if self._entries > MAX_ENTRIES:
-            raise self._too_much(f"has over {MAX_ENTRIES} entries")
+            raise self._over_limit(f"has over {MAX_ENTRIES} entries")
         if len(path) > MAX_DEPTH:
-            raise self._too_much(f"is over {MAX_DEPTH} directories deep")
+            raise self._over_limit(f"is over {MAX_DEPTH} directories deep")
         if self._path_chars > MAX_TOTAL_PATH_CHARS:
-            raise self._too_much(f"has over {MAX_TOTAL_PATH_CHARS} characters of paths")
+            raise self._over_limit(f"has over {MAX_TOTAL_PATH_CHARS} characters of paths")

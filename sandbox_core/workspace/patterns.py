@@ -15,7 +15,7 @@ import regex
 from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace.names import Parts, joined
+from sandbox_core.workspace.paths import Parts, joined
 
 MAX_IGNORE_FILE_BYTES = 128 * 1024
 MAX_TOTAL_PATTERN_CHARS = 1024 * 1024

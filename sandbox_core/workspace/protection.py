@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from sandbox_core.workspace import git_hooks
+from sandbox_core.workspace.git import hooks as git_hooks
 from sandbox_core.workspace.host_tree import HostTree
-from sandbox_core.workspace.ledger import Reason
-from sandbox_core.workspace.names import Parts, fold, is_within
+from sandbox_core.workspace.paths import Parts, fold, is_within
 from sandbox_core.workspace.secrets import is_secret
+from sandbox_core.workspace.summary import Reason
 
 # Whole names, and never `.github/workflows`, which a link named `.github` would get around.
 _NAMES = {
@@ -100,7 +100,7 @@ class Protection(ProtectionByName):
         # The workspace may be only a part of a work tree.
         for parent in tree.path.parents:
             if os.path.lexists(parent / ".git"):
-                self._protect(git_hooks.potent_paths(parent))
+                self._protect(git_hooks.obeyed_paths(parent))
 
     def look_around(self, path: Parts) -> None:
         """Learn what the directories on the way to `path` protect in other places."""
@@ -163,7 +163,7 @@ class Protection(ProtectionByName):
     def _referred_to(self, directory: Parts, names: list[str]) -> Iterator[Path]:
         """Ordinary paths that the user's own links and git settings have made as potent."""
         if ".git" in names:
-            yield from git_hooks.potent_paths(self._tree.path.joinpath(*directory))
+            yield from git_hooks.obeyed_paths(self._tree.path.joinpath(*directory))
         for name in names:
             if _PROTECTED.match(fold(name)):
                 yield from self._links_at((*directory, name), _MAX_SETTINGS_DEPTH)

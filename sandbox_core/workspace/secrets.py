@@ -3,7 +3,7 @@
 import fnmatch
 import re
 
-from sandbox_core.workspace.names import Parts, fold
+from sandbox_core.workspace.paths import Parts, fold
 
 _NAMES = """
     .env .env.* .env-* *.env .envrc .dev.vars .secrets secrets.json secrets.toml secrets.y*ml

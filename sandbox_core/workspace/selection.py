@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sandbox_core.workspace.host_tree import HostTree
-from sandbox_core.workspace.ledger import Reason
-from sandbox_core.workspace.names import Parts
+from sandbox_core.workspace.paths import Parts
 from sandbox_core.workspace.patterns import MAX_IGNORE_FILE_BYTES, Budget, Patterns, too_costly
+from sandbox_core.workspace.summary import Reason
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Scope:
     included: bool = False
 
 
-class GitsView(NamedTuple):
+class GitStatus(NamedTuple):
     is_ignored: bool
     is_tracked: bool
     is_decrypted: bool
@@ -72,7 +72,7 @@ class Selection:
         return self._with_file(scope, len(self._base) + len(directory), content)
 
     def judge(
-        self, scope: Scope, path: Parts, is_directory: bool, by_git: GitsView | None = None
+        self, scope: Scope, path: Parts, is_directory: bool, by_git: GitStatus | None = None
     ) -> Scope | Reason:
         """Why to skip an entry, or else the scope for what is below it."""
         if self._exclude.match(path, is_directory):

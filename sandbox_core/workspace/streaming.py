@@ -11,15 +11,15 @@ from sandbox_core.api import trees
 from sandbox_core.api.trees import MAX_BATCH_BYTES, Part, Piece, Span
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace.guest_tree import GuestTree
-from sandbox_core.workspace.ledger import MAX_LISTED_PATH_CHARS
 from sandbox_core.workspace.limits import MAX_COPY_BYTES
-from sandbox_core.workspace.names import Parts, joined
+from sandbox_core.workspace.paths import Parts, joined
+from sandbox_core.workspace.summary import MAX_LISTED_PATH_CHARS
 
 Read = Callable[[int], Awaitable[bytes]]
 """Gives as many bytes as it is asked for, and fewer only at the end."""
 
 
-class Intake:
+class LimitedReader:
     """A stream that is read by exact lengths, and is refused once it has passed its limit."""
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
@@ -43,7 +43,7 @@ class Intake:
         return data
 
 
-class Sender:
+class Uploader:
     """Gathers small parts into batches. Each file appears whole or not at all."""
 
     def __init__(self, guest: GuestTree) -> None:
@@ -105,14 +105,14 @@ async def _pieces(read: Read) -> AsyncIterator[tuple[int, bytes, bool]]:
 
 async def upload_file(guest: GuestTree, path: str, chunks: AsyncIterator[bytes]) -> int:
     """Return its size."""
-    upload, intake = token_hex(8), Intake(chunks)
+    upload, stream = token_hex(8), LimitedReader(chunks)
     try:
-        async for piece in _pieces(intake.read):
+        async for piece in _pieces(stream.read):
             await guest.write(upload, path, *piece)
     except BaseException:
         await guest.give_up(upload, path)
         raise
-    return intake.taken_bytes
+    return stream.taken_bytes
 
 
 async def open_file(guest: GuestTree, path: str) -> tuple[int, AsyncGenerator[bytes]]:

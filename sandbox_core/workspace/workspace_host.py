@@ -14,11 +14,11 @@ from sandbox_core.api.copies import CopyIn, CopyOut
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import holds_user_home
+from sandbox_core.workspace.copy_in.copy import copy_in
+from sandbox_core.workspace.copy_out.copy import copy_out
 from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.host_tree import HostTree
-from sandbox_core.workspace.inward import copy_in
-from sandbox_core.workspace.ledger import Ledger
-from sandbox_core.workspace.outward import copy_out
+from sandbox_core.workspace.summary import CopySummary
 
 _REMEDY = "Ask the user to start the server as `firecell mcp --workspace PROJECT_DIRECTORY`."
 
@@ -54,7 +54,7 @@ class WorkspaceHost:
     async def _copy(
         self, guest: GuestTree, request: CopyIn | CopyOut, progress: Progress
     ) -> Result:
-        ledger = Ledger(progress)
+        summary = CopySummary(progress)
         try:
             with closing(await to_thread.run_sync(self._open)) as tree:
                 await guest.begin(
@@ -62,14 +62,14 @@ class WorkspaceHost:
                 )
                 async with guest.ending():
                     if isinstance(request, CopyIn):
-                        return await copy_in(request, tree, guest, ledger)
-                    return await copy_out(request, tree, guest, ledger)
+                        return await copy_in(request, tree, guest, summary)
+                    return await copy_out(request, tree, guest, summary)
         except OSError as error:
             # Only `strerror`: the exception's file name may be one that the guest chose.
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             raise FirecellError(
                 "limit_reached" if full else "invalid_argument",
-                f"The copy failed on the host: {error.strerror}. {ledger.files} whole files were "
+                f"The copy failed on the host: {error.strerror}. {summary.files} whole files were "
                 "copied. Check the workspace's path, permissions and free space.",
             ) from error
 

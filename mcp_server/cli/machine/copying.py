@@ -15,8 +15,8 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.home import cache_directory
 from sandbox_core.rpc.client import SocketHost
 from sandbox_core.workspace import WorkspaceHost
-from sandbox_core.workspace.ledger import INCOMPLETE
 from sandbox_core.workspace.secrets import is_secret
+from sandbox_core.workspace.summary import INCOMPLETE
 
 _IN_A_MACHINE = re.compile(r"([^/:]+):(?:~(?:/|$))?(.*)", re.DOTALL)
 

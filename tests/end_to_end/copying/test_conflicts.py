@@ -10,8 +10,9 @@ from sandbox_core.api.copies import CopyIn, CopyOut
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.rpc.client import SocketHost
-from sandbox_core.workspace import WorkspaceHost, tar_in, tar_out
+from sandbox_core.workspace import WorkspaceHost
 from sandbox_core.workspace.guest_tree import GuestTree
+from sandbox_core.workspace.tar import tar_in, tar_out
 
 pytestmark = pytest.mark.anyio
 

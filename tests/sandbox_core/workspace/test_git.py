@@ -8,7 +8,7 @@ import time
 import pytest
 
 from sandbox_core.workspace import WorkspaceHost
-from sandbox_core.workspace.git_files import scrub_config, scrubber_for
+from sandbox_core.workspace.git.config import scrub_config, scrubber_for
 
 pytestmark = pytest.mark.anyio
 

@@ -9,7 +9,7 @@ from sandbox_core.api.trees import MAX_BATCH_BYTES, Entry, Listing, Listings, Pi
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace import limits, patterns
 from sandbox_core.workspace.host_tree import HostTree
-from sandbox_core.workspace.ledger import MAX_LISTED_PATHS
+from sandbox_core.workspace.summary import MAX_LISTED_PATHS
 
 pytestmark = pytest.mark.anyio
 

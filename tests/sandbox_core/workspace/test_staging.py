@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
+from sandbox_core.workspace.copy_out.staging import StagedFile
 from sandbox_core.workspace.host_tree import HostTree
-from sandbox_core.workspace.staging import StagedFile
 
 
 @pytest.mark.parametrize("existed", [True, False])

@@ -17,9 +17,10 @@ from sandbox_core.api import trees
 from sandbox_core.api.base import MODEL
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace import streaming, tar_in, tar_out
+from sandbox_core.workspace import streaming
 from sandbox_core.workspace.guest_tree import GuestTree
-from sandbox_core.workspace.tar_reader import TarReader
+from sandbox_core.workspace.tar import tar_in, tar_out
+from sandbox_core.workspace.tar.reader import TarReader
 
 pytestmark = pytest.mark.anyio
 

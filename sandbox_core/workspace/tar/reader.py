@@ -12,7 +12,7 @@ from tarfile import BLOCKSIZE, TarInfo
 import anyio.lowlevel
 
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace.streaming import Intake
+from sandbox_core.workspace.streaming import LimitedReader
 
 MAX_EXTENDED_BYTES = 64 * 1024
 _MAX_EXTENDED_HEADERS = 4
@@ -32,7 +32,7 @@ def _bad(why: str) -> FirecellError:
 
 class TarReader:
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
-        self._intake = Intake(_unpacked(Intake(chunks)))
+        self._stream = LimitedReader(_unpacked(LimitedReader(chunks)))
         self._unread_bytes = self._padding_bytes = 0
 
     async def next_member(self) -> TarInfo | None:
@@ -67,7 +67,7 @@ class TarReader:
         self._padding_bytes = 0
         block = await self._exactly(BLOCKSIZE)
         if not any(block):
-            while rest := await self._intake.read(_CHUNK_BYTES):
+            while rest := await self._stream.read(_CHUNK_BYTES):
                 if rest.count(0) < len(rest):
                     raise _bad("goes on after its end, so it is damaged")
             return None
@@ -94,7 +94,7 @@ class TarReader:
         self._unread_bytes, self._padding_bytes = size_bytes, -size_bytes % BLOCKSIZE
 
     async def _exactly(self, size_bytes: int) -> bytes:
-        data = await self._intake.read(size_bytes)
+        data = await self._stream.read(size_bytes)
         if len(data) < size_bytes:
             raise _bad("ends too soon")
         return data
@@ -116,19 +116,19 @@ def _pax_fields(data: bytes) -> dict[str, str]:
     return fields
 
 
-async def _unpacked(intake: Intake) -> AsyncIterator[bytes]:
-    data = await intake.read(_CHUNK_BYTES)
+async def _unpacked(stream: LimitedReader) -> AsyncIterator[bytes]:
+    data = await stream.read(_CHUNK_BYTES)
     if not data.startswith(_GZIP_MAGIC):
         while data:
             yield data
-            data = await intake.read(_CHUNK_BYTES)
+            data = await stream.read(_CHUNK_BYTES)
         return
     # As pigz, bgzip and `cat` make them, one file can hold many members.
     gzip = zlib.decompressobj(wbits=_GZIP_WBITS)
     while data or not gzip.eof:
         await anyio.lowlevel.checkpoint()
         if gzip.eof and not (data := data.lstrip(b"\0")):  # Tapes and `tar -z` to a pipe pad.
-            data = await intake.read(_CHUNK_BYTES)
+            data = await stream.read(_CHUNK_BYTES)
             continue
         if gzip.eof:
             gzip = zlib.decompressobj(wbits=_GZIP_WBITS)
@@ -139,6 +139,6 @@ async def _unpacked(intake: Intake) -> AsyncIterator[bytes]:
         if not (data or plain or gzip.eof):
             raise _bad("ends too soon")
         yield plain
-        data = (gzip.unused_data if gzip.eof else gzip.unconsumed_tail) or await intake.read(
+        data = (gzip.unused_data if gzip.eof else gzip.unconsumed_tail) or await stream.read(
             _CHUNK_BYTES
         )

@@ -1,4 +1,4 @@
-"""The stored form of each file's `History`.
+"""The stored form of each file's `Base`.
 
 Each key begins with the version of this format, and keys of any other version are passed over,
 which can only turn a write into a conflict.
@@ -20,10 +20,10 @@ import anyio
 
 from sandbox_core.api import trees
 from sandbox_core.errors import FirecellError
+from sandbox_core.workspace.compare.three_way import Base, Written
 from sandbox_core.workspace.guest_tree import GuestTree, below
-from sandbox_core.workspace.history import Delivered, History
-from sandbox_core.workspace.ledger import Ledger
-from sandbox_core.workspace.names import Parts, is_utf8, joined
+from sandbox_core.workspace.paths import Parts, is_utf8, joined
+from sandbox_core.workspace.summary import CopySummary
 
 _IN, _OUT, _TREE = "1:in:", "1:out:", "1:tree:"
 _NO_FILE = "-"
@@ -31,7 +31,7 @@ _PLACE_CHARS = 16
 _SAVE_TIMEOUT_S = 30
 
 # In place of a host path, for copies that have none. Nothing can ever be below it.
-NO_PLACE = Path(os.devnull)
+NO_HOST_PATH = Path(os.devnull)
 
 
 class _Records:
@@ -48,7 +48,7 @@ class _Records:
             self.now[key] = value
 
 
-class Baseline:
+class BaseRecords:
     """The records for one guest path and one host path, by paths relative to those."""
 
     def __init__(self, stored: trees.Baseline, guest_root: str, host_root: Path) -> None:
@@ -57,10 +57,10 @@ class Baseline:
         self._guest_root = guest_root
         self._host_root = host_root
 
-    def history(self, path: Parts) -> History:
+    def of(self, path: Parts) -> Base:
         place, _, record = self._records.now.get(self._in_key(path), "").partition(" ")
         copied_in, key = record or None, self._out_key(path)
-        return History(
+        return Base(
             copied_in,
             place == self._place(path),
             _parse(self._records.now.get(key), copied_in),
@@ -92,19 +92,19 @@ class Baseline:
             self._records.set(_TREE + self._guest_root, str(self._host_root))
 
     def record_in(self, path: Parts, fingerprint: str) -> None:
-        delivered, key = self.history(path).delivered, self._out_key(path)
+        written, key = self.of(path).written, self._out_key(path)
         self._records.set(self._in_key(path), f"{self._place(path)} {fingerprint}")
-        if delivered and delivered.fingerprint == fingerprint:
-            self._records.set(key, _format(delivered))
+        if written and written.fingerprint == fingerprint:
+            self._records.set(key, _format(written))
             return
         self._records.set(key, None)
-        if delivered:  # An earlier state of the machine must not take the user's work for its own.
-            self._deliveries.set(key, _format(Delivered(fingerprint, fingerprint)))
+        if written:  # An earlier state of the machine must not take the user's work for its own.
+            self._deliveries.set(key, _format(Written(fingerprint, fingerprint)))
 
     def record_out(self, path: Parts, fingerprint: str, replaced: str | None) -> None:
-        record = _format(self.history(path).delivery_of(fingerprint, replaced))
+        record = _format(self.of(path).after_writing(fingerprint, replaced))
         self._records.set(self._out_key(path), record)
-        if self._host_root != NO_PLACE:
+        if self._host_root != NO_HOST_PATH:
             self._deliveries.set(self._out_key(path), record)
 
     def forget_in_guest(self, path: Parts) -> None:
@@ -115,7 +115,7 @@ class Baseline:
         self._records.set(self._out_key(path), None)
         self._deliveries.set(self._out_key(path), None)
 
-    async def save(self, guest: GuestTree, ledger: Ledger) -> None:
+    async def save(self, guest: GuestTree, summary: CopySummary) -> None:
         """Also after a failure or a cancellation, since the files copied by then stay."""
         if not self._records.changes and not self._deliveries.changes:
             return
@@ -126,7 +126,7 @@ class Baseline:
                 return
             except FirecellError as error:
                 problem = error.code
-        ledger.notes.append(
+        summary.notes.append(
             f"The files were copied, but could not be recorded ({problem}). A later copy will "
             "report a conflict wherever the two sides differ."
         )
@@ -142,12 +142,12 @@ class Baseline:
         return f"{_OUT}{self._place(path)}:{below(self._guest_root, path)}"
 
 
-def _parse(record: str | None, copied_in: str | None) -> Delivered | None:
+def _parse(record: str | None, copied_in: str | None) -> Written | None:
     if record is None:
         return None
     fingerprint, _, origin = record.partition(" ")
-    return Delivered(fingerprint, None if origin == _NO_FILE else origin or copied_in)
+    return Written(fingerprint, None if origin == _NO_FILE else origin or copied_in)
 
 
-def _format(delivered: Delivered) -> str:
-    return f"{delivered.fingerprint} {delivered.origin or _NO_FILE}"
+def _format(written: Written) -> str:
+    return f"{written.fingerprint} {written.origin or _NO_FILE}"

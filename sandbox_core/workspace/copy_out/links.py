@@ -13,7 +13,7 @@ from itertools import takewhile
 
 from sandbox_core.workspace.guest_tree import can_name
 from sandbox_core.workspace.host_tree import HostTree
-from sandbox_core.workspace.names import Parts, is_safe, joined
+from sandbox_core.workspace.paths import Parts, is_safe, joined
 from sandbox_core.workspace.protection import Protection
 from sandbox_core.workspace.secrets import is_secret
 

@@ -14,10 +14,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
-from sandbox_core.workspace.git_checkout import Checkout, Setting
-from sandbox_core.workspace.git_command import Git
+from sandbox_core.workspace.git.checkout import Checkout, Setting
+from sandbox_core.workspace.git.command import Git
 from sandbox_core.workspace.host_tree import HostTree
-from sandbox_core.workspace.names import Parts, joined
+from sandbox_core.workspace.paths import Parts, joined
 
 _COMMON_FILES = ("shallow", "info/exclude", "info/attributes", "logs/refs")
 # With these, a merge, rebase or bisection that is under way can be finished in the machine.

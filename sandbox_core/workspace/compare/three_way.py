@@ -32,26 +32,26 @@ UNKNOWN = "?"
 """The fingerprint of what is there but cannot be compared. No record has it."""
 
 
-class Verdict(Enum):
+class Action(Enum):
     LEAVE = auto()
     WRITE = auto()
     CONFLICT = auto()
 
 
-class Delivered(NamedTuple):
+class Written(NamedTuple):
     fingerprint: str
     origin: str | None
 
 
 @dataclass(frozen=True)
-class History:
+class Base:
     """Of one guest file and one host path. A fingerprint of None stands for no file."""
 
     copied_in: str | None
     came_from_here: bool
-    copied_out: Delivered | None
+    copied_out: Written | None
     """As far as the machine's present state knows."""
-    delivered: Delivered | None
+    written: Written | None
     """As it really happened."""
 
     @property
@@ -72,33 +72,33 @@ class History:
         return guest is None or guest != self.copied_in or not self._was_last_copied(guest)
 
     def _was_last_copied(self, guest: str | None) -> bool:
-        return guest == self.common and (not self.delivered or guest == self.delivered.fingerprint)
+        return guest == self.common and (not self.written or guest == self.written.fingerprint)
 
     def host_is_untouched(self, host: str) -> bool:
-        return host == self.common or self.delivered == Delivered(host, self._origin)
+        return host == self.common or self.written == Written(host, self._origin)
 
     def guest_is_untouched(self, guest: str | None) -> bool:
         if guest is None:
             return not self.is_shared
         return guest == self.common or (guest == self.copied_in and not self.came_from_here)
 
-    def outward(self, guest: str | None, host: str | None, changed_only: bool) -> Verdict:
+    def outward(self, guest: str | None, host: str | None, changed_only: bool) -> Action:
         """`guest` is None if it was not worth a digest."""
         if host is None and not (changed_only and self.is_shared):
-            return Verdict.WRITE
+            return Action.WRITE
         if host is not None and host == guest:
-            return Verdict.LEAVE
+            return Action.LEAVE
         if host is not None and self.host_is_untouched(host):
-            return Verdict.WRITE
+            return Action.WRITE
         # The user has worked on since getting this very version. One who has only put the file
         # back may be waiting for the change to come again, and must hear that it did not.
         is_put_back = host == self.copied_in or (host is None and not self.came_from_here)
         if changed_only and self._was_last_copied(guest) and not is_put_back:
-            return Verdict.LEAVE
-        return Verdict.CONFLICT
+            return Action.LEAVE
+        return Action.CONFLICT
 
-    def delivery_of(self, fingerprint: str, replaced: str | None) -> Delivered:
+    def after_writing(self, fingerprint: str, replaced: str | None) -> Written:
         """The record for a host file that was `replaced`, and is now as the machine's."""
-        if self.delivered and replaced == self.delivered.fingerprint:
-            return Delivered(fingerprint, self.delivered.origin)
-        return Delivered(fingerprint, self._origin if replaced == self.common else replaced)
+        if self.written and replaced == self.written.fingerprint:
+            return Written(fingerprint, self.written.origin)
+        return Written(fingerprint, self._origin if replaced == self.common else replaced)

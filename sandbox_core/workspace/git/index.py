@@ -8,8 +8,8 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from sandbox_core.workspace.history import UNKNOWN, file_fingerprint
-from sandbox_core.workspace.names import MAX_PATH_BYTES, Parts
+from sandbox_core.workspace.compare.three_way import UNKNOWN, file_fingerprint
+from sandbox_core.workspace.paths import MAX_PATH_BYTES, Parts
 
 MAX_INDEX_BYTES = 64 * 1024 * 1024
 
@@ -18,7 +18,7 @@ _MODE_AT, _ID_AT = 24, 40
 _ASSUME_UNCHANGED, _EXTENDED = 0x80, 0x40
 
 
-class _Entry(NamedTuple):
+class _IndexEntry(NamedTuple):
     path: Parts
     meaning: bytes
     """All but its cache of the file's times and inode, which even `git status` rewrites."""
@@ -56,7 +56,7 @@ def _checksum_for(index: bytes) -> "hashlib._Hash":
     return hashlib.new("sha256" if is_sha256 else "sha1")
 
 
-def _entries(index: bytes) -> Iterator[_Entry]:
+def _entries(index: bytes) -> Iterator[_IndexEntry]:
     id_bytes = _checksum_for(index).digest_size
     if len(index) < _HEADER.size + id_bytes:
         raise ValueError("too short")
@@ -81,5 +81,5 @@ def _entries(index: bytes) -> Iterator[_Entry]:
         if len(name) > MAX_PATH_BYTES:
             raise ValueError("a path is too long")
         path = tuple(name.decode(errors="surrogateescape").split("/"))
-        yield _Entry(path, fields + name + b"\0", flags_at)
+        yield _IndexEntry(path, fields + name + b"\0", flags_at)
         start = name_end + 1 if version == 4 else start + (name_end - start + 8 & ~7)

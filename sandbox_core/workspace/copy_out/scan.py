@@ -7,18 +7,18 @@ from anyio import from_thread, to_thread
 
 from sandbox_core.api.trees import Entry, Listing, Span
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace.guest_tree import GuestTree, batches, below, can_name, nonsense
-from sandbox_core.workspace.ledger import Ledger, Reason
-from sandbox_core.workspace.limits import Census
-from sandbox_core.workspace.names import Parts, is_safe
+from sandbox_core.workspace.guest_tree import GuestTree, bad_answer, batches, below, can_name
+from sandbox_core.workspace.limits import EntryCounter
+from sandbox_core.workspace.paths import Parts, is_safe
 from sandbox_core.workspace.patterns import MAX_IGNORE_FILE_BYTES
 from sandbox_core.workspace.protection import ProtectionByName
 from sandbox_core.workspace.selection import Scope, Selection
 from sandbox_core.workspace.streaming import changed_meanwhile
+from sandbox_core.workspace.summary import CopySummary, Reason
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class GuestEntry:
     """A file, link or directory, by its path from the source."""
 
     path: Parts
@@ -29,7 +29,7 @@ class Item:
     version: str
 
     @classmethod
-    def of(cls, path: Parts, entry: Entry) -> "Item":
+    def of(cls, path: Parts, entry: Entry) -> "GuestEntry":
         size_bytes = entry.size_bytes if entry.kind == "file" else 0
         target = (entry.target or "") if entry.kind == "link" else ""
         return cls(path, entry.kind, size_bytes, entry.executable, target, entry.version)
@@ -56,16 +56,16 @@ async def find_source(guest: GuestTree, source: str) -> tuple[str, Entry]:
     return found.path, found.entry
 
 
-class Survey:
+class GuestScan:
     def __init__(
-        self, route: Route, selection: Selection, protection: ProtectionByName, ledger: Ledger
+        self, route: Route, selection: Selection, protection: ProtectionByName, summary: CopySummary
     ) -> None:
-        self.items: list[Item] = []
+        self.items: list[GuestEntry] = []
         self._route = route
         self._selection = selection
         self._protection = protection
-        self._ledger = ledger
-        self._census = Census(route.source)
+        self._summary = summary
+        self._counter = EntryCounter(route.source)
         self._waiting: deque[tuple[Parts, Scope]] = deque()
         self._seen: dict[Parts, bool] = {}
         """Each path, and whether nothing at or below it can be told to be gone."""
@@ -80,17 +80,17 @@ class Survey:
             answered = [(*self._waiting.popleft(), listing) for listing in listings]
             rules = await self._ignore_files(guest, answered) if honour_gitignore else {}
             await to_thread.run_sync(self._take_all, answered, rules)
-            await self._ledger.advance("entries listed", sum(len(x.entries) for x in listings))
+            await self._summary.advance("entries listed", sum(len(x.entries) for x in listings))
 
     async def confirm(self, guest: GuestTree) -> None:
         """Raises FirecellError unless all that was wanted is still as it was listed."""
         unseen = {item.path: item for item in self.items}
-        census = Census(self._route.source)
+        counter = EntryCounter(self._route.source)
 
         def compare(directory: Parts, listing: Listing) -> None:
             for entry in listing.entries:
-                item = Item.of((*directory, entry.name), entry)
-                census.count(item.path, item.target)
+                item = GuestEntry.of((*directory, entry.name), entry)
+                counter.count(item.path, item.target)
                 before = unseen.pop(item.path, None)
                 if before is None and isinstance(
                     self._judge(item, self._listed[directory]), Reason
@@ -133,7 +133,7 @@ class Survey:
         for directory, scope, listing in answered:
             if listing.problem is not None:
                 self._seen[directory] = True
-                self._ledger.skip(directory, Reason.UNREADABLE, is_directory=bool(directory))
+                self._summary.skip(directory, Reason.UNREADABLE, is_directory=bool(directory))
                 continue
             if directory in rules:
                 scope = self._selection.with_rules(scope, directory, rules[directory])
@@ -143,21 +143,21 @@ class Survey:
                 self._take((*directory, entry.name), entry, scope)
 
     def _take(self, path: Parts, entry: Entry, scope: Scope) -> None:
-        item, is_directory = Item.of(path, entry), entry.kind == "directory"
-        self._census.count(path, item.target)
+        item, is_directory = GuestEntry.of(path, entry), entry.kind == "directory"
+        self._counter.count(path, item.target)
         # Names that are not UTF-8 may look alike once decoded.
         if path in self._seen and "\N{REPLACEMENT CHARACTER}" not in entry.name:
-            raise nonsense("one name twice in a directory")
+            raise bad_answer("one name twice in a directory")
         verdict = self._judge(item, scope)
         self._seen[path] = is_directory and isinstance(verdict, Reason)
         if isinstance(verdict, Reason):
-            self._ledger.skip(path, verdict, is_directory)
+            self._summary.skip(path, verdict, is_directory)
             return
         self.items.append(item)
         if is_directory:
             self._waiting.append((path, verdict))
 
-    def _judge(self, item: Item, scope: Scope) -> Scope | Reason:
+    def _judge(self, item: GuestEntry, scope: Scope) -> Scope | Reason:
         if not is_safe(item.path[-1]) or not can_name(below(self._route.source, item.path)):
             return Reason.UNSAFE_NAME
         verdict = self._selection.judge(scope, item.path, item.kind == "directory")

@@ -14,19 +14,20 @@ from sandbox_core.api.copies import Copied
 from sandbox_core.api.trees import MAX_BATCH_BYTES, MAX_MTIME_NS, Part, PathStatus
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace import git_index, git_layout
-from sandbox_core.workspace.baseline import NO_PLACE
-from sandbox_core.workspace.git_files import MAX_SCRUBBED_BYTES, scrubber_for
+from sandbox_core.workspace.compare.records import NO_HOST_PATH
+from sandbox_core.workspace.compare.three_way import Action, file_fingerprint, link_fingerprint
+from sandbox_core.workspace.copy_in.destination import GuestDestination
+from sandbox_core.workspace.git import index as git_index
+from sandbox_core.workspace.git import layout as git_layout
+from sandbox_core.workspace.git.config import MAX_SCRUBBED_BYTES, scrubber_for
 from sandbox_core.workspace.guest_tree import GuestTree, below, can_name
-from sandbox_core.workspace.history import Verdict, file_fingerprint, link_fingerprint
-from sandbox_core.workspace.landing import Landing
-from sandbox_core.workspace.ledger import Ledger, Reason
-from sandbox_core.workspace.limits import Census, too_much
-from sandbox_core.workspace.names import Parts
+from sandbox_core.workspace.limits import EntryCounter, over_limit
+from sandbox_core.workspace.paths import Parts
 from sandbox_core.workspace.secrets import holds_private_key, is_secret
 from sandbox_core.workspace.selection import Selection
-from sandbox_core.workspace.streaming import Read, Sender
-from sandbox_core.workspace.tar_reader import TarReader
+from sandbox_core.workspace.streaming import Read, Uploader
+from sandbox_core.workspace.summary import CopySummary, Reason
+from sandbox_core.workspace.tar.reader import TarReader
 
 _PARTLY = "Some of it has been copied."
 _HIDDEN = (
@@ -47,36 +48,36 @@ async def find_destination(guest: GuestTree, destination: str) -> PathStatus:
 
 async def unpack(
     guest: GuestTree,
-    destination: str,
+    path: str,
     exclude: Sequence[str],
     chunks: AsyncIterator[bytes],
     overwrite: bool = False,
 ) -> Copied:
-    found, ledger = await find_destination(guest, destination), Ledger(ignore_progress)
+    found, summary = await find_destination(guest, path), CopySummary(ignore_progress)
     selection = await to_thread.run_sync(lambda: Selection((), exclude=exclude))
-    landing = await Landing.begin(guest, found, NO_PLACE, ledger, overwrite)
+    destination = await GuestDestination.begin(guest, found, NO_HOST_PATH, summary, overwrite)
     try:
-        await landing.look(landing.recorded())  # In batches, since most of them will come again.
-        await _Unpacking(Sender(guest), TarReader(chunks), selection, landing, ledger).run()
+        await destination.look(destination.recorded())
+        await _Unpacking(Uploader(guest), TarReader(chunks), selection, destination, summary).run()
     finally:
-        await landing.baseline.save(guest, ledger)
-    return ledger.copied()
+        await destination.bases.save(guest, summary)
+    return summary.copied()
 
 
 class _Unpacking:
     def __init__(
         self,
-        sender: Sender,
+        uploader: Uploader,
         reader: TarReader,
         selection: Selection,
-        landing: Landing,
-        ledger: Ledger,
+        destination: GuestDestination,
+        summary: CopySummary,
     ) -> None:
-        self._sender = sender
+        self._uploader = uploader
         self._reader = reader
         self._selection = selection
-        self._landing = landing
-        self._ledger = ledger
+        self._destination = destination
+        self._summary = summary
         self._links: set[Parts] = set()
         self._sent: set[Parts] = set()
         self._altered: set[Parts] = set()
@@ -87,30 +88,30 @@ class _Unpacking:
         """Held back until it is known what was left out."""
 
     async def run(self) -> None:
-        census = Census(self._landing.root, _PARTLY)
+        counter = EntryCounter(self._destination.root, _PARTLY)
         while (member := await self._reader.next_member()) is not None:
             path = tuple(name for name in member.name.split("/") if name not in ("", "."))
-            census.count(path, member.linkname)
+            counter.count(path, member.linkname)
             if reason := await to_thread.run_sync(self._refusal, member, path):
                 self._skip(path, reason, member.isdir())
             elif await self._is_welcome(path):
-                await self._landing.look([path])
+                await self._destination.look([path])
                 await self._add(member, path)
         await self._add_indexes()
-        await self._sender.flush()
+        await self._uploader.flush()
         for git_directory in self._is_taken:
             if (*git_directory, "HEAD") in self._sent:  # Otherwise it only added to a repository.
-                await self._landing.clear_repository(git_directory, kept=self._sent)
+                await self._destination.clear_repository(git_directory, kept=self._sent)
 
     def _skip(self, path: Parts, reason: Reason, is_directory: bool = False) -> None:
-        self._ledger.skip(path, reason, is_directory)
+        self._summary.skip(path, reason, is_directory)
         self._altered.add(path)
 
     def _refusal(self, member: TarInfo, path: Parts) -> Reason | None:
         is_inside = (
             not member.name.startswith("/") and ".." not in path and (path or member.isdir())
         )
-        if not is_inside or not can_name(below(self._landing.root, path)):
+        if not is_inside or not can_name(below(self._destination.root, path)):
             return Reason.UNSAFE_NAME
         # Through a link of its own, an archive could write outside the destination.
         if any(path[:depth] in self._links for depth in range(len(path))):
@@ -129,44 +130,50 @@ class _Unpacking:
         if (git_directory := git_layout.git_directory_of(path)) is None:
             return True
         if git_directory not in self._is_taken:
-            self._is_taken[git_directory] = await self._landing.takes_repository(git_directory, {})
+            self._is_taken[git_directory] = await self._destination.takes_repository(
+                git_directory, {}
+            )
         return self._is_taken[git_directory]
 
     async def _add(self, member: TarInfo, path: Parts) -> None:
         if member.isdir():
-            verdict = self._landing.directory_verdict(path)
-            if verdict is Verdict.WRITE:
-                await self._sender.add(Part(path=below(self._landing.root, path), kind="directory"))
-            elif verdict is Verdict.CONFLICT:
-                self._ledger.conflict(path)
+            verdict = self._destination.directory_verdict(path)
+            if verdict is Action.WRITE:
+                await self._uploader.add(
+                    Part(path=below(self._destination.root, path), kind="directory")
+                )
+            elif verdict is Action.CONFLICT:
+                self._summary.conflict(path)
         elif member.issym():
             self._links.add(path)
             fingerprint = link_fingerprint(member.linkname)
             if self._is_to_be_written(path, fingerprint):
                 link = self._like(path, kind="link", target=member.linkname)
-                await self._sender.add(link, partial(self._wrote, path, fingerprint, 0))
+                await self._uploader.add(link, partial(self._wrote, path, fingerprint, 0))
         elif git_layout.is_index(path):
             held_bytes = sum(len(index) for _, index in self._indexes.values())
             if held_bytes + member.size > git_index.MAX_INDEX_BYTES:
-                raise too_much(f"has over {git_index.MAX_INDEX_BYTES} bytes of index", _PARTLY)
+                raise over_limit(f"has over {git_index.MAX_INDEX_BYTES} bytes of index", _PARTLY)
             self._indexes[path] = member, await self._reader.read(member.size)
         elif (read := await self._without_secrets(member, path)) is not None:
             await self._add_file(member, path, read)
 
     def _is_to_be_written(self, path: Parts, fingerprint: str | None) -> bool:
         # A later member of the same name replaces the earlier one, as with `tar --append`.
-        verdict = Verdict.WRITE if path in self._sent else self._landing.verdict(path, fingerprint)
-        if verdict is Verdict.CONFLICT:
-            self._ledger.conflict(path)
-        elif verdict is Verdict.LEAVE:
-            self._landing.record(path, fingerprint)
+        verdict = (
+            Action.WRITE if path in self._sent else self._destination.verdict(path, fingerprint)
+        )
+        if verdict is Action.CONFLICT:
+            self._summary.conflict(path)
+        elif verdict is Action.LEAVE:
+            self._destination.record(path, fingerprint)
             self._sent.add(path)
-        return verdict is Verdict.WRITE
+        return verdict is Action.WRITE
 
     def _like(self, path: Parts, **fields: object) -> Part:
-        replaces = None if path in self._sent else self._landing.version(path)
+        replaces = None if path in self._sent else self._destination.version(path)
         self._sent.add(path)
-        where = {"path": below(self._landing.root, path), "replaces": replaces}
+        where = {"path": below(self._destination.root, path), "replaces": replaces}
         return Part.model_validate(where | fields)
 
     async def _without_secrets(self, member: TarInfo, path: Parts) -> Read | None:
@@ -192,7 +199,7 @@ class _Unpacking:
         self, member: TarInfo, path: Parts, read: Read, fingerprint: str | None = None
     ) -> None:
         executable = bool(member.mode & stat.S_IXUSR)
-        if path not in self._sent and self._landing.verdict(path, None) is Verdict.CONFLICT:
+        if path not in self._sent and self._destination.verdict(path, None) is Action.CONFLICT:
             digest = hashlib.sha256()  # It is none if both sides have the same.
             while data := await read(MAX_BATCH_BYTES):
                 digest.update(data)
@@ -205,13 +212,13 @@ class _Unpacking:
 
         mtime_ns = min(max(int(member.mtime), 0) * 10**9, MAX_MTIME_NS)
         like = self._like(path, mode=member.mode & 0o777, mtime_ns=mtime_ns)
-        await self._sender.add_file(like, read, on_written)
+        await self._uploader.add_file(like, read, on_written)
 
     async def _add_indexes(self) -> None:
         for path, (member, given) in self._indexes.items():
             index = await to_thread.run_sync(self._hide_altered, path, given)
-            if index != given and _HIDDEN not in self._ledger.notes:
-                self._ledger.notes.append(_HIDDEN)
+            if index != given and _HIDDEN not in self._summary.notes:
+                self._summary.notes.append(_HIDDEN)
             fingerprint = await to_thread.run_sync(git_index.fingerprint, index)
             await self._add_file(member, path, partial(self._read, io.BytesIO(index)), fingerprint)
 
@@ -225,5 +232,5 @@ class _Unpacking:
         return index
 
     def _wrote(self, path: Parts, fingerprint: str, size_bytes: int) -> None:
-        self._ledger.wrote(size_bytes)
-        self._landing.record(path, fingerprint)
+        self._summary.wrote(size_bytes)
+        self._destination.record(path, fingerprint)

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from sandbox_core.workspace import git_files
+from sandbox_core.workspace.git import config as git_config
 
 _MAX_CONFIG_BYTES = 1024 * 1024
 
 
-def potent_paths(work_tree: Path) -> Iterator[Path]:
+def obeyed_paths(work_tree: Path) -> Iterator[Path]:
     """The conditions on includes are not judged, so this errs towards too many."""
     own = _named_in(work_tree / ".git", b"gitdir:") or work_tree / ".git"
     common = _named_in(own / "commondir") or own
@@ -27,7 +27,7 @@ def potent_paths(work_tree: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         yield config
-        for setting in git_files.settings(_read(config)):
+        for setting in git_config.settings(_read(config)):
             value = os.path.expanduser((setting.value or "").replace('"', ""))
             if not value:
                 continue

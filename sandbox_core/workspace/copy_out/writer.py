@@ -17,16 +17,16 @@ from anyio import from_thread, to_thread
 from sandbox_core.api.trees import MAX_BATCH_BYTES, Span
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace import limits
-from sandbox_core.workspace.baseline import Baseline
+from sandbox_core.workspace.compare.records import BaseRecords
+from sandbox_core.workspace.compare.three_way import file_fingerprint, link_fingerprint
+from sandbox_core.workspace.copy_out.links import is_safe_link
+from sandbox_core.workspace.copy_out.scan import GuestEntry, GuestScan, Route
+from sandbox_core.workspace.copy_out.staging import StagedFile, place_link
 from sandbox_core.workspace.guest_tree import GuestTree, batches, below
-from sandbox_core.workspace.history import file_fingerprint, link_fingerprint
 from sandbox_core.workspace.host_tree import HostTree
-from sandbox_core.workspace.ledger import Ledger, Reason
-from sandbox_core.workspace.links import is_safe_link
 from sandbox_core.workspace.protection import Protection
-from sandbox_core.workspace.staging import StagedFile, place_link
 from sandbox_core.workspace.streaming import changed_meanwhile, whole_file
-from sandbox_core.workspace.survey import Item, Route, Survey
+from sandbox_core.workspace.summary import CopySummary, Reason
 
 # What even an empty directory takes of a disk.
 _BLOCK_BYTES = 4096
@@ -35,8 +35,8 @@ _PATH_ERRORS = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.EILSEQ, errno.ENA
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
-    item: Item
+class PlannedWrite:
+    item: GuestEntry
     expected: os.stat_result | None = None
     """What the host had there when it was decided to replace that."""
     replaced: str | None = None
@@ -44,37 +44,37 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class HostWriter:
     """What is not async blocks."""
 
     route: Route
     tree: HostTree
     guest: GuestTree
     protection: Protection
-    baseline: Baseline
-    ledger: Ledger
+    bases: BaseRecords
+    summary: CopySummary
 
-    async def carry_out(self, orders: list[Order], survey: Survey | None) -> None:
-        if not orders:
+    async def carry_out(self, writes: list[PlannedWrite], scan: GuestScan | None) -> None:
+        if not writes:
             return
-        await to_thread.run_sync(self._check_room, orders)
+        await to_thread.run_sync(self._check_room, writes)
         # Backwards, so that the spool can be cut shorter as each file is written from its end.
-        files = [order for order in reversed(orders) if order.item.kind == "file"]
+        files = [write for write in reversed(writes) if write.item.kind == "file"]
         with await to_thread.run_sync(self.tree.nameless_file, self.route.destination) as spool:
             fetched = []
             for batch in batches(files, self._cost):
                 fetched += await self._fetch(batch, spool)
-            if survey is not None:
-                await survey.confirm(self.guest)
+            if scan is not None:
+                await scan.confirm(self.guest)
             await to_thread.run_sync(self._write_all, fetched[::-1], spool)
-        await to_thread.run_sync(self._make_directories, orders)
+        await to_thread.run_sync(self._make_directories, writes)
         # Last, since a link is judged by the directories that it passes through.
-        await to_thread.run_sync(self._make_links, orders)
+        await to_thread.run_sync(self._make_links, writes)
 
-    def _check_room(self, orders: list[Order]) -> None:
-        sizes = [order.item.size_bytes for order in orders]
+    def _check_room(self, writes: list[PlannedWrite]) -> None:
+        sizes = [write.item.size_bytes for write in writes]
         limits.check_size(sum(sizes))
-        needed_bytes = sum(sizes) + max(sizes) + len(orders) * _BLOCK_BYTES
+        needed_bytes = sum(sizes) + max(sizes) + len(writes) * _BLOCK_BYTES
         # Less is asked of a small copy, which may be how work is rescued from a full disk.
         needed_bytes += min(needed_bytes, limits.MIN_FREE_BYTES)
         if self.tree.free_bytes(self.route.destination) < needed_bytes:
@@ -84,23 +84,23 @@ class Delivery:
                 "copied. Copy less, or ask the user to make room.",
             )
 
-    def _cost(self, order: Order) -> tuple[int, int]:
-        return len(below(self.route.source, order.item.path)), order.item.size_bytes
+    def _cost(self, write: PlannedWrite) -> tuple[int, int]:
+        return len(below(self.route.source, write.item.path)), write.item.size_bytes
 
-    async def _fetch(self, batch: list[Order], spool: IO[bytes]) -> list[Order]:
+    async def _fetch(self, batch: list[PlannedWrite], spool: IO[bytes]) -> list[PlannedWrite]:
         """Those that could be read. Only what was listed is taken, so the check of sizes holds."""
         spans = [
             Span(
-                path=below(self.route.source, order.item.path),
-                length_bytes=min(MAX_BATCH_BYTES, order.item.size_bytes),
+                path=below(self.route.source, write.item.path),
+                length_bytes=min(MAX_BATCH_BYTES, write.item.size_bytes),
             )
-            for order in batch
+            for write in batch
         ]
         fetched, held = [], bytearray()
-        for order, span, first in zip(batch, spans, await self.guest.get(spans), strict=True):
-            item = order.item
+        for write, span, first in zip(batch, spans, await self.guest.get(spans), strict=True):
+            item = write.item
             if first.problem is not None:
-                self.ledger.skip(item.path, Reason.UNREADABLE)
+                self.summary.skip(item.path, Reason.UNREADABLE)
                 continue
             if first.size_bytes != item.size_bytes or item.version not in ("", first.version):
                 raise changed_meanwhile(item.path)
@@ -109,19 +109,19 @@ class Delivery:
                     held += data
                     if len(held) >= MAX_BATCH_BYTES:
                         await self._spool(held, spool)
-            fetched.append(order)
+            fetched.append(write)
         await self._spool(held, spool)
         return fetched
 
     async def _spool(self, held: bytearray, spool: IO[bytes]) -> None:
         await to_thread.run_sync(spool.write, held)
-        await self.ledger.advance("bytes copied", len(held))
+        await self.summary.advance("bytes copied", len(held))
         held.clear()
 
-    def _write_all(self, orders: list[Order], spool: IO[bytes]) -> None:
+    def _write_all(self, writes: list[PlannedWrite], spool: IO[bytes]) -> None:
         start = spool.tell()
-        for order in orders:
-            item, digest = order.item, hashlib.sha256()
+        for write in writes:
+            item, digest = write.item, hashlib.sha256()
             start -= item.size_bytes
             spool.seek(start)
             path = self.route.destination + item.path
@@ -131,43 +131,43 @@ class Delivery:
                     digest.update(data)
                     file.write(data)
                 fingerprint = file_fingerprint(digest.hexdigest(), item.executable)
-                self._record(order, file.commit(order.expected), fingerprint)
+                self._record(write, file.commit(write.expected), fingerprint)
             spool.truncate(start)
 
-    def _make_directories(self, orders: list[Order]) -> None:
-        for item in (order.item for order in orders if order.item.kind == "directory"):
+    def _make_directories(self, writes: list[PlannedWrite]) -> None:
+        for item in (write.item for write in writes if write.item.kind == "directory"):
             from_thread.check_cancelled()
             path = self.route.destination + item.path
             with self._writing(item), self.tree.directory(path, make=True):
                 pass
 
-    def _make_links(self, orders: list[Order]) -> None:
+    def _make_links(self, writes: list[PlannedWrite]) -> None:
         destination = self.route.destination
-        for order in (order for order in orders if order.item.kind == "link"):
+        for write in (write for write in writes if write.item.kind == "link"):
             from_thread.check_cancelled()
-            path, target = order.item.path, order.item.target
+            path, target = write.item.path, write.item.target
             if not is_safe_link(self.tree, self.protection, destination, path, target):
-                self.ledger.skip(path, Reason.UNSAFE_LINK)
+                self.summary.skip(path, Reason.UNSAFE_LINK)
                 continue
-            with self._writing(order.item):
-                placed = place_link(self.tree, destination + path, target, order.expected)
-                self._record(order, placed, link_fingerprint(target))
+            with self._writing(write.item):
+                placed = place_link(self.tree, destination + path, target, write.expected)
+                self._record(write, placed, link_fingerprint(target))
 
-    def _record(self, order: Order, placed: bool, fingerprint: str) -> None:
-        item = order.item
+    def _record(self, write: PlannedWrite, placed: bool, fingerprint: str) -> None:
+        item = write.item
         if placed:
-            self.ledger.wrote_on_host(item.path, item.size_bytes)
-            self.baseline.record_out(item.path, fingerprint, order.replaced)
+            self.summary.wrote_on_host(item.path, item.size_bytes)
+            self.bases.record_out(item.path, fingerprint, write.replaced)
         else:
-            self.ledger.conflict(item.path)
+            self.summary.conflict(item.path)
 
     @contextmanager
-    def _writing(self, item: Item) -> Iterator[None]:
+    def _writing(self, item: GuestEntry) -> Iterator[None]:
         try:
             yield
         except NotADirectoryError:
-            self.ledger.conflict(item.path)
+            self.summary.conflict(item.path)
         except OSError as error:
             if error.errno not in _PATH_ERRORS or not item.path:
                 raise
-            self.ledger.skip(item.path, Reason.UNWRITABLE)
+            self.summary.skip(item.path, Reason.UNWRITABLE)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from sandbox_core.workspace.git_command import Git, GitError
-from sandbox_core.workspace.names import Parts, joined
+from sandbox_core.workspace.git.command import Git, GitError
+from sandbox_core.workspace.paths import Parts, joined
 
 _MAX_POINTER_BYTES = 4096
 # The filters of git-crypt, transcrypt and Strongbox.

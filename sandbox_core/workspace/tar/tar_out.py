@@ -15,18 +15,18 @@ from sandbox_core.api.trees import MAX_BATCH_BYTES, Span
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace import limits
-from sandbox_core.workspace.baseline import NO_PLACE, Baseline
-from sandbox_core.workspace.git_layout import git_directory_of
+from sandbox_core.workspace.compare.records import NO_HOST_PATH, BaseRecords
+from sandbox_core.workspace.compare.three_way import file_fingerprint, link_fingerprint
+from sandbox_core.workspace.copy_out.links import end_of_link
+from sandbox_core.workspace.copy_out.scan import GuestEntry, GuestScan, Route, find_source
+from sandbox_core.workspace.git.layout import git_directory_of
 from sandbox_core.workspace.guest_tree import GuestTree, batches, below
-from sandbox_core.workspace.history import file_fingerprint, link_fingerprint
-from sandbox_core.workspace.ledger import Ledger, Reason
-from sandbox_core.workspace.links import end_of_link
-from sandbox_core.workspace.names import Parts, is_safe, joined
+from sandbox_core.workspace.paths import Parts, is_safe, joined
 from sandbox_core.workspace.protection import ProtectionByName
 from sandbox_core.workspace.secrets import is_secret
 from sandbox_core.workspace.selection import Scope, Selection
 from sandbox_core.workspace.streaming import changed_meanwhile, whole_file
-from sandbox_core.workspace.survey import Item, Route, Survey, find_source
+from sandbox_core.workspace.summary import CopySummary, Reason
 
 _PROTECTION = ProtectionByName()
 # Links come last, so that no extractor can be led to write through one.
@@ -34,15 +34,15 @@ _ORDER = ("directory", "file", "link")
 
 
 @dataclass(frozen=True)
-class Packing:
+class TarArchive:
     """Paths are from `root`, in the guest."""
 
     guest: GuestTree
     root: str
-    items: list[Item]
+    items: list[GuestEntry]
     account: CopiedOut
-    survey: Survey | None
-    baseline: Baseline
+    scan: GuestScan | None
+    bases: BaseRecords
     changed_only: bool
 
     async def stream(self) -> AsyncGenerator[bytes]:
@@ -66,26 +66,26 @@ class Packing:
                             yield data
                     self._record(item, file_fingerprint(digest.hexdigest(), item.executable))
                     yield bytes(-item.size_bytes % tarfile.BLOCKSIZE)
-        if self.survey is not None:
-            await self.survey.confirm(self.guest)
+        if self.scan is not None:
+            await self.scan.confirm(self.guest)
         yield bytes(2 * tarfile.BLOCKSIZE)
-        await self.baseline.save(self.guest, Ledger(ignore_progress))
+        await self.bases.save(self.guest, CopySummary(ignore_progress))
 
-    def _record(self, item: Item, fingerprint: str) -> None:
+    def _record(self, item: GuestEntry, fingerprint: str) -> None:
         """The caller has this version now, so their next upload may replace it."""
-        history = self.baseline.history(item.path)
+        history = self.bases.of(item.path)
         if (self.changed_only or history.copied_in) and fingerprint != history.common:
-            self.baseline.record_out(item.path, fingerprint, history.common)
+            self.bases.record_out(item.path, fingerprint, history.common)
 
-    def _cost(self, item: Item) -> tuple[int, int]:
+    def _cost(self, item: GuestEntry) -> tuple[int, int]:
         return len(below(self.root, item.path)), item.size_bytes
 
-    def _span(self, item: Item) -> Span:
+    def _span(self, item: GuestEntry) -> Span:
         length_bytes = min(item.size_bytes, MAX_BATCH_BYTES)
         return Span(path=below(self.root, item.path), length_bytes=length_bytes)
 
 
-def _header(item: Item) -> bytes:
+def _header(item: GuestEntry) -> bytes:
     member = tarfile.TarInfo(joined(item.path))
     member.type = {"file": tarfile.REGTYPE, "link": tarfile.SYMTYPE}.get(item.kind, tarfile.DIRTYPE)
     member.size, member.linkname, member.mtime = item.size_bytes, item.target, int(time.time())
@@ -95,8 +95,8 @@ def _header(item: Item) -> bytes:
 
 async def plan(
     guest: GuestTree, source: str, exclude: Sequence[str], changed_only: bool, progress: Progress
-) -> Packing:
-    (root, entry), ledger = await find_source(guest, source), Ledger(progress)
+) -> TarArchive:
+    (root, entry), summary = await find_source(guest, source), CopySummary(progress)
     is_tree = entry.kind == "directory"
     if not is_tree:
         root, name = str(PurePosixPath(root).parent), PurePosixPath(root).name
@@ -106,43 +106,45 @@ async def plan(
                 "`source` has the name of a secret, or one that a host's tools would act on "
                 "unasked. Copy it to another name in the machine first.",
             )
-        items = [Item.of((name,), entry)]
-    baseline, survey = Baseline(await guest.records(), root, NO_PLACE), None
+        items = [GuestEntry.of((name,), entry)]
+    bases, scan = BaseRecords(await guest.records(), root, NO_HOST_PATH), None
     if is_tree:
-        known = await to_thread.run_sync(_copied_in, baseline) if changed_only else set()
+        known = await to_thread.run_sync(_copied_in, bases) if changed_only else set()
         selection = await to_thread.run_sync(lambda: Selection((), exclude=exclude, known=known))
-        survey = Survey(Route(root, ()), selection, _PROTECTION, ledger)
-        await survey.walk(guest, Scope(), honour_gitignore=changed_only)
-        items = survey.items
-        await to_thread.run_sync(_list_deleted, known, survey, selection, ledger)
+        scan = GuestScan(Route(root, ()), selection, _PROTECTION, summary)
+        await scan.walk(guest, Scope(), honour_gitignore=changed_only)
+        items = scan.items
+        await to_thread.run_sync(_list_deleted, known, scan, selection, summary)
     directories = {item.path for item in items if item.kind == "directory"}
     if changed_only:
-        items = await _changed(guest, root, items, baseline)
-    items = await to_thread.run_sync(_safe, items, directories, ledger)
-    items = await _readable(guest, root, items, ledger)
-    limits.check_size(ledger.size_bytes)
-    return Packing(guest, root, items, ledger.copied_out(), survey, baseline, changed_only)
+        items = await _changed(guest, root, items, bases)
+    items = await to_thread.run_sync(_safe, items, directories, summary)
+    items = await _readable(guest, root, items, summary)
+    limits.check_size(summary.size_bytes)
+    return TarArchive(guest, root, items, summary.copied_out(), scan, bases, changed_only)
 
 
-def _copied_in(baseline: Baseline) -> set[Parts]:
-    known = (path for path in baseline.known() if git_directory_of(path) is None)
-    return {path for path in known if baseline.history(path).copied_in}
+def _copied_in(bases: BaseRecords) -> set[Parts]:
+    known = (path for path in bases.known() if git_directory_of(path) is None)
+    return {path for path in known if bases.of(path).copied_in}
 
 
-def _list_deleted(known: set[Parts], survey: Survey, selection: Selection, ledger: Ledger) -> None:
-    for path in sorted(filter(survey.is_gone, known)):
+def _list_deleted(
+    known: set[Parts], scan: GuestScan, selection: Selection, summary: CopySummary
+) -> None:
+    for path in sorted(filter(scan.is_gone, known)):
         if not selection.excludes(path):
-            ledger.deleted(path)
+            summary.deleted(path)
 
 
 async def _changed(
-    guest: GuestTree, root: str, items: list[Item], baseline: Baseline
-) -> list[Item]:
-    changed, waiting = [], dict[Parts, tuple[Item, str]]()
+    guest: GuestTree, root: str, items: list[GuestEntry], bases: BaseRecords
+) -> list[GuestEntry]:
+    changed, waiting = [], dict[Parts, tuple[GuestEntry, str]]()
 
     def sort() -> None:
         for item in items:
-            before = baseline.history(item.path).copied_in
+            before = bases.of(item.path).copied_in
             if item.kind == "file" and before is not None:
                 waiting[item.path] = item, before
             elif item.kind != "directory" and before != link_fingerprint(item.target):
@@ -156,7 +158,9 @@ async def _changed(
     return changed
 
 
-def _safe(items: list[Item], directories: set[Parts], ledger: Ledger) -> list[Item]:
+def _safe(
+    items: list[GuestEntry], directories: set[Parts], summary: CopySummary
+) -> list[GuestEntry]:
     kept = []
     for item in items:
         reason = _PROTECTION.refusal(item.path, item.kind)
@@ -167,11 +171,13 @@ def _safe(items: list[Item], directories: set[Parts], ledger: Ledger) -> list[It
         if reason is None:
             kept.append(item)
         else:
-            ledger.skip(item.path, reason, item.kind == "directory")
+            summary.skip(item.path, reason, item.kind == "directory")
     return sorted(kept, key=lambda item: (_ORDER.index(item.kind), item.path))
 
 
-async def _readable(guest: GuestTree, root: str, items: list[Item], ledger: Ledger) -> list[Item]:
+async def _readable(
+    guest: GuestTree, root: str, items: list[GuestEntry], summary: CopySummary
+) -> list[GuestEntry]:
     """Asked now, since a stream that has begun has no way to say what it leaves out."""
     kept = []
     for batch in batches(items, lambda item: (len(below(root, item.path)), 0)):
@@ -179,9 +185,9 @@ async def _readable(guest: GuestTree, root: str, items: list[Item], ledger: Ledg
         pieces = iter(await guest.get(spans) if spans else ())
         for item in batch:
             if item.kind == "file" and next(pieces).problem is not None:
-                ledger.skip(item.path, Reason.UNREADABLE)
+                summary.skip(item.path, Reason.UNREADABLE)
                 continue
             kept.append(item)
             if item.kind != "directory":
-                ledger.wrote(item.size_bytes)
+                summary.wrote(item.size_bytes)
     return kept

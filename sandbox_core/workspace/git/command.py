@@ -17,7 +17,7 @@ from anyio import from_thread
 
 from sandbox_core.errors import FirecellError
 from sandbox_core.system.programs import find_program
-from sandbox_core.workspace.limits import too_much
+from sandbox_core.workspace.limits import over_limit
 
 _TIMEOUT_S = 300
 _MAX_OUTPUT_BYTES = 128 * 1024 * 1024
@@ -43,7 +43,9 @@ class Git:
             stdin = os.fsencode("".join(f"{each}\0" for each in given))
             self.write(output, *arguments, stdin=stdin, may_be_none=may_be_none)
             if output.seek(0, os.SEEK_END) > _MAX_OUTPUT_BYTES:
-                raise too_much(f"has a repository whose listing is over {_MAX_OUTPUT_BYTES} bytes")
+                raise over_limit(
+                    f"has a repository whose listing is over {_MAX_OUTPUT_BYTES} bytes"
+                )
             output.seek(0)
             return os.fsdecode(output.read())
 

@@ -10,18 +10,18 @@ from anyio import from_thread
 from sandbox_core.api.copies import CopyIn
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace import limits
-from sandbox_core.workspace.git_checkout import Checkout, enclosing_checkout
-from sandbox_core.workspace.git_command import GitError
-from sandbox_core.workspace.git_export import export
+from sandbox_core.workspace.copy_in.source_file import SourceFile
+from sandbox_core.workspace.git.checkout import Checkout, enclosing_checkout
+from sandbox_core.workspace.git.command import GitError
+from sandbox_core.workspace.git.export import export
 from sandbox_core.workspace.guest_tree import below, can_name
 from sandbox_core.workspace.host_tree import HostTree
-from sandbox_core.workspace.ledger import Ledger, Reason
-from sandbox_core.workspace.names import Parts
-from sandbox_core.workspace.outgoing import Outgoing
+from sandbox_core.workspace.paths import Parts
 from sandbox_core.workspace.secrets import is_secret
-from sandbox_core.workspace.selection import GitsView, Scope, Selection
+from sandbox_core.workspace.selection import GitStatus, Scope, Selection
+from sandbox_core.workspace.summary import CopySummary, Reason
 
-Files = dict[Outgoing, str | None]
+Files = dict[SourceFile, str | None]
 """With the fingerprint of what each would be in the machine."""
 
 
@@ -40,14 +40,14 @@ class _WorkTree:
 
 
 @dataclass(frozen=True)
-class _Directory:
+class _Parent:
     path: Parts
     scope: Scope
     work_tree: _WorkTree | None
 
 
 @dataclass
-class Gathering:
+class HostScan:
     """Paths are from the source. `resources` must stay open until the files have been sent.
 
     Raises GitError.
@@ -56,7 +56,7 @@ class Gathering:
     tree: HostTree
     source: Parts
     destination: str
-    ledger: Ledger
+    summary: CopySummary
     resources: ExitStack
 
     files: Files = field(default_factory=dict)
@@ -65,16 +65,16 @@ class Gathering:
     empty_directories: list[Parts] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._census = limits.Census(self.destination)
+        self._counter = limits.EntryCounter(self.destination)
         self._size_bytes = 0
-        self._chosen: list[Outgoing] = []
-        self._entered: list[_Directory] = []
+        self._chosen: list[SourceFile] = []
+        self._entered: list[_Parent] = []
         self._sent_work_trees: list[_WorkTree] = []
         # Those that the machine gets exactly as the host has them.
         self._faithful: set[Parts] = set()
 
     def one_file(self) -> None:
-        file = Outgoing((), self.tree, self.source)
+        file = SourceFile((), self.tree, self.source)
         self._count(file)
         inspection = file.inspect()
         work_tree = self._enclosing_work_tree()
@@ -82,7 +82,7 @@ class Gathering:
         if inspection.reason is Reason.SECRET or is_decrypted:
             raise secret_source()
         if inspection.reason is not None:
-            self.ledger.skip((), inspection.reason)
+            self.summary.skip((), inspection.reason)
         self.files[file] = inspection.fingerprint
 
     def whole_tree(self, request: CopyIn) -> None:
@@ -100,20 +100,20 @@ class Gathering:
 
     def _walk(self, selection: Selection) -> None:
         """A level at a time, so that git is asked once for each and not for each directory."""
-        level = [_Directory((), selection.above_source(self.tree), self._enclosing_work_tree())]
+        level = [_Parent((), selection.above_source(self.tree), self._enclosing_work_tree())]
         while level:
-            asked: dict[_WorkTree | None, list[tuple[_Directory, Parts]]] = defaultdict(list)
+            asked: dict[_WorkTree | None, list[tuple[_Parent, Parts]]] = defaultdict(list)
             for directory in level:
                 try:
                     names = self.tree.names(self.source + directory.path)
                 except OSError:
                     if not directory.path:
                         raise
-                    self.ledger.skip(directory.path, Reason.UNREADABLE)
+                    self.summary.skip(directory.path, Reason.UNREADABLE)
                     continue
                 entered = self._enter(selection, directory, names)
                 for name in names:
-                    self._census.count(path := (*entered.path, name))
+                    self._counter.count(path := (*entered.path, name))
                     if name != ".git":
                         asked[entered.work_tree].append((entered, path))
             level = []
@@ -131,7 +131,7 @@ class Gathering:
             return None
         return _WorkTree(checkout, (), directory.relative_to(checkout.git.work_tree).parts)
 
-    def _enter(self, selection: Selection, directory: _Directory, names: list[str]) -> _Directory:
+    def _enter(self, selection: Selection, directory: _Parent, names: list[str]) -> _Parent:
         if ".git" in names:
             directory = self._open_work_tree(selection, directory)
         path, scope = directory.path, directory.scope
@@ -141,7 +141,7 @@ class Gathering:
         self._faithful.add(path)
         return directory
 
-    def _open_work_tree(self, selection: Selection, directory: _Directory) -> _Directory:
+    def _open_work_tree(self, selection: Selection, directory: _Parent) -> _Parent:
         path, scope, outer = directory.path, directory.scope, directory.work_tree
         if outer is not None and outer.checkout.object_ids.get(outer.inside(path)):
             scope = replace(scope, ignored=False)  # A submodule.
@@ -161,20 +161,20 @@ class Gathering:
             reason = reason or Reason.NO_REPOSITORY
         work_tree = _WorkTree(checkout, path, is_sent=reason is None) if checkout else None
         if reason is not None:
-            self.ledger.skip((*path, ".git"), reason, is_directory=True)
+            self.summary.skip((*path, ".git"), reason, is_directory=True)
         elif work_tree is not None:
             self._sent_work_trees.append(work_tree)
-        return _Directory(path, scope, work_tree or outer)
+        return _Parent(path, scope, work_tree or outer)
 
     def _take(
-        self, selection: Selection, parent: _Directory, path: Parts, by_git: GitsView | None
-    ) -> list[_Directory]:
+        self, selection: Selection, parent: _Parent, path: Parts, by_git: GitStatus | None
+    ) -> list[_Parent]:
         """Returns it if it is a directory to enter."""
         host_path, work_tree = self.source + path, parent.work_tree
         try:
             status = self.tree.status(host_path)
         except OSError:
-            self.ledger.skip(path, Reason.UNREADABLE)
+            self.summary.skip(path, Reason.UNREADABLE)
             return []
         if status is None:
             return []
@@ -194,18 +194,18 @@ class Gathering:
         else:
             verdict = selection.judge(parent.scope, path, is_directory, by_git)
         if isinstance(verdict, Reason):
-            self.ledger.skip(path, verdict, is_directory)
+            self.summary.skip(path, verdict, is_directory)
         elif is_directory:
-            return [_Directory(path, verdict, work_tree)]
+            return [_Parent(path, verdict, work_tree)]
         elif is_link or stat.S_ISREG(status.st_mode):
-            self._chosen.append(Outgoing(path, self.tree, host_path, is_link, repository))
+            self._chosen.append(SourceFile(path, self.tree, host_path, is_link, repository))
             self._add_bytes(status.st_size)
         else:
-            self.ledger.skip(path, Reason.SPECIAL)
+            self.summary.skip(path, Reason.SPECIAL)
         return []
 
-    def _count(self, file: Outgoing) -> None:
-        self._census.count(file.path)
+    def _count(self, file: SourceFile) -> None:
+        self._counter.count(file.path)
         if status := file.tree.status(file.host_path):
             self._add_bytes(status.st_size)
 
@@ -213,7 +213,7 @@ class Gathering:
         self._size_bytes += size_bytes
         limits.check_size(self._size_bytes)
 
-    def _inspect(self, chosen: list[Outgoing]) -> Files:
+    def _inspect(self, chosen: list[SourceFile]) -> Files:
         files = {}
         for file in chosen:
             from_thread.check_cancelled()
@@ -222,14 +222,14 @@ class Gathering:
             except FileNotFoundError:
                 continue
             except OSError:
-                self.ledger.skip(file.path, Reason.UNREADABLE)
+                self.summary.skip(file.path, Reason.UNREADABLE)
                 continue
             if inspection.is_tracked_secret:
-                self.ledger.tracked_secret(file.path)
+                self.summary.tracked_secret(file.path)
             if inspection.reason is None:
                 self._faithful.add(file.path)
             else:
-                self.ledger.skip(file.path, inspection.reason)
+                self.summary.skip(file.path, inspection.reason)
             if inspection.reason in (None, Reason.SCRUBBED):
                 files[file] = inspection.fingerprint
         return files
@@ -244,26 +244,26 @@ class Gathering:
             and not self.tree.lacks(self.source + top + each.path)
         }
         if filtered := checkout.filtered():
-            self.ledger.notes.append(
+            self.summary.notes.append(
                 f"{len(filtered)} tracked files pass through a filter such as Git LFS, which the "
                 "machine lacks. Git there overlooks changes to them, but copy_out does not."
             )
         chosen = []
         for path, tree in export(checkout, hidden | filtered, self.resources):
-            file = Outgoing((*top, ".git", *path), tree, path)
+            file = SourceFile((*top, ".git", *path), tree, path)
             if can_name(below(self.destination, file.path)):
                 self._count(file)
                 chosen.append(file)
             else:
-                self.ledger.skip(file.path, Reason.UNSAFE_NAME)
+                self.summary.skip(file.path, Reason.UNSAFE_NAME)
         return self._inspect(chosen)
 
 
-def _ask_git(work_tree: _WorkTree, paths: list[Parts]) -> dict[Parts, GitsView]:
+def _ask_git(work_tree: _WorkTree, paths: list[Parts]) -> dict[Parts, GitStatus]:
     checkout, inside = work_tree.checkout, {path: work_tree.inside(path) for path in paths}
     ignored, decrypted = checkout.ignored(inside.values()), checkout.decrypted(inside.values())
     return {
-        x: GitsView(y in ignored, y in checkout.object_ids, y in decrypted)
+        x: GitStatus(y in ignored, y in checkout.object_ids, y in decrypted)
         for x, y in inside.items()
     }
 

@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from sandbox_core.workspace.names import Parts
+from sandbox_core.workspace.paths import Parts
 
 # Git writes these in passing, and none holds work that the refs and their logs do not.
 _SCRATCH = {"FETCH_HEAD", "ORIG_HEAD", "AUTO_MERGE", "COMMIT_EDITMSG", "gc.log", "gc.pid"}

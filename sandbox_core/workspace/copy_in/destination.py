@@ -13,34 +13,40 @@ from anyio import to_thread
 
 from sandbox_core.api.trees import Entry, PathStatus
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace import git_index, git_layout
-from sandbox_core.workspace.baseline import Baseline
+from sandbox_core.workspace.compare.records import BaseRecords
+from sandbox_core.workspace.compare.three_way import (
+    UNKNOWN,
+    Action,
+    file_fingerprint,
+    link_fingerprint,
+)
+from sandbox_core.workspace.git import index as git_index
+from sandbox_core.workspace.git import layout as git_layout
 from sandbox_core.workspace.guest_tree import GuestTree, below, can_name
-from sandbox_core.workspace.history import UNKNOWN, Verdict, file_fingerprint, link_fingerprint
-from sandbox_core.workspace.ledger import Ledger
-from sandbox_core.workspace.limits import Census
-from sandbox_core.workspace.names import Parts
+from sandbox_core.workspace.limits import EntryCounter
+from sandbox_core.workspace.paths import Parts
 from sandbox_core.workspace.streaming import first_piece, whole_file
+from sandbox_core.workspace.summary import CopySummary
 
 
-class Landing:
+class GuestDestination:
     """Paths are from the destination. `look` at one before asking about it."""
 
     def __init__(
         self,
         guest: GuestTree,
         found: PathStatus,
-        baseline: Baseline,
-        ledger: Ledger,
+        bases: BaseRecords,
+        summary: CopySummary,
         overwrite: bool,
     ) -> None:
         self.root = found.path
-        self.baseline = baseline
+        self.bases = bases
         self._guest = guest
         self._root_entry = found.entry
-        self._ledger = ledger
+        self._summary = summary
         self._overwrite = overwrite
-        self._census = Census(found.path, subject="destination")
+        self._counter = EntryCounter(found.path, subject="destination")
         self._listings: dict[Parts, dict[str, Entry] | None] = {}
         """None for what cannot be listed."""
         self._fingerprints: dict[Parts, str] = {}
@@ -49,21 +55,26 @@ class Landing:
 
     @classmethod
     async def begin(
-        cls, guest: GuestTree, found: PathStatus, source: Path, ledger: Ledger, overwrite: bool
-    ) -> "Landing":
-        baseline = Baseline(await guest.records(), found.path, source)
-        landing = cls(guest, found, baseline, ledger, overwrite)
+        cls,
+        guest: GuestTree,
+        found: PathStatus,
+        source: Path,
+        summary: CopySummary,
+        overwrite: bool,
+    ) -> "GuestDestination":
+        bases = BaseRecords(await guest.records(), found.path, source)
+        destination = cls(guest, found, bases, summary, overwrite)
         if found.entry is not None and found.entry.kind == "directory":
-            await landing._list([()])
-        is_empty = found.entry is None or landing._listings.get(()) == {}
-        await to_thread.run_sync(landing._sort_records, is_empty)
-        return landing
+            await destination._list([()])
+        is_empty = found.entry is None or destination._listings.get(()) == {}
+        await to_thread.run_sync(destination._sort_records, is_empty)
+        return destination
 
     def _sort_records(self, is_empty: bool) -> None:
-        known = self.baseline.known()
+        known = self.bases.known()
         if is_empty:  # Whoever removes a whole tree and copies it again wants to start afresh.
             for path in (*known, ()):
-                self.baseline.forget_in_guest(path)
+                self.bases.forget_in_guest(path)
             return
         for path in known:
             self._recorded[git_layout.git_directory_of(path)].add(path)
@@ -86,36 +97,36 @@ class Landing:
         return self._fingerprints.get(path, UNKNOWN)
 
     def is_untouched(self, path: Parts) -> bool:
-        return self.baseline.history(path).guest_is_untouched(self.fingerprint(path))
+        return self.bases.of(path).guest_is_untouched(self.fingerprint(path))
 
     def is_blocked(self, path: Parts) -> bool:
         """Whether something that is no directory is in the way."""
         return any(self._listings.get(path[:depth], {}) is None for depth in range(len(path)))
 
-    def verdict(self, path: Parts, fingerprint: str | None) -> Verdict:
+    def verdict(self, path: Parts, fingerprint: str | None) -> Action:
         """For a file or link. `fingerprint` is None if that is not known yet."""
         entry = self.entry(path)
         if self.is_blocked(path) or (entry is not None and entry.kind == "directory"):
-            return Verdict.CONFLICT
+            return Action.CONFLICT
         if entry is not None and git_layout.is_object_store(path):
-            return Verdict.LEAVE
+            return Action.LEAVE
         if fingerprint not in (None, UNKNOWN) and fingerprint == self.fingerprint(path):
-            return Verdict.LEAVE
+            return Action.LEAVE
         if self._overwrite or git_layout.git_directory_of(path) or self.is_untouched(path):
-            return Verdict.WRITE
-        return Verdict.CONFLICT
+            return Action.WRITE
+        return Action.CONFLICT
 
-    def directory_verdict(self, path: Parts) -> Verdict:
+    def directory_verdict(self, path: Parts) -> Action:
         entry = self.entry(path)
         if entry is None:
-            return Verdict.CONFLICT if self.is_blocked(path) else Verdict.WRITE
-        return Verdict.LEAVE if entry.kind in ("directory", "link") else Verdict.CONFLICT
+            return Action.CONFLICT if self.is_blocked(path) else Action.WRITE
+        return Action.LEAVE if entry.kind in ("directory", "link") else Action.CONFLICT
 
     def record(self, path: Parts, fingerprint: str | None) -> None:
         """Both sides have it now."""
         is_judged = git_layout.is_state(path) or git_layout.git_directory_of(path) is None
         if is_judged and fingerprint not in (None, UNKNOWN):
-            self.baseline.record_in(path, fingerprint or "")
+            self.bases.record_in(path, fingerprint or "")
 
     async def look(self, paths: Iterable[Parts]) -> None:
         paths = list(paths)
@@ -130,7 +141,7 @@ class Landing:
         async for path, digest in self._guest.digest_all(self.root, waiting):
             executable = bool((entry := self.entry(path)) and entry.executable)
             self._fingerprints[path] = file_fingerprint(digest, executable) if digest else UNKNOWN
-            await self._ledger.advance("files compared", 1)
+            await self._summary.advance("files compared", 1)
 
     def _needs_a_digest(self, path: Parts) -> bool:
         entry = self.entry(path)
@@ -158,9 +169,9 @@ class Landing:
         async for path, listing in self._guest.list_all(self.root, waiting):
             if listing.problem is None:
                 for entry in listing.entries:
-                    self._census.count((*path, entry.name), entry.target or "")
+                    self._counter.count((*path, entry.name), entry.target or "")
                 self._listings[path] = {entry.name: entry for entry in listing.entries}
-            await self._ledger.advance("entries listed", len(listing.entries))
+            await self._summary.advance("entries listed", len(listing.entries))
 
     async def _state_files(self, git_directory: Parts) -> set[Parts]:
         await self.look([git_directory])
@@ -190,7 +201,7 @@ class Landing:
             self._overwrite or await to_thread.run_sync(all, map(has_no_work, found | recorded))
         ):
             return True
-        self._ledger.conflict(git_directory, is_directory=True)
+        self._summary.conflict(git_directory, is_directory=True)
         return False
 
     async def clear_repository(self, git_directory: Parts, kept: set[Parts]) -> None:
@@ -204,7 +215,7 @@ class Landing:
             )
         await self.remove(stale)
         for path in self.recorded(git_directory) - kept:
-            self.baseline.forget_in_guest(path)
+            self.bases.forget_in_guest(path)
 
     def can_remove(self, paths: Iterable[Parts]) -> bool:
         return all(map(self.version, paths))
@@ -221,7 +232,7 @@ class Landing:
             versions = {below(self.root, path): self.version(path) for path in group}
             await self._guest.remove(versions, below(self.root, kept))
             for path in group:
-                self.baseline.forget_in_guest(path)
+                self.bases.forget_in_guest(path)
                 for depth in range(len(path), len(kept), -1):
                     self._listings.pop(path[:depth], None)
                     siblings = self._listings[path[: depth - 1]] or {}

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from secrets import token_hex
 
 from sandbox_core.workspace.host_tree import HostTree, version
-from sandbox_core.workspace.names import Parts
+from sandbox_core.workspace.paths import Parts
 
 # So that of two copies to one path, the second sees what the first has done.
 _REPLACING = threading.Lock()

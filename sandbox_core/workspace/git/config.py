@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from sandbox_core.workspace.names import Parts, fold
+from sandbox_core.workspace.paths import Parts, fold
 
 # Any tool may keep a token in a section of its own, so the sections to keep are the ones listed.
 _KEPT_SECTIONS = {
@@ -43,7 +43,7 @@ Scrubber = Callable[[bytes], bytes]
 
 
 @dataclass(frozen=True)
-class Setting:
+class Statement:
     header: str
     section: str
     key: str
@@ -53,7 +53,7 @@ class Setting:
         return self.key if self.value is None else f"{self.key} = {self.value}"
 
 
-def settings(config: bytes) -> Iterator[Setting]:
+def settings(config: bytes) -> Iterator[Statement]:
     """Values are as written, with their quotes. Sections and keys are in lower case."""
     header = section = ""
     for match in _STATEMENT.finditer(_decode(config).removeprefix("\ufeff")):
@@ -61,7 +61,7 @@ def settings(config: bytes) -> Iterator[Setting]:
             header, section = match["header"], match["section"].lower()
         elif match["key"]:
             value = match["value"] and re.sub(r"\\\r?\n", "", match["value"]).strip()
-            yield Setting(header, section, match["key"].lower(), value)
+            yield Statement(header, section, match["key"].lower(), value)
 
 
 def scrubber_for(path: Parts, start: bytes) -> Scrubber | None:

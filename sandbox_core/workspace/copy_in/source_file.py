@@ -12,15 +12,16 @@ from typing import BinaryIO, NamedTuple
 from anyio import from_thread
 
 from sandbox_core.api.trees import MAX_BATCH_BYTES, MAX_MTIME_NS, Part
-from sandbox_core.workspace import git_index, git_layout
-from sandbox_core.workspace.git_checkout import Checkout
-from sandbox_core.workspace.git_files import MAX_SCRUBBED_BYTES, scrubber_for
-from sandbox_core.workspace.history import file_fingerprint, link_fingerprint
+from sandbox_core.workspace.compare.three_way import file_fingerprint, link_fingerprint
+from sandbox_core.workspace.git import index as git_index
+from sandbox_core.workspace.git import layout as git_layout
+from sandbox_core.workspace.git.checkout import Checkout
+from sandbox_core.workspace.git.config import MAX_SCRUBBED_BYTES, scrubber_for
 from sandbox_core.workspace.host_tree import HostTree, version
-from sandbox_core.workspace.ledger import Reason
-from sandbox_core.workspace.names import Parts, is_utf8, joined
+from sandbox_core.workspace.paths import Parts, is_utf8, joined
 from sandbox_core.workspace.secrets import holds_private_key, is_secret
 from sandbox_core.workspace.streaming import changed_meanwhile
+from sandbox_core.workspace.summary import Reason
 
 
 class Inspection(NamedTuple):
@@ -32,7 +33,7 @@ class Inspection(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Outgoing:
+class SourceFile:
     path: Parts
     """From the source."""
     tree: HostTree

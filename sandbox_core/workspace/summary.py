@@ -9,7 +9,7 @@ import anyio
 from policies.output import Report, clean_line
 from sandbox_core.api.copies import Copied, CopiedOut
 from sandbox_core.concurrency.progress import Progress
-from sandbox_core.workspace.names import Parts, joined
+from sandbox_core.workspace.paths import Parts, joined
 
 MAX_LISTED_PATHS = 30
 MAX_LISTED_PATH_CHARS = 160
@@ -77,7 +77,7 @@ class _Paths:
             self.first.append(path)
 
 
-class Ledger:
+class CopySummary:
     def __init__(self, progress: Progress) -> None:
         self.files = 0
         self.size_bytes = 0

@@ -1,0 +1,1 @@
+"""Copies of a tree as a tar stream, for callers that have no workspace."""
