@@ -20,9 +20,9 @@ from sandbox_core.engines.listeners import Listeners
 from sandbox_core.home import Home
 from sandbox_core.network.authority import Authority
 from sandbox_core.network.gateway import Gateway, Peer
-from sandbox_core.network.host_settings import HostSettings, Keeper
-from sandbox_core.network.outside import Outside
+from sandbox_core.network.host_settings import HostSettings, SettingsCache
 from sandbox_core.network.proxy import Proxy
+from sandbox_core.network.uplink import Uplink
 
 _HOST_DOWNLOAD_MIB = 256
 _REQUESTS = 50
@@ -84,11 +84,11 @@ async def proxy_alone(rig: Rig) -> None:
         listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in SCHEMES]
         tasks = await stack.enter_async_context(anyio.create_task_group())
         allow_origin(home, ports, certificate)
-        proxy = Proxy(home, Keeper(_no_settings, start_soon=lambda _: None), Outside())
+        proxy = Proxy(home, SettingsCache(_no_settings, start_soon=lambda _: None), Uplink())
         await proxy.settings.ensure()
         gateway = Gateway(proxy, _Owner(load_policy(home.policy(LOCAL_TENANT))), 0)
         for (scheme, port), listener in zip(SCHEMES.items(), listeners, strict=True):
-            dialled = str(gateway.stand_ins.address(HOST)), port
+            dialled = str(gateway.fake_ips.address(HOST)), port
             tasks.start_soon(gateway.serve, cast(Listeners, _Loopback(listener, dialled)))
             ways = {
                 "direct": (ports[scheme], certificate),

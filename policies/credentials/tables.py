@@ -94,7 +94,7 @@ class Credential(RequestLimits):
         """What its provider is given, as JSON. It says where secrets are, and holds none."""
         return self.model_dump(mode="json", exclude_none=True, warnings=False)
 
-    def guards(self, host: str, port: int) -> bool:
+    def is_for(self, host: str, port: int) -> bool:
         """Whether the proxy must read all that goes there."""
         return self.delivery == "proxy" and any(
             parse_pattern(each).matches(host, port) for each in self.hosts

@@ -13,7 +13,7 @@ from policies.network.allowlist import Allowlist
 from policies.network.hosts import MAIL_PORTS, Pattern, parse_pattern
 from policies.network.permissions import NetworkPermissions, allow_command
 from policies.network.presets import Presets, Source, granted
-from policies.network.route import DeniedError, Route
+from policies.network.route import DeniedError, EgressRoute
 from policies.network.tables import Rule
 from policies.policy import Policy
 
@@ -53,7 +53,7 @@ class Access:
                 return
         raise self._denial(host, ports[0] if ports else 443)
 
-    def route(self, host: str, port: int) -> Route:
+    def route(self, host: str, port: int) -> EgressRoute:
         """Raises DeniedError."""
         found = [self._own.matching(host, port), *(c.covering(host, port) for c in self._ceilings)]
         entries = tuple(entry for entry in found if entry is not None)
@@ -69,8 +69,10 @@ class Access:
         if not entries and not sources:
             raise self._denial(host, port)
         rules, pin = self._rules_for(host, port), self._pin(host, port)
-        guards = tuple(each for each in self.policy.credentials.values() if each.guards(host, port))
-        return Route(host, port, entries, sources, rules, pin, guards)
+        credentials = tuple(
+            each for each in self.policy.credentials.values() if each.is_for(host, port)
+        )
+        return EgressRoute(host, port, entries, sources, rules, pin, credentials)
 
     def reaches_some_of(self, entry: str) -> bool:
         """Whether a host that `entry` names is allowed. For a wildcard it is an estimate."""

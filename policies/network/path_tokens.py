@@ -20,12 +20,12 @@ def tokens_in(path: str) -> tuple[str, ...]:
     )
 
 
-def stand_in(token: str) -> str:
+def alias(token: str) -> str:
     """As long as the token, so that no offset moves, and the same in every daemon."""
     return f"hidden{hashlib.shake_128(token.encode()).hexdigest(len(token))}"[: len(token)]
 
 
 def hide(text: str, tokens: tuple[str, ...]) -> str:
     for token in tokens:
-        text = text.replace(token, stand_in(token))
+        text = text.replace(token, alias(token))
     return text

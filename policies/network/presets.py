@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
-from policies.network.path_tokens import hide, stand_in
+from policies.network.path_tokens import alias, hide
 
 PRESET_NAMES = ("@apt", "@github", "@npm", "@pip")
 # Those that follow this host's own settings.
@@ -50,15 +50,15 @@ class Source:
         return bool(self.authorization or self.path_tokens) and not self.withheld_login
 
     @property
-    def stand_ins(self) -> dict[str, str]:
-        return {token: stand_in(token) for token in self.path_tokens}
+    def aliases(self) -> dict[str, str]:
+        return {token: alias(token) for token in self.path_tokens}
 
     def needs_token(self, target: str) -> bool:
         real = unquote(self.with_tokens(target))
         return any(unquote(token) in real for token in self.path_tokens)
 
     def with_tokens(self, target: str) -> str:
-        for token, shown in self.stand_ins.items():
+        for token, shown in self.aliases.items():
             # A second could be in a package's name, which the mirror may ask others for.
             target = target.replace(shown, token, 1)
         return target

@@ -27,7 +27,7 @@ def lacks_login(source: Source) -> DeniedError:
 
 
 @dataclass(frozen=True)
-class Ask:
+class RequestSummary:
     """What rules see of an HTTP request."""
 
     method: str
@@ -42,7 +42,7 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Route:
+class EgressRoute:
     host: str
     port: int
     # The entry that allows it in each list. Empty if only a preset does.
@@ -51,7 +51,7 @@ class Route:
     rules: tuple[Rule, ...]
     pin: tuple[str, int] | None
     # The credentials whose host this is.
-    guards: tuple[Credential, ...] = ()
+    credentials: tuple[Credential, ...] = ()
 
     @property
     def _only_by_star(self) -> bool:
@@ -61,7 +61,7 @@ class Route:
     def _may_go_unread(self) -> bool:
         return (
             bool(self.entries)
-            and not self.guards
+            and not self.credentials
             and all(rule.passthrough for rule in self.rules)
             and not any(source.is_mirror for source in self.sources)
         )
@@ -77,30 +77,34 @@ class Route:
             return self._may_go_unread
         return self.passes_tls_through and all(e.port or e.is_any_host for e in self.entries)
 
-    def admit(self, ask: Ask) -> Source | None:
+    def admit(self, summary: RequestSummary) -> Source | None:
         """Return the source of a preset that the request reads, if any. Raises DeniedError."""
-        rules = [rule for rule in self.rules if _admits(rule, ask)]
+        rules = [rule for rule in self.rules if _admits(rule, summary)]
         if self.rules and not rules:
             raise DeniedError(
                 f"egress.rules for {self.rules[0].host} allow only {_describe(self.rules)}",
                 "Keep to those, with no dot segment, override header or body on a read, or ask "
                 "the operator.",
             )
-        source = self._source(ask)
-        if source and source.withheld_login and source.needs_token(f"{ask.path}?{ask.query}"):
+        source = self._source(summary)
+        if (
+            source
+            and source.withheld_login
+            and source.needs_token(f"{summary.path}?{summary.query}")
+        ):
             raise lacks_login(source)
         if source is None and not self.entries:
-            if not self._sources_by_scheme(ask):
+            if not self._sources_by_scheme(summary):
                 raise DeniedError(
                     "only a preset allows this host, and by another scheme",
-                    f"Use {'http' if ask.tls else 'https'}://.",
+                    f"Use {'http' if summary.tls else 'https'}://.",
                 )
             raise DeniedError(
                 "only a preset allows this host, and presets are read-only",
                 f"Keep to downloads. For more, add {Pattern.of(self.host, self.port)} itself with "
                 "set_egress, which may need the operator.",
             )
-        if ask.websocket and not (
+        if summary.websocket and not (
             self.entries
             and (self._only_by_star or any(r.websocket or r.passthrough for r in rules))
         ):
@@ -110,29 +114,29 @@ class Route:
             )
         return source
 
-    def _source(self, ask: Ask) -> Source | None:
-        if ask.overrides or ask.websocket or paths.is_ambiguous(ask.path):
+    def _source(self, summary: RequestSummary) -> Source | None:
+        if summary.overrides or summary.websocket or paths.is_ambiguous(summary.path):
             return None
         return max(
             (
                 s
-                for s in self._sources_by_scheme(ask)
-                if s.admits(ask.method, ask.path, ask.query, has_body=ask.has_body)
+                for s in self._sources_by_scheme(summary)
+                if s.admits(summary.method, summary.path, summary.query, has_body=summary.has_body)
             ),
             key=lambda source: len(source.path_prefix),
             default=None,
         )
 
-    def _sources_by_scheme(self, ask: Ask) -> list[Source]:
+    def _sources_by_scheme(self, summary: RequestSummary) -> list[Source]:
         """Plain HTTP to a mirror's TLS port would otherwise have its token sent in the clear."""
-        return [source for source in self.sources if ask.tls in (None, source.tls)]
+        return [source for source in self.sources if summary.tls in (None, source.tls)]
 
 
-def _admits(rule: Rule, ask: Ask) -> bool:
+def _admits(rule: Rule, summary: RequestSummary) -> bool:
     only_reads = rule.methods is not None and set(rule.methods) <= {"GET", "HEAD", "OPTIONS"}
-    if (ask.overrides and rule.is_limited) or (ask.has_body and only_reads):
+    if (summary.overrides and rule.is_limited) or (summary.has_body and only_reads):
         return False
-    return rule.admits(ask.method, ask.path)
+    return rule.admits(summary.method, summary.path)
 
 
 _MAX_DESCRIPTION_CHARS = 300

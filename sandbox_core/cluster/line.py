@@ -10,9 +10,9 @@ from typing import Literal
 import anyio
 from pydantic import BaseModel
 
-from sandbox_core.network import outside
+from sandbox_core.network import uplink
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.streams import Pace, TcpStream, TlsStream, Turns
+from sandbox_core.network.streams import FairScheduler, Flow, TcpStream, TlsStream
 from sandbox_core.rpc.protocol import MAX_MESSAGE_BYTES, Message
 from sandbox_core.system.addresses import Address
 
@@ -49,11 +49,11 @@ class Line:
     """Owns its socket. Every failure is an OSError, and the caller sets the deadlines."""
 
     def __init__(
-        self, connected: socket.socket, context: ssl.SSLContext, pace: Pace | None = None
+        self, connected: socket.socket, context: ssl.SSLContext, flow: Flow | None = None
     ) -> None:
-        self.pace = pace or Pace(Turns(), IDLE_TIMEOUT_S, lambda: None)
+        self.flow = flow or Flow(FairScheduler(), IDLE_TIMEOUT_S, lambda: None)
         server_name = None if context.protocol == ssl.PROTOCOL_TLS_SERVER else "node"
-        self.stream = TlsStream(TcpStream(connected, self.pace), context, server_name)
+        self.stream = TlsStream(TcpStream(connected, self.flow), context, server_name)
 
     async def send_frame(self, data: bytes) -> None:
         await self.stream.send(_LENGTH.pack(len(data)) + data)
@@ -93,27 +93,27 @@ class Dialer:
         self._context = context
         self._handshakes = anyio.CapacityLimiter(_HANDSHAKES_AT_ONCE)
 
-    async def dial(self, opening: Opening, pace: Pace | None = None) -> Line:
+    async def dial(self, opening: Opening, flow: Flow | None = None) -> Line:
         """Raises OSError, or OutageError with the node's refusal."""
         host, port = Address.parse(self.address)
         with ExitStack() as unless_returned:
             with anyio.fail_after(HANDSHAKE_TIMEOUT_S):
                 async with self._handshakes:
-                    connected = await outside.connect(ip_address(host), port)
+                    connected = await uplink.connect(ip_address(host), port)
                     unless_returned.enter_context(connected)
-                    line = Line(connected, self._context, pace)
+                    line = Line(connected, self._context, flow)
                     await line.stream.handshake()
                     await line.send(opening)
-            with anyio.fail_after(_GREETING_TIMEOUT_S if pace else HANDSHAKE_TIMEOUT_S):
+            with anyio.fail_after(_GREETING_TIMEOUT_S if flow else HANDSHAKE_TIMEOUT_S):
                 greeting = await line.receive(Greeting)
             if greeting.refusal is not None:
                 raise OutageError(greeting.refusal)
             unless_returned.pop_all()
         return line
 
-    async def open_tunnel(self, opening: Opening, pace: Pace) -> TlsStream:
+    async def open_tunnel(self, opening: Opening, flow: Flow) -> TlsStream:
         """To a server in a guest. Raises OutageError."""
         try:
-            return (await self.dial(opening, pace)).stream
+            return (await self.dial(opening, flow)).stream
         except OSError:
             raise OutageError(UNREACHABLE) from None

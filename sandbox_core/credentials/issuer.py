@@ -16,7 +16,7 @@ from anyio import to_thread
 
 from policies.output import MIN_SECRET_CHARS, clean_line
 from sandbox_core.credentials import catalogue
-from sandbox_core.credentials.journal import Journal, Record
+from sandbox_core.credentials.journal import LeaseJournal, LeaseRecord
 from sandbox_core.credentials.provider import CredentialProvider, Order, ProviderError, Secret
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Issued:
-    record: Record
+    record: LeaseRecord
     fields: dict[str, str] = field(repr=False)
     renew_at: float | None
 
@@ -48,45 +48,45 @@ class Issued:
 
 
 @dataclass
-class _Owed:
+class _PendingRevocation:
     """A secret that no job has any more, and that is not known to be dead."""
 
-    record: Record
+    record: LeaseRecord
     wait_s: float = _FIRST_RETRY_S
     next_try: float = 0
 
 
-class Issuer:
+class SecretIssuer:
     def __init__(
-        self, journal: Journal, client_for: Callable[[str], Awaitable[httpx2.AsyncClient]]
+        self, journal: LeaseJournal, client_for: Callable[[str], Awaitable[httpx2.AsyncClient]]
     ) -> None:
         """`client_for` makes a new client for a tenant."""
         self._journal = journal
         self._client_for = client_for
-        self._out: dict[str, Record] = {}
-        self._owed: dict[str, _Owed] = {}
+        self._issued: dict[str, LeaseRecord] = {}
+        self._pending: dict[str, _PendingRevocation] = {}
 
     async def load(self) -> None:
         """What an earlier daemon left is no job's now."""
         for record in await to_thread.run_sync(self._journal.load):
-            self._out[record.id], self._owed[record.id] = record, _Owed(record)
+            self._issued[record.id], self._pending[record.id] = record, _PendingRevocation(record)
 
-    def in_guest(self, machine_id: str) -> list[Record]:
+    def in_guest(self, machine_id: str) -> list[LeaseRecord]:
         """The secrets that this machine holds and that may still work."""
         return [
             record
-            for record in self._out.values()
+            for record in self._issued.values()
             if record.in_guest and record.machine_id == machine_id and not _is_expired(record)
         ]
 
-    async def mint(self, wanted: Record, fields: Collection[str]) -> Issued:
+    async def mint(self, wanted: LeaseRecord, fields: Collection[str]) -> Issued:
         """It cannot be cancelled, or a lease could be lost. The caller must `release` the result.
 
         Raises ProviderError.
         """
         with anyio.CancelScope(shield=True):
             asked_at = time.time()
-            secret = await self._ask(wanted, lambda provider, order: provider.mint(order))
+            secret = await self._call_provider(wanted, lambda provider, order: provider.mint(order))
             if not isinstance(secret, Secret):
                 raise ProviderError("Its provider returned no Secret. Tell the operator.")
             lifetime_s, renew_at, expires_at = secret.lifetime_s, None, None
@@ -105,9 +105,9 @@ class Issuer:
                 raise
         return Issued(record, dict(secret.fields), renew_at)
 
-    async def _enter(self, record: Record) -> None:
+    async def _enter(self, record: LeaseRecord) -> None:
         if record.lease is not None or (record.in_guest and record.expires_at is not None):
-            self._out[record.id] = record
+            self._issued[record.id] = record
             try:
                 await to_thread.run_sync(self._journal.add, record)
             except OSError as error:
@@ -115,39 +115,41 @@ class Issuer:
                     f"Its lease could not be recorded ({error.strerror}). Tell the operator."
                 ) from None
 
-    async def release(self, record: Record) -> None:
-        """Revoke it now if that can be done, and otherwise leave it to `settle`."""
-        if record.id in self._out:
-            await self._try(self._owed.setdefault(record.id, _Owed(record)))
+    async def release(self, record: LeaseRecord) -> None:
+        """Revoke it now if that can be done, and otherwise leave it to `retry_revocations`."""
+        if record.id in self._issued:
+            await self._try(self._pending.setdefault(record.id, _PendingRevocation(record)))
 
-    async def settle(self) -> None:
+    async def retry_revocations(self) -> None:
         """Try again each revocation that is due."""
         async with anyio.create_task_group() as tasks:
-            for owed in self._owed.values():
-                if owed.next_try <= time.monotonic():
-                    tasks.start_soon(self._try, owed)
+            for pending in self._pending.values():
+                if pending.next_try <= time.monotonic():
+                    tasks.start_soon(self._try, pending)
 
-    async def _try(self, owed: _Owed) -> None:
-        record, lease = owed.record, owed.record.lease
-        owed.next_try = time.monotonic() + PROVIDER_TIMEOUT_S
+    async def _try(self, pending: _PendingRevocation) -> None:
+        record, lease = pending.record, pending.record.lease
+        pending.next_try = time.monotonic() + PROVIDER_TIMEOUT_S
         if not _is_expired(record):
             if lease is None:
                 return
             try:
-                await self._ask(record, lambda provider, order: provider.revoke(order, lease))
+                await self._call_provider(
+                    record, lambda provider, order: provider.revoke(order, lease)
+                )
             except ProviderError as error:
                 logger.warning(
                     "Could not revoke %s of %s: %s", record.credential, record.job, error
                 )
-                owed.next_try = time.monotonic() + owed.wait_s
-                owed.wait_s = min(2 * owed.wait_s, _LAST_RETRY_S)
+                pending.next_try = time.monotonic() + pending.wait_s
+                pending.wait_s = min(2 * pending.wait_s, _LAST_RETRY_S)
                 return
-        self._out.pop(record.id, None)
-        self._owed.pop(record.id, None)
+        self._issued.pop(record.id, None)
+        self._pending.pop(record.id, None)
         await to_thread.run_sync(self._journal.remove, record)
 
-    async def _ask(
-        self, record: Record, call: Callable[[CredentialProvider, Order], Awaitable[_T]]
+    async def _call_provider(
+        self, record: LeaseRecord, call: Callable[[CredentialProvider, Order], Awaitable[_T]]
     ) -> _T:
         """Every failure is a ProviderError, with no cause attached: that could hold a secret."""
         answers: list[_T] = []
@@ -163,11 +165,11 @@ class Issuer:
         raise ProviderError(clean_line(message, _MAX_ERROR_CHARS)[0])
 
 
-def _is_expired(record: Record) -> bool:
+def _is_expired(record: LeaseRecord) -> bool:
     return record.expires_at is not None and record.expires_at <= time.time()
 
 
-def _order(record: Record, http: httpx2.AsyncClient) -> Order:
+def _order(record: LeaseRecord, http: httpx2.AsyncClient) -> Order:
     return Order(
         credential=record.credential,
         settings=record.settings,
@@ -179,7 +181,7 @@ def _order(record: Record, http: httpx2.AsyncClient) -> Order:
     )
 
 
-def _describe(error: Exception, record: Record) -> str:
+def _describe(error: Exception, record: LeaseRecord) -> str:
     if isinstance(error, ProviderError):
         return str(error)
     if isinstance(error, TimeoutError):
@@ -197,7 +199,7 @@ def _describe(error: Exception, record: Record) -> str:
     return "Its provider met a fault. The operator can see where in the daemon's log."
 
 
-def _check(secret: Secret, record: Record, fields: Collection[str]) -> None:
+def _check(secret: Secret, record: LeaseRecord, fields: Collection[str]) -> None:
     if record.in_guest and secret.lease is None and secret.lifetime_s is None:
         raise ProviderError(
             'Its secret can neither be revoked nor expire, which delivery = "env" needs. '

@@ -15,7 +15,7 @@ from sandbox_core.system.files import sync_path
 logger = logging.getLogger(__name__)
 
 
-class Record(BaseModel):
+class LeaseRecord(BaseModel):
     """Stored, so fields can only be added."""
 
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
@@ -35,22 +35,22 @@ class Record(BaseModel):
     expires_at: float | None = None
 
 
-class Journal:
+class LeaseJournal:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 
-    def load(self) -> list[Record]:
+    def load(self) -> list[LeaseRecord]:
         for draft in self._directory.glob("*.draft"):
             draft.replace(draft.with_suffix(".json"))  # If it is whole, it is worth having.
         records = []
         for path in self._directory.glob("*.json"):
             try:
-                records.append(Record.model_validate_json(path.read_bytes()))
+                records.append(LeaseRecord.model_validate_json(path.read_bytes()))
             except (OSError, ValidationError):
                 logger.error("The lease %s cannot be read. Revoke it by hand, and remove it", path)
         return records
 
-    def add(self, record: Record) -> None:
+    def add(self, record: LeaseRecord) -> None:
         self._directory.mkdir(mode=0o700, exist_ok=True)
         draft = self._directory / f"{record.id}.draft"
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -60,6 +60,6 @@ class Journal:
         draft.replace(draft.with_suffix(".json"))
         sync_path(self._directory)
 
-    def remove(self, record: Record) -> None:
+    def remove(self, record: LeaseRecord) -> None:
         for suffix in (".json", ".draft"):
             (self._directory / f"{record.id}{suffix}").unlink(missing_ok=True)

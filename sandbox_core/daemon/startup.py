@@ -17,10 +17,9 @@ from sandbox_core.audit.auditor import Auditor
 from sandbox_core.audit.log import AuditLog
 from sandbox_core.concurrency.tasks import Background, Work
 from sandbox_core.config import Config
-from sandbox_core.credentials.client import new_client
-from sandbox_core.credentials.issuer import Issuer
-from sandbox_core.credentials.journal import Journal
-from sandbox_core.credentials.loan import settled
+from sandbox_core.credentials.issuer import SecretIssuer
+from sandbox_core.credentials.journal import LeaseJournal
+from sandbox_core.credentials.lease import wait_until_revoked
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.daemon.dispatcher import Dispatcher
 from sandbox_core.daemon.handlers.reports import HostReports
@@ -45,9 +44,10 @@ from sandbox_core.machines.provisioning.readiness import Readiness
 from sandbox_core.machines.provisioning.templates import Templates
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.saved_states import SavedStates
-from sandbox_core.network.host_settings import Keeper, read_host_settings
-from sandbox_core.network.outside import Outside
+from sandbox_core.network.host_settings import SettingsCache, read_host_settings
+from sandbox_core.network.provider_client import new_client
 from sandbox_core.network.proxy import Proxy
+from sandbox_core.network.uplink import Uplink
 from sandbox_core.store.store import Store, open_store
 from sandbox_core.tenants.calls import TenantCalls
 from sandbox_core.tenants.meter import Meter
@@ -90,10 +90,14 @@ class Daemon:
         self.provisioner = Provisioner(
             self.readiness, self._templates, self._pool, backends, self._spare_memory
         )
-        settings = Keeper(partial(read_host_settings, home, cache, config), background.start_soon)
-        proxy = Proxy(home, settings, Outside())
+        settings = SettingsCache(
+            partial(read_host_settings, home, cache, config), background.start_soon
+        )
+        proxy = Proxy(home, settings, Uplink())
         self.network = HostNetwork(home, config.ingress, proxy, policies, store, meter, background)
-        self._issuer = Issuer(Journal(home.leases), partial(_provider_client, proxy, policies))
+        self._issuer = SecretIssuer(
+            LeaseJournal(home.leases), partial(_provider_client, proxy, policies)
+        )
         factory = MachineFactory(
             auditor=auditor,
             backends=backends,
@@ -164,7 +168,7 @@ class Daemon:
             *((chore, _OFTEN_S) for chore in self._chores.all()),
             (network.follow_policies, _OFTEN_S),
             (network.record_uploads, _OFTEN_S),
-            (self._issuer.settle, _OFTEN_S),
+            (self._issuer.retry_revocations, _OFTEN_S),
             (disk_watch.look, _DISK_WATCH_REST_S),
             (reconciler.reconcile, _RECONCILE_S),
             (self.meter.save, _SAVE_USAGE_S),
@@ -179,11 +183,11 @@ class Daemon:
 
     async def hibernate_all(self) -> None:
         machines = self.registry.machines()
-        loans = [loan for each in machines for loan in each.network.gateway.loans.live()]
-        for loan in loans:
-            loan.end()
+        leases = [lease for each in machines for lease in each.network.gateway.leases.live()]
+        for lease in leases:
+            lease.end()
         await self._chores.hibernate_all()
-        await settled(loans)  # Any that is left is in the journal, for the next daemon.
+        await wait_until_revoked(leases)  # Any that is left is in the journal, for the next daemon.
         await self.network.record_uploads()
         await self.meter.save()
 

@@ -14,7 +14,7 @@ from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.machine_network import MachineNetwork, Service
 from sandbox_core.machines.supervisor import Supervisor
 from sandbox_core.network.connections import OpenConnections
-from sandbox_core.network.ingress import Ingress, new_label
+from sandbox_core.network.ingress import IngressProxy, new_label
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.store import tables
 from sandbox_core.store.store import Store
@@ -47,7 +47,7 @@ class HostNetwork:
         self._services_here = defaultdict[str, dict[str, Service]](dict)
         self._services_elsewhere = defaultdict[str, dict[str, Service]](dict)
         self._exposed: dict[str, tuple[MachineNetwork, int]] = {}
-        self.ingress = Ingress(home.ingress_port, self.find_exposed, site)
+        self.ingress = IngressProxy(home.ingress_port, self.find_exposed, site)
         # On a node of a cluster it is the front that serves exposed ports, and this is their URL.
         self.front_url: Callable[[str], str | None] | None = None
         # The connections that have come from the front or from another node.
@@ -192,7 +192,7 @@ class HostNetwork:
         self.inbound.review()
 
 
-async def open_ingress(ingress: Ingress) -> None:
+async def open_ingress(ingress: IngressProxy) -> None:
     try:
         await ingress.open()
     except OSError as error:

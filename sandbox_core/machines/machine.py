@@ -12,7 +12,7 @@ from sandbox_core.api.machines import ListedMachine, MachineInfo
 from sandbox_core.api.reports import ShownMachine
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.concurrency.tasks import Background
-from sandbox_core.credentials.issuer import Issuer
+from sandbox_core.credentials.issuer import SecretIssuer
 from sandbox_core.engines.backends import Backends
 from sandbox_core.engines.bundle import Bundle, Size
 from sandbox_core.engines.spare_memory import SpareMemory
@@ -142,7 +142,7 @@ class MachineFactory:
     backends: Backends
     background: Background
     capacity: Capacity
-    issuer: Issuer
+    issuer: SecretIssuer
     meter: Meter
     network: HostNetwork
     policies: Policies

@@ -16,7 +16,7 @@ from sandbox_core.machines.supervisor import Supervisor
 from sandbox_core.network.gateway import Gateway, Peer
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.proxy import Proxy
-from sandbox_core.network.streams import Pace, Stream
+from sandbox_core.network.streams import Flow, Stream
 from sandbox_core.tenants.policies import Policies
 
 _UNAVAILABLE = "the machine does not answer"
@@ -105,7 +105,7 @@ class MachineNetwork:
             over_a_limit = error.code == "limit_reached"
             raise OutageError(_NO_ROOM if over_a_limit else _UNAVAILABLE) from None
 
-    async def connect(self, port: int, pace: Pace, *, localhost: bool) -> Stream:
+    async def connect(self, port: int, flow: Flow, *, localhost: bool) -> Stream:
         """To a server in the guest, which is woken. Raises OutageError."""
 
         async def invite(token: bytes) -> None:
@@ -113,7 +113,7 @@ class MachineNetwork:
 
         self.on_traffic()
         try:
-            return await self.gateway.arrivals.expect(invite, pace)
+            return await self.gateway.reverse_connections.expect(invite, flow)
         except RefusedError as error:
             if error.reason != "not_listening":
                 raise OutageError("the machine can take no more connections") from None

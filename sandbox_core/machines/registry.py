@@ -23,7 +23,7 @@ from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.naming import Wanted, name_taken
 from sandbox_core.machines.refusals import made_and_destroyed, no_such_machine, reused_request_id
-from sandbox_core.network.dns import StandIns
+from sandbox_core.network.dns import FakeIpTable
 from sandbox_core.store import tables
 from sandbox_core.store.store import Store
 from sandbox_core.tenants.meter import Meter
@@ -59,7 +59,7 @@ class Birth(NamedTuple):
     permissions: NetworkPermissions
     who: str
     parent: tables.MachineRow | None = None
-    stand_ins: StandIns | None = None
+    fake_ips: FakeIpTable | None = None
 
     @classmethod
     def by_fork(
@@ -202,8 +202,8 @@ class Registry:
             raise
         machines = [self.enter(row) for row in rows]
         for machine, guest in zip(machines, guests.values(), strict=True):
-            if birth.stand_ins is not None:
-                machine.network.gateway.stand_ins = birth.stand_ins.copy()
+            if birth.fake_ips is not None:
+                machine.network.gateway.fake_ips = birth.fake_ips.copy()
             machine.supervisor.attach(guest)
             machine.lifecycle.trail.record(
                 "machine_created",
@@ -231,7 +231,7 @@ class Registry:
         names, name = self._tenants[machine.row.tenant], machine.row.name
         if names.get(name) is machine:
             names[name] = Reserved(machine.size)
-            machine.network.gateway.loans.end_all()
+            machine.network.gateway.leases.end_all()
             self._network.remove(machine.network)
             machine.lifecycle.trail.flush_repeats()
             machine.lifecycle.trail.record(event, **fields)

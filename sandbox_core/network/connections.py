@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import anyio
 
-from sandbox_core.network.streams import Pace, Turns
+from sandbox_core.network.streams import FairScheduler, Flow
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ async def accept(listener: socket.socket) -> socket.socket:
 async def accept_each(
     accept: Callable[[], Awaitable[socket.socket]],
     handle: Callable[[socket.socket], Awaitable[None]],
-    turns: Turns,
+    scheduler: FairScheduler,
 ) -> None:
     """Until cancelled, or `accept` raises ClosedResourceError. Either ends every connection."""
 
@@ -40,7 +40,7 @@ async def accept_each(
 
     async with anyio.create_task_group() as tasks:
         while not tasks.cancel_scope.cancel_called:
-            await turns.take()
+            await scheduler.take()
             try:
                 tasks.start_soon(guarded, await accept())
             except anyio.ClosedResourceError:
@@ -51,27 +51,27 @@ async def accept_each(
 
 class OpenConnections:
     def __init__(self) -> None:
-        self._checks: dict[Pace, Callable[[], bool]] = {}
+        self._checks: dict[Flow, Callable[[], bool]] = {}
 
     def __len__(self) -> int:
         return len(self._checks)
 
     @contextmanager
-    def hold(self, pace: Pace, is_allowed: Callable[[], bool]) -> Iterator[None]:
+    def hold(self, flow: Flow, is_allowed: Callable[[], bool]) -> Iterator[None]:
         """The block is cancelled when it has been idle for too long, or fails a review."""
-        self._checks[pace] = is_allowed
+        self._checks[flow] = is_allowed
         try:
-            with pace.scope:
+            with flow.scope:
                 yield
         finally:
-            del self._checks[pace]
+            del self._checks[flow]
 
     def review(self) -> None:
-        for pace, is_allowed in self._checks.items():
+        for flow, is_allowed in self._checks.items():
             try:
                 allowed = is_allowed()
             except Exception:
                 logger.exception("A connection could not be reviewed, and is cut")
                 allowed = False
             if not allowed:
-                pace.scope.cancel()
+                flow.scope.cancel()

@@ -12,12 +12,12 @@ from anyio import to_thread
 
 from policies.network.hosts import Pattern
 from policies.network.presets import Source
-from policies.network.route import DeniedError, Route
+from policies.network.route import DeniedError, EgressRoute
 from sandbox_core.network.host_settings import HostSettings, UpstreamProxy
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.http_heads import MAX_RESPONSE_HEAD_BYTES
-from sandbox_core.network.outside import Address, Outside
-from sandbox_core.network.streams import Pace, TcpStream
+from sandbox_core.network.streams import Flow, TcpStream
+from sandbox_core.network.uplink import Address, Uplink
 
 DIAL_TIMEOUT_S = 20
 _NEXT_ADDRESS_AFTER_S = 4
@@ -25,12 +25,12 @@ _MAX_ADDRESSES = 8
 _LOOKUPS_AT_ONCE = 8
 
 
-def server_name(route: Route, source: Source | None) -> str:
+def server_name(route: EgressRoute, source: Source | None) -> str:
     return (source and source.real_host) or route.host
 
 
 def proxy_for(
-    settings: HostSettings, route: Route, source: Source | None, *, plain_http: bool
+    settings: HostSettings, route: EgressRoute, source: Source | None, *, plain_http: bool
 ) -> UpstreamProxy | None:
     if route.pin is not None or (source and source.real_host):
         return None
@@ -40,15 +40,15 @@ def proxy_for(
         raise OutageError("this host's proxy setting is unusable; see `firecell doctor`") from error
 
 
-class Dialer:
+class UpstreamDialer:
     """For one machine, whose slow lookups then hold up no other."""
 
-    def __init__(self, outside: Outside) -> None:
-        self._outside = outside
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink = uplink
         self._lookups = anyio.CapacityLimiter(_LOOKUPS_AT_ONCE)
 
     async def dial(
-        self, route: Route, source: Source | None, proxy: UpstreamProxy | None, pace: Pace
+        self, route: EgressRoute, source: Source | None, proxy: UpstreamProxy | None, flow: Flow
     ) -> TcpStream:
         """To the server, or else to `proxy`. Raises DeniedError or OutageError."""
         if route.pin is not None:
@@ -62,21 +62,21 @@ class Dialer:
         whose = "the upstream proxy" if proxy else "the server"
         if not addresses:
             raise OutageError(f"the name of {whose} does not resolve")
-        return TcpStream(await self._connect(addresses, port, whose), pace)
+        return TcpStream(await self._connect(addresses, port, whose), flow)
 
     async def _resolve(self, host: str) -> list[Address]:
         try:
             return [ip_address(host)]
         except ValueError:
             return await to_thread.run_sync(
-                self._outside.resolve, host, abandon_on_cancel=True, limiter=self._lookups
+                self._uplink.resolve, host, abandon_on_cancel=True, limiter=self._lookups
             )
 
     def _permitted(
-        self, found: list[Address], route: Route, source: Source | None
+        self, found: list[Address], route: EgressRoute, source: Source | None
     ) -> list[Address]:
         found = found[: 4 * _MAX_ADDRESSES]
-        obstacles = {address: self._outside.obstacle(address, source) for address in found}
+        obstacles = {address: self._uplink.obstacle(address, source) for address in found}
         permitted = [address for address, why in obstacles.items() if why is None]
         if found and not permitted:
             raise DeniedError(
@@ -92,7 +92,7 @@ class Dialer:
         for address in (*others, last):
             with anyio.move_on_after(None if address == last else _NEXT_ADDRESS_AFTER_S):
                 try:
-                    return await self._outside.connect(address, port)
+                    return await self._uplink.connect(address, port)
                 except OSError as error:
                     failure = failure or error
         why = os.strerror(failure.errno) if failure and failure.errno else "no answer"

@@ -23,8 +23,8 @@ from policies.network.hosts import BadHostError, is_address, parse_host
 
 MAX_PACKET_BYTES = 512
 TTL_S = 30
-STAND_IN_RANGE = IPv4Network("198.18.0.0/15")
-MAX_STAND_INS = 4096
+FAKE_IP_RANGE = IPv4Network("198.18.0.0/15")
+MAX_FAKE_IPS = 4096
 
 # ID, flags, and the counts of questions and answers. The other two sections are never used.
 _HEADER = struct.Struct(">HHHH4x")
@@ -42,11 +42,11 @@ _UNSERVED_DOMAINS = (".in-addr.arpa", ".ip6.arpa")
 
 # Some programs take an address that ends in .0 or .255 for a network or a broadcast.
 _SLOTS_PER_BLOCK = 254
-_SLOTS = STAND_IN_RANGE.num_addresses // 256 * _SLOTS_PER_BLOCK
+_SLOTS = FAKE_IP_RANGE.num_addresses // 256 * _SLOTS_PER_BLOCK
 
 
 class _Question(NamedTuple):
-    wire: bytes
+    encoded: bytes
     name: dns.name.Name
     rdtype: int
     rdclass: int
@@ -65,7 +65,7 @@ def answer(packet: bytes, resolve: Callable[[str], IPv4Address | None]) -> bytes
     question = _question(packet) if questions == 1 else None
     rcode, address = _decide(flags, question, resolve)
 
-    echo = b"" if question is None else question.wire
+    echo = b"" if question is None else question.encoded
     record = b"" if address is None else _A_RECORD_START + address.packed
     reply_flags = flags & _ECHOED_FLAGS | _REPLY_FLAGS | rcode
     return _HEADER.pack(query_id, reply_flags, bool(echo), bool(record)) + echo + record
@@ -111,7 +111,7 @@ def _host(name: dns.name.Name) -> str | None:
     return None if is_address(host) or host.endswith(_UNSERVED_DOMAINS) else host
 
 
-class StandIns:
+class FakeIpTable:
     """One machine's table of the addresses it has been given for names.
 
     It tells which name a guest meant, and never whether the guest may reach it.
@@ -129,10 +129,10 @@ class StandIns:
             while slot in self._names:
                 slot = (slot + 1) % _SLOTS
             self._slots[name], self._names[slot] = slot, name
-            if len(self._slots) > MAX_STAND_INS:
+            if len(self._slots) > MAX_FAKE_IPS:
                 del self._names[self._slots.popitem(last=False)[1]]
         block, place = divmod(self._slots[name], _SLOTS_PER_BLOCK)
-        return STAND_IN_RANGE[block * 256 + place + 1]
+        return FAKE_IP_RANGE[block * 256 + place + 1]
 
     def name(self, address: IPv4Address) -> str | None:
         slot = _slot_of(address)
@@ -157,8 +157,8 @@ class StandIns:
         self.address(name)
         return name
 
-    def copy(self) -> "StandIns":
-        other = StandIns()
+    def copy(self) -> "FakeIpTable":
+        other = FakeIpTable()
         other._slots, other._names = self._slots.copy(), self._names.copy()
         return other
 
@@ -169,7 +169,7 @@ def _first_choice(name: str) -> int:
 
 
 def _slot_of(address: IPv4Address) -> int | None:
-    block, last = divmod(int(address) - int(STAND_IN_RANGE.network_address), 256)
-    if address not in STAND_IN_RANGE or last in (0, 255):
+    block, last = divmod(int(address) - int(FAKE_IP_RANGE.network_address), 256)
+    if address not in FAKE_IP_RANGE or last in (0, 255):
         return None
     return block * _SLOTS_PER_BLOCK + last - 1

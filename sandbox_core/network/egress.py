@@ -17,18 +17,24 @@ import anyio
 
 from policies.network.hosts import WEB_PORTS, Pattern, is_address
 from policies.network.presets import Source
-from policies.network.route import Ask, DeniedError, Route
+from policies.network.route import DeniedError, EgressRoute, RequestSummary
 from sandbox_core.concurrency.tasks import first_of
-from sandbox_core.credentials.loan import Loan
-from sandbox_core.credentials.loans import Loans
+from sandbox_core.credentials.lease import Lease
 from sandbox_core.network import client_hello, dialer
-from sandbox_core.network.dialer import DIAL_TIMEOUT_S, Dialer
+from sandbox_core.network.dialer import DIAL_TIMEOUT_S, UpstreamDialer
 from sandbox_core.network.host_settings import HostSettings, UpstreamProxy
-from sandbox_core.network.http import Onward, OutageError, ReadBody, relay_http
-from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header, without
-from sandbox_core.network.signing_in import sign_in
+from sandbox_core.network.http import OutageError, ReadBody, UpstreamRequest, relay_http
+from sandbox_core.network.http_heads import (
+    BadRequestError,
+    Headers,
+    RequestHead,
+    host_header,
+    without,
+)
+from sandbox_core.network.injection.leases import Leases
+from sandbox_core.network.injection.signing_in import sign_in
 from sandbox_core.network.streams import Stream, TlsStream
-from sandbox_core.network.traffic import Witness
+from sandbox_core.network.traffic import TrafficMonitor
 from sandbox_core.network.tunnels import tunnel
 
 HANDSHAKE_TIMEOUT_S = 60
@@ -40,12 +46,12 @@ _OTHER_PROTOCOLS = "For another protocol, ask the operator for a rule with passt
 
 
 @dataclass(frozen=True)
-class Means:
+class EgressContext:
     """What the connections of one machine share."""
 
-    dialer: Dialer
-    witness: Witness
-    loans: Loans
+    dialer: UpstreamDialer
+    monitor: TrafficMonitor
+    leases: Leases
     settings: Callable[[], HostSettings]
     trust: Callable[[], Awaitable[ssl.SSLContext]]
     identity: Callable[[str], Awaitable[ssl.SSLContext]]
@@ -54,10 +60,10 @@ class Means:
 
 
 class EgressConnection:
-    def __init__(self, guest: Stream, route: Route, means: Means) -> None:
+    def __init__(self, guest: Stream, route: EgressRoute, context: EgressContext) -> None:
         self._guest = guest
         self._route = route
-        self._means = means
+        self._context = context
         self._label = str(Pattern.of(route.host, route.port))
         self._terminated = False
         # One that was dialled to see who speaks first, until something takes it over.
@@ -66,16 +72,16 @@ class EgressConnection:
         # What it has come to rely on, which any later route must allow too.
         self._passed_through = False
         self._tunnelled = False
-        self._ask: Ask | None = None
-        self._loans: set[Loan] = set()
+        self._summary: RequestSummary | None = None
+        self._leases: set[Lease] = set()
 
     @property
-    def has_outlived_a_loan(self) -> bool:
-        return not all(loan.is_live for loan in self._loans)
+    def has_outlived_a_lease(self) -> bool:
+        return not all(lease.is_live for lease in self._leases)
 
-    def follow(self, route: Route) -> None:
+    def follow(self, route: EgressRoute) -> None:
         """Go on under a new route. Raises DeniedError if that does not allow what it is doing."""
-        source = route.admit(self._ask) if self._ask else None
+        source = route.admit(self._summary) if self._summary else None
         if (
             route.pin != self._route.pin
             or (self._passed_through and not route.passes_tls_through)
@@ -96,14 +102,14 @@ class EgressConnection:
                 self._server.close()
 
     async def _run(self) -> None:
-        start = await self._first_words()
+        start = await self._first_bytes()
         if start and client_hello.looks_like_tls(start):
             await self._check_hello()
             if self._route.passes_tls_through:
                 self._passed_through = True
                 return await self._tunnel()
             await self._terminate()
-            start = await self._first_words()
+            start = await self._first_bytes()
         if self._route.carries_any_protocol and not _REQUEST_LINE.match(start):
             self._tunnelled = True
             return await self._tunnel()
@@ -113,7 +119,7 @@ class EgressConnection:
             raise DeniedError("only HTTP is allowed on this port", _OTHER_PROTOCOLS)
         return await relay_http(self._guest, self)
 
-    async def _first_words(self) -> bytes:
+    async def _first_bytes(self) -> bytes:
         """What the guest says first. Empty if the server speaks before it, as in SSH."""
         if not self._route.carries_any_protocol:
             # Its client may be waiting for a greeting, which will never come.
@@ -152,7 +158,7 @@ class EgressConnection:
             )
 
     async def _terminate(self) -> None:
-        self._guest = TlsStream(self._guest, await self._means.identity(self._route.host), None)
+        self._guest = TlsStream(self._guest, await self._context.identity(self._route.host), None)
         self._terminated = True
         try:
             with anyio.fail_after(HANDSHAKE_TIMEOUT_S):
@@ -166,41 +172,43 @@ class EgressConnection:
         self._server = await self.connect()
         await tunnel(self._guest, self._server)
 
-    async def admit(self, head: Head, read_body: ReadBody) -> Onward:
-        await self._means.witness.wait_for_room()
+    async def admit(self, head: RequestHead, read_body: ReadBody) -> UpstreamRequest:
+        await self._context.monitor.wait_for_room()
         route = self._route
         if head.host not in (None, route.host) or head.port not in (None, route.port):
             raise DeniedError(
                 "Host must be the name and port that were dialled",
                 "Leave that header to the client.",
             )
-        ask = replace(head.ask, tls=self._terminated)
-        source = route.admit(ask)
+        summary = replace(head.summary, tls=self._terminated)
+        source = route.admit(summary)
         host = host_header(route.host, head.port if head.host else _odd_port(route))
-        head = replace(head, ask=ask, headers=[host, *head.headers])
-        use = self._means.loans.use_of(route, head)
-        self._ask, self._source = ask, source
-        if use.loan is not None:
-            self._loans.add(use.loan)
-        onward = await sign_in(route, source, self._means.loans, use, head, read_body)
-        if use.loan is not None:
-            use.loan.was_used = True
-            self._means.witness.credential_used(use.loan.name, use.loan.job, self._label, ask)
-        self._means.witness.allowed(self._label, ask.method)
+        head = replace(head, summary=summary, headers=[host, *head.headers])
+        use = self._context.leases.use_of(route, head)
+        self._summary, self._source = summary, source
+        if use.lease is not None:
+            self._leases.add(use.lease)
+        upstream = await sign_in(route, source, self._context.leases, use, head, read_body)
+        if use.lease is not None:
+            use.lease.was_used = True
+            self._context.monitor.credential_used(
+                use.lease.name, use.lease.job, self._label, summary
+            )
+        self._context.monitor.allowed(self._label, summary.method)
         proxy = None if self._terminated else self._proxy(plain_http=True)
-        onward = replace(onward, server=(_is_mirror(source), proxy))
+        upstream = replace(upstream, server=(_is_mirror(source), proxy))
         if proxy is None:
-            return onward
+            return upstream
         if self._server is not None:
             self._server.close()  # Plain HTTP goes through a proxy by request, not by tunnel.
             self._server = None
         # Not from `Host`, which may leave out the port and so send the proxy to port 80.
         origin = f"http://{route.host}" if route.port == 80 else f"http://{route.host}:{route.port}"
-        headers = onward.headers + dialer.proxy_headers(proxy)
-        return replace(onward, target=origin.encode() + onward.target, headers=headers)
+        headers = upstream.headers + dialer.proxy_headers(proxy)
+        return replace(upstream, target=origin.encode() + upstream.target, headers=headers)
 
     def _proxy(self, *, plain_http: bool) -> UpstreamProxy | None:
-        settings = self._means.settings()
+        settings = self._context.settings()
         return dialer.proxy_for(settings, self._route, self._source, plain_http=plain_http)
 
     async def connect(self) -> Stream:
@@ -209,21 +217,21 @@ class EgressConnection:
         try:
             with anyio.move_on_after(DIAL_TIMEOUT_S):
                 if server is None:
-                    if self._ask is None:  # A request has been recorded as it was admitted.
-                        self._means.witness.allowed(self._label)
-                    plain_http = self._ask is not None and not self._terminated
+                    if self._summary is None:  # A request has been recorded as it was admitted.
+                        self._context.monitor.allowed(self._label)
+                    plain_http = self._summary is not None and not self._terminated
                     proxy = self._proxy(plain_http=plain_http)
-                    server = tcp = await self._means.dialer.dial(
-                        self._route, self._source, proxy, self._guest.pace
+                    server = tcp = await self._context.dialer.dial(
+                        self._route, self._source, proxy, self._guest.flow
                     )
                     if proxy is not None and not plain_http:
                         await dialer.open_tunnel(tcp, proxy, self._route.host, self._route.port)
-                    tcp.meter = self._means.meter
+                    tcp.meter = self._context.meter
                 if self._terminated and not isinstance(server, TlsStream):
                     name = dialer.server_name(self._route, self._source)
-                    server = TlsStream(server, await self._means.trust(), name)
+                    server = TlsStream(server, await self._context.trust(), name)
                     await _verify(server)
-                self._means.witness.reached(self._label)
+                self._context.monitor.reached(self._label)
                 return server
             raise OutageError(f"the server did not answer within {DIAL_TIMEOUT_S} s")
         except BaseException:
@@ -233,20 +241,20 @@ class EgressConnection:
 
     def response_headers(self, headers: Headers) -> Headers:
         # Again for each answer, since a connection can outlast the job that opened it.
-        self._means.witness.reached(self._label)
-        is_signed_in = self._route.guards or _signs_in(self._source)
+        self._context.monitor.reached(self._label)
+        is_signed_in = self._route.credentials or _signs_in(self._source)
         return without(headers, [b"set-cookie"]) if is_signed_in else headers
 
     def explain(self, error: Exception) -> tuple[HTTPStatus, str]:
         if isinstance(error, OutageError):
-            self._means.witness.failed(self._label, str(error))
+            self._context.monitor.failed(self._label, str(error))
             return HTTPStatus.BAD_GATEWAY, f"{self._label} is allowed, but {error}."
         status = HTTPStatus.FORBIDDEN
         if isinstance(error, BadRequestError):
             status, error = HTTPStatus.BAD_REQUEST, DeniedError(str(error), _OTHER_PROTOCOLS)
         if not isinstance(error, DeniedError):
             raise error
-        self._means.witness.denied(self._label, error)
+        self._context.monitor.denied(self._label, error)
         return status, f"denied for {self._label}: {error.rule}."
 
 
@@ -258,7 +266,7 @@ def _signs_in(source: Source | None) -> bool:
     return source is not None and source.signs_in
 
 
-def _odd_port(route: Route) -> int | None:
+def _odd_port(route: EgressRoute) -> int | None:
     return None if route.port in WEB_PORTS else route.port
 
 

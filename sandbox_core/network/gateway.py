@@ -19,21 +19,21 @@ from policies.network.access import Access
 from policies.network.hosts import Pattern
 from policies.network.permissions import NetworkPermissions
 from policies.network.presets import Presets
-from policies.network.route import DeniedError, Route
+from policies.network.route import DeniedError, EgressRoute
 from policies.policy import Policy
 from sandbox_core.concurrency.tasks import first_of
-from sandbox_core.credentials.loans import Loans
 from sandbox_core.engines.listeners import Listeners
 from sandbox_core.guest.agent.protocol import HOST_ADDRESS
 from sandbox_core.network import dns
-from sandbox_core.network.arrivals import Arrivals
 from sandbox_core.network.connections import OpenConnections, accept_each
-from sandbox_core.network.dialer import Dialer
-from sandbox_core.network.egress import EgressConnection, Means
+from sandbox_core.network.dialer import UpstreamDialer
+from sandbox_core.network.egress import EgressConnection, EgressContext
 from sandbox_core.network.http import OutageError
+from sandbox_core.network.injection.leases import Leases
 from sandbox_core.network.proxy import Proxy
-from sandbox_core.network.streams import Pace, Stream, TcpStream, Turns, reset_on_close
-from sandbox_core.network.traffic import Recorder, Witness
+from sandbox_core.network.reverse import ReverseConnections
+from sandbox_core.network.streams import FairScheduler, Flow, Stream, TcpStream, reset_on_close
+from sandbox_core.network.traffic import Recorder, TrafficMonitor
 from sandbox_core.network.tunnels import tunnel
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ _NOT_A_PEER = (
 
 
 class Peer(Protocol):
-    async def connect(self, port: int, pace: Pace, *, localhost: bool) -> Stream:
+    async def connect(self, port: int, flow: Flow, *, localhost: bool) -> Stream:
         """Raises OutageError."""
 
     def on_traffic(self) -> None: ...
@@ -73,17 +73,17 @@ class Gateway:
         self._proxy = proxy
         self._owner = owner
         self.uploaded_bytes = uploaded_bytes
-        self.witness = Witness(recorder)
-        self.arrivals = Arrivals()
-        self.stand_ins = dns.StandIns()
-        self.loans = Loans()
-        self._turns = Turns()
+        self.monitor = TrafficMonitor(recorder)
+        self.reverse_connections = ReverseConnections()
+        self.fake_ips = dns.FakeIpTable()
+        self.leases = Leases()
+        self._scheduler = FairScheduler()
         self._open = OpenConnections()
         self._known: tuple[Access, NetworkPermissions, Presets] | None = None
-        self._means = Means(
-            Dialer(proxy.outside),
-            self.witness,
-            self.loans,
+        self._context = EgressContext(
+            UpstreamDialer(proxy.uplink),
+            self.monitor,
+            self.leases,
             settings=lambda: proxy.settings.current,
             trust=lambda: proxy.trust(owner.tenant, self._policy()),
             identity=lambda host: proxy.identity(owner.tenant, host),
@@ -99,25 +99,25 @@ class Gateway:
             address, port = accepted.getsockname()
             if address != HOST_ADDRESS:
                 await self._carry(accepted, IPv4Address(address), port)
-            elif stream := await self.arrivals.identify(accepted):
+            elif stream := await self.reverse_connections.identify(accepted):
                 inbound.add(stream)
 
         async def accept() -> socket.socket:
-            await self.witness.wait_for_room()
+            await self.monitor.wait_for_room()
             return await listeners.accept()
 
         try:
             await first_of(
-                lambda: accept_each(accept, handle, self._turns),
+                lambda: accept_each(accept, handle, self._scheduler),
                 lambda: self._answer_queries(listeners),
             )
         finally:
             for stream in inbound:
-                stream.break_off()
+                stream.abort()
 
     def review(self) -> None:
         """End each loan, and close each connection, that would not be allowed now."""
-        self.loans.follow(self._owner.policy())
+        self.leases.follow(self._owner.policy())
         self.review_connections()
 
     def review_connections(self) -> None:
@@ -129,20 +129,20 @@ class Gateway:
     async def _answer_queries(self, listeners: Listeners) -> None:
         with suppress(anyio.ClosedResourceError):
             while True:
-                await self._turns.take()
-                await self.witness.wait_for_room()
+                await self._scheduler.take()
+                await self.monitor.wait_for_room()
                 query, sender = await listeners.receive_query()
                 if reply := dns.answer(query, self._resolve):
                     listeners.send_reply(reply, sender)
 
     def _resolve(self, host: str) -> IPv4Address | None:
         try:
-            return self._stand_in(host)
+            return self._fake_ip(host)
         except Exception:
             logger.exception("A lookup was refused by a fault")
             return None
 
-    def _stand_in(self, host: str) -> IPv4Address | None:
+    def _fake_ip(self, host: str) -> IPv4Address | None:
         try:
             if host not in self._owner.peers():
                 self._access().check_name(host)
@@ -151,7 +151,7 @@ class Gateway:
             if not host.startswith("_"):
                 self._deny(host, None, error)
             return None
-        return self.stand_ins.address(host)
+        return self.fake_ips.address(host)
 
     async def _carry(self, accepted: socket.socket, address: IPv4Address, port: int) -> None:
         host = str(address)
@@ -159,18 +159,18 @@ class Gateway:
             return
         try:
             host = self._host_meant(address)
-            with self._place():
+            with self._connection_slot():
                 if peer := self._owner.peers().get(host):
                     await self._to_peer(accepted, host, port, peer)
                 else:
-                    await self._to_outside(accepted, self._access().route(host, port))
+                    await self._to_upstream(accepted, self._access().route(host, port))
         except DeniedError as error:
             self._deny(host, port, error)
 
     def _host_meant(self, address: IPv4Address) -> str:
-        if address not in dns.STAND_IN_RANGE:
+        if address not in dns.FAKE_IP_RANGE:
             return str(address)
-        if host := self.stand_ins.recover(address, self._named_hosts()):
+        if host := self.fake_ips.recover(address, self._named_hosts()):
             return host
         raise DeniedError("this address stands for no name", "Look the name up again.")
 
@@ -181,7 +181,7 @@ class Gateway:
             yield from (source.host for source in sources)
 
     @contextmanager
-    def _place(self) -> Iterator[None]:
+    def _connection_slot(self) -> Iterator[None]:
         most = self._policy().egress.max_connections
         if len(self._open) >= most:
             raise DeniedError(f"over egress.max_connections ({most})", "Open fewer at once.")
@@ -196,16 +196,16 @@ class Gateway:
     def _stream(self, accepted: socket.socket, on_traffic: Callable[[], None]) -> TcpStream:
         on_traffic()  # A pace tells of none in the first moments, which may be all that it lasts.
         return TcpStream(
-            accepted, Pace(self._turns, self._policy().egress.idle_timeout_s, on_traffic)
+            accepted, Flow(self._scheduler, self._policy().egress.idle_timeout_s, on_traffic)
         )
 
-    async def _to_outside(self, accepted: socket.socket, route: Route) -> None:
+    async def _to_upstream(self, accepted: socket.socket, route: EgressRoute) -> None:
         self._meter(len(route.host))  # Under a wildcard, the name itself can carry data out.
         guest = self._stream(accepted, self._owner.on_traffic)
-        connection = EgressConnection(guest, route, self._means)
+        connection = EgressConnection(guest, route, self._context)
 
         def is_allowed() -> bool:
-            if connection.has_outlived_a_loan:
+            if connection.has_outlived_a_lease:
                 return False
             try:
                 connection.follow(self._access().route(route.host, route.port))
@@ -214,7 +214,7 @@ class Gateway:
                 return False
             return True
 
-        with self._open.hold(guest.pace, is_allowed):
+        with self._open.hold(guest.flow, is_allowed):
             await connection.run()
 
     async def _to_peer(self, accepted: socket.socket, host: str, port: int, peer: Peer) -> None:
@@ -223,15 +223,15 @@ class Gateway:
             peer.on_traffic()
 
         guest, label = self._stream(accepted, on_traffic), str(Pattern.of(host, port))
-        with self._open.hold(guest.pace, lambda: self._owner.peers().get(host) == peer):
-            self.witness.allowed(label)
+        with self._open.hold(guest.flow, lambda: self._owner.peers().get(host) == peer):
+            self.monitor.allowed(label)
             try:
-                server = await peer.connect(port, guest.pace, localhost=False)
+                server = await peer.connect(port, guest.flow, localhost=False)
             except OutageError as error:
-                self.witness.failed(label, str(error))
+                self.monitor.failed(label, str(error))
                 return
             with closing(server):
-                self.witness.reached(label)
+                self.monitor.reached(label)
                 await tunnel(guest, server)
 
     def _meter(self, size_bytes: int) -> None:
@@ -249,7 +249,7 @@ class Gateway:
         on_offer = (entry.partition(":")[0] for entry in policy.egress.allow) if policy else ()
         if is_name(host) and host not in (*self._named_hosts(), *on_offer):
             error = DeniedError(*_NOT_A_PEER)
-        self.witness.denied(str(Pattern.of(host, port)), error)
+        self.monitor.denied(str(Pattern.of(host, port)), error)
 
     def _policy(self) -> Policy:
         if (policy := self._owner.policy()) is None:

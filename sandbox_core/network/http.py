@@ -14,8 +14,8 @@ import h11
 
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.network import http_heads as heads
-from sandbox_core.network.answers import Answer, Body
-from sandbox_core.network.http_heads import BadRequestError, Head, Headers
+from sandbox_core.network.http_heads import BadRequestError, Headers, RequestHead
+from sandbox_core.network.responses import Body, UpstreamResponse
 from sandbox_core.network.streams import CHUNK_BYTES, Stream
 from sandbox_core.network.tunnels import tunnel
 
@@ -37,7 +37,7 @@ class OutageError(Exception):
 
 
 @dataclass(frozen=True)
-class Onward:
+class UpstreamRequest:
     """How to send a request on. Those with one `server` may share a connection."""
 
     server: Hashable
@@ -46,15 +46,15 @@ class Onward:
     # Given each chunk of the body before it is sent, which it may forbid by raising.
     check_body: Callable[[bytes], None] | None = None
     # What the final answer goes through, in this order. Each may refuse it by raising.
-    steps: Sequence[Callable[[Answer], Awaitable[Answer]]] = ()
+    steps: Sequence[Callable[[UpstreamResponse], Awaitable[UpstreamResponse]]] = ()
     # For every text in the head or the trailers of any answer.
     scrub: Callable[[bytes], bytes] = bytes
 
 
-class Gate(Protocol):
+class RelayHooks(Protocol):
     """Decides on each request of one connection."""
 
-    async def admit(self, head: Head, read_body: ReadBody) -> Onward: ...
+    async def admit(self, head: RequestHead, read_body: ReadBody) -> UpstreamRequest: ...
 
     async def connect(self) -> Stream:
         """For the request last admitted. The caller owns the stream."""
@@ -74,7 +74,7 @@ class _Side:
     async def next_event(self, max_bytes: int = CHUNK_BYTES) -> object:
         self._events += 1
         if self._events % _EVENTS_PER_TURN == 0:
-            await self.stream.pace.take_turn()
+            await self.stream.flow.take_turn()
         while (event := self.parser.next_event()) is h11.NEED_DATA:
             self.parser.receive_data(await self.stream.receive(max_bytes))
         return event
@@ -83,7 +83,7 @@ class _Side:
         if data := b"".join(self.parser.send_with_data_passthrough(event) or ()):
             await self.stream.send(data)
 
-    async def next_of_answer(self) -> object:
+    async def next_of_response(self) -> object:
         try:
             return await self.next_event()
         except (OSError, h11.RemoteProtocolError) as error:
@@ -97,9 +97,9 @@ class _Side:
         return self.stream
 
 
-async def relay_http(client: Stream, gate: Gate) -> None:
+async def relay_http(client: Stream, hooks: RelayHooks) -> None:
     """Until the client is done, or is refused. The caller still has to close `client`."""
-    relay = _Relay(client, gate)
+    relay = _Relay(client, hooks)
     try:
         await relay.run()
     finally:
@@ -107,8 +107,8 @@ async def relay_http(client: Stream, gate: Gate) -> None:
 
 
 class _Relay:
-    def __init__(self, client: Stream, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, client: Stream, hooks: RelayHooks) -> None:
+        self._hooks = hooks
         self._client = _Side(client, h11.Connection(h11.SERVER, heads.MAX_REQUEST_HEAD_BYTES))
         self._server: _Side | None = None
         self._server_key: Hashable = None
@@ -128,7 +128,7 @@ class _Relay:
                 if self._client.parser.trailing_data[1]:  # It has hung up halfway.
                     return
                 error = BadRequestError("a request must be valid HTTP/1, with a head under 32 KiB")
-            status, text = self._gate.explain(error)
+            status, text = self._hooks.explain(error)
             if self._client.parser.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
                 return  # Too late for words. The reset tells the client that it lacks something.
             self.hang_up()
@@ -143,14 +143,14 @@ class _Relay:
             return False
         self._method = request.method
         head = heads.read_head(request)
-        self._has_body = head.ask.has_body
-        onward = await self._gate.admit(head, self._hold_body)
-        server = await self._server_for(onward)
+        self._has_body = head.summary.has_body
+        upstream = await self._hooks.admit(head, self._hold_body)
+        server = await self._server_for(upstream)
         with suppress(ConnectionError):  # Reading says what became of it.
             await server.send(
-                h11.Request(method=request.method, target=onward.target, headers=onward.headers)
+                h11.Request(method=request.method, target=upstream.target, headers=upstream.headers)
             )
-        await self._both_ways(server, onward)
+        await self._both_ways(server, upstream)
         if server.parser.their_state is h11.SWITCHED_PROTOCOL:
             await tunnel(self._client.hand_back(), server.hand_back())
             return False
@@ -171,29 +171,29 @@ class _Relay:
         self._held_body = bytes(body)
         return self._held_body
 
-    async def _server_for(self, onward: Onward) -> _Side:
+    async def _server_for(self, upstream: UpstreamRequest) -> _Side:
         if self._server and not (
-            self._server_key == onward.server and self._server.stream.is_quiet()
+            self._server_key == upstream.server and self._server.stream.is_quiet()
         ):
             self.hang_up()
         if self._server is None:
             parser = h11.Connection(h11.CLIENT, heads.MAX_RESPONSE_HEAD_BYTES)
-            self._server = _Side(await self._gate.connect(), parser)
-            self._server_key = onward.server
+            self._server = _Side(await self._hooks.connect(), parser)
+            self._server_key = upstream.server
         return self._server
 
-    async def _both_ways(self, server: _Side, onward: Onward) -> None:
+    async def _both_ways(self, server: _Side, upstream: UpstreamRequest) -> None:
         """A server may answer before the body is over, or ask for it with 100 Continue."""
         uploading, watching = anyio.CancelScope(), anyio.CancelScope()
 
         async def upload() -> None:
             with uploading:
-                await self._upload(server, onward.check_body)
+                await self._upload(server, upstream.check_body)
                 with watching:
                     await self._pass_on_hanging_up(server)
 
         async def download() -> None:
-            wants_the_rest = await self._download(server, onward)
+            wants_the_rest = await self._download(server, upstream)
             watching.cancel()
             if not wants_the_rest:
                 uploading.cancel()
@@ -210,7 +210,7 @@ class _Relay:
             event = await self._client.next_event(_CHECKED_CHUNK_BYTES if check else CHUNK_BYTES)
             if check and isinstance(event, h11.Data):
                 check(bytes(event.data))
-                await self._client.stream.pace.take_turn()
+                await self._client.stream.flow.take_turn()
             try:
                 if not isinstance(event, h11.Data):
                     return await server.send(h11.EndOfMessage())
@@ -225,34 +225,34 @@ class _Relay:
             with suppress(OSError):
                 await server.stream.send_eof()
 
-    async def _download(self, server: _Side, onward: Onward) -> bool:
+    async def _download(self, server: _Side, upstream: UpstreamRequest) -> bool:
         """Returns whether the server still takes what is left of the request's body."""
-        while isinstance(event := await server.next_of_answer(), h11.InformationalResponse):
-            await self._pass_interim(event, onward)
+        while isinstance(event := await server.next_of_response(), h11.InformationalResponse):
+            await self._pass_interim(event, upstream)
             if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
                 return False
         assert isinstance(event, h11.Response)
         has_body = self._method != b"HEAD" and event.status_code not in _NO_BODY
         ends_by_closing = has_body and not heads.is_framed(event)
-        answer = Answer(
+        response = UpstreamResponse(
             event.status_code,
             event.reason,
-            self._gate.response_headers(heads.end_to_end(event)),
+            self._hooks.response_headers(heads.end_to_end(event)),
             self._body(server, ends_by_closing=ends_by_closing) if has_body else None,
         )
-        for step in onward.steps:
-            answer = await step(answer)
+        for step in upstream.steps:
+            response = await step(response)
         is_early = self._has_body and self._client.parser.their_state is h11.SEND_BODY
         # A client that is not told would send its next request where its body is expected, or to a
         # connection that is about to be closed.
         is_last = self._client.parser.they_are_waiting_for_100_continue or (
             is_early and (ends_by_closing or heads.will_close(event))
         )
-        await self._pass_answer(answer, onward, is_last=is_last)
+        await self._pass_response(response, upstream, is_last=is_last)
         return not is_last or event.status_code < HTTPStatus.MULTIPLE_CHOICES
 
     async def _body(self, server: _Side, *, ends_by_closing: bool) -> Body:
-        while isinstance(event := await server.next_of_answer(), h11.Data):
+        while isinstance(event := await server.next_of_response(), h11.Data):
             yield event.data
         assert isinstance(event, h11.EndOfMessage)
         # RFC 9112, section 9.8. Passed on, it would get an ending that vouches for it.
@@ -260,8 +260,10 @@ class _Relay:
             raise OutageError("the server broke off TLS in an answer of no stated length")
         self._trailers = event.headers.raw_items()
 
-    async def _pass_interim(self, event: h11.InformationalResponse, onward: Onward) -> None:
-        headers = _scrubbed(self._gate.response_headers(heads.end_to_end(event)), onward)
+    async def _pass_interim(
+        self, event: h11.InformationalResponse, upstream: UpstreamRequest
+    ) -> None:
+        headers = _scrubbed(self._hooks.response_headers(heads.end_to_end(event)), upstream)
         if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
             if not heads.is_websocket(event):
                 raise OutageError("the server switched to a protocol that was not asked for")
@@ -270,27 +272,29 @@ class _Relay:
             return
         await self._client.send(
             h11.InformationalResponse(
-                status_code=event.status_code, headers=headers, reason=onward.scrub(event.reason)
+                status_code=event.status_code, headers=headers, reason=upstream.scrub(event.reason)
             )
         )
 
-    async def _pass_answer(self, answer: Answer, onward: Onward, *, is_last: bool) -> None:
-        client, headers = self._client, _scrubbed(answer.headers, onward)
+    async def _pass_response(
+        self, response: UpstreamResponse, upstream: UpstreamRequest, *, is_last: bool
+    ) -> None:
+        client, headers = self._client, _scrubbed(response.headers, upstream)
         headers += [(b"Connection", b"close")] if is_last else []
-        reason = onward.scrub(answer.reason)
-        await client.send(h11.Response(status_code=answer.status, headers=headers, reason=reason))
-        if answer.body is not None:
-            async for data in answer.body:
+        reason = upstream.scrub(response.reason)
+        await client.send(h11.Response(status_code=response.status, headers=headers, reason=reason))
+        if response.body is not None:
+            async for data in response.body:
                 if data:
                     await client.send(h11.Data(data))
-                if onward.steps:  # They can make much of one chunk.
-                    await client.stream.pace.take_turn()
+                if upstream.steps:  # They can make much of one chunk.
+                    await client.stream.flow.take_turn()
         # One may be all that tells of a failure. Clients look only for those that were announced.
-        is_chunked = answer.length_bytes is None and client.parser.their_http_version != b"1.0"
+        is_chunked = response.length_bytes is None and client.parser.their_http_version != b"1.0"
         announced = heads.tokens(headers, b"trailer") if is_chunked else []
-        kept = self._gate.response_headers(self._trailers) if self._trailers else []
+        kept = self._hooks.response_headers(self._trailers) if self._trailers else []
         trailers = [pair for pair in kept if pair[0].lower() in announced]
-        await client.send(h11.EndOfMessage(headers=_scrubbed(trailers, onward)))
+        await client.send(h11.EndOfMessage(headers=_scrubbed(trailers, upstream)))
 
     async def _answer(self, status: HTTPStatus, text: str) -> None:
         body = f"firecell: {text}\n".encode()
@@ -314,5 +318,5 @@ class _Relay:
             server.stream.close()
 
 
-def _scrubbed(headers: Headers, onward: Onward) -> Headers:
-    return [(onward.scrub(name), onward.scrub(value)) for name, value in headers]
+def _scrubbed(headers: Headers, upstream: UpstreamRequest) -> Headers:
+    return [(upstream.scrub(name), upstream.scrub(value)) for name, value in headers]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import h11
 
 from policies.network.hosts import BadHostError, parse_authority
-from policies.network.route import Ask
+from policies.network.route import RequestSummary
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -31,8 +31,8 @@ class BadRequestError(Exception):
 
 
 @dataclass(frozen=True)
-class Head:
-    ask: Ask
+class RequestHead:
+    summary: RequestSummary
     target: bytes
     # From `Host`, which only HTTP/1.0 may leave out.
     host: str | None
@@ -41,7 +41,7 @@ class Head:
     headers: Headers
 
 
-def read_head(request: h11.Request) -> Head:
+def read_head(request: h11.Request) -> RequestHead:
     """Raises BadRequestError."""
     found = dict(request.headers)
     if request.http_version not in (b"1.0", b"1.1"):
@@ -60,7 +60,7 @@ def read_head(request: h11.Request) -> Head:
         raise BadRequestError("Host must be a host name") from None
     has_body = chunked or int(found.get(b"content-length", 0)) > 0
     path, _, query = request.target.decode("ascii").partition("?")
-    ask = Ask(
+    summary = RequestSummary(
         request.method.decode("ascii"),
         path,
         query,
@@ -69,7 +69,9 @@ def read_head(request: h11.Request) -> Head:
         overrides=bool(_among(found, _OVERRIDES)),
     )
     headers = without(end_to_end(request), [b"host", b"trailer", *_among(found, _OTHER_HOSTS)])
-    return Head(ask, request.target, host, port, headers + (WEBSOCKET if ask.websocket else []))
+    return RequestHead(
+        summary, request.target, host, port, headers + (WEBSOCKET if summary.websocket else [])
+    )
 
 
 def _among(names: Iterable[bytes], known: frozenset[bytes]) -> list[bytes]:

@@ -22,9 +22,15 @@ from sandbox_core.concurrency.tasks import Work, all_of
 from sandbox_core.config import IngressSite
 from sandbox_core.network.connections import OpenConnections, accept, accept_each
 from sandbox_core.network.gateway import Peer
-from sandbox_core.network.http import Onward, OutageError, ReadBody, relay_http
-from sandbox_core.network.http_heads import BadRequestError, Head, Headers, host_header, without
-from sandbox_core.network.streams import Pace, Stream, TcpStream, TlsStream, Turns
+from sandbox_core.network.http import OutageError, ReadBody, UpstreamRequest, relay_http
+from sandbox_core.network.http_heads import (
+    BadRequestError,
+    Headers,
+    RequestHead,
+    host_header,
+    without,
+)
+from sandbox_core.network.streams import FairScheduler, Flow, Stream, TcpStream, TlsStream
 from sandbox_core.system.addresses import Address
 from sandbox_core.system.tls import server_context
 
@@ -37,14 +43,14 @@ _BIND_TRIES = 16
 _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
 
 
-class Server(Peer, Protocol):
+class ExposedMachine(Peer, Protocol):
     tenant: str
 
     async def wake(self) -> None:
         """Raises OutageError."""
 
 
-Find = Callable[[str], tuple[Server, int] | None]
+Find = Callable[[str], tuple[ExposedMachine, int] | None]
 """From a label to a machine and its port, if that is exposed and policy allows it now."""
 
 
@@ -52,15 +58,15 @@ def new_label() -> str:
     return secrets.token_hex(16)
 
 
-class Ingress:
+class IngressProxy:
     def __init__(self, port_file: Path, find: Find, site: IngressSite | None = None) -> None:
         self._port_file = port_file
         self._site = site
         self._tls: ssl.SSLContext | None = None
         # In the order in which they came.
-        self._visits: dict[_Visit, None] = {}
+        self._connections: dict[_IngressConnection, None] = {}
         self._find = find
-        self._turns = Turns()
+        self._scheduler = FairScheduler()
         self._open = OpenConnections()
         self._listeners: list[socket.socket] = []
         self._opening = anyio.Lock()
@@ -100,7 +106,7 @@ class Ingress:
 
     async def run(self) -> None:
         def serve(listener: socket.socket) -> Work:
-            return lambda: accept_each(lambda: accept(listener), self._handle, self._turns)
+            return lambda: accept_each(lambda: accept(listener), self._handle, self._scheduler)
 
         try:
             await self._opened.wait()
@@ -113,26 +119,28 @@ class Ingress:
         self._open.review()
 
     async def _handle(self, accepted: socket.socket) -> None:
-        if len(self._visits) >= MAX_CONNECTIONS and not self._drop_a_stranger():
+        if len(self._connections) >= MAX_CONNECTIONS and not self._drop_oldest_unidentified():
             return
-        visit = _Visit(self._find, self._turns, self._site, self._visits)
-        self._visits[visit] = None
+        connection = _IngressConnection(self._find, self._scheduler, self._site, self._connections)
+        self._connections[connection] = None
         try:
-            with self._open.hold(visit.pace, visit.is_allowed):
-                stream: Stream = TcpStream(accepted, visit.pace)
+            with self._open.hold(connection.flow, connection.is_allowed):
+                stream: Stream = TcpStream(accepted, connection.flow)
                 if self._tls is not None:
                     stream = TlsStream(stream, self._tls, None)
                     await stream.handshake()
-                await relay_http(stream, visit)
+                await relay_http(stream, connection)
         finally:
-            self._visits.pop(visit, None)
+            self._connections.pop(connection, None)
 
-    def _drop_a_stranger(self) -> bool:
+    def _drop_oldest_unidentified(self) -> bool:
         """So that those who know no name cannot keep out those who do."""
-        oldest = next((visit for visit in self._visits if visit.server is None), None)
+        oldest = next(
+            (connection for connection in self._connections if connection.server is None), None
+        )
         if oldest is not None:
-            del self._visits[oldest]
-            oldest.pace.scope.cancel()
+            del self._connections[oldest]
+            oldest.flow.scope.cancel()
         return oldest is not None
 
 
@@ -140,21 +148,25 @@ class _NotExposedError(Exception):
     pass
 
 
-class _Visit:
+class _IngressConnection:
     """The gate for one connection. A client may ask for another port with each request."""
 
     def __init__(
-        self, find: Find, turns: Turns, site: IngressSite | None, others: Iterable["_Visit"]
+        self,
+        find: Find,
+        scheduler: FairScheduler,
+        site: IngressSite | None,
+        others: Iterable["_IngressConnection"],
     ) -> None:
         self._find = find
         self._site = site
         self._others = others
         self._label = ""
-        self._target: tuple[Server, int] | None = None
-        self.pace = Pace(turns, _FIRST_REQUEST_TIMEOUT_S, self._on_traffic)
+        self._target: tuple[ExposedMachine, int] | None = None
+        self.flow = Flow(scheduler, _FIRST_REQUEST_TIMEOUT_S, self._on_traffic)
 
     @property
-    def server(self) -> Server | None:
+    def server(self) -> ExposedMachine | None:
         return self._target and self._target[0]
 
     def _on_traffic(self) -> None:
@@ -164,7 +176,7 @@ class _Visit:
     def is_allowed(self) -> bool:
         return self._target is None or self._find(self._label) == self._target
 
-    async def admit(self, head: Head, read_body: ReadBody) -> Onward:
+    async def admit(self, head: RequestHead, read_body: ReadBody) -> UpstreamRequest:
         self._label, _, domain = (head.host or "").partition(".")
         target, self._target = self._find(self._label), None
         if target is None or domain != (self._site.domain if self._site else "localhost"):
@@ -178,17 +190,17 @@ class _Visit:
         ):
             raise OutageError("this machine has all the visitors that it may have")
         self._target = target
-        self.pace.set_idle_timeout(_IDLE_TIMEOUT_S)
+        self.flow.set_idle_timeout(_IDLE_TIMEOUT_S)
         await target[0].wake()
         headers = [host_header(f"{self._label}.{domain}", head.port), *head.headers]
         if self._site is not None:
             headers = [*without(headers, [b"x-forwarded-proto"]), (b"X-Forwarded-Proto", b"https")]
-        return Onward(self._label, head.target, headers)
+        return UpstreamRequest(self._label, head.target, headers)
 
     async def connect(self) -> Stream:
         assert self._target is not None
         server, port = self._target
-        return await server.connect(port, self.pace, localhost=True)
+        return await server.connect(port, self.flow, localhost=True)
 
     def response_headers(self, headers: Headers) -> Headers:
         """A cookie for the whole domain would go to other ports, and a referrer gives the name."""

@@ -12,18 +12,18 @@ from sandbox_core.guest.agent.protocol import AUTHORITY_FILE
 from sandbox_core.guest.client import GuestSetup
 from sandbox_core.home import Home
 from sandbox_core.network.authority import Authority
-from sandbox_core.network.host_settings import HostSettings, Keeper
-from sandbox_core.network.outside import Outside
+from sandbox_core.network.host_settings import HostSettings, SettingsCache
+from sandbox_core.network.uplink import Uplink
 
 # Of its own, so that a guest which asks for certificates cannot take the threads of tool calls.
 _THREADS = 2
 
 
 class Proxy:
-    def __init__(self, home: Home, settings: Keeper, outside: Outside) -> None:
+    def __init__(self, home: Home, settings: SettingsCache, uplink: Uplink) -> None:
         self.authority_path = home.authority
         self.settings = settings
-        self.outside = outside
+        self.uplink = uplink
         self._threads = anyio.CapacityLimiter(_THREADS)
         self._authorities: dict[str, Authority] = {}
         self._trust: dict[str, tuple[HostSettings, Policy, ssl.SSLContext]] = {}

@@ -25,7 +25,7 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _END_ON_CLOSE = struct.pack("ii", 0, 0)
 
 
-class Turns:
+class FairScheduler:
     """Lets one machine do one piece of work at a time, with a turn of the event loop between.
 
     However many connections it opens, it then delays a tool call no more than one would.
@@ -39,11 +39,13 @@ class Turns:
             await anyio.lowlevel.checkpoint()
 
 
-class Pace:
+class Flow:
     """Shared by both sides of a connection. `scope` ends it, also when nothing moves for long."""
 
-    def __init__(self, turns: Turns, idle_timeout_s: float, on_traffic: Callable[[], None]) -> None:
-        self.take_turn = turns.take
+    def __init__(
+        self, scheduler: FairScheduler, idle_timeout_s: float, on_traffic: Callable[[], None]
+    ) -> None:
+        self.take_turn = scheduler.take
         self.on_traffic = on_traffic
         self._idle_timeout_s = idle_timeout_s
         self._moved_at = anyio.current_time()
@@ -64,8 +66,8 @@ class Pace:
 class Stream(ABC):
     """Every failure is an OSError. One task may receive while another sends."""
 
-    def __init__(self, pace: Pace) -> None:
-        self.pace = pace
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
         self._unread = b""
         # Whether it ended with no farewell, where its protocol has one.
         self.ended_abruptly = False
@@ -117,8 +119,8 @@ class Stream(ABC):
 class TcpStream(Stream):
     """Owns its socket."""
 
-    def __init__(self, connected: socket.socket, pace: Pace) -> None:
-        super().__init__(pace)
+    def __init__(self, connected: socket.socket, flow: Flow) -> None:
+        super().__init__(flow)
         self._socket = connected
         self._drained = False
         self._broken_off = False
@@ -134,7 +136,7 @@ class TcpStream(Stream):
         while True:
             if self._drained:
                 await anyio.wait_readable(self._socket)
-            await self.pace.take_turn()
+            await self.flow.take_turn()
             if self._broken_off:
                 raise ConnectionResetError
             try:
@@ -145,7 +147,7 @@ class TcpStream(Stream):
                 if self._was_reset and not data:
                     raise ConnectionResetError
                 self._drained = len(data) < CHUNK_BYTES
-                self.pace.moved()
+                self.flow.moved()
                 return data
 
     async def send(self, data: bytes) -> None:
@@ -157,7 +159,7 @@ class TcpStream(Stream):
                 rest = rest[self._socket.send(rest) :]
             except BlockingIOError:
                 await anyio.wait_writable(self._socket)
-                self.pace.moved()
+                self.flow.moved()
             except ConnectionResetError:
                 self._was_reset = True
                 raise
@@ -172,7 +174,7 @@ class TcpStream(Stream):
             return isinstance(error, BlockingIOError) and super().is_quiet()
         return False
 
-    def break_off(self) -> None:
+    def abort(self) -> None:
         """From any task, for a peer that has gone without a word. The owner must still close it."""
         self._broken_off = True
         with suppress(OSError):
@@ -190,7 +192,7 @@ class TlsStream(Stream):
 
     def __init__(self, inner: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
         """With a `server_name`, this is the client's end. Call `handshake` first."""
-        super().__init__(inner.pace)
+        super().__init__(inner.flow)
         self._inner = inner
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(

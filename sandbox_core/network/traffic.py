@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from policies.network.route import Ask, DeniedError
+from policies.network.route import DeniedError, RequestSummary
 from sandbox_core.api.jobs import NO_TRAFFIC, Denial, Traffic
 
 MAX_LISTED_HOSTS = 20
@@ -16,7 +16,7 @@ _MAX_LIST_CHARS = 800
 _MAX_METHOD_CHARS = 20
 
 
-class Tally:
+class TrafficStats:
     def __init__(self) -> None:
         self._hosts: dict[str, dict[str, None]] = {"reached": {}, "denied": {}, "failed": {}}
         self._denials: dict[tuple[str, str], Denial] = {}
@@ -57,7 +57,7 @@ class Recorder(Protocol):
     async def wait_for_room(self) -> None: ...
 
 
-class Witness:
+class TrafficMonitor:
     """The host cannot tell which process opened a connection, so every running job is told.
 
     The recorder is told whether or not a job runs.
@@ -65,15 +65,15 @@ class Witness:
 
     def __init__(self, recorder: Recorder | None = None) -> None:
         self._recorder = recorder
-        self._tallies: set[Tally] = set()
+        self._collecting: set[TrafficStats] = set()
 
     @contextmanager
-    def telling(self, tally: Tally) -> Iterator[None]:
-        self._tallies.add(tally)
+    def collecting(self, stats: TrafficStats) -> Iterator[None]:
+        self._collecting.add(stats)
         try:
             yield
         finally:
-            self._tallies.discard(tally)
+            self._collecting.discard(stats)
 
     async def wait_for_room(self) -> None:
         """Before each decision, so that none is made which could not be recorded."""
@@ -85,25 +85,25 @@ class Witness:
         if self._recorder:
             self._recorder.egress(host, "allowed", method=method and method[:_MAX_METHOD_CHARS])
 
-    def credential_used(self, name: str, job: str, host: str, ask: Ask) -> None:
+    def credential_used(self, name: str, job: str, host: str, summary: RequestSummary) -> None:
         if self._recorder:
             self._recorder.credential_used(
-                name, job, host, ask.method[:_MAX_METHOD_CHARS], ask.path
+                name, job, host, summary.method[:_MAX_METHOD_CHARS], summary.path
             )
 
     def reached(self, host: str) -> None:
-        for tally in self._tallies:
-            tally.add("reached", host)
+        for stats in self._collecting:
+            stats.add("reached", host)
 
     def denied(self, host: str, error: DeniedError) -> None:
         if self._recorder:
             self._recorder.egress(host, "denied", reason=error.rule)
-        for tally in self._tallies:
-            tally.add("denied", host)
-            tally.explain(host, error)
+        for stats in self._collecting:
+            stats.add("denied", host)
+            stats.explain(host, error)
 
     def failed(self, host: str, why: str) -> None:
         if self._recorder:
             self._recorder.egress(host, "failed", reason=why)
-        for tally in self._tallies:
-            tally.add("failed", f"{host}: {why}")
+        for stats in self._collecting:
+            stats.add("failed", f"{host}: {why}")

@@ -6,12 +6,12 @@ from sandbox_core.network.streams import Stream
 
 async def tunnel(one: Stream, other: Stream) -> None:
     """Until both directions have ended. One can go on after the other has."""
-    await all_of(lambda: _pour(one, other), lambda: _pour(other, one))
+    await all_of(lambda: _copy(one, other), lambda: _copy(other, one))
     one.spare()
     other.spare()
 
 
-async def _pour(source: Stream, sink: Stream) -> None:
+async def _copy(source: Stream, sink: Stream) -> None:
     while data := await source.receive():
         try:
             await sink.send(data)

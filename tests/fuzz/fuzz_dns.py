@@ -25,8 +25,8 @@ LABELS += [b"a" * 61, b"a" * 63, b"a" * 64, b"denied"]
 ENDINGS = [b"\0", b"\0", b"\0", b"\0", b"", b"\xc0\x0c", b"\xc0\x04", b"\xc0\x00"]
 # The first two have the same first choice, and the small table makes names come and go.
 NAMES = ["h259.example", "h332.example", "a.example", "b.example", "c.example"]
-HOME = {name: guest_dns.StandIns().address(name) for name in NAMES}
-guest_dns.MAX_STAND_INS = 3
+HOME = {name: guest_dns.FakeIpTable().address(name) for name in NAMES}
+guest_dns.MAX_FAKE_IPS = 3
 
 
 def noise(source):
@@ -88,7 +88,7 @@ def check_answer(packet):
 
 
 def check_table(source):
-    table = guest_dns.StandIns()
+    table = guest_dns.FakeIpTable()
     for _ in range(source.ConsumeIntInRange(0, 8)):
         name = source.PickValueInList(NAMES)
         match source.ConsumeIntInRange(0, 2):
@@ -98,7 +98,7 @@ def check_table(source):
                 assert table.recover(HOME[name], [name]) is not None
             case 2:
                 table = table.copy()
-        assert len(table._slots) == len(table._names) <= guest_dns.MAX_STAND_INS
+        assert len(table._slots) == len(table._names) <= guest_dns.MAX_FAKE_IPS
         assert table._names == {slot: name for name, slot in table._slots.items()}
 
 

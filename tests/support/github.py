@@ -14,7 +14,7 @@ import jwt
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.support.lending import in_file, serving
+from tests.support.issuing import in_file, serving
 
 APP_ID = "Iv23example"
 INSTALLATION_ID = 42

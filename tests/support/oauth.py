@@ -10,7 +10,7 @@ from authlib.oauth2.rfc7009 import RevocationEndpoint
 from flask import Flask, request
 from werkzeug.serving import WSGIRequestHandler, make_server
 
-from tests.support.lending import in_file, serving
+from tests.support.issuing import in_file, serving
 
 # Each has characters that survive only if they are form-encoded.
 CLIENT_ID = "agent:one"

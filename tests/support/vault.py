@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.lending import ask, in_file, serving
+from tests.support.issuing import ask, in_file, serving
 
 # The least that the provider needs, as docs/providers.md gives it.
 _POLICY = """

@@ -14,7 +14,7 @@ from policies.network.allowlist import Allowlist
 from policies.network.hosts import is_address, parse_pattern
 from policies.network.permissions import allow_command
 from policies.network.presets import PRESET_NAMES
-from policies.network.route import Route
+from policies.network.route import EgressRoute
 from policies.policy import Policy
 from sandbox_core.concurrency import clock
 from sandbox_core.home import Home
@@ -85,7 +85,7 @@ def _presets(policy: Policy, settings: HostSettings, verdict: Verdict) -> dict[s
 
 
 def _conditions(
-    policy: Policy, settings: HostSettings, target: Target, verdict: Verdict, route: Route
+    policy: Policy, settings: HostSettings, target: Target, verdict: Verdict, route: EgressRoute
 ) -> list[str]:
     notes = []
     by_name = verdicts.judge(policy, settings.presets, target, [verdicts.own_entry(target)]).route

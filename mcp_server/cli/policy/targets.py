@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from policies.network.hosts import BadHostError, parse_pattern
-from policies.network.route import Ask
+from policies.network.route import RequestSummary
 from sandbox_core.errors import FirecellError
 
 _PARTS = re.compile(
@@ -21,7 +21,7 @@ class Target:
     port: int
     plain_http: bool
     # None if the question is only about connecting.
-    ask: Ask | None
+    ask: RequestSummary | None
 
 
 def parse_target(text: str, method: str | None) -> Target:
@@ -44,5 +44,7 @@ def parse_target(text: str, method: str | None) -> Target:
     if method or websocket or (parts["path"] and scheme in ("", "http", "https")):
         path = quote(parts["path"] or "/", safe=_AS_TYPED, errors="surrogateescape")
         tls = not plain_http if scheme else None
-        ask = Ask((method or "GET").upper(), path, parts["query"], websocket=websocket, tls=tls)
+        ask = RequestSummary(
+            (method or "GET").upper(), path, parts["query"], websocket=websocket, tls=tls
+        )
     return Target(pattern.host, pattern.port or (80 if plain_http else 443), plain_http, ask)

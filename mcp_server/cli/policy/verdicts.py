@@ -10,14 +10,14 @@ from policies.network.addresses import address_class
 from policies.network.hosts import Pattern, is_address
 from policies.network.permissions import NetworkPermissions
 from policies.network.presets import PRESET_NAMES, Presets, Source
-from policies.network.route import DeniedError, Route
+from policies.network.route import DeniedError, EgressRoute
 from policies.policy import Policy
 
 
 @dataclass(frozen=True)
 class Verdict:
     # None if even the connection is refused.
-    route: Route | None
+    route: EgressRoute | None
     # Those of the route's that the request reads, or all of them if there is no request.
     sources: tuple[Source, ...] = ()
     refused_by: str | None = None
@@ -51,7 +51,7 @@ def judge(
     return Verdict(route, sources, _bad_address(route, sources))
 
 
-def _bad_address(route: Route, sources: tuple[Source, ...]) -> str | None:
+def _bad_address(route: EgressRoute, sources: tuple[Source, ...]) -> str | None:
     """Names are not resolved here, but what an address leads to is plain to see."""
     if not is_address(route.host) or route.pin or any(source.is_mirror for source in sources):
         return None

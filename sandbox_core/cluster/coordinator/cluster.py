@@ -32,7 +32,7 @@ from sandbox_core.config import Config
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.machines.host_network import open_ingress
-from sandbox_core.network.ingress import Ingress
+from sandbox_core.network.ingress import IngressProxy
 from sandbox_core.store import tables
 from sandbox_core.store.store import Store
 from sandbox_core.tenants.calls import TenantCalls
@@ -70,7 +70,7 @@ class Cluster:
         self.placing = Placing(self)
         self.shipping = Shipping(self)
         find = partial(find_exposed, self.directory)
-        self.ingress = Ingress(home.front / "ingress.port", find, config.ingress)
+        self.ingress = IngressProxy(home.front / "ingress.port", find, config.ingress)
         # It is replaced only when it changes.
         self.view = View()
         # These three are by the name of their node.

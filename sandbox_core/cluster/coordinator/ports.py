@@ -8,7 +8,7 @@ from sandbox_core.cluster.line import UNREACHABLE, Opening
 from sandbox_core.cluster.messages import Knock
 from sandbox_core.errors import FirecellError
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.streams import Pace, Stream
+from sandbox_core.network.streams import Flow, Stream
 
 
 @dataclass
@@ -33,9 +33,9 @@ class PortElsewhere:
         if answer.notes:
             raise OutageError(answer.notes[0])
 
-    async def connect(self, port: int, pace: Pace, *, localhost: bool) -> Stream:
+    async def connect(self, port: int, flow: Flow, *, localhost: bool) -> Stream:
         opening = Opening(purpose="port", key=self.label)
-        return await self.node.dialer.open_tunnel(opening, pace)
+        return await self.node.dialer.open_tunnel(opening, flow)
 
 
 def find_exposed(directory: Directory, label: str) -> tuple[PortElsewhere, int] | None:

@@ -239,8 +239,8 @@ class Node:
         if self._server is not None:
             self._server.pins = pins
         network.front_url = lambda label: view.url and view.url.replace(LABEL_MARK, label)
-        network.proxy.outside.cluster.clear()
-        network.proxy.outside.cluster.update(map(ip_address, view.ip_addresses))
+        network.proxy.uplink.cluster.clear()
+        network.proxy.uplink.cluster.update(map(ip_address, view.ip_addresses))
         network.set_services_elsewhere(
             {
                 (each.tenant, each.name): ServiceElsewhere(

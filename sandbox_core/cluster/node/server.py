@@ -26,7 +26,7 @@ from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.machine_network import MachineNetwork
 from sandbox_core.network.connections import accept, accept_each
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.streams import Turns
+from sandbox_core.network.streams import FairScheduler
 from sandbox_core.network.tunnels import tunnel
 from sandbox_core.rpc.calls import answer
 from sandbox_core.rpc.protocol import Call
@@ -70,7 +70,7 @@ class Server:
     async def run(self, listener: socket.socket) -> None:
         """Until `stop`, which also cancels the calls under way."""
         with listener, self._scope:
-            await accept_each(lambda: accept(listener), self._handle, Turns())
+            await accept_each(lambda: accept(listener), self._handle, FairScheduler())
 
     def stop(self) -> None:
         self._scope.cancel()
@@ -132,13 +132,13 @@ class Server:
             return
         network, port = target
         policy = network.policy()
-        line.pace.on_traffic = network.on_traffic
-        line.pace.set_idle_timeout(
+        line.flow.on_traffic = network.on_traffic
+        line.flow.set_idle_timeout(
             max(_TUNNEL_IDLE_TIMEOUT_S, policy.egress.idle_timeout_s if policy else 0)
         )
-        with self._network.inbound.hold(line.pace, lambda: find() == target):
+        with self._network.inbound.hold(line.flow, lambda: find() == target):
             try:
-                server = await network.connect(port, line.pace, localhost=localhost)
+                server = await network.connect(port, line.flow, localhost=localhost)
             except OutageError as error:
                 await _greet(line, str(error))
                 return

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from sandbox_core.cluster.line import Dialer, Opening
-from sandbox_core.network.streams import Pace, Stream
+from sandbox_core.network.streams import Flow, Stream
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,6 @@ class ServiceElsewhere:
     def on_traffic(self) -> None:
         """Its own node sees that."""
 
-    async def connect(self, port: int, pace: Pace, *, localhost: bool) -> Stream:
+    async def connect(self, port: int, flow: Flow, *, localhost: bool) -> Stream:
         opening = Opening(purpose="service", key=self.machine_id, port=port, networks=self.joined)
-        return await self.dialer.open_tunnel(opening, pace)
+        return await self.dialer.open_tunnel(opening, flow)

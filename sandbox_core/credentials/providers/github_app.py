@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from policies.credentials.github import GitHubApp
 from policies.credentials.tables import TOKEN
 from sandbox_core.credentials.provider import Order, ProviderError, Secret
-from sandbox_core.credentials.providers.asking import Answer, ask, seconds
+from sandbox_core.credentials.providers.http import ProviderResponse, seconds, send
 from sandbox_core.credentials.providers.reading import read_secret, read_settings
 
 _TOKEN_LIFETIME_S = 3600
@@ -44,43 +44,45 @@ class Provider:
     async def mint(self, order: Order) -> Secret:
         app = read_settings(order, GitHubApp)
         pem = await read_secret(app.private_key, "private_key")
-        answer = await ask(
+        response = await send(
             order,
             "POST",
             f"{app.api_url}/app/installations/{app.installation_id}/access_tokens",
             _headers(await to_thread.run_sync(_jwt, app.app_id, pem)),
             json={"repositories": app.repositories, "permissions": app.permissions},
         )
-        if not answer.is_success:
-            raise answer.refusal("GitHub", _CHECKS)
-        token = answer.body.get("token")
+        if not response.is_success:
+            raise response.refusal("GitHub", _CHECKS)
+        token = response.body.get("token")
         if not token or not isinstance(token, str):
-            raise answer.lacks_secret("GitHub")
+            raise response.lacks_secret("GitHub")
         minted_at, url = time.time(), f"{app.api_url}/installation/repositories?per_page=1"
-        if (await _ask_as(token, minted_at, order, "GET", url)).status == 401:
+        if (await _send_as(token, minted_at, order, "GET", url)).status == 401:
             # Nobody has been given it, so it can be left to expire.
             raise ProviderError(
                 f"GitHub did not accept its own new token within {REPLICATION_S} s. Try again."
             )
         lease = f"{token} {minted_at}"
-        return Secret(fields={TOKEN: token}, lifetime_s=_lifetime_s(answer), lease=lease)
+        return Secret(fields={TOKEN: token}, lifetime_s=_lifetime_s(response), lease=lease)
 
     async def revoke(self, order: Order, lease: str) -> None:
         token, _, minted_at = lease.partition(" ")
         url = f"{read_settings(order, GitHubApp).api_url}/installation/token"
-        answer = await _ask_as(token, float(minted_at or 0), order, "DELETE", url)
+        response = await _send_as(token, float(minted_at or 0), order, "DELETE", url)
         # The token authenticates its own revocation, so one that is still refused is dead.
-        if not answer.is_success and answer.status != 401:
-            raise answer.refusal("GitHub", {})
+        if not response.is_success and response.status != 401:
+            raise response.refusal("GitHub", {})
 
 
-async def _ask_as(token: str, minted_at: float, order: Order, method: str, url: str) -> Answer:
+async def _send_as(
+    token: str, minted_at: float, order: Order, method: str, url: str
+) -> ProviderResponse:
     """A 401 is returned only once the token is too old for that to mean "not yet"."""
     while True:
         is_new = time.time() < minted_at + REPLICATION_S
-        answer = await ask(order, method, url, _headers(token))
-        if answer.status != 401 or not is_new:
-            return answer
+        response = await send(order, method, url, _headers(token))
+        if response.status != 401 or not is_new:
+            return response
         await anyio.sleep(_RETRY_S)
 
 
@@ -115,11 +117,11 @@ def _base64url(data: bytes) -> bytes:
     return base64.urlsafe_b64encode(data).rstrip(b"=")
 
 
-def _lifetime_s(answer: Answer) -> float:
+def _lifetime_s(response: ProviderResponse) -> float:
     """By the server's clock alone, since ours may differ."""
     try:
-        expires_at = datetime.fromisoformat(answer.body["expires_at"])
-        left = expires_at - parsedate_to_datetime(answer.headers["Date"])
+        expires_at = datetime.fromisoformat(response.body["expires_at"])
+        left = expires_at - parsedate_to_datetime(response.headers["Date"])
     except (KeyError, TypeError, ValueError):
         return _TOKEN_LIFETIME_S
     return seconds(left.total_seconds()) or _TOKEN_LIFETIME_S

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from policies.credentials.tables import TOKEN
 from policies.credentials.vault import Vault
 from sandbox_core.credentials.provider import Order, ProviderError, Secret
-from sandbox_core.credentials.providers.asking import Answer, ask, seconds
+from sandbox_core.credentials.providers.http import ProviderResponse, seconds, send
 from sandbox_core.credentials.providers.reading import read_secret, read_settings
 
 # A Vault token has no lease ID. It is revoked by its accessor, which is kept behind this.
@@ -29,23 +29,23 @@ _CHECKS = {
 class Provider:
     async def mint(self, order: Order) -> Secret:
         vault = read_settings(order, Vault)
-        answer = await _ask(order, vault, vault.path, vault.parameters)
-        if not answer.is_success:
-            raise answer.refusal("Vault", _CHECKS)
-        auth, lease = answer.body.get("auth"), answer.body.get("lease_id")
+        response = await _send(order, vault, vault.path, vault.parameters)
+        if not response.is_success:
+            raise response.refusal("Vault", _CHECKS)
+        auth, lease = response.body.get("auth"), response.body.get("lease_id")
         if isinstance(auth, dict) and auth.get("client_token"):
             return Secret(
                 fields={TOKEN: auth["client_token"]},
                 lifetime_s=seconds(auth.get("lease_duration")),
                 lease=f"{_ACCESSOR}{auth['accessor']}" if auth.get("accessor") else None,
             )
-        fields = _fields(answer.body.get("data"))
+        fields = _fields(response.body.get("data"))
         if lease:
             # Also with no fields, so that the issuer has the lease to revoke.
-            lifetime_s = seconds(answer.body.get("lease_duration"))
+            lifetime_s = seconds(response.body.get("lease_duration"))
             return Secret(fields=fields, lifetime_s=lifetime_s, lease=str(lease))
         if not fields:
-            raise answer.lacks_secret("Vault")
+            raise response.lacks_secret("Vault")
         # KV version 1 gives a lease_duration too, but only as a hint of when to read again.
         return Secret(fields=fields)
 
@@ -56,13 +56,15 @@ class Provider:
         else:
             path, body = "sys/leases/revoke", {"lease_id": lease, "sync": True}
         # Vault reports success also for a lease or an accessor that it no longer has.
-        answer = await _ask(order, read_settings(order, Vault), path, body)
-        if not answer.is_success:
+        response = await _send(order, read_settings(order, Vault), path, body)
+        if not response.is_success:
             checks = {403: f"that its token is live, and may update {path}", 503: _SEALED}
-            raise answer.refusal("Vault", checks)
+            raise response.refusal("Vault", checks)
 
 
-async def _ask(order: Order, vault: Vault, path: str, body: dict[str, Any] | None) -> Answer:
+async def _send(
+    order: Order, vault: Vault, path: str, body: dict[str, Any] | None
+) -> ProviderResponse:
     token = (await read_secret(vault.token, "token")).strip()
     if not re.fullmatch(r"[!-~]+", token):
         raise ProviderError("Its token is not one word of ASCII. Have the operator check it.")
@@ -71,7 +73,7 @@ async def _ask(order: Order, vault: Vault, path: str, body: dict[str, Any] | Non
     if vault.namespace:
         headers["X-Vault-Namespace"] = vault.namespace
     url = f"{vault.url}/v1/{quote(path)}"
-    return await ask(order, "GET" if body is None else "POST", url, headers, json=body)
+    return await send(order, "GET" if body is None else "POST", url, headers, json=body)
 
 
 def _fields(data: object) -> dict[str, str]:

@@ -35,7 +35,7 @@ async def fork(
                 finally:
                     await remove_bundle(saved)
                 birth = Birth.by_fork(parent.latest_row(), saved.name, jobs, call.caller.who)
-                birth = birth._replace(stand_ins=parent.network.gateway.stand_ins)
+                birth = birth._replace(fake_ips=parent.network.gateway.fake_ips)
                 children = await registry.add(call.tenant, guests, birth, retry)
     return api.Forks(machines=[child.row.name for child in children], parent=request.machine)
 

@@ -12,9 +12,9 @@ from policies.credentials.tables import TOKEN, Credential, Delivery
 from policies.limits import Refusal
 from sandbox_core.api.jobs import Exec
 from sandbox_core.concurrency.tasks import Background
-from sandbox_core.credentials.issuer import Issuer
-from sandbox_core.credentials.journal import Record
-from sandbox_core.credentials.loan import Loan, settled
+from sandbox_core.credentials.issuer import SecretIssuer
+from sandbox_core.credentials.journal import LeaseRecord
+from sandbox_core.credentials.lease import Lease, wait_until_revoked
 from sandbox_core.credentials.provider import ProviderError
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.lifecycle import Lifecycle
@@ -35,7 +35,7 @@ _WITHHELD = "Its output is withheld, since the secret that it was given can no l
 class JobCredentials:
     """The leases of one job, and the variables through which its command uses them."""
 
-    leases: list[Loan] = field(default_factory=list)
+    leases: list[Lease] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict, repr=False)
     notes: list[str] = field(default_factory=list)
     # A secret that a guest was given is known only to the daemon that gave it.
@@ -80,12 +80,16 @@ class JobCredentials:
         """End, and give a secret in the guest a moment to die, so that a fork can follow."""
         self.end()
         if self.delivery == "env":
-            await settled(self.leases)
+            await wait_until_revoked(self.leases)
 
 
 class CredentialBroker:
     def __init__(
-        self, lifecycle: Lifecycle, network: MachineNetwork, issuer: Issuer, background: Background
+        self,
+        lifecycle: Lifecycle,
+        network: MachineNetwork,
+        issuer: SecretIssuer,
+        background: Background,
     ) -> None:
         self._life = lifecycle
         self._network = network
@@ -140,7 +144,7 @@ class CredentialBroker:
         self, leased: JobCredentials, name: str, credential: Credential, request: Exec, job: str
     ) -> None:
         row, gateway = self._life.row, self._network.gateway
-        wanted = Record(
+        wanted = LeaseRecord(
             id="",
             provider=credential.provider,
             credential=name,
@@ -165,10 +169,10 @@ class CredentialBroker:
                 "credential_failed",
                 f"The credential `{name}` could not be had, so the command did not run. {error}",
             ) from None
-        lease = Loan(self._issuer, credential, issued, gateway.review_connections)
-        self._background.start_soon(lease.see_out)
+        lease = Lease(self._issuer, credential, issued, gateway.review_connections)
+        self._background.start_soon(lease.run)
         leased.leases.append(lease)
-        gateway.loans.add(lease)
+        gateway.leases.add(lease)
         plain = {k: v for k, v in credential.plain_variables().items() if k not in request.env}
         leased.variables |= plain | lease.variables
         if wanted.in_guest:

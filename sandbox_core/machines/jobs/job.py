@@ -28,7 +28,7 @@ from sandbox_core.machines.refusals import explain_refusal
 from sandbox_core.machines.saver import NETWORK_NOTE, Saver
 from sandbox_core.machines.state import FINISHED, GONE, HELD, SUSPENDED, State
 from sandbox_core.machines.supervisor import Supervisor
-from sandbox_core.network.traffic import Tally
+from sandbox_core.network.traffic import TrafficStats
 from sandbox_core.store.tables import JobRow
 
 logger = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ class Job:
         self.delay: str | None = None
         # How much of its terminal a caller has been shown.
         self.shown_bytes = 0
-        self.tally = Tally()
+        self.traffic_stats = TrafficStats()
         # Set, and replaced, whenever any of the above may have changed.
         self.news = anyio.Event()
 
@@ -272,7 +272,7 @@ class Job:
             self._life.trail.record("job_ended", job=self.name, **fields)
 
     def _with_what_the_host_saw(self, outcome: Outcome) -> Outcome:
-        traffic = self.tally.traffic()
+        traffic = self.traffic_stats.traffic()
         if used := self.credentials.used():
             traffic = traffic.model_copy(update={"credentials_used": used})
         if not self.credentials.can_be_redacted:

@@ -200,7 +200,7 @@ class Jobs:
     def _run_soon(self, job: Job, first_wait_s: float) -> None:
         async def run() -> None:
             try:
-                with self._network.gateway.witness.telling(job.tally):
+                with self._network.gateway.monitor.collecting(job.traffic_stats):
                     await job.run(first_wait_s)
             finally:
                 self._close(job)

@@ -4,16 +4,16 @@ No registry is named here: pip, npm and the base image each say which they use. 
 tokens end up in `authorization` fields, and in nothing that is printed or given to a guest.
 """
 
+from sandbox_core.network.host_settings.cache import SettingsCache
 from sandbox_core.network.host_settings.environment import record_environment
 from sandbox_core.network.host_settings.file_hosts import with_file_hosts
-from sandbox_core.network.host_settings.keeper import Keeper
 from sandbox_core.network.host_settings.reading import read_host_settings
 from sandbox_core.network.host_settings.settings import HostSettings
 from sandbox_core.network.host_settings.upstream import UpstreamProxy
 
 __all__ = [
     "HostSettings",
-    "Keeper",
+    "SettingsCache",
     "UpstreamProxy",
     "read_host_settings",
     "record_environment",

@@ -8,7 +8,7 @@ from pathlib import Path
 from sandbox_core.images import base
 from sandbox_core.images.cache import Cache
 from sandbox_core.network.host_settings.local import read_text
-from sandbox_core.network.host_settings.settings import Findings, narrowest_first
+from sandbox_core.network.host_settings.settings import PresetSettings, narrowest_first
 from sandbox_core.network.host_settings.urls import (
     SettingError,
     Url,
@@ -24,13 +24,13 @@ _FALSE = ("0", "disable", "false", "no", "off", "without")
 _REMEDY = "Set `debian_mirror` in config.toml and run `firecell setup`."
 
 
-def read_apt(cache: Cache, mirror: str | None) -> Findings:
+def read_apt(cache: Cache, mirror: str | None) -> PresetSettings:
     try:
         entry = cache.find(base.entry(mirror))
     except OSError:
         entry = None
     if entry is None:
-        return Findings(problems=("The base image is not built yet. Run `firecell setup`.",))
+        return PresetSettings(problems=("The base image is not built yet. Run `firecell setup`.",))
     uris = _ONE_LINE.findall(read_text(entry / base.APT_SOURCES[".list"]))
     uris += _deb822_uris(read_text(entry / base.APT_SOURCES[".sources"]))
     logins = list(_logins())
@@ -50,7 +50,7 @@ def read_apt(cache: Cache, mirror: str | None) -> Findings:
             )
         login = next((value for machine, value in logins if _matches(machine, url)), None)
         sources.append(replace(url, authorization=url.authorization or login).source(url.directory))
-    return Findings(narrowest_first(sources), tuple(problems))
+    return PresetSettings(narrowest_first(sources), tuple(problems))
 
 
 def _deb822_uris(text: str) -> Iterator[str]:

@@ -14,7 +14,7 @@ from sandbox_core.network.host_settings import simple_pages
 from sandbox_core.network.host_settings.links import source_for_link
 from sandbox_core.network.host_settings.settings import HostSettings, as_text, narrowest_first
 from sandbox_core.network.host_settings.urls import SettingError, Url, parse_url
-from sandbox_core.network.outside import Outside
+from sandbox_core.network.uplink import Uplink
 
 LOOKUP_S = 10
 MAX_REDIRECTS = 4
@@ -32,7 +32,7 @@ _HEADERS = {
     "Accept-Encoding": "identity",
     "User-Agent": "firecell",
 }
-_OUTSIDE = Outside()
+_UPLINK = Uplink()
 _OFF_LIMITS = "it leads to an address that guests may not reach"
 
 
@@ -191,9 +191,9 @@ class _Lookup:
         return _Answer(response.status_code, response.headers.get("Location"), text)
 
     async def _checked_address(self, source: Source) -> str:
-        found = await to_thread.run_sync(_OUTSIDE.resolve, source.host, abandon_on_cancel=True)
+        found = await to_thread.run_sync(_UPLINK.resolve, source.host, abandon_on_cancel=True)
         for address in sorted(found, key=lambda address: address.version):
-            if _OUTSIDE.obstacle(address, source) is None:
+            if _UPLINK.obstacle(address, source) is None:
                 return str(address)
         raise _LookupError(_OFF_LIMITS if found else "the name of a file host does not resolve")
 

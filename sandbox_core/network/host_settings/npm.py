@@ -9,7 +9,7 @@ from anyio import to_thread
 
 from sandbox_core.network.host_settings import npmrc
 from sandbox_core.network.host_settings.local import ask, find_on_path, user_path
-from sandbox_core.network.host_settings.settings import Findings, narrowest_first
+from sandbox_core.network.host_settings.settings import PresetSettings, narrowest_first
 from sandbox_core.network.host_settings.urls import SettingError, Url, parse_mirror
 
 _REGISTRY_KEY = re.compile(r"(@[\w.~-]+:)?registry", re.ASCII)
@@ -23,15 +23,19 @@ _GUEST_SETTINGS = (
 _REMEDY = "and run `firecell setup`, or set `npm_registry` in config.toml."
 
 
-async def read_npm(configured: str | None, environment: Mapping[str, str]) -> Findings:
+async def read_npm(configured: str | None, environment: Mapping[str, str]) -> PresetSettings:
     listed: dict[str, str] = {}
     if configured is None:
         npm = await to_thread.run_sync(find_on_path, "npm", environment)
         if npm is None:
-            return Findings(problems=(f"This host has no npm to follow. Install it {_REMEDY}",))
+            return PresetSettings(
+                problems=(f"This host has no npm to follow. Install it {_REMEDY}",)
+            )
         listed = await _list_settings(npm, environment)
         if not listed:
-            return Findings(problems=(f"`npm config list` fails on this host. Fix it {_REMEDY}",))
+            return PresetSettings(
+                problems=(f"`npm config list` fails on this host. Fix it {_REMEDY}",)
+            )
     # npm leaves a registry out of its list if there is a password in the URL.
     settings = await to_thread.run_sync(npmrc.read, environment, listed) | listed
     registries, problems = _registries(configured, settings)
@@ -39,7 +43,7 @@ async def read_npm(configured: str | None, environment: Mapping[str, str]) -> Fi
         f"{key}={replace(url, path=url.directory).in_guest}" for key, url in registries.items()
     ]
     cafile = settings.get("cafile")
-    return Findings(
+    return PresetSettings(
         sources=narrowest_first(url.source(url.directory) for url in registries.values()),
         problems=tuple(problems),
         guest_files={"npmrc": "\n".join([*lines, *_GUEST_SETTINGS, ""])} if lines else {},

@@ -12,7 +12,7 @@ import tomlkit
 from anyio import to_thread
 
 from sandbox_core.network.host_settings.local import ask, find_on_path, user_path
-from sandbox_core.network.host_settings.settings import Findings, narrowest_first
+from sandbox_core.network.host_settings.settings import PresetSettings, narrowest_first
 from sandbox_core.network.host_settings.urls import SettingError, Url, basic, parse_mirror
 
 MAX_INDEXES = 16
@@ -32,18 +32,18 @@ _PLAIN_OUTPUT = {
 _REMEDY = "and run `firecell setup`, or set `pip_index` in config.toml."
 
 
-async def read_pip(configured: str | None, environment: Mapping[str, str]) -> Findings:
+async def read_pip(configured: str | None, environment: Mapping[str, str]) -> PresetSettings:
     if configured is not None:
         options = {"index-url": configured, "cert": environment.get("PIP_CERT", "")}
     elif (asked := await _ask_pip(environment)) is not None:
         options = asked
     else:
-        return Findings(
+        return PresetSettings(
             problems=(f"This host has no pip, or `pip config list` fails. Fix it {_REMEDY}",)
         )
     if options.get("no-index", "").lower() in _TRUE:
-        return Findings(problems=(f"This host's pip has `no-index` set. Unset it {_REMEDY}",))
-    return await to_thread.run_sync(_findings, options, environment, configured is not None)
+        return PresetSettings(problems=(f"This host's pip has `no-index` set. Unset it {_REMEDY}",))
+    return await to_thread.run_sync(_preset_settings, options, environment, configured is not None)
 
 
 def index_prefix(index: Url) -> str:
@@ -82,9 +82,9 @@ def _effective_options(listing: str) -> dict[str, str]:
     return options
 
 
-def _findings(
+def _preset_settings(
     options: Mapping[str, str], environment: Mapping[str, str], is_configured: bool
-) -> Findings:
+) -> PresetSettings:
     """Blocks."""
     texts = [("index-url", options["index-url"])]
     texts += [("extra-index-url", text) for text in options.get("extra-index-url", "").split()]
@@ -106,7 +106,7 @@ def _findings(
         problems.append("The netrc file cannot be read, so its passwords are unused. Correct it.")
     indexes = list(dict.fromkeys(indexes))
     cert = options.get("cert")
-    return Findings(
+    return PresetSettings(
         sources=narrowest_first(index.source(index_prefix(index)) for index in indexes),
         problems=tuple(problems),
         guest_files={"pip.conf": _pip_conf(indexes), "uv.toml": _uv_toml(indexes)}

@@ -14,7 +14,7 @@ from sandbox_core.network.host_settings.apt import read_apt
 from sandbox_core.network.host_settings.environment import load_environment
 from sandbox_core.network.host_settings.npm import read_npm
 from sandbox_core.network.host_settings.pip import read_pip
-from sandbox_core.network.host_settings.settings import Findings, HostSettings, as_text
+from sandbox_core.network.host_settings.settings import HostSettings, PresetSettings, as_text
 from sandbox_core.network.host_settings.trust import ca_paths
 from sandbox_core.network.host_settings.upstream import Proxies, read_proxies
 from sandbox_core.network.host_settings.urls import SettingError
@@ -31,12 +31,12 @@ async def read_host_settings(home: Home, cache: Cache, config: Config) -> HostSe
             problems=dict.fromkeys((*MIRROR_PRESETS, "proxy"), str(error)),
             proxies=Proxies.unknown(str(error)),
         )
-    readers: dict[str, Callable[[], Awaitable[Findings]]] = {
+    readers: dict[str, Callable[[], Awaitable[PresetSettings]]] = {
         "@apt": partial(to_thread.run_sync, read_apt, cache, config.debian_mirror),
         "@npm": partial(read_npm, config.npm_registry, environment),
         "@pip": partial(read_pip, config.pip_index, environment),
     }
-    found = dict.fromkeys(readers, Findings())
+    found = dict.fromkeys(readers, PresetSettings())
 
     async def read(preset: str) -> None:
         found[preset] = await readers[preset]()

@@ -11,7 +11,7 @@ from sandbox_core.network.host_settings.urls import Url
 
 
 @dataclass(frozen=True)
-class Findings:
+class PresetSettings:
     """What one package manager's settings come to."""
 
     sources: tuple[Source, ...] = ()
@@ -33,7 +33,7 @@ class HostSettings:
     proxies: Proxies = field(default_factory=Proxies)
     ca_paths: tuple[str, ...] = ()
     # As read on the host, for `with_file_hosts` to start from.
-    pip: Findings = field(default_factory=Findings)
+    pip: PresetSettings = field(default_factory=PresetSettings)
 
     def proxy_for(self, host: str, port: int, *, plain_http: bool) -> UpstreamProxy | None:
         """None means direct. Raises OSError if the host's proxy is one that cannot be used."""

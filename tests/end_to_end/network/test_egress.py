@@ -54,7 +54,7 @@ async def test_an_allowed_host_is_reached_and_another_is_denied_also_in_a_fork(t
     assert not await reaches(parent, DOCS)
 
 
-async def test_e1_e2_a_denied_name_never_reaches_the_hosts_resolver(tools, world):
+async def test_a_denied_name_never_reaches_the_hosts_resolver(tools, world):
     machine = await tools.create()
     assert not await reaches(machine, API)
     await machine.call("set_egress", allow=["*.unpinned.test"])
@@ -69,7 +69,7 @@ async def test_e1_e2_a_denied_name_never_reaches_the_hosts_resolver(tools, world
     assert world.servers.requests == []
 
 
-async def test_e8_e13_root_finds_no_other_way_out(tools, world):
+async def test_root_finds_no_other_way_out(tools, world):
     machine = await tools.create(egress=[API, DATABASE])
     stand_in = (await machine.run(f"getent hosts {API}")).split()[0]
     spoof = f"echo '{stand_in} {DOCS}' >> /etc/hosts; {get(DOCS)}"
@@ -109,7 +109,7 @@ attempt("ipv6", socket.AF_INET6, socket.SOCK_DGRAM, 0, ("2001:db8::1", 443), b"x
 """
 
 
-async def test_e14_taking_a_host_away_closes_its_connections_and_no_other(tools):
+async def test_taking_a_host_away_closes_its_connections_and_no_other(tools):
     machine = await tools.create(egress=[API, DATABASE])
     job = await hold_a_connection(machine)
     await machine.call("set_egress", allow=[DATABASE])
@@ -163,7 +163,7 @@ async def test_going_back_gives_back_no_egress_and_ends_old_connections(tools):
 
 
 @pytest.mark.slow
-async def test_e20_with_the_daemon_killed_a_guest_reaches_nothing(tools, world):
+async def test_with_the_daemon_killed_a_guest_reaches_nothing(tools, world):
     machine = await tools.create(egress=[API, DATABASE])
     job = await hold_a_connection(machine)
     address = (await machine.run(f"getent hosts {API}")).split()[0]

@@ -32,7 +32,7 @@ async def test_git_and_pythons_strict_checks_trust_the_proxy(tools):
     assert await machine.run(f'env -i python3 -c "{strict}"') == f"hello from {API}\n"
 
 
-async def test_e17_a_company_mirror_behind_a_company_proxy_works_and_keeps_its_passwords():
+async def test_a_company_mirror_behind_a_company_proxy_works_and_keeps_its_passwords():
     password, proxy_password = secrets.token_hex(16), secrets.token_hex(16)
     with open_world() as world:
         sandbox, servers = world.sandbox, world.servers

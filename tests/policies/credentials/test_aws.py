@@ -8,7 +8,7 @@ from policies import toml_file
 from policies.credentials.aws import AwsSts
 from policies.policy import resolve
 from policies.toml_file import BadFileError
-from tests.support.lending import Desk
+from tests.support.issuing import IssuerHarness
 from tests.support.s3 import POLICY, ROLE_ARN
 
 TABLE = {
@@ -22,7 +22,9 @@ MANAGED = "arn:aws:iam::aws:policy/ReadOnlyAccess"
 
 
 def read(**changes):
-    return Desk.read({key: value for key, value in (TABLE | changes).items() if value is not None})
+    return IssuerHarness.read(
+        {key: value for key, value in (TABLE | changes).items() if value is not None}
+    )
 
 
 def test_policy_means_the_same_as_text_and_as_a_table():

@@ -1,6 +1,6 @@
 import pytest
 
-from policies.network.route import Ask, DeniedError
+from policies.network.route import DeniedError, RequestSummary
 
 API = "api.example.com"
 
@@ -12,13 +12,13 @@ def rule(keys="", host=API):
 @pytest.mark.parametrize(
     "ask",
     [
-        Ask("POST", "/v1/a"),
-        Ask("get", "/v1/a"),
-        Ask("GET", "/upload"),
-        Ask("GET", "/v2/a"),
-        Ask("GET", "/v1/../v2/a"),
-        Ask("GET", "/v1/%2e%2e/v2/a"),
-        Ask("GET", "/v1/a", overrides=True),
+        RequestSummary("POST", "/v1/a"),
+        RequestSummary("get", "/v1/a"),
+        RequestSummary("GET", "/upload"),
+        RequestSummary("GET", "/v2/a"),
+        RequestSummary("GET", "/v1/../v2/a"),
+        RequestSummary("GET", "/v1/%2e%2e/v2/a"),
+        RequestSummary("GET", "/v1/a", overrides=True),
     ],
 )
 def test_request_must_match_one_rule_whole(access_of, ask):
@@ -26,8 +26,8 @@ def test_request_must_match_one_rule_whole(access_of, ask):
         'methods = ["POST"]\npaths = ["/upload"]'
     )
     route = access_of([API], more=rules).route(API, 443)
-    route.admit(Ask("GET", "/v1/a%2Fb"))
-    route.admit(Ask("POST", "/upload", has_body=True))
+    route.admit(RequestSummary("GET", "/v1/a%2Fb"))
+    route.admit(RequestSummary("POST", "/upload", has_body=True))
     with pytest.raises(DeniedError, match=r"allow only GET on /v1/\*; POST on /upload"):
         route.admit(ask)
     access_of([API]).route(API, 443).admit(ask)
@@ -35,9 +35,9 @@ def test_request_must_match_one_rule_whole(access_of, ask):
 
 @pytest.mark.parametrize("key", ["methods", "paths"])
 def test_empty_list_in_a_rule_matches_nothing(access_of, key):
-    access_of([API], more=rule()).route(API, 443).admit(Ask("GET", "/"))
+    access_of([API], more=rule()).route(API, 443).admit(RequestSummary("GET", "/"))
     with pytest.raises(DeniedError, match="nothing"):
-        access_of([API], more=rule(f"{key} = []")).route(API, 443).admit(Ask("GET", "/"))
+        access_of([API], more=rule(f"{key} = []")).route(API, 443).admit(RequestSummary("GET", "/"))
 
 
 def test_rules_for_the_most_specific_host_win(access_of):
@@ -58,50 +58,50 @@ def test_rules_for_the_most_specific_host_win(access_of):
 
 def test_rule_for_every_host_binds_addresses_too(access_of):
     route = access_of(["192.0.2.1"], more=rule('methods = ["GET"]', "*")).route("192.0.2.1", 80)
-    route.admit(Ask("GET", "/"))
+    route.admit(RequestSummary("GET", "/"))
     with pytest.raises(DeniedError):
-        route.admit(Ask("PUT", "/"))
+        route.admit(RequestSummary("PUT", "/"))
 
 
 @pytest.mark.parametrize(
     "ask",
     [
-        Ask("POST", "/a/b.git/git-receive-pack", has_body=True),
-        Ask("GET", "/a/b.git/info/refs", "service=git-receive-pack"),
-        Ask("POST", "/a/b/issues/git-upload-pack", has_body=True),
-        Ask("POST", "/../b/git-upload-pack", has_body=True),
-        Ask("PUT", "/a/b.git/git-upload-pack"),
-        Ask("DELETE", "/a/b"),
-        Ask("GET", "/a/b", has_body=True),
-        Ask("GET", "/a/b", overrides=True),
-        Ask("GET", "/a/b", websocket=True),
+        RequestSummary("POST", "/a/b.git/git-receive-pack", has_body=True),
+        RequestSummary("GET", "/a/b.git/info/refs", "service=git-receive-pack"),
+        RequestSummary("POST", "/a/b/issues/git-upload-pack", has_body=True),
+        RequestSummary("POST", "/../b/git-upload-pack", has_body=True),
+        RequestSummary("PUT", "/a/b.git/git-upload-pack"),
+        RequestSummary("DELETE", "/a/b"),
+        RequestSummary("GET", "/a/b", has_body=True),
+        RequestSummary("GET", "/a/b", overrides=True),
+        RequestSummary("GET", "/a/b", websocket=True),
     ],
 )
 def test_github_allows_a_clone_and_no_write(access_of, ask):
     route = access_of(["@github"]).route("github.com", 443)
-    assert route.admit(Ask("GET", "/a/b.git/info/refs", "service=git-upload-pack"))
-    assert route.admit(Ask("POST", "/a/b.git/git-upload-pack", has_body=True))
+    assert route.admit(RequestSummary("GET", "/a/b.git/info/refs", "service=git-upload-pack"))
+    assert route.admit(RequestSummary("POST", "/a/b.git/git-upload-pack", has_body=True))
     with pytest.raises(DeniedError, match="presets are read-only"):
         route.admit(ask)
 
 
 def test_naming_github_allows_a_push(access_of):
     route = access_of(["@github", "github.com"]).route("github.com", 443)
-    assert route.admit(Ask("POST", "/a/b.git/git-receive-pack", has_body=True)) is None
+    assert route.admit(RequestSummary("POST", "/a/b.git/git-receive-pack", has_body=True)) is None
 
 
 @pytest.mark.parametrize(
     "ask",
     [
-        Ask("PUT", "/pypi/a"),
-        Ask("GET", "/npm/a"),
-        Ask("GET", "/pypi/../admin"),
-        Ask("POST", "/pypi/a/git-upload-pack"),
+        RequestSummary("PUT", "/pypi/a"),
+        RequestSummary("GET", "/npm/a"),
+        RequestSummary("GET", "/pypi/../admin"),
+        RequestSummary("POST", "/pypi/a/git-upload-pack"),
     ],
 )
 def test_token_of_a_mirror_goes_only_with_reads_of_its_own_paths(access_of, ask):
     preset = access_of(["@pip"]).route("mirror.example.com", 443)
-    assert preset.admit(Ask("HEAD", "/pypi/a")).authorization
+    assert preset.admit(RequestSummary("HEAD", "/pypi/a")).authorization
     with pytest.raises(DeniedError):
         preset.admit(ask)
     assert (
@@ -113,16 +113,16 @@ def test_token_of_a_mirror_goes_only_with_reads_of_its_own_paths(access_of, ask)
 def test_rules_bind_presets_too(access_of):
     rules = rule('paths = ["/acme/*"]', "github.com")
     route = access_of(["@github"], more=rules).route("github.com", 443)
-    assert route.admit(Ask("GET", "/acme/a"))
+    assert route.admit(RequestSummary("GET", "/acme/a"))
     with pytest.raises(DeniedError, match=r"egress\.rules"):
-        route.admit(Ask("GET", "/other/a"))
+        route.admit(RequestSummary("GET", "/other/a"))
 
 
 @pytest.mark.parametrize(
     "rules", ["", rule(), rule('websocket = true\npaths = ["/other"]') + rule('paths = ["/ws"]')]
 )
 def test_websocket_is_off_unless_granted(access_of, rules):
-    ask = Ask("GET", "/ws", websocket=True)
+    ask = RequestSummary("GET", "/ws", websocket=True)
     access_of([API], more=rule("websocket = true")).route(API, 443).admit(ask)
     access_of(["*"]).route(API, 443).admit(ask)
     with pytest.raises(DeniedError, match="websocket = true"):

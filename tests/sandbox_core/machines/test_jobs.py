@@ -20,7 +20,7 @@ from sandbox_core.machines.jobs.jobs import Jobs
 from sandbox_core.machines.jobs.records import JobRecords
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.state import FINISHED, Event, State
-from sandbox_core.network.traffic import Witness
+from sandbox_core.network.traffic import TrafficMonitor
 from sandbox_core.store import tables
 from sandbox_core.store.store import open_store
 
@@ -103,7 +103,7 @@ async def a_daemon(store, guest, is_stopping=False):
         background, disk = Background(tasks), SimpleNamespace(is_low=False)
         background.is_stopping = is_stopping
         life = guest.lifecycle = Lifecycle(MACHINE, store, Mock(), disk)
-        network = SimpleNamespace(guest_setup=AsyncMock(), gateway=Mock(witness=Witness()))
+        network = SimpleNamespace(guest_setup=AsyncMock(), gateway=Mock(monitor=TrafficMonitor()))
         broker = CredentialBroker(life, network, None, background)
         records = JobRecords(MACHINE, store, Mock(), disk)
         jobs = Jobs(life, guest, guest, network, broker, records, background)

@@ -15,10 +15,12 @@ class Clients:
     """They take the rig for an HTTPS proxy, which hands each tunnel to the gateway."""
 
     def __init__(self, rig, directory):
-        def tunnel(server, wire):
-            host, _, port = wire.head().line.split()[1].partition(":")
+        def tunnel(server, connection):
+            host, _, port = connection.head().line.split()[1].partition(":")
             if address := rig.lookup(host):
-                rig.hand_over(wire.send(b"HTTP/1.1 200 OK\r\n\r\n").socket, address, int(port))
+                rig.hand_over(
+                    connection.send(b"HTTP/1.1 200 OK\r\n\r\n").socket, address, int(port)
+                )
 
         self.directory = directory
         self._proxy = f"http://127.0.0.1:{rig.server(tunnel).port}"

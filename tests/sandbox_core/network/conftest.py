@@ -7,14 +7,14 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 
 from sandbox_core.credentials import catalogue
-from sandbox_core.credentials.issuer import Issuer
-from sandbox_core.credentials.journal import Journal, Record
-from sandbox_core.credentials.loan import Loan
+from sandbox_core.credentials.issuer import SecretIssuer
+from sandbox_core.credentials.journal import LeaseJournal, LeaseRecord
+from sandbox_core.credentials.lease import Lease
 from sandbox_core.home import Home
 from sandbox_core.network.authority import Authority
 from sandbox_core.network.host_settings import trust
 from tests.sandbox_core.network.clients import Clients
-from tests.sandbox_core.network.lending import Provider, table
+from tests.sandbox_core.network.fake_provider import Provider, table
 from tests.sandbox_core.network.rig import API, OTHER, Rig
 
 
@@ -69,27 +69,27 @@ def provider(monkeypatch):
 
 
 @pytest.fixture
-def lend(rig, portal, provider, tmp_path):
+def new_lease(rig, portal, provider, tmp_path):
     async def no_client(tenant):
         return AsyncExitStack()
 
     async def make(longest_s):
         names = dict.fromkeys(("id", "provider", "tenant", "machine", "machine_id", "job"), "x")
-        wanted = Record(**names, credential="api", settings={}, timeout_s=1, in_guest=False)
-        minter = Issuer(Journal(tmp_path), no_client)
+        wanted = LeaseRecord(**names, credential="api", settings={}, timeout_s=1, in_guest=False)
+        minter = SecretIssuer(LeaseJournal(tmp_path), no_client)
         credential = rig.owner.policy().credentials["api"]
         first = await minter.mint(wanted, credential.secret_fields)
-        loan = Loan(minter, credential, first, rig.gateway.review_connections)
-        loan.end_within(longest_s)
-        rig.gateway.loans.add(loan)
-        return loan
+        lease = Lease(minter, credential, first, rig.gateway.review_connections)
+        lease.end_within(longest_s)
+        rig.gateway.leases.add(lease)
+        return lease
 
-    def lend(keys="", *, allow=(API, OTHER), more="", longest_s=600, written=None):
+    def new_lease(keys="", *, allow=(API, OTHER), more="", longest_s=600, written=None):
         rig.allow(*allow, more=more + (written or table(keys)))
-        loan = rig.call(make, longest_s)
-        portal.start_task_soon(loan.see_out)
-        loan.placeholder = next(iter(loan.variables.values()))
-        loan.bearer = f"Authorization: Bearer {loan.placeholder}"
-        return loan
+        lease = rig.call(make, longest_s)
+        portal.start_task_soon(lease.run)
+        lease.placeholder = next(iter(lease.variables.values()))
+        lease.bearer = f"Authorization: Bearer {lease.placeholder}"
+        return lease
 
-    return lend
+    return new_lease

@@ -24,12 +24,12 @@ from policies.network.permissions import NetworkPermissions
 from policies.network.presets import GITHUB
 from policies.policy import resolve
 from sandbox_core.network.gateway import Gateway
-from sandbox_core.network.host_settings import HostSettings, Keeper
-from sandbox_core.network.outside import Outside, connect
+from sandbox_core.network.host_settings import HostSettings, SettingsCache
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.streams import TcpStream
-from sandbox_core.network.traffic import Tally
-from tests.sandbox_core.network.wires import CUT, DEADLINE_S, Server, Wire, web
+from sandbox_core.network.traffic import TrafficStats
+from sandbox_core.network.uplink import Uplink, connect
+from tests.sandbox_core.network.sockets import CUT, DEADLINE_S, Connection, Server, web
 
 API = "api.example.com"
 OTHER = "other.example.com"
@@ -44,7 +44,7 @@ def rule(keys, host=API):
     return f'[[egress.rules]]\nhost = "{host}"\n{keys}\n'
 
 
-class Lent(socket.socket):
+class TrackedSocket(socket.socket):
     """A socket that the code under test has to close."""
 
     def __init__(self, connected, dialled=None):
@@ -86,7 +86,7 @@ class FakeListeners:
             stream.close()
 
 
-class FakeOutside:
+class FakeUplink:
     def __init__(self):
         self.names = {}
         self.own = set()
@@ -94,7 +94,7 @@ class FakeOutside:
         self.servers = {}
         self.lookups = []
         self.dialled = []
-        self.lent = []
+        self.tracked = []
 
     def resolve(self, host):
         self.lookups.append(host)
@@ -110,8 +110,8 @@ class FakeOutside:
         if place not in self.servers:
             raise OSError(errno.ECONNREFUSED, "no mock server is there")
         connected = await connect(ip_address("127.0.0.1"), self.servers[place].port)
-        self.lent.append(Lent(connected))
-        return self.lent[-1]
+        self.tracked.append(TrackedSocket(connected))
+        return self.tracked[-1]
 
 
 class FakeOwner:
@@ -142,17 +142,17 @@ class FakeMachine:
         self.server = server
         self.calls = []
         self.outage = None
-        self.lent = []
+        self.tracked = []
 
     async def wake(self):
         self.calls.append("wake")
 
-    async def connect(self, port, pace, *, localhost):
+    async def connect(self, port, flow, *, localhost):
         self.calls.append((port, localhost))
         if self.outage:
             raise self.outage
-        self.lent.append(Lent(await connect(ip_address("127.0.0.1"), self.server.port)))
-        return TcpStream(self.lent[-1], pace)
+        self.tracked.append(TrackedSocket(await connect(ip_address("127.0.0.1"), self.server.port)))
+        return TcpStream(self.tracked[-1], flow)
 
     def on_traffic(self):
         pass
@@ -173,7 +173,7 @@ def trusting(pem):
 class Rig:
     def __init__(self, portal, home, public_authority, public_file):
         self.call = portal.call
-        self.outside = FakeOutside()
+        self.uplink = FakeUplink()
         self.owner = FakeOwner()
         self.listeners = FakeListeners()
         self.public_authority = public_authority
@@ -182,7 +182,7 @@ class Rig:
         self.trusts_proxy = None
         self.accepted = []
         self._to_close = []
-        self._tally = Tally()
+        self._stats = TrafficStats()
         self._settings = HostSettings(presets={"@github": GITHUB}, ca_paths=(str(public_file),))
         self.serving, self.stop = portal.start_task(self._run, home)
 
@@ -190,11 +190,11 @@ class Rig:
         async def read():
             return self._settings
 
-        outside = Outside(self.outside.resolve, self.outside.is_own, self.outside.connect)
-        self.proxy = Proxy(home, Keeper(read, lambda work: None), outside)
+        uplink = Uplink(self.uplink.resolve, self.uplink.is_own, self.uplink.connect)
+        self.proxy = Proxy(home, SettingsCache(read, lambda work: None), uplink)
         self.gateway = Gateway(self.proxy, self.owner, 0)
         self.trusts_proxy = trusting(*(await self.proxy.guest_setup(self.owner.tenant)).values())
-        with anyio.CancelScope() as scope, self.gateway.witness.telling(self._tally):
+        with anyio.CancelScope() as scope, self.gateway.monitor.collecting(self._stats):
             task_status.started(lambda: self.call(scope.cancel))
             await self.gateway.serve(self.listeners)
 
@@ -202,7 +202,7 @@ class Rig:
         self.stop()
         self.serving.result(DEADLINE_S)
         self.call(self.listeners.close)
-        left_open = [each for each in self.accepted + self.outside.lent if each.fileno() >= 0]
+        left_open = [each for each in self.accepted + self.uplink.tracked if each.fileno() >= 0]
         for each in left_open + self._to_close:
             each.close()
         assert not left_open
@@ -236,12 +236,12 @@ class Rig:
 
     def serve(self, host, port=443, handler=web, *, at=None, tls=None, named=None):
         """Put a server in the outside, with TLS on port 443 unless told otherwise."""
-        names = self.outside.names
+        names = self.uplink.names
         at = at or (host if is_address(host) else str(PUBLIC + len(names)))
         at = names.setdefault(host, [at])[0]
         tls = port == 443 if tls is None else tls
         context = self.public_authority.context_for(named or host) if tls else None
-        server = self.outside.servers[at, port] = self.server(handler, context)
+        server = self.uplink.servers[at, port] = self.server(handler, context)
         return server
 
     def send_query(self, name, kind="A"):
@@ -262,19 +262,19 @@ class Rig:
         address = address or (host if is_address(host) else self.lookup(host))
         assert address, f"{host} does not resolve"
         ours, theirs = connected_pair()
-        wire = self.keep(Wire(ours, host if port in WEB_PORTS else f"{host}:{port}"))
+        connection = self.keep(Connection(ours, host if port in WEB_PORTS else f"{host}:{port}"))
         if tls := port == 443 if tls is None else tls:
             # Before the gateway has it, since Python leaks a socket that it finds reset here.
-            wire.wrap(trust or self.trusts_proxy, server_hostname=host)
+            connection.wrap(trust or self.trusts_proxy, server_hostname=host)
         self.hand_over(theirs, address, port)
         if tls:
-            wire.socket.do_handshake()
-        return wire
+            connection.socket.do_handshake()
+        return connection
 
     def hand_over(self, connected, address, port):
         """As a connection that the guest has made to that address."""
-        self.accepted.append(lent := Lent(connected, (address, port)))
-        self.call(self.listeners.connections.send_nowait, lent)
+        self.accepted.append(tracked := TrackedSocket(connected, (address, port)))
+        self.call(self.listeners.connections.send_nowait, tracked)
 
     def fetch(self, host, port=443, line="GET /", *headers, body=b"", **how):
         """The status of one request, or else `NO_NAME` or `RESET`."""
@@ -292,7 +292,7 @@ class Rig:
 
     @property
     def traffic(self):
-        return self.call(self._tally.traffic)
+        return self.call(self._stats.traffic)
 
     @property
     def rules_cited(self):

@@ -3,7 +3,7 @@ import pytest
 from sandbox_core.network.host_settings import UpstreamProxy
 from sandbox_core.network.host_settings.upstream import Proxies
 from tests.sandbox_core.network.rig import API, NO_NAME, OTHER, either_scheme, rule
-from tests.sandbox_core.network.wires import OK, echo
+from tests.sandbox_core.network.sockets import OK, echo
 
 PASSWORD = "Basic of-the-host"
 PROXY = UpstreamProxy("proxy.test", 3128, PASSWORD)
@@ -13,16 +13,16 @@ PROXY = UpstreamProxy("proxy.test", 3128, PASSWORD)
 def company(rig):
     """It answers plain HTTP itself, and tunnels only to the servers in `behind`."""
 
-    def handle(server, wire):
+    def handle(server, connection):
         while True:
-            server.requests.append(message := wire.message())
+            server.requests.append(message := connection.message())
             method, target, _ = message.line.split()
             if method != "CONNECT":
-                wire.send(OK)
+                connection.send(OK)
             elif target in server.behind:
-                return server.behind[target].take(wire.send(server.opening))
+                return server.behind[target].take(connection.send(server.opening))
             else:
-                return wire.send(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+                return connection.send(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
 
     server = rig.serve(PROXY.host, PROXY.port, handle, at="10.0.0.1")
     server.behind = {f"{API}:443": rig.server(context=rig.public_authority.context_for(API))}
@@ -44,9 +44,9 @@ def test_tls_goes_by_connect_and_the_password_goes_no_further(rig, company, allo
 
 def test_plain_http_goes_by_request_with_the_hosts_password_alone(rig, company):
     rig.allow(API)
-    wire = rig.open(API, 80)
-    assert wire.ask("GET /a?b", "Proxy-Authorization: Basic theirs").status == 200
-    assert wire.ask("PUT /c", body=b"data").status == 200
+    connection = rig.open(API, 80)
+    assert connection.ask("GET /a?b", "Proxy-Authorization: Basic theirs").status == 200
+    assert connection.ask("PUT /c", body=b"data").status == 200
     assert company.lines == [f"GET http://{API}/a?b", f"PUT http://{API}/c"]
     assert [each.all("proxy-authorization") for each in company.requests] == [[PASSWORD]] * 2
     assert len(company.wires) == 1
@@ -67,7 +67,7 @@ def test_proxy_for_plain_http_alone_is_used_on_another_port_too(rig, company):
 
 
 @pytest.mark.parametrize("port", [443, 8080])
-def test_e13_a_host_header_without_a_port_does_not_turn_the_proxy_to_port_80(rig, company, port):
+def test_a_host_header_without_a_port_does_not_turn_the_proxy_to_port_80(rig, company, port):
     rig.allow(f"{API}:{port}", more=rule('methods = ["GET"]'))
     assert rig.dial(API, port).ask(host=API).status == 200
     assert company.lines == [f"GET http://{API}:{port}/"]
@@ -77,19 +77,19 @@ def test_greeting_that_comes_with_the_proxys_answer_is_not_lost(rig, company):
     company.behind[f"{API}:22"] = rig.server(echo)
     company.opening += b"SSH-2.0-server\r\n"
     rig.allow(f"{API}:22")
-    wire = rig.dial(API, 22).send(b"SSH-2.0-client\r\n")
-    assert wire.read(32) == b"SSH-2.0-server\r\nSSH-2.0-client\r\n"
+    connection = rig.dial(API, 22).send(b"SSH-2.0-client\r\n")
+    assert connection.read(32) == b"SSH-2.0-server\r\nSSH-2.0-client\r\n"
 
 
 @either_scheme
 def test_proxy_hears_only_of_what_policy_allows(rig, company, port):
-    rig.outside.names["inside.test"] = ["10.0.0.2"]
+    rig.uplink.names["inside.test"] = ["10.0.0.2"]
     rig.allow(API, "inside.test", more=rule('methods = ["GET"]'))
     assert rig.fetch(OTHER, port) == NO_NAME
     assert rig.fetch(API, port, "PUT /") == 403
     assert rig.fetch("inside.test", port) == 403
     assert rig.dial("10.0.0.1", PROXY.port).is_cut()
-    assert rig.outside.dialled == []
+    assert rig.uplink.dialled == []
     assert rig.fetch(API, port) == 200
 
 
@@ -119,4 +119,4 @@ def test_unusable_proxy_setting_lets_nothing_go_directly(rig, port):
     assert rig.fetch(API, port) == 200
     rig.set_host(proxies=Proxies.unknown("It is a SOCKS proxy."))
     assert rig.fetch(API, port) == 502
-    assert len(rig.outside.dialled) == 1
+    assert len(rig.uplink.dialled) == 1

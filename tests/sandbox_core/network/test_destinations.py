@@ -9,41 +9,41 @@ from policies.network.presets import HOST_LOOPBACK, Source
 from sandbox_core.network import dialer, egress
 from sandbox_core.network.authority import Authority
 from tests.sandbox_core.network.rig import API, OTHER, either_scheme, trusting
-from tests.sandbox_core.network.wires import echo
+from tests.sandbox_core.network.sockets import echo
 
 MIRROR = "mirror.example.com"
 OWN = "11.9.9.9"
 
 
-def test_e9_the_address_that_was_checked_is_the_one_dialled(rig):
+def test_the_address_that_was_checked_is_the_one_dialled(rig):
     rig.serve(API)
     inside = rig.serve(OTHER, at="10.0.0.1", named=API)
     rig.allow(API)
     assert rig.fetch(API) == 200
-    checked = rig.outside.names[API][0]
-    rig.outside.names[API] = ["10.0.0.1"]
+    checked = rig.uplink.names[API][0]
+    rig.uplink.names[API] = ["10.0.0.1"]
     assert rig.fetch(API) == 403
-    assert rig.outside.lookups == [API, API]
-    assert rig.outside.dialled == [(checked, 443)]
+    assert rig.uplink.lookups == [API, API]
+    assert rig.uplink.dialled == [(checked, 443)]
     assert not inside.wires
 
 
-def test_e9_every_address_of_a_name_is_checked(rig):
+def test_every_address_of_a_name_is_checked(rig):
     rig.serve(API, at="11.0.0.2")
-    rig.outside.names[API] = ["10.0.0.1", "11.0.0.1", "127.0.0.1", "11.0.0.2"]
+    rig.uplink.names[API] = ["10.0.0.1", "11.0.0.1", "127.0.0.1", "11.0.0.2"]
     rig.allow(API)
     assert rig.fetch(API) == 200
-    assert rig.outside.dialled == [("11.0.0.1", 443), ("11.0.0.2", 443)]
+    assert rig.uplink.dialled == [("11.0.0.1", 443), ("11.0.0.2", 443)]
 
 
-def test_e9_a_name_is_checked_again_when_a_kept_connection_needs_a_new_server(rig):
+def test_a_name_is_checked_again_when_a_kept_connection_needs_a_new_server(rig):
     server = rig.serve(API, 80, None)
     rig.allow(API)
-    wire = rig.open(API, 80).send(f"GET / HTTP/1.1\r\nHost: {API}\r\n\r\n".encode())
+    connection = rig.open(API, 80).send(f"GET / HTTP/1.1\r\nHost: {API}\r\n\r\n".encode())
     server.accept().send(b"HTTP/1.1 204 None\r\nConnection: close\r\n\r\n")
-    assert wire.message().status == 204
-    rig.outside.names[API] = ["10.0.0.1"]
-    assert wire.ask().status == 403
+    assert connection.message().status == 204
+    rig.uplink.names[API] = ["10.0.0.1"]
+    assert connection.ask().status == 403
 
 
 @pytest.mark.parametrize(
@@ -65,14 +65,14 @@ def test_e9_a_name_is_checked_again_when_a_kept_connection_needs_a_new_server(ri
         (OWN, "this host"),
     ],
 )
-def test_e10_only_a_public_address_is_dialled(rig, address, kind):
+def test_only_a_public_address_is_dialled(rig, address, kind):
     rig.serve(API, 80)
-    rig.outside.names[OTHER] = [address]
-    rig.outside.own = {OWN}
+    rig.uplink.names[OTHER] = [address]
+    rig.uplink.own = {OWN}
     rig.allow("*", f"{OTHER}:22")
     assert rig.fetch(OTHER, 80) == 403
     assert rig.dial(OTHER, 22).is_cut()
-    assert rig.outside.dialled == []
+    assert rig.uplink.dialled == []
     assert kind in rig.rules_cited
     assert rig.fetch(API, 80) == 200
 
@@ -81,12 +81,12 @@ def test_no_host_of_the_cluster_is_dialled_even_at_a_public_address(rig):
     rig.serve(API, 80, at="11.0.0.7")
     rig.allow("*")
     assert rig.fetch(API, 80) == 200
-    rig.proxy.outside.cluster.add(ip_address("11.0.0.7"))
+    rig.proxy.uplink.cluster.add(ip_address("11.0.0.7"))
     assert rig.fetch(API, 80) == 403
     assert "this cluster" in rig.rules_cited
 
 
-def test_e10_naming_a_private_address_does_not_open_it_but_a_pin_does(rig):
+def test_naming_a_private_address_does_not_open_it_but_a_pin_does(rig):
     rig.serve("10.0.0.1", 80)
     rig.allow("10.0.0.1")
     assert rig.fetch("10.0.0.1", 80) == 403
@@ -108,36 +108,36 @@ def test_e10_naming_a_private_address_does_not_open_it_but_a_pin_does(rig):
         ("0.0.0.0", 403, 403),
     ],
 )
-def test_e10_a_mirror_may_be_inside_but_a_link_may_not_lead_to_this_host(
+def test_a_mirror_may_be_inside_but_a_link_may_not_lead_to_this_host(
     rig, address, as_mirror, as_linked
 ):
     rig.serve(MIRROR, at=address)
-    rig.outside.own = {OWN, "10.9.9.9"}
+    rig.uplink.own = {OWN, "10.9.9.9"}
     rig.allow("@pip")
     for is_linked, status in ((False, as_mirror), (True, as_linked)):
         source = Source(MIRROR, 443, True, is_mirror=True, is_linked=is_linked)
         rig.set_host(presets={"@pip": (source,)})
         assert rig.fetch(MIRROR) == status
-    assert len(rig.outside.dialled) == [as_mirror, as_linked].count(200)
+    assert len(rig.uplink.dialled) == [as_mirror, as_linked].count(200)
 
 
 @pytest.mark.parametrize(
     ("address", "status"), [("11.0.0.1", 200), ("10.0.0.1", 403), ("127.0.0.1", 403), (OWN, 403)]
 )
-def test_e10_github_is_never_inside(rig, address, status):
+def test_github_is_never_inside(rig, address, status):
     rig.serve("github.com", at=address)
-    rig.outside.own = {OWN}
+    rig.uplink.own = {OWN}
     rig.allow("@github")
     assert rig.fetch("github.com") == status
 
 
 @pytest.mark.parametrize("line", ["GET /admin", "PUT /pypi/a"])
-def test_e10_a_connection_to_a_private_mirror_serves_only_the_presets_reads(rig, line):
+def test_a_connection_to_a_private_mirror_serves_only_the_presets_reads(rig, line):
     server = rig.serve(MIRROR, at="10.0.0.1")
     rig.set_host(presets={"@pip": (Source(MIRROR, 443, True, "/pypi/", is_mirror=True),)})
     rig.allow("*")
-    wire = rig.open(MIRROR)
-    assert [wire.ask("GET /pypi/a").status, wire.ask(line).status] == [200, 403]
+    connection = rig.open(MIRROR)
+    assert [connection.ask("GET /pypi/a").status, connection.ask(line).status] == [200, 403]
     assert server.lines == ["GET /pypi/a"]
 
 
@@ -148,7 +148,7 @@ def test_mirror_on_the_hosts_localhost_is_reached_and_verified_by_its_real_name(
     rig.allow("@npm")
     assert rig.fetch(HOST_LOOPBACK, 8443, tls=True) == 200
     assert rig.dial(HOST_LOOPBACK, 8444).is_cut()
-    assert rig.outside.dialled == [("127.0.0.1", 8443)]
+    assert rig.uplink.dialled == [("127.0.0.1", 8443)]
 
 
 @pytest.mark.parametrize("target", ["10.0.0.1:8443", "inside.test:8443"])
@@ -161,7 +161,7 @@ def test_pin_leads_one_name_inside_and_allows_nothing(rig, target):
     assert rig.fetch(API) == 200
     assert rig.dial("inside.test", 8443).is_cut()
     assert [each.all("host") for each in server.requests] == [[API]]
-    assert API not in rig.outside.lookups
+    assert API not in rig.uplink.lookups
 
 
 def test_server_with_a_certificate_for_another_name_gets_no_request(rig):
@@ -213,7 +213,7 @@ def test_one_tenants_guest_does_not_trust_anothers_authority(rig):
 @either_scheme
 @pytest.mark.parametrize(("addresses", "why"), [([], "not resolve"), (["11.0.0.1"], "refused")])
 def test_outage_is_told_apart_from_a_refusal(rig, port, addresses, why):
-    rig.outside.names[API] = addresses
+    rig.uplink.names[API] = addresses
     rig.allow(API)
     answer = rig.open(API, port).ask()
     assert answer.status == 502
@@ -233,8 +233,8 @@ def test_server_that_never_shakes_hands_is_given_up_on(rig, monkeypatch):
 def test_silent_address_gives_way_to_the_next(rig, monkeypatch):
     monkeypatch.setattr(dialer, "_NEXT_ADDRESS_AFTER_S", 0.01)
     rig.serve(API, at="2a00::1")
-    rig.outside.names[API] = ["2a00::1", "11.0.0.1"]
-    rig.outside.silent = {"11.0.0.1"}
+    rig.uplink.names[API] = ["2a00::1", "11.0.0.1"]
+    rig.uplink.silent = {"11.0.0.1"}
     rig.allow(API)
     assert rig.fetch(API) == 200
-    assert rig.outside.dialled == [("11.0.0.1", 443), ("2a00::1", 443)]
+    assert rig.uplink.dialled == [("11.0.0.1", 443), ("2a00::1", 443)]

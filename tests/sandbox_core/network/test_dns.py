@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox_core.network.dns import (
+    FAKE_IP_RANGE,
+    MAX_FAKE_IPS,
     MAX_PACKET_BYTES,
-    MAX_STAND_INS,
-    STAND_IN_RANGE,
     TTL_S,
-    StandIns,
+    FakeIpTable,
     answer,
 )
 
@@ -33,8 +33,8 @@ def ask(query, address=ADDRESS):
         asked.append(name)
         return address
 
-    wire = answer(query if isinstance(query, bytes) else query.to_wire(), resolve)
-    return wire and dns.message.from_wire(wire), asked
+    connection = answer(query if isinstance(query, bytes) else query.to_wire(), resolve)
+    return connection and dns.message.from_wire(connection), asked
 
 
 def query_for(labels, rdtype="A", **options):
@@ -155,25 +155,25 @@ def test_a_damaged_query_resolves_only_what_dnspython_reads_in_it(start, cut_byt
 
 
 def test_first_choices_never_change():
-    table = StandIns()
+    table = FakeIpTable()
     assert str(table.address("example.com")) == "198.19.96.102"
     assert str(table.address("db.internal")) == "198.19.149.172"
 
 
 def test_names_that_collide_get_an_address_each_and_keep_it():
-    table = StandIns()
+    table = FakeIpTable()
     first, second = table.address(FIRST), table.address(SECOND)
-    assert first == StandIns().address(SECOND) != second
+    assert first == FakeIpTable().address(SECOND) != second
     assert (table.name(first), table.name(second)) == (FIRST, SECOND)
     assert (table.address(FIRST), table.address(SECOND)) == (first, second)
 
 
 def test_a_full_table_is_one_to_one_and_forgets_what_was_used_longest_ago():
-    table = StandIns()
-    names = [f"h{number}.example" for number in range(MAX_STAND_INS)]
+    table = FakeIpTable()
+    names = [f"h{number}.example" for number in range(MAX_FAKE_IPS)]
     addresses = [table.address(name) for name in names]
     assert [table.name(address) for address in addresses] == names
-    assert all(address in STAND_IN_RANGE for address in addresses)
+    assert all(address in FAKE_IP_RANGE for address in addresses)
     assert not {address.packed[3] for address in addresses} & {0, 255}
 
     table.address(names[0])
@@ -184,13 +184,13 @@ def test_a_full_table_is_one_to_one_and_forgets_what_was_used_longest_ago():
 
 @pytest.mark.parametrize("text", ["198.18.0.0", "198.18.0.255", "198.20.0.1", "192.0.2.1"])
 def test_an_address_that_is_never_given_has_no_name(text):
-    table = StandIns()
+    table = FakeIpTable()
     assert table.name(table.address(FIRST)) == FIRST
     assert table.recover(IPv4Address(text), [FIRST]) is None
 
 
 def test_an_address_from_before_a_restart_is_recovered_and_kept():
-    address, table = StandIns().address(FIRST), StandIns()
+    address, table = FakeIpTable().address(FIRST), FakeIpTable()
     assert table.recover(address, ["other.example"]) is None
     assert table.recover(address, iter(["other.example", FIRST, FIRST])) == FIRST
     assert table.address(SECOND) != address
@@ -198,13 +198,13 @@ def test_an_address_from_before_a_restart_is_recovered_and_kept():
 
 
 def test_recovery_does_not_guess_between_two_names():
-    address = StandIns().address(FIRST)
-    assert StandIns().recover(address, [FIRST, SECOND]) is None
-    assert StandIns().recover(address, [SECOND]) == SECOND
+    address = FakeIpTable().address(FIRST)
+    assert FakeIpTable().recover(address, [FIRST, SECOND]) is None
+    assert FakeIpTable().recover(address, [SECOND]) == SECOND
 
 
 def test_a_copy_starts_the_same_and_then_goes_its_own_way():
-    parent = StandIns()
+    parent = FakeIpTable()
     parent.address(FIRST)
     probed = parent.address(SECOND)
     child = parent.copy()

@@ -6,9 +6,9 @@ import select
 import pytest
 
 from sandbox_core.network import egress, http
-from sandbox_core.network.streams import Pace, TcpStream, Turns, reset_on_close
+from sandbox_core.network.streams import FairScheduler, Flow, TcpStream, reset_on_close
 from tests.sandbox_core.network.rig import API, MIB, OTHER, connected_pair, either_scheme, rule
-from tests.sandbox_core.network.wires import CUT, DEADLINE_S, OK, SWITCH, UPGRADE, chunk, request
+from tests.sandbox_core.network.sockets import CUT, DEADLINE_S, OK, SWITCH, UPGRADE, chunk, request
 
 CHUNKED = "Transfer-Encoding: chunked"
 CHUNKED_OK = f"HTTP/1.1 200 OK\r\n{CHUNKED}\r\n\r\n".encode()
@@ -41,27 +41,27 @@ def exchange(rig):
     ],
     ids=" ".join,
 )
-def test_e15_method_and_path_rules_bind_each_request(rig, port, refused):
+def test_method_and_path_rules_bind_each_request(rig, port, refused):
     server = rig.serve(API, port)
     rig.allow(API, more=rule('methods = ["GET"]\npaths = ["/v1/*"]'))
-    wire = rig.open(API, port)
-    assert wire.ask("GET /v1/a").status == 200
-    answer = wire.ask(*refused)
+    connection = rig.open(API, port)
+    assert connection.ask("GET /v1/a").status == 200
+    answer = connection.ask(*refused)
     assert answer.status == 403
     assert b"allow only GET on /v1/*" in answer.body
     assert server.lines == ["GET /v1/a"]
 
 
-def test_e15_a_pipelined_request_is_judged_by_itself(rig):
+def test_a_pipelined_request_is_judged_by_itself(rig):
     server = rig.serve(API)
     rig.allow(API, more=rule('paths = ["/a"]'))
-    wire = rig.open(API).send(request(API, "PUT /a", body=b"x") + request(API, "GET /b"))
-    assert [wire.message().status, wire.message().status] == [200, 403]
+    connection = rig.open(API).send(request(API, "PUT /a", body=b"x") + request(API, "GET /b"))
+    assert [connection.message().status, connection.message().status] == [200, 403]
     assert server.lines == ["PUT /a"]
 
 
 @pytest.mark.parametrize("dots", ["/../", "/%2e%2E/", "/..%2f", "/%252e%252e/", "/..;/", "/..\\"])
-def test_e18_dot_segments_are_refused_and_an_encoded_slash_is_untouched(rig, dots):
+def test_dot_segments_are_refused_and_an_encoded_slash_is_untouched(rig, dots):
     server = rig.serve(API)
     rig.allow(API, more=rule('paths = ["/v1/*"]'))
     assert rig.fetch(API, 443, f"GET /v1{dots}admin") == 403
@@ -84,16 +84,16 @@ def test_e18_dot_segments_are_refused_and_an_encoded_slash_is_untouched(rig, dot
         "HTTP/2.0",
     ],
 )
-def test_e19_an_ambiguous_request_is_refused(rig, head):
+def test_an_ambiguous_request_is_refused(rig, head):
     rig.serve(API, 80)
     rig.allow(API)
-    wire = rig.open(API, 80).send(f"POST / {head}\r\nHost: {API}\r\n\r\n0\r\n\r\n".encode())
-    assert wire.message().status == 400
-    assert rig.outside.dialled == []
+    connection = rig.open(API, 80).send(f"POST / {head}\r\nHost: {API}\r\n\r\n0\r\n\r\n".encode())
+    assert connection.message().status == 400
+    assert rig.uplink.dialled == []
     assert rig.fetch(API, 80, "POST /", body=b"0\r\n\r\n") == 200
 
 
-def test_e19_a_chunk_with_a_bad_ending_is_never_completed(exchange):
+def test_a_chunk_with_a_bad_ending_is_never_completed(exchange):
     guest, far = exchange(80, "POST /", CHUNKED)
     guest.send(chunk(b"good"))
     assert far.chunk() == b"good"
@@ -102,69 +102,69 @@ def test_e19_a_chunk_with_a_bad_ending_is_never_completed(exchange):
     assert far.is_cut()
 
 
-def test_e19_a_request_is_written_anew(rig):
+def test_a_request_is_written_anew(rig):
     server = rig.serve(API, 80)
     rig.allow(API)
     head = f"POST / HTTP/1.1\nX-Folded: a\n b\nHost: {API}\nKeep-Alive: 5\nX-Hop: 1\n{CHUNKED}\n"
     head += "Connection: x-hop, transfer-encoding\n\n"
-    wire = rig.open(API, 80).send(head.encode() + b"2;x=y\r\nhi\r\n0\r\nX-Trailer: 1\r\n\r\n")
-    assert wire.message().status == 200
+    connection = rig.open(API, 80).send(head.encode() + b"2;x=y\r\nhi\r\n0\r\nX-Trailer: 1\r\n\r\n")
+    assert connection.message().status == 200
     assert server.requests[0].raw == request(API, "POST /", "X-Folded: a b", CHUNKED)
     assert server.requests[0].body == b"hi"
 
 
-def test_e19_words_that_a_server_adds_to_an_answer_are_not_the_next_answer(rig):
+def test_words_that_a_server_adds_to_an_answer_are_not_the_next_answer(rig):
     server = rig.serve(API, 80, None)
     rig.allow(API)
-    wire = rig.open(API, 80)
+    connection = rig.open(API, 80)
     for _ in range(2):
-        wire.send(request(API))
+        connection.send(request(API))
         server.accept().send(OK + b"HTTP/1.1 418 Stale\r\nContent-Length: 0\r\n\r\n")
-        assert wire.message().status == 200
+        assert connection.message().status == 200
 
 
 @either_scheme
 @pytest.mark.parametrize("line", [f"CONNECT {API}:443", "CONNECT /", f"GET http://{OTHER}/"])
-def test_e22_a_server_cannot_be_asked_to_be_a_proxy(rig, port, line):
+def test_a_server_cannot_be_asked_to_be_a_proxy(rig, port, line):
     server = rig.serve(API, port)
     rig.allow(API, more=rule("websocket = true"))
-    wire = rig.open(API, port)
-    assert [wire.ask().status, wire.ask(line).status] == [200, 400]
+    connection = rig.open(API, port)
+    assert [connection.ask().status, connection.ask(line).status] == [200, 400]
     assert server.lines == ["GET /"]
 
 
 @either_scheme
-def test_e22_websocket_needs_a_rule(rig, port):
+def test_websocket_needs_a_rule(rig, port):
     server = rig.serve(API, port)
     rig.allow(API)
     assert rig.fetch(API, port, "GET /", *UPGRADE) == 403
     assert not server.wires
     rig.allow(API, more=rule("websocket = true"))
-    wire = rig.open(API, port)
-    assert wire.ask("GET /", *UPGRADE).raw == SWITCH
-    assert wire.echoes(b"\x81\x02hi")
+    connection = rig.open(API, port)
+    assert connection.ask("GET /", *UPGRADE).raw == SWITCH
+    assert connection.echoes(b"\x81\x02hi")
 
 
 @pytest.mark.parametrize("protocol", ["h2c", "websocket, h2c"])
-def test_e22_no_other_upgrade_is_offered_to_the_server(rig, protocol):
+def test_no_other_upgrade_is_offered_to_the_server(rig, protocol):
     server = rig.serve(API, 80)
     rig.allow(API, more=rule("websocket = true"))
-    wire = rig.open(API, 80)
-    assert wire.ask("GET /", "Connection: Upgrade", f"Upgrade: {protocol}").status == 200
-    assert wire.ask().status == 200
+    connection = rig.open(API, 80)
+    assert connection.ask("GET /", "Connection: Upgrade", f"Upgrade: {protocol}").status == 200
+    assert connection.ask().status == 200
     assert [each.raw for each in server.requests] == [request(API)] * 2
 
 
 @pytest.mark.parametrize(
     ("headers", "answer"), [((), SWITCH), (UPGRADE, SWITCH.replace(b"websocket", b"h2c"))]
 )
-def test_e22_a_server_cannot_switch_to_what_was_not_granted(exchange, headers, answer):
+def test_a_server_cannot_switch_to_what_was_not_granted(exchange, headers, answer):
     guest, far = exchange(80, "GET /", *headers, more=rule("websocket = true"))
     far.send(answer)
     assert guest.message().status == 502
 
 
-def test_e22_what_follows_a_declined_upgrade_is_still_judged(exchange):
+def test_what_follows_a_declined_upgrade_is_still_judged(exchange):
     guest, far = exchange(80, "GET /", *UPGRADE, more=rule("websocket = true"))
     guest.send(request(OTHER))
     far.send(OK)
@@ -196,9 +196,9 @@ def test_bodies_stream_both_ways_at_once(exchange, port):
 
 @either_scheme
 def test_large_bodies_arrive_whole(rig, port):
-    def mirror(server, wire):
-        body = wire.message().body
-        wire.send(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+    def mirror(server, connection):
+        body = connection.message().body
+        connection.send(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
 
     rig.serve(API, port, mirror)
     rig.allow(API)
@@ -238,12 +238,12 @@ def test_client_that_is_refused_before_its_body_is_told_to_connect_again(exchang
 
 
 def test_no_upload_fails_for_following_one_that_was_refused_early(rig, clients):
-    def store(server, wire):
-        while "/refused" not in (head := wire.head()).line:
-            wire.send(b"HTTP/1.1 100 Continue\r\n\r\n")
-            server.requests.append(wire.read(int(head.all("content-length")[0])))
-            wire.send(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
-        wire.send(b"HTTP/1.1 403 No\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
+    def store(server, connection):
+        while "/refused" not in (head := connection.head()).line:
+            connection.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+            server.requests.append(connection.read(int(head.all("content-length")[0])))
+            connection.send(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+        connection.send(b"HTTP/1.1 403 No\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
 
     server = rig.serve(API, 443, store)
     rig.allow(API)
@@ -276,11 +276,11 @@ def test_trailer_that_tells_of_a_failure_arrives(exchange):
 def test_connections_are_kept_alive_on_both_sides(rig, port):
     server = rig.serve(API, port)
     rig.allow(API)
-    wire = rig.open(API, port)
-    assert {wire.ask("PUT /", body=b"x" * size).status for size in range(40)} == {200}
+    connection = rig.open(API, port)
+    assert {connection.ask("PUT /", body=b"x" * size).status for size in range(40)} == {200}
     assert len(server.wires) == 1
-    assert wire.ask("GET /", "Connection: close").status == 200
-    assert wire.rest() == b""
+    assert connection.ask("GET /", "Connection: close").status == 200
+    assert connection.rest() == b""
 
 
 @either_scheme
@@ -336,7 +336,7 @@ def test_reset_that_meets_a_write_is_not_read_as_a_clean_end(portal):
     assert hung_up.poll(DEADLINE_S * 1000)
 
     async def use():
-        stream = TcpStream(ours, Pace(Turns(), DEADLINE_S, lambda: None))
+        stream = TcpStream(ours, Flow(FairScheduler(), DEADLINE_S, lambda: None))
         with pytest.raises(ConnectionError):
             await stream.send(b"more")
         assert await stream.receive() == b"half of"
@@ -399,12 +399,12 @@ def test_requests_arrive_the_same_however_they_are_framed_and_split(rig, seed):
             stream += chunk(body[:cut]) + chunk(body[cut:]) + chunk(b"")
         else:
             stream += request(API, f"PUT /{number}", body=body)
-    wire = rig.open(API)
+    connection = rig.open(API)
     while stream:
         size = chance.choice([1, 2, 7, 60, 300])
-        wire.send(stream[:size])
+        connection.send(stream[:size])
         stream = stream[size:]
-    assert {wire.message().status for _ in bodies} == {200}
+    assert {connection.message().status for _ in bodies} == {200}
     assert server.lines == [f"PUT /{number}" for number in range(len(bodies))]
     assert [each.body for each in server.requests] == bodies
 

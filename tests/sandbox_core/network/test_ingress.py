@@ -6,9 +6,9 @@ import pytest
 
 from sandbox_core.network import ingress
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.ingress import Ingress, new_label
+from sandbox_core.network.ingress import IngressProxy, new_label
 from tests.sandbox_core.network.rig import FakeMachine
-from tests.sandbox_core.network.wires import DEADLINE_S, UPGRADE, Server, Wire, request, web
+from tests.sandbox_core.network.sockets import DEADLINE_S, UPGRADE, Connection, Server, request, web
 
 
 class Door:
@@ -23,7 +23,7 @@ class Door:
 
     def start(self):
         async def run(task_status):
-            self.ingress = Ingress(self.port_file, self.exposed.get)
+            self.ingress = IngressProxy(self.port_file, self.exposed.get)
             await self.ingress.open()
             with anyio.CancelScope() as scope:
                 task_status.started(scope)
@@ -45,16 +45,16 @@ class Door:
     def host(self, label):
         return urlsplit(self.ingress.url(label)).netloc
 
-    def visit(self, label):
+    def connection(self, label):
         connected = socket.create_connection(("127.0.0.1", self.port), DEADLINE_S)
-        self._wires.append(Wire(connected, self.host(label)))
+        self._wires.append(Connection(connected, self.host(label)))
         return self._wires[-1]
 
     def close(self):
         self.stop()
         for each in self._wires + [machine.server for machine in self._machines]:
             each.close()
-        assert all(each.fileno() < 0 for machine in self._machines for each in machine.lent)
+        assert all(each.fileno() < 0 for machine in self._machines for each in machine.tracked)
 
 
 @pytest.fixture
@@ -67,10 +67,12 @@ def door(portal, tmp_path, faults):
 def test_request_wakes_the_machine_and_reaches_its_localhost(door):
     label, machine = door.expose()
     assert door.ingress.url(label) == f"http://{label}.localhost:{door.port}/"
-    wire = door.visit(label)
-    assert [wire.ask().body, wire.ask("PUT /a", body=b"data").body] == [b"ok", b"ok"]
+    connection = door.connection(label)
+    assert [connection.ask().body, connection.ask("PUT /a", body=b"data").body] == [b"ok", b"ok"]
     assert machine.calls == ["wake", (3000, True), "wake"]
-    assert machine.server.requests[1].raw + b"data" == request(wire.host, "PUT /a", body=b"data")
+    assert machine.server.requests[1].raw + b"data" == request(
+        connection.host, "PUT /a", body=b"data"
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,114 +80,118 @@ def test_request_wakes_the_machine_and_reaches_its_localhost(door):
 )
 def test_any_other_host_finds_nothing_and_wakes_nothing(door, host):
     label, machine = door.expose()
-    assert door.visit(label).ask(host=host.format(label)).status == 404
+    assert door.connection(label).ask(host=host.format(label)).status == 404
     assert machine.calls == []
-    wire = door.visit(label)
-    assert [wire.ask().status, wire.ask(host=host.format(label)).status] == [200, 404]
+    connection = door.connection(label)
+    assert [connection.ask().status, connection.ask(host=host.format(label)).status] == [200, 404]
 
 
 def test_request_without_a_host_or_for_a_proxy_is_refused(door):
     label, machine = door.expose()
-    assert door.visit(label).send(b"GET / HTTP/1.0\r\n\r\n").message().status == 404
-    assert door.visit(label).ask("CONNECT example.com:443").status == 400
+    assert door.connection(label).send(b"GET / HTTP/1.0\r\n\r\n").message().status == 404
+    assert door.connection(label).ask("CONNECT example.com:443").status == 400
     assert machine.calls == []
 
 
 def test_each_request_of_a_connection_goes_to_the_machine_that_it_names(door):
     (first, one), (second, other) = door.expose(), door.expose()
-    wire = door.visit(first)
+    connection = door.connection(first)
     for number, label in enumerate((first, second, first)):
-        assert wire.ask(f"GET /{number}", host=door.host(label)).status == 200
+        assert connection.ask(f"GET /{number}", host=door.host(label)).status == 200
     assert (one.server.lines, other.server.lines) == (["GET /0", "GET /2"], ["GET /1"])
 
 
 def test_cookie_cannot_be_set_for_other_names(door):
     label, machine = door.expose(None)
-    wire = door.visit(label)
-    wire.send(request(wire.host))
+    connection = door.connection(label)
+    connection.send(request(connection.host))
     machine.server.accept().send(
         b"HTTP/1.1 204 None\r\nSet-Cookie: a=1; Domain=localhost; Path=/\r\n"
         b"set-cookie: domain=2;\tDOMAIN = .localhost;domain=localhost\r\nX-A: b; Domain=c\r\n\r\n"
     )
-    answer = wire.message()
+    answer = connection.message()
     assert answer.all("set-cookie") == ["a=1; Path=/", "domain=2"]
     assert answer.all("x-a") == ["b; Domain=c"]
 
 
 def test_websocket_works_until_its_port_is_withdrawn(door):
     (gone, _), (staying, _) = door.expose(), door.expose()
-    cut, kept = door.visit(gone), door.visit(staying)
-    for wire in (cut, kept):
-        assert wire.ask("GET /", *UPGRADE).status == 101
-        assert wire.echoes()
+    cut, kept = door.connection(gone), door.connection(staying)
+    for connection in (cut, kept):
+        assert connection.ask("GET /", *UPGRADE).status == 101
+        assert connection.echoes()
     del door.exposed[gone]
     door.call(door.ingress.review)
     assert cut.is_cut()
     assert kept.echoes()
-    assert door.visit(gone).ask().status == 404
+    assert door.connection(gone).ask().status == 404
 
 
 def test_port_on_which_nothing_listens_says_so(door):
     label, machine = door.expose()
     machine.outage = OutageError("nothing listens")
-    answer = door.visit(label).ask()
+    answer = door.connection(label).ask()
     assert (answer.status, answer.body) == (502, b"firecell: nothing listens.\n")
 
 
 def test_connections_are_capped(door, monkeypatch):
     monkeypatch.setattr(ingress, "MAX_CONNECTIONS", 1)
     label, _ = door.expose()
-    wire = door.visit(label)
-    assert wire.ask().status == 200
-    assert door.visit(label).rest() == b""
-    assert wire.ask().status == 200
+    connection = door.connection(label)
+    assert connection.ask().status == 200
+    assert door.connection(label).rest() == b""
+    assert connection.ask().status == 200
 
 
 def test_strangers_make_room_and_one_machine_cannot_have_it_all(door, monkeypatch):
     monkeypatch.setattr(ingress, "MAX_CONNECTIONS", 2)
     monkeypatch.setattr(ingress, "MAX_CONNECTIONS_PER_MACHINE", 1)
     (first, _), (second, _) = door.expose(), door.expose()
-    stranger, known = door.visit(first), door.visit(first)
+    stranger, known = door.connection(first), door.connection(first)
     assert [known.ask().status, known.ask().status] == [200, 200]
-    turned_away = door.visit(first)
+    turned_away = door.connection(first)
     assert turned_away.ask().status == 502
     assert stranger.is_cut()
     turned_away.close()
-    assert door.visit(second).ask().status == 200
+    assert door.connection(second).ask().status == 200
 
 
 def test_one_tenant_cannot_have_every_connection(door, monkeypatch):
     monkeypatch.setattr(ingress, "MAX_CONNECTIONS_PER_TENANT", 1)
     (first, _), (second, _), (third, foreign) = door.expose(), door.expose(), door.expose()
     foreign.tenant = "another"
-    assert [door.visit(label).ask().status for label in (first, second, third)] == [200, 502, 200]
+    assert [door.connection(label).ask().status for label in (first, second, third)] == [
+        200,
+        502,
+        200,
+    ]
 
 
 def test_a_page_never_tells_another_site_its_name(door):
     label, machine = door.expose(None)
-    wire = door.visit(label)
-    wire.send(request(wire.host))
+    connection = door.connection(label)
+    connection.send(request(connection.host))
     machine.server.accept().send(b"HTTP/1.1 204 None\r\nReferrer-Policy: unsafe-url\r\n\r\n")
-    assert wire.message().all("referrer-policy") == ["same-origin"]
+    assert connection.message().all("referrer-policy") == ["same-origin"]
 
 
 def test_visitor_that_names_no_port_is_cut_sooner(door, monkeypatch):
     label, _ = door.expose()
     monkeypatch.setattr(ingress, "_FIRST_REQUEST_TIMEOUT_S", 0.5)
-    known = door.visit(label)
+    known = door.connection(label)
     assert known.ask().status == 200
-    assert door.visit(label).is_cut()
+    assert door.connection(label).is_cut()
     assert known.ask().status == 200
 
 
 def test_url_outlives_a_restart(door):
     label, _ = door.expose()
     url = door.ingress.url(label)
-    assert door.visit(label).ask("GET /", "Connection: close").status == 200
+    assert door.connection(label).ask("GET /", "Connection: close").status == 200
     door.stop()
     door.start()
     assert door.ingress.url(label) == url
-    assert door.visit(label).ask().status == 200
+    assert door.connection(label).ask().status == 200
 
 
 @pytest.mark.parametrize("why", ["taken", "damaged"])
@@ -197,4 +203,4 @@ def test_another_port_is_found_when_the_last_cannot_be_used(door, why):
         door.port_file.write_bytes(b"%d" % taken if why == "taken" else b"\xff")
         door.start()
     assert int(door.port_file.read_bytes()) == door.port != taken
-    assert door.visit(label).ask().status == 200
+    assert door.connection(label).ask().status == 200

@@ -5,12 +5,12 @@ from contextlib import suppress
 import pytest
 
 from policies.network.presets import Source
-from policies.network.route import Route
+from policies.network.route import EgressRoute
 from sandbox_core.network import egress
 from sandbox_core.network.gateway import Gateway
 from sandbox_core.network.http_heads import MAX_REQUEST_HEAD_BYTES, MAX_RESPONSE_HEAD_BYTES
 from tests.sandbox_core.network.rig import API, MIB, OTHER, RESET, either_scheme, rule
-from tests.sandbox_core.network.wires import CUT, DEADLINE_S, UPGRADE, echo, request
+from tests.sandbox_core.network.sockets import CUT, DEADLINE_S, UPGRADE, echo, request
 
 
 def fail(*arguments):
@@ -18,7 +18,7 @@ def fail(*arguments):
 
 
 @either_scheme
-def test_e14_review_closes_exactly_the_connections_that_are_no_longer_allowed(rig, port):
+def test_review_closes_exactly_the_connections_that_are_no_longer_allowed(rig, port):
     rig.serve(API, port)
     rig.serve(OTHER, port)
     rig.allow(API, OTHER)
@@ -26,24 +26,24 @@ def test_e14_review_closes_exactly_the_connections_that_are_no_longer_allowed(ri
     assert kept.ask().status == cut.ask().status == 200
     rig.allow(API, OTHER, offer=[API])
     assert cut.is_cut()
-    rig.wait_released(rig.outside.lent[1])
+    rig.wait_released(rig.uplink.tracked[1])
     assert kept.ask().status == 200
     assert rig.traffic.hosts_denied == [OTHER]
 
 
-def test_e14_a_download_that_is_under_way_is_cut(rig):
-    def endless(server, wire):
-        wire.send(b"HTTP/1.0 200 OK\r\n\r\n")
+def test_a_download_that_is_under_way_is_cut(rig):
+    def endless(server, connection):
+        connection.send(b"HTTP/1.0 200 OK\r\n\r\n")
         while True:
-            wire.send(bytes(65536))
+            connection.send(bytes(65536))
 
     rig.serve(API, 80, endless)
     rig.allow(API)
-    wire = rig.open(API, 80).send(request(API))
-    wire.read(MIB)
+    connection = rig.open(API, 80).send(request(API))
+    connection.read(MIB)
     rig.allow()
-    rig.wait_released(*rig.accepted, *rig.outside.lent)
-    assert wire.is_cut()
+    rig.wait_released(*rig.accepted, *rig.uplink.tracked)
+    assert connection.is_cut()
 
 
 @pytest.mark.parametrize(
@@ -55,18 +55,18 @@ def test_e14_a_download_that_is_under_way_is_cut(rig):
     ],
     ids=["rule added", "pin added", "passthrough withdrawn"],
 )
-def test_e14_a_tunnel_is_cut_when_it_could_not_be_opened_so_again(rig, port, before, after):
+def test_a_tunnel_is_cut_when_it_could_not_be_opened_so_again(rig, port, before, after):
     rig.serve(API, port, echo)
     rig.allow(API, f"{API}:22", more=before)
-    wire = rig.open(API, port, trust=rig.trusts_public)
-    assert wire.echoes()
+    connection = rig.open(API, port, trust=rig.trusts_public)
+    assert connection.echoes()
     rig.allow(API, f"{API}:22", OTHER, more=before)
-    assert wire.echoes()
+    assert connection.echoes()
     rig.allow(API, f"{API}:22", more=after)
-    assert wire.is_cut()
+    assert connection.is_cut()
 
 
-def test_e14_a_websocket_is_cut_with_its_rule(rig):
+def test_a_websocket_is_cut_with_its_rule(rig):
     rig.serve(API)
     rig.allow(API, more=rule("websocket = true"))
     upgraded, plain = rig.open(API), rig.open(API)
@@ -76,27 +76,29 @@ def test_e14_a_websocket_is_cut_with_its_rule(rig):
     assert plain.ask().status == 200
 
 
-def test_e14_a_new_rule_binds_the_next_request_of_a_kept_connection(rig):
+def test_a_new_rule_binds_the_next_request_of_a_kept_connection(rig):
     rig.serve(API)
     rig.allow(API)
-    wire = rig.open(API)
-    assert [wire.ask("PUT /").status, wire.ask().status] == [200, 200]
+    connection = rig.open(API)
+    assert [connection.ask("PUT /").status, connection.ask().status] == [200, 200]
     rig.allow(API, more=rule('methods = ["GET"]'))
-    assert [wire.ask().status, wire.ask("PUT /").status] == [200, 403]
+    assert [connection.ask().status, connection.ask("PUT /").status] == [200, 403]
 
 
-def test_e14_a_connection_to_a_private_mirror_is_cut_with_its_preset(rig):
+def test_a_connection_to_a_private_mirror_is_cut_with_its_preset(rig):
     rig.serve(API, at="10.0.0.1")
     rig.set_host(presets={"@pip": (Source(API, 443, True, is_mirror=True),)})
     rig.allow("@pip", API)
-    wire = rig.open(API)
-    assert wire.ask().status == 200
+    connection = rig.open(API)
+    assert connection.ask().status == 200
     rig.allow(API)
-    assert wire.is_cut()
+    assert connection.is_cut()
 
 
-@pytest.mark.parametrize("where", [(Route, "admit"), (Gateway, "_meter")], ids=["rules", "meter"])
-def test_e20_a_fault_cuts_that_connection_and_nothing_gets_out(rig, faults, monkeypatch, where):
+@pytest.mark.parametrize(
+    "where", [(EgressRoute, "admit"), (Gateway, "_meter")], ids=["rules", "meter"]
+)
+def test_a_fault_cuts_that_connection_and_nothing_gets_out(rig, faults, monkeypatch, where):
     server = rig.serve(API)
     rig.allow(API)
     with monkeypatch.context() as patch:
@@ -107,41 +109,41 @@ def test_e20_a_fault_cuts_that_connection_and_nothing_gets_out(rig, faults, monk
     assert rig.fetch(API) == 200
 
 
-def test_e20_a_fault_in_checking_an_address_denies(rig, faults):
+def test_a_fault_in_checking_an_address_denies(rig, faults):
     class Broken:
         __contains__ = fail
 
     rig.serve(API)
     rig.allow(API)
     assert rig.fetch(API) == 200
-    rig.outside.own = Broken()
+    rig.uplink.own = Broken()
     assert rig.fetch(API) == RESET
-    assert len(rig.outside.dialled) == 1
+    assert len(rig.uplink.dialled) == 1
     assert faults.pop().exc_info[0] is RuntimeError
 
 
-def test_e20_a_fault_in_a_review_cuts_the_connection(rig, faults, monkeypatch):
+def test_a_fault_in_a_review_cuts_the_connection(rig, faults, monkeypatch):
     rig.serve(API, 22, echo)
     rig.allow(f"{API}:22")
-    wire = rig.dial(API, 22)
-    assert wire.echoes()
+    connection = rig.dial(API, 22)
+    assert connection.echoes()
     monkeypatch.setattr(egress.EgressConnection, "follow", fail)
     rig.change()
-    assert wire.is_cut()
+    assert connection.is_cut()
     assert faults.pop().exc_info[0] is RuntimeError
 
 
-def test_e20_a_fault_in_a_lookup_fails_that_lookup_alone(rig, faults, monkeypatch):
+def test_a_fault_in_a_lookup_fails_that_lookup_alone(rig, faults, monkeypatch):
     rig.allow(API)
     with monkeypatch.context() as patch:
-        patch.setattr(rig.gateway.stand_ins, "address", fail)
+        patch.setattr(rig.gateway.fake_ips, "address", fail)
         assert rig.lookup(API) is None
     assert rig.lookup(API)
     assert faults.pop().exc_info[0] is RuntimeError
 
 
 @pytest.mark.parametrize("how", ["cancelled", "listeners closed"])
-def test_e20_the_gateways_end_resets_every_connection_and_leaves_no_descriptor(rig, how):
+def test_the_gateways_end_resets_every_connection_and_leaves_no_descriptor(rig, how):
     free = rig.proxy.free_connections
     rig.serve(API)
     rig.serve(API, 22, echo)
@@ -159,19 +161,19 @@ def test_e20_the_gateways_end_resets_every_connection_and_leaves_no_descriptor(r
     else:
         rig.call(rig.listeners.connections.close)
     rig.serving.result(DEADLINE_S)
-    assert [each.fileno() for each in rig.accepted + rig.outside.lent] == [-1] * 8
+    assert [each.fileno() for each in rig.accepted + rig.uplink.tracked] == [-1] * 8
     assert all(each.is_cut() for each in (unspoken, half_hello, shaking_hands, kept, tunnel))
     assert rig.proxy.free_connections == free
 
 
 @pytest.mark.parametrize("whose", ["max_connections", "this host"])
-def test_e23_connections_are_capped_and_a_closed_one_frees_its_place(rig, whose):
+def test_connections_are_capped_and_a_closed_one_frees_its_place(rig, whose):
     rig.serve(API, 22, echo)
     rig.allow(f"{API}:22", more="max_connections = 2" if whose == "max_connections" else "")
     if whose == "this host":
         rig.proxy.free_connections = 2
     wires = [rig.dial(API, 22), rig.dial(API, 22)]
-    assert all(wire.echoes() for wire in wires)
+    assert all(connection.echoes() for connection in wires)
     assert rig.dial(API, 22).is_cut()
     assert whose in rig.rules_cited
     wires[0].close()
@@ -180,7 +182,7 @@ def test_e23_connections_are_capped_and_a_closed_one_frees_its_place(rig, whose)
 
 
 @either_scheme
-def test_e23_the_head_of_a_request_is_capped(rig, port):
+def test_the_head_of_a_request_is_capped(rig, port):
     server = rig.serve(API, port)
     rig.allow(API)
     for share, status in ((0.9, 200), (1.2, 400)):
@@ -189,16 +191,18 @@ def test_e23_the_head_of_a_request_is_capped(rig, port):
     assert len(server.requests) == 1
 
 
-def test_e23_the_head_of_an_answer_is_capped(rig):
-    def endless(server, wire):
-        wire.send(b"HTTP/1.1 200 OK\r\nX-Padding: " + b"x" * 2 * MAX_RESPONSE_HEAD_BYTES).rest()
+def test_the_head_of_an_answer_is_capped(rig):
+    def endless(server, connection):
+        connection.send(
+            b"HTTP/1.1 200 OK\r\nX-Padding: " + b"x" * 2 * MAX_RESPONSE_HEAD_BYTES
+        ).rest()
 
     rig.serve(API, 80, endless)
     rig.allow(API)
     assert rig.fetch(API, 80) == 502
 
 
-def test_e23_an_idle_connection_is_cut_and_a_busy_one_is_not(rig):
+def test_an_idle_connection_is_cut_and_a_busy_one_is_not(rig):
     rig.serve(API, 22, echo)
     rig.allow(f"{API}:22", more="idle_timeout_s = 1")
     busy = rig.dial(API, 22)
@@ -213,14 +217,14 @@ def test_e23_an_idle_connection_is_cut_and_a_busy_one_is_not(rig):
     assert busy.echoes()
 
 
-def test_e23_a_handshake_that_stalls_is_cut(rig, monkeypatch):
+def test_a_handshake_that_stalls_is_cut(rig, monkeypatch):
     monkeypatch.setattr(egress, "HANDSHAKE_TIMEOUT_S", 0.01)
     rig.allow(API)
     assert rig.dial(API, 443).send(b"\x16\x03").is_cut()
 
 
 @either_scheme
-def test_e23_uploads_are_capped_across_connections(rig, port):
+def test_uploads_are_capped_across_connections(rig, port):
     server = rig.serve(API, port)
     rig.allow(API, more="max_upload_mib = 1")
     body = bytes(MIB * 2 // 3)
@@ -233,29 +237,29 @@ def test_e23_uploads_are_capped_across_connections(rig, port):
     assert rig.fetch(API, port, "PUT /", body=body) == 200
 
 
-def test_e23_a_tunnel_is_capped_in_what_it_sends_and_not_in_what_it_receives(rig):
-    def count(server, wire):
-        wire.send(bytes(2 * MIB))
-        while data := wire.socket.recv(MIB):
+def test_a_tunnel_is_capped_in_what_it_sends_and_not_in_what_it_receives(rig):
+    def count(server, connection):
+        connection.send(bytes(2 * MIB))
+        while data := connection.socket.recv(MIB):
             sizes.append(len(data))
 
     sizes = []
     rig.serve(API, 22, count)
     rig.allow(f"{API}:22", more="max_upload_mib = 1")
-    wire = rig.dial(API, 22)
-    wire.read(2 * MIB)
+    connection = rig.dial(API, 22)
+    connection.read(2 * MIB)
     with suppress(*CUT):
-        wire.send(bytes(2 * MIB))
+        connection.send(bytes(2 * MIB))
     rig.wait_released(*rig.accepted)
     assert "max_upload_mib" in rig.rules_cited
     assert sum(sizes) <= MIB
 
 
-def test_e23_the_name_that_is_looked_up_counts_as_an_upload(rig):
+def test_the_name_that_is_looked_up_counts_as_an_upload(rig):
     rig.allow("*.example.com", more="max_upload_mib = 1")
     rig.gateway.uploaded_bytes = MIB - len(API)
     assert [rig.fetch(API), rig.fetch(API)] == [502, RESET]
-    assert rig.outside.lookups == [API]
+    assert rig.uplink.lookups == [API]
 
 
 def test_even_a_short_connection_counts_as_use_of_the_machine(rig):

@@ -4,7 +4,7 @@ import pytest
 
 from policies.network.presets import Source
 from tests.sandbox_core.network.rig import API, NO_NAME, OTHER, either_scheme
-from tests.sandbox_core.network.wires import request
+from tests.sandbox_core.network.sockets import request
 
 MIRROR = "mirror.example.com"
 TOKEN = "Bearer of-the-host"
@@ -19,12 +19,15 @@ def tokens(server):
 
 
 @either_scheme
-def test_e16_the_proxy_signs_in_to_a_mirror_and_refuses_a_guests_own_credentials(rig, port):
+def test_the_proxy_signs_in_to_a_mirror_and_refuses_a_guests_own_credentials(rig, port):
     server = rig.serve(MIRROR, port)
     rig.set_host(presets={"@pip": (mirror(port),)})
     rig.allow("@pip")
-    wire = rig.open(MIRROR, port)
-    answers = [wire.ask("GET /pypi/a"), wire.ask("GET /pypi/a", "AUTHORIZATION: Bearer theirs")]
+    connection = rig.open(MIRROR, port)
+    answers = [
+        connection.ask("GET /pypi/a"),
+        connection.ask("GET /pypi/a", "AUTHORIZATION: Bearer theirs"),
+    ]
     assert [each.status for each in answers] == [200, 403]
     assert tokens(server) == [[TOKEN]]
     assert "signs in" in rig.rules_cited
@@ -41,30 +44,30 @@ def test_guests_credentials_pass_to_a_host_that_has_none_of_the_proxys(rig):
 @pytest.mark.parametrize(
     "line", ["GET /other", "GET /pypi", "GET /pypi/../a", "GET /pypi/%2e%2e/a", "OPTIONS /pypi/a"]
 )
-def test_e21_a_token_goes_only_with_reads_under_its_prefix(rig, line):
+def test_a_token_goes_only_with_reads_under_its_prefix(rig, line):
     server = rig.serve(MIRROR)
     rig.set_host(presets={"@pip": (mirror(),)})
     rig.allow("@pip")
     assert rig.fetch(MIRROR, 443, line) == 403
     rig.allow("@pip", MIRROR)
-    wire = rig.open(MIRROR)
-    assert [wire.ask(each).status for each in ("GET /pypi/a", line)] == [200, 200]
+    connection = rig.open(MIRROR)
+    assert [connection.ask(each).status for each in ("GET /pypi/a", line)] == [200, 200]
     assert tokens(server) == [[TOKEN], []]
 
 
 @pytest.mark.parametrize(("port", "tls"), [(443, False), (80, True)])
-def test_e21_a_token_goes_only_by_its_own_scheme(rig, port, tls):
+def test_a_token_goes_only_by_its_own_scheme(rig, port, tls):
     server = rig.serve(MIRROR, port, tls=tls)
     rig.set_host(presets={"@pip": (mirror(port),)})
     rig.allow("@pip")
     assert rig.fetch(MIRROR, port, "GET /pypi/a", tls=tls) == 403
-    assert rig.outside.dialled == []
+    assert rig.uplink.dialled == []
     rig.allow("@pip", MIRROR)
     assert rig.fetch(MIRROR, port, "GET /pypi/a", tls=tls) == 200
     assert tokens(server) == [[]]
 
 
-def test_e21_a_token_goes_to_no_other_port(rig):
+def test_a_token_goes_to_no_other_port(rig):
     server = rig.serve(MIRROR, 8443, tls=True)
     rig.set_host(presets={"@pip": (mirror(),)})
     rig.allow("@pip", f"{MIRROR}:8443")
@@ -72,7 +75,7 @@ def test_e21_a_token_goes_to_no_other_port(rig):
     assert tokens(server) == [[]]
 
 
-def test_e21_a_token_goes_to_no_server_that_is_not_verified(rig):
+def test_a_token_goes_to_no_server_that_is_not_verified(rig):
     server = rig.serve(MIRROR, named=OTHER)
     rig.set_host(presets={"@pip": (mirror(),)})
     rig.allow("@pip")
@@ -80,7 +83,7 @@ def test_e21_a_token_goes_to_no_server_that_is_not_verified(rig):
     assert not server.requests
 
 
-def test_e21_a_mirror_in_the_hosts_settings_opens_nothing_by_itself(rig):
+def test_a_mirror_in_the_hosts_settings_opens_nothing_by_itself(rig):
     server = rig.serve(MIRROR)
     rig.set_host(presets={"@pip": (mirror(),)})
     rig.allow("@npm", offer=["@npm", "@pip"])
@@ -99,8 +102,8 @@ def test_mirrors_on_one_server_each_get_their_own_token(rig):
     sources = (mirror(prefix="/", token="A"), mirror(prefix="/open/", token=None))
     rig.set_host(presets={"@pip": sources, "@npm": (mirror(prefix="/npm/", token="B"),)})
     rig.allow("@pip", "@npm")
-    wire = rig.open(MIRROR)
-    assert {wire.ask(f"GET /{each}/a").status for each in ("pypi", "npm", "open")} == {200}
+    connection = rig.open(MIRROR)
+    assert {connection.ask(f"GET /{each}/a").status for each in ("pypi", "npm", "open")} == {200}
     assert tokens(server) == [["A"], ["B"], []]
 
 
@@ -108,14 +111,14 @@ def test_redirect_goes_back_to_the_guest_and_is_not_followed(rig):
     server = rig.serve(MIRROR, handler=None)
     rig.set_host(presets={"@pip": (mirror(),)})
     rig.allow("@pip")
-    wire = rig.open(MIRROR).send(request(MIRROR, "GET /pypi/a"))
+    connection = rig.open(MIRROR).send(request(MIRROR, "GET /pypi/a"))
     moved = f"HTTP/1.1 302 Found\r\nLocation: https://{OTHER}/\r\nContent-Length: 0\r\n\r\n"
     server.accept().send(moved.encode())
-    assert wire.message().raw == moved.encode()
-    assert rig.outside.lookups == [MIRROR]
+    assert connection.message().raw == moved.encode()
+    assert rig.uplink.lookups == [MIRROR]
 
 
-def test_e15_github_serves_a_clone_and_no_push(rig):
+def test_github_serves_a_clone_and_no_push(rig):
     server = rig.serve("github.com")
     rig.allow("@github")
 
@@ -134,7 +137,7 @@ def test_e15_github_serves_a_clone_and_no_push(rig):
 
 
 @pytest.mark.parametrize("framing", ["Content-Length: 1", "Transfer-Encoding: chunked"])
-def test_e15_a_presets_read_carries_no_body(rig, framing):
+def test_a_presets_read_carries_no_body(rig, framing):
     server = rig.serve("api.github.com")
     rig.allow("@github")
     assert rig.fetch("api.github.com", 443, "GET /", framing) == 403
@@ -163,9 +166,9 @@ def test_a_mirror_is_not_asked_for_its_login(rig, path, status):
 
 @pytest.mark.parametrize(("token", "cookies"), [(TOKEN, []), (None, ["session=1"])])
 def test_a_session_that_the_proxy_began_stays_on_the_host(rig, token, cookies):
-    def with_cookie(server, wire):
-        wire.message()
-        wire.send(b"HTTP/1.1 200 OK\r\nSet-Cookie: session=1\r\nContent-Length: 0\r\n\r\n")
+    def with_cookie(server, connection):
+        connection.message()
+        connection.send(b"HTTP/1.1 200 OK\r\nSet-Cookie: session=1\r\nContent-Length: 0\r\n\r\n")
 
     rig.serve(MIRROR, 443, with_cookie)
     rig.set_host(presets={"@pip": (mirror(token=token),)})

@@ -1,20 +1,25 @@
 from policies.network.route import DeniedError
 from sandbox_core.api.jobs import NO_TRAFFIC
-from sandbox_core.network.traffic import MAX_LISTED_DENIALS, MAX_LISTED_HOSTS, Tally, Witness
+from sandbox_core.network.traffic import (
+    MAX_LISTED_DENIALS,
+    MAX_LISTED_HOSTS,
+    TrafficMonitor,
+    TrafficStats,
+)
 from tests.sandbox_core.network.rig import API, NO_NAME, OTHER, rule
-from tests.sandbox_core.network.wires import echo
+from tests.sandbox_core.network.sockets import echo
 
 DENIED = DeniedError("a rule", "A remedy.")
 
 
 def told(hosts):
-    witness, tally = Witness(), Tally()
-    with witness.telling(tally):
+    monitor, stats = TrafficMonitor(), TrafficStats()
+    with monitor.collecting(stats):
         for host in hosts:
-            witness.reached(host)
-            witness.denied(host, DENIED)
-            witness.failed(host, "why")
-    return tally.traffic()
+            monitor.reached(host)
+            monitor.denied(host, DENIED)
+            monitor.failed(host, "why")
+    return stats.traffic()
 
 
 def test_hosts_are_reported_with_the_rule_and_the_call_that_would_allow_them(rig):
@@ -57,20 +62,20 @@ def test_refusal_quotes_nothing_of_the_request(rig):
 def test_job_hears_of_a_connection_that_an_earlier_one_opened(rig):
     rig.serve(API)
     rig.allow(API)
-    wire, later = rig.open(API), Tally()
-    assert wire.ask().status == 200
-    with rig.gateway.witness.telling(later):
-        assert wire.ask().status == 200
+    connection, later = rig.open(API), TrafficStats()
+    assert connection.ask().status == 200
+    with rig.gateway.monitor.collecting(later):
+        assert connection.ask().status == 200
     assert later.traffic().hosts_reached == [API]
 
 
 def test_each_job_is_told_only_while_it_runs():
-    witness, long, short = Witness(), Tally(), Tally()
-    witness.reached("before.test")
-    with witness.telling(long):
-        with witness.telling(short):
-            witness.reached("during.test")
-        witness.reached("after.test")
+    monitor, long, short = TrafficMonitor(), TrafficStats(), TrafficStats()
+    monitor.reached("before.test")
+    with monitor.collecting(long):
+        with monitor.collecting(short):
+            monitor.reached("during.test")
+        monitor.reached("after.test")
     assert short.traffic().hosts_reached == ["during.test"]
     assert long.traffic().hosts_reached == ["during.test", "after.test"]
 

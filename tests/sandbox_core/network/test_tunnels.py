@@ -10,7 +10,7 @@ from sandbox_core.network import egress
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.streams import reset_on_close
 from tests.sandbox_core.network.rig import API, MIB, NO_NAME, OTHER, RESET, FakeMachine, rule
-from tests.sandbox_core.network.wires import DEADLINE_S, echo
+from tests.sandbox_core.network.sockets import DEADLINE_S, echo
 
 plain_or_tls = pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
 
@@ -34,18 +34,20 @@ def ends(rig):
 
 @plain_or_tls
 def test_server_can_speak_first(rig, tls):
-    rig.serve(API, 22, lambda server, wire: echo(server, wire.send(b"SSH-2.0\r\n")), tls=tls)
+    rig.serve(
+        API, 22, lambda server, connection: echo(server, connection.send(b"SSH-2.0\r\n")), tls=tls
+    )
     rig.allow(f"{API}:22")
-    wire = rig.open(API, 22, tls=tls)
-    assert wire.until(b"\n") == b"SSH-2.0\r\n"
-    assert wire.echoes()
-    assert len(rig.outside.dialled) == 1
+    connection = rig.open(API, 22, tls=tls)
+    assert connection.until(b"\n") == b"SSH-2.0\r\n"
+    assert connection.echoes()
+    assert len(rig.uplink.dialled) == 1
     assert rig.traffic.hosts_reached == [f"{API}:22"]
 
 
 def test_server_can_speak_first_on_a_web_port_under_star(rig, monkeypatch):
     monkeypatch.setattr(egress, "_CLIENT_FIRST_S", 0.01)
-    rig.serve(API, 443, lambda server, wire: wire.send(b"SSH-2.0\r\n"), tls=False)
+    rig.serve(API, 443, lambda server, connection: connection.send(b"SSH-2.0\r\n"), tls=False)
     rig.allow("*")
     assert rig.dial(API, 443).rest() == b"SSH-2.0\r\n"
 
@@ -53,28 +55,28 @@ def test_server_can_speak_first_on_a_web_port_under_star(rig, monkeypatch):
 def test_tls_after_a_plain_start_is_with_the_server_itself(rig):
     asks_for_tls = b"\x00\x00\x00\x08\x04\xd2\x16\x2f"
 
-    def postgresql(server, wire):
-        if wire.read(8) == asks_for_tls:
+    def postgresql(server, connection):
+        if connection.read(8) == asks_for_tls:
             context = rig.public_authority.context_for(API)
-            echo(server, wire.send(b"S").start_tls(context, server_side=True))
+            echo(server, connection.send(b"S").start_tls(context, server_side=True))
 
     rig.serve(API, 5432, postgresql)
     rig.allow(f"{API}:5432")
-    wire = rig.dial(API, 5432).send(asks_for_tls)
-    assert wire.read(1) == b"S"
-    assert wire.start_tls(rig.trusts_public, server_hostname=API).echoes()
+    connection = rig.dial(API, 5432).send(asks_for_tls)
+    assert connection.read(1) == b"S"
+    assert connection.start_tls(rig.trusts_public, server_hostname=API).echoes()
 
 
 @plain_or_tls
-def test_e7_http_on_another_port_is_held_to_its_host_too(rig, tls):
+def test_http_on_another_port_is_held_to_its_host_too(rig, tls):
     server = rig.serve(API, 8080, tls=tls)
     rig.allow(f"{API}:8080")
-    wire = rig.open(API, 8080, tls=tls)
-    assert [wire.ask().status, wire.ask(host=OTHER).status] == [200, 403]
+    connection = rig.open(API, 8080, tls=tls)
+    assert [connection.ask().status, connection.ask(host=OTHER).status] == [200, 403]
     assert (len(server.requests), len(server.wires)) == (1, 1)
 
 
-def test_e15_a_port_with_rules_carries_only_http(rig):
+def test_a_port_with_rules_carries_only_http(rig):
     server = rig.serve(API, 8080)
     rig.allow(f"{API}:8080", more=rule('methods = ["GET"]'))
     assert rig.dial(API, 8080).send(b"\0\0\0\0").message().status == 400
@@ -92,7 +94,7 @@ def test_one_direction_goes_on_after_the_other_has_ended(rig, ends, tls, first):
     assert one.read(6) == b"answer"
     other.send(b"farewell").send_eof()
     assert one.rest() == b"farewell"
-    rig.wait_released(*rig.accepted, *rig.outside.lent)
+    rig.wait_released(*rig.accepted, *rig.uplink.tracked)
 
 
 @plain_or_tls
@@ -128,10 +130,10 @@ def test_slow_guest_gets_what_was_left_to_send_when_the_tunnel_ended(rig, ends):
 def test_hello_that_comes_in_pieces_is_still_checked(rig):
     rig.serve(API)
     rig.allow("*")
-    wire = rig.dial(API, 443).send(b"\x16")
+    connection = rig.dial(API, 443).send(b"\x16")
     assert rig.lookup(API)  # By now the gateway has most likely read that byte alone.
-    assert wire.send(b"\x03\x01\x00\x00").is_cut()
-    assert rig.outside.dialled == []
+    assert connection.send(b"\x03\x01\x00\x00").is_cut()
+    assert rig.uplink.dialled == []
 
 
 def test_service_is_reached_by_name_with_no_egress_and_until_it_is_no_peer(rig):
@@ -140,16 +142,16 @@ def test_service_is_reached_by_name_with_no_egress_and_until_it_is_no_peer(rig):
     assert rig.fetch("db", 80) == NO_NAME
     assert "not a service" in rig.rules_cited
     rig.change(services={"db": service})
-    address, wire = rig.lookup("db"), rig.dial("db", 5432)
-    assert wire.echoes()
+    address, connection = rig.lookup("db"), rig.dial("db", 5432)
+    assert connection.echoes()
     assert rig.traffic.hosts_reached == ["db:5432"]
     rig.change(services={"db": FakeMachine(service.server)})
-    assert wire.is_cut()
-    rig.wait_released(*service.lent)
+    assert connection.is_cut()
+    rig.wait_released(*service.tracked)
     rig.change(services={})
     assert rig.fetch("db", 80, address=address) == RESET
     assert service.calls == [(5432, False)]
-    assert rig.outside.lookups == []
+    assert rig.uplink.lookups == []
 
 
 def test_service_that_does_not_listen_is_an_outage(rig):

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.lending import Desk
+from tests.support.issuing import IssuerHarness
 
 
 @pytest.fixture
-def desk(tmp_path):
-    return Desk(tmp_path)
+def harness(tmp_path):
+    return IssuerHarness(tmp_path)

@@ -4,7 +4,7 @@ import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from tests.support.lending import in_file
+from tests.support.issuing import in_file
 
 SECRET = "a-static-secret-0123456789"
 _FETCH = "import socket, sys; socket.create_connection(('127.0.0.1', sys.argv[1])).recv(1)"

@@ -11,7 +11,7 @@ from sandbox_core.credentials.provider import Order
 from sandbox_core.credentials.providers.aws_sts import MAX_ANSWER_BYTES, Provider
 from tests.support import s3
 from tests.support.aws_clients import client, made_by
-from tests.support.lending import Desk
+from tests.support.issuing import IssuerHarness
 
 pytestmark = pytest.mark.anyio
 
@@ -39,7 +39,7 @@ def aws(monkeypatch, tmp_path):
 
 
 async def mint(aws, table=None, answer=None, machine="box", timeout_s=60):
-    settings = Desk.read(TABLE | {"sts_url": aws.url} | (table or {})).settings()
+    settings = IssuerHarness.read(TABLE | {"sts_url": aws.url} | (table or {})).settings()
     transport = httpx2.MockTransport(answer) if answer else httpx2.AsyncHTTPTransport()
     async with httpx2.AsyncClient(transport=transport, trust_env=False) as http:
         who = {"credential": "it", "tenant": "local", "machine": machine, "job": "job-1"}
@@ -140,7 +140,7 @@ async def test_moto_takes_a_request_only_once_it_is_signed_again(tmp_path):
     from tests.sandbox_core.credentials.providers.aws_bench import open_bench
 
     with open_bench(tmp_path) as bench:
-        fields = (await Desk(tmp_path).mint(bench.table)).fields
+        fields = (await IssuerHarness(tmp_path).mint(bench.table)).fields
         where = {"Bucket": "bucket", "Key": "a b+c"}
         put = made_by(bench.guest, "put_object", Body=b"stored", **where)
         get = made_by(bench.guest, "get_object", **where)
@@ -156,7 +156,7 @@ async def test_moto_tells_a_command_which_role_it_has(tmp_path):
     from tests.sandbox_core.credentials.providers.aws_bench import open_bench
 
     with open_bench(tmp_path) as bench:
-        fields = (await Desk(tmp_path).mint(bench.table)).fields
+        fields = (await IssuerHarness(tmp_path).mint(bench.table)).fields
         asked = made_by(client("sts", bench.url), "get_caller_identity")
         status, text = asked.signed_again(fields).send(bench.url)
         assert (status, b"assumed-role/agent/firecell-box-job-1" in text) == (200, True)
@@ -164,6 +164,6 @@ async def test_moto_tells_a_command_which_role_it_has(tmp_path):
 
 @pytest.mark.slow
 def test_botocore_is_not_imported_until_it_is_needed():
-    modules = "sys, mcp_server.cli, sandbox_core.__main__, sandbox_core.credentials.sigv4"
+    modules = "sys, mcp_server.cli, sandbox_core.__main__, sandbox_core.network.injection.sigv4"
     script = f"import {modules}; sys.exit('botocore' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

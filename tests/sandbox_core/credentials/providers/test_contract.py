@@ -64,78 +64,78 @@ def assert_hidden(secrets, *shown):
         assert not any(secret in text for text in shown)
 
 
-async def refusal(desk, bench, table, caplog):
+async def refusal(harness, bench, table, caplog):
     with caplog.at_level(logging.DEBUG), pytest.raises(ProviderError) as caught:
-        await desk.mint(table)
+        await harness.mint(table)
     error = caught.value
-    assert (error.__cause__, error.__context__, desk.journal.load()) == (None, None, [])
+    assert (error.__cause__, error.__context__, harness.journal.load()) == (None, None, [])
     assert_hidden(bench.own_secrets, repr(error), caplog.text)
     assert "met a fault" not in str(error)
     return str(error)
 
 
-async def test_secret_works_and_has_only_the_scope_asked_for(desk, bench):
-    issued = await desk.mint(bench.table)
+async def test_secret_works_and_has_only_the_scope_asked_for(harness, bench):
+    issued = await harness.mint(bench.table)
     assert bench.accepts(issued.fields)
     assert not bench.accepts_beyond_scope(issued.fields)
     assert not bench.accepts({name: value[::-1] for name, value in issued.fields.items()})
 
 
-async def test_secret_says_whether_it_expires_and_can_be_revoked(desk, bench):
-    issued = await desk.mint(bench.table)
+async def test_secret_says_whether_it_expires_and_can_be_revoked(harness, bench):
+    issued = await harness.mint(bench.table)
     assert (issued.record.lease is not None) == bench.revocable
     assert (issued.record.expires_at is not None) == bench.expires
     assert not issued.is_due
 
 
-async def test_release_kills_that_secret_and_no_other(desk, bench):
-    first, second = await desk.mint(bench.table), await desk.mint(bench.table)
-    await desk.issuer.release(first.record)
+async def test_release_kills_that_secret_and_no_other(harness, bench):
+    first, second = await harness.mint(bench.table), await harness.mint(bench.table)
+    await harness.issuer.release(first.record)
     assert bench.accepts(first.fields) != bench.revocable
     assert bench.accepts(second.fields)
-    assert desk.journal.load() == [second.record] * bench.revocable
+    assert harness.journal.load() == [second.record] * bench.revocable
 
 
-async def test_later_daemon_revokes_from_the_journal_alone(desk, bench):
-    issued = await desk.mint(bench.table)
-    await desk.restart()
+async def test_later_daemon_revokes_from_the_journal_alone(harness, bench):
+    issued = await harness.mint(bench.table)
+    await harness.restart()
     assert bench.accepts(issued.fields) != bench.revocable
-    assert desk.journal.load() == []
+    assert harness.journal.load() == []
 
 
-async def test_revoking_twice_succeeds(desk, bench, caplog):
-    issued, first_daemon = await desk.mint(bench.table), desk.issuer
-    await desk.restart()
+async def test_revoking_twice_succeeds(harness, bench, caplog):
+    issued, first_daemon = await harness.mint(bench.table), harness.issuer
+    await harness.restart()
     await first_daemon.release(issued.record)
     assert "Could not revoke" not in caplog.text
 
 
-async def test_provider_that_is_down(desk, bench, caplog):
+async def test_provider_that_is_down(harness, bench, caplog):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         table = bench.table_at(f"http://127.0.0.1:{closed.getsockname()[1]}")
-        assert "operator" in await refusal(desk, bench, table, caplog)
+        assert "operator" in await refusal(harness, bench, table, caplog)
 
 
-async def test_provider_that_is_slow(desk, bench, caplog, monkeypatch):
+async def test_provider_that_is_slow(harness, bench, caplog, monkeypatch):
     monkeypatch.setattr(issuer, "PROVIDER_TIMEOUT_S", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         table = bench.table_at(f"http://127.0.0.1:{silent.getsockname()[1]}")
-        assert "did not answer within" in await refusal(desk, bench, table, caplog)
+        assert "did not answer within" in await refusal(harness, bench, table, caplog)
 
 
-async def test_provider_that_refuses(desk, bench, caplog):
-    assert "operator" in await refusal(desk, bench, bench.refused, caplog)
+async def test_provider_that_refuses(harness, bench, caplog):
+    assert "operator" in await refusal(harness, bench, bench.refused, caplog)
 
 
-async def test_no_secret_is_shown_and_only_a_lease_is_kept(desk, bench, caplog):
+async def test_no_secret_is_shown_and_only_a_lease_is_kept(harness, bench, caplog):
     # The servers' own logs are not the daemon's.
     caplog.handler.addFilter(lambda entry: entry.threadName.startswith(("MainThread", "AnyIO")))
     with caplog.at_level(logging.DEBUG):
-        issued = await desk.mint(bench.table)
+        issued = await harness.mint(bench.table)
         kept = issued.record.model_dump_json(exclude={"lease"})
-        await desk.issuer.release(issued.record)
+        await harness.issuer.release(issued.record)
     caplog.handler.filters.clear()
-    minted = [issued.fields[name] for name in desk.read(bench.table).secret_fields]
+    minted = [issued.fields[name] for name in harness.read(bench.table).secret_fields]
     assert_hidden([*minted, *bench.own_secrets], repr(issued), kept, caplog.text)
     assert_hidden(bench.own_secrets, issued.record.lease or "")

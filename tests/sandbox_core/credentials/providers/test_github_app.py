@@ -15,16 +15,16 @@ def github():
         yield github
 
 
-async def test_enterprise_server_and_its_own_lifetime(desk, github, tmp_path, monkeypatch):
+async def test_enterprise_server_and_its_own_lifetime(harness, github, tmp_path, monkeypatch):
     monkeypatch.setattr(github, "lifetime_s", 600)
-    issued = await desk.mint(github.table(tmp_path, api_url=f"{github.url}/api/v3/"))
+    issued = await harness.mint(github.table(tmp_path, api_url=f"{github.url}/api/v3/"))
     assert issued.record.expires_at == pytest.approx(time.time() + 600, abs=10)
 
 
 @pytest.mark.parametrize("line_break", ["\r\n", "\\n"])
-async def test_key_in_a_variable(desk, github, tmp_path, monkeypatch, line_break):
+async def test_key_in_a_variable(harness, github, tmp_path, monkeypatch, line_break):
     monkeypatch.setenv("APP_KEY", github.private_key.replace("\n", line_break))
-    issued = await desk.mint(github.table(tmp_path, private_key={"from_env": "APP_KEY"}))
+    issued = await harness.mint(github.table(tmp_path, private_key={"from_env": "APP_KEY"}))
     assert github.is_live(issued.fields["token"])
 
 
@@ -38,35 +38,35 @@ async def test_key_in_a_variable(desk, github, tmp_path, monkeypatch, line_break
         ({"private_key": {"from_command": ["echo", "not a key"]}}, "not an RSA key"),
     ],
 )
-async def test_refusal_names_the_key_to_check(desk, github, tmp_path, changes, expected):
+async def test_refusal_names_the_key_to_check(harness, github, tmp_path, changes, expected):
     with pytest.raises(ProviderError, match=expected):
-        await desk.mint(github.table(tmp_path, **changes))
+        await harness.mint(github.table(tmp_path, **changes))
 
 
-async def test_a_new_token_is_lent_only_once_it_works(desk, github, tmp_path, monkeypatch):
+async def test_a_new_token_is_lent_only_once_it_works(harness, github, tmp_path, monkeypatch):
     monkeypatch.setattr(github, "unknown_for", 2)
-    issued = await desk.mint(github.table(tmp_path))
+    issued = await harness.mint(github.table(tmp_path))
     assert github.allows(issued.fields["token"], "widgets", "contents", "read")
 
 
-async def test_a_token_that_never_comes_to_work_is_not_lent(desk, github, tmp_path, monkeypatch):
+async def test_a_token_that_never_comes_to_work_is_not_lent(harness, github, tmp_path, monkeypatch):
     monkeypatch.setattr(github, "unknown_for", 1000)
     monkeypatch.setattr(github_app, "REPLICATION_S", 0.2)
     with pytest.raises(ProviderError, match="did not accept its own new token"):
-        await desk.mint(github.table(tmp_path))
+        await harness.mint(github.table(tmp_path))
 
 
 @pytest.mark.parametrize("by_a_later_daemon", [False, True])
-async def test_a_new_token_is_not_taken_for_dead(desk, github, tmp_path, by_a_later_daemon):
-    issued = await desk.mint(github.table(tmp_path))
+async def test_a_new_token_is_not_taken_for_dead(harness, github, tmp_path, by_a_later_daemon):
+    issued = await harness.mint(github.table(tmp_path))
     github.issued[issued.fields["token"]].unknown_for = 2
-    await (desk.restart() if by_a_later_daemon else desk.issuer.release(issued.record))
+    await (harness.restart() if by_a_later_daemon else harness.issuer.release(issued.record))
     assert not github.is_live(issued.fields["token"])
-    assert desk.journal.load() == []
+    assert harness.journal.load() == []
 
 
-async def test_a_lease_that_is_only_the_token_is_revoked(desk, github, tmp_path):
-    issued = await desk.mint(github.table(tmp_path))
-    desk.journal.add(issued.record.model_copy(update={"lease": issued.fields["token"]}))
-    await desk.restart()
+async def test_a_lease_that_is_only_the_token_is_revoked(harness, github, tmp_path):
+    issued = await harness.mint(github.table(tmp_path))
+    harness.journal.add(issued.record.model_copy(update={"lease": issued.fields["token"]}))
+    await harness.restart()
     assert not github.is_live(issued.fields["token"])

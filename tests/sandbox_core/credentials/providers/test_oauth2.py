@@ -4,8 +4,8 @@ import httpx2
 import pytest
 
 from sandbox_core import ProviderError
-from sandbox_core.credentials.providers.asking import MAX_ANSWER_BYTES
-from tests.support.lending import Desk
+from sandbox_core.credentials.providers.http import MAX_ANSWER_BYTES
+from tests.support.issuing import IssuerHarness
 from tests.support.oauth import open_oauth
 
 pytestmark = pytest.mark.anyio
@@ -26,7 +26,7 @@ def table(oauth, tmp_path):
 
 def answering(directory, *responses):
     left = iter(responses)
-    return Desk(directory, lambda request: next(left))
+    return IssuerHarness(directory, lambda request: next(left))
 
 
 def granted(**more):
@@ -34,10 +34,10 @@ def granted(**more):
 
 
 @pytest.mark.parametrize("client_auth", ["client_secret_basic", "client_secret_post"])
-async def test_server_gets_what_the_policy_says(desk, oauth, table, client_auth):
+async def test_server_gets_what_the_policy_says(harness, oauth, table, client_auth):
     changes = {"client_auth": client_auth, "audience": "api", "scopes": ["read", "write"]}
-    issued = await desk.mint(table | changes)
-    await desk.issuer.release(issued.record)
+    issued = await harness.mint(table | changes)
+    await harness.issuer.release(issued.record)
     assert vars(oauth.issued[issued.fields["token"]]) == {
         "scopes": ["read", "write"],
         "audience": "api",
@@ -46,18 +46,18 @@ async def test_server_gets_what_the_policy_says(desk, oauth, table, client_auth)
     }
 
 
-async def test_known_error_code_is_told(desk, table):
+async def test_known_error_code_is_told(harness, table):
     with pytest.raises(ProviderError, match=r"HTTP 400, invalid_scope.*`scopes`"):
-        await desk.mint(table | {"scopes": ["admin"]})
+        await harness.mint(table | {"scopes": ["admin"]})
 
 
 @pytest.mark.parametrize("expires_in", [60, "60", 60.0])
 async def test_expiry_alone_is_enough_for_the_environment(tmp_path, table, expires_in):
     del table["revocation_url"]
-    desk = answering(tmp_path, granted(expires_in=expires_in))
-    issued = await desk.mint(table | {"delivery": "env"})
+    harness = answering(tmp_path, granted(expires_in=expires_in))
+    issued = await harness.mint(table | {"delivery": "env"})
     assert issued.record.lease is None
-    assert desk.issuer.in_guest(issued.record.machine_id) == [issued.record]
+    assert harness.issuer.in_guest(issued.record.machine_id) == [issued.record]
 
 
 @pytest.mark.parametrize("expires_in", [None, 0, -1, True, "nan", "inf", "soon", [60]])
@@ -98,6 +98,6 @@ async def test_odd_answer_is_explained_and_not_quoted(tmp_path, table, status, a
     [(400, "invalid_token", True), (401, "invalid_client", False), (503, None, False)],
 )
 async def test_lease_is_kept_until_it_is_known_dead(tmp_path, table, status, error, is_dead):
-    desk = answering(tmp_path, granted(), httpx2.Response(status, json={"error": error}))
-    await desk.issuer.release((await desk.mint(table)).record)
-    assert (desk.journal.load() == []) == is_dead
+    harness = answering(tmp_path, granted(), httpx2.Response(status, json={"error": error}))
+    await harness.issuer.release((await harness.mint(table)).record)
+    assert (harness.journal.load() == []) == is_dead

@@ -10,7 +10,7 @@ import pytest
 
 from sandbox_core import ProviderError
 from sandbox_core.credentials import catalogue
-from tests.support.lending import Desk
+from tests.support.issuing import IssuerHarness
 
 pytestmark = pytest.mark.anyio
 
@@ -42,10 +42,10 @@ async def test_plugin_found_by_entry_point_mints_and_revokes(tmp_path, table):
         seen.append(f"{request.method} {request.url}")
         return httpx2.Response(200, json={"id": "7", "key": "a-key-from-acme"})
 
-    desk = Desk(tmp_path, answer)
+    harness = IssuerHarness(tmp_path, answer)
     assert "acme" in catalogue.installed()
-    assert (await desk.mint(table)).fields == {"token": "a-key-from-acme"}
-    await desk.restart()
+    assert (await harness.mint(table)).fields == {"token": "a-key-from-acme"}
+    await harness.restart()
     assert seen == ["POST https://keys.example.com/keys", "DELETE https://keys.example.com/keys/7"]
 
 
@@ -53,6 +53,6 @@ def test_plugin_cannot_replace_a_provider_of_ours(table):
     assert type(catalogue.load("static")).__module__.startswith("sandbox_core.")
 
 
-async def test_provider_that_is_not_installed(desk, table):
+async def test_provider_that_is_not_installed(harness, table):
     with pytest.raises(ProviderError, match=r"not installed.*acme"):
-        await desk.mint(table | {"provider": "absent"})
+        await harness.mint(table | {"provider": "absent"})

@@ -13,17 +13,17 @@ STATIC = {"provider": "static", "env": "API_KEY", "hosts": ["api.example.com"]}
 
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n", "\n\n"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-async def test_file_as_editors_save_it(desk, tmp_path, ending, encoding):
+async def test_file_as_editors_save_it(harness, tmp_path, ending, encoding):
     (tmp_path / "key").write_bytes((SECRET + ending).encode(encoding))
-    issued = await desk.mint(STATIC | {"from_file": str(tmp_path / "key")})
+    issued = await harness.mint(STATIC | {"from_file": str(tmp_path / "key")})
     assert issued.fields == {"token": SECRET}
 
 
 @pytest.mark.parametrize("source", [{"from_env": "KEPT"}, {"from_command": ["printenv", "KEPT"]}])
-async def test_variable_and_command_are_read_each_time(desk, monkeypatch, source):
+async def test_variable_and_command_are_read_each_time(harness, monkeypatch, source):
     for secret in (SECRET, SECRET.upper()):
         monkeypatch.setenv("KEPT", f"\ufeff{secret}\r\n")
-        assert (await desk.mint(STATIC | source)).fields == {"token": secret}
+        assert (await harness.mint(STATIC | source)).fields == {"token": secret}
 
 
 @pytest.mark.parametrize(
@@ -38,10 +38,10 @@ async def test_variable_and_command_are_read_each_time(desk, monkeypatch, source
         (lambda path: path.write_text(f"{SECRET}\nsecond line"), "line break"),
     ],
 )
-async def test_unusable_file(desk, tmp_path, make, expected):
+async def test_unusable_file(harness, tmp_path, make, expected):
     make(tmp_path / SECRET)
     with pytest.raises(ProviderError, match=f"{expected}.*operator") as caught:
-        await desk.mint(STATIC | {"from_file": str(tmp_path / SECRET)})
+        await harness.mint(STATIC | {"from_file": str(tmp_path / SECRET)})
     assert SECRET not in str(caught.value)
 
 
@@ -55,9 +55,9 @@ async def test_unusable_file(desk, tmp_path, make, expected):
         ({"from_command": ["printf", ""]}, "is empty"),
     ],
 )
-async def test_unusable_variable_or_command(desk, monkeypatch, source, expected):
+async def test_unusable_variable_or_command(harness, monkeypatch, source, expected):
     if expected == "took over":
         monkeypatch.setattr(reading, "COMMAND_TIMEOUT_S", 0.05)
     with pytest.raises(ProviderError, match=expected) as caught:
-        await desk.mint(STATIC | source)
+        await harness.mint(STATIC | source)
     assert "hunter2" not in str(caught.value)

@@ -4,7 +4,7 @@ import httpx2
 import pytest
 
 from sandbox_core import ProviderError
-from tests.support.lending import Desk, in_file
+from tests.support.issuing import IssuerHarness, in_file
 from tests.support.vault import open_vault
 
 pytestmark = pytest.mark.anyio
@@ -24,12 +24,12 @@ def vault(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["kv1/one", "/secret/data/one"])
-async def test_kv_secret_neither_expires_nor_enters_the_guest(desk, vault, tmp_path, path):
-    issued = await desk.mint(vault.table(tmp_path, path=path, **BY_PROXY))
+async def test_kv_secret_neither_expires_nor_enters_the_guest(harness, vault, tmp_path, path):
+    issued = await harness.mint(vault.table(tmp_path, path=path, **BY_PROXY))
     assert issued.fields["token"] == KEY
     assert (issued.record.lease, issued.record.expires_at) == (None, None)
     with pytest.raises(ProviderError, match="neither be revoked nor expire"):
-        await desk.mint(vault.table(tmp_path, path=path, env="API_KEY"))
+        await harness.mint(vault.table(tmp_path, path=path, env="API_KEY"))
 
 
 @pytest.mark.slow
@@ -42,18 +42,18 @@ async def test_kv_secret_neither_expires_nor_enters_the_guest(desk, vault, tmp_p
         ("rabbitmq/creds/reader", "no field `token`.*password, username"),
     ],
 )
-async def test_wrong_path_or_field(desk, vault, tmp_path, path, expected):
+async def test_wrong_path_or_field(harness, vault, tmp_path, path, expected):
     with pytest.raises(ProviderError, match=expected):
-        await desk.mint(vault.table(tmp_path, path=path, **BY_PROXY))
-    assert desk.journal.load() == []
+        await harness.mint(vault.table(tmp_path, path=path, **BY_PROXY))
+    assert harness.journal.load() == []
 
 
 @pytest.mark.slow
-async def test_written_path_gives_a_token_that_is_revoked(desk, vault, tmp_path, caplog):
+async def test_written_path_gives_a_token_that_is_revoked(harness, vault, tmp_path, caplog):
     changes = {"path": "auth/token/create", "parameters": {"ttl": "5m"}, "env": "VAULT_TOKEN"}
-    issued, first_daemon = await desk.mint(vault.table(tmp_path, **changes)), desk.issuer
+    issued, first_daemon = await harness.mint(vault.table(tmp_path, **changes)), harness.issuer
     assert vault.knows(issued.fields["token"])
-    await desk.restart()
+    await harness.restart()
     assert not vault.knows(issued.fields["token"])
     await first_daemon.release(issued.record)
     assert "Could not revoke" not in caplog.text
@@ -67,9 +67,9 @@ async def test_namespace_goes_with_each_request_and_revoking_is_synchronous(tmp_
         seen.append(request)
         return httpx2.Response(200, json={"lease_id": "db/1", "data": {"key": KEY}})
 
-    desk = Desk(tmp_path, answer)
+    harness = IssuerHarness(tmp_path, answer)
     table = {"provider": "vault", "url": "https://vault.example.com", "path": "db", **BY_PROXY}
     table |= {"namespace": "team", "token": in_file(tmp_path, "token", "hvs.example")}
-    await desk.issuer.release((await desk.mint(table)).record)
+    await harness.issuer.release((await harness.mint(table)).record)
     assert [each.headers["X-Vault-Namespace"] for each in seen] == ["team", "team"]
     assert json.loads(seen[1].content) == {"lease_id": "db/1", "sync": True}

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from policies.network.presets import HOST_LOOPBACK
 from sandbox_core.network.host_settings import HostSettings, file_hosts, with_file_hosts
-from sandbox_core.network.outside import Outside
+from sandbox_core.network.uplink import Uplink
 
 pytestmark = pytest.mark.anyio
 
@@ -232,9 +232,9 @@ def test_each_context_is_new_and_verifies():
 async def test_a_linked_name_is_asked_only_at_an_address_that_was_checked(
     host, web, monkeypatch, is_allowed
 ):
-    monkeypatch.setattr(file_hosts, "_OUTSIDE", Outside(lambda _: [ip_address("127.0.0.1")]))
+    monkeypatch.setattr(file_hosts, "_UPLINK", Uplink(lambda _: [ip_address("127.0.0.1")]))
     if is_allowed:
-        monkeypatch.setattr(Outside, "obstacle", lambda *_: None)
+        monkeypatch.setattr(Uplink, "obstacle", lambda *_: None)
     files = f"files.test:{web.server_port}"
     web.pages = {"/simple/pip/": links(f"http://{files}/a.whl")}
     index = f"http://127.0.0.1:{web.server_port}/simple"

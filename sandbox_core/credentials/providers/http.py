@@ -15,7 +15,7 @@ _MAX_LIFETIME_S = 100 * 365 * 86400
 
 
 @dataclass(frozen=True)
-class Answer:
+class ProviderResponse:
     status: int
     headers: httpx2.Headers = field(repr=False)
     # Empty unless it was a JSON object.
@@ -47,16 +47,16 @@ class Answer:
         )
 
 
-async def ask(
+async def send(
     order: Order, method: str, url: str, headers: Mapping[str, str], **content: Any
-) -> Answer:
+) -> ProviderResponse:
     """`content` is httpx's `json` or `data`."""
     # Compressed, a small answer could unpack to any size.
     headers = {"Accept": "application/json", "Accept-Encoding": "identity", **headers}
     received = bytearray()
-    async with order.http.stream(method, url, headers=headers, **content) as response:
-        if response.headers.pop("Content-Encoding", "identity").lower() == "identity":
-            async for chunk in response.aiter_bytes():
+    async with order.http.stream(method, url, headers=headers, **content) as sent:
+        if sent.headers.pop("Content-Encoding", "identity").lower() == "identity":
+            async for chunk in sent.aiter_bytes():
                 received += chunk
                 if len(received) > MAX_ANSWER_BYTES:
                     raise ProviderError(
@@ -66,7 +66,7 @@ async def ask(
         body = json.loads(received)
     except (ValueError, RecursionError):
         body = None
-    return Answer(response.status_code, response.headers, body if isinstance(body, dict) else {})
+    return ProviderResponse(sent.status_code, sent.headers, body if isinstance(body, dict) else {})
 
 
 def seconds(value: object) -> float | None:

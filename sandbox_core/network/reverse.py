@@ -9,31 +9,31 @@ import anyio
 
 from sandbox_core.guest.agent.protocol import TOKEN_BYTES
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.streams import Pace, TcpStream
+from sandbox_core.network.streams import Flow, TcpStream
 
 MAX_UNKNOWN = 256
-_ARRIVAL_TIMEOUT_S = 15
+CONNECT_TIMEOUT_S = 15
 
 
 @dataclass
 class _Awaited:
-    pace: Pace
+    flow: Flow
     arrived: anyio.Event = field(default_factory=anyio.Event)
     stream: TcpStream | None = None
 
 
-class Arrivals:
+class ReverseConnections:
     def __init__(self) -> None:
         self._awaited: dict[bytes, _Awaited] = {}
         self._unknown = 0
 
-    async def expect(self, invite: Callable[[bytes], Awaitable[None]], pace: Pace) -> TcpStream:
+    async def expect(self, invite: Callable[[bytes], Awaitable[None]], flow: Flow) -> TcpStream:
         """`invite` passes a token to the agent. The caller owns the stream."""
         token = secrets.token_bytes(TOKEN_BYTES)
-        awaited = self._awaited[token] = _Awaited(pace)
+        awaited = self._awaited[token] = _Awaited(flow)
         try:
             await invite(token)
-            with anyio.move_on_after(_ARRIVAL_TIMEOUT_S):
+            with anyio.move_on_after(CONNECT_TIMEOUT_S):
                 await awaited.arrived.wait()
             if awaited.stream is None:
                 raise OutageError("the machine did not take the connection")
@@ -56,7 +56,7 @@ class Arrivals:
             awaited = self._awaited.pop(token, None)
             if awaited is None:
                 return None
-            awaited.stream = TcpStream(socket.socket(fileno=accepted.detach()), awaited.pace)
+            awaited.stream = TcpStream(socket.socket(fileno=accepted.detach()), awaited.flow)
             awaited.arrived.set()
             return awaited.stream
 
@@ -64,7 +64,7 @@ class Arrivals:
 async def _token(accepted: socket.socket) -> bytes:
     token = b""
     accepted.setblocking(False)
-    with anyio.move_on_after(_ARRIVAL_TIMEOUT_S):
+    with anyio.move_on_after(CONNECT_TIMEOUT_S):
         while len(token) < TOKEN_BYTES:
             await anyio.wait_readable(accepted)
             if not (data := accepted.recv(TOKEN_BYTES - len(token))):

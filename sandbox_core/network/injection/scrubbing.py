@@ -13,17 +13,23 @@ from http import HTTPStatus
 import anyio.lowlevel
 
 from policies.output import Mask
-from sandbox_core.network import ranges
-from sandbox_core.network.answers import CONTENT_CHECKSUMS, Answer, Body, body_of, read_ahead
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.http_heads import Head, Headers, tokens, without
+from sandbox_core.network.http_heads import Headers, RequestHead, tokens, without
+from sandbox_core.network.injection import ranges
+from sandbox_core.network.responses import (
+    CONTENT_CHECKSUMS,
+    Body,
+    UpstreamResponse,
+    body_of,
+    read_ahead,
+)
 from sandbox_core.network.streams import CHUNK_BYTES
 
-MAX_HELD_PACKED_BYTES = 1024 * 1024
+MAX_HELD_COMPRESSED_BYTES = 1024 * 1024
 
 # For zlib: gzip or its own format, whichever it finds.
 _EITHER_HEADER = 32 + zlib.MAX_WBITS
-_OF_THE_PACKED = (
+_OF_THE_COMPRESSED = (
     *(b"content-encoding", b"accept-ranges", b"digest", b"repr-digest", b"x-goog-hash"),
     *CONTENT_CHECKSUMS,
 )
@@ -35,74 +41,82 @@ class _FoundError(OutageError):
 
 
 class Scrubber:
-    def __init__(self, mask: Mask, head: Head, *, unpacks: bool) -> None:
-        """Unless it `unpacks`, a body is searched only as it stands. Raises DeniedError."""
+    def __init__(self, mask: Mask, head: RequestHead, *, decompresses: bool) -> None:
+        """Unless it `decompresses`, a body is searched only as it stands. Raises DeniedError."""
         self._mask = mask
-        self._unpacks = unpacks
+        self._decompresses = decompresses
         self._accepted = {t.partition(b";")[0] for t in tokens(head.headers, b"accept-encoding")}
         self._has_range = any(name.lower() in ranges.RANGE_HEADERS for name, _ in head.headers)
         # In any other request, a range may say where to write.
-        only_reads = head.ask.method in ("GET", "POST") and not head.ask.has_body
+        only_reads = head.summary.method in ("GET", "POST") and not head.summary.has_body
         self._ranges = ranges.Ranges(head.headers, mask) if self._has_range and only_reads else None
 
     def request_headers(self, headers: Headers) -> Headers:
         if self._ranges is not None:
             headers = self._ranges.widened(headers)
-        if self._unpacks:
+        if self._decompresses:
             headers = [*without(headers, [b"accept-encoding"]), (b"Accept-Encoding", b"identity")]
         return headers
 
-    async def answer(self, answer: Answer) -> Answer:
+    async def response(self, response: UpstreamResponse) -> UpstreamResponse:
         """With a clean body. The caller masks its head. Raises OutageError."""
-        if answer.body is not None:
-            return await self._with_clean_body(answer, answer.body)
+        if response.body is not None:
+            return await self._with_clean_body(response, response.body)
         if not self._has_range:
-            return answer
+            return response
         # The checksum of a short range would give its bytes away.
-        return replace(answer, headers=answer.headers_for(answer.length_bytes, *CONTENT_CHECKSUMS))
-
-    async def _with_clean_body(self, answer: Answer, body: Body) -> Answer:
-        codings = [c for c in tokens(answer.headers, b"content-encoding") if c != b"identity"]
-        is_packed = self._unpacks and bool(codings)
-        if self._ranges is not None and not is_packed and self._ranges.can_cut(answer):
-            return await self._ranges.cut(answer, body)
-        is_partial = answer.status == HTTPStatus.PARTIAL_CONTENT or (
-            self._has_range
-            and bool(answer.header(b"content-range"))
-            and answer.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
+        return replace(
+            response, headers=response.headers_for(response.length_bytes, *CONTENT_CHECKSUMS)
         )
-        if self._unpacks and is_partial and (self._ranges or ranges.is_cut_otherwise(answer)):
+
+    async def _with_clean_body(self, response: UpstreamResponse, body: Body) -> UpstreamResponse:
+        codings = [c for c in tokens(response.headers, b"content-encoding") if c != b"identity"]
+        is_compressed = self._decompresses and bool(codings)
+        if self._ranges is not None and not is_compressed and self._ranges.can_cut(response):
+            return await self._ranges.cut(response, body)
+        is_partial = response.status == HTTPStatus.PARTIAL_CONTENT or (
+            self._has_range
+            and bool(response.header(b"content-range"))
+            and response.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
+        )
+        if (
+            self._decompresses
+            and is_partial
+            and (self._ranges or ranges.is_cut_otherwise(response))
+        ):
             raise OutageError(_UNREADABLE)
-        if is_packed:
+        if is_compressed:
             if codings not in ([b"gzip"], [b"x-gzip"], [b"deflate"]):
                 raise OutageError(_UNREADABLE)
             # A stream that the client would unpack anyway must not wait to be read ahead.
-            is_stream = answer.length_bytes is None and codings[0] in self._accepted
-            answer = _unpacked(answer, body) if is_stream else await self._stored(answer, body)
-        assert answer.body is not None
-        return replace(answer, body=self._masked(answer.body))
+            is_stream = response.length_bytes is None and codings[0] in self._accepted
+            response = (
+                _decompressed(response, body) if is_stream else await self._stored(response, body)
+            )
+        assert response.body is not None
+        return replace(response, body=self._masked(response.body))
 
-    async def _stored(self, answer: Answer, body: Body) -> Answer:
+    async def _stored(self, response: UpstreamResponse, body: Body) -> UpstreamResponse:
         """A file that is kept packed, such as a tar.gz, must arrive so."""
-        start = await read_ahead(body, MAX_HELD_PACKED_BYTES)
-        if len(start) > MAX_HELD_PACKED_BYTES:
+        start = await read_ahead(body, MAX_HELD_COMPRESSED_BYTES)
+        if len(start) > MAX_HELD_COMPRESSED_BYTES:
             # How well a secret packs beside a guess would show in the length.
             checked = self._checked(body_of(start, body))
-            return replace(answer, headers=answer.headers_for(None), body=checked)
+            return replace(response, headers=response.headers_for(None), body=checked)
         try:
             async for _ in self._checked(body_of(start)):
                 await anyio.lowlevel.checkpoint()
         except _FoundError:
-            return _unpacked(answer, body_of(start))
-        return replace(answer, body=body_of(start))
+            return _decompressed(response, body_of(start))
+        return replace(response, body=body_of(start))
 
     async def _checked(self, body: Body) -> Body:
         """Each packed chunk, once all that it unpacks to is known to be no part of a secret."""
-        mask, unpacker, unsure = copy.copy(self._mask), _Unpacker(), b""
+        mask, decompressor, unsure = copy.copy(self._mask), _Decompressor(), b""
         # Each with the length of all that had been unpacked by its end.
         waiting, waiting_bytes, sure_bytes = deque[tuple[bytes, int]](), 0, 0
         async for data in body:
-            for piece in unpacker.feed(data):
+            for piece in decompressor.feed(data):
                 unsure, shown = unsure + piece, mask.feed(piece)
                 if not unsure.startswith(shown):
                     raise _FoundError("its packed answer holds the secret")
@@ -113,9 +127,9 @@ class Scrubber:
             while waiting and waiting[0][1] < sure_bytes:
                 waiting_bytes -= len(waiting[0][0])
                 yield waiting.popleft()[0]
-            if waiting_bytes > 2 * MAX_HELD_PACKED_BYTES:
+            if waiting_bytes > 2 * MAX_HELD_COMPRESSED_BYTES:
                 raise OutageError(_UNREADABLE)
-        unpacker.finish()
+        decompressor.finish()
         if mask.finish() != unsure:
             raise _FoundError("its packed answer holds the secret")
         yield b"".join(data for data, _ in waiting)
@@ -126,18 +140,18 @@ class Scrubber:
         yield self._mask.finish()
 
 
-def _unpacked(answer: Answer, body: Body) -> Answer:
+def _decompressed(response: UpstreamResponse, body: Body) -> UpstreamResponse:
     async def pieces() -> Body:
-        unpacker = _Unpacker()
+        decompressor = _Decompressor()
         async for data in body:
-            for piece in unpacker.feed(data):
+            for piece in decompressor.feed(data):
                 yield piece
-        unpacker.finish()
+        decompressor.finish()
 
-    return replace(answer, headers=answer.headers_for(None, *_OF_THE_PACKED), body=pieces())
+    return replace(response, headers=response.headers_for(None, *_OF_THE_COMPRESSED), body=pieces())
 
 
-class _Unpacker:
+class _Decompressor:
     def __init__(self) -> None:
         self._member = zlib.decompressobj(_EITHER_HEADER)
         self._is_mid_member = False

@@ -9,7 +9,7 @@ import re
 
 import pytest
 
-from tests.sandbox_core.network.lending import REAL, STARS, sent
+from tests.sandbox_core.network.fake_provider import REAL, STARS, sent
 from tests.sandbox_core.network.rig import API, RESET
 from tests.support import s3
 
@@ -24,16 +24,16 @@ class Files:
         self.content, self.most_ranges, self.most_bytes = content, most_ranges, most_bytes
         self.sent_bytes = 0
 
-    def __call__(self, server, wire):
+    def __call__(self, server, connection):
         while True:
-            server.requests.append(asked := wire.message())
+            server.requests.append(asked := connection.message())
             status, headers, body = self.answer(asked)
             checksum = base64.b64encode(hashlib.sha256(body).digest()).decode()
             headers += [f"Content-Digest: sha-256=:{checksum}:", f"Content-Length: {len(body)}"]
             lines = [f"HTTP/1.1 {status} X", 'ETag: "now"', "Accept-Ranges: bytes", *headers]
             body = b"" if asked.line.startswith("HEAD") else body
             self.sent_bytes += len(body)
-            wire.send("\r\n".join([*lines, "", ""]).encode() + body)
+            connection.send("\r\n".join([*lines, "", ""]).encode() + body)
 
     def answer(self, asked):
         size = len(self.content)
@@ -76,9 +76,9 @@ def expected(content, *spans):
     return [(f"bytes {a}-{b}/{len(content)}", content[a : b + 1]) for a, b in spans]
 
 
-def test_curl_gets_a_range_and_resumes_a_download(rig, lend, clients):
+def test_curl_gets_a_range_and_resumes_a_download(rig, new_lease, clients):
     rig.serve(API, 443, Files())
-    signed_in = ("-H", lend().bearer, URL)
+    signed_in = ("-H", new_lease().bearer, URL)
     assert len(eight := clients.curl("-r", "10-17", *signed_in)) == 8
     assert eight == FILE[10:18]
     (clients.directory / "file").write_bytes(FILE[:300_001])
@@ -105,12 +105,12 @@ def test_curl_gets_a_range_and_resumes_a_download(rig, lend, clients):
         ("X-Ms-Range: bytes=500-507", [(500, 507)]),
     ],
 )
-def test_a_range_gets_just_its_bytes_and_costs_little_more(rig, lend, header, spans):
+def test_a_range_gets_just_its_bytes_and_costs_little_more(rig, new_lease, header, spans):
     rig.serve(API, 443, files := Files())
-    loan = lend()
-    wire = rig.open(API)
-    for signed_in in ([loan.bearer], []):
-        answer = wire.ask("GET /", header, *signed_in)
+    lease = new_lease()
+    connection = rig.open(API)
+    for signed_in in ([lease.bearer], []):
+        answer = connection.ask("GET /", header, *signed_in)
         assert answer.all("content-digest") == []
         found = parts_of(answer)
         # Where the server's parts meet, one range may come as two.
@@ -119,28 +119,28 @@ def test_a_range_gets_just_its_bytes_and_costs_little_more(rig, lend, header, sp
     assert files.sent_bytes < 5000
 
 
-def test_ranges_share_one_connection_to_the_server(rig, lend):
-    server, loan = rig.serve(API, 443, Files()), lend()
-    wire = rig.open(API)
+def test_ranges_share_one_connection_to_the_server(rig, new_lease):
+    server, lease = rig.serve(API, 443, Files()), new_lease()
+    connection = rig.open(API)
     for start in range(0, 800_000, 200_000):
-        answer = wire.ask("GET /", loan.bearer, f"Range: bytes={start}-{start + 199_999}")
+        answer = connection.ask("GET /", lease.bearer, f"Range: bytes={start}-{start + 199_999}")
         is_right = parts_of(answer) == expected(FILE, (start, start + 199_999))
         assert is_right
     assert len(server.wires) == 1
 
 
 @pytest.mark.parametrize("text", ["800000-", "800001-800002", "900000-", "-0", "800000-,800009-"])
-def test_a_range_beyond_the_end_is_unsatisfiable(rig, lend, text):
+def test_a_range_beyond_the_end_is_unsatisfiable(rig, new_lease, text):
     rig.serve(API, 443, Files())
-    loan = lend()
-    answer = rig.open(API).ask("GET /", loan.bearer, f"Range: bytes={text}")
+    lease = new_lease()
+    answer = rig.open(API).ask("GET /", lease.bearer, f"Range: bytes={text}")
     assert (answer.status, answer.all("content-range")) == (416, ["bytes */800000"])
 
 
 @pytest.mark.parametrize("most_ranges", [100, 1], ids=["in parts", "whole"])
-def test_if_range_gets_the_ranges_only_of_a_file_that_has_not_changed(rig, lend, most_ranges):
+def test_if_range_gets_the_ranges_only_of_a_file_that_has_not_changed(rig, new_lease, most_ranges):
     rig.serve(API, 443, Files(most_ranges=most_ranges))
-    headers = (lend().bearer, "Range: bytes=5-6,9000-9001")
+    headers = (new_lease().bearer, "Range: bytes=5-6,9000-9001")
     same = rig.open(API).ask("GET /", *headers, 'If-Range: "now"')
     assert parts_of(same) == expected(FILE, (5, 6), (9000, 9001))
     changed = rig.open(API).ask("GET /", *headers, 'If-Range: "before"')
@@ -148,12 +148,12 @@ def test_if_range_gets_the_ranges_only_of_a_file_that_has_not_changed(rig, lend,
 
 
 @pytest.mark.parametrize("form", [bytes, base64.b64encode, lambda data: data.hex().encode()])
-def test_an_echo_cannot_be_pieced_together_or_found_by_its_refusals(rig, lend, form):
+def test_an_echo_cannot_be_pieced_together_or_found_by_its_refusals(rig, new_lease, form):
     echo = form(REAL.encode())
     content = b"a" * 150 + echo + b"z" * 150
     rig.serve(API, 443, Files(content))
-    loan, masked = lend(), content.replace(echo, b"*" * len(echo))
-    wire, size = rig.open(API), len(content)
+    lease, masked = new_lease(), content.replace(echo, b"*" * len(echo))
+    connection, size = rig.open(API), len(content)
     for at in range(140, 160 + len(echo)):
         for text, spans in {
             f"{at}-{at}": [(at, at)],
@@ -162,15 +162,15 @@ def test_an_echo_cannot_be_pieced_together_or_found_by_its_refusals(rig, lend, f
             f"-{size - at}": [(at, size - 1)],
             f"0-0,{at}-{at}": [(0, 0), (at, at)],
         }.items():
-            answer = wire.ask("GET /", loan.bearer, f"Range: bytes={text}")
+            answer = connection.ask("GET /", lease.bearer, f"Range: bytes={text}")
             assert parts_of(answer) == expected(masked, *spans)
 
 
-def test_a_server_that_sends_less_than_was_asked_for_shows_no_start_of_the_secret(rig, lend):
+def test_a_server_that_sends_less_than_was_asked_for_shows_no_start_of_the_secret(rig, new_lease):
     content = b"a" * 195 + REAL.encode() + b"z" * 200
     rig.serve(API, 443, Files(content, most_bytes=200))
-    loan = lend()
-    ((place, data),) = parts_of(rig.open(API).ask("GET /", loan.bearer, "Range: bytes=0-"))
+    lease = new_lease()
+    ((place, data),) = parts_of(rig.open(API).ask("GET /", lease.bearer, "Range: bytes=0-"))
     assert (place, set(data)) == (f"bytes 0-{len(data) - 1}/{len(content)}", set(b"a"))
 
 
@@ -186,22 +186,22 @@ def test_a_server_that_sends_less_than_was_asked_for_shows_no_start_of_the_secre
         ("GET /", ["X-Own-Range: bytes=0-"], 206),
     ],
 )
-def test_a_piece_that_could_not_be_widened_is_an_error(rig, lend, line, headers, status):
+def test_a_piece_that_could_not_be_widened_is_an_error(rig, new_lease, line, headers, status):
     rig.serve(API, 443, Files(REAL.encode()))
-    loan = lend()
-    answer = rig.open(API).ask(line, loan.bearer, *headers)
+    lease = new_lease()
+    answer = rig.open(API).ask(line, lease.bearer, *headers)
     assert (answer.status, answer.body == STARS) == (status, status == 206)
 
 
-def test_a_range_that_says_where_to_write_is_not_changed(rig, lend):
-    server, loan = rig.serve(API), lend()
-    assert rig.fetch(API, 443, "PUT /", loan.bearer, "Range: bytes=512-515", body=b"data") == 200
+def test_a_range_that_says_where_to_write_is_not_changed(rig, new_lease):
+    server, lease = rig.serve(API), new_lease()
+    assert rig.fetch(API, 443, "PUT /", lease.bearer, "Range: bytes=512-515", body=b"data") == 200
     assert sent(server, "range") == ["bytes=512-515"]
 
 
-def test_head_tells_of_a_range_and_not_its_checksum(rig, lend):
+def test_head_tells_of_a_range_and_not_its_checksum(rig, new_lease):
     rig.serve(API, 443, Files())
-    asking = f"HEAD / HTTP/1.1\r\nHost: {API}\r\nRange: bytes=5-5\r\n{lend().bearer}\r\n\r\n"
+    asking = f"HEAD / HTTP/1.1\r\nHost: {API}\r\nRange: bytes=5-5\r\n{new_lease().bearer}\r\n\r\n"
     head = rig.open(API).send(asking.encode()).head()
     found = [head.all(name) for name in ("content-range", "content-length", "content-digest")]
     assert found == [["bytes 5-5/800000"], ["1"], []]
@@ -226,16 +226,16 @@ def test_head_tells_of_a_range_and_not_its_checksum(rig, lend):
     ],
     ids=["right", "short", "late", "no size", "no place", "packed", "ends early"],
 )
-def test_a_servers_wrong_part_is_no_success(rig, lend, answer, outcome):
-    def handler(server, wire):
-        wire.message()
-        wire.send(b"HTTP/1.1 206 X\r\n" + answer)
+def test_a_servers_wrong_part_is_no_success(rig, new_lease, answer, outcome):
+    def handler(server, connection):
+        connection.message()
+        connection.send(b"HTTP/1.1 206 X\r\n" + answer)
 
     rig.serve(API, 443, handler)
-    assert rig.fetch(API, 443, "GET /", lend().bearer, "Range: bytes=1-2") == outcome
+    assert rig.fetch(API, 443, "GET /", new_lease().bearer, "Range: bytes=1-2") == outcome
 
 
-def test_an_s3_client_that_signs_its_range_gets_it(rig, lend, provider, clients):
+def test_an_s3_client_that_signs_its_range_gets_it(rig, new_lease, provider, clients):
     key = s3.Key("ASIAEXAMPLEKEYID0001", "the-secret-access-key", "the-session-token")
     provider.more_fields = {
         "access_key_id": key.id,
@@ -243,11 +243,11 @@ def test_an_s3_client_that_signs_its_range_gets_it(rig, lend, provider, clients)
         "session_token": key.token,
     }
     server = rig.serve(API, 443, Files(FILE + key.token.encode()))
-    loan = lend(
+    lease = new_lease(
         written=f'[credentials.api]\nprovider = "aws_sts"\nhosts = ["{API}"]\n'
         f"region = 'eu-west-1'\nrole_arn = '{s3.ROLE_ARN}'\npolicy = '{json.dumps(s3.POLICY)}'"
     )
-    with clients.s3(loan.placeholder) as client:
+    with clients.s3(lease.placeholder) as client:
 
         def get(text):
             return client.get_object(Bucket="bucket", Key="a", Range=f"bytes={text}")["Body"].read()

@@ -57,7 +57,7 @@ async def connect(address: Address, port: int) -> socket.socket:
 
 
 @dataclass(frozen=True)
-class Outside:
+class Uplink:
     resolve: Callable[[str], list[Address]] = resolve
     is_own: Callable[[Address], bool] = is_own
     connect: Callable[[Address, int], Awaitable[socket.socket]] = connect

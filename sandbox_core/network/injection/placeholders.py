@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes
 
 from policies.credentials.aws import AwsSts
 from policies.credentials.tables import Credential
-from sandbox_core.credentials.loan import PLACEHOLDER
+from sandbox_core.credentials.lease import PLACEHOLDER
 from sandbox_core.network.http_heads import Headers
 
 # The other half of Basic auth, which some servers would take for the key if it could be anything.
@@ -39,18 +39,18 @@ def placeholders_in(target: bytes, headers: Headers) -> Iterator[tuple[bytes, st
             yield found, name.decode("ascii").lower()
 
 
-def is_only_a_placeholder(name: bytes, value: bytes, guards: tuple[Credential, ...]) -> bool:
+def is_only_a_placeholder(name: bytes, value: bytes, credentials: tuple[Credential, ...]) -> bool:
     """Beside one, a guest could put its own key, or padding that steers where an echo is cut."""
     if not name.endswith(b"authorization"):
         return PLACEHOLDER.fullmatch(value) is not None
     if (login := _basic(value)) is not None:
-        fillers = _FILLERS | {each.user.encode().lower() for each in guards if each.user}
+        fillers = _FILLERS | {each.user.encode().lower() for each in credentials if each.user}
         others = [half for half in login.partition(b":")[::2] if not PLACEHOLDER.fullmatch(half)]
         # A registry's client that has no login sends an empty one.
         has_no_key = len(others) < 2 or login == b":"
         return has_no_key and all(half.lower() in fillers for half in others)
     if _SIGNATURE.match(value):
-        return value.count(b"Credential=") == 1 and any(isinstance(g, AwsSts) for g in guards)
+        return value.count(b"Credential=") == 1 and any(isinstance(g, AwsSts) for g in credentials)
     return _WITH_SCHEME.fullmatch(value) is not None
 
 

@@ -10,19 +10,19 @@ import tomlkit
 
 from policies import toml_file
 from policies.policy import resolve
-from sandbox_core.credentials.issuer import Issuer
-from sandbox_core.credentials.journal import Journal, Record
+from sandbox_core.credentials.issuer import SecretIssuer
+from sandbox_core.credentials.journal import LeaseJournal, LeaseRecord
 
 _TRUST_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-class Desk:
+class IssuerHarness:
     """With `answer`, a function from request to response, nothing is sent anywhere."""
 
     def __init__(self, directory, answer=None):
-        self.journal = Journal(directory / "leases")
+        self.journal = LeaseJournal(directory / "leases")
         self._transport = answer and httpx2.MockTransport(answer)
-        self.issuer = Issuer(self.journal, self._client)
+        self.issuer = SecretIssuer(self.journal, self._client)
 
     async def _client(self, tenant):
         return httpx2.AsyncClient(
@@ -37,7 +37,7 @@ class Desk:
 
     async def mint(self, table):
         credential = self.read(table)
-        wanted = Record(
+        wanted = LeaseRecord(
             id="",
             provider=credential.provider,
             credential="it",
@@ -53,9 +53,9 @@ class Desk:
 
     async def restart(self):
         """As a daemon does that finds the journal of one that crashed."""
-        self.issuer = Issuer(self.journal, self._client)
+        self.issuer = SecretIssuer(self.journal, self._client)
         await self.issuer.load()
-        await self.issuer.settle()
+        await self.issuer.retry_revocations()
 
 
 def in_file(directory, name, secret):

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from policies.credentials.aws import AwsSts
-from policies.network.route import DeniedError, Route
+from policies.network.route import DeniedError, EgressRoute
 from policies.policy import Policy
-from sandbox_core.credentials import sigv4, swapping
-from sandbox_core.credentials.foreign_keys import KeyGuard
-from sandbox_core.credentials.loan import Loan
+from sandbox_core.credentials.lease import Lease
 from sandbox_core.credentials.provider import ProviderError
-from sandbox_core.credentials.registries import Registries, Token
 from sandbox_core.network.http import OutageError, ReadBody
-from sandbox_core.network.http_heads import Head, Headers, without
+from sandbox_core.network.http_heads import Headers, RequestHead, without
+from sandbox_core.network.injection import placeholders, sigv4
+from sandbox_core.network.injection.foreign_keys import KeyGuard
+from sandbox_core.network.injection.registries import Registries, RegistryToken
 
 _AGAIN = "Name the credential in `credentials` of the exec that needs it, and use its variable."
 
@@ -21,119 +21,129 @@ _AGAIN = "Name the credential in `credentials` of the exec that needs it, and us
 class Use:
     """What the placeholders in one request stand for."""
 
-    loan: Loan | None = None
+    lease: Lease | None = None
     # A registry's, which goes out instead of the loan's own secret.
-    token: Token | None = None
+    token: RegistryToken | None = None
 
 
-class Loans:
+class Leases:
     def __init__(self) -> None:
-        self._live: list[Loan] = []
+        self._live: list[Lease] = []
         self.registries = Registries()
 
-    def live(self) -> list[Loan]:
-        self._live = [loan for loan in self._live if loan.is_live]
+    def live(self) -> list[Lease]:
+        self._live = [lease for lease in self._live if lease.is_live]
         return self._live
 
-    def add(self, loan: Loan) -> None:
-        self._live = [*self.live(), loan]
+    def add(self, lease: Lease) -> None:
+        self._live = [*self.live(), lease]
 
     def end_all(self) -> None:
-        for loan in self.live():
-            loan.end()
+        for lease in self.live():
+            lease.end()
 
     def follow(self, policy: Policy | None) -> None:
         """A credential that the operator has changed or taken away is no longer lent."""
-        for loan in self.live():
-            if policy is None or policy.credentials.get(loan.name) != loan.credential:
-                loan.end()
+        for lease in self.live():
+            if policy is None or policy.credentials.get(lease.name) != lease.credential:
+                lease.end()
 
-    def use_of(self, route: Route, head: Head) -> Use:
+    def use_of(self, route: EgressRoute, head: RequestHead) -> Use:
         """Raises DeniedError unless the request may have all that it asks for."""
         uses = {
             self._find(route, head, placeholder, header)
-            for placeholder, header in swapping.placeholders_in(head.target, head.headers)
+            for placeholder, header in placeholders.placeholders_in(head.target, head.headers)
         }
         if len(uses) > 1:
             raise DeniedError("a request can carry only one credential", "Send one.")
-        if route.guards:
-            KeyGuard(route.guards).check_head(head.ask, head.headers)
-        if route.guards and head.ask.websocket:
+        if route.credentials:
+            KeyGuard(route.credentials).check_head(head.summary, head.headers)
+        if route.credentials and head.summary.websocket:
             raise DeniedError("a credential's host takes no WebSocket", "Use plain requests.")
         return uses.pop() if uses else Use()
 
-    def secrets_for(self, route: Route, use: Use) -> set[str]:
+    def secrets_for(self, route: EgressRoute, use: Use) -> set[str]:
         """Also for a request that has no placeholder: it could ask what an earlier one sent."""
-        bought = {use.token.value} if use.token and use.loan else set()
-        return bought.union(*(each.secrets() for each in self._guarding(route)))
+        bought = {use.token.value} if use.token and use.lease else set()
+        return bought.union(*(each.secrets() for each in self._for_route(route)))
 
-    def is_only_for_aws(self, route: Route, use: Use) -> bool:
-        loans = [use.loan] if use.loan else self._guarding(route)
-        return bool(loans) and all(isinstance(each.credential, AwsSts) for each in loans)
+    def is_only_for_aws(self, route: EgressRoute, use: Use) -> bool:
+        leases = [use.lease] if use.lease else self._for_route(route)
+        return bool(leases) and all(isinstance(each.credential, AwsSts) for each in leases)
 
-    def _guarding(self, route: Route) -> list[Loan]:
-        return [each for each in self.live() if each.credential in route.guards]
+    def _for_route(self, route: EgressRoute) -> list[Lease]:
+        return [each for each in self.live() if each.credential in route.credentials]
 
-    def _find(self, route: Route, head: Head, placeholder: bytes, header: str | None) -> Use:
+    def _find(
+        self, route: EgressRoute, head: RequestHead, placeholder: bytes, header: str | None
+    ) -> Use:
         token = self.registries.tokens.get(placeholder)
         if token is not None:
-            if header != "authorization" or not any(each in route.guards for each in token.guards):
+            if header != "authorization" or not any(
+                each in route.credentials for each in token.credentials
+            ):
                 raise DeniedError(
                     "a registry's token goes only to that registry", "Send it in Authorization."
                 )
-            if token.loan is None:
+            if token.lease is None:
                 return Use(token=token)
-        for loan in self.live():
-            if placeholder in loan.placeholders or (token and token.loan is loan):
-                self._check(route, head, loan, header)
-                return Use(loan, token)
+        for lease in self.live():
+            if placeholder in lease.placeholders or (token and token.lease is lease):
+                self._check(route, head, lease, header)
+                return Use(lease, token)
         raise DeniedError("its placeholder is dead, or is another machine's", _AGAIN)
 
-    def _check(self, route: Route, head: Head, loan: Loan, header: str | None) -> None:
-        credential, ask, whose = loan.credential, head.ask, f"the credential `{loan.name}`"
-        if not credential.guards(route.host, route.port):
+    def _check(
+        self, route: EgressRoute, head: RequestHead, lease: Lease, header: str | None
+    ) -> None:
+        credential, summary, whose = (
+            lease.credential,
+            head.summary,
+            f"the credential `{lease.name}`",
+        )
+        if not credential.is_for(route.host, route.port):
             raise DeniedError(
                 f"{whose} is not for this host", f"Use it only with {', '.join(credential.hosts)}."
             )
-        if not ask.tls:
+        if not summary.tls:
             raise DeniedError(f"{whose} is sent only over TLS", "Use https://.")
         if header not in credential.headers:
             raise DeniedError(
                 f"{whose} goes only in {', '.join(credential.headers)}", "Send it in that header."
             )
-        if ask.overrides:
+        if summary.overrides:
             raise DeniedError(
                 f"{whose} goes with no header that overrides the method or path", "Leave it out."
             )
-        if not credential.admits(ask.method, ask.path):
+        if not credential.admits(summary.method, summary.path):
             raise DeniedError(
                 f"{whose} is limited to other methods or paths",
                 "See `credentials` in list_machines, or ask the operator.",
             )
-        if credential.mints(ask.method, ask.path):
+        if credential.mints(summary.method, summary.path):
             raise DeniedError(f"{whose} may not be traded for another", "Use it directly.")
 
 
-async def prepare(use: Use, head: Head, read_body: ReadBody) -> Callable[[Headers], Headers]:
+async def prepare(use: Use, head: RequestHead, read_body: ReadBody) -> Callable[[Headers], Headers]:
     """What puts the secret in a request's headers. That comes last, since it may sign them.
 
     Both raise DeniedError or OutageError.
     """
     if (token := use.token) is not None:
         return lambda headers: _swapped(headers, ("authorization",), lambda _: token.value)
-    if (loan := use.loan) is None:
+    if (lease := use.lease) is None:
         return list
-    credential = loan.credential
+    credential = lease.credential
     body = await read_body() if isinstance(credential, AwsSts) and sigv4.needs_body(head) else None
     try:
-        fields = await loan.fields()
+        fields = await lease.fields()
     except ProviderError as error:
         why = str(error).rstrip(".")
-        raise OutageError(f"the credential `{loan.name}` could not be renewed: {why}") from None
+        raise OutageError(f"the credential `{lease.name}` could not be renewed: {why}") from None
 
     def put(headers: Headers) -> Headers:
         if not isinstance(credential, AwsSts):
-            return _swapped(headers, credential.headers, lambda p: fields[loan.placeholders[p]])
+            return _swapped(headers, credential.headers, lambda p: fields[lease.placeholders[p]])
         if body is not None:  # The guest has been told to go on already.
             headers = without(headers, [b"expect"])
         return sigv4.sign_again(head, headers, body, fields)
@@ -145,7 +155,7 @@ def _swapped(
     headers: Headers, names: tuple[str, ...], secret_for: Callable[[bytes], str]
 ) -> Headers:
     return [
-        (name, swapping.swap(value, lambda found: secret_for(found).encode()))
+        (name, placeholders.swap(value, lambda found: secret_for(found).encode()))
         if name.lower().decode("ascii") in names
         else (name, value)
         for name, value in headers

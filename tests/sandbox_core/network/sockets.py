@@ -42,7 +42,7 @@ def chunk(data):
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-class Wire:
+class Connection:
     """One end of a connection. A reset raises one of `CUT`, and too long a wait TimeoutError."""
 
     def __init__(self, connected, host=None):
@@ -137,18 +137,18 @@ class Wire:
         self.socket.close()
 
 
-def web(server, wire):
+def web(server, connection):
     """Answers 200 to anything, and echoes after an upgrade."""
     while True:
-        server.requests.append(message := wire.message())
+        server.requests.append(message := connection.message())
         if message.all("upgrade"):
-            return echo(server, wire.send(SWITCH))
-        wire.send(OK)
+            return echo(server, connection.send(SWITCH))
+        connection.send(OK)
 
 
-def echo(server, wire):
-    while data := wire.socket.recv(65536):
-        wire.send(data)
+def echo(server, connection):
+    while data := connection.socket.recv(65536):
+        connection.send(data)
 
 
 class Server:
@@ -173,16 +173,16 @@ class Server:
     def accept(self):
         return self._accepted.get(timeout=DEADLINE_S)
 
-    def take(self, wire):
+    def take(self, connection):
         if self._context is not None:
-            if not (hello := wire.socket.recv(65536, socket.MSG_PEEK)):
+            if not (hello := connection.socket.recv(65536, socket.MSG_PEEK)):
                 raise EOFError
             self.hellos.append(hello)
-            wire.start_tls(self._context, server_side=True)
+            connection.start_tls(self._context, server_side=True)
         if self._handler:
-            self._handler(self, wire)
+            self._handler(self, connection)
         else:
-            self._accepted.put(wire)
+            self._accepted.put(connection)
 
     def _start(self, work, *arguments):
         thread = threading.Thread(target=work, args=arguments, daemon=True)
@@ -192,14 +192,14 @@ class Server:
     def _listen(self):
         with suppress(OSError):
             while True:
-                self.wires.append(wire := Wire(self._listener.accept()[0]))
-                self._start(self._serve, wire)
+                self.wires.append(connection := Connection(self._listener.accept()[0]))
+                self._start(self._serve, connection)
 
-    def _serve(self, wire):
+    def _serve(self, connection):
         with suppress(OSError, EOFError):
-            self.take(wire)
+            self.take(connection)
         if self._handler:
-            wire.close()
+            connection.close()
 
     def close(self):
         """After the proxy has closed its ends, which is what ends the handlers."""
@@ -208,5 +208,5 @@ class Server:
             thread.join(DEADLINE_S)
             assert not thread.is_alive()
         self._listener.close()
-        for wire in self.wires:
-            wire.close()
+        for connection in self.wires:
+            connection.close()

@@ -19,9 +19,9 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from policies.network.route import DeniedError
 from policies.output import Mask
-from sandbox_core.network.answers import CONTENT_CHECKSUMS, Answer, Body, body_of
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.http_heads import Headers, values, without
+from sandbox_core.network.responses import CONTENT_CHECKSUMS, Body, UpstreamResponse, body_of
 from sandbox_core.network.streams import CHUNK_BYTES
 
 MAX_RANGES = 256
@@ -63,12 +63,12 @@ class _Part:
         return f"bytes {span[0]}-{span[1] - 1}/{self.size_bytes or '*'}".encode()
 
 
-def is_cut_otherwise(answer: Answer) -> bool:
+def is_cut_otherwise(response: UpstreamResponse) -> bool:
     """For a request whose ranges were not widened: whether it got only some of the bytes."""
-    if found := _CONTENT_RANGE.fullmatch(answer.header(b"content-range")):
+    if found := _CONTENT_RANGE.fullmatch(response.header(b"content-range")):
         return int(found[1]) > 0 or int(found[2]) + 1 != int(found[3] or 0)
     # Some APIs count rows in a Content-Range, with no unit or one of their own.
-    return not re.match(rb"(items )?[\d*]", answer.header(b"content-range"))
+    return not re.match(rb"(items )?[\d*]", response.header(b"content-range"))
 
 
 class Ranges:
@@ -103,25 +103,25 @@ class Ranges:
             texts.append(f"-{min(max(self._suffixes) + margin, _FAR)}")
         return [*without(headers, RANGE_HEADERS), (self._name, f"bytes={','.join(texts)}".encode())]
 
-    def can_cut(self, answer: Answer) -> bool:
+    def can_cut(self, response: UpstreamResponse) -> bool:
         """Servers that do take ranges send all of a file if the widened ones come to that much."""
-        if answer.status != HTTPStatus.OK:
-            return answer.status == HTTPStatus.PARTIAL_CONTENT
-        etag = answer.header(b"etag")
-        return bool(answer.header(b"content-range")) or (
-            answer.header(b"accept-ranges").lower() == b"bytes"
-            and bool(answer.length_bytes)
+        if response.status != HTTPStatus.OK:
+            return response.status == HTTPStatus.PARTIAL_CONTENT
+        etag = response.header(b"etag")
+        return bool(response.header(b"content-range")) or (
+            response.header(b"accept-ranges").lower() == b"bytes"
+            and bool(response.length_bytes)
             and (not self._if_range or (self._if_range == [etag] and etag.startswith(b'"')))
         )
 
-    async def cut(self, answer: Answer, body: Body) -> Answer:
+    async def cut(self, response: UpstreamResponse, body: Body) -> UpstreamResponse:
         """The ranges that the client asked for, masked. Raises OutageError."""
         reader = BufferedByteReceiveStream(_Chunks(body))
-        parts = _parts(answer, reader)
+        parts = _parts(response, reader)
         if (part := await anext(parts, None)) is None:
             raise OutageError(_BAD_PART)
         wanted = self._within(part.size_bytes)
-        answer = replace(answer, status=HTTPStatus.PARTIAL_CONTENT, reason=b"Partial Content")
+        response = replace(response, status=HTTPStatus.PARTIAL_CONTENT, reason=b"Partial Content")
         if not wanted:
             return _unsatisfiable(part)
         untrue = (b"content-range", *CONTENT_CHECKSUMS)
@@ -129,17 +129,19 @@ class Ranges:
         if len(self._spans) + len(self._suffixes) > 1 and (len(wanted) > 1 or spans != wanted):
             boundary = secrets.token_hex(16).encode()
             kind = (b"Content-Type", b"multipart/byteranges; boundary=" + boundary)
-            headers = [*answer.headers_for(None, b"content-type", *untrue), kind]
+            headers = [*response.headers_for(None, b"content-type", *untrue), kind]
             return replace(
-                answer, headers=headers, body=self._multipart(boundary, wanted, part, parts, reader)
+                response,
+                headers=headers,
+                body=self._multipart(boundary, wanted, part, parts, reader),
             )
         if not spans:
             raise OutageError(_BAD_PART)
         ((start, stop),) = spans
-        headers = answer.headers_for(stop - start, b"content-type", *untrue)
+        headers = response.headers_for(stop - start, b"content-type", *untrue)
         headers += [(b"Content-Type", part.content_type)] if part.content_type else []
         headers.append((b"Content-Range", part.content_range((start, stop))))
-        return replace(answer, headers=headers, body=self._single(spans, part, reader))
+        return replace(response, headers=headers, body=self._single(spans, part, reader))
 
     def _within(self, size_bytes: int | None) -> list[Span]:
         if size_bytes is None:
@@ -220,7 +222,7 @@ def _joined(spans: Iterable[Span]) -> list[Span]:
     return joined
 
 
-def _unsatisfiable(part: _Part) -> Answer:
+def _unsatisfiable(part: _Part) -> UpstreamResponse:
     """Only a margin was inside the file. S3's clients look for its own words in the body."""
     status = HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
     error = "<Error><Code>InvalidRange</Code><ActualObjectSize>{}</ActualObjectSize></Error>"
@@ -230,19 +232,21 @@ def _unsatisfiable(part: _Part) -> Answer:
         (b"Content-Type", b"application/xml"),
         (b"Content-Length", b"%d" % len(body)),
     ]
-    return Answer(status, status.phrase.encode(), headers, body_of(body))
+    return UpstreamResponse(status, status.phrase.encode(), headers, body_of(body))
 
 
-async def _parts(answer: Answer, reader: BufferedByteReceiveStream) -> AsyncIterator[_Part]:
+async def _parts(
+    response: UpstreamResponse, reader: BufferedByteReceiveStream
+) -> AsyncIterator[_Part]:
     """The caller reads the bytes of each before it asks for the next."""
-    content_type = answer.header(b"content-type")
-    if answer.header(b"content-range"):
-        part = _Part.of(answer.headers)
-        if answer.length_bytes not in (None, part.stop - part.start):
+    content_type = response.header(b"content-type")
+    if response.header(b"content-range"):
+        part = _Part.of(response.headers)
+        if response.length_bytes not in (None, part.stop - part.start):
             raise OutageError(_BAD_PART)
         yield part
-    elif answer.status == HTTPStatus.OK and answer.length_bytes:
-        yield _Part(0, answer.length_bytes, answer.length_bytes, content_type)
+    elif response.status == HTTPStatus.OK and response.length_bytes:
+        yield _Part(0, response.length_bytes, response.length_bytes, content_type)
     else:
         boundary = BytesHeaderParser().parsebytes(b"Content-Type: " + content_type).get_boundary()
         try:

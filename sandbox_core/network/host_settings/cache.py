@@ -16,7 +16,7 @@ RETRY_S = 10
 _UNREAD = HostSettings(proxies=Proxies.unknown("The host's settings have not been read yet."))
 
 
-class Keeper:
+class SettingsCache:
     """Each method takes the egress that is about to be used. No index is asked before one is."""
 
     def __init__(

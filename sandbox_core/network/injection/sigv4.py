@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from policies.network.route import DeniedError
-from sandbox_core.network.http_heads import Head, Headers, without
+from sandbox_core.network.http_heads import Headers, RequestHead, without
 
 _ALGORITHM = b"AWS4-HMAC-SHA256"
 _AUTHORIZATION = re.compile(
@@ -62,7 +62,7 @@ class _Claim:
     names: frozenset[bytes]
 
 
-def needs_body(head: Head) -> bool:
+def needs_body(head: RequestHead) -> bool:
     """Whether the signature covers a body whose hash the request does not state.
 
     Or else whether only the body shows that the request mints no credential.
@@ -71,11 +71,13 @@ def needs_body(head: Head) -> bool:
         service = _claim(head.headers).service.lower()
     except DeniedError:
         return False  # `sign_again` says why, which the body's size must not hide.
-    return head.ask.has_body and (service in _BY_FORM or not _values(head.headers, _PAYLOAD_HEADER))
+    return head.summary.has_body and (
+        service in _BY_FORM or not _values(head.headers, _PAYLOAD_HEADER)
+    )
 
 
 def sign_again(
-    head: Head, headers: Headers, body: bytes | None, fields: Mapping[str, str]
+    head: RequestHead, headers: Headers, body: bytes | None, fields: Mapping[str, str]
 ) -> Headers:
     """`headers` are those that will go out, with `Host`. Raises DeniedError."""
     claim = _claim(headers)
@@ -94,14 +96,14 @@ def sign_again(
     ]
     payload = _stated_payload(headers)
     if payload is None:
-        assert body is not None or not head.ask.has_body
+        assert body is not None or not head.summary.has_body
         payload = _digest(body or b"")
         if claim.service in _S3:  # S3 insists on the header.
             headers.append((_PAYLOAD_HEADER, payload))
     signed = _signed_headers(headers, claim.names)
     names = b";".join(signed)
     request = (
-        head.ask.method.encode(),
+        head.summary.method.encode(),
         _s3_path(path) if claim.service in _S3 else _normal_path(path),
         b"&".join(b"=".join(pair) for pair in parameters),
         b"".join(b"%s:%s\n" % pair for pair in signed.items()),

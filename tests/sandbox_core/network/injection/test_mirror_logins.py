@@ -5,24 +5,24 @@ import re
 import pytest
 
 from sandbox_core.network.host_settings.pip import read_pip
-from tests.sandbox_core.network.lending import basic, sent
-from tests.sandbox_core.network.wires import OK, request
+from tests.sandbox_core.network.fake_provider import basic, sent
+from tests.sandbox_core.network.sockets import OK, request
 
 MIRROR = "mirror.example.com"
 TOKEN = "Zq8vT2mX91kLp0Rw"
 GRANT = '[upstream]\nmirror_logins = ["@pip"]'
 
 
-def index(server, wire):
+def index(server, connection):
     """Only `public` needs no login. Pages link to a file by the path that they were asked at."""
     while True:
-        server.requests.append(asked := wire.message())
+        server.requests.append(asked := connection.message())
         path = asked.line.split()[1]
         is_signed_in = asked.all("authorization") == [basic("ci:hunter2")] or TOKEN in path
         status = 200 if is_signed_in or "public" in path else 401
         link = f"https://{MIRROR}{path}a.whl"
         head = f"HTTP/1.1 {status} X\r\nLink: {link}\r\nContent-Length: {len(link)}\r\n\r\n"
-        wire.send((head + link).encode())
+        connection.send((head + link).encode())
 
 
 @pytest.fixture
@@ -63,11 +63,11 @@ def test_taking_the_login_away_cuts_a_download_that_used_it(rig, follow):
     server = rig.serve(MIRROR, 443, None)
     follow(f"https://ci:hunter2@{MIRROR}/simple/")
     rig.allow("@pip")
-    wire = rig.open(MIRROR).send(request(MIRROR, "GET /simple/private/"))
+    connection = rig.open(MIRROR).send(request(MIRROR, "GET /simple/private/"))
     server.accept().send(OK[:-1])
-    assert wire.head().status == 200
+    assert connection.head().status == 200
     rig.allow("@pip", more="[upstream]\nmirror_logins = []")
-    assert wire.is_cut()
+    assert connection.is_cut()
 
 
 @pytest.mark.parametrize("path", [f"/{TOKEN}/team/simple/", f"/simple/{TOKEN}/"])

@@ -6,9 +6,9 @@ import pytest
 
 from policies.network.presets import Source
 from sandbox_core.concurrency.tasks import all_of
-from sandbox_core.network.host_settings import HostSettings, Keeper, keeper
-from sandbox_core.network.host_settings.keeper import FRESH_S, RETRY_S
-from sandbox_core.network.host_settings.settings import Findings
+from sandbox_core.network.host_settings import HostSettings, SettingsCache, cache
+from sandbox_core.network.host_settings.cache import FRESH_S, RETRY_S
+from sandbox_core.network.host_settings.settings import PresetSettings
 
 pytestmark = pytest.mark.anyio
 
@@ -16,7 +16,7 @@ INDEX, MOVED, FILES = (Source(f"{name}.test", 443, True) for name in ("index", "
 
 
 def with_index(source):
-    return HostSettings(presets={"@pip": (source,)}, pip=Findings(sources=(source,)))
+    return HostSettings(presets={"@pip": (source,)}, pip=PresetSettings(sources=(source,)))
 
 
 class World:
@@ -26,7 +26,7 @@ class World:
         self.file_hosts = (FILES,)
         self.calls = []
         self.deferred = []
-        self.keeper = Keeper(self.read, self.deferred.append)
+        self.cache = SettingsCache(self.read, self.deferred.append)
 
     async def read(self):
         self.calls.append("read")
@@ -47,57 +47,57 @@ class World:
 async def world(monkeypatch):
     world = World()
     clock = SimpleNamespace(Lock=anyio.Lock, current_time=lambda: world.now_s)
-    monkeypatch.setattr(keeper, "anyio", clock)
-    monkeypatch.setattr(keeper, "with_file_hosts", world.with_file_hosts)
+    monkeypatch.setattr(cache, "anyio", clock)
+    monkeypatch.setattr(cache, "with_file_hosts", world.with_file_hosts)
     return world
 
 
 async def test_nothing_goes_directly_before_the_settings_are_read(world):
     with pytest.raises(OSError, match="not been read"):
-        world.keeper.current.proxy_for("example.com", 443, plain_http=False)
-    assert (await world.keeper.ensure()).proxy_for("example.com", 443, plain_http=False) is None
+        world.cache.current.proxy_for("example.com", 443, plain_http=False)
+    assert (await world.cache.ensure()).proxy_for("example.com", 443, plain_http=False) is None
 
 
 async def test_callers_at_once_share_one_reading(world):
-    await all_of(*[lambda: world.keeper.ensure(["@pip"])] * 3)
+    await all_of(*[lambda: world.cache.ensure(["@pip"])] * 3)
     assert world.calls == ["read", "index"]
 
 
 @pytest.mark.parametrize("entry", ["@pip", "*"])
 async def test_no_index_is_asked_before_egress_needs_it(world, entry):
-    await world.keeper.prepare([])
+    await world.cache.prepare([])
     assert world.calls == []
-    await world.keeper.prepare(["@npm", "example.com"])
+    await world.cache.prepare(["@npm", "example.com"])
     assert world.calls == ["read"]
-    await world.keeper.prepare([entry])
-    assert world.keeper.current.presets["@pip"] == (INDEX, FILES)
+    await world.cache.prepare([entry])
+    assert world.cache.current.presets["@pip"] == (INDEX, FILES)
 
 
 async def test_stale_settings_are_read_again_without_making_the_caller_wait(world):
-    await world.keeper.ensure()
+    await world.cache.ensure()
     world.settings = with_index(MOVED)
     for world.now_s, source in ((FRESH_S - 1, INDEX), (FRESH_S, MOVED)):
-        await world.keeper.prepare(["@npm"])
-        assert world.keeper.current.presets["@pip"] == (INDEX,)
+        await world.cache.prepare(["@npm"])
+        assert world.cache.current.presets["@pip"] == (INDEX,)
         await world.run_deferred()
-        assert world.keeper.current.presets["@pip"] == (source,)
+        assert world.cache.current.presets["@pip"] == (source,)
 
 
 async def test_preset_with_a_problem_is_tried_again_when_it_is_asked_for(world):
     world.settings = HostSettings(problems={"@npm": "No npm.", "proxy": "SOCKS."})
-    assert await world.keeper.prepare(["@npm"]) == ["@npm: No npm.", "proxy: SOCKS."]
+    assert await world.cache.prepare(["@npm"]) == ["@npm: No npm.", "proxy: SOCKS."]
     world.settings = HostSettings()
     world.now_s = RETRY_S - 1
-    assert await world.keeper.prepare(["@npm"])
+    assert await world.cache.prepare(["@npm"])
     world.now_s = RETRY_S
-    assert await world.keeper.prepare(["@apt"]) == ["proxy: SOCKS."]
-    assert await world.keeper.prepare(["@npm"]) == []
+    assert await world.cache.prepare(["@apt"]) == ["proxy: SOCKS."]
+    assert await world.cache.prepare(["@npm"]) == []
 
 
 @pytest.mark.parametrize(("index", "sources"), [(INDEX, (INDEX, FILES)), (MOVED, (MOVED,))])
 async def test_file_hosts_outlast_an_outage_but_not_their_index(world, index, sources):
-    await world.keeper.prepare(["@pip"])
+    await world.cache.prepare(["@pip"])
     world.settings, world.file_hosts, world.now_s = with_index(index), (), FRESH_S
     await world.run_deferred()
     assert world.calls == ["read", "index"] * 2
-    assert world.keeper.current.presets["@pip"] == sources
+    assert world.cache.current.presets["@pip"] == sources

@@ -8,24 +8,24 @@ import zlib
 import pytest
 
 from sandbox_core.credentials import issuer
-from sandbox_core.credentials import loan as loan_module
-from tests.sandbox_core.network.lending import REAL, STARS, basic, sent, table
+from sandbox_core.credentials import lease as lease_module
+from tests.sandbox_core.network.fake_provider import REAL, STARS, basic, sent, table
 from tests.sandbox_core.network.rig import API, MIB, OTHER, RESET, rule
-from tests.sandbox_core.network.wires import CUT, chunk, request
+from tests.sandbox_core.network.sockets import CUT, chunk, request
 
 
-def test_c2_c3_it_is_swapped_in_its_headers_and_inside_basic_and_never_in_a_body(rig, lend):
-    server, loan = rig.serve(API), lend('headers = ["Authorization", "X-Key"]\nuser = "me"')
-    held, wire = loan.placeholder, rig.open(API)
-    assert not loan.was_used
+def test_it_is_swapped_in_its_headers_and_inside_basic_and_never_in_a_body(rig, new_lease):
+    server, lease = rig.serve(API), new_lease('headers = ["Authorization", "X-Key"]\nuser = "me"')
+    held, connection = lease.placeholder, rig.open(API)
+    assert not lease.was_used
     for header in (
-        loan.bearer,
+        lease.bearer,
         f"authorization: token {held}",
         f"Authorization: {basic(f'me:{held}')}",
         f"Authorization: {basic(f'{held}:')}",
         f"X-Key: {held}",
     ):
-        assert wire.ask("POST /", header, body=held.encode()).status == 200
+        assert connection.ask("POST /", header, body=held.encode()).status == 200
     assert sent(server) == [
         f"Bearer {REAL}",
         f"token {REAL}",
@@ -34,7 +34,7 @@ def test_c2_c3_it_is_swapped_in_its_headers_and_inside_basic_and_never_in_a_body
     ]
     assert sent(server, "x-key") == [REAL]
     assert {each.body for each in server.requests} == {held.encode()}
-    assert loan.was_used
+    assert lease.was_used
 
 
 @pytest.mark.parametrize(
@@ -52,16 +52,16 @@ def test_c2_c3_it_is_swapped_in_its_headers_and_inside_basic_and_never_in_a_body
         (API, 443, "TRACE /v1/a", "Authorization: Bearer {}", "TRACE"),
     ],
 )
-def test_c1_c4_anywhere_else_it_is_blocked_and_reported(rig, lend, host, port, line, header, why):
+def test_anywhere_else_it_is_blocked_and_reported(rig, new_lease, host, port, line, header, why):
     servers = {(API, 443): rig.serve(API)}
     if (host, port) not in servers:
         servers[host, port] = rig.serve(host, port)
-    loan = lend('methods = ["GET"]\npaths = ["/v1/*"]', allow=(API, OTHER, f"{API}:8443"))
-    held = loan.placeholder
+    lease = new_lease('methods = ["GET"]\npaths = ["/v1/*"]', allow=(API, OTHER, f"{API}:8443"))
+    held = lease.placeholder
     assert rig.fetch(host, port, line.format(held), header.format(held)) in (400, 403)
     assert why in rig.rules_cited
     assert not servers[host, port].requests
-    assert rig.fetch(API, 443, "GET /v1/a", loan.bearer) == 200
+    assert rig.fetch(API, 443, "GET /v1/a", lease.bearer) == 200
 
 
 @pytest.mark.parametrize(
@@ -79,20 +79,20 @@ def test_c1_c4_anywhere_else_it_is_blocked_and_reported(rig, lend, host, port, l
         ("GET /?Access_Token=theirs", "A: b"),
     ],
 )
-def test_e16_a_key_that_the_guest_brings_is_refused_even_under_a_star(rig, lend, line, header):
-    server, loan = rig.serve(API), lend(allow=["*"])
-    assert rig.fetch(API, 443, line, header.format(loan.placeholder)) == 403
-    assert rig.fetch(API, 443, line, header.format(loan.placeholder), loan.bearer) == 403
-    rig.call(loan.end)
+def test_a_key_that_the_guest_brings_is_refused_even_under_a_star(rig, new_lease, line, header):
+    server, lease = rig.serve(API), new_lease(allow=["*"])
+    assert rig.fetch(API, 443, line, header.format(lease.placeholder)) == 403
+    assert rig.fetch(API, 443, line, header.format(lease.placeholder), lease.bearer) == 403
+    rig.call(lease.end)
     assert rig.fetch(API, 443, line, header.format("x")) == 403
     assert rig.fetch(API, 443, "GET /", "Cookie: session=theirs") == 200
     assert (len(server.requests), sent(server, "cookie")) == (1, [])
 
 
-def test_a_credentials_host_is_never_passed_through(rig, lend):
+def test_a_credentials_host_is_never_passed_through(rig, new_lease):
     rig.serve(API)
-    loan = lend(more=rule("passthrough = true"))
-    assert rig.fetch(API, 443, "GET /", loan.bearer, trust=rig.trusts_proxy) == 200
+    lease = new_lease(more=rule("passthrough = true"))
+    assert rig.fetch(API, 443, "GET /", lease.bearer, trust=rig.trusts_proxy) == 200
     upgrade = ("Connection: Upgrade", "Upgrade: websocket")
     assert rig.fetch(API, 443, "GET /", *upgrade) == 403
 
@@ -107,60 +107,62 @@ def test_a_credentials_host_is_never_passed_through(rig, lend):
         ("A{0}:{0}", 403),
     ],
 )
-def test_the_other_half_of_basic_auth_is_not_the_guests_to_choose(rig, lend, login, status):
+def test_the_other_half_of_basic_auth_is_not_the_guests_to_choose(rig, new_lease, login, status):
     rig.serve(API)
-    header = f"Authorization: {basic(login.format(lend().placeholder))}"
+    header = f"Authorization: {basic(login.format(new_lease().placeholder))}"
     assert rig.fetch(API, 443, "GET /", header) == status
 
 
-def test_c2_a_server_that_is_not_verified_gets_nothing(rig, lend):
-    server, loan = rig.serve(API, named=OTHER), lend()
-    assert rig.fetch(API, 443, "GET /", loan.bearer) == 502
+def test_a_server_that_is_not_verified_gets_nothing(rig, new_lease):
+    server, lease = rig.serve(API, named=OTHER), new_lease()
+    assert rig.fetch(API, 443, "GET /", lease.bearer) == 502
     assert not server.requests
 
 
-def test_c8_its_end_closes_its_connections_and_then_revokes(rig, lend, provider):
-    server, loan = rig.serve(API), lend()
+def test_its_end_closes_its_connections_and_then_revokes(rig, new_lease, provider):
+    server, lease = rig.serve(API), new_lease()
     signed_in, anonymous = rig.open(API), rig.open(API)
-    assert (signed_in.ask("GET /", loan.bearer).status, anonymous.ask().status) == (200, 200)
-    rig.call(loan.end)
+    assert (signed_in.ask("GET /", lease.bearer).status, anonymous.ask().status) == (200, 200)
+    rig.call(lease.end)
     assert signed_in.is_cut()
-    assert anonymous.ask("GET /", loan.bearer).status == 403
+    assert anonymous.ask("GET /", lease.bearer).status == 403
     assert "is dead" in rig.rules_cited
-    rig.call(loan.settled.wait)
+    rig.call(lease.revoked.wait)
     assert (sent(server), provider.revoked) == ([f"Bearer {REAL}"], [REAL])
 
 
-def test_it_ends_by_the_hosts_clock_and_with_a_change_of_policy(rig, lend):
+def test_it_ends_by_the_hosts_clock_and_with_a_change_of_policy(rig, new_lease):
     rig.serve(API)
-    overdue, loan = lend(longest_s=0), lend()
-    rig.call(overdue.settled.wait)
-    assert [rig.fetch(API, 443, "GET /", each.bearer) for each in (overdue, loan)] == [403, 200]
+    overdue, lease = new_lease(longest_s=0), new_lease()
+    rig.call(overdue.revoked.wait)
+    assert [rig.fetch(API, 443, "GET /", each.bearer) for each in (overdue, lease)] == [403, 200]
     rig.allow(API, more=table('methods = ["GET"]'))
-    assert rig.fetch(API, 443, "GET /", loan.bearer) == 403
+    assert rig.fetch(API, 443, "GET /", lease.bearer) == 403
 
 
-def test_a_secret_is_renewed_before_it_expires(rig, lend, provider, monkeypatch):
+def test_a_secret_is_renewed_before_it_expires(rig, new_lease, provider, monkeypatch):
     class Clock:
         now = 0
         time = monotonic = classmethod(lambda cls: cls.now)
 
     monkeypatch.setattr(issuer, "time", Clock)
-    monkeypatch.setattr(loan_module, "time", Clock)
-    server, loan = rig.serve(API), lend()
+    monkeypatch.setattr(lease_module, "time", Clock)
+    server, lease = rig.serve(API), new_lease()
     statuses = []
     for Clock.now, provider.is_down in ((49, False), (51, False), (120, True), (152, True)):
-        statuses.append(rig.fetch(API, 443, "GET /", loan.bearer))
+        statuses.append(rig.fetch(API, 443, "GET /", lease.bearer))
     assert statuses == [200, 200, 200, 502]
     assert [value[-1] for value in sent(server)] == ["1", "2", "2"]
     assert "could not be renewed: It is down" in rig.traffic.hosts_failed[0]
 
 
 def answering(head, *pieces):
-    def handler(server, wire):
-        server.requests.append(wire.message())
-        wire.send(b"HTTP/1.1 %s\r\nTransfer-Encoding: chunked\r\n\r\n" % head)
-        wire.send(b"".join(map(chunk, pieces)) + b"0\r\nX-Trailer: %s\r\n\r\n" % REAL.encode())
+    def handler(server, connection):
+        server.requests.append(connection.message())
+        connection.send(b"HTTP/1.1 %s\r\nTransfer-Encoding: chunked\r\n\r\n" % head)
+        connection.send(
+            b"".join(map(chunk, pieces)) + b"0\r\nX-Trailer: %s\r\n\r\n" % REAL.encode()
+        )
 
     return handler
 
@@ -178,12 +180,12 @@ ECHO = b'{"you sent": "%s"}' % REAL.encode()
     ],
     ids=["plain", "gzip", "two members", "deflate"],
 )
-def test_c6_an_echo_is_scrubbed_packed_or_not_and_a_byte_at_a_time(rig, lend, coding, body):
+def test_an_echo_is_scrubbed_packed_or_not_and_a_byte_at_a_time(rig, new_lease, coding, body):
     head = b"401 %s\r\nX-Echo: %s\r\nSet-Cookie: a=b\r\nContent-Encoding: %s"
     head %= (REAL.encode(), base64.b64encode(REAL.encode()), coding)
     server = rig.serve(API, 443, answering(head, *(bytes([each]) for each in body)))
-    loan = lend()
-    for headers in ([loan.bearer], []):
+    lease = new_lease()
+    for headers in ([lease.bearer], []):
         answer = rig.open(API).ask("GET /", "Range: bytes=1-2", "Accept-Encoding: br", *headers)
         assert answer.body == ECHO.replace(REAL.encode(), STARS)
         assert set(answer.all("x-echo")[0]) == {"*"}
@@ -202,61 +204,61 @@ def test_c6_an_echo_is_scrubbed_packed_or_not_and_a_byte_at_a_time(rig, lend, co
     ],
     ids=["unknown", "twice", "not so", "cut short"],
 )
-def test_c6_an_answer_that_cannot_be_searched_is_not_passed_on(rig, lend, coding, body, outcome):
+def test_an_answer_that_cannot_be_searched_is_not_passed_on(rig, new_lease, coding, body, outcome):
     rig.serve(API, 443, answering(b"200 OK\r\nContent-Encoding: %s" % coding, body))
-    loan = lend()
-    assert rig.fetch(API, 443, "GET /", loan.bearer, "Accept-Encoding: gzip") == outcome
-    assert rig.fetch(API, 443, "GET /", loan.bearer) in (502, RESET)
+    lease = new_lease()
+    assert rig.fetch(API, 443, "GET /", lease.bearer, "Accept-Encoding: gzip") == outcome
+    assert rig.fetch(API, 443, "GET /", lease.bearer) in (502, RESET)
     assert "cannot be searched" in rig.traffic.hosts_failed[0]
 
 
-def test_a_tightly_packed_answer_arrives_whole(rig, lend):
-    loan, body = lend(), bytes(3_000_000) + REAL.encode()
+def test_a_tightly_packed_answer_arrives_whole(rig, new_lease):
+    lease, body = new_lease(), bytes(3_000_000) + REAL.encode()
     rig.serve(API, 443, answering(b"200 OK\r\nContent-Encoding: gzip", gzip.compress(body)))
-    assert rig.open(API).ask("GET /", loan.bearer).body == bytes(3_000_000) + STARS
+    assert rig.open(API).ask("GET /", lease.bearer).body == bytes(3_000_000) + STARS
 
 
 def stored(body):
-    def handler(server, wire):
-        wire.message()
+    def handler(server, connection):
+        connection.message()
         head = b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: %d\r\n\r\n"
-        wire.send(head % len(body) + body)
+        connection.send(head % len(body) + body)
 
     return handler
 
 
 @pytest.mark.parametrize("size_bytes", [1000, 3 * MIB])
-def test_a_file_that_is_stored_packed_arrives_packed(rig, lend, clients, size_bytes):
+def test_a_file_that_is_stored_packed_arrives_packed(rig, new_lease, clients, size_bytes):
     archive = gzip.compress(random.Random(0).randbytes(size_bytes))
     rig.serve(API, 443, stored(archive))
-    is_the_same = clients.curl("-H", lend().bearer, f"https://{API}/a.tar.gz") == archive
+    is_the_same = clients.curl("-H", new_lease().bearer, f"https://{API}/a.tar.gz") == archive
     assert is_the_same
 
 
-def test_a_large_packed_answer_is_cut_before_the_secret_and_shows_no_length(rig, lend):
+def test_a_large_packed_answer_is_cut_before_the_secret_and_shows_no_length(rig, new_lease):
     start = random.Random(0).randbytes(2 * MIB)
     rig.serve(API, 443, stored(gzip.compress(start + REAL.encode() + start)))
-    loan, unpacker, shown = lend(), zlib.decompressobj(31), []
-    wire = rig.open(API).send(request(API, "GET /", loan.bearer))
-    assert wire.head().all("content-length") == []
+    lease, decompressor, shown = new_lease(), zlib.decompressobj(31), []
+    connection = rig.open(API).send(request(API, "GET /", lease.bearer))
+    assert connection.head().all("content-length") == []
     with pytest.raises(CUT):
-        shown.extend(map(unpacker.decompress, iter(wire.chunk, b"")))
+        shown.extend(map(decompressor.decompress, iter(connection.chunk, b"")))
     is_before_it = start.startswith(b"".join(shown))
     assert is_before_it
     assert "holds the secret" in rig.traffic.hosts_failed[0]
 
 
-def test_a_trailer_and_an_interim_answer_are_scrubbed(rig, lend):
+def test_a_trailer_and_an_interim_answer_are_scrubbed(rig, new_lease):
     head = b"103 %s\r\nLink: %s\r\n\r\nHTTP/1.1 200 OK\r\nTrailer: X-Trailer"
     rig.serve(API, 443, answering(head % (REAL.encode(), REAL.encode()), b"body"))
-    loan = lend()
-    wire = rig.open(API).send(request(API, "GET /", loan.bearer, "Connection: close"))
-    assert wire.rest().count(STARS) == 3
+    lease = new_lease()
+    connection = rig.open(API).send(request(API, "GET /", lease.bearer, "Connection: close"))
+    assert connection.rest().count(STARS) == 3
 
 
-def test_a_users_name_is_not_overwritten_in_answers(rig, lend, provider):
+def test_a_users_name_is_not_overwritten_in_answers(rig, new_lease, provider):
     provider.more_fields = {"username": "release-robot"}
     rig.serve(API, 443, answering(b"200 OK", b"by release-robot, with ", REAL.encode()))
     written = table().replace('"TOKEN"', '{ TOKEN = "token", NAME = "username" }')
-    loan = lend(written=written)
-    assert rig.open(API).ask("GET /", loan.bearer).body == b"by release-robot, with " + STARS
+    lease = new_lease(written=written)
+    assert rig.open(API).ask("GET /", lease.bearer).body == b"by release-robot, with " + STARS

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from urllib.parse import parse_qsl, unquote_plus
 
 from policies.credentials.tables import Credential
-from policies.network.route import Ask, DeniedError
-from sandbox_core.credentials import swapping
+from policies.network.route import DeniedError, RequestSummary
 from sandbox_core.network.http_heads import Headers, tokens
+from sandbox_core.network.injection import placeholders
 
 _MAX_NAME_BYTES = 256
 
@@ -59,25 +59,27 @@ def _refusal(place: str) -> DeniedError:
 
 
 class KeyGuard:
-    """For one request to a host of `guards`. Each check raises DeniedError."""
+    """For one request to a host of `credentials`. Each check raises DeniedError."""
 
-    def __init__(self, guards: tuple[Credential, ...]) -> None:
-        self._guards = guards
-        self._own = {_plain(name) for each in guards for name in each.headers}
-        self._harmless = {_plain(name) for each in guards for name in each.not_keys} - self._own
+    def __init__(self, credentials: tuple[Credential, ...]) -> None:
+        self._credentials = credentials
+        self._own = {_plain(name) for each in credentials for name in each.headers}
+        self._harmless = {
+            _plain(name) for each in credentials for name in each.not_keys
+        } - self._own
         # The name of the form's field that is going by, or None once its value has begun.
         self._name: bytes | None = b""
 
-    def check_head(self, ask: Ask, headers: Headers) -> None:
-        in_path = (each.partition("/")[0] for each in ask.path.split(";")[1:])
-        parameters = parse_qsl("&".join([*ask.query.split(";"), *in_path]))
+    def check_head(self, summary: RequestSummary, headers: Headers) -> None:
+        in_path = (each.partition("/")[0] for each in summary.path.split(";")[1:])
+        parameters = parse_qsl("&".join([*summary.query.split(";"), *in_path]))
         if self._has_key((name for name, _ in parameters), _KEY_IN_A_URL):
             raise _refusal("URL")
         for name, value in headers:
             if (
                 value
                 and self._is_key_header(_plain(name.decode("ascii")))
-                and not swapping.is_only_a_placeholder(name.lower(), value, self._guards)
+                and not placeholders.is_only_a_placeholder(name.lower(), value, self._credentials)
             ):
                 raise _refusal("header")
 

@@ -12,7 +12,7 @@ CONTENT_CHECKSUMS = (b"content-md5", b"content-digest", b"x-ms-content-crc64", b
 
 
 @dataclass(frozen=True)
-class Answer:
+class UpstreamResponse:
     status: int
     reason: bytes
     headers: Headers = field(repr=False)

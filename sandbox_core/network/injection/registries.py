@@ -15,12 +15,12 @@ from urllib.parse import parse_qsl
 
 from policies.credentials.endpoints import plain_path
 from policies.credentials.tables import Credential
-from policies.network.route import Ask, DeniedError, Route
+from policies.network.route import DeniedError, EgressRoute, RequestSummary
 from sandbox_core.credentials.issuer import MAX_FIELD_CHARS
-from sandbox_core.credentials.loan import Loan, new_placeholder
-from sandbox_core.network.answers import CONTENT_CHECKSUMS, Answer, body_of, read_ahead
+from sandbox_core.credentials.lease import Lease, new_placeholder
 from sandbox_core.network.host_settings.urls import SettingError, parse_url
 from sandbox_core.network.http import OutageError
+from sandbox_core.network.responses import CONTENT_CHECKSUMS, UpstreamResponse, body_of, read_ahead
 
 _MAX_REALMS = 32
 _MAX_TOKENS = 256
@@ -39,61 +39,76 @@ _Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True, eq=False)
-class Token:
+class RegistryToken:
     value: str = field(repr=False)
     # What it was given for. None if anyone may have it.
-    loan: Loan | None
+    lease: Lease | None
     # It may go to the hosts of these.
-    guards: tuple[Credential, ...]
+    credentials: tuple[Credential, ...]
 
 
 class Registries:
     """What one machine has learnt of them. The oldest is forgotten first."""
 
     def __init__(self) -> None:
-        self.tokens: dict[bytes, Token] = {}
+        self.tokens: dict[bytes, RegistryToken] = {}
         # By host, port and plain path: the path as the registry wrote it, and its credentials.
         self._realms: dict[tuple[str, int, str], tuple[str, tuple[Credential, ...]]] = {}
 
-    def is_exchange(self, route: Route, ask: Ask, loan: Loan | None) -> bool:
+    def is_exchange(self, route: EgressRoute, summary: RequestSummary, lease: Lease | None) -> bool:
         """Whether it fetches a token. Raises DeniedError if the guest could get the real one."""
-        path, guards = self._realms.get((route.host, route.port, plain_path(ask.path)), ("", ()))
-        asked = parse_qsl(ask.query.replace(";", "&"))
-        if not any(each in route.guards for each in guards):
-            if loan and any(name == "scope" and _SCOPE.search(value) for name, value in asked):
+        path, credentials = self._realms.get(
+            (route.host, route.port, plain_path(summary.path)), ("", ())
+        )
+        asked = parse_qsl(summary.query.replace(";", "&"))
+        if not any(each in route.credentials for each in credentials):
+            if lease and any(name == "scope" and _SCOPE.search(value) for name, value in asked):
                 raise DeniedError(
-                    f"the credential `{loan.name}` buys a registry's token only where a registry "
+                    f"the credential `{lease.name}` buys a registry's token only where a registry "
                     "among its hosts has said to",
                     "Request the registry's /v2/ first. If you did, ask the operator to add the "
                     "registry to the credential's `hosts`.",
                 )
             return False
-        is_plain = (ask.method, ask.path) == ("GET", path) and not (ask.has_body or ask.overrides)
+        is_plain = (summary.method, summary.path) == ("GET", path) and not (
+            summary.has_body or summary.overrides
+        )
         if is_plain and all(name in _PARAMETERS for name, _ in asked):
             return True
-        if loan is not None:
+        if lease is not None:
             raise DeniedError(
-                f"the credential `{loan.name}` buys a registry's token only with a plain GET",
+                f"the credential `{lease.name}` buys a registry's token only with a plain GET",
                 "Use a registry client, such as docker or skopeo.",
             )
         return False
 
-    async def learn(self, route: Route, ask: Ask, answer: Answer) -> Answer:
+    async def learn(
+        self, route: EgressRoute, summary: RequestSummary, response: UpstreamResponse
+    ) -> UpstreamResponse:
         """Only the registry says where its tokens come from. A file there could hold anyone's."""
-        is_challenge = answer.status == HTTPStatus.UNAUTHORIZED and ask.path.startswith("/v2/")
-        if is_challenge and (found := _REALM.match(answer.header(b"www-authenticate"))):
+        is_challenge = response.status == HTTPStatus.UNAUTHORIZED and summary.path.startswith(
+            "/v2/"
+        )
+        if is_challenge and (found := _REALM.match(response.header(b"www-authenticate"))):
             with suppress(SettingError):
                 realm = parse_url(found[1].decode("ascii"))
                 place = realm.host, realm.port, plain_path(realm.path)
-                _remember(self._realms, place, (realm.path, route.guards), _MAX_REALMS)
-        return answer
+                _remember(self._realms, place, (realm.path, route.credentials), _MAX_REALMS)
+        return response
 
-    async def exchange(self, route: Route, loan: Loan | None, answer: Answer) -> Answer:
+    async def exchange(
+        self, route: EgressRoute, lease: Lease | None, response: UpstreamResponse
+    ) -> UpstreamResponse:
         """The answer to such a fetch, with a placeholder for its token. Raises OutageError."""
-        if answer.body is None or not HTTPStatus.OK <= answer.status < HTTPStatus.MULTIPLE_CHOICES:
-            return answer
+        if (
+            response.body is None
+            or not HTTPStatus.OK <= response.status < HTTPStatus.MULTIPLE_CHOICES
+        ):
+            return response
         try:
-            grant = json.loads((await read_ahead(answer.body, _MAX_GRANT_BYTES))[:_MAX_GRANT_BYTES])
+            grant = json.loads(
+                (await read_ahead(response.body, _MAX_GRANT_BYTES))[:_MAX_GRANT_BYTES]
+            )
             value = next(filter(None, map(grant.get, _TOKEN_FIELDS)), "")
             is_token = len(value) <= MAX_FIELD_CHARS and re.fullmatch(r"[!-~]+", value)
         except (ValueError, AttributeError, TypeError, RecursionError):
@@ -101,11 +116,16 @@ class Registries:
         if not is_token:
             raise OutageError("the registry's answer holds no token that can be used")
         placeholder = new_placeholder()
-        _remember(self.tokens, placeholder.encode(), Token(value, loan, route.guards), _MAX_TOKENS)
+        _remember(
+            self.tokens,
+            placeholder.encode(),
+            RegistryToken(value, lease, route.credentials),
+            _MAX_TOKENS,
+        )
         plain = {name: grant[name] for name in _PLAIN_FIELDS if name in grant}
         body = json.dumps(dict.fromkeys(_TOKEN_FIELDS, placeholder) | plain).encode()
-        headers = answer.headers_for(len(body), *CONTENT_CHECKSUMS)
-        return replace(answer, headers=headers, body=body_of(body))
+        headers = response.headers_for(len(body), *CONTENT_CHECKSUMS)
+        return replace(response, headers=headers, body=body_of(body))
 
 
 def _remember(known: dict[_Key, _Value], key: _Key, value: _Value, most: int) -> None:

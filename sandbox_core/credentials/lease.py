@@ -10,7 +10,7 @@ import anyio
 
 from policies.credentials.tables import Credential
 from policies.output import MIN_SECRET_CHARS
-from sandbox_core.credentials.issuer import NOT_SECRET, Issued, Issuer
+from sandbox_core.credentials.issuer import NOT_SECRET, Issued, SecretIssuer
 from sandbox_core.credentials.provider import ProviderError
 
 # Known by its form, so that one is also recognised when it is dead, or another machine's.
@@ -27,11 +27,15 @@ def new_placeholder() -> str:
     return f"firecell_{secrets.token_hex(16)}"
 
 
-class Loan:
-    """It owns its secrets. `see_out` must run, once."""
+class Lease:
+    """It owns its secrets. `run` must run, once."""
 
     def __init__(
-        self, issuer: Issuer, credential: Credential, first: Issued, on_end: Callable[[], None]
+        self,
+        issuer: SecretIssuer,
+        credential: Credential,
+        first: Issued,
+        on_end: Callable[[], None],
     ) -> None:
         self._issuer = issuer
         self.credential = credential
@@ -42,7 +46,7 @@ class Loan:
         self._renewed_at = time.monotonic()
         self._ended = anyio.Event()
         self._term = anyio.CancelScope()
-        self.settled = anyio.Event()
+        self.revoked = anyio.Event()
         self.was_used = first.record.in_guest
         # The field that each placeholder stands for, and the value of each variable.
         self.placeholders: dict[bytes, str] = {}
@@ -101,7 +105,7 @@ class Loan:
         """It is the guest that says when its job has ended, so that is not left to it alone."""
         self._term.deadline = anyio.current_time() + longest_s
 
-    async def see_out(self) -> None:
+    async def run(self) -> None:
         with self._term:
             await self._ended.wait()
         self.end()
@@ -110,11 +114,11 @@ class Loan:
                 for each in self._issued:
                     tasks.start_soon(self._issuer.release, each.record)
         finally:
-            self.settled.set()
+            self.revoked.set()
 
 
-async def settled(loans: Iterable[Loan]) -> None:
+async def wait_until_revoked(leases: Iterable[Lease]) -> None:
     """Give the secrets of loans that have ended a moment to be revoked."""
     with anyio.move_on_after(_REVOKE_WAIT_S):
-        for loan in loans:
-            await loan.settled.wait()
+        for lease in leases:
+            await lease.revoked.wait()

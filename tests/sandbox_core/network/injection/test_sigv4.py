@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from policies.network.route import DeniedError
-from sandbox_core.credentials import sigv4
+from sandbox_core.network.injection import sigv4
 from tests.support import s3
 from tests.support.aws_clients import DUMMY, PLACEHOLDER, Request, client, made_by
 

@@ -4,10 +4,10 @@ import anyio
 import pytest
 
 from sandbox_core.guest.agent.protocol import HOST_ADDRESS
-from sandbox_core.network import arrivals
+from sandbox_core.network import reverse
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.streams import Pace, Turns
-from tests.sandbox_core.network.wires import DEADLINE_S
+from sandbox_core.network.streams import FairScheduler, Flow
+from tests.sandbox_core.network.sockets import DEADLINE_S
 
 
 @pytest.fixture
@@ -18,8 +18,8 @@ def expect(rig, portal):
         async def invite(token):
             tokens.put(token)
 
-        pace = Pace(Turns(), DEADLINE_S, lambda: None)
-        stream = await rig.gateway.arrivals.expect(invite, pace)
+        flow = Flow(FairScheduler(), DEADLINE_S, lambda: None)
+        stream = await rig.gateway.reverse_connections.expect(invite, flow)
         try:
             await stream.send(b"welcome")
             with anyio.fail_after(DEADLINE_S):
@@ -36,8 +36,8 @@ def expect(rig, portal):
 
 
 def arrive(rig, words=b""):
-    wire = rig.dial(HOST_ADDRESS, 1)
-    return wire.send(words) if words else wire
+    connection = rig.dial(HOST_ADDRESS, 1)
+    return connection.send(words) if words else connection
 
 
 def test_each_connection_goes_to_whoever_expects_its_token(rig, expect):
@@ -61,7 +61,7 @@ def test_wrong_or_used_token_is_cut(rig, expect):
 
 def test_neither_side_waits_for_ever_and_a_late_token_is_void(rig, expect, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(arrivals, "_ARRIVAL_TIMEOUT_S", 0.01)
+        patch.setattr(reverse, "CONNECT_TIMEOUT_S", 0.01)
         token, heard = expect()
         with pytest.raises(OutageError, match="did not take"):
             heard.result(DEADLINE_S)
@@ -70,7 +70,7 @@ def test_neither_side_waits_for_ever_and_a_late_token_is_void(rig, expect, monke
 
 
 def test_connections_without_a_token_are_capped(rig, expect, monkeypatch):
-    monkeypatch.setattr(arrivals, "MAX_UNKNOWN", 1)
+    monkeypatch.setattr(reverse, "MAX_UNKNOWN", 1)
     token, heard = expect()
     waiting = arrive(rig)
     assert arrive(rig).is_cut()
