@@ -20,7 +20,7 @@ from mcp_server.http.front import Front
 from mcp_server.http.gate import Gate
 from mcp_server.http.mcp_endpoint import McpEndpoint
 from mcp_server.http.problems import HttpError
-from mcp_server.http.routes import CONSOLE_ROUTES, ROUTES, Route
+from sandbox_core.api.catalog import ROUTES, RestRoute
 
 Endpoint = Callable[[Request, Send], Awaitable[None]]
 
@@ -46,7 +46,7 @@ def endpoints(front: Front, tasks: TaskGroup) -> dict[str, dict[str, Endpoint]]:
         await (await monitoring.scrape(front, principal))(http.scope, http.receive, send)
 
     paths = defaultdict[str, dict[str, Endpoint]](dict)
-    for route in (*ROUTES, *CONSOLE_ROUTES):
+    for route in ROUTES:
         paths[route.path][route.method] = with_token(partial(_answer_route, front, route))
     paths["/mcp"] = dict.fromkeys(("POST", "DELETE"), with_token(McpEndpoint(front, tasks).answer))
     paths["/mcp"]["GET"] = with_token(_no_stream)
@@ -73,7 +73,7 @@ def endpoints(front: Front, tasks: TaskGroup) -> dict[str, dict[str, Endpoint]]:
 
 
 async def _answer_route(
-    front: Front, route: Route, http: Request, send: Send, principal: Principal
+    front: Front, route: RestRoute, http: Request, send: Send, principal: Principal
 ) -> None:
     """The console says which machine it shows, since the name may be another's by now."""
     meant = {"meant_machine_id": http.headers.get("Firecell-Machine-Id")}
@@ -95,7 +95,7 @@ class _Path:
 
 
 def _wrong_method(*allowed: str) -> HttpError:
-    names = ", ".join(allowed)
+    names = ", ".join(sorted(allowed))
     return HttpError(
         HTTPStatus.METHOD_NOT_ALLOWED, "invalid_argument", f"Use {names}.", {"Allow": names}
     )

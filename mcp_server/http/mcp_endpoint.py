@@ -1,29 +1,22 @@
 """MCP over Streamable HTTP, for the stateless revision and for those with a handshake."""
 
-from dataclasses import replace
-
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.requests import Request
 from starlette.types import Send
 
-from mcp_server.http import api
 from mcp_server.http.auth.principal import Principal
 from mcp_server.http.exchanges import LARGEST_JSON_BYTES, read_json_body
 from mcp_server.http.front import Front
 from mcp_server.http.mcp_sessions import Sessions
 from mcp_server.http.tenant_host import TenantHost
 from mcp_server.mcp.server import Client, Context, make_server
-from mcp_server.mcp.tools import HOSTED_INSTRUCTIONS, TOOLS
+from mcp_server.mcp.tools import HOSTED_INSTRUCTIONS
+from sandbox_core.api.catalog import HOSTED_TOOLS
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 
 SESSION_IDLE_S = 3600
-
-HOSTED_TOOLS = TOOLS | {
-    "copy_in": replace(TOOLS["copy_in"], request=api.OfferUpload),
-    "copy_out": replace(TOOLS["copy_out"], request=api.OfferDownload, destructive=False),
-}
 
 
 class McpEndpoint:

@@ -11,11 +11,11 @@ from starlette.responses import JSONResponse, Response
 
 from mcp_server.http import metrics
 from mcp_server.http.auth.principal import Principal
-from mcp_server.http.auth.scopes import METRICS
 from mcp_server.http.front import Front
 from policies.names import LOCAL_TENANT
 from sandbox_core.api import Caller
 from sandbox_core.api.daemon import GetStatus
+from sandbox_core.api.hosted import METRICS
 from sandbox_core.api.reports import GetUsage, ListUsage
 from sandbox_core.errors import FirecellError
 

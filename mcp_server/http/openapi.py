@@ -7,13 +7,14 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from mcp_server.http import api, transfers
-from mcp_server.http.problems import ErrorBody
-from mcp_server.http.routes import ROUTES, Route
+from mcp_server.http import transfers
 from mcp_server.http.streams import BYTES, TAR
 from mcp_server.mcp.schemas import description_of, flat_schema
 from policies.names import MAX_NAME_CHARS, NAME_PATTERN
+from sandbox_core.api import hosted
+from sandbox_core.api.catalog import ROUTES, RestRoute
 from sandbox_core.api.copies import Copied
+from sandbox_core.api.hosted import ErrorBody
 
 _REFERENCE = "#/components/schemas/{model}"
 _NAMES = {"machine", "name", "job", "since", "image", "from_snapshot"}
@@ -37,13 +38,13 @@ def _responses(status: int, content: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _operation(route: Route) -> dict[str, Any]:
+def _operation(route: RestRoute) -> dict[str, Any]:
     schema = flat_schema(route.request)
     fields, required = schema["properties"], schema["required"]
     for name in fields.keys() & _NAMES:  # Tools leave this out, to spare a model's context.
         fields[name] |= {"pattern": f"^{NAME_PATTERN}$", "maxLength": MAX_NAME_CHARS}
     in_query = [] if route.has_json_body else route.other_names
-    is_download = route.request is api.DownloadFile
+    is_download = route.request is hosted.DownloadFile
     operation = {
         "operationId": route.name or route.request.operation,
         "description": description_of(route.request),
@@ -60,7 +61,7 @@ def _operation(route: Route) -> dict[str, Any]:
             _binary(BYTES) if is_download else _json(route.request.result_type()),
         ),
     }
-    if route.request is api.UploadFile:
+    if route.request is hosted.UploadFile:
         operation["requestBody"] = {"required": True, "content": _binary(BYTES)}
     elif route.has_json_body and route.other_names:
         schema["properties"] = {name: fields[name] for name in route.other_names}
@@ -93,9 +94,10 @@ def _transfer_operations() -> dict[str, Any]:
 
 def document(url: str) -> dict[str, Any]:
     paths = defaultdict[str, dict[str, Any]](dict)
-    for route in ROUTES:
+    public = [route for route in ROUTES if route.path.startswith("/v1/")]
+    for route in public:
         paths[route.path][route.method.lower()] = _operation(route)
-    models: list[type[BaseModel]] = [route.request.result_type() for route in ROUTES]
+    models: list[type[BaseModel]] = [route.request.result_type() for route in public]
     models += [Copied, ErrorBody]
     _, schemas = models_json_schema([(m, "serialization") for m in models], ref_template=_REFERENCE)
     return {

@@ -8,6 +8,7 @@ from http import HTTPStatus
 from pydantic import BaseModel
 from starlette.responses import Response
 
+from sandbox_core.api.hosted import ErrorBody, ErrorDetail
 from sandbox_core.errors import ErrorCode, FirecellError, HostFaultError
 
 logger = logging.getLogger(__name__)
@@ -38,15 +39,6 @@ _FOR_TENANTS: dict[ErrorCode, tuple[HTTPStatus, str]] = {
         "The server met a fault. Try again, or tell the operator.",
     ),
 }
-
-
-class ErrorDetail(BaseModel):
-    code: str
-    message: str
-
-
-class ErrorBody(BaseModel):
-    error: ErrorDetail
 
 
 class HttpError(FirecellError):

@@ -8,29 +8,30 @@ import pydantic_core
 from starlette.requests import Request
 from starlette.types import Send
 
-from mcp_server.http import api, streams
+from mcp_server.http import streams
 from mcp_server.http.auth.principal import Principal
 from mcp_server.http.exchanges import max_json_bytes, read_json_body, until_hung_up
 from mcp_server.http.front import Front
 from mcp_server.http.problems import HttpError, json_response
-from mcp_server.http.routes import Route
 from mcp_server.http.tenant_host import TenantHost
+from sandbox_core.api import hosted
+from sandbox_core.api.catalog import RestRoute
 from sandbox_core.errors import FirecellError
 
 _MAX_QUERY_FIELDS = 32
 
 
 async def answer(
-    front: Front, route: Route, http: Request, send: Send, principal: Principal
+    front: Front, route: RestRoute, http: Request, send: Send, principal: Principal
 ) -> None:
     body = b""
     if route.has_json_body:
         most_bytes = max_json_bytes(route.request.operation)
         body = await read_json_body(http, front.allowances, principal, most_bytes)
     request = route.request.parse(_arguments(route, http, body))
-    if isinstance(request, api.UploadFile):
+    if isinstance(request, hosted.UploadFile):
         return await streams.upload_file(front, request, http, send, principal)
-    if isinstance(request, api.DownloadFile):
+    if isinstance(request, hosted.DownloadFile):
         return await streams.download_file(front, request, http, send, principal)
     host = TenantHost(front, principal)
     result = await until_hung_up(
@@ -39,7 +40,7 @@ async def answer(
     return await json_response(result, route.status)(http.scope, http.receive, send)
 
 
-def _arguments(route: Route, http: Request, body: bytes) -> dict[str, Any]:
+def _arguments(route: RestRoute, http: Request, body: bytes) -> dict[str, Any]:
     try:
         query = parse_qsl(
             http.scope["query_string"].decode(),

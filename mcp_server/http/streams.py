@@ -7,12 +7,12 @@ from functools import partial
 from starlette.requests import Request
 from starlette.types import Send
 
-from mcp_server.http import api
 from mcp_server.http.auth.principal import Principal
 from mcp_server.http.exchanges import check_length, until_hung_up
 from mcp_server.http.front import Front
 from mcp_server.http.problems import json_response
 from mcp_server.http.tenant_host import TenantHost
+from sandbox_core.api import hosted
 from sandbox_core.api.files import FileSize
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.workspace import streaming
@@ -26,7 +26,7 @@ _CHUNK_BYTES = 256 * 1024
 
 
 async def upload_file(
-    front: Front, request: api.UploadFile, http: Request, send: Send, principal: Principal
+    front: Front, request: hosted.UploadFile, http: Request, send: Send, principal: Principal
 ) -> None:
     _check_upload(http)
     with front.allowances.hold(principal, "streams"):
@@ -39,7 +39,7 @@ async def upload_file(
 
 
 async def download_file(
-    front: Front, request: api.DownloadFile, http: Request, send: Send, principal: Principal
+    front: Front, request: hosted.DownloadFile, http: Request, send: Send, principal: Principal
 ) -> None:
     async def download() -> None:
         guest, _ = await TenantHost(front, principal).begin_copy(
@@ -59,7 +59,7 @@ async def transfer(front: Front, http: Request, send: Send) -> None:
     """The URL stands in for the token of whoever asked for it, unless that has been revoked."""
     secret, kind = (
         http.path_params["secret"],
-        api.OfferDownload if http.method == "GET" else api.OfferUpload,
+        hosted.OfferDownload if http.method == "GET" else hosted.OfferUpload,
     )
     found = front.transfers.find(secret, kind)
     request, principal = found.request, found.principal
@@ -75,7 +75,7 @@ async def transfer(front: Front, http: Request, send: Send) -> None:
         )
         return guest
 
-    async def download(request: api.OfferDownload) -> None:
+    async def download(request: hosted.OfferDownload) -> None:
         guest = await begin()
         async with guest.ending():
             packing = await tar_out.plan(
@@ -87,7 +87,7 @@ async def transfer(front: Front, http: Request, send: Send) -> None:
     async def carry_out() -> None:
         with front.allowances.hold(principal, "streams"):
             front.transfers.use(secret, kind)  # Not before, so that a 429 can be tried again.
-            if isinstance(request, api.OfferDownload):
+            if isinstance(request, hosted.OfferDownload):
                 return await until_hung_up(http, partial(download, request))
             _check_upload(http)
             guest = await begin()

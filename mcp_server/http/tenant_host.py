@@ -8,10 +8,10 @@ from typing import Any, cast
 
 import anyio
 
-from mcp_server.http import api
 from mcp_server.http.auth.principal import Principal
 from mcp_server.http.front import Front
 from mcp_server.http.problems import for_tenant
+from sandbox_core.api import hosted
 from sandbox_core.api.base import MODEL, Caller, Request, Result, ResultT, User
 from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.concurrency.progress import Progress, ignore_progress
@@ -62,14 +62,14 @@ class TenantHost:
         self, tenant: str, request: Request[Any], progress: Progress, caller: Caller
     ) -> Result:
         match request:
-            case api.OfferUpload() | api.OfferDownload():
+            case hosted.OfferUpload() | hosted.OfferDownload():
                 return await self._offer(request, progress)
-            case api.CreateToken() | api.RevokeToken():
+            case hosted.CreateToken() | hosted.RevokeToken():
                 return await self._manage_token(request)
         return cast(Result, await self._front.host.call(tenant, request, progress, caller))
 
     async def _offer(
-        self, request: api.OfferUpload | api.OfferDownload, progress: Progress
+        self, request: hosted.OfferUpload | hosted.OfferDownload, progress: Progress
     ) -> Result:
         guest, principal = await self.begin_copy(
             request.operation,
@@ -80,7 +80,7 @@ class TenantHost:
             "transfer_url",
         )
         fields: dict[str, Any]
-        if isinstance(request, api.OfferUpload):
+        if isinstance(request, hosted.OfferUpload):
             await tar_in.find_destination(guest, request.destination)
             fields = {"files": 0, "size_bytes": 0, "sanitized": {}}
             fields |= {"skipped": [], "deleted": [], "conflicts": []}
@@ -95,12 +95,12 @@ class TenantHost:
         offer = {"transfer_url": url, "expires_at": datetime.fromtimestamp(int(expires_at), UTC)}
         return request.result_type().model_validate(fields | offer)
 
-    async def _manage_token(self, request: api.CreateToken | api.RevokeToken) -> Result:
+    async def _manage_token(self, request: hosted.CreateToken | hosted.RevokeToken) -> Result:
         try:
             self._principal.caller.check_whole_tenant("manage tokens")
             self._principal.caller.check_tool(request.operation)
             with anyio.CancelScope(shield=True):  # So that none is made without its record.
-                if isinstance(request, api.CreateToken):
+                if isinstance(request, hosted.CreateToken):
                     result: Result = await self._create_token(request)
                 else:
                     result = await self._revoke_token(request)
@@ -110,7 +110,7 @@ class TenantHost:
             raise
         return result
 
-    async def _create_token(self, request: api.CreateToken) -> api.NewToken:
+    async def _create_token(self, request: hosted.CreateToken) -> hosted.NewToken:
         principal = self._principal
         self._front.auditor.check_room(principal.tenant)
         identity = await self._front.host.call(
@@ -130,9 +130,9 @@ class TenantHost:
         )
         self._record("token_created", **token.for_the_record())
         expires_at = datetime.fromtimestamp(int(token.expires_at), UTC)
-        return api.NewToken(id=token.id, token=secret, expires_at=expires_at)
+        return hosted.NewToken(id=token.id, token=secret, expires_at=expires_at)
 
-    async def _revoke_token(self, request: api.RevokeToken) -> Result:
+    async def _revoke_token(self, request: hosted.RevokeToken) -> Result:
         token = await self._front.accounts.by_id(request.id)
         if token is None or token.tenant != self._principal.tenant or token.machine_id is None:
             raise FirecellError(

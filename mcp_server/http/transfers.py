@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mcp_server.http.allowances import shares
-from mcp_server.http.api import OfferDownload, OfferUpload
 from mcp_server.http.auth.principal import Principal
 from mcp_server.http.problems import try_later
+from sandbox_core.api.hosted import OfferDownload, OfferUpload
 from sandbox_core.errors import FirecellError
 
 PATH = "/v1/transfers/{secret}"

@@ -12,9 +12,10 @@ from mcp.server.lowlevel import Server
 from mcp_server.mcp import approval
 from mcp_server.mcp.quirks import parse_call
 from mcp_server.mcp.rendering import render_error, render_result
-from mcp_server.mcp.tools import Tool
+from mcp_server.mcp.tools import definitions
 from mcp_server.mcp.workspaces import Workspaces
 from sandbox_core.api import Caller, Host
+from sandbox_core.api.catalog import Tool
 from sandbox_core.api.copies import CopyIn, CopyOut
 from sandbox_core.errors import ApprovalNeededError, FirecellError
 
@@ -37,20 +38,20 @@ def make_server(
     workspaces: Workspaces | None = None,
 ) -> Server[Any]:
     """The SDK's low-level server, because its high-level one drops unknown arguments unseen."""
-    definitions = [tool.definition() for tool in tools.values()]
+    listed = definitions(tools)
 
     async def list_tools(
         context: Context, params: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
         caller = client_of(context).caller
-        return types.ListToolsResult(tools=[d for d in definitions if caller.may_use(d.name)])
+        return types.ListToolsResult(tools=[d for d in listed if caller.may_use(d.name)])
 
     async def call_tool(
         context: Context, params: types.CallToolRequestParams
     ) -> types.CallToolResult | types.InputRequiredResult:
         host, tenant, caller = client_of(context)
         if params.name not in tools:  # As a result, since not every client shows a model the rest.
-            names = ", ".join(filter(caller.may_use, tools))
+            names = ", ".join(filter(caller.may_use, sorted(tools)))
             return render_error(FirecellError("not_found", f"No such tool. Use one of: {names}."))
         steps = itertools.count(1)
 

@@ -8,9 +8,10 @@ import anyio
 from mcp.server.stdio import stdio_server
 
 from mcp_server.mcp.server import Client, make_server
-from mcp_server.mcp.tools import INSTRUCTIONS, TOOLS
+from mcp_server.mcp.tools import INSTRUCTIONS
 from mcp_server.mcp.workspaces import Workspaces
 from sandbox_core.api import Caller
+from sandbox_core.api.catalog import TOOLS
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.rpc import control

@@ -1,12 +1,13 @@
-"""The tools: which requests a model may make, and how each is presented to it."""
+"""What a model is told of the server, and of each tool in the catalog."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from typing import get_args
 
 from mcp import types
 
 from mcp_server.mcp.schemas import description_of, flat_schema
-from sandbox_core.api import Request, copies, files, jobs, machines, networks, saving
+from sandbox_core.api.catalog import Hint, Tool
+from sandbox_core.api.machines import ListMachines
 
 _INSTRUCTIONS = """\
 firecell gives you Linux microVMs in which to run anything without risk to the host.
@@ -36,57 +37,18 @@ INSTRUCTIONS = _INSTRUCTIONS.format(origin="from the workspace")
 HOSTED_INSTRUCTIONS = _INSTRUCTIONS.format(origin="in, as a tar archive that you send to a URL")
 
 
-@dataclass(frozen=True)
-class Tool:
-    """A request with the hints that clients use to decide when to ask their user."""
-
-    request: type[Request[Any]]
-    title: str
-    read_only: bool = False
-    destructive: bool = False
-    idempotent: bool = False
-    open_world: bool = False
-
-    def definition(self) -> types.Tool:
-        return types.Tool(
-            name=self.request.operation,
-            title=self.title,
-            description=description_of(self.request),
-            input_schema=flat_schema(self.request),
-            annotations=types.ToolAnnotations(
-                read_only_hint=self.read_only,
-                destructive_hint=self.destructive,
-                idempotent_hint=self.idempotent,
-                open_world_hint=self.open_world,
+def definitions(tools: Mapping[str, Tool]) -> list[types.Tool]:
+    # A harmless tool comes first, because some clients probe a server by calling its first one.
+    names = sorted(tools, key=lambda name: (name != ListMachines.operation, name))
+    return [
+        types.Tool(
+            name=name,
+            title=tools[name].title,
+            description=description_of(tools[name].request),
+            input_schema=flat_schema(tools[name].request),
+            annotations=types.ToolAnnotations.model_validate(
+                {f"{hint}_hint": hint in tools[name].hints for hint in get_args(Hint)}
             ),
         )
-
-
-# A harmless tool comes first, because some clients probe a server by calling its first one.
-TOOLS = {
-    tool.request.operation: tool
-    for tool in (
-        Tool(machines.ListMachines, "List machines", read_only=True, idempotent=True),
-        Tool(machines.CreateMachine, "Create an isolated machine", open_world=True),
-        Tool(jobs.Exec, "Run a command", destructive=True, open_world=True),
-        Tool(jobs.ReadJob, "Read a job", read_only=True, idempotent=True),
-        Tool(jobs.SendToJob, "Send to a job", destructive=True, open_world=True),
-        Tool(files.ReadFile, "Read a file", read_only=True, idempotent=True),
-        Tool(files.WriteFile, "Write a file", destructive=True, idempotent=True),
-        Tool(files.EditFile, "Edit a file", destructive=True),
-        Tool(copies.CopyIn, "Copy into a machine", destructive=True, idempotent=True),
-        Tool(copies.CopyOut, "Copy out of a machine", destructive=True, idempotent=True),
-        Tool(saving.Fork, "Fork a machine"),
-        Tool(saving.Checkpoint, "Save a checkpoint"),
-        Tool(saving.RestoreCheckpoint, "Restore a checkpoint", destructive=True, idempotent=True),
-        Tool(saving.DiffMachine, "Show what changed", read_only=True, idempotent=True),
-        Tool(saving.SaveSnapshot, "Save a snapshot"),
-        Tool(saving.DeleteSavedState, "Delete a saved state", destructive=True, idempotent=True),
-        Tool(saving.SuspendMachine, "Suspend a machine", idempotent=True),
-        Tool(machines.ExtendMachine, "Extend a machine", destructive=True),
-        Tool(networks.SetEgress, "Set egress", destructive=True, idempotent=True, open_world=True),
-        Tool(networks.SetNetworks, "Set networks", destructive=True, idempotent=True),
-        Tool(networks.ExposePort, "Expose a port", idempotent=True),
-        Tool(machines.DestroyMachine, "Destroy a machine", destructive=True, idempotent=True),
-    )
-}
+        for name in names
+    ]

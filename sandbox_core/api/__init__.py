@@ -1,14 +1,16 @@
 """The `Host` API: every operation as a request model and a result model.
 
 A request's docstring and field descriptions are what a model reads about the tool of that name.
+To add a tool, write its request with `@tool` and `@route`, and a handler in daemon/handlers.
 """
 
-from sandbox_core.api import (
+from sandbox_core.api import (  # noqa: F401 (importing a request registers it)
     attached,
     cluster,
     copies,
     daemon,
     files,
+    hosted,
     jobs,
     machines,
     networks,
@@ -18,21 +20,4 @@ from sandbox_core.api import (
 )
 from sandbox_core.api.base import REQUESTS, Caller, Host, Request, Result
 
-__all__ = [
-    "REQUESTS",
-    "Caller",
-    "Host",
-    "Request",
-    "Result",
-    "attached",
-    "cluster",
-    "copies",
-    "daemon",
-    "files",
-    "jobs",
-    "machines",
-    "networks",
-    "reports",
-    "saving",
-    "trees",
-]
+__all__ = ["REQUESTS", "Caller", "Host", "Request", "Result"]

@@ -13,6 +13,7 @@ from sandbox_core.api.base import (
     User,
     at_most_bytes,
 )
+from sandbox_core.api.catalog import tool
 
 MAX_PATTERNS = 100
 MAX_PATTERN_CHARS = 500
@@ -55,6 +56,7 @@ class CopiedOut(_Copied):
     more_written: int = 0
 
 
+@tool("Copy into a machine", "destructive", "idempotent")
 class CopyIn(Request[Copied], operation="copy_in", in_daemon=False):
     """Copy a file or directory from the host's workspace into a machine. What was changed in the
     machine is kept, and listed in `conflicts`. Skips what git ignores, and untracked secrets.
@@ -71,6 +73,7 @@ class CopyIn(Request[Copied], operation="copy_in", in_daemon=False):
     user: User = "agent"
 
 
+@tool("Copy out of a machine", "destructive", "idempotent")
 class CopyOut(Request[CopiedOut], operation="copy_out", in_daemon=False):
     """Copy a file or directory from a machine into the host's workspace. To get a fix back, reverse
     the copy_in with changed_only. A host file that is not as a copy left it is kept, and listed

@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from sandbox_core.api.base import Data, GuestPath, MachineName, Request, Result, User
+from sandbox_core.api.catalog import MACHINE, route, tool
 
 MAX_FILE_BYTES = 8 * 1024 * 1024
 # Under the 5 MB that model APIs accept once it is base64.
@@ -28,6 +29,8 @@ class FileText(Result):
     image: Data | None = None
 
 
+@tool("Read a file", "read_only", "idempotent")
+@route("GET", f"{MACHINE}/text")
 class ReadFile(Request[FileText], operation="read_file"):
     """Read about 10,000 characters of a file in a machine, or see a PNG or JPEG. Hidden characters
     are shown as escapes, which edit_file understands.
@@ -51,6 +54,8 @@ class FileSize(Result):
     size_bytes: int
 
 
+@tool("Write a file", "destructive", "idempotent")
+@route("PUT", f"{MACHINE}/text")
 class WriteFile(Request[FileSize], operation="write_file"):
     """Make or replace a file in a machine, all at once, with any missing parents. Up to 8 MiB."""
 
@@ -77,6 +82,8 @@ class WriteFile(Request[FileSize], operation="write_file"):
             raise ValueError("`base64` is not standard, padded base64") from None
 
 
+@tool("Edit a file", "destructive")
+@route("PATCH", f"{MACHINE}/text")
 class EditFile(Request[FileSize], operation="edit_file"):
     """Replace one piece of a file in a machine, and keep every other byte. Refused unless `old` is
     found exactly once.

@@ -16,7 +16,7 @@ from sandbox_core.api.base import (
     User,
     at_most_bytes,
 )
-from sandbox_core.guest.agent.protocol import MAX_PENDING_STDIN_BYTES
+from sandbox_core.api.catalog import MACHINE, route, tool
 
 JobStatus = Literal["exited", "running", "timed_out", "killed", "lost", "not_started"]
 Rollback = Literal["never", "on_failure", "always"]
@@ -24,6 +24,8 @@ Rollback = Literal["never", "on_failure", "always"]
 # Linux passes at most 128 KiB in one argument or variable.
 _MAX_COMMAND_BYTES = 100_000
 _MAX_ENV_BYTES = 50_000
+# The guest's agent holds this much input for a job.
+MAX_STDIN_BYTES = 1024 * 1024
 _MAX_WAIT_S = 3600
 _MAX_CREDENTIALS = 8
 
@@ -38,7 +40,7 @@ def _check_env(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
-_Stdin = Annotated[str, at_most_bytes(MAX_PENDING_STDIN_BYTES, "use write_file")]
+_Stdin = Annotated[str, at_most_bytes(MAX_STDIN_BYTES, "use write_file")]
 _JobName = Annotated[Name, Field(description="From exec's result.")]
 
 
@@ -110,6 +112,8 @@ class JobResult(Result):
     rolled_back: bool
 
 
+@tool("Run a command", "destructive", "open_world")
+@route("POST", f"{MACHINE}/exec")
 class Exec(Request[JobResult], operation="exec"):
     """Run a bash command in a machine. A command that fails is a normal result: check `status`
     and `exit_code`. `effects` lists the files that changed and the hosts reached or denied.
@@ -159,6 +163,8 @@ class Exec(Request[JobResult], operation="exec"):
     request_id: RequestId | None = None
 
 
+@tool("Read a job", "read_only", "idempotent")
+@route("GET", f"{MACHINE}/jobs/{{job}}")
 class ReadJob(Request[JobResult], operation="read_job"):
     """Wait for a job to end, and get its result. Without offsets, you get the head and tail of its
     output. With them, one page from there: pass the last `next_stdout_offset` for what is new, or
@@ -172,6 +178,8 @@ class ReadJob(Request[JobResult], operation="read_job"):
     stderr_offset: int | None = Field(None, ge=0, lt=2**53, description="In bytes.")
 
 
+@tool("Send to a job", "destructive", "open_world")
+@route("POST", f"{MACHINE}/jobs/{{job}}")
 class SendToJob(Request[JobResult], operation="send_to_job"):
     """Type into an interactive job and get what it prints in reply, or signal any job. A signal
     also reaches what a finished job left running.

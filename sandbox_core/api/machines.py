@@ -1,11 +1,13 @@
 """Making, listing and ending machines."""
 
 from datetime import datetime
+from http import HTTPStatus
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from sandbox_core.api.base import MachineName, Name, Request, RequestId, Result
+from sandbox_core.api.catalog import MACHINE, route, tool
 from sandbox_core.api.networks import Entries
 
 MachineState = Literal["running", "paused", "hibernated", "stopped", "failed", "unreachable"]
@@ -31,6 +33,8 @@ class MachineInfo(Result):
     persistent: bool = False
 
 
+@tool("Create an isolated machine", "open_world")
+@route("POST", "/v1/machines", status=HTTPStatus.CREATED)
 class CreateMachine(Request[MachineInfo], operation="create_isolated_machine"):
     """Create a Linux microVM of your own for a task. It has its own kernel, shares nothing with
     the host or other machines, and reaches only the hosts in `egress`. It lasts until
@@ -110,10 +114,13 @@ class MachineList(Result):
     limits: dict[str, bool | int | float]
 
 
+@tool("List machines", "read_only", "idempotent")
+@route("GET", "/v1/machines")
 class ListMachines(Request[MachineList], operation="list_machines"):
     """List your machines with their jobs and checkpoints, your snapshots and what policy offers."""
 
 
+@route("GET", MACHINE)
 class GetMachine(Request[ListedMachine], operation="get_machine"):
     """One machine, as list_machines gives it."""
 
@@ -131,6 +138,8 @@ class Extended(MachineResult):
     expires_at: datetime | None
 
 
+@tool("Extend a machine", "destructive")
+@route("POST", f"{MACHINE}/extend")
 class ExtendMachine(Request[Extended], operation="extend_machine"):
     """Set when a machine expires, within limits.max_lifetime_s of its birth."""
 
@@ -138,6 +147,8 @@ class ExtendMachine(Request[Extended], operation="extend_machine"):
     lifetime_s: int = Field(ge=1, description="From now.")
 
 
+@tool("Destroy a machine", "destructive", "idempotent")
+@route("DELETE", MACHINE)
 class DestroyMachine(Request[MachineResult], operation="destroy_machine"):
     """Destroy a machine with its processes and files, for good. Do this when the task is done."""
 

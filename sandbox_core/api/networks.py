@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from policies.network.allowlist import parse_entry
 from policies.network.hosts import BadHostError
 from sandbox_core.api.base import MachineName, Name, Request, Result
+from sandbox_core.api.catalog import MACHINE, route, tool
 
 _MAX_ENTRIES = 100
 _MAX_NETWORKS = 16
@@ -31,6 +32,8 @@ class EgressResult(Result):
     egress: list[str]
 
 
+@tool("Set egress", "destructive", "idempotent", "open_world")
+@route("PUT", f"{MACHINE}/egress")
 class SetEgress(Request[EgressResult], operation="set_egress"):
     """Set the hosts that a machine may reach, at once. Allow only what the task needs, within
     `egress_ceiling` in list_machines; for more, the user may be asked.
@@ -49,6 +52,8 @@ class NetworksResult(Result):
     peers: list[str]
 
 
+@tool("Set networks", "destructive", "idempotent")
+@route("PUT", f"{MACHINE}/networks")
 class SetNetworks(Request[NetworksResult], operation="set_networks"):
     """Join networks on which the operator runs services, such as a database. The machine reaches
     each of its `peers` by that name. Your own machines never reach each other.
@@ -66,6 +71,8 @@ class PortResult(Result):
     url: str | None
 
 
+@tool("Expose a port", "idempotent")
+@route("POST", f"{MACHINE}/ports")
 class ExposePort(Request[PortResult], operation="expose_port"):
     """Get a URL at which the user can open an HTTP or WebSocket server that runs in a machine."""
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from sandbox_core.api.base import MachineName, Request, Result
+from sandbox_core.api.catalog import route
 from sandbox_core.api.machines import ListedMachine, MachineState
 
 CONSOLE = "console"
@@ -41,6 +42,7 @@ class Usage(Result):
     limits: dict[str, bool | int | float]
 
 
+@route("GET", "/v1/usage")
 class GetUsage(Request[Usage], operation="get_usage"):
     """What the tenant has used in a month, what it holds now, and its limits."""
 
@@ -81,6 +83,7 @@ class Overview(Result):
     usage: Usage | None
 
 
+@route("GET", "/console/overview")
 class GetOverview(Request[Overview], operation="get_overview"):
     audited = False
 
@@ -95,6 +98,7 @@ class Timeline(Result):
     """Of the audit log, oldest first, with their texts sanitized."""
 
 
+@route("GET", "/console/machines/{machine}/timeline")
 class GetTimeline(Request[Timeline], operation="get_timeline"):
     audited = False
 

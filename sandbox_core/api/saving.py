@@ -1,10 +1,12 @@
 """Forks, checkpoints, snapshots and suspending."""
 
 from datetime import datetime
+from http import HTTPStatus
 
 from pydantic import BaseModel, Field
 
 from sandbox_core.api.base import GuestPath, MachineName, Name, Request, RequestId, Result
+from sandbox_core.api.catalog import MACHINE, route, tool
 from sandbox_core.api.jobs import FileChanges
 from sandbox_core.api.machines import ListMachines, MachineState
 
@@ -16,6 +18,8 @@ class Forks(Result):
     parent: str
 
 
+@tool("Fork a machine")
+@route("POST", f"{MACHINE}/forks", status=HTTPStatus.CREATED)
 class Fork(Request[Forks], operation="fork_before_risky_op"):
     """Make live copies of a machine, with its files, memory and running processes, in a moment.
     Try something risky in a copy, or several attempts side by side; the original does not change.
@@ -33,6 +37,8 @@ class CheckpointResult(Result):
     name: str
 
 
+@tool("Save a checkpoint")
+@route("POST", f"{MACHINE}/checkpoints", status=HTTPStatus.CREATED)
 class Checkpoint(Request[CheckpointResult], operation="checkpoint"):
     """Save a machine as it is now, files, memory and processes, so that restore_checkpoint can go
     back to it. The machine runs on. To undo one command, exec's `rollback` is simpler.
@@ -42,6 +48,8 @@ class Checkpoint(Request[CheckpointResult], operation="checkpoint"):
     name: Name = Field(description=_NEW_NAME)
 
 
+@tool("Restore a checkpoint", "destructive", "idempotent")
+@route("POST", f"{MACHINE}/checkpoints/{{name}}/restore")
 class RestoreCheckpoint(Request[CheckpointResult], operation="restore_checkpoint"):
     """Put a machine back as it was at a checkpoint, even one that has crashed. All that it did
     since is lost, but every checkpoint stays and can be restored again.
@@ -59,6 +67,8 @@ class Diff(Result):
     sanitized: dict[str, int]
 
 
+@tool("Show what changed", "read_only", "idempotent")
+@route("GET", f"{MACHINE}/diff")
 class DiffMachine(Request[Diff], operation="diff_machine"):
     """List the files that were added, modified or deleted in a machine. With `path`, also get a
     unified patch of that file or directory.
@@ -73,6 +83,8 @@ class SavedResult(Result):
     name: str
 
 
+@tool("Save a snapshot")
+@route("POST", f"{MACHINE}/snapshots", status=HTTPStatus.CREATED)
 class SaveSnapshot(Request[SavedResult], operation="save_snapshot"):
     """Save a machine as a starting point that outlives it: install a toolchain once, then pass
     `from_snapshot` to create_isolated_machine. It stays until delete_saved_state.
@@ -82,6 +94,9 @@ class SaveSnapshot(Request[SavedResult], operation="save_snapshot"):
     name: Name = Field(description=_NEW_NAME)
 
 
+@tool("Delete a saved state", "destructive", "idempotent")
+@route("DELETE", f"{MACHINE}/checkpoints/{{name}}", name="delete_checkpoint")
+@route("DELETE", "/v1/snapshots/{name}", name="delete_snapshot")
 class DeleteSavedState(Request[SavedResult], operation="delete_saved_state"):
     """Delete a snapshot or a checkpoint. Machines that came from it are not affected."""
 
@@ -94,6 +109,8 @@ class Suspended(Result):
     state: MachineState
 
 
+@tool("Suspend a machine", "idempotent")
+@route("POST", f"{MACHINE}/suspend")
 class SuspendMachine(Request[Suspended], operation="suspend_machine"):
     """Stop a machine's processes where they are. Any later use wakes it. It still expires."""
 
@@ -121,6 +138,7 @@ class SnapshotList(Result):
     snapshots: list[SnapshotInfo]
 
 
+@route("GET", "/v1/snapshots")
 class ListSnapshots(Request[SnapshotList], operation="list_snapshots"):
     """List the snapshots, with their sizes."""
 

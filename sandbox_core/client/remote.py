@@ -2,43 +2,31 @@
 
 import re
 import ssl
-from typing import Any
+from typing import Any, cast
 
 import httpx2
 from anyio import to_thread
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from policies.urls import is_safe_url
 from sandbox_core.api.base import Request, ResultT, User
+from sandbox_core.api.catalog import ROUTES, RestRoute
+from sandbox_core.api.hosted import DownloadFile, ErrorBody, UploadFile
 from sandbox_core.client.transport import check_read_size
-from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.errors import ErrorCode, FirecellError, HostFaultError
 
-_MACHINE = "/v1/machines/{machine}"
-ROUTES = {
-    "list_machines": ("GET", "/v1/machines"),
-    "create_isolated_machine": ("POST", "/v1/machines"),
-    "get_machine": ("GET", _MACHINE),
-    "destroy_machine": ("DELETE", _MACHINE),
-    "exec": ("POST", f"{_MACHINE}/exec"),
-    "read_job": ("GET", f"{_MACHINE}/jobs/{{job}}"),
-    "send_to_job": ("POST", f"{_MACHINE}/jobs/{{job}}"),
-    "fork_before_risky_op": ("POST", f"{_MACHINE}/forks"),
-    "save_snapshot": ("POST", f"{_MACHINE}/snapshots"),
-    "delete_saved_state": ("DELETE", "/v1/snapshots/{name}"),
-    "extend_machine": ("POST", f"{_MACHINE}/extend"),
-    "set_egress": ("PUT", f"{_MACHINE}/egress"),
-}
 # REST sends no progress, and a large fork or a tenant's first boot can be silent for minutes.
 _TIMEOUT = httpx2.Timeout(600, connect=30)
 
 
-class _Problem(BaseModel):
-    code: Any
-    message: str
-
-
-class _Refusal(BaseModel):
-    error: _Problem
+def _route_for(request: Request[Any]) -> RestRoute:
+    """Of a request's two routes, one is for when it names a machine."""
+    has_machine = getattr(request, "machine", None) is not None
+    return next(
+        route
+        for route in ROUTES
+        if route.request is type(request) and ("machine" in route.path_names) == has_machine
+    )
 
 
 class RemoteTransport:
@@ -56,26 +44,24 @@ class RemoteTransport:
         self._trust: ssl.SSLContext | None = None
 
     async def call(self, request: Request[ResultT]) -> ResultT:
-        method, path = ROUTES[request.operation]
-        arguments = request.model_dump(mode="json", exclude_unset=True)
-        # Each of these has been checked to be a name, which needs no quoting.
-        path = re.sub(r"{(\w+)}", lambda found: arguments.pop(found[1]), path)
-        where = "params" if method in ("GET", "DELETE") else "json"
-        body = await self._send(method, path, **{where: arguments})
+        body = await self._send(request)
         try:
             return request.result_type().model_validate_json(body)
         except ValidationError:
             raise self._not_firecell("an unexpected answer") from None
 
     async def read(self, machine: str, path: str, user: User) -> bytes:
-        route = f"{_MACHINE}/file".format(machine=machine)
-        return await self._send("GET", route, params={"path": path, "user": user})
+        return await self._send(DownloadFile(machine=machine, path=path, user=user))
 
     async def write(self, machine: str, path: str, user: User, data: bytes) -> None:
-        route = f"{_MACHINE}/file".format(machine=machine)
-        await self._send("PUT", route, params={"path": path, "user": user}, content=data)
+        await self._send(UploadFile(machine=machine, path=path, user=user), data)
 
-    async def _send(self, method: str, path: str, **options: Any) -> bytes:
+    async def _send(self, request: Request[Any], content: bytes | None = None) -> bytes:
+        arguments = request.model_dump(mode="json", exclude_unset=True)
+        route = _route_for(request)
+        # Each of these has been checked to be a name, which needs no quoting.
+        url = self._url + route.path.format(**{n: arguments.pop(n) for n in route.path_names})
+        options: dict[str, Any] = {"json" if route.has_json_body else "params": arguments}
         body = bytearray()
         try:
             if self._trust is None:
@@ -84,7 +70,7 @@ class RemoteTransport:
             assert trust is not None
             async with (
                 httpx2.AsyncClient(headers=self._headers, timeout=_TIMEOUT, verify=trust) as http,
-                http.stream(method, self._url + path, **options) as response,
+                http.stream(route.method, url, content=content, **options) as response,
             ):
                 async for chunk in response.aiter_bytes():
                     body += chunk
@@ -98,11 +84,11 @@ class RemoteTransport:
         if response.is_success:
             return bytes(body)
         try:
-            problem = _Refusal.model_validate_json(body).error
+            problem = ErrorBody.model_validate_json(body).error
         except ValidationError:
             raise self._not_firecell(f"status {response.status_code}") from None
         kind = HostFaultError if response.is_server_error else FirecellError
-        raise kind(problem.code, problem.message)
+        raise kind(cast(ErrorCode, problem.code), problem.message)
 
     def _not_firecell(self, what: str) -> FirecellError:
         return HostFaultError(

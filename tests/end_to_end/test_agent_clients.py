@@ -16,7 +16,8 @@ import psutil
 import pytest
 import tomlkit
 
-from mcp_server.mcp.tools import INSTRUCTIONS, TOOLS
+from mcp_server.mcp.tools import INSTRUCTIONS, definitions
+from sandbox_core.api.catalog import TOOLS
 from sandbox_core.home import cache_directory
 from tests.support import processes
 from tests.support.clock import scaled
@@ -264,9 +265,9 @@ def agent(request, tools, shared_home, tmp_path):
 async def test_the_instructions_and_the_tools_reach_the_model_whole(agent):
     shown = agent.converse()
     assert INSTRUCTIONS.strip() in agent.instructions(shown)
-    definitions = [tool.definition() for tool in TOOLS.values()]
+    listed = definitions(TOOLS)
     assert agent.tools(shown) == {
-        each.name: (each.description, agent.passed_on(each.input_schema)) for each in definitions
+        each.name: (each.description, agent.passed_on(each.input_schema)) for each in listed
     }
 
 

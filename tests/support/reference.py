@@ -1,7 +1,7 @@
 """Prints the tool reference. A test checks that docs/reference.md is what this gives."""
 
-from mcp_server.http.mcp_endpoint import HOSTED_TOOLS
-from mcp_server.mcp.tools import INSTRUCTIONS, TOOLS
+from mcp_server.mcp.tools import INSTRUCTIONS, definitions
+from sandbox_core.api.catalog import HOSTED_TOOLS, TOOLS
 
 _INTRODUCTION = """\
 # Tool reference
@@ -23,7 +23,7 @@ def _type(field):
 
 
 def _section(tool, heading):
-    definition = tool.definition()
+    (definition,) = definitions({tool.request.operation: tool})
     schema = definition.input_schema
     rows = [
         f"| `{name}`{'' if name in schema['required'] else ', optional'} | {_type(field)} | "
@@ -32,7 +32,7 @@ def _section(tool, heading):
     ]
     table = "\n".join(["| Argument | Type | Meaning |", "|---|---|---|", *rows]) if rows else ""
     fields = [f"`{name}`" for name in tool.request.result_type().model_fields if name != "notes"]
-    hints = [text for name, text in _HINTS.items() if getattr(tool, name)]
+    hints = [text for name, text in _HINTS.items() if name in tool.hints]
     end = f"Result: {', '.join(fields)}. Hints: {', '.join(hints) or 'none'}."
     return [f"## {heading}", _plain(definition.description), table, end]
 
@@ -43,7 +43,8 @@ def _plain(text):
 
 def page():
     parts = [_INTRODUCTION, "## The server's instructions", f"```text\n{INSTRUCTIONS}```"]
-    for name, tool in TOOLS.items():
+    for name in (each.name for each in definitions(TOOLS)):
+        tool = TOOLS[name]
         parts += _section(tool, f"`{name}`")
         if HOSTED_TOOLS[name] != tool:
             parts += _section(HOSTED_TOOLS[name], f"`{name}` on HTTP")

@@ -10,8 +10,8 @@ from mcp_server.cli.identity import put_on_record
 from mcp_server.cli.machine.operator import Operator, tell
 from mcp_server.cli.tables import print_table
 from mcp_server.http.auth.accounts import PREFIX, Accounts, Token
-from mcp_server.http.auth.scopes import check_tools
 from sandbox_core.api.daemon import IdentifyMachine
+from sandbox_core.api.hosted import check_tools
 from sandbox_core.audit.log import timestamp
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home

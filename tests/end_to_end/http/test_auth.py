@@ -9,14 +9,14 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from mcp_server.http.routes import CONSOLE_ROUTES, ROUTES
+from sandbox_core.api.catalog import ROUTES
 from tests.support.certificates import DOMAIN, write_certificate
 from tests.support.hosted import audit, eventually, new_token, refusal, serve
 from tests.support.issuer import open_issuer
 from tests.support.world import start_server
 
 GUARDED = [
-    *((route.method, re.sub(r"{\w+}", "a", route.path)) for route in (*ROUTES, *CONSOLE_ROUTES)),
+    *((route.method, re.sub(r"{\w+}", "a", route.path)) for route in ROUTES),
     *((method, "/mcp") for method in ("POST", "GET", "DELETE")),
     ("GET", "/metrics"),
     ("GET", "/"),

@@ -11,9 +11,7 @@ import anyio
 import pytest
 
 import sandbox_core
-from mcp_server.http.routes import ROUTES
 from sandbox_core import AsyncFirecell, AsyncMachine, Firecell, FirecellError, Machine
-from sandbox_core.client import remote
 from tests.support.homes import until
 from tests.support.hosted import SMALL, eventually
 
@@ -120,8 +118,6 @@ def test_the_surface_is_deliberate_and_the_twins_agree():
     assert methods(Machine) == methods(AsyncMachine)
     assert methods(Firecell) == methods(AsyncFirecell)
     assert all(hasattr(sandbox_core, name) for name in sandbox_core.__all__)
-    served = {(route.request.operation, (route.method, route.path)) for route in ROUTES}
-    assert set(remote.ROUTES.items()) <= served
 
 
 def test_a_remote_client_imports_nothing_that_only_linux_has():

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from mcp_server.http import transfers
-from mcp_server.http.mcp_endpoint import HOSTED_TOOLS
-from mcp_server.http.routes import CONSOLE_ROUTES, ROUTES
+from sandbox_core.api.catalog import HOSTED_TOOLS, ROUTES
 from tests.support.hosted import audit, eventually, new_token, refusal, set_policy
 
 pytestmark = pytest.mark.anyio
@@ -50,10 +49,10 @@ def send(client, route, names):
 async def try_everything(served, token, names):
     """The answer of every tool and route, to a call about `names`."""
     client, answers = served.rest(token), {}
-    for route in (*ROUTES, *CONSOLE_ROUTES):
+    for route in ROUTES:
         answers[route.request.operation, route.method, route.path] = send(client, route, names)
     async with served.mcp(token) as tools:
-        assert [t.name for t in (await tools.client.list_tools()).tools] == list(HOSTED_TOOLS)
+        assert {t.name for t in (await tools.client.list_tools()).tools} == set(HOSTED_TOOLS)
         calls = [(name, arguments_for(t.request, names)) for name, t in HOSTED_TOOLS.items()]
         for name, arguments in [*calls, ("delete_saved_state", {"name": names["name"]})]:
             result = await tools.client.call_tool(name, arguments)
@@ -98,7 +97,7 @@ async def test_another_tenants_things_answer_exactly_as_if_they_did_not_exist(se
     assert_untouched(served, acme, token)
     remove_all(acme, names)
     assert while_they_exist == await try_everything(served, stranger, names)
-    assert len(while_they_exist) == len(ROUTES) + len(CONSOLE_ROUTES) + len(HOSTED_TOOLS) + 1
+    assert len(while_they_exist) == len(ROUTES) + len(HOSTED_TOOLS) + 1
     for (operation, *_), (status, text) in while_they_exist.items():
         if operation in LISTINGS:
             assert status in (200, False)
@@ -114,9 +113,7 @@ async def test_the_same_calls_reach_those_things_for_their_owner(served, acme):
     set_policy(served.sandbox, "acme", more="[ingress]\nallow = true")
     names, _ = furnish(acme)
     last = ("delete_saved_state", "destroy_machine")
-    for route in sorted(
-        (*ROUTES, *CONSOLE_ROUTES), key=lambda r: (r.request.operation in last, -len(r.path))
-    ):
+    for route in sorted(ROUTES, key=lambda r: (r.request.operation in last, -len(r.path))):
         if route.request.operation == "destroy_machine":
             continue
         if route.request.operation == "read_job":
@@ -145,7 +142,8 @@ def test_every_path_is_in_the_route_table_or_names_nothing_of_a_tenants(served):
     paths = served.rest().ok("GET", "/v1/openapi.json")["paths"]
     documented = {(method.upper(), path) for path in paths for method in paths[path]}
     by_secret = {("GET", transfers.PATH), ("PUT", transfers.PATH)}
-    assert documented == {(route.method, route.path) for route in ROUTES} | by_secret
+    public = {(route.method, route.path) for route in ROUTES if "/console/" not in route.path}
+    assert documented == public | by_secret
     assert {t.request for t in HOSTED_TOOLS.values()} <= {route.request for route in ROUTES}
 
 
@@ -188,7 +186,7 @@ async def test_a_token_for_some_tools_has_no_others_by_any_route(served, acme):
     acme.run(machine, "echo text > secret")
     token = acme.ok("POST", f"{machine}/tokens", tools=["read_file"])
     names = dict.fromkeys(NAMING, "own") | {"id": token["id"]}
-    for route in (*ROUTES, *CONSOLE_ROUTES):
+    for route in ROUTES:
         status, text = send(served.rest(token["token"]), route, names)
         assert status == (200 if route.request.operation == "read_file" else 403), (route, text)
     async with served.mcp(token["token"]) as tools:

@@ -8,12 +8,12 @@ import typer.main
 
 from mcp_server.cli.app import app
 from mcp_server.http import transfers
-from mcp_server.http.api import OfferUpload
 from mcp_server.http.auth.principal import ANYONE, Principal
-from mcp_server.http.mcp_endpoint import HOSTED_TOOLS
 from mcp_server.http.settings import Flags, Settings
 from mcp_server.http.transfers import Transfers
-from mcp_server.mcp.tools import TOOLS
+from mcp_server.mcp.tools import definitions
+from sandbox_core.api.catalog import HOSTED_TOOLS, TOOLS
+from sandbox_core.api.hosted import OfferUpload
 from sandbox_core.errors import FirecellError
 
 UPLOAD = OfferUpload(machine="m", destination="d")
@@ -77,9 +77,7 @@ def test_transfer_urls_expire_and_each_tenant_has_only_so_many(monkeypatch):
 def test_the_tools_on_http_take_what_those_on_stdio_take_and_fit_as_well():
     for name, tool in TOOLS.items():
         assert list(HOSTED_TOOLS[name].request.model_fields) == list(tool.request.model_fields)
-    wire = [
-        t.definition().model_dump(by_alias=True, exclude_none=True) for t in HOSTED_TOOLS.values()
-    ]
+    wire = [t.model_dump(by_alias=True, exclude_none=True) for t in definitions(HOSTED_TOOLS)]
     assert len(json.dumps(wire)) < 20_000
 
 

@@ -2,8 +2,9 @@ import pytest
 from mcp import Client, types
 
 from mcp_server.mcp import server
-from mcp_server.mcp.tools import INSTRUCTIONS, TOOLS
+from mcp_server.mcp.tools import INSTRUCTIONS
 from sandbox_core.api import Caller, Result
+from sandbox_core.api.catalog import TOOLS
 
 pytestmark = pytest.mark.anyio
 

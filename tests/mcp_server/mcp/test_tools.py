@@ -2,14 +2,16 @@ import json
 
 from jsonschema import Draft202012Validator
 
-from mcp_server.mcp.tools import INSTRUCTIONS, TOOLS
-from sandbox_core.api import REQUESTS, cluster
+from mcp_server.mcp.tools import INSTRUCTIONS, definitions
+from sandbox_core.api import REQUESTS, cluster, jobs
+from sandbox_core.api.catalog import TOOLS
 from sandbox_core.cluster import messages
 from sandbox_core.cluster.coordinator.handlers import handlers as front_handlers
 from sandbox_core.cluster.node.handlers import handlers as node_handlers
 from sandbox_core.daemon.startup import handlers
+from sandbox_core.guest.agent.protocol import MAX_PENDING_STDIN_BYTES
 
-DEFINITIONS = [tool.definition() for tool in TOOLS.values()]
+DEFINITIONS = definitions(TOOLS)
 
 
 def test_the_tool_list_fits_every_client():
@@ -44,3 +46,11 @@ def test_every_request_has_its_operation():
     unplaced = {each for each in REQUESTS.values() if "machine" not in each.model_fields}
     for_nodes = {each for each in unplaced if each.__module__ == messages.__name__}
     assert unplaced - for_nodes <= set(front_handlers.by_request)
+
+
+def test_the_first_tool_is_harmless():
+    assert DEFINITIONS[0].name == "list_machines"
+
+
+def test_the_guest_can_hold_the_largest_input():
+    assert jobs.MAX_STDIN_BYTES <= MAX_PENDING_STDIN_BYTES

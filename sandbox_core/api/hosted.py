@@ -1,18 +1,32 @@
-"""The requests that the front carries out itself."""
+"""The requests that the HTTP server carries out itself, and the form of its errors."""
 
+from collections.abc import Sequence
 from datetime import datetime
+from http import HTTPStatus
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BaseModel, Field
 
-from mcp_server.http.auth.scopes import check_tools
 from sandbox_core.api.base import GuestPath, MachineName, Request, Result, User
+from sandbox_core.api.catalog import MACHINE, TOOLS, route, tool
 from sandbox_core.api.copies import Copied, CopiedOut, Patterns
 from sandbox_core.api.files import FileSize
+from sandbox_core.api.reports import CONSOLE, GetUsage
+
+METRICS = "metrics"
 
 # These are on stdio's tools too, so that one call works on both.
 _Label = Annotated[str, Field(max_length=4096, description="Your own path. Not used.")]
 _Path = Annotated[GuestPath, Field(description="Absolute, or from the user's home.")]
+
+
+class ErrorDetail(BaseModel):
+    code: str
+    message: str
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
 
 
 class UploadOffer(Copied):
@@ -20,6 +34,8 @@ class UploadOffer(Copied):
     expires_at: datetime
 
 
+@tool("Copy into a machine", "destructive", "idempotent", only_hosted=True)
+@route("POST", f"{MACHINE}/copy-in")
 class OfferUpload(Request[UploadOffer], operation="copy_in", in_daemon=False):
     """Get a `transfer_url` to which to PUT a tar archive, plain or gzipped, once and within five
     minutes. It is unpacked in a machine, but for secrets, and for files that were changed there,
@@ -42,6 +58,8 @@ class DownloadOffer(CopiedOut):
     expires_at: datetime
 
 
+@tool("Copy out of a machine", "idempotent", only_hosted=True)
+@route("POST", f"{MACHINE}/copy-out")
 class OfferDownload(Request[DownloadOffer], operation="copy_out", in_daemon=False):
     """Get a `transfer_url` from which to GET a file, or what is in a directory, as a tar archive,
     once and within five minutes. Leaves out .git, secrets, and agent, editor or CI settings.
@@ -58,6 +76,7 @@ class OfferDownload(Request[DownloadOffer], operation="copy_out", in_daemon=Fals
     user: User = "agent"
 
 
+@route("PUT", f"{MACHINE}/file", takes_bytes=True)
 class UploadFile(Request[FileSize], operation="upload_file", in_daemon=False):
     """Make or replace a file with the body, all at once. Needs the tool copy_in."""
 
@@ -66,6 +85,7 @@ class UploadFile(Request[FileSize], operation="upload_file", in_daemon=False):
     user: User = "agent"
 
 
+@route("GET", f"{MACHINE}/file")
 class DownloadFile(Request[Result], operation="download_file", in_daemon=False):
     """Get a file's bytes, which are not sanitized. Needs the tool copy_out."""
 
@@ -74,12 +94,21 @@ class DownloadFile(Request[Result], operation="download_file", in_daemon=False):
     user: User = "agent"
 
 
+def check_tools(names: Sequence[str]) -> Sequence[str]:
+    """Raises ValueError unless a token can be limited to these."""
+    known = [*sorted(TOOLS), GetUsage.operation, CONSOLE, METRICS]
+    if not names or not set(names) <= set(known):
+        raise ValueError(f"name one or more of {', '.join(known)}")
+    return names
+
+
 class NewToken(Result):
     id: str
     token: str
     expires_at: datetime
 
 
+@route("POST", f"{MACHINE}/tokens", status=HTTPStatus.CREATED)
 class CreateToken(Request[NewToken], operation="create_token", in_daemon=False):
     """Make a token that sees only this machine and its forks. It never outlives your own token,
     which must not be limited itself.
@@ -92,6 +121,7 @@ class CreateToken(Request[NewToken], operation="create_token", in_daemon=False):
     lifetime_s: int = Field(3600, ge=1, le=366 * 86400, description="Default 3600.")
 
 
+@route("DELETE", "/v1/tokens/{id}")
 class RevokeToken(Request[Result], operation="revoke_token", in_daemon=False):
     """Revoke a token that is limited to a machine."""
 
