@@ -92,9 +92,9 @@ async def _measure(workspace: Path, like: Home, ray_directory: Path, runs: int) 
             await stack.enter_async_context(_running(command, settings, b"Listening"))
             return await stack.enter_async_context(Client(f"http://127.0.0.1:{port}/mcp"))
 
-        front, front_settings = new_home("front")
+        coordinator, coordinator_settings = new_home("coordinator")
         await stack.enter_async_context(
-            _running(ray_start(None), front_settings | ray, _RAY_STARTED)
+            _running(ray_start(None), coordinator_settings | ray, _RAY_STARTED)
         )
         for ip_address in NODE_IP_ADDRESSES:
             _, settings = new_home(ip_address)
@@ -102,8 +102,8 @@ async def _measure(workspace: Path, like: Home, ray_directory: Path, runs: int) 
             await stack.enter_async_context(
                 _running(ray_start(ip_address), settings | ray, _RAY_STARTED)
             )
-        client = await serve(8001, front, front_settings | ray, "--cluster", HEAD)
-        many = Product(front, client, config.pool_size * len(NODE_IP_ADDRESSES))
+        client = await serve(8001, coordinator, coordinator_settings | ray, "--cluster", HEAD)
+        many = Product(coordinator, client, config.pool_size * len(NODE_IP_ADDRESSES))
         home, settings = new_home("single")
         one = Product(home, await serve(8002, home, settings), config.pool_size)
         await _compare(one, many, runs)
@@ -142,7 +142,7 @@ async def _front_cpu(many: Product, machine: str) -> None:
     for _ in range(_CPU_RUNS):
         await many.run(machine, "true")
     each_ms = (await used_s() - before_s) * 1000 / _CPU_RUNS
-    print(f"\nThe front uses {each_ms:.1f} ms of a core for each of {_CPU_RUNS} execs.")
+    print(f"\nThe coordinator uses {each_ms:.1f} ms of a core for each of {_CPU_RUNS} execs.")
 
 
 async def _drain(many: Product, machine: str) -> None:

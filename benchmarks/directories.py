@@ -1,4 +1,4 @@
-"""What a cluster's front spends on its directory as that grows. The inventories are made up."""
+"""What a coordinator spends on its directory as that grows. The inventories are made up."""
 
 import secrets
 import ssl
@@ -11,10 +11,10 @@ from policies.network.permissions import NetworkPermissions
 from policies.policy import shipped_policy
 from sandbox_core.api.base import MODEL
 from sandbox_core.api.machines import CreateMachine
+from sandbox_core.cluster.connection import NodeDialer
 from sandbox_core.cluster.coordinator.directory import Directory
 from sandbox_core.cluster.coordinator.remote_node import RemoteNode
-from sandbox_core.cluster.inventory import HeldMachine, Inventory
-from sandbox_core.cluster.line import Dialer
+from sandbox_core.cluster.inventory import Inventory, InventoryMachine
 from sandbox_core.cluster.messages import Contact
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.machines.naming import Wanted
@@ -27,7 +27,7 @@ _LIMITS = shipped_policy("standard").limits.model_copy(update={"machines": 10**6
 def _inventory(node: str) -> str:
     manifest = Manifest(image="base", size=_SIZE, backend="firecracker", vmm_version="1", cpu="x")
     machines = [
-        HeldMachine(
+        InventoryMachine(
             tenant="acme",
             name=f"{node}-{number}",
             id=secrets.token_hex(8),
@@ -50,7 +50,7 @@ def _inventory(node: str) -> str:
 
 
 def _directory(nodes: int) -> Directory:
-    directory, dialer = Directory(), Dialer("", ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    directory, dialer = Directory(), NodeDialer("", ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
     for name in (f"node-{number}" for number in range(nodes)):
         node = directory.nodes[name] = RemoteNode(
             Contact(name=name, address="", certificate=""), dialer

@@ -137,21 +137,21 @@ class Home:
         return self.path / "last-good-policies"
 
     @property
-    def front(self) -> Path:
-        """What the front of a cluster keeps."""
+    def coordinator(self) -> Path:
+        """What the coordinator of a cluster keeps."""
         return self.path / "front"
 
     @property
-    def front_socket(self) -> Path:
-        return self.front / "front.sock"
+    def coordinator_socket(self) -> Path:
+        return self.coordinator / "front.sock"
 
-    def is_front(self) -> bool:
-        return self.front.is_dir()
+    def is_coordinator(self) -> bool:
+        return self.coordinator.is_dir()
 
     @property
     def node_audits(self) -> Path:
-        """The front's copy of each node's audit log."""
-        return self.front / "audit"
+        """The coordinator's copy of each node's audit log."""
+        return self.coordinator / "audit"
 
     @property
     def node(self) -> Path:
@@ -160,7 +160,7 @@ class Home:
 
     @property
     def given(self) -> "Home":
-        """The policies and authorities that a node has from its front. They replace its own."""
+        """The policies and authorities from a node's coordinator. They replace its own."""
         return Home(self.node)
 
     def images(self, tenant: str) -> Path:

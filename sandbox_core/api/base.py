@@ -150,7 +150,7 @@ class Request(BaseModel, Generic[ResultT]):
 
 
 class Grant(BaseModel):
-    """A cluster's front has checked a call against all nodes, and holds its place meanwhile."""
+    """A coordinator has checked a call against all nodes, and holds its place meanwhile."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -1,4 +1,4 @@
-"""What the operator asks of a cluster's front. These are not tools, and no route leads to them."""
+"""What the operator asks of a coordinator. These are not tools, and no route leads to them."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The key of a front or a node. It never leaves its home; others pin its certificate."""
+"""The key of a coordinator or a node. It never leaves its home; others pin its certificate."""
 
 import secrets
 import ssl
@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
-from sandbox_core.cluster.line import Dialer
+from sandbox_core.cluster.connection import NodeDialer
 from sandbox_core.cluster.messages import Contact
 from sandbox_core.errors import HostFaultError
 from sandbox_core.system.files import create_once, sync_path
@@ -22,7 +22,7 @@ _VALID_FROM, _VALID_UNTIL = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 
 
 
 @dataclass(frozen=True)
-class Identity:
+class TlsIdentity:
     """Everything here blocks."""
 
     path: Path
@@ -30,7 +30,7 @@ class Identity:
     certificate: str
 
     @classmethod
-    def open(cls, directory: Path, stem: str) -> "Identity":
+    def open(cls, directory: Path, stem: str) -> "TlsIdentity":
         """A new one is named after `stem`, with a random ending."""
         path = directory / "key.pem"
         try:
@@ -46,10 +46,10 @@ class Identity:
         name = str(certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[0].value)
         return cls(path, name, certificate.public_bytes(serialization.Encoding.PEM).decode())
 
-    def dialer(self, node: Contact) -> Dialer:
+    def dialer(self, node: Contact) -> NodeDialer:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False  # It trusts this one certificate, wherever it is shown.
-        return Dialer(node.address, self._pinning(context, [node.certificate]))
+        return NodeDialer(node.address, self._pinning(context, [node.certificate]))
 
     def server_context(self, clients: Iterable[str]) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

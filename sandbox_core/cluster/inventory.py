@@ -1,4 +1,4 @@
-"""What a node has, as it tells its front. The front stores this, so fields can only be added."""
+"""What a node has. Its coordinator stores this, so fields can only be added."""
 
 from pydantic import AliasChoices, BaseModel, Field
 
@@ -6,7 +6,7 @@ from policies.network.permissions import NetworkPermissions
 from sandbox_core.api.base import Name
 from sandbox_core.api.machines import MachineState
 from sandbox_core.engines.bundle import BackendName, Manifest
-from sandbox_core.store.moves import DepartureRow
+from sandbox_core.store.handovers import HandoverRow
 from sandbox_core.store.tables import SavedRow
 
 
@@ -26,7 +26,7 @@ class Platform(BaseModel, frozen=True):
         return self.backend == manifest.backend and self in (Platform.of(manifest), source)
 
 
-class HeldMachine(BaseModel):
+class InventoryMachine(BaseModel):
     tenant: Name
     name: Name
     id: str
@@ -51,16 +51,18 @@ class HeldMachine(BaseModel):
 
 
 class Inventory(BaseModel):
-    machines: list[HeldMachine] = []
+    machines: list[InventoryMachine] = []
     # Without their jobs and ceilings.
     snapshots: list[SavedRow] = []
     # By tenant.
     images: dict[Name, list[str]] = {}
     # Of the granted calls that are under way.
     claims: list[str] = []
-    # Of the parcels that it offers, or has fetched and not yet taken in.
+    # Of the transfers that it offers, or has fetched and not yet taken in.
     tickets: list[str] = []
-    departures: list[DepartureRow] = []
+    handovers: list[HandoverRow] = Field(
+        [], validation_alias=AliasChoices("handovers", "departures")
+    )
     # None until it has set up.
     platform: Platform | None = None
     max_awake_memory_mib: int = 0

@@ -1,4 +1,4 @@
-"""What a front asks of a node, besides the calls that it passes on."""
+"""What a coordinator asks of a node, besides the calls that it passes on."""
 
 from typing import Annotated, Generic, Literal
 
@@ -25,7 +25,7 @@ class Contact(Result):
     certificate: str
 
 
-class _Step(Request[ResultT], Generic[ResultT]):
+class NodeRequest(Request[ResultT], Generic[ResultT]):
     audited = False
 
     def tool_needed(self) -> str | None:
@@ -36,11 +36,11 @@ class JoinCluster(Request[Contact], operation="join_cluster"):
     """This one comes from a Ray actor, on the daemon's socket. Safe to repeat."""
 
     audited = False
-    front_certificate: str
+    coordinator_certificate: str
     ip_address: str
 
 
-class TenantTerms(BaseModel, frozen=True):
+class TenantConfig(BaseModel, frozen=True):
     policy: Data = Field(repr=False)
     # The key and certificate of the proxy, so that a machine trusts it on every node.
     authority: Data = Field(repr=False)
@@ -54,33 +54,33 @@ class PlacedService(BaseModel, frozen=True):
     node: str
 
 
-class View(BaseModel):
+class ClusterView(BaseModel):
     """The rest of the cluster. A node stores it, so fields can only be added."""
 
     nodes: list[Contact] = []
-    # Of all of Ray's hosts, with a daemon or not. Empty if the front has yet to reach Ray.
+    # Of all of Ray's hosts, with a daemon or not. Empty if the coordinator has yet to reach Ray.
     ip_addresses: list[str] = []
     services: list[PlacedService] = []
     # That of an exposed port, with LABEL_MARK for its label.
     url: str | None = None
 
 
-class Report(Result):
+class SyncReport(Result):
     """Unless the whole was asked for, it has only what has changed since the last one."""
 
     inventory: Inventory | None
     usage: list[UsageRow]
     status: DaemonStatus
     # The tenants whose terms it could not put in force. It refuses them until it has.
-    refused_terms: list[str] = []
+    refused_tenants: list[str] = []
 
 
-class Sync(_Step[Report], operation="sync"):
-    """`terms` and `view` are sent only when they have changed."""
+class Sync(NodeRequest[SyncReport], operation="sync"):
+    """`configs` and `view` are sent only when they have changed."""
 
     whole: bool
-    terms: dict[Name, TenantTerms]
-    view: View | None = None
+    configs: dict[Name, TenantConfig]
+    view: ClusterView | None = None
     machine_s_elsewhere: dict[str, float]
     # The bundles of snapshots that were deleted on another node.
     deleted: list[str]
@@ -90,8 +90,8 @@ class Surveyed(Result):
     machines: list[ShownMachine]
 
 
-class Survey(_Step[Surveyed], operation="survey"):
-    """This node's part of a listing, which the front puts on record."""
+class Survey(NodeRequest[Surveyed], operation="survey"):
+    """This node's part of a listing, which the coordinator puts on record."""
 
 
 class AuditPiece(Result):
@@ -102,32 +102,32 @@ class AuditPiece(Result):
     data: Data
 
 
-class ReadAudit(_Step[AuditPiece], operation="read_audit"):
+class ReadAudit(NodeRequest[AuditPiece], operation="read_audit"):
     segment: Segment
     offset_bytes: int = Field(ge=0)
-    # What the front's copy has just before that.
+    # What the coordinator's copy has just before that.
     tail: Data
 
 
-class Knock(_Step[Result], operation="knock"):
+class WakePort(NodeRequest[Result], operation="wake_port"):
     """Wake the machine of an exposed port."""
 
     label: str
 
 
-class Packed(Result):
+class Offered(Result):
     was_running: bool = False
 
 
-class Pack(_Step[Packed], operation="pack"):
-    """Offer a machine or a snapshot to the node that shows `ticket`, until `Settle`."""
+class OfferTransfer(NodeRequest[Offered], operation="offer_transfer"):
+    """Offer a machine or a snapshot to the node that shows `ticket`, until `EndTransfer`."""
 
     ticket: str
     kind: Literal["machine", "snapshot"]
     name: Name
 
 
-class PackForks(_Step[Result], operation="pack_forks"):
+class OfferForks(NodeRequest[Result], operation="offer_forks"):
     ticket: str
     machine: MachineName
 
@@ -135,34 +135,34 @@ class PackForks(_Step[Result], operation="pack_forks"):
         return Fork.operation
 
 
-class Fetch(_Step[Result], operation="fetch"):
-    """Bring a parcel's files to this node. Nothing is on record until it arrives."""
+class FetchTransfer(NodeRequest[Result], operation="fetch_transfer"):
+    """Bring a transfer's files to this node. Nothing is on record until it arrives."""
 
     ticket: str
     source: Contact
 
 
-class Depart(_Step[Result], operation="depart"):
+class HandOver(NodeRequest[Result], operation="hand_over"):
     ticket: str
     node: str
 
 
-class Arrival(Result):
-    has_arrived: bool
+class Committed(Result):
+    is_committed: bool
 
 
-class Arrive(_Step[Arrival], operation="arrive"):
+class CommitTransfer(NodeRequest[Committed], operation="commit_transfer"):
     """Take in what has been fetched. Safe to repeat, and its first answer stands for ever."""
 
     ticket: str
 
 
-class StartForks(_Step[Forks], operation="start_forks"):
+class StartForks(NodeRequest[Forks], operation="start_forks"):
     ticket: str
 
 
-class Settle(_Step[Result], operation="settle"):
-    """Drop all that is kept for a ticket. A machine that has departed waits for `has_arrived`."""
+class EndTransfer(NodeRequest[Result], operation="end_transfer"):
+    """Drop all that is kept for a ticket. A machine that has departed waits for `is_committed`."""
 
     ticket: str
-    has_arrived: bool | None = None
+    is_committed: bool | None = None

@@ -48,9 +48,9 @@ class HostNetwork:
         self._services_elsewhere = defaultdict[str, dict[str, Service]](dict)
         self._exposed: dict[str, tuple[MachineNetwork, int]] = {}
         self.ingress = IngressProxy(home.ingress_port, self.find_exposed, site)
-        # On a node of a cluster it is the front that serves exposed ports, and this is their URL.
-        self.front_url: Callable[[str], str | None] | None = None
-        # The connections that have come from the front or from another node.
+        # In a cluster it is the coordinator that serves exposed ports, and this is their URL.
+        self.coordinator_url: Callable[[str], str | None] | None = None
+        # The connections that have come from the coordinator or from another node.
         self.inbound = OpenConnections()
         policies.on_change = self._review
 
@@ -94,7 +94,7 @@ class HostNetwork:
         for row in await self._store.run(tables.ports):
             self.enter_port(self._networks[row.machine_id], row.port, row.label)
         await self.follow_policies()
-        if self._exposed and self.front_url is None:
+        if self._exposed and self.coordinator_url is None:
             try:
                 await self.ingress.open()
             except OSError as error:
@@ -148,10 +148,10 @@ class HostNetwork:
         await self._store.flush()  # A power cut must not give back what was taken away.
 
     def _url(self, label: str) -> str | None:
-        return (self.front_url or self.ingress.url)(label)
+        return (self.coordinator_url or self.ingress.url)(label)
 
     async def expose(self, network: MachineNetwork, port: int) -> None:
-        if self.front_url is None:
+        if self.coordinator_url is None:
             await open_ingress(self.ingress)
         async with network.changing:
             if port in network.ports:

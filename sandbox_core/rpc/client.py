@@ -17,7 +17,7 @@ from sandbox_core.rpc.protocol import OTHER_RELEASE, Wire
 class SocketHost:
     """Holds no connection and no state, so it carries on when the daemon restarts.
 
-    A call starts the daemon if none is running. In the home of a cluster's front, it goes to that.
+    A call starts the daemon if none is running. In a coordinator's home, it goes to that.
     """
 
     def __init__(self, home: Home) -> None:

@@ -33,16 +33,17 @@ async def connect(home: Home) -> UNIXSocketStream | None:
 
 
 async def connect_to_host(home: Home) -> UNIXSocketStream:
-    """To the front if this is a cluster's home, and otherwise to the daemon."""
-    if not home.is_front():
+    """To the coordinator if this is a cluster's home, and otherwise to the daemon."""
+    if not home.is_coordinator():
         return await connect_or_start(home)
     try:
-        return await unix.connect(home.front_socket)
+        return await unix.connect(home.coordinator_socket)
     except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):
         raise HostFaultError(
             "not_ready",
-            "This home is that of a cluster's front, which is not running. Start `firecell serve "
-            f"--cluster ADDRESS`. To use the home as a single host again, move {home.front} away.",
+            "This home is that of a cluster's coordinator, which is not running. Start `firecell "
+            "serve --cluster ADDRESS`. To use the home as a single host again, move "
+            f"{home.coordinator} away.",
         ) from None
 
 

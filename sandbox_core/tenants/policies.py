@@ -43,7 +43,7 @@ class Policies:
         if tenant in self._withheld:
             raise HostFaultError(
                 "policy_denied",
-                "This node cannot use the policy from its front. See its daemon's log.",
+                "This node cannot use the policy from its coordinator. See its daemon's log.",
             )
         self._take(tenant, file, version)
         return version.policy
@@ -107,7 +107,7 @@ class Policies:
         self._logged.pop(tenant, None)
 
     def reopen(self, tenant: str) -> None:
-        """After a cluster's front has given it a policy. That ends a `withhold`."""
+        """After a cluster's coordinator has given it a policy. That ends a `withhold`."""
         self._withheld.discard(tenant)
         if (file := self._files.get(tenant)) and file.path != self.home_of(tenant).policy(tenant):
             del self._files[tenant]

@@ -1,4 +1,4 @@
-"""A real Ray cluster in a namespace with no uplink: a head, three nodes and a front."""
+"""A real Ray cluster in a namespace with no uplink: a head, three nodes and a coordinator."""
 
 import json
 import selectors
@@ -20,7 +20,7 @@ import psutil
 from benchmarks.ray_hosts import HEAD, NODE_IP_ADDRESSES, ray_environment, ray_start
 from sandbox_core.api import Caller
 from sandbox_core.api.cluster import DrainNode, GetCluster, UndrainNode
-from sandbox_core.cluster.identity import Identity
+from sandbox_core.cluster.identity import TlsIdentity
 from sandbox_core.cluster.messages import Contact
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.rpc.client import SocketHost
@@ -101,7 +101,7 @@ class Node:
         self.ray.kill()
 
     def contact(self):
-        identity = Identity.open(self.sandbox.home.node, "")
+        identity = TlsIdentity.open(self.sandbox.home.node, "")
         address = json.loads((self.sandbox.home.node / "membership.json").read_text())["address"]
         return Contact(name=identity.name, address=address, certificate=identity.certificate)
 
@@ -115,10 +115,10 @@ class Cluster:
         self.island = island
         self.directory = directory
         self.ray_environment = ray_environment(directory) | _QUICK_VERDICTS
-        self.front = self._home(stack)
-        self.front.environment |= self.ray_environment
+        self.coordinator = self._home(stack)
+        self.coordinator.environment |= self.ray_environment
         self.served = None
-        self.head = RayHost(island, directory, self.front.environment, None, "--num-cpus=0")
+        self.head = RayHost(island, directory, self.coordinator.environment, None, "--num-cpus=0")
         self.nodes = []
         for ip_address in NODE_IP_ADDRESSES:
             sandbox = self._home(stack)
@@ -145,17 +145,17 @@ class Cluster:
         for host in (self.head, *(node.ray for node in self.nodes)):
             host.kill()
 
-    def start_front(self):
+    def start_coordinator(self):
         flags = ("--listen", f"127.0.0.1:{self._port}", "--cluster", HEAD)
-        command = [*self.front.command, "serve", *flags]
+        command = [*self.coordinator.command, "serve", *flags]
         process = subprocess.Popen(
-            command, env=self.front.environment, stderr=subprocess.PIPE, text=True
+            command, env=self.coordinator.environment, stderr=subprocess.PIPE, text=True
         )
-        self.served = Served(self.front, process, None)
+        self.served = Served(self.coordinator, process, None)
         self.served.wait_until_listening()
-        (self.front.home.front / "ingress.port").write_text(str(self.ingress_port))
+        (self.coordinator.home.coordinator / "ingress.port").write_text(str(self.ingress_port))
 
-    def stop_front(self, signal_number=signal.SIGTERM):
+    def stop_coordinator(self, signal_number=signal.SIGTERM):
         if (served := self.served) is not None:
             self.served = None
             served.process.send_signal(signal_number)
@@ -166,14 +166,14 @@ class Cluster:
             assert served.process.returncode in (0, -signal.SIGKILL)
 
     def rest(self, tenant):
-        """The caller closes it. It works on when the front is started again."""
-        return Rest(**self.served.client_options(new_token(self.front, tenant)))
+        """The caller closes it. It works on when the coordinator is started again."""
+        return Rest(**self.served.client_options(new_token(self.coordinator, tenant)))
 
     def set_policy(self, limits="", more="", tenant=TENANT):
-        set_policy(self.front, tenant, limits, f"{_TABLES}\n{more}")
+        set_policy(self.coordinator, tenant, limits, f"{_TABLES}\n{more}")
 
     def operator(self, *arguments, **options):
-        return self.front.cli(*arguments[:2], "--tenant", TENANT, *arguments[2:], **options)
+        return self.coordinator.cli(*arguments[:2], "--tenant", TENANT, *arguments[2:], **options)
 
     def ask(self, sandbox, request, operator=True):
         """On the socket in that home. In a thread, since the test may have a loop of its own."""
@@ -186,15 +186,15 @@ class Cluster:
         """Within the block, new machines go to these. The others must have none."""
         others = [node for node in self.nodes if node not in nodes]
         for node in others:
-            assert self.ask(self.front, DrainNode(name=node.name)).moved == {}
+            assert self.ask(self.coordinator, DrainNode(name=node.name)).moved == {}
         try:
             yield
         finally:
             for node in others:
-                self.ask(self.front, UndrainNode(name=node.name))
+                self.ask(self.coordinator, UndrainNode(name=node.name))
 
     def status(self):
-        return self.ask(self.front, GetCluster())
+        return self.ask(self.coordinator, GetCluster())
 
     def states(self):
         return {each.node: each.state for each in self.status().nodes}
@@ -209,10 +209,10 @@ class Cluster:
             if node.sandbox.daemon() is None:
                 node.start_daemon()
         if self.served is None:
-            self.start_front()
+            self.start_coordinator()
         eventually(lambda: len(self.states()) == len(self.nodes), 120)
         for each in self.status().nodes:
-            self.ask(self.front, UndrainNode(name=each.node))
+            self.ask(self.coordinator, UndrainNode(name=each.node))
         self.wait_until_ready()
 
     def wait_until_ready(self):
@@ -252,11 +252,11 @@ def open_cluster():
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")))
         cluster = Cluster(stack.enter_context(open_island()), directory, stack)
         stack.callback(cluster.kill_ray)
-        stack.callback(cluster.stop_front)
+        stack.callback(cluster.stop_coordinator)
         for node in cluster.nodes:
             node.start_daemon()
         cluster.start_ray()
-        cluster.start_front()
+        cluster.start_coordinator()
         cluster.wait_until_ready()
         yield cluster
 

@@ -64,13 +64,13 @@ def print_records(home: Home, wanted: Filter, *, follow: bool, as_json: bool) ->
 
 
 def _logs(home: Home) -> dict[str | None, AuditLog]:
-    """The home's own and, at a cluster's front, the copy of each other node's, by its name."""
+    """The home's own and, at a coordinator, the copy of each other node's, by its name."""
     logs: dict[str | None, AuditLog] = {None: AuditLog(home.audit)}
     logs |= {path.name: AuditLog(path) for path in sorted(home.node_audits.glob("*"))}
     if len(logs) > 1 and home.node.exists():
-        from sandbox_core.cluster.identity import Identity
+        from sandbox_core.cluster.identity import TlsIdentity
 
-        logs.pop(Identity.open(home.node, "node").name, None)
+        logs.pop(TlsIdentity.open(home.node, "node").name, None)
     return logs
 
 

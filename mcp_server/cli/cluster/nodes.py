@@ -11,18 +11,18 @@ from sandbox_core.home import Home
 _HEADINGS = ("node", "address", "state", "backend", "machines", "snapshots", "awake MiB")
 
 
-def _front(home: Home) -> Operator:
-    if not home.is_front():
+def _coordinator(home: Home) -> Operator:
+    if not home.is_coordinator():
         raise FirecellError(
             "not_ready",
-            f"{home.path} is not the home of a cluster's front. Run this where `firecell serve "
+            f"{home.path} is not the home of a coordinator. Run this where `firecell serve "
             "--cluster ADDRESS` runs, with the same FIRECELL_HOME.",
         )
     return Operator(home, LOCAL_TENANT)
 
 
 def print_status(home: Home, *, as_json: bool) -> bool:
-    status = _front(home).call(api.GetCluster())
+    status = _coordinator(home).call(api.GetCluster())
     if as_json:
         print(status.model_dump_json())
     else:
@@ -43,7 +43,7 @@ def print_status(home: Home, *, as_json: bool) -> bool:
 
 
 def drain(home: Home, node: str, *, as_json: bool) -> bool:
-    drained = _front(home).call(api.DrainNode(name=node), tell_progress)
+    drained = _coordinator(home).call(api.DrainNode(name=node), tell_progress)
     if as_json:
         print(drained.model_dump_json())
     else:
@@ -57,14 +57,14 @@ def drain(home: Home, node: str, *, as_json: bool) -> bool:
 
 
 def undrain(home: Home, node: str) -> None:
-    _front(home).call(api.UndrainNode(name=node))
+    _coordinator(home).call(api.UndrainNode(name=node))
     print(f"{node} takes new machines again.")
 
 
 def forget(home: Home, node: str, *, ask: bool) -> None:
-    front = _front(home)
-    for each in front.call(api.GetCluster()).nodes:
+    coordinator = _coordinator(home)
+    for each in coordinator.call(api.GetCluster()).nodes:
         if ask and each.node == node and each.state == "unreachable":
             confirm_removal(f"Forget {node}, with its {len(each.machines)} machine(s)?")
-    front.call(api.ForgetNode(name=node))
+    coordinator.call(api.ForgetNode(name=node))
     print(f"Forgot the node {node}.")

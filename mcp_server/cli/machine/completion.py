@@ -16,7 +16,7 @@ _TIMEOUT_S = 2
 
 async def machine_names(home: Home, tenant: str) -> list[str]:
     with anyio.move_on_after(_TIMEOUT_S), suppress(FirecellError, OSError):
-        connect = control.connect_to_host if home.is_front() else control.connect
+        connect = control.connect_to_host if home.is_coordinator() else control.connect
         if (stream := await connect(home)) is not None:
             async with stream:
                 # Unlike a listing, this leaves nothing in the audit log.

@@ -1,4 +1,4 @@
-"""The front's copy of one node's audit log. It is the same byte for byte, so its chain verifies."""
+"""The coordinator's copy of a node's audit log, byte for byte, so that its chain verifies."""
 
 import logging
 import os

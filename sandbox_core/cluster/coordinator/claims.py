@@ -1,7 +1,7 @@
 """Names and quota that are held for calls whose outcome no inventory shows yet.
 
 A claim is stored before its call is sent. It ends only when its node has reported, after that call,
-what it has. So if the node or the front dies meanwhile, nothing is made a second time elsewhere.
+what it has. So if either side dies meanwhile, nothing is made a second time elsewhere.
 """
 
 import secrets
@@ -38,7 +38,7 @@ class Claim(BaseModel):
         return RequestRow(self.tenant, *self.retry, " ".join(ids), time.time())
 
 
-class Claims:
+class OpenClaims:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._claims: dict[str, Claim] = {}

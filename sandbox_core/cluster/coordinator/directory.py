@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sandbox_core.api import Caller
 from sandbox_core.cluster.coordinator.remote_node import RemoteNode
-from sandbox_core.cluster.inventory import HeldMachine
+from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.engines.bundle import Size
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.refusals import no_such_machine, no_such_saved_state
@@ -15,7 +15,7 @@ from sandbox_core.store.tables import SavedRow
 
 class Placed(NamedTuple):
     node: RemoteNode
-    machine: HeldMachine
+    machine: InventoryMachine
 
     def is_visible_to(self, caller: Caller) -> bool:
         machine = self.machine
@@ -23,7 +23,7 @@ class Placed(NamedTuple):
 
     def standing(self) -> tuple[bool, bool]:
         """Of two copies of one machine, the greater is the real one."""
-        return self.machine.id not in self.node.departed, self.node.is_reachable
+        return self.machine.id not in self.node.handed_over, self.node.is_reachable
 
 
 class Snapshot(NamedTuple):
@@ -81,9 +81,9 @@ class Directory:
     def not_found(self, tenant: str, name: str, caller: Caller) -> FirecellError:
         return no_such_machine(name, [each.machine.name for each in self.visible(tenant, caller)])
 
-    def is_in_reach(self, placed: Placed) -> bool:
+    def is_reachable(self, placed: Placed) -> bool:
         """One that has departed is stuck until the node that it left for has answered."""
-        target = self.nodes.get(placed.node.departed.get(placed.machine.id, ""))
+        target = self.nodes.get(placed.node.handed_over.get(placed.machine.id, ""))
         return placed.node.is_reachable and (target is None or target.is_reachable)
 
     def snapshots(self, tenant: str) -> list[Snapshot]:

@@ -9,13 +9,14 @@ from contextlib import asynccontextmanager
 import anyio
 from anyio import to_thread
 
+import sandbox_core.cluster.coordinator.handlers  # noqa: F401 (registers them)
 from sandbox_core.api.base import Caller, Request
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.cluster.coordinator import records
-from sandbox_core.cluster.coordinator.cluster import Cluster
-from sandbox_core.cluster.coordinator.handlers import Call, handlers
-from sandbox_core.cluster.coordinator.handlers.passing_on import pass_on
-from sandbox_core.cluster.identity import Identity
+from sandbox_core.cluster.coordinator.call import Call, handlers
+from sandbox_core.cluster.coordinator.handlers.forwarding import forward
+from sandbox_core.cluster.coordinator.members import Cluster
+from sandbox_core.cluster.identity import TlsIdentity
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import load_config
 from sandbox_core.daemon.dispatcher import Dispatcher
@@ -32,12 +33,12 @@ _ADDRESS = re.compile(r"auto|([A-Za-z0-9][\w.-]*|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}"
 
 def _dispatcher(cluster: Cluster) -> Dispatcher:
     def new_call(tenant: str, progress: Progress, caller: Caller) -> Call:
-        caller = caller.model_copy(update={"grant": None})  # Only the front gives one.
+        caller = caller.model_copy(update={"grant": None})  # Only the coordinator gives one.
         return Call(tenant, progress, caller, cluster.policies, cluster)
 
     return Dispatcher(
         new_call,
-        {Request: pass_on, **handlers.bind()},
+        {Request: forward, **handlers.bind()},
         cluster.policies,
         cluster.auditor,
         cluster.under_way,
@@ -56,25 +57,25 @@ async def open_cluster_host(
     with try_lock(home.path / "front.lock") as taken:
         if not taken:
             raise FirecellError(
-                "not_ready", "This home's front is running already. A cluster has only one."
+                "not_ready", "This home's coordinator is running already. A cluster has only one."
             )
-        was_front = home.is_front()
-        identity = await to_thread.run_sync(Identity.open, home.front, "front")
+        was_coordinator = home.is_coordinator()
+        identity = await to_thread.run_sync(TlsIdentity.open, home.coordinator, "coordinator")
         async with (
-            open_store(home.front / "store.sqlite3", records.MIGRATIONS) as store,
+            open_store(home.coordinator / "store.sqlite3", records.MIGRATIONS) as store,
             anyio.create_task_group() as tasks,
         ):
             cluster = Cluster(home, config, identity, ray_address, store, policies, auditor, tasks)
             await cluster.start()
-            if can_serve := was_front or await _reaches_ray(cluster):
+            if can_serve := was_coordinator or await _reaches_ray(cluster):
                 host = _dispatcher(cluster)
-                await tasks.start(serve, host, home.front_socket)
+                await tasks.start(serve, host, home.coordinator_socket)
                 yield host
             tasks.cancel_scope.cancel()
         if can_serve:
             return
         # No node can know its key. A mistyped address must not leave the home a cluster's.
-        await to_thread.run_sync(shutil.rmtree, home.front)
+        await to_thread.run_sync(shutil.rmtree, home.coordinator)
         raise FirecellError("not_ready", _cannot_reach(ray_address, cluster.ray.problem))
 
 

@@ -1,18 +1,18 @@
-"""Exposed ports. The front serves them all, so a URL stays the same when its machine moves."""
+"""Exposed ports. The coordinator serves them all, so a URL outlasts its machine's migration."""
 
 from dataclasses import dataclass, field
 
+from sandbox_core.cluster.connection import UNREACHABLE, ConnectRequest
 from sandbox_core.cluster.coordinator.directory import Directory, Placed, real
 from sandbox_core.cluster.coordinator.remote_node import RemoteNode
-from sandbox_core.cluster.line import UNREACHABLE, Opening
-from sandbox_core.cluster.messages import Knock
+from sandbox_core.cluster.messages import WakePort
 from sandbox_core.errors import FirecellError
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.streams import Flow, Stream
 
 
 @dataclass
-class PortElsewhere:
+class RemotePort:
     """Equal to every other of its machine. Its node knows the port by its label."""
 
     node: RemoteNode
@@ -27,19 +27,19 @@ class PortElsewhere:
         if not self.node.is_reachable:
             raise OutageError(UNREACHABLE)
         try:
-            answer = await self.node.tell(self.tenant, Knock(label=self.label))
+            answer = await self.node.tell(self.tenant, WakePort(label=self.label))
         except FirecellError:
             raise OutageError(UNREACHABLE) from None
         if answer.notes:
             raise OutageError(answer.notes[0])
 
     async def connect(self, port: int, flow: Flow, *, localhost: bool) -> Stream:
-        opening = Opening(purpose="port", key=self.label)
-        return await self.node.dialer.open_tunnel(opening, flow)
+        request = ConnectRequest(purpose="port", key=self.label)
+        return await self.node.dialer.open_tunnel(request, flow)
 
 
-def find_exposed(directory: Directory, label: str) -> tuple[PortElsewhere, int] | None:
+def find_exposed(directory: Directory, label: str) -> tuple[RemotePort, int] | None:
     nodes = directory.nodes.values()
     for node, machine in real(Placed(n, n.exposed[label]) for n in nodes if label in n.exposed):
-        return PortElsewhere(node, machine.tenant, machine.id, label), 0
+        return RemotePort(node, machine.tenant, machine.id, label), 0
     return None

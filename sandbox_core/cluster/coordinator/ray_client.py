@@ -1,4 +1,4 @@
-"""The front's end of its Ray driver, which it starts again whenever that has ended or hung."""
+"""The client of the Ray driver, a process that is started again whenever it has ended or hung."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from policies.output import clean_line
-from sandbox_core.cluster.coordinator.ray_messages import Answer, Question
+from sandbox_core.cluster.coordinator.ray_messages import RayAnswer, RayQuestion
 from sandbox_core.rpc.calls import HUNG_UP
 from sandbox_core.rpc.protocol import MAX_MESSAGE_BYTES
 
@@ -42,7 +42,7 @@ class RayClient:
         self._timeout_s = _CONNECT_TIMEOUT_S
         self._problem: str | None = None
 
-    async def ask(self, question: Question) -> Answer:
+    async def ask(self, question: RayQuestion) -> RayAnswer:
         """One at a time. Unless it ends in an answer, this client is of no more use."""
         if self._problem is None:
             self._problem = "A question to it was cut short."
@@ -57,7 +57,7 @@ class RayClient:
                     f"Its driver has ended. {await to_thread.run_sync(self._last_words)}"
                 )
             else:
-                answer, self._timeout_s = Answer.model_validate_json(line), _ANSWER_TIMEOUT_S
+                answer, self._timeout_s = RayAnswer.model_validate_json(line), _ANSWER_TIMEOUT_S
                 self._problem = answer.problem
                 if answer.problem is None:
                     return answer
@@ -72,10 +72,12 @@ class RayClient:
 
 
 @asynccontextmanager
-async def open_ray(address: str, front_certificate: str, log: Path) -> AsyncIterator[RayClient]:
+async def open_ray(
+    address: str, coordinator_certificate: str, log: Path
+) -> AsyncIterator[RayClient]:
     with await to_thread.run_sync(_open_log, log) as errors:
         process = await anyio.open_process(
-            [sys.executable, "-P", "-m", _DRIVER, address, front_certificate],
+            [sys.executable, "-P", "-m", _DRIVER, address, coordinator_certificate],
             stderr=errors,
             env=os.environ | _SETTINGS,
             cwd="/",

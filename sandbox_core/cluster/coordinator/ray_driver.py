@@ -1,7 +1,7 @@
 """The one process that is connected to Ray. Everything here blocks.
 
-Ray ends a driver whose head or raylet has gone, so this cannot be the front's own process. All that
-it keeps in Ray goes with it, and the next one makes that anew from what the front tells it.
+Ray ends a driver whose head or raylet has gone, so this cannot be the coordinator's own process.
+All that it keeps in Ray goes with it, and the next one makes that anew from what it is told.
 """
 
 import ctypes
@@ -26,8 +26,14 @@ from ray.util.placement_group import (
 )
 
 from policies.output import clean_line
-from sandbox_core.cluster.coordinator.envoy import NO_DAEMON, Envoy
-from sandbox_core.cluster.coordinator.ray_messages import Answer, Joining, Load, Question, RayHost
+from sandbox_core.cluster.coordinator.join_actor import NO_DAEMON, JoinActor
+from sandbox_core.cluster.coordinator.ray_messages import (
+    JoinResult,
+    Load,
+    RayAnswer,
+    RayHost,
+    RayQuestion,
+)
 from sandbox_core.machines.capacity import DEFAULT_OVERCOMMIT
 
 # Most machines are idle most of the time.
@@ -119,40 +125,44 @@ def _host_of(group: PlacementGroup) -> str | None:
     return None
 
 
-class _Joinings:
-    def __init__(self, front_certificate: str) -> None:
-        self._front_certificate = front_certificate
-        self._actor = ray.remote(num_cpus=0)(Envoy)
+class _Joins:
+    def __init__(self, coordinator_certificate: str) -> None:
+        self._coordinator_certificate = coordinator_certificate
+        self._actor = ray.remote(num_cpus=0)(JoinActor)
         # One is kept while its host has no daemon, since that will be asked again.
-        self._envoys: dict[str, Any] = {}
+        self._actors: dict[str, Any] = {}
         # With its deadline.
         self._awaited: dict[str, tuple[Any, float]] = {}
 
     def begin(self, host: RayHost) -> None:
-        if host.id not in self._envoys:
+        if host.id not in self._actors:
             options = self._actor.options(label_selector={_NODE_LABEL: host.id})
-            self._envoys[host.id] = options.remote()
+            self._actors[host.id] = options.remote()
         if host.id not in self._awaited:
-            awaited = self._envoys[host.id].join.remote(self._front_certificate, host.ip_address)
+            awaited = self._actors[host.id].join.remote(
+                self._coordinator_certificate, host.ip_address
+            )
             self._awaited[host.id] = awaited, time.monotonic() + _JOIN_TIMEOUT_S
 
-    def ended(self, alive: set[str]) -> dict[str, Joining]:
-        for host in self._envoys.keys() - alive:
-            ray.kill(self._envoys.pop(host))
+    def ended(self, alive: set[str]) -> dict[str, JoinResult]:
+        for host in self._actors.keys() - alive:
+            ray.kill(self._actors.pop(host))
             self._awaited.pop(host, None)
-        results: dict[str, Joining] = {}
+        results: dict[str, JoinResult] = {}
         for host, (awaited, deadline) in list(self._awaited.items()):
             if ray.wait([awaited], timeout=0)[0]:
                 try:
                     results[host] = ray.get(awaited)
                 except RayError as error:
-                    results[host] = Joining(outcome=f"Is firecell installed there? {_say(error)}")
+                    results[host] = JoinResult(
+                        outcome=f"Is this release of firecell installed there? {_say(error)}"
+                    )
             elif time.monotonic() > deadline:
-                results[host] = Joining(outcome="Ray has not run an actor there. See its logs.")
+                results[host] = JoinResult(outcome="Ray has not run an actor there. See its logs.")
         for host, result in results.items():
             del self._awaited[host]
             if result.outcome != NO_DAEMON:
-                ray.kill(self._envoys.pop(host))
+                ray.kill(self._actors.pop(host))
         return results
 
 
@@ -175,36 +185,36 @@ def _hosts() -> list[RayHost]:
     return hosts
 
 
-def _answer(question: Question, reservations: _Reservations, joinings: _Joinings) -> Answer:
+def _answer(question: RayQuestion, reservations: _Reservations, joins: _Joins) -> RayAnswer:
     reservations.follow(question.loads)
     if question.wanted is not None:
-        return Answer(placed_on=reservations.place(question.wanted, question.among))
+        return RayAnswer(placed_on=reservations.place(question.wanted, question.among))
     hosts = _hosts()
-    joined = joinings.ended({host.id for host in hosts if host.is_alive})
+    joined = joins.ended({host.id for host in hosts if host.is_alive})
     for host in hosts:
         if host.is_alive and host.id in question.join and host.id not in joined:
-            joinings.begin(host)
-    return Answer(hosts=hosts, joined=joined)
+            joins.begin(host)
+    return RayAnswer(hosts=hosts, joined=joined)
 
 
 def _say(error: Exception) -> str:
-    # Ray's advice goes on to say how to turn authentication off, which a front never does.
+    # Ray's advice goes on to say how to turn authentication off, which a coordinator never does.
     text = " ".join(str(error).split()).partition(" To connect to a cluster with token")[0]
     return clean_line(text or repr(error), _MAX_PROBLEM_CHARS)[0]
 
 
-def main(address: str, front_certificate: str) -> None:
+def main(address: str, coordinator_certificate: str) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
     with os.fdopen(os.dup(1), "w", buffering=1) as answers:
         os.dup2(2, 1)  # Ray prints.
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-            reservations, joinings = _Reservations(), _Joinings(front_certificate)
+            reservations, joins = _Reservations(), _Joins(coordinator_certificate)
             for line in sys.stdin:
-                answer = _answer(Question.model_validate_json(line), reservations, joinings)
+                answer = _answer(RayQuestion.model_validate_json(line), reservations, joins)
                 print(answer.model_dump_json(), file=answers)
         except Exception as error:
-            print(Answer(problem=_say(error)).model_dump_json(), file=answers)
+            print(RayAnswer(problem=_say(error)).model_dump_json(), file=answers)
             raise
 
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from sandbox_core.cluster.coordinator.envoy import NO_DAEMON
+from sandbox_core.cluster.coordinator.join_actor import NO_DAEMON
 from sandbox_core.cluster.coordinator.ray_client import RayClient, RayLostError, open_ray
-from sandbox_core.cluster.coordinator.ray_messages import Answer, Question
+from sandbox_core.cluster.coordinator.ray_messages import RayAnswer, RayQuestion
 from sandbox_core.cluster.coordinator.remote_node import RemoteNode
 from sandbox_core.cluster.messages import Contact
 
 if TYPE_CHECKING:
-    from sandbox_core.cluster.coordinator.cluster import Cluster
+    from sandbox_core.cluster.coordinator.members import Cluster
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class RayHosts:
         """Ray's id for the host of each node, by that node's name."""
         return {name: host for host, name in self._nodes.items()}
 
-    async def ask(self, question: Callable[[], Question]) -> Answer | None:
+    async def ask(self, question: Callable[[], RayQuestion]) -> RayAnswer | None:
         """It is made when its turn has come. None if Ray cannot be reached."""
         async with self._asking:
             # Shielded, or each caller who gives up would cost everybody the driver.
@@ -79,7 +79,10 @@ class RayHosts:
         self._news.set()
 
     async def run(self) -> None:
-        certificate, log = self._cluster.identity.certificate, self._cluster.home.front / "ray.log"
+        certificate, log = (
+            self._cluster.identity.certificate,
+            self._cluster.home.coordinator / "ray.log",
+        )
         while True:
             try:
                 async with open_ray(self._address, certificate, log) as ray:
@@ -97,7 +100,7 @@ class RayHosts:
     async def _follow(self, ray: RayClient) -> None:
         self._join_at = {}
         # Without the lock, since connecting can take long, and no other can ask yet.
-        answer = await ray.ask(Question(loads={}))
+        answer = await ray.ask(RayQuestion(loads={}))
         logger.info("Connected to Ray")
         self._ray, self.problem, self.has_connected = ray, None, True
         if self.has_tried.is_set():
@@ -111,10 +114,10 @@ class RayHosts:
             self._news = anyio.Event()
             async with self._asking:
                 answer = await ray.ask(
-                    Question(loads=self._cluster.placing.loads(), join=self._to_join())
+                    RayQuestion(loads=self._cluster.placing.loads(), join=self._to_join())
                 )
 
-    async def _take(self, answer: Answer, patience_ends: float) -> None:
+    async def _take(self, answer: RayAnswer, patience_ends: float) -> None:
         cluster, alive = self._cluster, {host.id for host in answer.hosts if host.is_alive}
         for host in self._nodes.keys() - alive:
             if syncing := cluster.syncing.get(self._nodes.pop(host)):
@@ -129,7 +132,7 @@ class RayHosts:
             self.has_tried.set()
         self._take_addresses(answer, alive)
 
-    def _take_addresses(self, answer: Answer, alive: set[str]) -> None:
+    def _take_addresses(self, answer: RayAnswer, alive: set[str]) -> None:
         told = {
             host: each.ip_addresses for host, each in answer.joined.items() if each.ip_addresses
         }

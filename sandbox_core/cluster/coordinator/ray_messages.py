@@ -1,4 +1,4 @@
-"""What the front and its Ray driver say to each other: a line of JSON, and one in answer."""
+"""What the coordinator and its Ray driver say to each other: a line of JSON, and one in answer."""
 
 from pydantic import BaseModel
 
@@ -8,7 +8,7 @@ from sandbox_core.cluster.messages import Contact
 Load = tuple[int, int]
 
 
-class Question(BaseModel):
+class RayQuestion(BaseModel):
     # Of the awake machines, by Ray's id for their host. Ray is made to count them first.
     loads: dict[str, Load]
     # The hosts on which to have a daemon join.
@@ -24,17 +24,17 @@ class RayHost(BaseModel):
     is_alive: bool
 
 
-class Joining(BaseModel):
+class JoinResult(BaseModel):
     # The daemon that has joined, or why none did.
     outcome: Contact | str
     # The host's public ones, on all its interfaces.
     ip_addresses: list[str] = []
 
 
-class Answer(BaseModel):
+class RayAnswer(BaseModel):
     # With one, the driver ends.
     problem: str | None = None
     hosts: list[RayHost] = []
     # By host.
-    joined: dict[str, Joining] = {}
+    joined: dict[str, JoinResult] = {}
     placed_on: str | None = None

@@ -1,7 +1,7 @@
-"""The front's own store. All its queries are run through `Store.run`.
+"""The coordinator's own store. All its queries are run through `Store.run`.
 
-It has each node's last inventory, so that a front which starts while a node is away still knows
-that node's names and what they count for.
+It has each node's last inventory, so that a coordinator which starts while a node is away still
+knows that node's names and what they count for.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""One node as the front knows it, and the lines on which it is called."""
+"""One node as the coordinator knows it, and the lines on which it is called."""
 
 import time
 from collections import defaultdict
@@ -10,8 +10,13 @@ from pydantic import ValidationError
 
 from sandbox_core.api.base import Caller, Request, ResultT
 from sandbox_core.api.daemon import DaemonStatus
-from sandbox_core.cluster.inventory import HeldMachine, Inventory
-from sandbox_core.cluster.line import IDLE_TIMEOUT_S, Dialer, Line, Opening
+from sandbox_core.cluster.connection import (
+    IDLE_TIMEOUT_S,
+    ConnectRequest,
+    NodeConnection,
+    NodeDialer,
+)
+from sandbox_core.cluster.inventory import Inventory, InventoryMachine
 from sandbox_core.cluster.messages import Contact
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.engines.bundle import Manifest, Size
@@ -19,9 +24,10 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.network.http import OutageError
 from sandbox_core.rpc.calls import ask
 
-MAX_IDLE_LINES = 16
+MAX_IDLE_CONNECTIONS = 16
 
-AS_FRONT = Caller(operator=True, who="front")
+# Audit logs know the coordinator by this name.
+AS_COORDINATOR = Caller(operator=True, who="front")
 
 
 class NodeLostError(FirecellError):
@@ -58,7 +64,7 @@ class Awake(NamedTuple):
 
 
 class RemoteNode:
-    def __init__(self, contact: Contact, dialer: Dialer) -> None:
+    def __init__(self, contact: Contact, dialer: NodeDialer) -> None:
         self.name = contact.name
         self.contact, self.dialer = contact, dialer
         self.is_drained = False
@@ -68,13 +74,13 @@ class RemoteNode:
         # Those whose policy it cannot use.
         self.refused_tenants: list[str] = []
         # The last used is last, with the time of that.
-        self._idle: list[tuple[Line, float]] = []
+        self._idle: list[tuple[NodeConnection, float]] = []
         self._calls: set[anyio.CancelScope] = set()
         self.take(Inventory())
 
     def take(self, inventory: Inventory) -> None:
         self.inventory = inventory
-        by_tenant = defaultdict[str, dict[str, HeldMachine]](dict)
+        by_tenant = defaultdict[str, dict[str, InventoryMachine]](dict)
         for machine in inventory.machines:
             by_tenant[machine.tenant][machine.name] = machine
         self.machines = dict(by_tenant)
@@ -83,7 +89,7 @@ class RemoteNode:
         self.services = [each for each in inventory.machines if each.permissions.service]
         self.awake = Awake.of([each.manifest.size for each in inventory.machines if each.is_awake])
         # The node for which each departed machine has left, by its id.
-        self.departed = {row.machine_id: row.node for row in inventory.departures}
+        self.handed_over = {row.machine_id: row.node for row in inventory.handovers}
 
     def has_snapshot(self, bundle: str) -> bool:
         return any(row.bundle == bundle for row in self.inventory.snapshots)
@@ -93,28 +99,33 @@ class RemoteNode:
         return platform is not None and platform.can_take(manifest, source.inventory.platform)
 
     async def tell(self, tenant: str, request: Request[ResultT]) -> ResultT:
-        """One of the front's own steps."""
-        return await self.call(tenant, request, ignore_progress, AS_FRONT)
+        """One of the coordinator's own steps."""
+        return await self.call(tenant, request, ignore_progress, AS_COORDINATOR)
 
     async def call(
         self, tenant: str, request: Request[ResultT], progress: Progress, caller: Caller
     ) -> ResultT:
         """It is never sent twice. Raises the call's error, or NodeLostError."""
-        line = None
+        connection = None
         with anyio.CancelScope() as scope:
             self._calls.add(scope)
             try:
-                line = await self._line()
-                return await self._ask(line, tenant, request, progress, caller)
+                connection = await self._connection()
+                return await self._ask(connection, tenant, request, progress, caller)
             except (OSError, OutageError, ValidationError) as error:
                 cause = repr(error) if isinstance(error, OSError | OutageError) else "bad answer"
-                raise NodeLostError(was_sent=line is not None, cause=cause) from None
+                raise NodeLostError(was_sent=connection is not None, cause=cause) from None
             finally:
                 self._calls.remove(scope)
-        raise NodeLostError(was_sent=line is not None, cause="Ray says that it has died")
+        raise NodeLostError(was_sent=connection is not None, cause="Ray says that it has died")
 
     async def _ask(
-        self, line: Line, tenant: str, request: Request[ResultT], progress: Progress, caller: Caller
+        self,
+        connection: NodeConnection,
+        tenant: str,
+        request: Request[ResultT],
+        progress: Progress,
+        caller: Caller,
     ) -> ResultT:
         # A line with any of this call's replies still to come would give them to the next caller.
         is_in_progress = has_ended = False
@@ -126,32 +137,32 @@ class RemoteNode:
             is_in_progress = False
 
         try:
-            result = await ask(line, tenant, request, tell_progress, caller)
+            result = await ask(connection, tenant, request, tell_progress, caller)
             has_ended = True
         except FirecellError:
             has_ended = not is_in_progress
             raise
         finally:
-            if has_ended and len(self._idle) < MAX_IDLE_LINES:
-                self._idle.append((line, time.monotonic()))
+            if has_ended and len(self._idle) < MAX_IDLE_CONNECTIONS:
+                self._idle.append((connection, time.monotonic()))
             else:
-                line.close()
+                connection.close()
         return result
 
-    async def _line(self) -> Line:
+    async def _connection(self) -> NodeConnection:
         while self._idle:
-            line, used_at = self._idle.pop()
-            if line.stream.is_quiet() and time.monotonic() - used_at < IDLE_TIMEOUT_S / 2:
-                return line
-            line.close()
-        return await self.dialer.dial(Opening(purpose="calls"))
+            connection, used_at = self._idle.pop()
+            if connection.stream.is_quiet() and time.monotonic() - used_at < IDLE_TIMEOUT_S / 2:
+                return connection
+            connection.close()
+        return await self.dialer.dial(ConnectRequest(purpose="calls"))
 
     def hang_up(self) -> None:
         """Fail the calls under way, and close every line."""
         for scope in self._calls:
             scope.cancel()
-        self.close_idle_lines()
+        self.close_idle_connections()
 
-    def close_idle_lines(self) -> None:
+    def close_idle_connections(self) -> None:
         while self._idle:
             self._idle.pop()[0].close()

@@ -8,9 +8,9 @@ from sandbox_core.api.saving import Forks
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.cluster import messages
 from sandbox_core.cluster.node import reports
-from sandbox_core.cluster.node.arrivals import Arrivals
-from sandbox_core.cluster.node.departures import Departures
 from sandbox_core.cluster.node.node import Node
+from sandbox_core.cluster.node.receiver import TransferReceiver
+from sandbox_core.cluster.node.sender import TransferSender
 from sandbox_core.daemon.call import Call, Handlers
 from sandbox_core.daemon.handlers.saving import parent_of_forks
 from sandbox_core.errors import FirecellError
@@ -27,11 +27,11 @@ handlers = Handlers()
 @handlers.add
 async def join_cluster(call: Call, request: messages.JoinCluster, node: Node) -> messages.Contact:
     call.caller.check_operator()
-    return await node.join(request.front_certificate, request.ip_address)
+    return await node.join(request.coordinator_certificate, request.ip_address)
 
 
 @handlers.add
-async def sync(call: Call, request: messages.Sync, node: Node) -> messages.Report:
+async def sync(call: Call, request: messages.Sync, node: Node) -> messages.SyncReport:
     call.caller.check_operator()
     return await node.sync(request)
 
@@ -53,7 +53,7 @@ async def read_audit(
 
 
 @handlers.add
-async def knock(call: Call, request: messages.Knock, network: HostNetwork) -> Result:
+async def knock(call: Call, request: messages.WakePort, network: HostNetwork) -> Result:
     call.caller.check_operator()
     try:
         if (found := network.find_exposed(request.label)) is not None:
@@ -66,68 +66,72 @@ async def knock(call: Call, request: messages.Knock, network: HostNetwork) -> Re
 @handlers.add
 async def pack(
     call: Call,
-    request: messages.Pack,
+    request: messages.OfferTransfer,
     node: Node,
-    departures: Departures,
-    arrivals: Arrivals,
+    sender: TransferSender,
+    receiver: TransferReceiver,
     states: SavedStates,
-) -> messages.Packed:
+) -> messages.Offered:
     call.caller.check_operator()
     if request.kind == "snapshot":
         row = states.get(call.tenant, None, request.name)
-        await departures.offer_snapshot(request.ticket, row)
+        await sender.offer_snapshot(request.ticket, row)
     else:
         machine, here = call.look_at(request.name), node.identity.name
-        earlier = [n for n in arrivals.former_nodes.get(machine.row.id, ()) if n != here]
-        await departures.offer_machine(request.ticket, machine, [*earlier, here])
-    return messages.Packed(was_running=departures.offers[request.ticket].parcel.cargo.was_running)
+        earlier = [n for n in receiver.former_nodes.get(machine.row.id, ()) if n != here]
+        await sender.offer_machine(request.ticket, machine, [*earlier, here])
+    return messages.Offered(was_running=sender.offers[request.ticket].header.rows.was_running)
 
 
 @handlers.add
-async def pack_forks(call: Call, request: messages.PackForks, departures: Departures) -> Result:
+async def pack_forks(call: Call, request: messages.OfferForks, sender: TransferSender) -> Result:
     parent = await parent_of_forks(call, request.machine)
-    await departures.offer_forks(request.ticket, parent)
+    await sender.offer_forks(request.ticket, parent)
     return Result()
 
 
 @handlers.add
-async def fetch(call: Call, request: messages.Fetch, node: Node, arrivals: Arrivals) -> Result:
+async def fetch(
+    call: Call, request: messages.FetchTransfer, node: Node, receiver: TransferReceiver
+) -> Result:
     call.caller.check_operator()
-    await arrivals.fetch(call.tenant, call.progress, node.identity, request.source, request.ticket)
+    await receiver.fetch(call.tenant, call.progress, node.identity, request.source, request.ticket)
     return Result()
 
 
 @handlers.add
-async def depart(call: Call, request: messages.Depart, departures: Departures) -> Result:
-    call.caller.check_operator()
-    with anyio.CancelScope(shield=True):
-        await departures.depart(request.ticket, request.node)
-    return Result()
-
-
-@handlers.add
-async def arrive(call: Call, request: messages.Arrive, arrivals: Arrivals) -> messages.Arrival:
+async def depart(call: Call, request: messages.HandOver, sender: TransferSender) -> Result:
     call.caller.check_operator()
     with anyio.CancelScope(shield=True):
-        has_arrived = await arrivals.arrive(request.ticket)
-    return messages.Arrival(has_arrived=has_arrived)
+        await sender.depart(request.ticket, request.node)
+    return Result()
+
+
+@handlers.add
+async def arrive(
+    call: Call, request: messages.CommitTransfer, receiver: TransferReceiver
+) -> messages.Committed:
+    call.caller.check_operator()
+    with anyio.CancelScope(shield=True):
+        is_committed = await receiver.arrive(request.ticket)
+    return messages.Committed(is_committed=is_committed)
 
 
 @handlers.add
 async def start_forks(
     call: Call,
     request: messages.StartForks,
-    arrivals: Arrivals,
+    receiver: TransferReceiver,
     registry: Registry,
     provisioner: Provisioner,
 ) -> Forks:
     grant, limits = call.caller.grant, await call.limits()
-    if grant is None or not (fetched := arrivals.fetched.pop(request.ticket, None)):
+    if grant is None or not (fetched := receiver.fetched.pop(request.ticket, None)):
         raise FirecellError("not_ready", "The host of the forks has restarted. Try again.")
     try:
-        parent, (saved,) = fetched.cargo.machine, fetched.bundles
+        parent, (saved,) = fetched.rows.machine, fetched.bundles
         assert parent is not None
-        size = fetched.cargo.manifests()[0].size
+        size = fetched.rows.manifests()[0].size
         with registry.reserve(call.tenant, Wanted.granted(grant), size, limits) as names:
             guests = await provisioner.guests_from(saved, names, call.progress)
             birth = Birth.by_fork(parent, saved.name, fetched.jobs, call.caller.who)
@@ -139,11 +143,11 @@ async def start_forks(
 
 @handlers.add
 async def settle(
-    call: Call, request: messages.Settle, departures: Departures, arrivals: Arrivals
+    call: Call, request: messages.EndTransfer, sender: TransferSender, receiver: TransferReceiver
 ) -> Result:
     call.caller.check_operator()
     with anyio.CancelScope(shield=True):
-        await departures.settle(request.ticket, has_arrived=request.has_arrived)
-        if fetched := arrivals.fetched.pop(request.ticket, None):
+        await sender.settle(request.ticket, is_committed=request.is_committed)
+        if fetched := receiver.fetched.pop(request.ticket, None):
             await fetched.discard()
     return Result()

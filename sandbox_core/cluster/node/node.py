@@ -1,4 +1,4 @@
-"""Joining a cluster, and following what its front says."""
+"""Joining a cluster, and following what its coordinator says."""
 
 import errno
 import logging
@@ -11,18 +11,18 @@ from typing import Any
 
 import anyio
 from anyio import to_thread
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from sandbox_core.api import Caller, Host, Request
 from sandbox_core.api.machines import CreateMachine
 from sandbox_core.api.saving import Checkpoint, Fork, SaveSnapshot
-from sandbox_core.cluster.identity import Identity
-from sandbox_core.cluster.messages import LABEL_MARK, Contact, Report, Sync, View
-from sandbox_core.cluster.node.departures import Departures
-from sandbox_core.cluster.node.reports import Reports
-from sandbox_core.cluster.node.server import Pins, Server
-from sandbox_core.cluster.node.services import ServiceElsewhere
-from sandbox_core.cluster.node.terms import GivenTerms
+from sandbox_core.cluster.identity import TlsIdentity
+from sandbox_core.cluster.messages import LABEL_MARK, ClusterView, Contact, Sync, SyncReport
+from sandbox_core.cluster.node.reports import SyncReports
+from sandbox_core.cluster.node.sender import TransferSender
+from sandbox_core.cluster.node.server import NodeServer, Pins
+from sandbox_core.cluster.node.services import RemoteService
+from sandbox_core.cluster.node.tenant_configs import ReceivedConfigs
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.daemon.handlers.reports import HostReports
 from sandbox_core.errors import FirecellError, HostFaultError
@@ -37,12 +37,12 @@ logger = logging.getLogger(__name__)
 _MAX_STEM_CHARS = 40
 
 
-class Membership(BaseModel):
+class Membership(BaseModel, validate_by_name=True, serialize_by_alias=True):
     """Stored, so fields can only be added."""
 
-    front_certificate: str
+    coordinator_certificate: str = Field(alias="front_certificate")
     address: str
-    view: View = View()
+    view: ClusterView = ClusterView()
 
 
 class Node:
@@ -55,9 +55,9 @@ class Node:
         dispatcher: Host,
         host: HostReports,
         network: HostNetwork,
-        terms: GivenTerms,
-        departures: Departures,
-        reports: Reports,
+        configs: ReceivedConfigs,
+        sender: TransferSender,
+        reports: SyncReports,
         background: Background,
     ) -> None:
         self._home = home
@@ -65,25 +65,25 @@ class Node:
         self._dispatcher = dispatcher
         self._host = host
         self._network = network
-        self._terms = terms
-        self._departures = departures
+        self._configs = configs
+        self._sender = sender
         self._reports = reports
         self._background = background
         self._path = home.node / "membership.json"
-        self._member: tuple[Identity, Membership] | None = None
-        self._server: Server | None = None
+        self._member: tuple[TlsIdentity, Membership] | None = None
+        self._server: NodeServer | None = None
         self._claims: list[str] = []
         self._changing = anyio.Lock()
 
     @property
-    def identity(self) -> Identity:
+    def identity(self) -> TlsIdentity:
         if self._member is None:
             raise FirecellError("not_ready", "This host is not a node of a cluster.")
         return self._member[0]
 
     async def load(self) -> None:
         """Before any machine is adopted, so that none is ever under the wrong policy."""
-        await self._terms.load()
+        await self._configs.load()
         if (membership := await to_thread.run_sync(self._read)) is not None:
             await self._follow(await to_thread.run_sync(self._open_identity), membership)
 
@@ -91,8 +91,8 @@ class Node:
         """Once the machines have been adopted."""
         if self._member is not None:
             try:
-                await self.join(self._member[1].front_certificate, None)
-            except FirecellError as error:  # The front has it join again, at its new address.
+                await self.join(self._member[1].coordinator_certificate, None)
+            except FirecellError as error:  # The coordinator has it join again, at its new address.
                 logger.warning("%s", error.message)
 
     def stop_listening(self) -> None:
@@ -102,7 +102,7 @@ class Node:
 
     @contextmanager
     def serving(self, request: Request[Any], caller: Caller) -> Iterator[None]:
-        """Around every call. Only the front knows which names and how much quota are free."""
+        """Around every call. Only the coordinator knows which names and how much quota are free."""
         if caller.grant is not None:
             self._claims.append(caller.grant.claim)
         elif (
@@ -111,7 +111,8 @@ class Node:
             and isinstance(request, CreateMachine | Fork | Checkpoint | SaveSnapshot)
         ):
             raise FirecellError(
-                "policy_denied", "This host is a node of a cluster. Make this call at its front."
+                "policy_denied",
+                "This host is a node of a cluster. Make this call at its coordinator.",
             )
         try:
             yield
@@ -119,24 +120,24 @@ class Node:
             if caller.grant is not None:
                 self._claims.remove(caller.grant.claim)
 
-    async def join(self, front_certificate: str, ip: str | None) -> Contact:
+    async def join(self, coordinator_certificate: str, ip: str | None) -> Contact:
         """With no `ip`, it listens where it last did."""
         async with self._changing:
             with anyio.CancelScope(shield=True):
-                contact = await self._join(front_certificate, ip)
+                contact = await self._join(coordinator_certificate, ip)
         return contact
 
-    async def _join(self, front_certificate: str, ip: str | None) -> Contact:
+    async def _join(self, coordinator_certificate: str, ip: str | None) -> Contact:
         before = await to_thread.run_sync(self._read)
-        if before is not None and before.front_certificate != front_certificate:
-            # That front may have none of the policies that hold this node's machines now.
+        if before is not None and before.coordinator_certificate != coordinator_certificate:
+            # That one may have none of the policies that bind this node's machines now.
             raise FirecellError(
                 "policy_denied",
-                f"It belongs to another front. Use that front's home, or remove {self._path} on "
+                f"It belongs to another coordinator. Use its home, or remove {self._path} on "
                 "the node.",
             )
         if before is None:
-            await self._check_first_join(front_certificate)
+            await self._check_first_join(coordinator_certificate)
         identity = await to_thread.run_sync(self._open_identity)
         last = Address.parse(before.address) if before else Address("", 0)
         host = last.host if ip is None else str(ip_address(ip))
@@ -145,30 +146,31 @@ class Node:
             listener = await self._listen(Address(host, self._port or last.port))
             try:
                 before = Membership(
-                    front_certificate=front_certificate,
+                    coordinator_certificate=coordinator_certificate,
                     address=str(Address(host, listener.getsockname()[1])),
-                    view=before.view if before else View(),
+                    view=before.view if before else ClusterView(),
                 )
                 pins = await self._save(identity, before)
             except BaseException:
                 listener.close()
                 raise
-            self._server = Server(
-                self._home, self._network, self._dispatcher, self._departures, pins
+            self._server = NodeServer(
+                self._home, self._network, self._dispatcher, self._sender, pins
             )
             self._background.start_soon(self._server.run, listener)
             logger.info("Listening as the node %s on %s", identity.name, before.address)
         return Contact(name=identity.name, address=before.address, certificate=identity.certificate)
 
-    async def _check_first_join(self, front_certificate: str) -> None:
+    async def _check_first_join(self, coordinator_certificate: str) -> None:
         """No machine is taken from under the operator's own policy unasked."""
         home, host = self._home, self._host
         tenants = {m.row.tenant for m in host.registry.machines()} | host.saved_states.tenants()
 
         def own_policies() -> list[str]:
             if (
-                home.is_front()
-                and Identity.open(home.front, "front").certificate == front_certificate
+                home.is_coordinator()
+                and TlsIdentity.open(home.coordinator, "coordinator").certificate
+                == coordinator_certificate
             ):
                 return []
             files = [PolicyFile(home, tenant) for tenant in sorted(tenants)]
@@ -177,8 +179,8 @@ class Node:
         if paths := await to_thread.run_sync(own_policies):
             raise FirecellError(
                 "policy_denied",
-                f"It has machines or snapshots under {', '.join(paths)}, which the front's would "
-                "replace. Copy those files to the front's home, then remove them here.",
+                f"It has machines or snapshots under {', '.join(paths)}, which the cluster's "
+                "would replace. Copy those files to the coordinator's home, then remove them here.",
             )
 
     async def _listen(self, address: Address) -> socket.socket:
@@ -192,7 +194,7 @@ class Node:
                 f"Cannot listen on {address}: {error.strerror}. Check cluster_port in config.toml.",
             ) from None
 
-    async def sync(self, request: Sync) -> Report:
+    async def sync(self, request: Sync) -> SyncReport:
         host = self._host
         async with self._changing:
             identity = self.identity
@@ -201,15 +203,19 @@ class Node:
             for row in [r for r in host.saved_states.rows() if r.bundle in request.deleted]:
                 await host.saved_states.remove(row)
             refused = [
-                t for t, terms in request.terms.items() if not await self._terms.accept(t, terms)
+                t
+                for t, configs in request.configs.items()
+                if not await self._configs.accept(t, configs)
             ]
             if request.view is not None:
                 await self._take_view(identity, self._member[1], request.view)
             host.meter.machine_s_elsewhere = request.machine_s_elsewhere
             report = await self._reports.next(self._claims, whole=request.whole)
-            return report.model_copy(update={"refused_terms": refused})
+            return report.model_copy(update={"refused_tenants": refused})
 
-    async def _take_view(self, identity: Identity, membership: Membership, view: View) -> None:
+    async def _take_view(
+        self, identity: TlsIdentity, membership: Membership, view: ClusterView
+    ) -> None:
         if not view.ip_addresses:
             view = view.model_copy(update={"ip_addresses": membership.view.ip_addresses})
         if view != membership.view:
@@ -220,16 +226,16 @@ class Node:
                 logger.warning("Cannot store %s: %s", self._path, error)
                 await self._follow(identity, membership)
 
-    async def _save(self, identity: Identity, membership: Membership) -> Pins:
+    async def _save(self, identity: TlsIdentity, membership: Membership) -> Pins:
         await to_thread.run_sync(replace_whole, self._path, membership.model_dump_json().encode())
         return await self._follow(identity, membership)
 
-    async def _follow(self, identity: Identity, membership: Membership) -> Pins:
+    async def _follow(self, identity: TlsIdentity, membership: Membership) -> Pins:
         view, network = membership.view, self._network
         nodes = {node.name: node for node in view.nodes}
         certificates = [node.certificate for node in view.nodes]
         pins = await to_thread.run_sync(
-            Pins.of, identity, membership.front_certificate, certificates
+            Pins.of, identity, membership.coordinator_certificate, certificates
         )
         dialers = {
             name: await to_thread.run_sync(identity.dialer, nodes[name])
@@ -238,12 +244,12 @@ class Node:
         self._member = identity, membership
         if self._server is not None:
             self._server.pins = pins
-        network.front_url = lambda label: view.url and view.url.replace(LABEL_MARK, label)
+        network.coordinator_url = lambda label: view.url and view.url.replace(LABEL_MARK, label)
         network.proxy.uplink.cluster.clear()
         network.proxy.uplink.cluster.update(map(ip_address, view.ip_addresses))
         network.set_services_elsewhere(
             {
-                (each.tenant, each.name): ServiceElsewhere(
+                (each.tenant, each.name): RemoteService(
                     each.machine_id, each.node, each.networks, dialers[each.node]
                 )
                 for each in view.services
@@ -252,10 +258,10 @@ class Node:
         )
         return pins
 
-    def _open_identity(self) -> Identity:
+    def _open_identity(self) -> TlsIdentity:
         words = re.findall("[a-z0-9]+", socket.gethostname().partition(".")[0].lower())
         stem = "-".join(words)[:_MAX_STEM_CHARS].rstrip("-")
-        return Identity.open(self._home.node, stem or "node")
+        return TlsIdentity.open(self._home.node, stem or "node")
 
     def _read(self) -> Membership | None:
         try:
@@ -264,5 +270,6 @@ class Node:
             return None
         except (OSError, ValidationError):
             raise HostFaultError(
-                "not_ready", f"{self._path} is damaged. Remove it; the front has it made anew."
+                "not_ready",
+                f"{self._path} is damaged. Remove it; the coordinator has it made anew.",
             ) from None

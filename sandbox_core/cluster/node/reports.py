@@ -1,4 +1,4 @@
-"""What a node tells its front: what it has, what has been used, and its audit log."""
+"""What a node tells its coordinator: what it has, what has been used, and its audit log."""
 
 import math
 from collections.abc import Collection
@@ -7,10 +7,10 @@ from contextlib import suppress
 from anyio import to_thread
 
 from sandbox_core.audit.log import AuditLog, Position
-from sandbox_core.cluster.inventory import HeldMachine, Inventory
-from sandbox_core.cluster.messages import AuditPiece, ReadAudit, Report
-from sandbox_core.cluster.node.arrivals import Arrivals
-from sandbox_core.cluster.node.departures import Departures, platform_of
+from sandbox_core.cluster.inventory import Inventory, InventoryMachine
+from sandbox_core.cluster.messages import AuditPiece, ReadAudit, SyncReport
+from sandbox_core.cluster.node.receiver import TransferReceiver
+from sandbox_core.cluster.node.sender import TransferSender, platform_of
 from sandbox_core.daemon.handlers.reports import HostReports
 from sandbox_core.home import Home
 from sandbox_core.images import custom
@@ -21,24 +21,24 @@ from sandbox_core.store.tables import UsageRow
 _MAX_AUDIT_PIECE_BYTES = 1024 * 1024
 
 
-class Reports:
+class SyncReports:
     def __init__(
         self,
         home: Home,
         host: HostReports,
         network: HostNetwork,
-        departures: Departures,
-        arrivals: Arrivals,
+        sender: TransferSender,
+        receiver: TransferReceiver,
     ) -> None:
         self._home = home
         self._host = host
         self._network = network
-        self._departures = departures
-        self._arrivals = arrivals
+        self._sender = sender
+        self._receiver = receiver
         self._told_inventory: Inventory | None = None
         self._told_usage: set[UsageRow] = set()
 
-    async def next(self, claims: Collection[str], *, whole: bool) -> Report:
+    async def next(self, claims: Collection[str], *, whole: bool) -> SyncReport:
         host = self._host
         platform, images = await to_thread.run_sync(
             lambda: (platform_of(host.readiness), custom.of_all_tenants(self._home))
@@ -53,13 +53,13 @@ class Reports:
             ],
             images=images,
             claims=list(claims),
-            tickets=[*self._departures.offers, *self._arrivals.fetched],
-            departures=self._departures.rows(),
+            tickets=[*self._sender.offers, *self._receiver.fetched],
+            handovers=self._sender.rows(),
             platform=platform,
             max_awake_memory_mib=host.capacity.max_awake_mib,
         )
         usage = host.meter.rows()
-        report = Report(
+        report = SyncReport(
             inventory=inventory if whole or inventory != self._told_inventory else None,
             usage=list(usage if whole else usage - self._told_usage),
             status=host.status(),
@@ -67,9 +67,9 @@ class Reports:
         self._told_inventory, self._told_usage = inventory, usage
         return report
 
-    def _held(self, machine: Machine) -> HeldMachine:
+    def _held(self, machine: Machine) -> InventoryMachine:
         row, network = machine.row, self._network
-        return HeldMachine(
+        return InventoryMachine(
             tenant=row.tenant,
             name=row.name,
             id=row.id,
@@ -86,7 +86,7 @@ class Reports:
                 label for label in machine.network.ports.values() if network.find_exposed(label)
             ],
             checkpoints={each.name: each.size_bytes for each in machine.checkpoints()},
-            former_nodes=self._arrivals.former_nodes.get(row.id, []),
+            former_nodes=self._receiver.former_nodes.get(row.id, []),
         )
 
 

@@ -1,4 +1,4 @@
-"""The lines that the front and other nodes open to this one."""
+"""The lines that the coordinator and other nodes open to this one."""
 
 import socket
 import ssl
@@ -10,17 +10,17 @@ from typing import NamedTuple
 import anyio
 
 from sandbox_core.api import Host
-from sandbox_core.cluster.identity import Identity
-from sandbox_core.cluster.line import (
+from sandbox_core.cluster.connection import (
     HANDSHAKE_TIMEOUT_S,
     IDLE_TIMEOUT_S,
     VERSION,
-    Greeting,
-    Line,
-    Opening,
+    ConnectReply,
+    ConnectRequest,
+    NodeConnection,
 )
-from sandbox_core.cluster.node import parcels
-from sandbox_core.cluster.node.departures import Departures
+from sandbox_core.cluster.identity import TlsIdentity
+from sandbox_core.cluster.node import transfer
+from sandbox_core.cluster.node.sender import TransferSender
 from sandbox_core.home import Home
 from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.machine_network import MachineNetwork
@@ -32,7 +32,7 @@ from sandbox_core.rpc.calls import answer
 from sandbox_core.rpc.protocol import Call
 
 # Connections that have yet to show a certificate. The oldest gives way to a new one.
-MAX_STRANGERS = 1024
+MAX_UNAUTHENTICATED = 1024
 
 _TUNNEL_IDLE_TIMEOUT_S = 900
 
@@ -40,31 +40,31 @@ _TUNNEL_IDLE_TIMEOUT_S = 900
 class Pins(NamedTuple):
     context: ssl.SSLContext
     # Certificates, in DER.
-    front: bytes
+    coordinator: bytes
     nodes: frozenset[bytes]
 
     @classmethod
-    def of(cls, identity: Identity, front: str, nodes: Iterable[str]) -> "Pins":
+    def of(cls, identity: TlsIdentity, coordinator: str, nodes: Iterable[str]) -> "Pins":
         """Blocks."""
         nodes = list(nodes)
         return cls(
-            identity.server_context([front, *nodes]),
-            ssl.PEM_cert_to_DER_cert(front),
+            identity.server_context([coordinator, *nodes]),
+            ssl.PEM_cert_to_DER_cert(coordinator),
             frozenset(map(ssl.PEM_cert_to_DER_cert, nodes)),
         )
 
 
-class Server:
+class NodeServer:
     def __init__(
-        self, home: Home, network: HostNetwork, host: Host, departures: Departures, pins: Pins
+        self, home: Home, network: HostNetwork, host: Host, sender: TransferSender, pins: Pins
     ) -> None:
         self._home = home
         self._network = network
         self._host = host
-        self._departures = departures
+        self._sender = sender
         self.pins = pins
         # In the order in which they came.
-        self._strangers: dict[anyio.CancelScope, None] = {}
+        self._unauthenticated: dict[anyio.CancelScope, None] = {}
         self._scope = anyio.CancelScope()
 
     async def run(self, listener: socket.socket) -> None:
@@ -76,79 +76,86 @@ class Server:
         self._scope.cancel()
 
     async def _handle(self, accepted: socket.socket) -> None:
-        line = Line(accepted, self.pins.context)
-        if (opening := await self._hear_opening(line)) is None:
+        connection = NodeConnection(accepted, self.pins.context)
+        if (request := await self._authenticate(connection)) is None:
             return
-        certificate = line.stream.peer_certificate()
-        is_front, is_node = certificate == self.pins.front, certificate in self.pins.nodes
-        if opening.version != VERSION:
-            await _greet(line, "its node is from another release of firecell")
-        elif opening.purpose == "calls" and is_front:
-            await self._answer_calls(line)
-        elif opening.purpose == "port" and is_front:
-            find = partial(self._network.find_exposed, opening.key)
-            await self._tunnel(line, find, localhost=True)
-        elif opening.purpose == "service" and is_node:
-            await self._tunnel(line, partial(self._find_service, opening), localhost=False)
-        elif opening.purpose == "parcel" and is_node and opening.key in self._departures.offers:
-            offer = self._departures.offers[opening.key]
-            await _greet(line)
-            await parcels.send(line, self._home, offer.parcel, offer.jobs)
+        certificate = connection.stream.peer_certificate()
+        is_coordinator, is_node = (
+            certificate == self.pins.coordinator,
+            certificate in self.pins.nodes,
+        )
+        if request.version != VERSION:
+            await _reply(connection, "its node is from another release of firecell")
+        elif request.purpose == "calls" and is_coordinator:
+            await self._answer_calls(connection)
+        elif request.purpose == "port" and is_coordinator:
+            find = partial(self._network.find_exposed, request.key)
+            await self._tunnel(connection, find, localhost=True)
+        elif request.purpose == "service" and is_node:
+            await self._tunnel(connection, partial(self._find_service, request), localhost=False)
+        elif request.purpose == "transfer" and is_node and request.key in self._sender.offers:
+            offer = self._sender.offers[request.key]
+            await _reply(connection)
+            await transfer.send(connection, self._home, offer.header, offer.jobs)
         else:
-            await _greet(line, "its node refused")
+            await _reply(connection, "its node refused")
 
-    async def _hear_opening(self, line: Line) -> Opening | None:
-        if len(self._strangers) >= MAX_STRANGERS:
-            oldest = next(iter(self._strangers))
-            del self._strangers[oldest]
+    async def _authenticate(self, connection: NodeConnection) -> ConnectRequest | None:
+        if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
+            oldest = next(iter(self._unauthenticated))
+            del self._unauthenticated[oldest]
             oldest.cancel()
         with anyio.move_on_after(HANDSHAKE_TIMEOUT_S) as scope:
-            self._strangers[scope] = None
+            self._unauthenticated[scope] = None
             try:
-                await line.stream.handshake()
-                return await line.receive(Opening)
+                await connection.stream.handshake()
+                return await connection.receive(ConnectRequest)
             finally:
-                self._strangers.pop(scope, None)
+                self._unauthenticated.pop(scope, None)
         return None
 
-    async def _answer_calls(self, line: Line) -> None:
-        await _greet(line)
+    async def _answer_calls(self, connection: NodeConnection) -> None:
+        await _reply(connection)
         while True:
             with anyio.fail_after(IDLE_TIMEOUT_S):
-                call = await line.receive(Call)
-            if not await answer(line, self._host, call):
+                call = await connection.receive(Call)
+            if not await answer(connection, self._host, call):
                 return
 
-    def _find_service(self, opening: Opening) -> tuple[MachineNetwork, int] | None:
-        network = self._network.find_service(opening.key)
-        is_peer = network is not None and not set(network.networks()).isdisjoint(opening.networks)
-        return (network, opening.port) if network and is_peer else None
+    def _find_service(self, request: ConnectRequest) -> tuple[MachineNetwork, int] | None:
+        network = self._network.find_service(request.key)
+        is_peer = network is not None and not set(network.networks()).isdisjoint(request.networks)
+        return (network, request.port) if network and is_peer else None
 
     async def _tunnel(
-        self, line: Line, find: Callable[[], tuple[MachineNetwork, int] | None], *, localhost: bool
+        self,
+        connection: NodeConnection,
+        find: Callable[[], tuple[MachineNetwork, int] | None],
+        *,
+        localhost: bool,
     ) -> None:
         if (target := find()) is None:
-            await _greet(line, "the machine has gone, or no longer allows this")
+            await _reply(connection, "the machine has gone, or no longer allows this")
             return
         network, port = target
         policy = network.policy()
-        line.flow.on_traffic = network.on_traffic
-        line.flow.set_idle_timeout(
+        connection.flow.on_traffic = network.on_traffic
+        connection.flow.set_idle_timeout(
             max(_TUNNEL_IDLE_TIMEOUT_S, policy.egress.idle_timeout_s if policy else 0)
         )
-        with self._network.inbound.hold(line.flow, lambda: find() == target):
+        with self._network.inbound.hold(connection.flow, lambda: find() == target):
             try:
-                server = await network.connect(port, line.flow, localhost=localhost)
+                server = await network.connect(port, connection.flow, localhost=localhost)
             except OutageError as error:
-                await _greet(line, str(error))
+                await _reply(connection, str(error))
                 return
             with closing(server):
-                await _greet(line)
-                await tunnel(line.stream, server)
+                await _reply(connection)
+                await tunnel(connection.stream, server)
 
 
-async def _greet(line: Line, refusal: str | None = None) -> None:
+async def _reply(connection: NodeConnection, refusal: str | None = None) -> None:
     with anyio.fail_after(HANDSHAKE_TIMEOUT_S):
-        await line.send(Greeting(refusal=refusal))
+        await connection.send(ConnectReply(refusal=refusal))
     if refusal is not None:
-        await line.stream.finish()
+        await connection.stream.finish()

@@ -38,7 +38,7 @@ def test_a_drained_machine_goes_on_elsewhere_with_all_that_it_had(cluster, acme)
     with ThreadPoolExecutor(2) as threads:
         waiting = threads.submit(acme.ok, "POST", f"{machine}/exec", command=WAITING, wait_s=600)
         eventually(lambda: acme.ok("GET", machine)["jobs"])
-        draining = threads.submit(cluster.front.cli, "cluster", "drain", node.name, "--json")
+        draining = threads.submit(cluster.coordinator.cli, "cluster", "drain", node.name, "--json")
         job = waiting.result()
         assert job["status"] == "running"
         # This comes while it is on its way, and waits for it.
@@ -78,14 +78,16 @@ def test_a_machine_that_cannot_move_runs_on_and_is_reported(cluster, acme):
         machine = acme.create("undoing")
     command = "until [ -e /tmp/never ]; do sleep 0.1; done"
     job = acme.ok("POST", f"{machine}/exec", command=command, rollback="always", wait_s=0)["job"]
-    refused = cluster.front.cli("cluster", "drain", node.name, check=False)
+    refused = cluster.coordinator.cli("cluster", "drain", node.name, check=False)
     assert (refused.returncode, "`rollback`" in refused.stderr) == (1, True)
     assert acme.ok("GET", machine)["state"] == "running"
     acme.ok("POST", f"{machine}/jobs/{job}", signal="KILL")
     assert acme.ok("GET", f"{machine}/jobs/{job}")["rolled_back"]
     (fork,) = acme.ok("POST", f"{machine}/forks")["machines"]
     assert cluster.node_of(fork) is not node
-    assert list(cluster.ask(cluster.front, DrainNode(name=node.name)).moved) == ["acme/undoing"]
+    assert list(cluster.ask(cluster.coordinator, DrainNode(name=node.name)).moved) == [
+        "acme/undoing"
+    ]
 
 
 def test_a_node_with_a_full_disk_is_passed_over(cluster, acme):
@@ -96,7 +98,7 @@ def test_a_node_with_a_full_disk_is_passed_over(cluster, acme):
     full.sandbox.cli("daemon", "stop")
     try:
         cluster.restore()
-        drained = cluster.ask(cluster.front, DrainNode(name=source.name))
+        drained = cluster.ask(cluster.coordinator, DrainNode(name=source.name))
         assert (list(drained.moved.values()), drained.notes) == ([roomy.name], [])
         assert acme.ok("GET", machine)["state"] == "running"
         assert cluster.node_of(acme.create()) is roomy
@@ -112,11 +114,11 @@ def test_a_node_with_a_full_disk_is_passed_over(cluster, acme):
 
 
 def test_a_move_that_is_cut_short_at_any_step_leaves_one_whole_machine(cluster, acme):
-    """The test takes the front's steps itself, as far as a front that then died would have."""
+    """The test takes the coordinator's steps itself, as far as one that then died would have."""
     machine = acme.create("mover")
     acme.run(machine, COUNTER)
     secret, total = count(acme, machine)
-    # How many steps are taken, who is then killed besides the front, and whether it ends up moved.
+    # How many steps are taken, which nodes are then killed, and whether it ends up moved.
     for steps, killed, moves in (
         (2, (), False),
         (3, ("source",), True),
@@ -125,13 +127,13 @@ def test_a_move_that_is_cut_short_at_any_step_leaves_one_whole_machine(cluster, 
     ):
         source = cluster.node_of(machine)
         nodes = {"source": source, "target": next(n for n in cluster.nodes if n is not source)}
-        cluster.stop_front(signal.SIGKILL)
+        cluster.stop_coordinator(signal.SIGKILL)
         ticket = f"ticket-{total}"
         for node, request in [
-            (source, messages.Pack(ticket=ticket, kind="machine", name="mover")),
-            (nodes["target"], messages.Fetch(ticket=ticket, source=source.contact())),
-            (source, messages.Depart(ticket=ticket, node=nodes["target"].name)),
-            (nodes["target"], messages.Arrive(ticket=ticket)),
+            (source, messages.OfferTransfer(ticket=ticket, kind="machine", name="mover")),
+            (nodes["target"], messages.FetchTransfer(ticket=ticket, source=source.contact())),
+            (source, messages.HandOver(ticket=ticket, node=nodes["target"].name)),
+            (nodes["target"], messages.CommitTransfer(ticket=ticket)),
         ][:steps]:
             cluster.ask(node.sandbox, request)
         for role in killed:
@@ -140,7 +142,7 @@ def test_a_move_that_is_cut_short_at_any_step_leaves_one_whole_machine(cluster, 
         with pytest.raises(MovingError):
             cluster.ask(source.sandbox, Exec(machine="mover", command="true"))
 
-        cluster.start_front()
+        cluster.start_coordinator()
         total += 1
         assert count(acme, machine, 1) == (secret, total)
         eventually(lambda: sum("mover" in node.machines() for node in cluster.nodes) == 1)

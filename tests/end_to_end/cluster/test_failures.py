@@ -1,4 +1,4 @@
-"""Losing a node, the front, and Ray's head."""
+"""Losing a node, the coordinator, and Ray's head."""
 
 import shutil
 import signal
@@ -23,7 +23,7 @@ def states(client):
     return [each["state"] for each in client.ok("GET", "/v1/machines")["machines"]]
 
 
-def test_killing_a_node_the_front_and_the_head_in_turn_loses_nothing(cluster, acme):
+def test_killing_a_node_the_coordinator_and_the_head_in_turn_loses_nothing(cluster, acme):
     machines = lost, *others = cluster.one_on_each(acme)
     for machine in machines:
         acme.run(machine, COUNTER)
@@ -42,13 +42,13 @@ def test_killing_a_node_the_front_and_the_head_in_turn_loses_nothing(cluster, ac
     assert refusal(acme.post(f"{lost}/exec", json={"command": "true"})) == NOT_READY
     assert acme.ok("GET", lost)["state"] == "unreachable"
     assert sorted(states(acme)) == ["running", "running", "unreachable"]
-    assert cluster.front.cli("cluster", "status", check=False).returncode == 1
+    assert cluster.coordinator.cli("cluster", "status", check=False).returncode == 1
     check(*others)
     acme.ok("DELETE", acme.create())
 
-    cluster.stop_front(signal.SIGKILL)
+    cluster.stop_coordinator(signal.SIGKILL)
     assert "not running" in cluster.operator("machine", "list", check=False).stderr
-    cluster.start_front()
+    cluster.start_coordinator()
     check(*others)
     same_name = {"name": lost.rpartition("/")[2], **SMALL}
     assert refusal(acme.post("/v1/machines", json=same_name)) == (409, "already_exists")
@@ -66,8 +66,8 @@ def test_killing_a_node_the_front_and_the_head_in_turn_loses_nothing(cluster, ac
     eventually(lambda: not cluster.status().ray_is_reachable, 60)
     assert "scheduler" in acme.post("/v1/machines", json=SMALL).text
     cluster.kill_ray()  # Without its head, the rest of Ray ends within a minute.
-    cluster.stop_front(signal.SIGKILL)
-    cluster.start_front()
+    cluster.stop_coordinator(signal.SIGKILL)
+    cluster.start_coordinator()
     check(*machines)
     (fork,) = acme.ok("POST", f"{lost}/forks")["machines"]
     assert count(acme, f"/v1/machines/{fork}") == counts[lost]
@@ -105,19 +105,19 @@ def test_a_node_that_falls_silent_is_given_up_when_ray_says_so(cluster, acme):
 
 
 def test_a_create_whose_answer_was_lost_is_not_made_again_elsewhere(cluster, acme):
-    # Of a new size, so that it takes a boot, during which the front is stopped.
+    # Of a new size, so that it takes a boot, during which the coordinator is stopped.
     size = {"memory_mib": 288, "disk_gib": 1}
     node, wanted = cluster.nodes[2], {"name": "once", "request_id": "lost-answer", **size}
-    front = cluster.served.process
+    coordinator = cluster.served.process
     with ThreadPoolExecutor(1) as thread:
         with cluster.only(node):
             thread.submit(acme.post, "/v1/machines", json=wanted)
             eventually(node.sandbox.vmms, 60)
-        front.send_signal(signal.SIGSTOP)
+        coordinator.send_signal(signal.SIGSTOP)
         eventually(lambda: "once" in node.machines(), 120)
         node.sandbox.kill_daemon()
-        cluster.stop_front(signal.SIGKILL)
-    cluster.start_front()
+        cluster.stop_coordinator(signal.SIGKILL)
+    cluster.start_coordinator()
     assert refusal(acme.post("/v1/machines", json=wanted)) == NOT_READY
     assert refusal(acme.post("/v1/machines", json={"name": "once", **SMALL}))[1] == "already_exists"
     assert refusal(acme.get("/v1/machines/once")) == NOT_READY
@@ -155,10 +155,10 @@ def test_what_changes_while_a_node_is_away_holds_when_it_returns(cluster, acme):
     assert refusal(acme.post("/v1/machines", json={"from_snapshot": "doomed"})) == NOT_READY
     acme.ok("DELETE", "/v1/snapshots/doomed")
     cluster.set_policy("allow_root = false")
-    refused = cluster.front.cli("cluster", "drain", away.name, check=False)
+    refused = cluster.coordinator.cli("cluster", "drain", away.name, check=False)
     assert "cannot be reached" in refused.stderr
     with pytest.raises(FirecellError, match=away.name):
-        cluster.ask(cluster.front, RemoveTenant())
+        cluster.ask(cluster.coordinator, RemoveTenant())
 
     away.start_daemon()
     eventually(lambda: not away.sandbox.query("SELECT * FROM saved_states"))
@@ -175,11 +175,11 @@ def test_a_forgotten_node_frees_its_names_and_keeps_its_usage(cluster, acme):
         acme.create("orphan")
     assert (
         "still answers"
-        in cluster.front.cli("cluster", "forget", gone.name, "-y", check=False).stderr
+        in cluster.coordinator.cli("cluster", "forget", gone.name, "-y", check=False).stderr
     )
     created = acme.ok("GET", "/v1/usage")["machines_created"]
     gone.sandbox.cli("daemon", "stop")
-    cluster.front.cli("cluster", "forget", gone.name, "-y")
+    cluster.coordinator.cli("cluster", "forget", gone.name, "-y")
     assert (acme.names(), gone.name in cluster.states()) == (set(), False)
     assert acme.ok("GET", "/v1/usage")["machines_created"] == created
 

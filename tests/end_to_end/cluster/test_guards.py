@@ -27,7 +27,7 @@ RAY = f"ray.example.com:{HEAD.partition(':')[2]}"
 
 @pytest.fixture
 def servers(cluster):
-    with open_servers(cluster.island, cluster.front.path.parent) as servers:
+    with open_servers(cluster.island, cluster.coordinator.path.parent) as servers:
         yield servers
 
 
@@ -51,7 +51,7 @@ def test_a_guest_reaches_ray_only_if_the_operator_pins_it(cluster, acme, servers
 
 def test_credentials_work_after_a_move_and_no_secret_passes_through_ray(cluster, acme, servers):
     secret, typed = secrets.token_hex(16), secrets.token_hex(16)
-    (cluster.front.path.parent / "secret").write_text(secret)
+    (cluster.coordinator.path.parent / "secret").write_text(secret)
     cluster.set_policy(
         more=f"""
         [egress]
@@ -61,7 +61,7 @@ def test_credentials_work_after_a_move_and_no_secret_passes_through_ray(cluster,
         pin = {{ "{API}" = "127.0.0.1" }}
         [credentials.api]
         provider = "static"
-        from_file = '{cluster.front.path.parent}/secret'
+        from_file = '{cluster.coordinator.path.parent}/secret'
         env = "TOKEN"
         hosts = ["{API}"]
         """
@@ -69,7 +69,7 @@ def test_credentials_work_after_a_move_and_no_secret_passes_through_ray(cluster,
     machine = acme.create(egress=[API])
     # As a process has, which loaded the proxy's certificate before the move.
     acme.run(machine, f"echo {typed} > typed; cp $NODE_EXTRA_CA_CERTS trusted")
-    assert cluster.ask(cluster.front, DrainNode(name=cluster.node_of(machine).name)).moved
+    assert cluster.ask(cluster.coordinator, DrainNode(name=cluster.node_of(machine).name)).moved
     curl = (
         f'curl -sS --cacert trusted --capath /none -H "Authorization: Bearer $TOKEN" https://{API}/'
     )
@@ -77,9 +77,10 @@ def test_credentials_work_after_a_move_and_no_secret_passes_through_ray(cluster,
     assert output == f"{typed}\nhello from {API}\n"
     assert servers.requests[-1].headers["Authorization"] == f"Bearer {secret}"
 
-    home = cluster.front.home
+    home = cluster.coordinator.home
     key_lines = [
-        path.read_text().splitlines() for path in (home.authority(TENANT), home.front / "key.pem")
+        path.read_text().splitlines()
+        for path in (home.authority(TENANT), home.coordinator / "key.pem")
     ]
     certificate = key_lines[1][-3]
     texts = {secret, typed, acme.token, certificate, *(lines[2] for lines in key_lines)}
@@ -108,7 +109,7 @@ def memory_of(process):
 
 
 def try_to_serve(island, environment):
-    """What a new front says when it gives up. It must leave its home a single host's."""
+    """What a new coordinator says when it gives up. It must leave its home a single host's."""
     with open_home() as stranger:
         flags = ("--cluster", HEAD, "--listen", "127.0.0.1:0")
         done = subprocess.run(
@@ -118,16 +119,16 @@ def try_to_serve(island, environment):
             text=True,
             timeout=200,
         )
-        assert (done.returncode, stranger.home.is_front()) == (1, False)
+        assert (done.returncode, stranger.home.is_coordinator()) == (1, False)
         return done.stderr.rpartition("firecell: ")[2]
 
 
-def test_a_front_needs_rays_token_and_a_node_has_only_one_front(cluster):
-    wrong = cluster.front.environment | {"RAY_AUTH_TOKEN": "0" * 64}
+def test_a_coordinator_needs_rays_token_and_a_node_has_only_one_coordinator(cluster):
+    wrong = cluster.coordinator.environment | {"RAY_AUTH_TOKEN": "0" * 64}
     assert "InvalidAuthToken" in try_to_serve(cluster.island, wrong)
     assert (
         "running already"
-        in cluster.front.cli(
+        in cluster.coordinator.cli(
             "serve", "--cluster", HEAD, "--listen", "127.0.0.1:0", check=False
         ).stderr
     )
@@ -135,7 +136,9 @@ def test_a_front_needs_rays_token_and_a_node_has_only_one_front(cluster):
         second.environment |= cluster.ray_environment
         second.command = cluster.island.command(*FIRECELL, cwd="/")
         with serve(second, "--cluster", HEAD):
-            assert second.cli("cluster", "status").stderr.count("belongs to another front") == 3
+            assert (
+                second.cli("cluster", "status").stderr.count("belongs to another coordinator") == 3
+            )
     assert set(cluster.states().values()) == {"ready"}
 
 
@@ -145,23 +148,23 @@ def test_a_ray_with_no_authentication_is_refused(cluster):
         tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as directory,
     ):
         settings = ray_environment(Path(directory)) | {"RAY_AUTH_MODE": "disabled"}
-        head = RayHost(island, Path(directory), cluster.front.environment | settings, None)
+        head = RayHost(island, Path(directory), cluster.coordinator.environment | settings, None)
         head.start()
         try:
             assert "authentication disabled" in try_to_serve(
-                island, cluster.front.environment | settings
+                island, cluster.coordinator.environment | settings
             )
         finally:
             head.kill()
 
 
-def test_the_front_has_every_nodes_audit_log_and_each_call_once(cluster, acme):
+def test_the_coordinator_has_every_nodes_audit_log_and_each_call_once(cluster, acme):
     def shown(*flags):
         return list(
-            map(json.loads, cluster.front.cli("audit", "--json", *flags).stdout.splitlines())
+            map(json.loads, cluster.coordinator.cli("audit", "--json", *flags).stdout.splitlines())
         )
 
-    token = json.loads(cluster.front.cli("token", "list", "--json").stdout)["tokens"][-1]
+    token = json.loads(cluster.coordinator.cli("token", "list", "--json").stdout)["tokens"][-1]
     who, machines = f"token:{token['id']}", cluster.one_on_each(acme)
     for machine in machines:
         acme.run(machine, "true")
@@ -181,17 +184,17 @@ def test_the_front_has_every_nodes_audit_log_and_each_call_once(cluster, acme):
         return Counter((each["operation"], each["outcome"], each.get("node")) for each in records)
 
     eventually(lambda: calls() == expected)
-    verified = json.loads(cluster.front.cli("audit", "verify", "--json").stdout)
+    verified = json.loads(cluster.coordinator.cli("audit", "verify", "--json").stdout)
     assert verified["nodes"].keys() >= {node.name for node in cluster.nodes}
     anchor = verified["nodes"][cluster.nodes[1].name]["hash"]
-    cluster.front.cli("audit", "verify", "--anchor", anchor)
+    cluster.coordinator.cli("audit", "verify", "--anchor", anchor)
 
-    segment = min((cluster.front.home.node_audits / cluster.nodes[1].name).glob("*.jsonl"))
+    segment = min((cluster.coordinator.home.node_audits / cluster.nodes[1].name).glob("*.jsonl"))
     with segment.open("r+b") as file:
         file.seek(at := file.read().index(b"daemon_started"))
         file.write(b"D")
         file.flush()
-        failed = cluster.front.cli("audit", "verify", check=False)
+        failed = cluster.coordinator.cli("audit", "verify", check=False)
         file.seek(at)
         file.write(b"d")
     assert (failed.returncode, cluster.nodes[1].name in failed.stdout) == (1, True)

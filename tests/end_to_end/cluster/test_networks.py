@@ -19,7 +19,7 @@ def test_a_service_is_reached_from_another_node_for_as_long_as_both_are_on_its_n
     cluster, acme
 ):
     def operator(request):
-        return cluster.ask(cluster.front, request)
+        return cluster.ask(cluster.coordinator, request)
 
     def reaches():
         return acme.ok("POST", f"{client}/exec", command=get("db"))["stdout"] == "hello from db\n"
@@ -49,7 +49,7 @@ def test_a_service_is_reached_from_another_node_for_as_long_as_both_are_on_its_n
     assert acme.ok("GET", client)["peers"] == []
 
 
-def test_every_exposed_port_is_served_by_the_front(cluster, acme):
+def test_every_exposed_port_is_served_by_the_coordinator(cluster, acme):
     machines, urls = cluster.one_on_each(acme)[:2], []
     for machine in machines:
         acme.run(machine, start_server("127.0.0.1", 8000))
@@ -59,11 +59,11 @@ def test_every_exposed_port_is_served_by_the_front(cluster, acme):
     assert [cluster.visit(url).text for url in urls] == greetings
     assert not any(node.sandbox.home.ingress_port.exists() for node in cluster.nodes)
 
-    cluster.stop_front()
-    cluster.start_front()
+    cluster.stop_coordinator()
+    cluster.start_coordinator()
     cluster.nodes[0].sandbox.kill_daemon()
     assert cluster.visit(urls[0]).status_code == 502
     assert cluster.visit(urls[1]).text == greetings[1]
-    cluster.front.set_policy(tenant=TENANT)
+    cluster.coordinator.set_policy(tenant=TENANT)
     assert acme.ok("GET", machines[1])["ports"] == {}
     assert cluster.visit(urls[1]).status_code == 404

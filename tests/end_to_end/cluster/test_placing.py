@@ -126,21 +126,21 @@ def test_hours_on_all_nodes_count_together(cluster, acme):
 
 @pytest.mark.anyio
 async def test_mcp_and_the_command_line_act_on_the_whole_cluster(cluster, acme):
-    async with cluster.served.mcp(new_token(cluster.front, TENANT)) as tools:
+    async with cluster.served.mcp(new_token(cluster.coordinator, TENANT)) as tools:
         machines = [await tools.create(name=name, **SMALL) for name in ("one", "two")]
         assert [await each.run("hostname") for each in machines] == ["one\n", "two\n"]
     listed = json.loads(cluster.operator("machine", "list", "--json").stdout)["machines"]
     assert [each["machine"] for each in listed] == ["one", "two"]
     assert cluster.operator("machine", "exec", "two", "--", "cat", input="piped").stdout == "piped"
-    assert cluster.front.daemon() is None
+    assert cluster.coordinator.daemon() is None
     assert acme.get("/healthz").status_code == 200
-    table = cluster.front.cli("cluster", "status").stdout
+    table = cluster.coordinator.cli("cluster", "status").stdout
     assert all(node.name in table for node in cluster.nodes)
 
 
-def test_a_node_makes_machines_only_for_its_front_and_its_operator(cluster, acme):
+def test_a_node_makes_machines_only_for_its_coordinator_and_its_operator(cluster, acme):
     node = cluster.nodes[0]
-    with pytest.raises(FirecellError, match="at its front"):
+    with pytest.raises(FirecellError, match="at its coordinator"):
         cluster.ask(node.sandbox, CreateMachine(name="twin", **SMALL), operator=False)
     with cluster.only(cluster.nodes[1]):
         twin = acme.create("twin")
@@ -150,7 +150,7 @@ def test_a_node_makes_machines_only_for_its_front_and_its_operator(cluster, acme
     eventually(lambda: acme.get(twin).is_success)
 
 
-def test_files_are_copied_through_the_front(cluster, acme):
+def test_files_are_copied_through_the_coordinator(cluster, acme):
     machine, data = acme.create(), random.Random(0).randbytes(3 * 2**20)
     assert acme.put(f"{machine}/file?path=data", content=data).json()["size_bytes"] == len(data)
     assert acme.get(f"{machine}/file?path=data").content == data

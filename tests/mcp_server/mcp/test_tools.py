@@ -6,7 +6,7 @@ from mcp_server.mcp.tools import INSTRUCTIONS, definitions
 from sandbox_core.api import REQUESTS, cluster, jobs
 from sandbox_core.api.catalog import TOOLS
 from sandbox_core.cluster import messages
-from sandbox_core.cluster.coordinator.handlers import handlers as front_handlers
+from sandbox_core.cluster.coordinator.host import handlers as coordinator_handlers
 from sandbox_core.cluster.node.handlers import handlers as node_handlers
 from sandbox_core.daemon.startup import handlers
 from sandbox_core.guest.agent.protocol import MAX_PENDING_STDIN_BYTES
@@ -32,7 +32,7 @@ def test_schemas_are_flat_closed_and_described():
 
 
 def test_every_request_has_its_operation():
-    only_at_a_front = {
+    only_at_a_coordinator = {
         cluster.GetCluster,
         cluster.DrainNode,
         cluster.UndrainNode,
@@ -40,12 +40,12 @@ def test_every_request_has_its_operation():
     }
     assert (
         set(REQUESTS.values())
-        == {*handlers.by_request, *node_handlers.by_request} | only_at_a_front
+        == {*handlers.by_request, *node_handlers.by_request} | only_at_a_coordinator
     )
-    # The front passes any other on to the node of its machine.
+    # The coordinator passes any other on to the node of its machine.
     unplaced = {each for each in REQUESTS.values() if "machine" not in each.model_fields}
     for_nodes = {each for each in unplaced if each.__module__ == messages.__name__}
-    assert unplaced - for_nodes <= set(front_handlers.by_request)
+    assert unplaced - for_nodes <= set(coordinator_handlers.by_request)
 
 
 def test_the_first_tool_is_harmless():

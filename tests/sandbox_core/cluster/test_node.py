@@ -1,4 +1,4 @@
-"""Real daemons on loopback, with the test for their front. None of this needs Ray."""
+"""Real daemons on loopback, with the test for their coordinator. None of this needs Ray."""
 
 import json
 import socket
@@ -15,9 +15,9 @@ from sandbox_core.api.machines import CreateMachine, ListMachines
 from sandbox_core.api.reports import GetUsage
 from sandbox_core.api.saving import SaveSnapshot
 from sandbox_core.cluster import messages
+from sandbox_core.cluster.connection import ConnectRequest
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
-from sandbox_core.cluster.identity import Identity
-from sandbox_core.cluster.line import Opening
+from sandbox_core.cluster.identity import TlsIdentity
 from sandbox_core.engines.bundle import STATE
 from sandbox_core.errors import FirecellError
 from sandbox_core.network.authority import Authority
@@ -36,21 +36,23 @@ async def ask(sandbox, request):
     return await SocketHost(sandbox.home).call("local", request, caller=Caller(operator=True))
 
 
-async def join(sandbox, front):
-    request = messages.JoinCluster(front_certificate=front.certificate, ip_address="127.0.0.1")
+async def join(sandbox, coordinator):
+    request = messages.JoinCluster(
+        coordinator_certificate=coordinator.certificate, ip_address="127.0.0.1"
+    )
     contact = await ask(sandbox, request)
-    return RemoteNode(contact, front.dialer(contact))
+    return RemoteNode(contact, coordinator.dialer(contact))
 
 
-async def sync(node, terms=None, nodes=None, view=None):
-    view = view or (nodes and messages.View(nodes=nodes))
+async def sync(node, configs=None, nodes=None, view=None):
+    view = view or (nodes and messages.ClusterView(nodes=nodes))
     fields = {"whole": True, "machine_s_elsewhere": {}, "deleted": []}
-    return await node.tell("local", messages.Sync(terms=terms or {}, view=view, **fields))
+    return await node.tell("local", messages.Sync(configs=configs or {}, view=view, **fields))
 
 
 @pytest.fixture(scope="module")
-def front(tmp_path_factory):
-    return Identity.open(tmp_path_factory.mktemp("front"), "front")
+def coordinator(tmp_path_factory):
+    return TlsIdentity.open(tmp_path_factory.mktemp("coordinator"), "coordinator")
 
 
 @pytest.fixture(scope="module")
@@ -60,44 +62,46 @@ def sandbox():
 
 
 @pytest.fixture
-async def node(sandbox, front):
-    node = await join(sandbox, front)
+async def node(sandbox, coordinator):
+    node = await join(sandbox, coordinator)
     yield node
     node.hang_up()
 
 
-async def test_each_certificate_opens_only_what_its_role_may(node, front, tmp_path):
-    peer, stranger = (Identity.open(tmp_path / name, name) for name in ("peer", "stranger"))
+async def test_each_certificate_opens_only_what_its_role_may(node, coordinator, tmp_path):
+    peer, stranger = (TlsIdentity.open(tmp_path / name, name) for name in ("peer", "stranger"))
     as_peer = messages.Contact(name=peer.name, address="127.0.0.1:1", certificate=peer.certificate)
     await sync(node, nodes=[node.contact, as_peer])
 
     async def refusal(identity, purpose):
         with pytest.raises(OutageError) as refused:
-            await identity.dialer(node.contact).dial(Opening(purpose=purpose, key="unknown"))
+            await identity.dialer(node.contact).dial(ConnectRequest(purpose=purpose, key="unknown"))
         return str(refused.value)
 
     assert (await node.tell("local", ListMachines())).machines == []
     for identity, purpose in (
         (peer, "calls"),
         (peer, "port"),
-        (front, "service"),
-        (peer, "parcel"),
+        (coordinator, "service"),
+        (peer, "transfer"),
     ):
         assert await refusal(identity, purpose) == "its node refused"
-    for identity, purpose in ((front, "port"), (peer, "service")):
+    for identity, purpose in ((coordinator, "port"), (peer, "service")):
         assert "has gone" in await refusal(identity, purpose)
     await sync(node, nodes=[node.contact])
     for identity in (stranger, peer):
         with pytest.raises(OSError):  # noqa: PT011 (an alert or a reset, by which comes first)
-            await identity.dialer(node.contact).dial(Opening(purpose="service"))
+            await identity.dialer(node.contact).dial(ConnectRequest(purpose="service"))
 
 
-async def test_a_front_calls_no_node_that_shows_another_certificate(node, front, tmp_path):
+async def test_a_coordinator_calls_no_node_that_shows_another_certificate(
+    node, coordinator, tmp_path
+):
     expected = node.contact.model_copy(
-        update={"certificate": Identity.open(tmp_path, "other").certificate}
+        update={"certificate": TlsIdentity.open(tmp_path, "other").certificate}
     )
     with pytest.raises(NodeLostError) as lost:
-        await RemoteNode(expected, front.dialer(expected)).tell("local", ListMachines())
+        await RemoteNode(expected, coordinator.dialer(expected)).tell("local", ListMachines())
     assert (lost.value.was_sent, "CERTIFICATE_VERIFY_FAILED" in lost.value.cause) == (False, True)
 
 
@@ -120,7 +124,7 @@ async def test_a_node_keeps_the_addresses_that_no_guest_may_reach_until_it_is_to
     sandbox, node
 ):
     async def stored_after(addresses):
-        view = messages.View(ip_addresses=addresses)
+        view = messages.ClusterView(ip_addresses=addresses)
         await sync(node, view=view)
         return json.loads((sandbox.home.node / "membership.json").read_text())["view"][
             "ip_addresses"
@@ -133,9 +137,9 @@ async def test_a_node_keeps_the_addresses_that_no_guest_may_reach_until_it_is_to
 
 async def test_a_policy_that_a_node_cannot_use_leaves_its_tenant_with_none(node, tmp_path):
     async def limits_under(policy):
-        terms = messages.TenantTerms(policy=policy, authority=(tmp_path / "ca").read_bytes())
-        report = await sync(node, {"acme": terms})
-        return report.refused_terms, (await node.tell("acme", ListMachines())).limits.get(
+        configs = messages.TenantConfig(policy=policy, authority=(tmp_path / "ca").read_bytes())
+        report = await sync(node, {"acme": configs})
+        return report.refused_tenants, (await node.tell("acme", ListMachines())).limits.get(
             "machines"
         )
 
@@ -143,34 +147,36 @@ async def test_a_policy_that_a_node_cannot_use_leaves_its_tenant_with_none(node,
     assert await limits_under(b"[limits]\nmachines = 7") == ([], 7)
     assert await limits_under(b"[limits]\nmachines = 1\na_later_limit = 1") == (["acme"], None)
     assert await limits_under(b"[limits]\nmachines = 2") == ([], 2)
-    # It is for the front to judge whether a file has lost its end.
+    # It is for the coordinator to judge whether a file has lost its end.
     assert await limits_under(b'extends = "locked"\nlimits.machines = 3') == ([], 3)
     assert await limits_under(b'extends = "locked"\n') == ([], 50)
 
 
-async def test_a_node_listens_again_after_a_restart_and_only_for_its_own_front(
+async def test_a_node_listens_again_after_a_restart_and_only_for_its_own_coordinator(
     sandbox, node, tmp_path
 ):
     await node.tell("local", ListMachines())
     sandbox.kill_daemon()
     with pytest.raises(NodeLostError):
         await node.tell("local", ListMachines())
-    with pytest.raises(FirecellError, match="another front"):
-        await join(sandbox, Identity.open(tmp_path, "front"))
+    with pytest.raises(FirecellError, match="another coordinator"):
+        await join(sandbox, TlsIdentity.open(tmp_path, "coordinator"))
     await node.tell("local", ListMachines())
 
 
 @pytest.mark.slow
-async def test_a_snapshot_is_refused_if_it_is_damaged_or_would_not_load(home, sandbox, node, front):
+async def test_a_snapshot_is_refused_if_it_is_damaged_or_would_not_load(
+    home, sandbox, node, coordinator
+):
     await ask(home, CreateMachine(name="source", **SMALL))
     await ask(home, SaveSnapshot(machine="source", name="seed"))
     with pytest.raises(FirecellError, match=r"policy\.toml"):
-        await join(home, front)
+        await join(home, coordinator)
     home.home.policy("local").unlink()
     with pytest.raises(FirecellError, match=r"last-good-policies/local\.toml"):
-        await join(home, front)
+        await join(home, coordinator)
     (home.home.last_good_policies / "local.toml").unlink()
-    source = await join(home, front)
+    source = await join(home, coordinator)
     for each in (source, node):
         await sync(each, nodes=[source.contact, node.contact])
     ((bundle,),) = home.query("SELECT bundle FROM saved_states")
@@ -178,17 +184,21 @@ async def test_a_snapshot_is_refused_if_it_is_damaged_or_would_not_load(home, sa
     state.chmod(0o600)
 
     async def send(ticket, meanwhile=lambda: None):
-        await source.tell("local", messages.Pack(ticket=ticket, kind="snapshot", name="seed"))
+        await source.tell(
+            "local", messages.OfferTransfer(ticket=ticket, kind="snapshot", name="seed")
+        )
         meanwhile()
-        await node.tell("local", messages.Fetch(ticket=ticket, source=source.contact))
-        return (await node.tell("local", messages.Arrive(ticket=ticket))).has_arrived
+        await node.tell("local", messages.FetchTransfer(ticket=ticket, source=source.contact))
+        return (await node.tell("local", messages.CommitTransfer(ticket=ticket))).is_committed
 
     with ExitStack() as stack:
         stack.callback(source.hang_up)
         whole = state.read_bytes()
         with pytest.raises(FirecellError, match="not what had been sent"):
             await send("damaged", lambda: state.write_bytes(whole[:-1] + b"?"))
-        assert not (await node.tell("local", messages.Arrive(ticket="damaged"))).has_arrived
+        assert not (
+            await node.tell("local", messages.CommitTransfer(ticket="damaged"))
+        ).is_committed
         assert list(sandbox.home.bundles.glob("*")) == []
         state.write_bytes(whole)
 
@@ -207,9 +217,9 @@ async def test_a_snapshot_is_refused_if_it_is_damaged_or_would_not_load(home, sa
 
 @pytest.mark.slow
 @pytest.mark.lane
-async def test_a_machine_moves_with_its_processes(front):
+async def test_a_machine_moves_with_its_processes(coordinator):
     with open_home() as one, open_home() as other, ExitStack() as stack:
-        source, target = [await join(each, front) for each in (one, other)]
+        source, target = [await join(each, coordinator) for each in (one, other)]
         for each in (source, target):
             stack.callback(each.hang_up)
             await sync(each, nodes=[source.contact, target.contact])
@@ -218,11 +228,11 @@ async def test_a_machine_moves_with_its_processes(front):
         count = Exec(machine="mover", command="echo 1 > ask; read a < answer; echo $a")
         secret, _ = (await ask(one, count)).stdout.split()
         for each, step in (
-            (source, messages.Pack(ticket="t", kind="machine", name="mover")),
-            (target, messages.Fetch(ticket="t", source=source.contact)),
-            (source, messages.Depart(ticket="t", node=target.name)),
-            (target, messages.Arrive(ticket="t")),
-            (source, messages.Settle(ticket="t", has_arrived=True)),
+            (source, messages.OfferTransfer(ticket="t", kind="machine", name="mover")),
+            (target, messages.FetchTransfer(ticket="t", source=source.contact)),
+            (source, messages.HandOver(ticket="t", node=target.name)),
+            (target, messages.CommitTransfer(ticket="t")),
+            (source, messages.EndTransfer(ticket="t", is_committed=True)),
         ):
             await each.tell("local", step)
         assert (await ask(other, count)).stdout.split() == [secret, "2"]
@@ -250,7 +260,7 @@ import sandbox_core.daemon.startup
 def test_a_host_tells_of_its_public_addresses_on_every_interface():
     program = """
 from pyroute2 import IPRoute
-from sandbox_core.cluster.coordinator.envoy import public_addresses
+from sandbox_core.cluster.coordinator.join_actor import public_addresses
 with IPRoute(groups=0) as links:
     links.link("set", index=1, state="up")
     for address in ("11.0.0.7", "10.0.0.7"):

@@ -42,7 +42,7 @@ async def behind_a_socket():
 @asynccontextmanager
 async def on_three_nodes():
     with open_cluster() as cluster:
-        yield Site(SocketHost(cluster.front.home), cluster.front)
+        yield Site(SocketHost(cluster.coordinator.home), cluster.coordinator)
 
 
 SITES = {"local": in_this_process, "socket": behind_a_socket, "cluster": on_three_nodes}

@@ -1,6 +1,9 @@
-"""What the front does for each request that it does not simply pass on to a machine's node."""
+"""What the coordinator does for each request. Importing a subject registers its handlers."""
 
-from sandbox_core.cluster.coordinator.handlers import making, nodes, passing_on, reports, saving
-from sandbox_core.cluster.coordinator.handlers.base import Call, handlers
-
-__all__ = ["Call", "handlers", "making", "nodes", "passing_on", "reports", "saving"]
+from sandbox_core.cluster.coordinator.handlers import (  # noqa: F401
+    creating,
+    forwarding,
+    nodes,
+    reports,
+    saving,
+)

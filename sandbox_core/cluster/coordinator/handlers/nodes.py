@@ -9,11 +9,11 @@ from sandbox_core.api import cluster as api
 from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.saving import ResumeMachine
 from sandbox_core.cluster.coordinator import records
-from sandbox_core.cluster.coordinator.cluster import Cluster
+from sandbox_core.cluster.coordinator.call import Call, handlers
 from sandbox_core.cluster.coordinator.directory import Placed, Snapshot
-from sandbox_core.cluster.coordinator.handlers.base import Call, handlers
-from sandbox_core.cluster.coordinator.placing import or_elsewhere
+from sandbox_core.cluster.coordinator.members import Cluster
 from sandbox_core.cluster.coordinator.remote_node import RemoteNode
+from sandbox_core.cluster.coordinator.scheduler import or_elsewhere
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.engines.bundle import Manifest
 from sandbox_core.errors import FirecellError
@@ -190,7 +190,7 @@ async def remove_tenant(call: Call, request: RemoveTenant) -> Result:
                     f"The node {node.name} has something of this tenant's, and cannot be reached. "
                     "Run this again when it is back, or after `firecell cluster forget`.",
                 )
-        await cluster.terms.forget(tenant)
+        await cluster.configs.forget(tenant)
         for node in cluster.directory.reachable():
             await node.call(tenant, request, call.progress, call.caller)
             await cluster.refresh(node)

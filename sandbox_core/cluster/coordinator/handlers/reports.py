@@ -12,11 +12,11 @@ from sandbox_core.api import daemon, machines
 from sandbox_core.api import reports as api
 from sandbox_core.audit.chain import Record
 from sandbox_core.audit.log import AuditLog
-from sandbox_core.cluster.coordinator.cluster import Cluster
+from sandbox_core.cluster.coordinator.call import Call, handlers
 from sandbox_core.cluster.coordinator.directory import Placed
-from sandbox_core.cluster.coordinator.handlers.base import Call, handlers
+from sandbox_core.cluster.coordinator.members import Cluster
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
-from sandbox_core.cluster.inventory import HeldMachine
+from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.cluster.messages import Survey
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.daemon.handlers.machines import machine_list
@@ -52,7 +52,7 @@ async def survey(call: Call, wanted: Sequence[Placed]) -> list[api.ShownMachine]
     now_on = {machine.id: node for node, machine in directory.machines(call.tenant)}
     for placed in wanted:
         node, machine = placed
-        if node not in answers or not directory.is_in_reach(placed):
+        if node not in answers or not directory.is_reachable(placed):
             found = _as_last_known(call, machine, "unreachable", [_UNREACHABLE])
         elif machine.id in answers[node]:
             found = answers[node][machine.id]
@@ -66,7 +66,7 @@ async def survey(call: Call, wanted: Sequence[Placed]) -> list[api.ShownMachine]
 
 
 def _as_last_known(
-    call: Call, machine: HeldMachine, state: machines.MachineState, notes: list[str]
+    call: Call, machine: InventoryMachine, state: machines.MachineState, notes: list[str]
 ) -> api.ShownMachine:
     manifest, permissions, policy = (
         machine.manifest,
@@ -177,7 +177,7 @@ async def get_overview(call: Call, request: api.GetOverview) -> api.Overview:
 
 @handlers.add
 async def get_timeline(call: Call, request: api.GetTimeline) -> api.Timeline:
-    """From the front's copies of the logs, which have it on each node that it has been on."""
+    """From the coordinator's copies of the logs, which have it on each node that it has been on."""
     cluster, (node, machine) = call.cluster, call.find(request.machine)
     if node.is_reachable:
         with anyio.move_on_after(_ANSWER_WAIT_S), suppress(FirecellError, OSError):

@@ -8,11 +8,11 @@ from policies.limits import Refusal
 from sandbox_core.api import Request, Result
 from sandbox_core.api import saving as api
 from sandbox_core.cluster.coordinator import records
+from sandbox_core.cluster.coordinator.call import Call, handlers
 from sandbox_core.cluster.coordinator.claims import Claim
 from sandbox_core.cluster.coordinator.directory import Placed
-from sandbox_core.cluster.coordinator.handlers.base import Call, handlers
-from sandbox_core.cluster.coordinator.handlers.passing_on import pass_on_and_refresh
-from sandbox_core.cluster.coordinator.remote_node import AS_FRONT
+from sandbox_core.cluster.coordinator.handlers.forwarding import forward_and_refresh
+from sandbox_core.cluster.coordinator.remote_node import AS_COORDINATOR
 from sandbox_core.daemon.handlers.saving import snapshot_info
 from sandbox_core.machines.refusals import saved_state_exists
 
@@ -41,7 +41,7 @@ async def save(call: Call, request: api.Checkpoint | api.SaveSnapshot) -> Result
             limits.check_saved(count=0, size_bytes=sum(sizes))
         except Refusal:
             machine = None if is_snapshot else request.machine
-            undoing = replace(call, caller=AS_FRONT)
+            undoing = replace(call, caller=AS_COORDINATOR)
             await delete_saved_state(
                 undoing, api.DeleteSavedState(name=request.name, machine=machine)
             )
@@ -55,7 +55,7 @@ async def save(call: Call, request: api.Checkpoint | api.SaveSnapshot) -> Result
 @handlers.add
 async def delete_saved_state(call: Call, request: api.DeleteSavedState) -> Result:
     if request.machine is not None:
-        return await pass_on_and_refresh(call, request.machine, request)
+        return await forward_and_refresh(call, request.machine, request)
     call.caller.check_whole_tenant("delete a snapshot")
     cluster, now = call.cluster, time.time()
     row, nodes = cluster.directory.snapshot(call.tenant, request.name)

@@ -1,8 +1,9 @@
 """What this node offers to others.
 
-A machine moves in five steps: `Pack` here, `Fetch` there, `Depart` here, `Arrive` there and
-`Settle` here. Until `Depart` is in the store, a crash leaves the machine here. From then on it
-cannot wake here until the other node has said whether it arrived. So it never runs on both.
+A machine migrates in five steps: `OfferTransfer` here, `FetchTransfer` there, `HandOver` here,
+`CommitTransfer` there and `EndTransfer` here. Until the handover is in the store, a crash leaves
+the machine here. From then on it cannot wake here until the other node has said whether it
+committed the transfer. So it never runs on both.
 """
 
 from contextlib import suppress
@@ -12,8 +13,8 @@ import anyio
 from anyio import to_thread
 
 from sandbox_core.cluster.inventory import Platform
-from sandbox_core.cluster.node import parcels
-from sandbox_core.cluster.node.parcels import Cargo, Parcel
+from sandbox_core.cluster.node import transfer
+from sandbox_core.cluster.node.transfer import TransferHeader, TransferRows
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.engines.bundle import Bundle
@@ -24,7 +25,7 @@ from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.provisioning.readiness import Readiness
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.state import FINISHED, GONE, Event, State
-from sandbox_core.store import moves, tables
+from sandbox_core.store import handovers, tables
 from sandbox_core.store.store import Store
 from sandbox_core.store.tables import JobRow, SavedRow
 from sandbox_core.system.cpu import cpu_model
@@ -44,13 +45,13 @@ def platform_of(readiness: Readiness) -> Platform | None:
 
 @dataclass(frozen=True)
 class Offer:
-    parcel: Parcel
+    header: TransferHeader
     jobs: list[JobRow]
     # The machine that would leave.
     machine: Machine | None = None
 
 
-class Departures:
+class TransferSender:
     def __init__(
         self,
         home: Home,
@@ -66,40 +67,44 @@ class Departures:
         self._background = background
         self.offers: dict[str, Offer] = {}
         # Only what is in the store.
-        self._departed: dict[str, tuple[Machine, str]] = {}
+        self._handed_over: dict[str, tuple[Machine, str]] = {}
         self._deciding = KeyedLock[str]()
 
     async def load(self) -> None:
         machines = {machine.row.id: machine for machine in self._registry.machines()}
-        for ticket, machine_id, node in await self._store.run(moves.departures):
+        for ticket, machine_id, node in await self._store.run(handovers.handovers):
             machine = machines[machine_id]
             machine.calls.is_closed = True
             machine.lifecycle.apply(Event.MIGRATE)
-            self._departed[ticket] = machine, node
+            self._handed_over[ticket] = machine, node
 
-    def rows(self) -> list[moves.DepartureRow]:
+    def rows(self) -> list[handovers.HandoverRow]:
         return [
-            moves.DepartureRow(ticket, machine.row.id, node)
-            for ticket, (machine, node) in self._departed.items()
+            handovers.HandoverRow(ticket, machine.row.id, node)
+            for ticket, (machine, node) in self._handed_over.items()
             if machine.lifecycle.state not in GONE
         ]
 
-    async def _pack(self, cargo: Cargo, jobs: list[JobRow]) -> Parcel:
+    async def _pack(self, rows: TransferRows, jobs: list[JobRow]) -> TransferHeader:
         try:
             return await to_thread.run_sync(
-                lambda: parcels.pack(self._home, cargo, platform_of(self._readiness), len(jobs))
+                lambda: transfer.pack(self._home, rows, platform_of(self._readiness), len(jobs))
             )
         except FileNotFoundError:
             raise FirecellError("not_ready", "Its files have been removed.") from None
 
     async def offer_snapshot(self, ticket: str, row: SavedRow) -> None:
-        self.offers[ticket] = Offer(await self._pack(Cargo(kind="snapshot", saved=[row]), []), [])
+        self.offers[ticket] = Offer(
+            await self._pack(TransferRows(kind="snapshot", saved=[row]), []), []
+        )
 
     async def offer_forks(self, ticket: str, parent: Machine) -> None:
         saved, jobs = await parent.save_for_forks()
         try:
-            cargo = Cargo(kind="forks", machine=parent.latest_row()._replace(bundle=saved.name))
-            self.offers[ticket] = Offer(await self._pack(cargo, jobs), jobs)
+            rows = TransferRows(
+                kind="forks", machine=parent.latest_row()._replace(bundle=saved.name)
+            )
+            self.offers[ticket] = Offer(await self._pack(rows, jobs), jobs)
         except BaseException:
             await remove_bundle(saved)
             raise
@@ -111,7 +116,7 @@ class Departures:
         try:
             await self._hibernate(machine)
             jobs = await self._store.run(tables.all_jobs, machine.row.id)
-            cargo = Cargo(
+            rows = TransferRows(
                 kind="machine",
                 machine=machine.latest_row(),
                 ports=[
@@ -122,7 +127,7 @@ class Departures:
                 former_nodes=former_nodes,
                 was_running=was_running,
             )
-            self.offers[ticket] = Offer(await self._pack(cargo, jobs), jobs, machine)
+            self.offers[ticket] = Offer(await self._pack(rows, jobs), jobs, machine)
         except BaseException:
             self._keep(machine, wake=was_running)
             raise
@@ -152,35 +157,38 @@ class Departures:
             offer = self.offers.get(ticket)
             if offer is None or offer.machine is None or offer.machine.lifecycle.state in GONE:
                 raise FirecellError("not_ready", "It has expired, or its daemon has restarted.")
-            row = moves.DepartureRow(ticket, offer.machine.row.id, node)
-            await self._store.run(moves.add_departure, row)
+            row = handovers.HandoverRow(ticket, offer.machine.row.id, node)
+            await self._store.run(handovers.add_handover, row)
             await self._store.flush()
-            self._departed[ticket] = offer.machine, node
+            self._handed_over[ticket] = offer.machine, node
 
-    async def settle(self, ticket: str, *, has_arrived: bool | None) -> None:
+    async def settle(self, ticket: str, *, is_committed: bool | None) -> None:
         """The caller shields this."""
         async with self._deciding.hold(ticket):
-            if ticket not in self._departed or self._departed[ticket][0].lifecycle.state in GONE:
-                self._departed.pop(ticket, None)  # It has expired, and its row has gone with it.
+            if (
+                ticket not in self._handed_over
+                or self._handed_over[ticket][0].lifecycle.state in GONE
+            ):
+                self._handed_over.pop(ticket, None)  # It has expired, and its row has gone with it.
                 await self._withdraw(ticket)
-            elif has_arrived is not None:
-                machine, node = self._departed[ticket]
-                if has_arrived:
+            elif is_committed is not None:
+                machine, node = self._handed_over[ticket]
+                if is_committed:
                     await self._registry.remove(machine, "machine_moved", to_node=node)
                 else:
-                    await self._store.run(moves.remove_departure, ticket)
+                    await self._store.run(handovers.remove_handover, ticket)
                     self._keep(machine, wake=False)
-                del self._departed[ticket]
+                del self._handed_over[ticket]
                 await self._withdraw(ticket)
 
     async def _withdraw(self, ticket: str) -> None:
         if (offer := self.offers.pop(ticket, None)) is None:
             return
-        cargo = offer.parcel.cargo
+        rows = offer.header.rows
         if offer.machine is not None and offer.machine.lifecycle.state not in GONE:
             self._keep(offer.machine, wake=False)
-            if cargo.was_running:  # Before we answer, or the next try would find it hibernated.
+            if rows.was_running:  # Before we answer, or the next try would find it hibernated.
                 with suppress(FirecellError):
                     await offer.machine.supervisor.wake()
-        elif cargo.kind == "forks":
-            await remove_bundle(Bundle(self._home.bundles / cargo.rows()[0].bundle))
+        elif rows.kind == "forks":
+            await remove_bundle(Bundle(self._home.bundles / rows.with_bundles()[0].bundle))

@@ -15,8 +15,8 @@ from anyio import to_thread
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from sandbox_core.api.base import Name
+from sandbox_core.cluster.connection import NodeConnection
 from sandbox_core.cluster.inventory import Platform
-from sandbox_core.cluster.line import Line
 from sandbox_core.cluster.node import sparse
 from sandbox_core.concurrency.tasks import finish_in_thread
 from sandbox_core.engines import bundle as files
@@ -28,7 +28,7 @@ from sandbox_core.system.files import require_room, sync_directory, sync_path
 FRAME_TIMEOUT_S = 60
 
 # Meanwhile the receiver may hash its own images.
-_WANT_TIMEOUT_S = 600
+_FILE_REQUEST_TIMEOUT_S = 600
 # All else in a bundle belongs to a VMM that has ended, and stays behind.
 _FILES = (
     *files.BOOT_FILES,
@@ -51,7 +51,7 @@ def check_jobs(jobs: Iterable[JobRow]) -> None:
         raise ValueError("a job names a bundle")
 
 
-class Cargo(_Rows):
+class TransferRows(_Rows):
     """For `forks`, `machine` is their parent, and its bundle is what they start from."""
 
     kind: Literal["machine", "snapshot", "forks"]
@@ -64,21 +64,21 @@ class Cargo(_Rows):
     @model_validator(mode="after")
     def _is_all_of_one_machine(self) -> Self:
         owners = {row.machine_id for row in self.ports} | {row.machine_id for row in self.saved}
-        if not self.rows() or not owners <= {self.machine.id if self.machine else None}:
+        if not self.with_bundles() or not owners <= {self.machine.id if self.machine else None}:
             raise ValueError("it has rows of another machine")
         for row in self.saved:
             check_jobs(load_jobs(row.jobs))
         return self
 
-    def rows(self) -> list[MachineRow | SavedRow]:
+    def with_bundles(self) -> list[MachineRow | SavedRow]:
         return [*([self.machine] if self.machine else []), *self.saved]
 
     def manifests(self) -> list[Manifest]:
-        return [Manifest.model_validate_json(row.manifest) for row in self.rows()]
+        return [Manifest.model_validate_json(row.manifest) for row in self.with_bundles()]
 
 
-class Parcel(_Rows):
-    cargo: Cargo
+class TransferHeader(_Rows):
+    rows: TransferRows
     platform: Platform | None
     # By bundle, and then by path within it.
     contents: dict[str, dict[str, sparse.Summary]]
@@ -87,7 +87,7 @@ class Parcel(_Rows):
 
     @model_validator(mode="after")
     def _names_only_what_bundles_hold(self) -> Self:
-        if self.contents.keys() != {row.bundle for row in self.cargo.rows()}:
+        if self.contents.keys() != {row.bundle for row in self.rows.with_bundles()}:
             raise ValueError("its bundles are not those of its rows")
         for name, summaries in self.contents.items():
             if not _BUNDLE_NAME.fullmatch(name) or not all(
@@ -107,57 +107,61 @@ class _Job(_Rows):
         return self
 
 
-class _Want(BaseModel):
+class _FileRequest(BaseModel):
     bundle: str
     path: str
 
 
-def pack(home: Home, cargo: Cargo, platform: Platform | None, job_count: int) -> Parcel:
+def pack(
+    home: Home, rows: TransferRows, platform: Platform | None, job_count: int
+) -> TransferHeader:
     """Blocks, for as long as it takes to hash the files."""
     contents = {}
-    for row in cargo.rows():
+    for row in rows.with_bundles():
         paths = {path: home.bundles / row.bundle / path for path in _PATHS}
         contents[row.bundle] = {n: sparse.summarize(p) for n, p in paths.items() if p.exists()}
         if not contents[row.bundle]:
             raise FileNotFoundError(row.bundle)
-    return Parcel(cargo=cargo, platform=platform, contents=contents, job_count=job_count)
+    return TransferHeader(rows=rows, platform=platform, contents=contents, job_count=job_count)
 
 
-async def send(line: Line, home: Home, parcel: Parcel, jobs: Sequence[JobRow]) -> None:
+async def send(
+    connection: NodeConnection, home: Home, header: TransferHeader, jobs: Sequence[JobRow]
+) -> None:
     """Until the receiver hangs up. Raises OSError."""
-    for message in (parcel, *(_Job(row=row) for row in jobs)):
+    for message in (header, *(_Job(row=row) for row in jobs)):
         with anyio.fail_after(FRAME_TIMEOUT_S):
-            await line.send(message)
+            await connection.send(message)
     while True:
-        with anyio.fail_after(_WANT_TIMEOUT_S):
-            want = await line.receive(_Want)
-        if want.path not in parcel.contents.get(want.bundle, ()):
+        with anyio.fail_after(_FILE_REQUEST_TIMEOUT_S):
+            wanted = await connection.receive(_FileRequest)
+        if wanted.path not in header.contents.get(wanted.bundle, ()):
             return
-        with closing(sparse.chunks(home.bundles / want.bundle / want.path)) as chunks:
+        with closing(sparse.chunks(home.bundles / wanted.bundle / wanted.path)) as chunks:
             chunk = None
             while chunk != b"":  # Which marks the end.
                 chunk = await to_thread.run_sync(next, chunks, b"")
                 with anyio.fail_after(FRAME_TIMEOUT_S):
-                    await line.send_frame(chunk)
+                    await connection.send_frame(chunk)
 
 
-async def receive_rows(line: Line) -> tuple[Parcel, list[JobRow]]:
+async def receive_rows(connection: NodeConnection) -> tuple[TransferHeader, list[JobRow]]:
     with anyio.fail_after(FRAME_TIMEOUT_S):
-        parcel = await line.receive(Parcel)
-        return parcel, [(await line.receive(_Job)).row for _ in range(parcel.job_count)]
+        header = await connection.receive(TransferHeader)
+        return header, [(await connection.receive(_Job)).row for _ in range(header.job_count)]
 
 
 async def receive_files(
-    line: Line, home: Home, parcel: Parcel, kit: Sequence[Path]
+    connection: NodeConnection, home: Home, header: TransferHeader, kit: Sequence[Path]
 ) -> list[Bundle]:
     """Bundles that survive a power cut, which the caller owns. If this raises, none is left.
 
     They keep their names, since a guest's journal of changes knows a saved state by that.
     """
     own = await to_thread.run_sync(lambda: {sparse.summarize(path): path for path in kit})
-    machine, bundles = parcel.cargo.machine, list[Bundle]()
+    machine, bundles = header.rows.machine, list[Bundle]()
     try:
-        for name, summaries in parcel.contents.items():
+        for name, summaries in header.contents.items():
             bundle = Bundle(home.bundles / name)
             bundle.claim()
             await finish_in_thread(bundle.path.mkdir, 0o700, True)
@@ -168,7 +172,9 @@ async def receive_files(
                 is_own_disk = machine is not None and (name, path) == (machine.bundle, files.DISK)
                 await to_thread.run_sync(target.parent.mkdir, 0o700, False, True)
                 if is_own_disk or not await to_thread.run_sync(_link, home, own, summary, target):
-                    await _receive_file(line, _Want(bundle=name, path=path), summary, target)
+                    await _receive_file(
+                        connection, _FileRequest(bundle=name, path=path), summary, target
+                    )
                     if not is_own_disk:
                         await to_thread.run_sync(_share, home, summary, target)
             await to_thread.run_sync(_sync, bundle)
@@ -179,14 +185,16 @@ async def receive_files(
     return bundles
 
 
-async def _receive_file(line: Line, want: _Want, summary: sparse.Summary, target: Path) -> None:
+async def _receive_file(
+    connection: NodeConnection, wanted: _FileRequest, summary: sparse.Summary, target: Path
+) -> None:
     await to_thread.run_sync(require_room, target.parent, summary.chunks_bytes)
     with closing(await finish_in_thread(sparse.Writer, target, summary)) as writer:
         with anyio.fail_after(FRAME_TIMEOUT_S):
-            await line.send(want)
+            await connection.send(wanted)
         while True:
             with anyio.fail_after(FRAME_TIMEOUT_S):
-                chunk = await line.receive_frame()
+                chunk = await connection.receive_frame()
             if not chunk:
                 return await to_thread.run_sync(writer.finish)
             await to_thread.run_sync(writer.write, chunk)

@@ -1,4 +1,4 @@
-"""Having nodes pass snapshots and machines to each other. `node.departures` has the steps."""
+"""Having nodes pass snapshots and machines to each other. `node.handovers` has the steps."""
 
 import secrets
 from collections.abc import Iterator
@@ -11,13 +11,13 @@ import anyio
 from policies.names import LOCAL_TENANT
 from sandbox_core.cluster import messages
 from sandbox_core.cluster.coordinator.directory import Placed, Snapshot
-from sandbox_core.cluster.coordinator.placing import NotHereError, or_elsewhere
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
+from sandbox_core.cluster.coordinator.scheduler import NotHereError, or_elsewhere
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.errors import FirecellError
 
 if TYPE_CHECKING:
-    from sandbox_core.cluster.coordinator.cluster import Cluster
+    from sandbox_core.cluster.coordinator.members import Cluster
 
 _PROGRESS_INTERVAL_S = 5
 
@@ -30,7 +30,7 @@ class _Copy:
     failure: Exception | None = None
 
 
-class Shipping:
+class Migrator:
     def __init__(self, cluster: "Cluster") -> None:
         self._cluster = cluster
         self._tickets: set[str] = set()
@@ -49,27 +49,27 @@ class Shipping:
             self._tickets.remove(ticket)
 
     async def tidy(self, node: RemoteNode) -> None:
-        """Also after a front that has died."""
+        """Also after a coordinator that has died."""
         nodes, inventory = self._cluster.directory.nodes, node.inventory
-        for machine in inventory.machines if inventory.departures else ():
-            for ticket, machine_id, target in inventory.departures:
+        for machine in inventory.machines if inventory.handovers else ():
+            for ticket, machine_id, target in inventory.handovers:
                 if machine_id == machine.id and ticket not in self._tickets:
                     with suppress(FirecellError), self._cluster.under_way.call(machine.tenant):
                         await self._finish(ticket, Placed(node, machine), nodes.get(target))
         awaited = {
             row.ticket
             for each in (nodes.values() if inventory.tickets else ())
-            for row in each.inventory.departures
+            for row in each.inventory.handovers
             if each.is_reachable
         }
         for ticket in set(inventory.tickets) - awaited - self._tickets:
             with suppress(FirecellError):
-                await node.tell(LOCAL_TENANT, messages.Settle(ticket=ticket))
+                await node.tell(LOCAL_TENANT, messages.EndTransfer(ticket=ticket))
 
     async def fetch(self, tenant: str, ticket: str, source: RemoteNode, target: RemoteNode) -> None:
         await self._cluster.prepare(source, tenant)  # Each must know the other's certificate.
         await self._cluster.prepare_to_take(target, tenant)
-        await target.tell(tenant, messages.Fetch(ticket=ticket, source=source.contact))
+        await target.tell(tenant, messages.FetchTransfer(ticket=ticket, source=source.contact))
 
     def nodes_with(self, snapshot: Snapshot) -> set[RemoteNode]:
         """Or to which it is being copied."""
@@ -101,10 +101,12 @@ class Shipping:
                 raise NodeLostError(was_sent=False)
             source = secrets.choice(sources)
             with self._cluster.under_way.call(row.tenant), self.ticket() as ticket:
-                pack = messages.Pack(ticket=ticket, kind="snapshot", name=row.name)
+                pack = messages.OfferTransfer(ticket=ticket, kind="snapshot", name=row.name)
                 await source.tell(row.tenant, pack)
                 await self.fetch(row.tenant, ticket, source, target)
-                if not (await target.tell(row.tenant, messages.Arrive(ticket=ticket))).has_arrived:
+                if not (
+                    await target.tell(row.tenant, messages.CommitTransfer(ticket=ticket))
+                ).is_committed:
                     raise _target_restarted()
             await self._cluster.refresh(target)
         except Exception as error:
@@ -123,15 +125,17 @@ class Shipping:
         self.moves[machine.id] = anyio.Event()
         try:
             with cluster.under_way.call(machine.tenant), self.ticket() as ticket:
-                pack = messages.Pack(ticket=ticket, kind="machine", name=machine.name)
+                pack = messages.OfferTransfer(ticket=ticket, kind="machine", name=machine.name)
                 packed = await source.tell(machine.tenant, pack)
                 with or_elsewhere():
                     try:
                         await self.fetch(machine.tenant, ticket, source, target)
                     except FirecellError:
-                        await source.tell(machine.tenant, messages.Settle(ticket=ticket))
+                        await source.tell(machine.tenant, messages.EndTransfer(ticket=ticket))
                         raise
-                await source.tell(machine.tenant, messages.Depart(ticket=ticket, node=target.name))
+                await source.tell(
+                    machine.tenant, messages.HandOver(ticket=ticket, node=target.name)
+                )
                 # So that the directory can tell the two copies apart, whatever dies next.
                 if not await cluster.refresh(source):
                     raise NodeLostError(was_sent=True)
@@ -141,22 +145,24 @@ class Shipping:
             self.moves.pop(machine.id).set()
         return packed.was_running
 
-    async def _finish(self, ticket: str, departed: Placed, target: RemoteNode | None) -> bool:
+    async def _finish(self, ticket: str, handed_over: Placed, target: RemoteNode | None) -> bool:
         """Whether it has arrived. With no target, the operator has said that that is gone."""
-        cluster, (source, machine) = self._cluster, departed
+        cluster, (source, machine) = self._cluster, handed_over
         if target is None:  # It may have gone on from there.
             copies = cluster.directory.machines(machine.tenant)
-            has_arrived = any(n is not source and each.id == machine.id for n, each in copies)
+            is_committed = any(n is not source and each.id == machine.id for n, each in copies)
         else:
             await cluster.prepare(target, machine.tenant)
-            arrival = await target.tell(machine.tenant, messages.Arrive(ticket=ticket))
-            has_arrived = arrival.has_arrived
+            arrival = await target.tell(machine.tenant, messages.CommitTransfer(ticket=ticket))
+            is_committed = arrival.is_committed
             # So that its name is never in no inventory.
             if not await cluster.refresh(target):
                 raise NodeLostError(was_sent=True)
-        await source.tell(machine.tenant, messages.Settle(ticket=ticket, has_arrived=has_arrived))
+        await source.tell(
+            machine.tenant, messages.EndTransfer(ticket=ticket, is_committed=is_committed)
+        )
         await cluster.refresh(source)
-        return has_arrived
+        return is_committed
 
 
 def _target_restarted() -> FirecellError:

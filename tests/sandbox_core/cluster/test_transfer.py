@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from sandbox_core.cluster.inventory import Platform
-from sandbox_core.cluster.node.parcels import Parcel
+from sandbox_core.cluster.node.transfer import TransferHeader
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.store.tables import JobRow, dump_jobs
 
@@ -12,15 +12,15 @@ BUNDLE, FILE = "0123456789abcdef", [1, 13, "0" * 64]
 UNDOING = JobRow("m", "job", "", 1, False, False, None, None, "always", undo_bundle="../other")
 
 
-def parcel(bundle=BUNDLE, listed=None, path="birth/memory", file=FILE, owner=None, jobs=()):
+def header(bundle=BUNDLE, listed=None, path="birth/memory", file=FILE, owner=None, jobs=()):
     row = [bundle, "acme", owner, "seed", "{}", dump_jobs(jobs), 1, 0, "null"]
     fields = {
-        "cargo": {"kind": "snapshot", "saved": [row]},
+        "rows": {"kind": "snapshot", "saved": [row]},
         "platform": None,
         "contents": {listed or bundle: {path: file}},
         "job_count": 0,
     }
-    return Parcel.model_validate_json(json.dumps(fields))
+    return TransferHeader.model_validate_json(json.dumps(fields))
 
 
 @pytest.mark.parametrize(
@@ -35,10 +35,10 @@ def parcel(bundle=BUNDLE, listed=None, path="birth/memory", file=FILE, owner=Non
         {"jobs": [UNDOING]},
     ],
 )
-def test_a_parcel_can_name_nothing_outside_its_own_bundles(change):
-    assert list(parcel().contents) == [BUNDLE]
+def test_a_transfer_can_name_nothing_outside_its_own_bundles(change):
+    assert list(header().contents) == [BUNDLE]
     with pytest.raises(ValidationError):
-        parcel(**change)
+        header(**change)
 
 
 def test_saved_memory_goes_only_where_it_is_as_likely_to_load():

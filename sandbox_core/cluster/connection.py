@@ -1,4 +1,4 @@
-"""A connection to a node: mutual TLS, an `Opening`, a `Greeting`, and then frames or a tunnel."""
+"""A connection to a node: mutual TLS, a request, its reply, and then frames or a tunnel."""
 
 import socket
 import ssl
@@ -16,36 +16,36 @@ from sandbox_core.network.streams import FairScheduler, Flow, TcpStream, TlsStre
 from sandbox_core.rpc.protocol import MAX_MESSAGE_BYTES, Message
 from sandbox_core.system.addresses import Address
 
-VERSION = 1
+VERSION = 2
 HANDSHAKE_TIMEOUT_S = 10
-# A node hangs up on a line that has had no call for this long.
+# A node hangs up on a connection that has had no call for this long.
 IDLE_TIMEOUT_S = 120
 UNREACHABLE = "the machine's host cannot be reached"
 
-# A tunnel's greeting waits for its machine to wake.
-_GREETING_TIMEOUT_S = 120
-# Well within what a node takes from strangers, which every connection is at first.
+# A tunnel's reply waits for its machine to wake.
+_TUNNEL_REPLY_TIMEOUT_S = 120
+# Well within what a node takes of connections that have yet to show a certificate.
 _HANDSHAKES_AT_ONCE = 16
 _LENGTH = struct.Struct(">I")
 
 
-class Opening(BaseModel):
-    """Only the front may open `calls` and a `port`, and only a node a `parcel` and a `service`."""
+class ConnectRequest(BaseModel):
+    """`calls` and `port` are for the coordinator alone, `transfer` and `service` for nodes."""
 
     version: int = VERSION
-    purpose: Literal["calls", "port", "parcel", "service"]
-    # The port's label, the parcel's ticket or the service's id.
+    purpose: Literal["calls", "port", "transfer", "service"]
+    # The port's label, the transfer's ticket or the service's id.
     key: str = ""
     # Toward a service: its port, and the networks on which it was found.
     port: int = 0
     networks: tuple[str, ...] = ()
 
 
-class Greeting(BaseModel):
+class ConnectReply(BaseModel):
     refusal: str | None = None
 
 
-class Line:
+class NodeConnection:
     """Owns its socket. Every failure is an OSError, and the caller sets the deadlines."""
 
     def __init__(
@@ -85,15 +85,15 @@ class Line:
         self.stream.close()
 
 
-class Dialer:
-    """To one node. The caller owns each line."""
+class NodeDialer:
+    """To one node. The caller owns each connection."""
 
     def __init__(self, address: str, context: ssl.SSLContext) -> None:
         self.address = address
         self._context = context
         self._handshakes = anyio.CapacityLimiter(_HANDSHAKES_AT_ONCE)
 
-    async def dial(self, opening: Opening, flow: Flow | None = None) -> Line:
+    async def dial(self, request: ConnectRequest, flow: Flow | None = None) -> NodeConnection:
         """Raises OSError, or OutageError with the node's refusal."""
         host, port = Address.parse(self.address)
         with ExitStack() as unless_returned:
@@ -101,19 +101,19 @@ class Dialer:
                 async with self._handshakes:
                     connected = await uplink.connect(ip_address(host), port)
                     unless_returned.enter_context(connected)
-                    line = Line(connected, self._context, flow)
-                    await line.stream.handshake()
-                    await line.send(opening)
-            with anyio.fail_after(_GREETING_TIMEOUT_S if flow else HANDSHAKE_TIMEOUT_S):
-                greeting = await line.receive(Greeting)
-            if greeting.refusal is not None:
-                raise OutageError(greeting.refusal)
+                    connection = NodeConnection(connected, self._context, flow)
+                    await connection.stream.handshake()
+                    await connection.send(request)
+            with anyio.fail_after(_TUNNEL_REPLY_TIMEOUT_S if flow else HANDSHAKE_TIMEOUT_S):
+                reply = await connection.receive(ConnectReply)
+            if reply.refusal is not None:
+                raise OutageError(reply.refusal)
             unless_returned.pop_all()
-        return line
+        return connection
 
-    async def open_tunnel(self, opening: Opening, flow: Flow) -> TlsStream:
+    async def open_tunnel(self, request: ConnectRequest, flow: Flow) -> TlsStream:
         """To a server in a guest. Raises OutageError."""
         try:
-            return (await self.dial(opening, flow)).stream
+            return (await self.dial(request, flow)).stream
         except OSError:
             raise OutageError(UNREACHABLE) from None

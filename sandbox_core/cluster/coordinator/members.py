@@ -1,4 +1,4 @@
-"""All that the front has, and the work that it does in the background for each node."""
+"""All that the coordinator has, and the work that it does in the background for each node."""
 
 import logging
 import time
@@ -13,19 +13,19 @@ from anyio.abc import TaskGroup
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.cluster.coordinator import records
 from sandbox_core.cluster.coordinator.audit_copy import AuditCopy, prune_copies
-from sandbox_core.cluster.coordinator.claims import Claims
+from sandbox_core.cluster.coordinator.claims import OpenClaims
 from sandbox_core.cluster.coordinator.directory import Directory, Placed, real
-from sandbox_core.cluster.coordinator.placing import Placing
+from sandbox_core.cluster.coordinator.migrator import Migrator
 from sandbox_core.cluster.coordinator.ports import find_exposed
 from sandbox_core.cluster.coordinator.ray_hosts import RayHosts
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
-from sandbox_core.cluster.coordinator.shipping import Shipping
-from sandbox_core.cluster.coordinator.syncing import INTERVAL_S, Syncing
-from sandbox_core.cluster.coordinator.terms import Terms
+from sandbox_core.cluster.coordinator.scheduler import Scheduler
+from sandbox_core.cluster.coordinator.syncer import INTERVAL_S, Syncer
+from sandbox_core.cluster.coordinator.tenant_configs import TenantConfigs
 from sandbox_core.cluster.coordinator.usage import Usage
-from sandbox_core.cluster.identity import Identity
+from sandbox_core.cluster.identity import TlsIdentity
 from sandbox_core.cluster.inventory import Inventory
-from sandbox_core.cluster.messages import LABEL_MARK, Contact, PlacedService, View
+from sandbox_core.cluster.messages import LABEL_MARK, ClusterView, Contact, PlacedService
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.config import Config
@@ -52,7 +52,7 @@ class Cluster:
         self,
         home: Home,
         config: Config,
-        identity: Identity,
+        identity: TlsIdentity,
         ray_address: str,
         store: Store,
         policies: Policies,
@@ -63,18 +63,18 @@ class Cluster:
         self.policies, self.auditor = policies, auditor
         self._config = config
         self.directory = Directory()
-        self.claims = Claims(store)
+        self.claims = OpenClaims(store)
         self.usage = Usage()
-        self.terms = Terms(home, policies)
+        self.configs = TenantConfigs(home, policies)
         self.ray = RayHosts(self, ray_address)
-        self.placing = Placing(self)
-        self.shipping = Shipping(self)
+        self.placing = Scheduler(self)
+        self.shipping = Migrator(self)
         find = partial(find_exposed, self.directory)
-        self.ingress = IngressProxy(home.front / "ingress.port", find, config.ingress)
+        self.ingress = IngressProxy(home.coordinator / "ingress.port", find, config.ingress)
         # It is replaced only when it changes.
-        self.view = View()
+        self.view = ClusterView()
         # These three are by the name of their node.
-        self.syncing: dict[str, Syncing] = {}
+        self.syncing: dict[str, Syncer] = {}
         self.audit_copies: dict[str, AuditCopy] = {}
         self._scopes: dict[str, anyio.CancelScope] = {}
         self.under_way = TenantCalls()
@@ -146,7 +146,7 @@ class Cluster:
             self.on_change()
 
     def _look_after(self, node: RemoteNode) -> None:
-        syncing = self.syncing[node.name] = Syncing(self, node)
+        syncing = self.syncing[node.name] = Syncer(self, node)
         copy = self.audit_copies[node.name] = AuditCopy(self.home.node_audits / node.name, node)
         scope = self._scopes[node.name] = anyio.CancelScope()
 
@@ -172,7 +172,7 @@ class Cluster:
         """To anything that the view is made of."""
         nodes = self.directory.nodes.values()
         services = real(Placed(node, each) for node in nodes for each in node.services)
-        view = View(
+        view = ClusterView(
             nodes=[node.contact for node in nodes],
             ip_addresses=self.ray.ip_addresses,
             services=[
@@ -195,7 +195,7 @@ class Cluster:
         self.ray.hurry()
 
     async def prepare(self, node: RemoteNode, tenant: str) -> None:
-        """As `Syncing.prepare`."""
+        """As `Syncer.prepare`."""
         if node.name not in self.syncing:
             raise NodeLostError(was_sent=False)
         await self.syncing[node.name].prepare(tenant)
@@ -213,7 +213,7 @@ class Cluster:
             )
 
     async def refresh(self, node: RemoteNode, *, at_once: bool = True) -> bool:
-        """As `Syncing.refresh`."""
+        """As `Syncer.refresh`."""
         return node.name in self.syncing and await self.syncing[node.name].refresh(at_once=at_once)
 
     async def refresh_all(self, nodes: Iterable[RemoteNode], *, at_once: bool = True) -> None:
@@ -236,7 +236,7 @@ class Cluster:
         await self.policies.follow()
         for tenant in {each for node in self.directory.nodes.values() for each in node.tenants}:
             with suppress(FirecellError), self.under_way.call(tenant):
-                await self.terms.current(tenant)
+                await self.configs.current(tenant)
 
     async def _tidy(self) -> None:
         now, config, deleted = time.time(), self._config, self.directory.deleted_snapshots

@@ -4,14 +4,16 @@ from contextlib import suppress
 from typing import Any
 
 from sandbox_core.api import Request, Result, machines, networks, trees
+from sandbox_core.cluster.coordinator.call import Call, handlers
 from sandbox_core.cluster.coordinator.directory import Placed
-from sandbox_core.cluster.coordinator.handlers.base import Call, handlers
 from sandbox_core.errors import FirecellError
 
 
-async def pass_on(call: Call, request: Request[Any]) -> Result:
+async def forward(call: Call, request: Request[Any]) -> Result:
     if (name := getattr(request, "machine", None)) is None:
-        raise FirecellError("invalid_argument", "A cluster's front does not take this request.")
+        raise FirecellError(
+            "invalid_argument", "A cluster's coordinator does not take this request."
+        )
     result: Result = await call.on_machine(name, lambda placed: call.send(placed.node, request))
     return result
 
@@ -20,10 +22,10 @@ async def pass_on(call: Call, request: Request[Any]) -> Result:
 async def change(
     call: Call, request: machines.DestroyMachine | machines.ExtendMachine | networks.SetNetworks
 ) -> Result:
-    return await pass_on_and_refresh(call, request.machine, request)
+    return await forward_and_refresh(call, request.machine, request)
 
 
-async def pass_on_and_refresh(call: Call, name: str, request: Request[Any]) -> Result:
+async def forward_and_refresh(call: Call, name: str, request: Request[Any]) -> Result:
     """For what changes an inventory in a way that the very next call can depend on."""
 
     async def attempt(placed: Placed) -> Result:
@@ -38,7 +40,7 @@ async def pass_on_and_refresh(call: Call, name: str, request: Request[Any]) -> R
 
 @handlers.add
 async def set_egress(call: Call, request: networks.SetEgress) -> Result:
-    return call.with_policy_notes(await pass_on(call, request))
+    return call.with_policy_notes(await forward(call, request))
 
 
 @handlers.add
@@ -46,7 +48,7 @@ async def expose_port(call: Call, request: networks.ExposePort) -> Result:
     call.find(request.machine)
     if not request.close and (await call.policy()).ingress.allow:
         await call.cluster.open_ingress()
-    return await pass_on_and_refresh(call, request.machine, request)
+    return await forward_and_refresh(call, request.machine, request)
 
 
 @handlers.add

@@ -1,4 +1,4 @@
-"""Keeping the front and one node up to date with each other, each second and after each change."""
+"""Keeping the coordinator and its nodes up to date, each second and after each change."""
 
 import logging
 import math
@@ -11,11 +11,11 @@ from policies.names import LOCAL_TENANT
 from sandbox_core.cluster.coordinator import records
 from sandbox_core.cluster.coordinator.claims import Claim
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
-from sandbox_core.cluster.messages import Report, Sync, TenantTerms, View
+from sandbox_core.cluster.messages import ClusterView, Sync, SyncReport, TenantConfig
 from sandbox_core.errors import FirecellError
 
 if TYPE_CHECKING:
-    from sandbox_core.cluster.coordinator.cluster import Cluster
+    from sandbox_core.cluster.coordinator.members import Cluster
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ class _Round:
         self.has_worked = False
 
 
-class Syncing:
+class Syncer:
     def __init__(self, cluster: "Cluster", node: RemoteNode) -> None:
         self._cluster = cluster
         self._node = node
         self._next = _Round()
         # What the node is known to have been given.
-        self._terms: dict[str, TenantTerms] = {}
-        self._view: View | None = None
+        self._configs: dict[str, TenantConfig] = {}
+        self._view: ClusterView | None = None
         self._is_in_step = False
         # Those for whom a call waits, besides the ones that it has something of.
         self._new_tenants: set[str] = set()
@@ -76,17 +76,17 @@ class Syncing:
     async def prepare(self, tenant: str) -> None:
         """Before a call, so that an edit to the policy binds it. Raises NodeLostError."""
         if self._node.is_reachable:
-            terms = await self._cluster.terms.current(tenant)
-            if self._terms.get(tenant) is terms and self._view is self._cluster.view:
+            configs = await self._cluster.configs.current(tenant)
+            if self._configs.get(tenant) is configs and self._view is self._cluster.view:
                 return
             self._new_tenants.add(tenant)
             # If it did not reach the store, the node has its terms all the same.
-            if await self.refresh() or self._terms.get(tenant) is terms:
+            if await self.refresh() or self._configs.get(tenant) is configs:
                 return
         raise NodeLostError(was_sent=False)
 
     def forget(self, tenant: str) -> None:
-        self._terms.pop(tenant, None)
+        self._configs.pop(tenant, None)
         self._new_tenants.discard(tenant)
 
     def doubt(self) -> None:
@@ -103,12 +103,12 @@ class Syncing:
             report = await self._exchange(request)
         except FirecellError as error:
             self._note(error.cause if isinstance(error, NodeLostError) else error.message)
-            self._terms, self._view = {}, None
+            self._configs, self._view = {}, None
             return False
-        self._terms |= request.terms
-        node.refused_tenants = report.refused_terms
-        for tenant in report.refused_terms:
-            self._terms.pop(tenant, None)
+        self._configs |= request.configs
+        node.refused_tenants = report.refused_tenants
+        for tenant in report.refused_tenants:
+            self._configs.pop(tenant, None)
         self._view = view
         node.status = report.status
         cluster.usage.take(node.name, report.usage)
@@ -122,18 +122,20 @@ class Syncing:
 
     def _request(self) -> Sync:
         cluster, node = self._cluster, self._node
-        tenants = (node.tenants | self._new_tenants) & cluster.terms.latest.keys()
-        latest = {tenant: cluster.terms.latest[tenant] for tenant in tenants}
+        tenants = (node.tenants | self._new_tenants) & cluster.configs.latest.keys()
+        latest = {tenant: cluster.configs.latest[tenant] for tenant in tenants}
         deleted = cluster.directory.deleted_snapshots
         return Sync(
             whole=not self._is_in_step,
-            terms={t: terms for t, terms in latest.items() if self._terms.get(t) is not terms},
+            configs={
+                t: configs for t, configs in latest.items() if self._configs.get(t) is not configs
+            },
             view=None if self._view is cluster.view else cluster.view,
             machine_s_elsewhere={t: cluster.usage.machine_s_beside(t, node.name) for t in tenants},
             deleted=[row.bundle for row in node.inventory.snapshots if row.bundle in deleted],
         )
 
-    async def _exchange(self, request: Sync) -> Report:
+    async def _exchange(self, request: Sync) -> SyncReport:
         try:
             with self._last_chance, anyio.move_on_after(_SYNC_TIMEOUT_S):
                 return await self._node.tell(LOCAL_TENANT, request)
@@ -150,7 +152,7 @@ class Syncing:
             logger.info("The node %s answers", node.name)
         elif problem is not None and self._problem is None:
             logger.warning("The node %s cannot be reached: %s", node.name, problem)
-            node.close_idle_lines()
+            node.close_idle_connections()
         was_reachable, node.is_reachable, self._problem = (
             node.is_reachable,
             problem is None,
@@ -159,7 +161,7 @@ class Syncing:
         if was_reachable != node.is_reachable:
             self._cluster.on_change()
 
-    async def _store(self, report: Report, ended: list[Claim]) -> None:
+    async def _store(self, report: SyncReport, ended: list[Claim]) -> None:
         node = self._node
         made = [(claim.id, claim.made(node)) for claim in ended]
 

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
-from sandbox_core.cluster.coordinator.ray_messages import Load, Question
+from sandbox_core.cluster.coordinator.ray_messages import Load, RayQuestion
 from sandbox_core.cluster.coordinator.remote_node import Awake, NodeLostError, RemoteNode
 from sandbox_core.engines.bundle import Size
 from sandbox_core.errors import FirecellError, HostFullError
 
 if TYPE_CHECKING:
-    from sandbox_core.cluster.coordinator.cluster import Cluster
+    from sandbox_core.cluster.coordinator.members import Cluster
 
 # A node that has the snapshot comes first, until it has this many more awake machines than another.
 NEAR_LEAD = 4
@@ -43,7 +43,7 @@ class _Starting:
     count: int
 
 
-class Placing:
+class Scheduler:
     def __init__(self, cluster: "Cluster") -> None:
         self._cluster = cluster
         self._starting: set[_Starting] = set()
@@ -136,11 +136,11 @@ class Placing:
         """Ray chooses among the first list of nodes that has room. Raises HostFullError."""
         offered: dict[str | None, RemoteNode] = {}
 
-        def question() -> Question:
+        def question() -> RayQuestion:
             hosts = self._cluster.ray.ids()
             lists = [{hosts[n.name]: n for n in nodes if n.name in hosts} for nodes in among()]
             offered.update(pair for each in lists for pair in each.items())
-            return Question(loads=self.loads(), wanted=wanted, among=list(map(list, lists)))
+            return RayQuestion(loads=self.loads(), wanted=wanted, among=list(map(list, lists)))
 
         if (answer := await self._cluster.ray.ask(question)) is None:
             raise _no_ray()

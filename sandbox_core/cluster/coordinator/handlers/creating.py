@@ -10,12 +10,12 @@ from policies.limits import Limits
 from sandbox_core.api import machines as api
 from sandbox_core.api.saving import Fork, Forks
 from sandbox_core.cluster import messages
+from sandbox_core.cluster.coordinator.call import Call, handlers
 from sandbox_core.cluster.coordinator.claims import Claim
 from sandbox_core.cluster.coordinator.directory import Placed, Snapshot
-from sandbox_core.cluster.coordinator.handlers.base import Call, handlers
 from sandbox_core.cluster.coordinator.handlers.reports import survey
-from sandbox_core.cluster.coordinator.placing import or_elsewhere
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
+from sandbox_core.cluster.coordinator.scheduler import or_elsewhere
 from sandbox_core.daemon.handlers.machines import check_may_make_service, size_wanted, snapshot_size
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.engines.vmm import BOUNDARIES
@@ -127,7 +127,7 @@ async def _fork(call: Call, request: Fork, retry: Retry | None, parent: Placed) 
 
         async def attempt(node: RemoteNode) -> Forks:
             with cluster.shipping.ticket() as ticket:
-                pack = messages.PackForks(ticket=ticket, machine=machine.name)
+                pack = messages.OfferForks(ticket=ticket, machine=machine.name)
                 notes = (await call.send(source, pack)).notes
                 with or_elsewhere():
                     await cluster.shipping.fetch(call.tenant, ticket, source, node)

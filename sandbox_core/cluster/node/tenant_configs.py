@@ -1,4 +1,4 @@
-"""The policy and the authority that the front has given for each tenant. They replace its own."""
+"""Each tenant's policy and authority from the coordinator. They replace the node's own."""
 
 import logging
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from anyio import to_thread
 
 from policies.toml_file import BadFileError
-from sandbox_core.cluster.messages import TenantTerms
+from sandbox_core.cluster.messages import TenantConfig
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.network.proxy import Proxy
@@ -17,7 +17,7 @@ from sandbox_core.tenants.policy_file import PolicyFile
 logger = logging.getLogger(__name__)
 
 
-class GivenTerms:
+class ReceivedConfigs:
     def __init__(self, home: Home, policies: Policies, proxy: Proxy) -> None:
         self._home = home
         self._policies = policies
@@ -34,10 +34,10 @@ class GivenTerms:
         directory = self._home.given.authority("any").parent
         self._tenants = await to_thread.run_sync(lambda: {p.stem for p in directory.glob("*.pem")})
 
-    async def accept(self, tenant: str, terms: TenantTerms) -> bool:
+    async def accept(self, tenant: str, configs: TenantConfig) -> bool:
         """If it cannot, as on a full disk or in an older release, the tenant has no policy."""
         try:
-            await self._put_in_force(tenant, terms)
+            await self._put_in_force(tenant, configs)
         except (OSError, BadFileError, FirecellError) as error:
             if tenant not in self._refused:
                 logger.warning("Cannot use the policy that was given for %s: %s", tenant, error)
@@ -47,11 +47,11 @@ class GivenTerms:
         self._refused.discard(tenant)
         return True
 
-    async def _put_in_force(self, tenant: str, terms: TenantTerms) -> None:
+    async def _put_in_force(self, tenant: str, configs: TenantConfig) -> None:
         authority = self._home.given.authority(tenant)
         # In this order, since `load` goes by the authority, and a missing policy means `standard`.
-        await to_thread.run_sync(_put_policy, self._home.given, tenant, terms.policy)
-        is_new = await to_thread.run_sync(_put, authority, terms.authority)
+        await to_thread.run_sync(_put_policy, self._home.given, tenant, configs.policy)
+        is_new = await to_thread.run_sync(_put, authority, configs.authority)
         self._tenants.add(tenant)
         if is_new:
             await self._proxy.reopen(tenant)
@@ -65,7 +65,7 @@ class GivenTerms:
 
 
 def _put_policy(given: Home, tenant: str, content: bytes) -> None:
-    """The front has judged the edit already."""
+    """The coordinator has judged the edit already."""
     file = PolicyFile(given, tenant)
     with file.replacing():
         _put(file.path, content)

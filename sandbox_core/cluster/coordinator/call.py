@@ -1,4 +1,4 @@
-"""What every operation of the front has to work with."""
+"""What every operation of the coordinator has to work with."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import anyio
 
 from sandbox_core.api.base import Grant, Request, ResultT
 from sandbox_core.cluster.coordinator.claims import Claim
-from sandbox_core.cluster.coordinator.cluster import Cluster
 from sandbox_core.cluster.coordinator.directory import Placed
+from sandbox_core.cluster.coordinator.members import Cluster
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
 from sandbox_core.daemon.call import BaseCall, Handlers
 from sandbox_core.errors import FirecellError, HostFullError, MovingError
@@ -55,7 +55,7 @@ class Call(BaseCall):
                 with anyio.move_on_at(deadline):
                     await move.wait()
                 continue
-            if not cluster.directory.is_in_reach(placed):
+            if not cluster.directory.is_reachable(placed):
                 raise NodeLostError(was_sent=False)
             try:
                 return await attempt(placed)

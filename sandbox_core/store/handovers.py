@@ -4,7 +4,7 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 
-class DepartureRow(NamedTuple):
+class HandoverRow(NamedTuple):
     """The machine may have arrived at `node`, so it must not wake here."""
 
     ticket: str
@@ -12,24 +12,24 @@ class DepartureRow(NamedTuple):
     node: str
 
 
-def departures(db: Connection) -> list[DepartureRow]:
-    return [DepartureRow(*row) for row in db.execute("SELECT * FROM departures")]
+def handovers(db: Connection) -> list[HandoverRow]:
+    return [HandoverRow(*row) for row in db.execute("SELECT * FROM departures")]
 
 
-def add_departure(db: Connection, row: DepartureRow) -> None:
+def add_handover(db: Connection, row: HandoverRow) -> None:
     db.execute("INSERT INTO departures VALUES (?, ?, ?)", row)
 
 
-def remove_departure(db: Connection, ticket: str) -> None:
+def remove_handover(db: Connection, ticket: str) -> None:
     db.execute("DELETE FROM departures WHERE ticket = ?", (ticket,))
 
 
-def add_arrival(db: Connection, ticket: str, machine_id: str, former_nodes: str) -> None:
+def add_commit(db: Connection, ticket: str, machine_id: str, former_nodes: str) -> None:
     """It outlives the machine, since the node that it left may ask long afterwards."""
     db.execute("INSERT INTO arrivals VALUES (?, ?, ?)", (ticket, machine_id, former_nodes))
 
 
-def has_arrived(db: Connection, ticket: str) -> bool:
+def is_committed(db: Connection, ticket: str) -> bool:
     return bool(db.execute("SELECT 1 FROM arrivals WHERE ticket = ?", (ticket,)).fetchone())
 
 

@@ -10,12 +10,12 @@ from sqlite3 import Connection
 from anyio import to_thread
 from pydantic import ValidationError
 
-from sandbox_core.cluster.identity import Identity
-from sandbox_core.cluster.line import Opening
+from sandbox_core.cluster.connection import ConnectRequest
+from sandbox_core.cluster.identity import TlsIdentity
 from sandbox_core.cluster.messages import Contact
-from sandbox_core.cluster.node import parcels, sparse
-from sandbox_core.cluster.node.departures import platform_of
-from sandbox_core.cluster.node.parcels import Cargo, Parcel
+from sandbox_core.cluster.node import sparse, transfer
+from sandbox_core.cluster.node.sender import platform_of
+from sandbox_core.cluster.node.transfer import TransferHeader, TransferRows
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import Background
@@ -30,7 +30,7 @@ from sandbox_core.machines.provisioning.readiness import Readiness
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.network.http import OutageError
-from sandbox_core.store import moves, tables
+from sandbox_core.store import handovers, tables
 from sandbox_core.store.store import Store
 from sandbox_core.store.tables import JobRow, MachineRow
 
@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Fetched:
-    cargo: Cargo
+    rows: TransferRows
     jobs: list[JobRow]
     bundles: list[Bundle]
 
@@ -48,7 +48,7 @@ class Fetched:
             await remove_bundle(bundle)
 
 
-class Arrivals:
+class TransferReceiver:
     def __init__(
         self,
         home: Home,
@@ -72,25 +72,27 @@ class Arrivals:
         self.fetched: dict[str, Fetched] = {}
         # By machine id.
         self.former_nodes: dict[str, list[str]] = {}
-        self._arriving = KeyedLock[str]()
+        self._committing = KeyedLock[str]()
 
     async def load(self) -> None:
-        stored = await self._store.run(moves.former_nodes)
+        stored = await self._store.run(handovers.former_nodes)
         self.former_nodes = {machine_id: names.split() for machine_id, names in stored.items()}
 
     async def fetch(
-        self, tenant: str, progress: Progress, identity: Identity, source: Contact, ticket: str
+        self, tenant: str, progress: Progress, identity: TlsIdentity, source: Contact, ticket: str
     ) -> None:
         self._disk.check()
         ready = await self._readiness.wait(tenant, base.NAME, progress)
         dialer = await to_thread.run_sync(identity.dialer, source)
         try:
-            opening = Opening(purpose="parcel", key=ticket)
-            with closing(await dialer.dial(opening)) as line:
-                parcel, jobs = await parcels.receive_rows(line)
-                await self._check(parcel, tenant)
-                bundles = await parcels.receive_files(line, self._home, parcel, ready.kit.files)
-                self.fetched[ticket] = Fetched(parcel.cargo, jobs, bundles)
+            request = ConnectRequest(purpose="transfer", key=ticket)
+            with closing(await dialer.dial(request)) as connection:
+                header, jobs = await transfer.receive_rows(connection)
+                await self._check(header, tenant)
+                bundles = await transfer.receive_files(
+                    connection, self._home, header, ready.kit.files
+                )
+                self.fetched[ticket] = Fetched(header.rows, jobs, bundles)
         except (sparse.DamagedError, ValidationError):
             raise _failed("what came was not what had been sent") from None
         except (OSError, OutageError) as error:
@@ -99,36 +101,36 @@ class Arrivals:
             logger.warning("Could not fetch from %s: %r", source.name, error)
             raise _failed("the connection between them failed") from None
 
-    async def _check(self, parcel: Parcel, tenant: str) -> None:
+    async def _check(self, header: TransferHeader, tenant: str) -> None:
         platform = await to_thread.run_sync(platform_of, self._readiness)
-        if any(row.tenant != tenant for row in parcel.cargo.rows()):
+        if any(row.tenant != tenant for row in header.rows.with_bundles()):
             raise _failed("it is another tenant's")
         # A checkpoint from before an upgrade is no worse off here, so only the first one counts.
-        if platform is None or not platform.can_take(parcel.cargo.manifests()[0], parcel.platform):
+        if platform is None or not platform.can_take(header.rows.manifests()[0], header.platform):
             raise _failed("their processors or VMMs differ")
 
     async def forget(self, tenant: str) -> None:
         for ticket, fetched in list(self.fetched.items()):
-            if fetched.cargo.rows()[0].tenant == tenant and ticket in self.fetched:
+            if fetched.rows.with_bundles()[0].tenant == tenant and ticket in self.fetched:
                 del self.fetched[ticket]
                 await fetched.discard()
 
     async def arrive(self, ticket: str) -> bool:
         """The caller shields this. What is not taken in now never can be."""
-        async with self._arriving.hold(ticket):
+        async with self._committing.hold(ticket):
             if (fetched := self.fetched.pop(ticket, None)) is None:
-                return await self._store.run(moves.has_arrived, ticket)
-            if fetched.cargo.machine is None:
+                return await self._store.run(handovers.is_committed, ticket)
+            if fetched.rows.machine is None:
                 await self._commit(fetched, lambda db: None)
             else:
-                await self._take_in_machine(ticket, fetched, fetched.cargo.machine)
+                await self._take_in_machine(ticket, fetched, fetched.rows.machine)
             await self._store.flush()
             return True
 
     async def _commit(self, fetched: Fetched, first: Callable[[Connection], None]) -> None:
         def transaction(db: Connection) -> None:
             first(db)
-            for row in fetched.cargo.saved:
+            for row in fetched.rows.saved:
                 tables.add_saved_state(db, row)
 
         try:
@@ -136,32 +138,32 @@ class Arrivals:
         except BaseException:
             await fetched.discard()
             raise
-        self._saved_states.enter(fetched.cargo.saved)
+        self._saved_states.enter(fetched.rows.saved)
 
     async def _take_in_machine(self, ticket: str, fetched: Fetched, row: MachineRow) -> None:
-        cargo = fetched.cargo
+        rows = fetched.rows
 
         def add(db: Connection) -> None:
             tables.add_machines(db, [row], fetched.jobs, None)
-            for port in cargo.ports:
+            for port in rows.ports:
                 tables.add_port(db, port)
-            moves.add_arrival(db, ticket, row.id, " ".join(cargo.former_nodes))
+            handovers.add_commit(db, ticket, row.id, " ".join(rows.former_nodes))
 
         with ExitStack() as held:
             try:
-                size = cargo.manifests()[0].size
+                size = rows.manifests()[0].size
                 held.enter_context(self._registry.holding(row.tenant, [row.name], size))
             except FirecellError:
                 await fetched.discard()
                 raise
             await self._commit(fetched, add)
             machine = self._registry.enter(row)
-        self.former_nodes[row.id] = cargo.former_nodes
-        for port in cargo.ports:
+        self.former_nodes[row.id] = rows.former_nodes
+        for port in rows.ports:
             self._network.enter_port(machine.network, port.port, port.label)
-        machine.lifecycle.trail.record("machine_moved", from_node=cargo.former_nodes[-1])
+        machine.lifecycle.trail.record("machine_moved", from_node=rows.former_nodes[-1])
         await machine.jobs.adopt()
-        if cargo.was_running:
+        if rows.was_running:
             self._background.start_soon(machine.supervisor.wake)
 
 

@@ -8,7 +8,7 @@ from pyroute2 import IPRoute
 from policies.names import LOCAL_TENANT
 from policies.network.addresses import address_class
 from sandbox_core.api import Caller
-from sandbox_core.cluster.coordinator.ray_messages import Joining
+from sandbox_core.cluster.coordinator.ray_messages import JoinResult
 from sandbox_core.cluster.messages import Contact, JoinCluster
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
@@ -18,15 +18,17 @@ from sandbox_core.rpc.client import exchange
 NO_DAEMON = "No daemon runs there."
 
 
-class Envoy:
-    def join(self, front_certificate: str, ip_address: str) -> Joining:
+class JoinActor:
+    def join(self, coordinator_certificate: str, ip_address: str) -> JoinResult:
         """Both certificates are public. No key, command or file passes through Ray."""
-        request = JoinCluster(front_certificate=front_certificate, ip_address=ip_address)
+        request = JoinCluster(
+            coordinator_certificate=coordinator_certificate, ip_address=ip_address
+        )
         try:
             outcome = anyio.run(_join, request)
         except FirecellError as error:
             outcome = error.message
-        return Joining(outcome=outcome, ip_addresses=public_addresses())
+        return JoinResult(outcome=outcome, ip_addresses=public_addresses())
 
 
 def public_addresses() -> list[str]:
