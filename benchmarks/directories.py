@@ -8,7 +8,6 @@ from functools import partial
 
 from benchmarks.measuring import Measure, Rig, compare
 from policies.network.permissions import NetworkPermissions
-from policies.policy import shipped_policy
 from sandbox_core.api.base import MODEL
 from sandbox_core.api.machines import CreateMachine
 from sandbox_core.cluster.connection import NodeDialer
@@ -18,6 +17,7 @@ from sandbox_core.cluster.inventory import Inventory, InventoryMachine
 from sandbox_core.cluster.messages import Contact
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.machines.naming import Wanted
+from sandbox_core.tenants.policy_file import shipped_policy
 
 _MACHINES_PER_NODE = 200
 _SIZE = Size(vcpus=1, memory_mib=1024, disk_gib=8)

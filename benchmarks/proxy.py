@@ -15,7 +15,7 @@ from benchmarks.origin import HOST
 from benchmarks.world import MIB, SCHEMES, allow_origin, make_keys, open_origin
 from policies.names import LOCAL_TENANT
 from policies.network.permissions import NetworkPermissions
-from policies.policy import Policy, load_policy
+from policies.policy import Policy
 from sandbox_core.engines.listeners import Listeners
 from sandbox_core.home import Home
 from sandbox_core.network.authority import Authority
@@ -23,6 +23,7 @@ from sandbox_core.network.gateway import Gateway, Peer
 from sandbox_core.network.host_settings import HostSettings, SettingsCache
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.uplink import Uplink
+from sandbox_core.tenants.policy_file import load_policy
 
 _HOST_DOWNLOAD_MIB = 256
 _REQUESTS = 50
@@ -86,7 +87,7 @@ async def proxy_alone(rig: Rig) -> None:
         allow_origin(home, ports, certificate)
         proxy = Proxy(home, SettingsCache(_no_settings, start_soon=lambda _: None), Uplink())
         await proxy.settings.ensure()
-        gateway = Gateway(proxy, _Owner(load_policy(home.policy(LOCAL_TENANT))), 0)
+        gateway = Gateway(proxy, _Owner(load_policy(home.policy(LOCAL_TENANT)).policy), 0)
         for (scheme, port), listener in zip(SCHEMES.items(), listeners, strict=True):
             dialled = str(gateway.fake_ips.address(HOST)), port
             tasks.start_soon(gateway.serve, cast(Listeners, _Loopback(listener, dialled)))

@@ -1,14 +1,11 @@
 """A tenant's policy: a file laid over a shipped policy."""
 
-import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import resources
-from pathlib import Path
 from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict
 
-from policies import toml_file
 from policies.credentials.providers import Credentials
 from policies.limits import Limits
 from policies.network.tables import Egress, Ingress, Networks, Upstream
@@ -48,19 +45,6 @@ class _Document(_Header, Policy):
     """Every key that a file may hold."""
 
 
-def load_policy(path: Path, *, local: bool = True) -> Policy:
-    """Read a policy file. Raises BadFileError, also when there is no such file."""
-    return resolve(toml_file.load(path), local=local)
-
-
-@functools.cache
-def shipped_policy(name: str, *, local: bool = True) -> Policy:
-    """Return a policy that comes with firecell. Raises ValueError for any other name."""
-    if name not in SHIPPED_NAMES:
-        raise ValueError(f"No shipped policy is named {name!r}. Use {', '.join(SHIPPED_NAMES)}.")
-    return resolve(toml_file.parse(Path(name), f'extends = "{name}"'.encode()), local=local)
-
-
 @dataclass(frozen=True)
 class Version:
     """A policy file as it was at one moment, and the policy that it comes to."""
@@ -69,13 +53,6 @@ class Version:
     content: bytes | None
     file: TomlFile
     policy: Policy
-
-    @classmethod
-    def of(cls, path: Path, content: bytes | None, *, local: bool) -> "Version":
-        """Raises BadFileError."""
-        file = toml_file.parse(path, content or b"")
-        policy = resolve(file, local=local) if content else shipped_policy("standard", local=local)
-        return cls(content, file, policy)
 
     @property
     def is_blank(self) -> bool:
@@ -96,19 +73,18 @@ def _has_a_value(value: object) -> bool:
     return not isinstance(value, dict) or any(map(_has_a_value, value.values()))
 
 
-def resolve(file: TomlFile, *, local: bool) -> Policy:
-    """Lay a file over the policy that it extends. Raises BadFileError."""
-    document = file.validate(_Document, _with_inherited(file, local))
+def resolve(file: TomlFile, shipped: Mapping[str, Table], *, local: bool) -> Policy:
+    """Lay a file over the policy that it extends, one of `shipped`. Raises BadFileError."""
+    document = file.validate(_Document, _with_inherited(file, shipped, local))
     return Policy(**{name: getattr(document, name) for name in Policy.model_fields})
 
 
-def _with_inherited(file: TomlFile, local: bool) -> Table:
+def _with_inherited(file: TomlFile, shipped: Mapping[str, Table], local: bool) -> Table:
     parent = file.validate(_Header).extends
-    inherited = _shipped_file("standard").table
-    if parent != "standard":
-        inherited = _merge(inherited, _shipped_file(parent).table)
+    inherited = _merge(shipped["standard"], shipped[parent])
     if not local:
         inherited = _merge(inherited, _UNLESS_LOCAL)
+    inherited["limits"] = dict(inherited["limits"])
     _fit_default_lifetime(inherited["limits"], file.table.get("limits"))
     return _merge(inherited, file.table)
 
@@ -128,8 +104,3 @@ def _merge(base: Table, override: Table) -> Table:
         both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
         merged[key] = _merge(base[key], value) if both_tables else value
     return merged
-
-
-def _shipped_file(name: str) -> TomlFile:
-    resource = resources.files("policies") / "shipped" / f"{name}.toml"
-    return toml_file.parse(Path(str(resource)), resource.read_bytes())

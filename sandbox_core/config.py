@@ -3,14 +3,17 @@
 import os
 import re
 from typing import Annotated, Literal, Self, get_args
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from policies import toml_file
+from policies.network.path_tokens import tokens_in
 from policies.network.tables import AbsolutePath, mistake
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.system.addresses import Address
+from sandbox_core.system.toml_files import read_if_present
 
 BackendChoice = Literal["auto", "firecracker", "qemu"]
 
@@ -22,6 +25,16 @@ def _domain(text: str) -> str:
     if not re.fullmatch(r"([a-z0-9]([a-z0-9-]*[a-z0-9])?\.)+[a-z][a-z0-9-]*", domain):
         raise mistake("is not a domain", "Write one such as apps.example.com")
     return domain
+
+
+def _has_no_secret(mirror: str) -> str:
+    """Its address is written into the image, where every tenant's guests can read it."""
+    if "@" in mirror or "?" in mirror or tokens_in(urlsplit(mirror).path):
+        raise mistake(
+            "seems to hold a login or a token, which every machine could read in its image",
+            "Give a mirror whose address has none, and keep its login in apt's auth.conf",
+        )
+    return mirror
 
 
 class IngressSite(BaseModel):
@@ -48,8 +61,7 @@ class Config(BaseModel):
 
     backend: BackendChoice = "auto"
     pool_size: int = Field(2, ge=0, le=64)
-    # No user or password: the address is written into the image, where guests can read it.
-    debian_mirror: str | None = Field(None, pattern=r"^https?://[^\s@]+$")
+    debian_mirror: Annotated[str, Field(pattern=_URL), AfterValidator(_has_no_secret)] | None = None
     # Each of these, if set, replaces what the host's own settings say. They may hold passwords.
     pip_index: str | None = Field(None, pattern=_URL, repr=False)
     npm_registry: str | None = Field(None, pattern=_URL, repr=False)
@@ -85,7 +97,7 @@ STARTER_FILE = """\
 def load_config(home: Home) -> Config:
     """Blocks. FIRECELL_BACKEND, if set, overrides the file."""
     try:
-        content = toml_file.read_if_present(home.config)
+        content = read_if_present(home.config)
         config = toml_file.parse(home.config, content or b"").validate(Config)
     except toml_file.BadFileError as error:
         raise FirecellError("not_ready", str(error)) from error

@@ -7,11 +7,11 @@ from contextlib import suppress
 from anyio import to_thread
 
 from policies.limits import Limits
-from policies.policy import Policy, Version, shipped_policy
+from policies.policy import Policy, Version
 from policies.toml_file import BadFileError
 from sandbox_core.errors import HostFaultError
 from sandbox_core.home import Home
-from sandbox_core.tenants.policy_file import PolicyFile, tenants_with_a_policy
+from sandbox_core.tenants.policy_file import PolicyFile, shipped_policy, tenants_with_a_policy
 
 logger = logging.getLogger(__name__)
 

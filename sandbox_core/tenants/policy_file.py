@@ -4,25 +4,55 @@ The daemon, `firecell serve` and the command line each read the file for themsel
 copy, so whichever of them last saw a good version, none falls back on an earlier one.
 """
 
+import functools
 import logging
 import os
 import threading
+import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import resources
+from pathlib import Path
 
 from policies import edits, toml_file
 from policies.names import LOCAL_TENANT, is_name
-from policies.policy import Version
+from policies.policy import SHIPPED_NAMES, Policy, Version, resolve
 from policies.toml_file import BadFileError
 from sandbox_core.home import Home
 from sandbox_core.system.files import replace_whole
 from sandbox_core.system.locks import wait_for_lock
+from sandbox_core.system.toml_files import read_if_present
 
 logger = logging.getLogger(__name__)
 
 _LOCK_TIMEOUT_S = 5
 # Says that there has been a policy, and unlike a copy of it takes no room on a full disk.
 _LOST = b""
+
+
+# Read on import, so that the event loop never waits for them.
+_SHIPPED = {
+    name: tomllib.loads((resources.files("policies") / f"shipped/{name}.toml").read_text("utf-8"))
+    for name in SHIPPED_NAMES
+}
+
+
+def parse_policy(path: Path, content: bytes | None, *, local: bool) -> Version:
+    """`content` is None if there is no such file. Raises BadFileError."""
+    file = toml_file.parse(path, content or b"")
+    return Version(content, file, resolve(file, _SHIPPED, local=local))
+
+
+def load_policy(path: Path, *, local: bool = True) -> Version:
+    """Raises BadFileError, also when there is no such file."""
+    if (content := read_if_present(path)) is None:
+        raise BadFileError(path, "no such file", "Check the path, or create the file")
+    return parse_policy(path, content, local=local)
+
+
+@functools.cache
+def shipped_policy(name: str, *, local: bool = True) -> Policy:
+    return parse_policy(Path(name), f'extends = "{name}"'.encode(), local=local).policy
 
 
 def tenants_with_a_policy(home: Home) -> set[str]:
@@ -75,8 +105,8 @@ class PolicyFile:
         # timestamp, and reading a small file costs only microseconds.
         with suppress(BadFileError):
             if self._version is not None and self._error is None:
-                content = toml_file.read_if_present(self.path)
-                return self._version.content == content == toml_file.read_if_present(self.copy)
+                content = read_if_present(self.path)
+                return self._version.content == content == read_if_present(self.copy)
         return False
 
     def _refresh(self) -> None:
@@ -89,7 +119,7 @@ class PolicyFile:
                 raise
 
     def _accept(self) -> Version:
-        version, last_good = self._parse(toml_file.read_if_present(self.path)), self._last_good()
+        version, last_good = self._parse(read_if_present(self.path)), self._last_good()
         has_had_one = os.path.lexists(self.copy) or not (last_good is None or last_good.is_blank)
         if version.is_blank and not has_had_one:
             self._uncopied = version
@@ -101,7 +131,7 @@ class PolicyFile:
 
     def _last_good(self) -> Version | None:
         try:
-            if content := toml_file.read_if_present(self.copy):
+            if content := read_if_present(self.copy):
                 self._uncopied = None
                 return self._parse(content)
         except BadFileError:
@@ -113,7 +143,7 @@ class PolicyFile:
     def _parse(self, content: bytes | None) -> Version:
         if self._version is not None and self._version.content == content:
             return self._version
-        return Version.of(self.path, content, local=self._local)
+        return parse_policy(self.path, content, local=self._local)
 
     def _keep(self, version: Version) -> None:
         assert version.content is not None

@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from policies.limits import Limits, Refusal
-from policies.policy import shipped_policy
+from sandbox_core.tenants.policy_file import shipped_policy
 
 
 def limits(**changes):

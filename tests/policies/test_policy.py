@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from policies.policy import load_policy, shipped_policy
 from policies.toml_file import BadFileError
+from sandbox_core.tenants.policy_file import load_policy, shipped_policy
 
 STANDARD = {
     "machines": 50,
@@ -42,20 +42,25 @@ def write(path, text):
 
 
 def limits_of(path, text):
-    return load_policy(write(path, text)).limits.model_dump()
+    return load_policy(write(path, text)).policy.limits.model_dump()
+
+
+def test_a_missing_file_is_not_an_empty_one(path):
+    with pytest.raises(BadFileError, match="no such file"):
+        load_policy(path)
 
 
 def test_shipped_policies():
     assert shipped_policy("standard").limits.model_dump() == STANDARD
     assert shipped_policy("open").limits.model_dump() == STANDARD
     assert shipped_policy("locked").limits.model_dump() == STANDARD | {"allow_root": False}
-    with pytest.raises(ValueError, match="Use locked, standard, open"):
+    with pytest.raises(BadFileError, match="must be 'locked', 'standard' or 'open'"):
         shipped_policy("../shipped/standard")
 
 
 def test_file_extends_standard_unless_it_names_another(path):
-    assert load_policy(write(path, "")) == shipped_policy("standard")
-    assert load_policy(write(path, LOCKED)) == shipped_policy("locked")
+    assert load_policy(write(path, "")).policy == shipped_policy("standard")
+    assert load_policy(write(path, LOCKED)).policy == shipped_policy("locked")
     own = "[limits]\nmachines = 3"
     assert limits_of(path, own) == STANDARD | {"machines": 3}
     assert limits_of(path, LOCKED + own) == STANDARD | {"machines": 3, "allow_root": False}
@@ -118,4 +123,4 @@ def test_documented_defaults_and_example_are_true(path):
     first, *others = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     assert limits_of(path, first)["default_lifetime_s"] == 3600
     assert others
-    assert all(load_policy(write(path, example)) != standard for example in others)
+    assert all(load_policy(write(path, example)).policy != standard for example in others)

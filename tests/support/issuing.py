@@ -8,10 +8,9 @@ from pathlib import Path
 import httpx2
 import tomlkit
 
-from policies import toml_file
-from policies.policy import resolve
 from sandbox_core.credentials.issuer import SecretIssuer
 from sandbox_core.credentials.journal import LeaseJournal, LeaseRecord
+from sandbox_core.tenants.policy_file import parse_policy
 
 _TRUST_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
@@ -32,8 +31,7 @@ class IssuerHarness:
     @staticmethod
     def read(table):
         text = tomlkit.dumps({"credentials": {"it": table}})
-        file = toml_file.parse(Path("policy.toml"), text.encode())
-        return resolve(file, local=True).credentials["it"]
+        return parse_policy(Path("policy.toml"), text.encode(), local=True).policy.credentials["it"]
 
     async def mint(self, table):
         credential = self.read(table)

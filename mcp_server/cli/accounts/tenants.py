@@ -17,13 +17,13 @@ from mcp_server.cli.terminal import confirm, confirm_removal, has_terminal
 from mcp_server.http.auth.accounts import Accounts
 from policies.names import LOCAL_TENANT
 from policies.network import advice
-from policies.policy import SHIPPED_NAMES, Version
+from policies.policy import SHIPPED_NAMES
 from policies.toml_file import BadFileError
 from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.reports import ListUsage
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
-from sandbox_core.tenants.policy_file import PolicyFile, tenants_with_a_policy
+from sandbox_core.tenants.policy_file import PolicyFile, parse_policy, tenants_with_a_policy
 
 
 def known_tenants(home: Home) -> set[str]:
@@ -79,7 +79,7 @@ def set_policy(home: Home, tenant: str, policy: str) -> None:
     source, target = Path(policy), home.policy(tenant)
     if policy in SHIPPED_NAMES:
         text = f'extends = "{policy}"\n'
-        checked = Version.of(source, text.encode(), local=tenant == LOCAL_TENANT)
+        checked = parse_policy(source, text.encode(), local=tenant == LOCAL_TENANT)
     elif not os.path.lexists(source):
         raise FirecellError(
             "not_found", f"There is no {source}. Give a file, or {', '.join(SHIPPED_NAMES)}."

@@ -18,9 +18,11 @@ from policies.network import advice
 from policies.network.allowlist import Allowlist, parse_entry
 from policies.network.hosts import BadHostError
 from policies.policy import Version
-from policies.toml_file import MAX_FILE_BYTES, BadFileError
+from policies.toml_file import BadFileError
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
+from sandbox_core.system.toml_files import MAX_FILE_BYTES
+from sandbox_core.tenants.policy_file import parse_policy
 
 
 def allow_entries(home: Home, tenant: str, texts: Sequence[str]) -> None:
@@ -67,7 +69,7 @@ def _edited(current: Version, tenant: str, added: Sequence[str]) -> bytes:
     content = with_allowed(current.content or b"", current.policy.egress.allow, added)
     if content is not None and len(content) <= MAX_FILE_BYTES:
         with suppress(BadFileError):
-            edited = Version.of(current.file.path, content, local=tenant == LOCAL_TENANT)
+            edited = parse_policy(current.file.path, content, local=tenant == LOCAL_TENANT)
             if edited.policy == with_entries(current.policy, added):
                 return content
     raise FirecellError(

@@ -10,7 +10,6 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel
 
-from policies import toml_file
 from policies.edits import check_edit
 from policies.names import LOCAL_TENANT
 from policies.network import advice
@@ -19,7 +18,7 @@ from policies.policy import Version
 from policies.toml_file import BadFileError, TomlFile
 from sandbox_core.credentials import catalogue
 from sandbox_core.home import Home
-from sandbox_core.tenants.policy_file import PolicyFile
+from sandbox_core.tenants.policy_file import PolicyFile, load_policy
 
 
 def _holds_certificates(path: Path) -> Path:
@@ -72,9 +71,7 @@ def check_on_this_host(file: TomlFile) -> None:
 
 def read_checked(path: Path, tenant: str) -> Version:
     """Raises BadFileError unless the file could be put in force on this host."""
-    version = Version.of(path, toml_file.read_if_present(path), local=tenant == LOCAL_TENANT)
-    if version.content is None:
-        raise BadFileError(path, "no such file", "Check the path, or create the file")
+    version = load_policy(path, local=tenant == LOCAL_TENANT)
     check_edit(version, None)
     check_on_this_host(version.file)
     return version

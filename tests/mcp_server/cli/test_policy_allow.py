@@ -11,7 +11,7 @@ import tomllib
 import pytest
 
 from mcp_server.cli.policy import allowing
-from policies.policy import load_policy, shipped_policy
+from sandbox_core.tenants.policy_file import load_policy, shipped_policy
 from tests.support.homes import FIRECELL
 
 INHERITED = shipped_policy("standard").egress.allow
@@ -78,7 +78,7 @@ def test_piped_yes_is_refused_and_a_typed_one_is_taken(path, terminal):
         read_question(terminal[0])
         os.write(terminal[0], b"yes\n")
     assert typed.returncode == 0
-    assert load_policy(path).egress.allow == (*INHERITED, "example.com")
+    assert load_policy(path).policy.egress.allow == (*INHERITED, "example.com")
 
 
 @pytest.mark.parametrize("answer", [b"n\n", b"\n", b"yesterday\n", b"\xff\n", b"\x04"])
@@ -112,11 +112,11 @@ def test_anything_but_a_yes_changes_nothing(allow, path, terminal, answer):
 )
 def test_any_layout_gains_the_entries_and_nothing_else(allow, path, text):
     path.write_bytes(text.encode())
-    expected = load_policy(path).model_dump()
+    expected = load_policy(path).policy.model_dump()
     expected["egress"]["allow"] += ("example.com", "example.org:22")
     done = allow("example.com", "example.org:22", "EXAMPLE.com")
     assert done.code == 0, done.err
-    assert load_policy(path).model_dump() == expected
+    assert load_policy(path).policy.model_dump() == expected
     assert path.read_text().count("# Ours.") == text.count("# Ours.")
 
 
@@ -148,7 +148,7 @@ def test_link_is_followed_and_mode_is_kept(allow, path, tmp_path):
     path.symlink_to(real)
     allow("example.com")
     assert path.is_symlink()
-    assert load_policy(real).egress.allow == ("@pip", "example.com")
+    assert load_policy(real).policy.egress.allow == ("@pip", "example.com")
     assert stat.S_IMODE(real.stat().st_mode) == 0o640
     assert not list(tmp_path.glob(".*"))
 
@@ -191,4 +191,4 @@ def test_edit_that_would_change_more_is_not_saved(allow, path, monkeypatch):
     path.write_text('extends = "locked"')
     monkeypatch.setattr(allowing, "with_allowed", lambda *_: b'egress.allow = ["example.com"]')
     assert "with an editor" in allow("example.com").err
-    assert load_policy(path) == shipped_policy("locked")
+    assert load_policy(path).policy == shipped_policy("locked")

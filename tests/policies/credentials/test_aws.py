@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from policies import toml_file
 from policies.credentials.aws import AwsSts
-from policies.policy import resolve
 from policies.toml_file import BadFileError
+from sandbox_core.tenants.policy_file import parse_policy
 from tests.support.issuing import IssuerHarness
 from tests.support.s3 import POLICY, ROLE_ARN
 
@@ -98,5 +97,5 @@ def test_mistake(changes, why):
 def test_documented_example_loads():
     page = (Path(__file__).parents[3] / "docs/aws.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
-    policy = resolve(toml_file.parse(Path("policy.toml"), example.encode()), local=True)
+    policy = parse_policy(Path("policy.toml"), example.encode(), local=True).policy
     assert "s3:PutObject" in policy.credentials["reports"].policy

@@ -3,12 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from policies import toml_file
 from policies.credentials.providers import BUILT_IN
 from policies.credentials.tables import Credential
 from policies.network.advice import warnings
-from policies.policy import resolve
 from policies.toml_file import BadFileError
+from sandbox_core.tenants.policy_file import parse_policy
 
 DOCS = (Path(__file__).parents[3] / "docs" / "providers.md").read_text(encoding="utf-8")
 EXAMPLES = {
@@ -18,7 +17,7 @@ EXAMPLES = {
 
 
 def policy_of(text):
-    return resolve(toml_file.parse(Path("policy.toml"), text.encode()), local=True)
+    return parse_policy(Path("policy.toml"), text.encode(), local=True).policy
 
 
 def changed(provider, line="", without=None):

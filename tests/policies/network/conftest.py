@@ -2,11 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from policies import toml_file
 from policies.network.access import Access
 from policies.network.permissions import NetworkPermissions
 from policies.network.presets import GITHUB, Source
-from policies.policy import resolve
+from sandbox_core.tenants.policy_file import parse_policy
 
 PRESETS = {
     "@github": GITHUB,
@@ -24,7 +23,7 @@ def policy_of():
 
     def read(text="", local=True):
         content = text if isinstance(text, bytes) else text.encode()
-        return resolve(toml_file.parse(Path("policy.toml"), content), local=local)
+        return parse_policy(Path("policy.toml"), content, local=local).policy
 
     return read
 

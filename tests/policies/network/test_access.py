@@ -8,7 +8,7 @@ from policies.network.hosts import MAIL_PORTS
 from policies.network.permissions import NetworkPermissions
 from policies.network.presets import GITHUB
 from policies.network.route import DeniedError
-from policies.policy import shipped_policy
+from sandbox_core.tenants.policy_file import shipped_policy
 
 
 def reaches(access, host, port=443):

@@ -7,7 +7,7 @@ from policies.network.permissions import (
     NetworkPermissions,
     allow_command,
 )
-from policies.policy import shipped_policy
+from sandbox_core.tenants.policy_file import shipped_policy
 
 STANDARD = shipped_policy("standard")
 

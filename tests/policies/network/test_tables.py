@@ -58,7 +58,7 @@ def test_file_as_people_save_it_means_the_same(policy_of, saved):
         ),
         ("[egress]", "```toml\n[egress]", "line 1: unexpected backtick"),
         ("host =", "host\u00a0=", "line 5: unexpected NO-BREAK SPACE"),
-        ('"db"', "\u201cdb\u201d", "line 10: networks.allow[0]: unexpected LEFT DOUBLE QUOTATION"),
+        ('"db"', "\u201cdb\u201d", "line 10: allow: unexpected LEFT DOUBLE QUOTATION"),
         ("[egress]", '[egress]\nask = "false"', "line 2: egress.ask: cannot be text"),
         ("[egress]", "[Egress]", "line 1: Egress: unknown key. Did you mean egress?"),
         ("methods", "method", "line 6: egress.rules[0].method: unknown key. Did you mean methods?"),

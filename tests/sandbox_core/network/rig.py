@@ -18,17 +18,16 @@ import anyio
 import dns.message
 import pytest
 
-from policies import toml_file
 from policies.network.hosts import WEB_PORTS, is_address
 from policies.network.permissions import NetworkPermissions
 from policies.network.presets import GITHUB
-from policies.policy import resolve
 from sandbox_core.network.gateway import Gateway
 from sandbox_core.network.host_settings import HostSettings, SettingsCache
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.streams import TcpStream
 from sandbox_core.network.traffic import TrafficStats
 from sandbox_core.network.uplink import Uplink, connect
+from sandbox_core.tenants.policy_file import parse_policy
 from tests.sandbox_core.network.sockets import CUT, DEADLINE_S, Connection, Server, web
 
 API = "api.example.com"
@@ -210,9 +209,9 @@ class Rig:
     def allow(self, *entries, offer=None, more="", **permissions):
         """Set the machine's egress and the policy, whose `[egress]` goes on with `more`."""
         text = f"[egress]\nallow = {list(entries if offer is None else offer)}\n{more}"
-        policy = resolve(
-            toml_file.parse(Path("policy.toml"), text.encode()), local=self.owner.tenant == "local"
-        )
+        policy = parse_policy(
+            Path("policy.toml"), text.encode(), local=self.owner.tenant == "local"
+        ).policy
         self.change(
             permissions=NetworkPermissions(allow=entries, **permissions), current_policy=policy
         )

@@ -6,10 +6,9 @@ import shutil
 
 import pytest
 
-from policies.policy import shipped_policy
 from policies.toml_file import BadFileError
 from sandbox_core.home import Home
-from sandbox_core.tenants.policy_file import PolicyFile, tenants_with_a_policy
+from sandbox_core.tenants.policy_file import PolicyFile, shipped_policy, tenants_with_a_policy
 
 LOCKED = '# For hostile code.\nextends = "locked"\n'
 OPEN = 'extends = "open"\n'
