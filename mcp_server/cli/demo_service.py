@@ -39,7 +39,7 @@ hosts = ["{host}"]
 
 
 @dataclass
-class Service:
+class ExampleApi:
     """Its tokens open nothing but itself, so it gives one to whoever asks."""
 
     live: set[str] = field(default_factory=set)
@@ -47,7 +47,7 @@ class Service:
     revoked: threading.Event = field(default_factory=threading.Event)
 
 
-def _handler(service: Service) -> type[BaseHTTPRequestHandler]:
+def _handler(service: ExampleApi) -> type[BaseHTTPRequestHandler]:
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             token = self.headers.get("Authorization", "").removeprefix("Bearer ")
@@ -81,7 +81,7 @@ def _handler(service: Service) -> type[BaseHTTPRequestHandler]:
 
 
 @contextmanager
-def _serving(service: Service, authority: Authority | None) -> Iterator[int]:
+def _serving(service: ExampleApi, authority: Authority | None) -> Iterator[int]:
     with ThreadingHTTPServer(("127.0.0.1", 0), _handler(service)) as server:
         if authority is not None:
             server.socket = authority.context_for(HOST).wrap_socket(server.socket, server_side=True)
@@ -93,9 +93,9 @@ def _serving(service: Service, authority: Authority | None) -> Iterator[int]:
 
 
 @contextmanager
-def open_service(home: Home) -> Iterator[Service]:
+def open_service(home: Home) -> Iterator[ExampleApi]:
     """It also writes the policy that grants `home` the credential `example`."""
-    service, authority = Service(), Authority.open(home.path / "service.pem")
+    service, authority = ExampleApi(), Authority.open(home.path / "service.pem")
     ca_file, secret_file = home.path / "service.crt", home.path / "service.secret"
     ca_file.write_text(authority.certificate_pem, encoding="ascii")
     secret_file.write_text(secrets.token_hex(16), encoding="ascii")

@@ -129,6 +129,8 @@ def test_an_installed_copy_runs_the_demo(home, kind):
     assert re.search(r'firecell_[0-9a-f]{32}\n.*"status": 200, "you_sent": "\*+"', output)
     assert re.search(r"server saw: real-[0-9a-f]+\n.*accepts: 0\n", output)
     assert "its placeholder is dead" in output
+    assert ("2 + 2 = 4" in output, 'written: ["add.py"]' in output) == (True, True)
+    assert len(output.splitlines()) <= 70  # Two screens.
     assert processes.vmms(home.path) == []
 
 
