@@ -152,13 +152,16 @@ def _line_of(text: str, key: Key) -> int | None:
 
     No parser keeps positions. So tomlkit marks the place, and writes the file out again.
     """
+    parent: Any
+    step: Any
     mark, parent, step = secrets.token_hex(), None, None
     try:
         item: Any = (document := tomlkit.parse(text))
         for part in key:
-            if not isinstance(item, dict | list) or (isinstance(item, dict) and part not in item):
+            try:
+                parent, step, item = item, part, item[part]
+            except (LookupError, TypeError):
                 break
-            parent, step, item = item, part, item[part]
         if parent is None:
             return None
         # A table without a heading of its own begins where its first member does.

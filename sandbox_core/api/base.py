@@ -162,7 +162,7 @@ class Grant(BaseModel):
 
 
 class Caller(BaseModel):
-    """What a front vouches for. It is apart from the request, so that no model can claim it."""
+    """What a server vouches for. It is apart from the request, so that no model can claim it."""
 
     # A daemon that ignored a later release's way of narrowing a caller would fail open.
     model_config = ConfigDict(frozen=True, extra="forbid")

@@ -1,4 +1,4 @@
-"""Copying between the workspace and a machine. The front does it, since the workspace is its."""
+"""Copying between the workspace and a machine. It runs in the client, which has the workspace."""
 
 from typing import Annotated, ClassVar
 

@@ -1,4 +1,4 @@
-"""For the operator and the fronts. These are not tools, and no route leads straight to them."""
+"""For the operator and the servers. These are not tools, and no route leads straight to them."""
 
 from sandbox_core.api.base import MachineName, Request, Result
 from sandbox_core.api.trees import Identity

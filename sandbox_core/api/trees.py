@@ -60,7 +60,7 @@ class BeginCopy(Request[Begun], operation="begin_copy"):
 
 
 class Step(Request[ResultT], Generic[ResultT]):
-    """A front sends these only after BeginCopy."""
+    """A client sends these only after BeginCopy."""
 
     audited = False
 

@@ -10,8 +10,16 @@ from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import HostFaultError
 from sandbox_core.home import Home
 from sandbox_core.rpc import control
-from sandbox_core.rpc.calls import ask
-from sandbox_core.rpc.protocol import OTHER_RELEASE, Wire
+from sandbox_core.rpc.protocol import (
+    OTHER_RELEASE,
+    VERSION,
+    CallConnection,
+    CallMessage,
+    Reply,
+    SocketConnection,
+)
+
+_SILENCE_TIMEOUT_S = 30
 
 
 class SocketHost:
@@ -43,7 +51,7 @@ async def exchange(
     caller: Caller = MODEL,
 ) -> ResultT:
     try:
-        return await ask(Wire(stream), tenant, request, progress, caller)
+        return await ask(SocketConnection(stream), tenant, request, progress, caller)
     except ValidationError:
         raise HostFaultError(
             "not_ready",
@@ -59,3 +67,30 @@ async def exchange(
             "The daemon stopped during this call, which may or may not have taken effect. Your "
             "machines are kept. Check with list_machines, which starts the daemon again.",
         ) from None
+
+
+async def ask(
+    connection: CallConnection,
+    tenant: str,
+    request: Request[ResultT],
+    progress: Progress,
+    caller: Caller,
+) -> ResultT:
+    """Raises the call's FirecellError, a ValidationError, or one of HUNG_UP."""
+    call = CallMessage(
+        version=VERSION,
+        tenant=tenant,
+        operation=request.operation,
+        arguments=request.model_dump(mode="json", exclude_unset=True),
+        caller=caller,
+    )
+    with anyio.fail_after(_SILENCE_TIMEOUT_S):
+        await connection.send(call)
+    while True:
+        with anyio.fail_after(_SILENCE_TIMEOUT_S):
+            reply = await connection.receive(Reply)
+        reply.raise_error()
+        if reply.result is not None:
+            return request.result_type().model_validate(reply.result)
+        if reply.progress is not None:
+            await progress(reply.progress)

@@ -42,7 +42,7 @@ async def connect_to_host(home: Home) -> UNIXSocketStream:
         raise HostFaultError(
             "not_ready",
             "This home is that of a cluster's coordinator, which is not running. Start `firecell "
-            "serve --cluster ADDRESS`. To use the home as a single host again, move "
+            "serve --cluster ADDRESS`. To use it as a single host again, move "
             f"{home.coordinator} away.",
         ) from None
 

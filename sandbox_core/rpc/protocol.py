@@ -1,12 +1,13 @@
 """The daemon's socket: one connection for each call, and one line of JSON for each message.
 
-The caller sends a `Call`. The daemon answers with any number of progress messages, then a result
+The caller sends a call. The daemon answers with any number of progress messages, then a result
 or an error. Hanging up cancels the call. Nothing here names an operation, so a new request model
 needs no change on either side.
 """
 
 from typing import Any, Protocol, TypeVar
 
+import anyio
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 from pydantic import BaseModel
@@ -26,6 +27,7 @@ VERSION = 2
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 # The daemon says something at least this often, so a caller can tell slow work from a hung daemon.
 HEARTBEAT_S = 5
+HUNG_UP = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, OSError)
 
 OTHER_RELEASE = (
     "The running daemon and this client are from different releases of firecell. Run `firecell "
@@ -37,7 +39,7 @@ _ERROR_KINDS = {"host_fault": HostFaultError, "host_full": HostFullError, "movin
 Message = TypeVar("Message", bound=BaseModel)
 
 
-class Call(BaseModel):
+class CallMessage(BaseModel):
     version: int
     tenant: str
     operation: str
@@ -71,8 +73,8 @@ class Reply(BaseModel):
             raise _ERROR_KINDS.get(self.error_kind, FirecellError)(*self.error)
 
 
-class Messages(Protocol):
-    """A connection that can carry calls."""
+class CallConnection(Protocol):
+    """What can carry calls: the daemon's socket, or a connection to a node."""
 
     async def send(self, message: BaseModel) -> None: ...
 
@@ -82,7 +84,7 @@ class Messages(Protocol):
         """Until the other end hangs up or speaks out of turn. It may raise as `receive` does."""
 
 
-class Wire:
+class SocketConnection:
     def __init__(self, stream: ByteStream) -> None:
         self._stream = stream
         self._lines = BufferedByteReceiveStream(stream)

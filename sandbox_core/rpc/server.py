@@ -3,19 +3,30 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import anyio
 from anyio.abc import ByteStream, SocketListener, TaskStatus
 from pydantic import ValidationError
 
-from sandbox_core.api import Host
-from sandbox_core.errors import HostFaultError
-from sandbox_core.rpc.calls import HUNG_UP, TRANSFER_TIMEOUT_S, answer
-from sandbox_core.rpc.protocol import OTHER_RELEASE, Call, Reply, Wire
+from sandbox_core.api import REQUESTS, Host, Request
+from sandbox_core.concurrency.progress import Progress
+from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.rpc.protocol import (
+    HEARTBEAT_S,
+    HUNG_UP,
+    OTHER_RELEASE,
+    VERSION,
+    CallConnection,
+    CallMessage,
+    Reply,
+    SocketConnection,
+)
 from sandbox_core.system import unix
 
 logger = logging.getLogger(__name__)
 
+_TRANSFER_TIMEOUT_S = 60
 _ACCEPT_RETRY_S = 0.1
 
 
@@ -39,18 +50,69 @@ async def serve(
 
 
 async def _handle(host: Host, stream: ByteStream) -> None:
-    wire = Wire(stream)
+    connection = SocketConnection(stream)
     try:
-        with anyio.fail_after(TRANSFER_TIMEOUT_S):
-            call = await wire.receive(Call)
-        await answer(wire, host, call)
+        with anyio.fail_after(_TRANSFER_TIMEOUT_S):
+            call = await connection.receive(CallMessage)
+        await answer(connection, host, call)
     except HUNG_UP:
         pass
     except (ValidationError, anyio.DelimiterNotFound):
         logger.warning("A caller sent something that is not a call")
-        with suppress(*HUNG_UP), anyio.fail_after(TRANSFER_TIMEOUT_S):
-            await wire.send(Reply.of_error(HostFaultError("not_ready", OTHER_RELEASE)))
+        with suppress(*HUNG_UP), anyio.fail_after(_TRANSFER_TIMEOUT_S):
+            await connection.send(Reply.of_error(HostFaultError("not_ready", OTHER_RELEASE)))
     except Exception:
         logger.exception("A call failed")
     finally:
         await anyio.aclose_forcefully(stream)
+
+
+async def answer(connection: CallConnection, host: Host, call: CallMessage) -> bool:
+    """Returns whether the caller stayed for the answer. May raise one of HUNG_UP."""
+    sending, reply = anyio.Lock(fast_acquire=True), None
+
+    async def send(news: Reply) -> None:
+        # If the caller has gone, `watch_caller` cancels the call.
+        with suppress(*HUNG_UP), anyio.fail_after(_TRANSFER_TIMEOUT_S):
+            async with sending:
+                await connection.send(news)
+
+    async def watch_caller() -> None:
+        with suppress(*HUNG_UP):
+            while True:
+                with anyio.move_on_after(HEARTBEAT_S):
+                    await connection.wait_for_more()
+                    break
+                await send(Reply())
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(watch_caller)
+        outcome = await _carry_out(host, call, lambda message: send(Reply(progress=message)))
+        async with sending:  # So that no heartbeat is cut in half.
+            reply = outcome
+            tasks.cancel_scope.cancel()
+    if reply is not None:
+        with anyio.fail_after(_TRANSFER_TIMEOUT_S):
+            await connection.send(reply)
+    return reply is not None
+
+
+async def _carry_out(host: Host, call: CallMessage, progress: Progress) -> Reply:
+    try:
+        result = await host.call(call.tenant, _request_in(call), progress, call.caller)
+    except FirecellError as error:
+        return Reply.of_error(error)
+    return Reply(result=result.model_dump(mode="json"))
+
+
+def _request_in(call: CallMessage) -> Request[Any]:
+    """Its sender has validated it, so what we do not know of is from a later release."""
+    kind = REQUESTS.get(call.operation)
+    if (
+        call.version != VERSION
+        or kind is None
+        or not call.arguments.keys() <= kind.model_fields.keys()
+    ):
+        raise HostFaultError("not_ready", OTHER_RELEASE)
+    return kind.parse(call.arguments)

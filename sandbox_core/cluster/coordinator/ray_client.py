@@ -14,8 +14,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from policies.output import clean_line
 from sandbox_core.cluster.coordinator.ray_messages import RayAnswer, RayQuestion
-from sandbox_core.rpc.calls import HUNG_UP
-from sandbox_core.rpc.protocol import MAX_MESSAGE_BYTES
+from sandbox_core.rpc.protocol import HUNG_UP, MAX_MESSAGE_BYTES
 
 _DRIVER = "sandbox_core.cluster.coordinator.ray_driver"
 _CONNECT_TIMEOUT_S = 30

@@ -22,7 +22,7 @@ from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.errors import FirecellError
 from sandbox_core.network.http import OutageError
-from sandbox_core.rpc.calls import ask
+from sandbox_core.rpc.client import ask
 
 MAX_IDLE_CONNECTIONS = 16
 

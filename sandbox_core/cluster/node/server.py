@@ -28,8 +28,8 @@ from sandbox_core.network.connections import accept, accept_each
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.streams import FairScheduler
 from sandbox_core.network.tunnels import tunnel
-from sandbox_core.rpc.calls import answer
-from sandbox_core.rpc.protocol import Call
+from sandbox_core.rpc.protocol import CallMessage
+from sandbox_core.rpc.server import answer
 
 # Connections that have yet to show a certificate. The oldest gives way to a new one.
 MAX_UNAUTHENTICATED = 1024
@@ -118,7 +118,7 @@ class NodeServer:
         await _reply(connection)
         while True:
             with anyio.fail_after(IDLE_TIMEOUT_S):
-                call = await connection.receive(Call)
+                call = await connection.receive(CallMessage)
             if not await answer(connection, self._host, call):
                 return
 
