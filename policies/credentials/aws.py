@@ -1,15 +1,13 @@
 """The keys of `provider = "aws_sts"`. The bounds are those of STS's AssumeRole."""
 
 import json
-import re
-from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from policies.credentials.sources import UrlWithoutQuery
 from policies.credentials.tables import Credential
-from policies.network.tables import mistake
+from policies.network.tables import matching, mistake
 
 MIN_DURATION_S = 900
 MAX_DURATION_S = 43_200
@@ -28,15 +26,6 @@ _DOMAINS = {
     "aws-cn": "amazonaws.com.cn",
     "aws-eusc": "amazonaws.eu",
 }
-
-
-def _like(pattern: str, cause: str, remedy: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
-            raise mistake(cause, remedy)
-        return text
-
-    return AfterValidator(check)
 
 
 def _policy(written: Any) -> str:
@@ -65,29 +54,9 @@ def _is_statement(found: Any) -> bool:
     )
 
 
-def _sts_url(text: str) -> str:
-    try:
-        url = urlsplit(text)
-        host = url.hostname or ""
-        is_fit = (
-            re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", text, re.ASCII)
-            and host
-            and url.port != 0
-            and (url.scheme == "https" or host == "localhost" or ip_address(host).is_loopback)
-        )
-    except ValueError:
-        is_fit = False
-    if not is_fit:
-        raise mistake(
-            "is not an address that keys may be fetched from",
-            "Use https://, or http:// to this host's loopback, with no login or query",
-        )
-    return text
-
-
 _RoleArn = Annotated[
     str,
-    _like(
+    matching(
         r"arn:[a-z-]+:iam::\d{12}:role/[!-~]+",
         "is not a role's ARN",
         "Write one such as arn:aws:iam::123456789012:role/agent",
@@ -95,18 +64,18 @@ _RoleArn = Annotated[
 ]
 _PolicyArn = Annotated[
     str,
-    _like(
+    matching(
         r"arn:[a-z-]+:iam::(\d{12}|aws):policy/[!-~]+",
         "is not a managed policy's ARN",
         "Write one such as arn:aws:iam::aws:policy/ReadOnlyAccess",
     ),
 ]
 _Region = Annotated[
-    str, _like(r"[a-z0-9]+(-[a-z0-9]+)*", "is not a region", "Write one such as eu-west-1")
+    str, matching(r"[a-z0-9]+(-[a-z0-9]+)*", "is not a region", "Write one such as eu-west-1")
 ]
 _ExternalId = Annotated[
     str,
-    _like(
+    matching(
         r"[\w+=,.@:/-]{2,1224}",
         "is not an external ID",
         "Use 2 to 1224 letters, digits and characters of _+=,.@:/-",
@@ -122,7 +91,7 @@ class AwsSts(Credential):
     policy_arns: tuple[_PolicyArn, ...] = Field((), max_length=10)
     duration_s: int | None = Field(None, ge=MIN_DURATION_S, le=MAX_DURATION_S)
     external_id: _ExternalId | None = None
-    sts_url: Annotated[str, AfterValidator(_sts_url)] | None = None
+    sts_url: UrlWithoutQuery | None = None
     # Of the host's AWS configuration.
     profile: str | None = Field(None, min_length=1)
 

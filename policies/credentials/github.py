@@ -8,13 +8,16 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from policies.credentials.endpoints import plain_path
 from policies.credentials.sources import BaseUrl, SecretSource
 from policies.credentials.tables import Credential
-from policies.network.tables import mistake
+from policies.network.tables import matching, mistake
 
 _PUBLIC_API = "https://api.github.com"
 # Release assets are uploaded to the third, and the last serves single files. GitHub's other
 # download hosts are reached by a redirect that carries its own signature.
 _PUBLIC_HOSTS = ("github.com", "api.github.com", "uploads.github.com", "raw.githubusercontent.com")
 _MAX_REPOSITORIES = 500
+_REPOSITORY = matching(
+    r"[\w.-]+", "is not a repository's name", "Give the name alone, without its owner"
+)
 
 # Each gives a token, a key or a person access that lasts. Only the end of a path is matched: a
 # repository is also /repositories/ID, and Enterprise Server puts /api/v3 in front.
@@ -39,12 +42,6 @@ def _app_id(written: Any) -> str:
     return str(written).strip()
 
 
-def _repository(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9._-]+", text.strip()):
-        raise mistake("is not a repository's name", "Give the name alone, without its owner")
-    return text.strip()
-
-
 def _not_empty(scope: Any) -> Any:
     if not scope:
         raise mistake("is empty, which would grant all that the app has", "Name what is needed")
@@ -57,7 +54,7 @@ class GitHubApp(Credential):
     installation_id: int = Field(ge=1)
     private_key: SecretSource
     repositories: Annotated[
-        tuple[Annotated[str, AfterValidator(_repository)], ...],
+        tuple[Annotated[str, _REPOSITORY], ...],
         Field(max_length=_MAX_REPOSITORIES),
         AfterValidator(_not_empty),
     ]

@@ -1,22 +1,19 @@
 """The keys of `provider = "oauth2"`."""
 
-import re
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from policies.credentials.endpoints import plain_path
 from policies.credentials.sources import ProviderUrl, SecretSource
 from policies.credentials.tables import Credential
-from policies.network.tables import mistake
+from policies.network.tables import matching
 
-
-def _scope(text: str) -> str:
-    # RFC 6749, section 3.3.
-    if not re.fullmatch(r"[!#-\[\]-~]+", text.strip()):
-        raise mistake("is not a scope", "Write one in each entry, with no spaces or quotes in it")
-    return text.strip()
+# RFC 6749, section 3.3.
+_SCOPE = matching(
+    r"[!#-\[\]-~]+", "is not a scope", "Write one in each entry, with no spaces or quotes in it"
+)
 
 
 class OAuth2(Credential):
@@ -25,7 +22,7 @@ class OAuth2(Credential):
     client_id: str = Field(min_length=1)
     client_secret: SecretSource
     client_auth: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
-    scopes: tuple[Annotated[str, AfterValidator(_scope)], ...] = ()
+    scopes: tuple[Annotated[str, _SCOPE], ...] = ()
     audience: str | None = Field(None, min_length=1)
     revocation_url: ProviderUrl | None = None
 

@@ -6,17 +6,12 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, model_validator
 
-from policies.network.tables import AbsolutePath, Table, mistake
+from policies.network.tables import AbsolutePath, Table, matching, mistake
 
 COMMAND_FORM = 'Write ["program", "argument"]; no shell is involved'
 
 _LOOPBACK = re.compile(r"localhost|::1|127(\.[0-9]{1,3}){3}")
-
-
-def _variable(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
-        raise mistake("is not a variable's name", "Give the name alone, with no $")
-    return text
+_VARIABLE = matching(r"[A-Za-z_]\w*", "is not a variable's name", "Give the name alone, with no $")
 
 
 def _command(words: tuple[str, ...]) -> tuple[str, ...]:
@@ -45,21 +40,16 @@ def _provider_url(text: str) -> str:
     return text
 
 
-def _base(url: str) -> str:
-    if "?" in url:
-        raise mistake("has a query", "Remove it")
-    return url.rstrip("/")
-
-
 ProviderUrl = Annotated[str, AfterValidator(_provider_url)]
+UrlWithoutQuery = Annotated[ProviderUrl, matching(r"[^?]*", "has a query", "Remove it")]
 # One that a path is added to.
-BaseUrl = Annotated[ProviderUrl, AfterValidator(_base)]
+BaseUrl = Annotated[UrlWithoutQuery, AfterValidator(lambda url: url.rstrip("/"))]
 
 
 class SecretSource(Table):
     from_file: AbsolutePath | None = None
     # The daemon's own environment.
-    from_env: Annotated[str, AfterValidator(_variable)] | None = None
+    from_env: Annotated[str, _VARIABLE] | None = None
     # A program and its arguments. No shell is involved.
     from_command: Annotated[tuple[str, ...], AfterValidator(_command)] | None = None
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator
 from policies.credentials.endpoints import plain_path
 from policies.credentials.sources import BaseUrl, SecretSource
 from policies.credentials.tables import Credential
-from policies.network.tables import mistake
+from policies.network.tables import matching, mistake
 
 # For a secret that is itself a Vault token. A namespace may follow /v1. Vault takes several
 # methods for one operation, so none is exempt.
@@ -22,6 +22,7 @@ _MINTING = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _MAX_PATH_CHARS = 1024
+_NAMESPACE = matching(r"[!-~]+", "is not a namespace", "Write one such as team or team/project")
 
 
 def _path(text: str) -> str:
@@ -33,18 +34,12 @@ def _path(text: str) -> str:
     return path
 
 
-def _namespace(text: str) -> str:
-    if not re.fullmatch(r"[!-~]+", text.strip()):
-        raise mistake("is not a namespace", "Write one such as team or team/project")
-    return text.strip()
-
-
 class Vault(Credential):
     provider: Literal["vault"]
     url: BaseUrl
     token: SecretSource
     path: Annotated[str, AfterValidator(_path)]
-    namespace: Annotated[str, AfterValidator(_namespace)] | None = None
+    namespace: Annotated[str, _NAMESPACE] | None = None
     # With these, even if there are none, the path is written to and not read.
     parameters: dict[str, Any] | None = None
 

@@ -42,7 +42,7 @@ _TABLE: dict[AddressClass, tuple[str, ...]] = {
         "192.0.0.0/24",  # Protocol assignments
         "192.0.2.0/24",  # Documentation
         "192.88.99.0/24",  # 6to4 relays
-        "198.18.0.0/15",  # Benchmarking, and the stand-ins that guests are given
+        "198.18.0.0/15",  # Benchmarking, and the fake IPs that guests are given
         "198.51.100.0/24",  # Documentation
         "203.0.113.0/24",  # Documentation
         "224.0.0.0/4",  # Multicast

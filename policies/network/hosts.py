@@ -34,12 +34,12 @@ class BadHostError(ValueError):
         self.remedy = remedy
 
 
-def parse_host(wire: str | bytes) -> str:
+def parse_host(raw: str | bytes) -> str:
     """A lower-case ASCII name with no trailing dot, or a dotted-decimal IPv4 address."""
     # Before lower(), which turns the Kelvin sign into a plain k.
-    if not wire.isascii():
+    if not raw.isascii():
         raise BadHostError("is not ASCII")
-    host = (wire.decode() if isinstance(wire, bytes) else wire).lower().removesuffix(".")
+    host = (raw.decode() if isinstance(raw, bytes) else raw).lower().removesuffix(".")
     if len(host) > MAX_NAME_CHARS:
         raise BadHostError(f"is over {MAX_NAME_CHARS} characters")
     labels = host.split(".")
@@ -60,9 +60,9 @@ def is_address(host: str) -> bool:
     return _NUMBER.fullmatch(host.rpartition(".")[2]) is not None
 
 
-def parse_authority(wire: bytes) -> tuple[str, int | None]:
+def parse_authority(raw: bytes) -> tuple[str, int | None]:
     """The host and any port of a `Host` header."""
-    host, colon, port = wire.partition(b":")
+    host, colon, port = raw.partition(b":")
     return parse_host(host), _port(port.decode("latin-1")) if colon else None
 
 

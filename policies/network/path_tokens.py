@@ -1,4 +1,4 @@
-"""Tokens that are a segment of a mirror's path, and the stand-ins that guests see instead."""
+"""Tokens that are a segment of a mirror's path, and the aliases that guests see instead."""
 
 import hashlib
 import re

@@ -29,7 +29,7 @@ class Source:
     host: str
     port: int
     tls: bool
-    # With stand-ins for `path_tokens`.
+    # With aliases for `path_tokens`.
     path_prefix: str = "/"
     # Whether it comes from the host's own settings, and so may have a private address.
     is_mirror: bool = False

@@ -20,7 +20,7 @@ class DeniedError(Exception):
 
 def lacks_login(source: Source) -> DeniedError:
     return DeniedError(
-        "this mirror wants a login, and upstream.mirror_logins in the policy does not lend this "
+        "this mirror wants a login, and upstream.mirror_logins in the policy does not grant this "
         f"host's for {source.withheld_login}",
         f'Ask the operator to add "{source.withheld_login}" to that key.',
     )

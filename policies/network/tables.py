@@ -27,6 +27,17 @@ def mistake(cause: str, remedy: str) -> PydanticCustomError:
     return PydanticCustomError("bad_value", "{cause}", {"cause": cause, "remedy": remedy})
 
 
+def matching(pattern: str, cause: str, remedy: str) -> AfterValidator:
+    """For text of one form. White space around it is dropped."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text.strip(), re.ASCII):
+            raise mistake(cause, remedy)
+        return text.strip()
+
+    return AfterValidator(check)
+
+
 def _read_by(parse: Callable[[str], object]) -> AfterValidator:
     def read(text: str) -> str:
         try:

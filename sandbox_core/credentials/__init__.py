@@ -1,1 +1,1 @@
-"""Secrets that are lent to one job, and that a guest knows only by a placeholder."""
+"""Secrets that are leased to one job, and that a guest knows only by a placeholder."""

@@ -19,7 +19,9 @@ def installed() -> list[str]:
 def load(name: str) -> CredentialProvider:
     """No plugin can take the name of one of ours. Raises ProviderError."""
     if name in BUILT_IN:
-        make = resolve_name(f"sandbox_core.credentials.providers.{name}:Provider")
+        # Imported on first use, like a plugin, since botocore would slow the daemon's start.
+        module = f"sandbox_core.credentials.providers.{name}"
+        make = resolve_name(f"{module}:{BUILT_IN[name].__name__}Provider")
     elif found := metadata.entry_points(group=ENTRY_POINTS, name=name):
         make = next(iter(found)).load()
     else:

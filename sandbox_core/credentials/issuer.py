@@ -124,12 +124,12 @@ class SecretIssuer:
         """Try again each revocation that is due."""
         async with anyio.create_task_group() as tasks:
             for pending in self._pending.values():
-                if pending.next_try <= time.monotonic():
+                if pending.next_try <= anyio.current_time():
                     tasks.start_soon(self._try, pending)
 
     async def _try(self, pending: _PendingRevocation) -> None:
         record, lease = pending.record, pending.record.lease
-        pending.next_try = time.monotonic() + PROVIDER_TIMEOUT_S
+        pending.next_try = anyio.current_time() + PROVIDER_TIMEOUT_S
         if not _is_expired(record):
             if lease is None:
                 return
@@ -141,7 +141,7 @@ class SecretIssuer:
                 logger.warning(
                     "Could not revoke %s of %s: %s", record.credential, record.job, error
                 )
-                pending.next_try = time.monotonic() + pending.wait_s
+                pending.next_try = anyio.current_time() + pending.wait_s
                 pending.wait_s = min(2 * pending.wait_s, _LAST_RETRY_S)
                 return
         self._issued.pop(record.id, None)

@@ -1,8 +1,7 @@
-"""One credential, lent to one job."""
+"""One credential, leased to one job."""
 
 import re
 import secrets
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
@@ -43,7 +42,7 @@ class Lease:
         self._on_end = on_end
         self._issued = deque([first])
         self._renewing = anyio.Lock(fast_acquire=True)
-        self._renewed_at = time.monotonic()
+        self._renewed_at = anyio.current_time()
         self._ended = anyio.Event()
         self._term = anyio.CancelScope()
         self.revoked = anyio.Event()
@@ -80,18 +79,15 @@ class Lease:
         return self._issued[-1].fields
 
     async def _renew(self) -> None:
-        last, wait_s = (
-            self._issued[-1],
-            self._renewed_at + _RENEW_AT_MOST_EVERY_S - time.monotonic(),
-        )
-        await anyio.sleep(max(0, wait_s))
+        last = self._issued[-1]
+        await anyio.sleep_until(self._renewed_at + _RENEW_AT_MOST_EVERY_S)
         try:
             self._issued.append(await self._issuer.mint(last.record, self.credential.secret_fields))
         except ProviderError:
             if last.is_expired:
                 raise
         finally:
-            self._renewed_at = time.monotonic()
+            self._renewed_at = anyio.current_time()
         if len(self._issued) > _KEPT_SECRETS:
             await self._issuer.release(self._issued.popleft().record)
 
@@ -118,7 +114,7 @@ class Lease:
 
 
 async def wait_until_revoked(leases: Iterable[Lease]) -> None:
-    """Give the secrets of loans that have ended a moment to be revoked."""
+    """Give the secrets of leases that have ended a moment to be revoked."""
     with anyio.move_on_after(_REVOKE_WAIT_S):
         for lease in leases:
             await lease.revoked.wait()

@@ -1,4 +1,4 @@
-"""One tenant's certificate authority, with which the proxy stands in for the hosts it allows.
+"""One tenant's certificate authority, with which the proxy acts as the hosts it allows.
 
 The certificates carry all that OpenSSL's strict mode asks for, which Python 3.13 turns on.
 """
@@ -6,12 +6,10 @@ The certificates carry all that OpenSSL's strict mode asks for, which Python 3.1
 import os
 import secrets
 import ssl
-import tempfile
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from ipaddress import IPv4Address
 from pathlib import Path
@@ -24,7 +22,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from policies.network.hosts import is_address, parse_host
 from sandbox_core.errors import FirecellError
-from sandbox_core.system.files import sync_path
+from sandbox_core.system.files import create_once, sync_path
 
 AUTHORITY_LIFETIME = timedelta(days=20 * 365 + 5)
 LEAF_LIFETIME = timedelta(days=30)
@@ -196,13 +194,7 @@ def _pem(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> byte
 
 def _create(path: Path, pem: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f"{path.name}.draft.") as draft:
-        draft.write(pem)
-        draft.flush()
-        os.fsync(draft.fileno())
-        # Unlike a rename, a link cannot replace an authority that another caller has just made.
-        with suppress(FileExistsError):
-            os.link(draft.name, path)
+    create_once(path, pem)  # Another caller may have just made one, which then stands.
     sync_path(path.parent)
     sync_path(path.parent.parent)
 

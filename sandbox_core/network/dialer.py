@@ -20,7 +20,8 @@ from sandbox_core.network.streams import Flow, TcpStream
 from sandbox_core.network.uplink import Address, Uplink
 
 DIAL_TIMEOUT_S = 20
-_NEXT_ADDRESS_AFTER_S = 4
+# How long one address may be silent before the next is tried.
+NEXT_ADDRESS_AFTER_S = 4
 _MAX_ADDRESSES = 8
 _LOOKUPS_AT_ONCE = 8
 
@@ -90,7 +91,7 @@ class UpstreamDialer:
         *others, last = sorted(addresses, key=lambda address: address.version)[:_MAX_ADDRESSES]
         failure = None
         for address in (*others, last):
-            with anyio.move_on_after(None if address == last else _NEXT_ADDRESS_AFTER_S):
+            with anyio.move_on_after(None if address == last else NEXT_ADDRESS_AFTER_S):
                 try:
                     return await self._uplink.connect(address, port)
                 except OSError as error:

@@ -1,4 +1,4 @@
-"""Answers a guest's DNS with stand-in addresses. Nothing here does I/O.
+"""Answers a guest's DNS with fake IP addresses. Nothing here does I/O.
 
 No query is ever forwarded, so a name cannot carry data out. The real name is resolved later, on
 the host, and only for a connection that has been allowed.

@@ -39,8 +39,9 @@ from sandbox_core.network.tunnels import tunnel
 
 HANDSHAKE_TIMEOUT_S = 60
 # On a web port the client speaks first. After this long, the server gets its chance.
-_CLIENT_FIRST_S = 1
-_SILENCE_S = 5
+CLIENT_FIRST_S = 1
+# How long a client may be silent on another port, where only HTTP is allowed.
+SILENCE_S = 5
 _REQUEST_LINE = re.compile(rb"[A-Z-]+ \S+ HTTP/1\.[01]\r?\n")
 _OTHER_PROTOCOLS = "For another protocol, ask the operator for a rule with passthrough = true."
 
@@ -123,12 +124,12 @@ class EgressConnection:
         """What the guest says first. Empty if the server speaks before it, as in SSH."""
         if not self._route.carries_any_protocol:
             # Its client may be waiting for a greeting, which will never come.
-            with anyio.move_on_after(None if self._route.port in WEB_PORTS else _SILENCE_S):
+            with anyio.move_on_after(None if self._route.port in WEB_PORTS else SILENCE_S):
                 return await self._guest.peek()
             raise DeniedError("only HTTP is allowed on this port", _OTHER_PROTOCOLS)
         # Many an upstream proxy carries plain HTTP to a port to which it opens no tunnel.
         if self._route.port in WEB_PORTS or self._proxy(plain_http=False) is not None:
-            with anyio.move_on_after(_CLIENT_FIRST_S):
+            with anyio.move_on_after(CLIENT_FIRST_S):
                 return await self._guest.peek()
         self._server = await self.connect()
         hear_guest = self._guest.peek

@@ -116,7 +116,7 @@ class Gateway:
                 stream.abort()
 
     def review(self) -> None:
-        """End each loan, and close each connection, that would not be allowed now."""
+        """End each lease, and close each connection, that would not be allowed now."""
         self.leases.follow(self._owner.policy())
         self.review_connections()
 
@@ -194,7 +194,7 @@ class Gateway:
             self._proxy.free_connections += 1
 
     def _stream(self, accepted: socket.socket, on_traffic: Callable[[], None]) -> TcpStream:
-        on_traffic()  # A pace tells of none in the first moments, which may be all that it lasts.
+        on_traffic()  # A flow tells of none in the first moments, which may be all that it lasts.
         return TcpStream(
             accepted, Flow(self._scheduler, self._policy().egress.idle_timeout_s, on_traffic)
         )

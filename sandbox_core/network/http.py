@@ -22,7 +22,7 @@ from sandbox_core.network.tunnels import tunnel
 # One chunk can hold thousands of tiny messages.
 _EVENTS_PER_TURN = 16
 # Some servers drop a client that closes its half. One that answers this soon is never told.
-_PATIENCE_S = 1
+HALF_CLOSE_DELAY_S = 1
 _NO_BODY = (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
 MAX_HELD_BODY_BYTES = 1024 * 1024
 # Checking a body is slower than passing it on, so less is done in each turn.
@@ -220,7 +220,7 @@ class _Relay:
 
     async def _pass_on_hanging_up(self, server: _Side) -> None:
         """Or a client that gave up on a silent server would hold its place until it was idle."""
-        await anyio.sleep(_PATIENCE_S)
+        await anyio.sleep(HALF_CLOSE_DELAY_S)
         if not self._client.parser.trailing_data[0] and not await self._client.stream.peek():
             with suppress(OSError):
                 await server.stream.send_eof()
@@ -314,7 +314,7 @@ class _Relay:
         server, self._server = self._server, None
         if server is not None:
             if server.parser.our_state is not h11.SEND_BODY:  # Half a body ends in a reset.
-                server.stream.spare()
+                server.stream.linger()
             server.stream.close()
 
 

@@ -21,7 +21,7 @@ _FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 _OVERRIDES = frozenset(
     b"x-http-method x-http-method-override x-method-override x-original-url x-rewrite-url".split()
 )
-# Behind a shared front, these can choose the site in place of `Host`.
+# Behind a shared reverse proxy, these can choose the site in place of `Host`.
 _OTHER_HOSTS = frozenset({b"x-forwarded-host", b"x-host", b"x-http-host-override", b"forwarded"})
 WEBSOCKET: Headers = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 

@@ -37,7 +37,8 @@ from sandbox_core.system.tls import server_context
 MAX_CONNECTIONS = 2048
 MAX_CONNECTIONS_PER_TENANT = 512
 MAX_CONNECTIONS_PER_MACHINE = 128
-_FIRST_REQUEST_TIMEOUT_S = 30
+# The idle limit of a connection that has yet to name an exposed port.
+FIRST_REQUEST_TIMEOUT_S = 30
 _IDLE_TIMEOUT_S = 900
 _BIND_TRIES = 16
 _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
@@ -149,7 +150,7 @@ class _NotExposedError(Exception):
 
 
 class _IngressConnection:
-    """The gate for one connection. A client may ask for another port with each request."""
+    """The relay's hooks for one connection. A client may ask for another port with each request."""
 
     def __init__(
         self,
@@ -163,7 +164,7 @@ class _IngressConnection:
         self._others = others
         self._label = ""
         self._target: tuple[ExposedMachine, int] | None = None
-        self.flow = Flow(scheduler, _FIRST_REQUEST_TIMEOUT_S, self._on_traffic)
+        self.flow = Flow(scheduler, FIRST_REQUEST_TIMEOUT_S, self._on_traffic)
 
     @property
     def server(self) -> ExposedMachine | None:
@@ -188,7 +189,7 @@ class _IngressConnection:
             len(of_tenant) >= MAX_CONNECTIONS_PER_TENANT
             or of_tenant.count(target[0]) >= MAX_CONNECTIONS_PER_MACHINE
         ):
-            raise OutageError("this machine has all the visitors that it may have")
+            raise OutageError("this machine has all the connections that it may have")
         self._target = target
         self.flow.set_idle_timeout(_IDLE_TIMEOUT_S)
         await target[0].wake()

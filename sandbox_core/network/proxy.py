@@ -36,7 +36,7 @@ class Proxy:
         return {AUTHORITY_FILE: authority.certificate_pem, **settings.guest_files}
 
     async def identity(self, tenant: str, host: str) -> ssl.SSLContext:
-        """With which to stand in for `host`, toward a guest of `tenant`."""
+        """With which to act as `host`, toward a guest of `tenant`."""
         authority = await self._authority(tenant)
         return authority.cached_context(host) or await to_thread.run_sync(
             authority.context_for, host, limiter=self._threads

@@ -1,4 +1,4 @@
-"""A server's answer on its way to the client. Each step that changes it wraps its body."""
+"""A server's response on its way to the client. Each step that changes it wraps its body."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field

@@ -16,34 +16,34 @@ CONNECT_TIMEOUT_S = 15
 
 
 @dataclass
-class _Awaited:
+class _Pending:
     flow: Flow
-    arrived: anyio.Event = field(default_factory=anyio.Event)
+    connected: anyio.Event = field(default_factory=anyio.Event)
     stream: TcpStream | None = None
 
 
 class ReverseConnections:
     def __init__(self) -> None:
-        self._awaited: dict[bytes, _Awaited] = {}
+        self._pending: dict[bytes, _Pending] = {}
         self._unknown = 0
 
     async def expect(self, invite: Callable[[bytes], Awaitable[None]], flow: Flow) -> TcpStream:
         """`invite` passes a token to the agent. The caller owns the stream."""
         token = secrets.token_bytes(TOKEN_BYTES)
-        awaited = self._awaited[token] = _Awaited(flow)
+        pending = self._pending[token] = _Pending(flow)
         try:
             await invite(token)
             with anyio.move_on_after(CONNECT_TIMEOUT_S):
-                await awaited.arrived.wait()
-            if awaited.stream is None:
+                await pending.connected.wait()
+            if pending.stream is None:
                 raise OutageError("the machine did not take the connection")
-            return awaited.stream
+            return pending.stream
         except BaseException:
-            if awaited.stream is not None:
-                awaited.stream.close()
+            if pending.stream is not None:
+                pending.stream.close()
             raise
         finally:
-            self._awaited.pop(token, None)
+            self._pending.pop(token, None)
 
     async def identify(self, accepted: socket.socket) -> TcpStream | None:
         """Takes the socket over. The result belongs to whoever expected it."""
@@ -53,12 +53,12 @@ class ReverseConnections:
                 token = await _token(accepted) if self._unknown <= MAX_UNKNOWN else b""
             finally:
                 self._unknown -= 1
-            awaited = self._awaited.pop(token, None)
-            if awaited is None:
+            pending = self._pending.pop(token, None)
+            if pending is None:
                 return None
-            awaited.stream = TcpStream(socket.socket(fileno=accepted.detach()), awaited.flow)
-            awaited.arrived.set()
-            return awaited.stream
+            pending.stream = TcpStream(socket.socket(fileno=accepted.detach()), pending.flow)
+            pending.connected.set()
+            return pending.stream
 
 
 async def _token(accepted: socket.socket) -> bytes:

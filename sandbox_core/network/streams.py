@@ -95,7 +95,7 @@ class Stream(ABC):
         last_moment = anyio.current_time() + _FINISH_S
         with suppress(OSError), anyio.move_on_after(_FINISH_SILENCE_S) as scope:
             await self.send_eof()
-            self.spare()
+            self.linger()
             while await self.receive():
                 scope.deadline = min(last_moment, anyio.current_time() + _FINISH_SILENCE_S)
 
@@ -109,7 +109,7 @@ class Stream(ABC):
     async def send_eof(self) -> None: ...
 
     @abstractmethod
-    def spare(self) -> None:
+    def linger(self) -> None:
         """Have `close` deliver what is left to send, instead of resetting."""
 
     @abstractmethod
@@ -180,7 +180,7 @@ class TcpStream(Stream):
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def spare(self) -> None:
+    def linger(self) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _END_ON_CLOSE)
 
     def close(self) -> None:
@@ -260,8 +260,8 @@ class TlsStream(Stream):
         waiting = self._ended or self._incoming.pending
         return not waiting and super().is_quiet() and self._inner.is_quiet()
 
-    def spare(self) -> None:
-        self._inner.spare()
+    def linger(self) -> None:
+        self._inner.linger()
 
     def close(self) -> None:
         self._inner.close()

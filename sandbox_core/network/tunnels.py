@@ -7,8 +7,8 @@ from sandbox_core.network.streams import Stream
 async def tunnel(one: Stream, other: Stream) -> None:
     """Until both directions have ended. One can go on after the other has."""
     await all_of(lambda: _copy(one, other), lambda: _copy(other, one))
-    one.spare()
-    other.spare()
+    one.linger()
+    other.linger()
 
 
 async def _copy(source: Stream, sink: Stream) -> None:

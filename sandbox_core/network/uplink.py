@@ -1,4 +1,4 @@
-"""All that the proxy asks of the system, and which addresses it may ask for."""
+"""The host's network as the proxy uses it, and which addresses it may dial."""
 
 import errno
 import os

@@ -52,7 +52,7 @@ _REMEDIES = {
 }
 
 
-class Provider:
+class AwsStsProvider:
     async def mint(self, order: Order) -> Secret:
         table = AwsSts.model_validate_json(json.dumps(dict(order.settings)))
         form = urlencode(_parameters(table, order)).encode()

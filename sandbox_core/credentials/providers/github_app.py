@@ -3,18 +3,16 @@
 https://docs.github.com/en/rest/apps/apps#create-an-installation-access-token-for-an-app
 """
 
-import base64
 import json
 import time
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 
 import anyio
+import jwt.api_jws
 from anyio import to_thread
 from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.asymmetric.padding import PKCS1v15
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
-from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from policies.credentials.github import GitHubApp
@@ -40,7 +38,7 @@ _CHECKS = {
 }
 
 
-class Provider:
+class GitHubAppProvider:
     async def mint(self, order: Order) -> Secret:
         app = read_settings(order, GitHubApp)
         pem = await read_secret(app.private_key, "private_key")
@@ -108,13 +106,8 @@ def _jwt(app_id: str, pem: str) -> str:
         "exp": now + _JWT_LIFETIME_S,
         "iss": int(app_id) if app_id.isdecimal() else app_id,
     }
-    parts = ({"alg": "RS256", "typ": "JWT"}, claims)
-    signed = b".".join(_base64url(json.dumps(part).encode()) for part in parts)
-    return (signed + b"." + _base64url(key.sign(signed, PKCS1v15(), SHA256()))).decode()
-
-
-def _base64url(data: bytes) -> bytes:
-    return base64.urlsafe_b64encode(data).rstrip(b"=")
+    # Not `jwt.encode`, which refuses the number that an App ID is sent as.
+    return jwt.api_jws.encode(json.dumps(claims).encode(), key, "RS256")
 
 
 def _lifetime_s(response: ProviderResponse) -> float:

@@ -51,7 +51,7 @@ async def send(
     order: Order, method: str, url: str, headers: Mapping[str, str], **content: Any
 ) -> ProviderResponse:
     """`content` is httpx's `json` or `data`."""
-    # Compressed, a small answer could unpack to any size.
+    # Compressed, a small answer could expand to any size.
     headers = {"Accept": "application/json", "Accept-Encoding": "identity", **headers}
     received = bytearray()
     async with order.http.stream(method, url, headers=headers, **content) as sent:

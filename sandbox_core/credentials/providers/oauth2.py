@@ -25,7 +25,7 @@ _CHECKS = {
 }
 
 
-class Provider:
+class OAuth2Provider:
     async def mint(self, order: Order) -> Secret:
         client = read_settings(order, OAuth2)
         form = {"grant_type": "client_credentials"}

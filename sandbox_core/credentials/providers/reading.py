@@ -1,6 +1,5 @@
 """Reading a provider's settings, and the secrets that they point to."""
 
-import codecs
 import json
 import os
 import stat
@@ -62,10 +61,8 @@ def _read_file(path: Path, what: str) -> str:
         raise unusable("has an impossible path") from None
     if len(content) > MAX_SECRET_BYTES:
         raise unusable(f"is over {MAX_SECRET_BYTES // 1024} KiB")
-    # PowerShell's `>` writes UTF-16.
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode("utf-16" if is_utf16 else "utf-8")
+        return content.decode(json.detect_encoding(content))  # PowerShell's `>` writes UTF-16.
     except UnicodeDecodeError:
         raise unusable("is not UTF-8 text") from None
 

@@ -6,7 +6,7 @@ from sandbox_core.credentials.provider import Order, Secret
 from sandbox_core.credentials.providers.reading import read_secret, read_settings
 
 
-class Provider:
+class StaticProvider:
     async def mint(self, order: Order) -> Secret:
         return Secret(fields={TOKEN: await read_secret(read_settings(order, Static), "secret")})
 

@@ -26,7 +26,7 @@ _CHECKS = {
 }
 
 
-class Provider:
+class VaultProvider:
     async def mint(self, order: Order) -> Secret:
         vault = read_settings(order, Vault)
         response = await _send(order, vault, vault.path, vault.parameters)

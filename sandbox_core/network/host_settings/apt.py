@@ -1,13 +1,15 @@
-"""The preset @apt: the base image's own apt sources. Everything here blocks."""
+"""The preset @apt: the base image's own apt sources, as apt itself reads them."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from anyio import to_thread
+
 from sandbox_core.images import base
 from sandbox_core.images.cache import Cache
-from sandbox_core.network.host_settings.local import read_text
+from sandbox_core.network.host_settings.local import query, read_text
 from sandbox_core.network.host_settings.settings import PresetSettings, narrowest_first
 from sandbox_core.network.host_settings.urls import (
     SettingError,
@@ -16,27 +18,37 @@ from sandbox_core.network.host_settings.urls import (
     is_loopback,
     parse_mirror,
 )
+from sandbox_core.system.programs import find_program
 
 HOST_APT_DIRECTORY = Path("/etc/apt")
 
-_ONE_LINE = re.compile(r"^[ \t]*deb(?:-src)?[ \t]+(?:\[[^]\n]*\][ \t]*)?([^\s#]+)", re.MULTILINE)
-_FALSE = ("0", "disable", "false", "no", "off", "without")
+# So that apt reads none of this host's own sources or packages, and writes no cache.
+_ISOLATED = (
+    *("Dir::Etc::SourceList=/dev/null", "Dir::State::status=/dev/null"),
+    *("Dir::Cache::pkgcache=", "Dir::Cache::srcpkgcache="),
+)
 _REMEDY = "Set `debian_mirror` in config.toml and run `firecell setup`."
 
 
-def read_apt(cache: Cache, mirror: str | None) -> PresetSettings:
+async def read_apt(cache: Cache, mirror: str | None) -> PresetSettings:
     try:
-        entry = cache.find(base.entry(mirror))
+        entry = await to_thread.run_sync(cache.find, base.entry(mirror))
     except OSError:
         entry = None
     if entry is None:
         return PresetSettings(problems=("The base image is not built yet. Run `firecell setup`.",))
-    uris = _ONE_LINE.findall(read_text(entry / base.APT_SOURCES[".list"]))
-    uris += _deb822_uris(read_text(entry / base.APT_SOURCES[".sources"]))
-    logins = list(_logins())
+    apt = await to_thread.run_sync(find_program, "apt-get")
+    if apt is None:
+        return PresetSettings(problems=("This host has no apt-get. Run `firecell setup`.",))
+    options = (*_ISOLATED, f"Dir::Etc::SourceParts={entry}", f"Dir::State::Lists={entry}")
+    command = [str(apt), "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
+    listing = await query([*command, *(f"--option={each}" for each in options)], {})
+    # apt prints a space where the one-line form of a source has %20.
+    uris = dict.fromkeys((listing or "").replace(" ", "%20").splitlines())
+    logins = await to_thread.run_sync(list, _logins())
     sources, problems = [], []
     if not uris:
-        problems.append(f"The base image has no apt sources. {_REMEDY}")
+        problems.append(f"The base image has no sources that apt can read. {_REMEDY}")
     for uri in uris:
         try:
             url = parse_mirror(uri)
@@ -53,18 +65,11 @@ def read_apt(cache: Cache, mirror: str | None) -> PresetSettings:
     return PresetSettings(narrowest_first(sources), tuple(problems))
 
 
-def _deb822_uris(text: str) -> Iterator[str]:
-    text = re.sub(r"^#.*\n?", "", text, flags=re.MULTILINE)
-    for stanza in re.split(r"\n\s*\n", text):
-        lines = re.sub(r"\n[ \t]", " ", stanza).splitlines()
-        parts = (line.partition(":") for line in lines)
-        fields = {name.strip().lower(): value.strip() for name, _, value in parts}
-        if fields.get("enabled", "").lower() not in _FALSE:
-            yield from fields.get("uris", "").split()
-
-
 def _logins() -> Iterator[tuple[str, str]]:
-    """Each `machine` of apt_auth.conf(5), in order, with its authorization."""
+    """Blocks. Each `machine` of apt_auth.conf(5), in order, with its authorization.
+
+    No command of apt prints these, and Python's netrc would drop a password's backslashes.
+    """
     paths = [
         HOST_APT_DIRECTORY / "auth.conf",
         *sorted(HOST_APT_DIRECTORY.glob("auth.conf.d/*.conf")),

@@ -6,7 +6,6 @@ setup`, which a person runs in their own shell, records these for the daemon to 
 
 import json
 import os
-import tempfile
 from pathlib import Path
 
 from sandbox_core.home import Home
@@ -14,6 +13,7 @@ from sandbox_core.network.host_settings import npmrc
 from sandbox_core.network.host_settings.local import read_text
 from sandbox_core.network.host_settings.trust import CA_VARIABLES
 from sandbox_core.network.host_settings.urls import SettingError
+from sandbox_core.system.files import replace_whole
 
 _NAMES = ("HOME", "NETRC", "PATH", *CA_VARIABLES)
 _PREFIXES = ("PIP_", "XDG_CONFIG_")
@@ -22,15 +22,7 @@ _PROXY_NAMES = ("all_proxy", "http_proxy", "https_proxy", "no_proxy")
 
 def record_environment(home: Home) -> None:
     """Blocks. The record holds tokens, so only its owner can read it."""
-    descriptor, draft = tempfile.mkstemp(dir=home.path, prefix=f".{_record(home).name}.")
-    try:
-        with open(descriptor, "w", encoding="utf-8") as file:
-            json.dump(_current(), file, indent=2, sort_keys=True)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(draft, _record(home))
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    replace_whole(_record(home), json.dumps(_current(), indent=2, sort_keys=True).encode())
 
 
 def load_environment(home: Home) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import ssl
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 from urllib.parse import urljoin, urlsplit
 
 import anyio
@@ -28,20 +29,21 @@ _HEADERS = {
     # HTML first, since it can still be read when it is cut short.
     "Accept": "text/html, application/vnd.pypi.simple.v1+html, "
     "application/vnd.pypi.simple.v1+json;q=0.5",
-    # The body is never unpacked, so that its limit is a limit on memory.
+    # The body is never decompressed, so that its limit is a limit on memory.
     "Accept-Encoding": "identity",
     "User-Agent": "firecell",
 }
-_UPLINK = Uplink()
 _OFF_LIMITS = "it leads to an address that guests may not reach"
 
 
-async def with_file_hosts(settings: HostSettings) -> HostSettings:
+async def with_file_hosts(settings: HostSettings, uplink: Uplink | None = None) -> HostSettings:
     """Add to @pip the places that its indexes send downloads to. Failures go to `problems`."""
     if not settings.pip.indexes:
         return settings
     trust = await to_thread.run_sync(settings.trust)
-    lookups = [_Lookup(settings, trust, index) for index in settings.pip.indexes]
+    lookups = [
+        _Lookup(settings, trust, uplink or Uplink(), index) for index in settings.pip.indexes
+    ]
     async with anyio.create_task_group() as tasks:
         for lookup in lookups:
             tasks.start_soon(lookup.run)
@@ -60,8 +62,7 @@ class _LookupError(Exception):
     """The message never quotes the server, whose links may hold tokens."""
 
 
-@dataclass(frozen=True)
-class _Answer:
+class _Page(NamedTuple):
     status: int
     location: str | None
     text: str
@@ -71,6 +72,7 @@ class _Answer:
 class _Lookup:
     settings: HostSettings
     trust: ssl.SSLContext
+    uplink: Uplink
     index: Url
     sources: list[Source] = field(default_factory=list)
     problem: str | None = None
@@ -155,18 +157,18 @@ class _Lookup:
 
     async def _follow(
         self, method: str, address: str, max_bytes: int, hops: list[Source]
-    ) -> tuple[str, _Answer]:
+    ) -> tuple[str, _Page]:
         for _ in range(1 + MAX_REDIRECTS):
             if (source := self._source(address)) is None:
                 raise _LookupError(_OFF_LIMITS)
             hops.append(source)
-            answer = await self._request(method, address, source, max_bytes)
-            if answer.status not in _REDIRECTS or not answer.location:
-                return address, answer
-            address = urljoin(address, answer.location)
+            page = await self._request(method, address, source, max_bytes)
+            if page.status not in _REDIRECTS or not page.location:
+                return address, page
+            address = urljoin(address, page.location)
         raise _LookupError(f"it redirects over {MAX_REDIRECTS} times")
 
-    async def _request(self, method: str, address: str, source: Source, max_bytes: int) -> _Answer:
+    async def _request(self, method: str, address: str, source: Source, max_bytes: int) -> _Page:
         # Built again from its parts, so that the host that was checked is the one dialled.
         url, query = parse_url(address.replace(" ", "%20")), urlsplit(address).query
         headers = _HEADERS | (
@@ -188,12 +190,12 @@ class _Lookup:
                         if len(body) == max_bytes:
                             break
         text = body.decode(errors="replace")
-        return _Answer(response.status_code, response.headers.get("Location"), text)
+        return _Page(response.status_code, response.headers.get("Location"), text)
 
     async def _checked_address(self, source: Source) -> str:
-        found = await to_thread.run_sync(_UPLINK.resolve, source.host, abandon_on_cancel=True)
+        found = await to_thread.run_sync(self.uplink.resolve, source.host, abandon_on_cancel=True)
         for address in sorted(found, key=lambda address: address.version):
-            if _UPLINK.obstacle(address, source) is None:
+            if self.uplink.obstacle(address, source) is None:
                 return str(address)
         raise _LookupError(_OFF_LIMITS if found else "the name of a file host does not resolve")
 

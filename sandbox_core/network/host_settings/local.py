@@ -8,7 +8,7 @@ from pathlib import Path
 from sandbox_core.system.programs import capture_program
 
 MAX_SETTINGS_BYTES = 1024 * 1024
-_ANSWER_S = 20
+QUERY_TIMEOUT_S = 20
 
 
 def read_text(path: Path) -> str:
@@ -36,7 +36,7 @@ def find_on_path(name: str, environment: Mapping[str, str]) -> str | None:
     return shutil.which(name, path=":".join(directories))
 
 
-async def ask(command: Sequence[str], environment: Mapping[str, str]) -> str | None:
+async def query(command: Sequence[str], environment: Mapping[str, str]) -> str | None:
     return await capture_program(
-        command, environment=environment, timeout_s=_ANSWER_S, max_bytes=MAX_SETTINGS_BYTES
+        command, environment=environment, timeout_s=QUERY_TIMEOUT_S, max_bytes=MAX_SETTINGS_BYTES
     )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from anyio import to_thread
 
 from sandbox_core.network.host_settings import npmrc
-from sandbox_core.network.host_settings.local import ask, find_on_path, user_path
+from sandbox_core.network.host_settings.local import find_on_path, query, user_path
 from sandbox_core.network.host_settings.settings import PresetSettings, narrowest_first
 from sandbox_core.network.host_settings.urls import SettingError, Url, parse_mirror
 
@@ -52,7 +52,7 @@ async def read_npm(configured: str | None, environment: Mapping[str, str]) -> Pr
 
 
 async def _list_settings(npm: str, environment: Mapping[str, str]) -> dict[str, str]:
-    output = await ask([npm, "config", "list", "--json"], {**environment, **_NO_SIDE_EFFECTS})
+    output = await query([npm, "config", "list", "--json"], {**environment, **_NO_SIDE_EFFECTS})
     try:
         listed = json.loads(output or "")
     except ValueError:

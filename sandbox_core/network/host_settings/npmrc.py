@@ -1,4 +1,7 @@
-"""npm's settings files, for the tokens that `npm config` will not print."""
+"""npm's settings files, for what `npm config` will not print.
+
+It refuses to show a login, and leaves out any registry whose URL holds a password or a token.
+"""
 
 import base64
 import re

@@ -11,7 +11,7 @@ from dataclasses import replace
 import tomlkit
 from anyio import to_thread
 
-from sandbox_core.network.host_settings.local import ask, find_on_path, user_path
+from sandbox_core.network.host_settings.local import find_on_path, query, user_path
 from sandbox_core.network.host_settings.settings import PresetSettings, narrowest_first
 from sandbox_core.network.host_settings.urls import SettingError, Url, basic, parse_mirror
 
@@ -54,11 +54,11 @@ def index_prefix(index: Url) -> str:
 async def _ask_pip(environment: Mapping[str, str]) -> dict[str, str] | None:
     environment = {**environment, **_PLAIN_OUTPUT}
     for pip in await to_thread.run_sync(_commands, environment):
-        if (listing := await ask([*pip, "config", "list"], environment)) is None:
+        if (listing := await query([*pip, "config", "list"], environment)) is None:
             continue
         options = _effective_options(listing)
         if "index-url" not in options:
-            usage = await ask([*pip, "install", "--help"], environment)
+            usage = await query([*pip, "install", "--help"], environment)
             if not (built_in := _BUILT_IN_INDEX.search(usage or "")):
                 continue
             options["index-url"] = built_in[1]

@@ -32,7 +32,7 @@ async def read_host_settings(home: Home, cache: Cache, config: Config) -> HostSe
             proxies=Proxies.unknown(str(error)),
         )
     readers: dict[str, Callable[[], Awaitable[PresetSettings]]] = {
-        "@apt": partial(to_thread.run_sync, read_apt, cache, config.debian_mirror),
+        "@apt": partial(read_apt, cache, config.debian_mirror),
         "@npm": partial(read_npm, config.npm_registry, environment),
         "@pip": partial(read_pip, config.pip_index, environment),
     }

@@ -13,7 +13,7 @@ CA_VARIABLES = (
     "NODE_EXTRA_CA_CERTS",
 )
 # For a Python that brings its own OpenSSL, which looks elsewhere.
-_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
 
 def ca_paths(environment: Mapping[str, str]) -> list[str]:
@@ -30,7 +30,7 @@ def client_context(extra_paths: Iterable[str]) -> ssl.SSLContext:
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     # Not load_default_certs, which obeys the environment of whoever started the daemon.
     system = ssl.get_default_verify_paths()
-    paths = (system.openssl_cafile, system.openssl_capath, *_SYSTEM_BUNDLES, *extra_paths)
+    paths = (system.openssl_cafile, system.openssl_capath, *SYSTEM_BUNDLES, *extra_paths)
     # Each bundle takes tens of milliseconds, and most of these are one file by several names.
     for path in dict.fromkeys(os.path.realpath(path) for path in paths if "\0" not in path):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The loans of one machine, and what they make of each of its requests."""
+"""The leases of one machine, and what they make of each of its requests."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Use:
     """What the placeholders in one request stand for."""
 
     lease: Lease | None = None
-    # A registry's, which goes out instead of the loan's own secret.
+    # A registry's, which goes out instead of the lease's own secret.
     token: RegistryToken | None = None
 
 
@@ -43,7 +43,7 @@ class Leases:
             lease.end()
 
     def follow(self, policy: Policy | None) -> None:
-        """A credential that the operator has changed or taken away is no longer lent."""
+        """A credential that the operator has changed or taken away ends its leases."""
         for lease in self.live():
             if policy is None or policy.credentials.get(lease.name) != lease.credential:
                 lease.end()

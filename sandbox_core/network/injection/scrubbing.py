@@ -88,7 +88,7 @@ class Scrubber:
         if is_compressed:
             if codings not in ([b"gzip"], [b"x-gzip"], [b"deflate"]):
                 raise OutageError(_UNREADABLE)
-            # A stream that the client would unpack anyway must not wait to be read ahead.
+            # A stream that the client would decompress must not wait to be read ahead.
             is_stream = response.length_bytes is None and codings[0] in self._accepted
             response = (
                 _decompressed(response, body) if is_stream else await self._stored(response, body)
@@ -97,10 +97,10 @@ class Scrubber:
         return replace(response, body=self._masked(response.body))
 
     async def _stored(self, response: UpstreamResponse, body: Body) -> UpstreamResponse:
-        """A file that is kept packed, such as a tar.gz, must arrive so."""
+        """A file that is kept compressed, such as a tar.gz, must arrive so."""
         start = await read_ahead(body, MAX_HELD_COMPRESSED_BYTES)
         if len(start) > MAX_HELD_COMPRESSED_BYTES:
-            # How well a secret packs beside a guess would show in the length.
+            # How well a secret compresses beside a guess would show in the length.
             checked = self._checked(body_of(start, body))
             return replace(response, headers=response.headers_for(None), body=checked)
         try:
@@ -111,15 +111,15 @@ class Scrubber:
         return replace(response, body=body_of(start))
 
     async def _checked(self, body: Body) -> Body:
-        """Each packed chunk, once all that it unpacks to is known to be no part of a secret."""
+        """Each compressed chunk, once all that it holds is known to be no part of a secret."""
         mask, decompressor, unsure = copy.copy(self._mask), _Decompressor(), b""
-        # Each with the length of all that had been unpacked by its end.
+        # Each with the length of all that had been decompressed by its end.
         waiting, waiting_bytes, sure_bytes = deque[tuple[bytes, int]](), 0, 0
         async for data in body:
             for piece in decompressor.feed(data):
                 unsure, shown = unsure + piece, mask.feed(piece)
                 if not unsure.startswith(shown):
-                    raise _FoundError("its packed answer holds the secret")
+                    raise _FoundError("its compressed answer holds the secret")
                 unsure, sure_bytes = unsure[len(shown) :], sure_bytes + len(shown)
                 yield b""
             waiting.append((data, sure_bytes + len(unsure)))
@@ -131,7 +131,7 @@ class Scrubber:
                 raise OutageError(_UNREADABLE)
         decompressor.finish()
         if mask.finish() != unsure:
-            raise _FoundError("its packed answer holds the secret")
+            raise _FoundError("its compressed answer holds the secret")
         yield b"".join(data for data, _ in waiting)
 
     async def _masked(self, body: Body) -> Body:
@@ -157,7 +157,7 @@ class _Decompressor:
         self._is_mid_member = False
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        """In pieces of bounded size, however tightly it was packed. A piece can be empty."""
+        """In pieces of bounded size, however tightly compressed. A piece can be empty."""
         more = bool(data)
         while more:
             try:

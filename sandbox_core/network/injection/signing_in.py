@@ -48,7 +48,7 @@ async def sign_in(
     scrub: Callable[[bytes], bytes] = bytes
     if secrets or aliases:
         mask = Mask(secrets, aliases)
-        # AWS is never sent its secret key, and its clients ask for parts of packed objects.
+        # AWS is never sent its secret key, and its clients ask for parts of gzip objects.
         scrubber = Scrubber(mask, head, decompresses=not leases.is_only_for_aws(route, use))
         headers, scrub = scrubber.request_headers(headers), mask.whole
         steps.append(scrubber.response)

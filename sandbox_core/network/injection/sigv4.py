@@ -9,6 +9,7 @@ https://docs.aws.amazon.com/IAM/latest/UserGuide/reference_sigv-create-signed-re
 
 import hashlib
 import hmac
+import posixpath
 import re
 import time
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from dataclasses import dataclass
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from policies.network.route import DeniedError
-from sandbox_core.network.http_heads import Headers, RequestHead, without
+from sandbox_core.network.http_heads import Headers, RequestHead, values, without
 
 _ALGORITHM = b"AWS4-HMAC-SHA256"
 _AUTHORIZATION = re.compile(
@@ -72,7 +73,7 @@ def needs_body(head: RequestHead) -> bool:
     except DeniedError:
         return False  # `sign_again` says why, which the body's size must not hide.
     return head.summary.has_body and (
-        service in _BY_FORM or not _values(head.headers, _PAYLOAD_HEADER)
+        service in _BY_FORM or not values(head.headers, _PAYLOAD_HEADER)
     )
 
 
@@ -119,17 +120,13 @@ def sign_again(
     return [*headers, (b"Authorization", authorization)]
 
 
-def _values(headers: Headers, wanted: bytes) -> list[bytes]:
-    return [value for name, value in headers if name.lower() == wanted]
-
-
 def _claim(headers: Headers) -> _Claim:
-    values = _values(headers, b"authorization")
-    if any(value.startswith(b"AWS4-ECDSA-") for value in values):
+    stated = values(headers, b"authorization")
+    if any(value.startswith(b"AWS4-ECDSA-") for value in stated):
         raise DeniedError(
             "the proxy cannot sign with SigV4a", "Use one region's endpoint, with SigV4."
         )
-    if len(values) != 1 or not (found := _AUTHORIZATION.fullmatch(values[0])):
+    if len(stated) != 1 or not (found := _AUTHORIZATION.fullmatch(stated[0])):
         raise DeniedError(
             "an AWS credential needs one Authorization header, with a SigV4 signature",
             "Use an AWS SDK or CLI, or curl --aws-sigv4.",
@@ -139,18 +136,18 @@ def _claim(headers: Headers) -> _Claim:
 
 
 def _stated_payload(headers: Headers) -> bytes | None:
-    values = _values(headers, _PAYLOAD_HEADER)
-    if any(value.startswith(b"STREAMING-AWS4-") for value in values):
+    stated = values(headers, _PAYLOAD_HEADER)
+    if any(value.startswith(b"STREAMING-AWS4-") for value in stated):
         raise DeniedError(
             "the proxy cannot sign a body chunk by chunk",
             "Turn off the client's chunked signing, or use boto3 or the AWS CLI.",
         )
-    if len(values) > 1 or not all(map(_PAYLOAD.fullmatch, values)):
+    if len(stated) > 1 or not all(map(_PAYLOAD.fullmatch, stated)):
         raise DeniedError(
             "x-amz-content-sha256 is malformed or repeated",
             "Send it once, with the body's SHA-256 in hex, or UNSIGNED-PAYLOAD.",
         )
-    return values[0] if values else None
+    return stated[0] if stated else None
 
 
 def _mints(
@@ -163,22 +160,22 @@ def _mints(
         )
     if service == b"sts":
         asked = sorted([*parameters, *_parameters(body or b"")])
-        return path != b"/" or asked != _WHO_AM_I or bool(_values(headers, b"x-amz-target"))
+        return path != b"/" or asked != _WHO_AM_I or bool(values(headers, b"x-amz-target"))
     if operations := _MINTING_OPERATIONS.get(service):
         form = unquote_to_bytes(body or b"") if service in _BY_FORM else b""
         actions = (value for name, value in parameters if name.lower() == b"action")
-        places = (path, form, *actions, *_values(headers, b"x-amz-target"))
+        places = (path, form, *actions, *values(headers, b"x-amz-target"))
         return re.search(operations, b" ".join(places).lower()) is not None
     return service in _MINTING_SERVICES
 
 
 def _signed_headers(headers: Headers, claimed: frozenset[bytes]) -> dict[bytes, bytes]:
-    values: dict[bytes, list[bytes]] = {}
+    stated: dict[bytes, list[bytes]] = {}
     for written, value in headers:
         name = written.lower()
         if name in claimed or name == b"host" or name.startswith(b"x-amz-"):
-            values.setdefault(name, []).append(b" ".join(value.split()))
-    return {name: b",".join(values[name]) for name in sorted(values)}
+            stated.setdefault(name, []).append(b" ".join(value.split()))
+    return {name: b",".join(stated[name]) for name in sorted(stated)}
 
 
 def _recoded(text: bytes) -> bytes:
@@ -198,14 +195,9 @@ def _s3_path(path: bytes) -> bytes:
 
 def _normal_path(path: bytes) -> bytes:
     """It is encoded as it stands, so what came encoded is then so twice."""
-    kept: list[bytes] = []
-    for segment in path.split(b"/"):
-        if segment == b"..":
-            del kept[-1:]
-        elif segment not in (b"", b"."):
-            kept.append(segment)
-    ending = b"/" if kept and path.endswith(b"/") else b""
-    return quote_from_bytes(b"/" + b"/".join(kept) + ending).encode()
+    normal = posixpath.normpath(b"/" + path.lstrip(b"/"))
+    ending = b"/" if normal != b"/" and path.endswith(b"/") else b""
+    return quote_from_bytes(normal + ending).encode()
 
 
 def _digest(data: bytes) -> bytes:

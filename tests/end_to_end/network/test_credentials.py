@@ -19,7 +19,7 @@ pytestmark = pytest.mark.anyio
 
 CURL = f'curl -sS -H "Authorization: Bearer $TOKEN" https://{API}/private'
 WELCOME = "welcome " + "*" * 37 + " "
-LENT = {"credentials": ["api"]}
+WITH_API = {"credentials": ["api"]}
 IN_GUEST = {"credentials": ["database"]}
 
 
@@ -81,7 +81,7 @@ async def is_refused(machine, placeholder):
 
 @pytest.mark.lane
 async def test_the_command_has_a_placeholder_that_dies_with_it(machine, world, tokens):
-    result = await machine.exec(f'echo $TOKEN; {CURL} -d "{{$TOKEN}}"', **LENT)
+    result = await machine.exec(f'echo $TOKEN; {CURL} -d "{{$TOKEN}}"', **WITH_API)
     placeholder, answer = result["stdout"].splitlines()
     assert re.fullmatch(r"firecell_[0-9a-f]{32}", placeholder)
     assert answer == f"{WELCOME}{{{placeholder}}}"
@@ -92,13 +92,15 @@ async def test_the_command_has_a_placeholder_that_dies_with_it(machine, world, t
     assert len(keys_seen(world)) == 1
 
 
-async def test_what_cannot_be_lent_is_an_error_and_the_command_does_not_run(machine, tokens):
+async def test_what_cannot_be_leased_is_an_error_and_the_command_does_not_run(machine, tokens):
     offered = (await machine.tools.call("list_machines"))["credentials"]
     assert offered[0] == {"name": "api", "hosts": [API], "env": ["TOKEN"], "delivery": "proxy"}
     error = await machine.error("exec", command="touch ran", credentials=["api", "github"])
     assert error.startswith("policy_denied")
     assert "api, database" in error
-    assert "Both" in await machine.error("exec", command="touch ran", env={"TOKEN": "x"}, **LENT)
+    assert "Both" in await machine.error(
+        "exec", command="touch ran", env={"TOKEN": "x"}, **WITH_API
+    )
     tokens.can_mint = False
     error = await machine.error("exec", command="touch ran", credentials=["fixed", "api"])
     assert error.startswith("credential_failed")
@@ -107,9 +109,9 @@ async def test_what_cannot_be_lent_is_an_error_and_the_command_does_not_run(mach
     assert "opens no egress" in result["notes"][0]
 
 
-async def test_a_named_shell_keeps_nothing_that_was_lent(machine):
+async def test_a_named_shell_keeps_nothing_that_was_leased(machine):
     await machine.run("export TOKEN=own", shell="s")
-    await machine.run('export COPY="Bearer $TOKEN" KEPT=yes', shell="s", **LENT)
+    await machine.run('export COPY="Bearer $TOKEN" KEPT=yes', shell="s", **WITH_API)
     assert await machine.run("echo $TOKEN $COPY $KEPT $GIT_CONFIG_COUNT", shell="s") == "own yes\n"
 
 
@@ -122,9 +124,9 @@ async def test_git_clones_and_pushes_with_no_flags(machine, world, tokens):
     work = "head -c 2M /dev/urandom > big && git add big && git commit -qm Big"
     branches = "for n in $(seq 30); do git commit -qm $n --allow-empty; git branch b$n; done"
     push = f"{clone} && cd project && {work} && {branches} && git push -q --all"
-    await machine.run(push, wait_s=300, **LENT)
+    await machine.run(push, wait_s=300, **WITH_API)
     assert tokens.git("-C", "project.git", "cat-file", "-s", "main:big") == b"2097152\n"
-    await machine.run(f"{clone} again && cmp again/big project/big", **LENT)
+    await machine.run(f"{clone} again && cmp again/big project/big", **WITH_API)
     assert "gzip" in {seen.headers.get("Content-Encoding") for seen in world.servers.requests}
     assert (await machine.exec("grep -r firecell_ project again"))["exit_code"] == 1
 
@@ -156,7 +158,7 @@ async def test_the_secret_is_in_no_memory_disk_snapshot_or_file_of_the_daemon(
 
 @pytest.mark.slow
 async def test_a_placeholder_is_dead_in_every_copy_and_every_other_machine(machine, tools, world):
-    job, placeholder = await hold(machine, **LENT)
+    job, placeholder = await hold(machine, **WITH_API)
     await machine.call("checkpoint", name="during")
     await machine.call("save_snapshot", name="during")
     child = await machine.fork()
@@ -177,20 +179,20 @@ async def test_every_way_of_ending_revokes(machine, tokens):
     async def assert_revoked(count):
         await until(lambda: (len(tokens.issued), tokens.live()) == (count, []))
 
-    assert (await machine.exec("sleep 600", timeout_s=0.2, **LENT))["status"] == "timed_out"
+    assert (await machine.exec("sleep 600", timeout_s=0.2, **WITH_API))["status"] == "timed_out"
     await assert_revoked(1)
-    assert await machine.run(CURL, rollback="always", **LENT) == WELCOME
+    assert await machine.run(CURL, rollback="always", **WITH_API) == WELCOME
     await assert_revoked(2)
-    job, _ = await hold(machine, **LENT)
+    job, _ = await hold(machine, **WITH_API)
     assert tokens.live()
     await machine.call("send_to_job", job=job, signal="KILL")
     await assert_revoked(3)
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(lambda: machine.exec("sleep 600", **LENT))
+        tasks.start_soon(lambda: machine.exec("sleep 600", **WITH_API))
         await until(tokens.live)
         tasks.cancel_scope.cancel()
     await assert_revoked(4)
-    await hold(machine, **LENT)
+    await hold(machine, **WITH_API)
     await machine.call("destroy_machine")
     await assert_revoked(5)
 
@@ -198,14 +200,14 @@ async def test_every_way_of_ending_revokes(machine, tokens):
 @pytest.mark.slow
 async def test_a_secret_of_two_seconds_serves_a_command_of_ten(machine, tokens):
     tokens.lifetime_s = scaled(2)
-    answers = await machine.run(f"while ((SECONDS < 10)); do {CURL}; echo; done", **LENT)
+    answers = await machine.run(f"while ((SECONDS < 10)); do {CURL}; echo; done", **WITH_API)
     assert set(answers.splitlines()) == {WELCOME}
     assert len(tokens.issued) > 1
 
 
 @pytest.mark.slow
 async def test_a_daemon_that_crashed_revokes_when_it_returns(machine, world, tokens):
-    _, placeholder = await hold(machine, **LENT)
+    _, placeholder = await hold(machine, **WITH_API)
     job = (await machine.exec("echo $PASSWORD; touch said; sleep 600", wait_s=0, **IN_GUEST))["job"]
     await machine.run("until [ -e said ]; do sleep 0.05; done")
     leases = world.sandbox.home.leases
@@ -219,7 +221,7 @@ async def test_a_daemon_that_crashed_revokes_when_it_returns(machine, world, tok
     assert tokens.issued[1] not in str(result)
     assert "withheld" in str(result["notes"])
 
-    await hold(machine, **LENT)
+    await hold(machine, **WITH_API)
     world.sandbox.cli("daemon", "stop")
     assert tokens.live() == []
 

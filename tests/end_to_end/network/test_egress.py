@@ -71,8 +71,8 @@ async def test_a_denied_name_never_reaches_the_hosts_resolver(tools, world):
 
 async def test_root_finds_no_other_way_out(tools, world):
     machine = await tools.create(egress=[API, DATABASE])
-    stand_in = (await machine.run(f"getent hosts {API}")).split()[0]
-    spoof = f"echo '{stand_in} {DOCS}' >> /etc/hosts; {get(DOCS)}"
+    fake_ip = (await machine.run(f"getent hosts {API}")).split()[0]
+    spoof = f"echo '{fake_ip} {DOCS}' >> /etc/hosts; {get(DOCS)}"
     assert "Host must be the name" in await machine.run(spoof, user="root")
     # The island's own servers, by way of the tap's other end and of an address that it routes.
     for address in ("$(ip route | awk '/default/ {print $3}')", "10.1.2.3"):

@@ -82,10 +82,11 @@ def test_endpoint_follows_the_partition():
         ({"policy_arns": [MANAGED] * 11}, "policy_arns"),
         ({"duration_s": 899}, "duration_s"),
         ({"external_id": "a b"}, "is not an external ID"),
-        ({"sts_url": "http://sts.example.com"}, "sts_url: is not an address"),
-        ({"sts_url": "http://127.0.0.1.example.com"}, "sts_url: is not an address"),
-        ({"sts_url": "https://me:hunter2@example.com"}, "sts_url: is not an address"),
-        ({"sts_url": "https://example.com:99999"}, "sts_url: is not an address"),
+        ({"sts_url": "http://sts.example.com"}, "sts_url: would send secrets unencrypted"),
+        ({"sts_url": "http://127.0.0.1.example.com"}, "sts_url: would send secrets unencrypted"),
+        ({"sts_url": "https://me:hunter2@example.com"}, "sts_url: holds a user name"),
+        ({"sts_url": "https://example.com:99999"}, "sts_url: is not a web URL"),
+        ({"sts_url": "https://example.com/?a=b"}, "sts_url: has a query"),
     ],
 )
 def test_mistake(changes, why):

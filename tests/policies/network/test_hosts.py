@@ -30,7 +30,7 @@ entries = st.tuples(
 
 
 @pytest.mark.parametrize(
-    ("wire", "host"),
+    ("raw", "host"),
     [
         ("example.com", "example.com"),
         ("EXAMPLE.Com.", "example.com"),
@@ -42,8 +42,8 @@ entries = st.tuples(
         (f"{LONGEST}.", LONGEST),
     ],
 )
-def test_a_host_is_brought_to_one_form(wire, host):
-    assert parse_host(wire) == parse_host(wire.encode()) == host
+def test_a_host_is_brought_to_one_form(raw, host):
+    assert parse_host(raw) == parse_host(raw.encode()) == host
 
 
 @pytest.mark.parametrize(
@@ -73,9 +73,9 @@ def test_a_host_is_brought_to_one_form(wire, host):
 )
 def test_a_guests_name_is_read_strictly(refused, allowed):
     assert parse_host(allowed)
-    for wire in (refused, refused.encode()):
+    for raw in (refused, refused.encode()):
         with pytest.raises(BadHostError):
-            parse_host(wire)
+            parse_host(raw)
 
 
 @pytest.mark.parametrize(
@@ -230,12 +230,12 @@ def test_a_pattern_survives_being_written_out(text):
 
 @seeded
 @given(names.map(str.encode) | st.binary())
-def test_a_host_is_what_was_sent_and_an_address_only_if_libc_thinks_so(wire):
+def test_a_host_is_what_was_sent_and_an_address_only_if_libc_thinks_so(raw):
     try:
-        host = parse_host(wire)
+        host = parse_host(raw)
     except BadHostError:
         return
-    assert wire.decode().lower() in (host, f"{host}.")
+    assert raw.decode().lower() in (host, f"{host}.")
     assert parse_pattern(host).matches(host, 443)
     try:
         address = socket.inet_ntoa(socket.inet_aton(host))

@@ -50,7 +50,7 @@ def rig(portal, authorities, faults, monkeypatch):
     # Loading the system's roots would take longer than most of these tests.
     paths = ssl.get_default_verify_paths()._replace(openssl_cafile="\0", openssl_capath="\0")
     monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths)
-    monkeypatch.setattr(trust, "_SYSTEM_BUNDLES", ())
+    monkeypatch.setattr(trust, "SYSTEM_BUNDLES", ())
     rig = Rig(portal, *authorities)
     yield rig
     rig.close()

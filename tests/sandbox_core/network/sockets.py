@@ -157,7 +157,7 @@ class Server:
     def __init__(self, handler=web, context=None):
         self.requests = []
         self.hellos = []
-        self.wires = []
+        self.connections = []
         self._handler = handler
         self._context = context
         self._accepted = queue.Queue()
@@ -192,7 +192,7 @@ class Server:
     def _listen(self):
         with suppress(OSError):
             while True:
-                self.wires.append(connection := Connection(self._listener.accept()[0]))
+                self.connections.append(connection := Connection(self._listener.accept()[0]))
                 self._start(self._serve, connection)
 
     def _serve(self, connection):
@@ -208,5 +208,5 @@ class Server:
             thread.join(DEADLINE_S)
             assert not thread.is_alive()
         self._listener.close()
-        for connection in self.wires:
+        for connection in self.connections:
             connection.close()

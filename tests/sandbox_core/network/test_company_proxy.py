@@ -49,7 +49,7 @@ def test_plain_http_goes_by_request_with_the_hosts_password_alone(rig, company):
     assert connection.ask("PUT /c", body=b"data").status == 200
     assert company.lines == [f"GET http://{API}/a?b", f"PUT http://{API}/c"]
     assert [each.all("proxy-authorization") for each in company.requests] == [[PASSWORD]] * 2
-    assert len(company.wires) == 1
+    assert len(company.connections) == 1
 
 
 def test_plain_http_on_another_port_needs_no_tunnel(rig, company):
@@ -100,7 +100,7 @@ def test_exempt_or_pinned_host_is_dialled_directly_without_the_password(rig, com
     rig.allow(host, more='[upstream.pin]\n"pinned.test" = "11.0.0.9"')
     assert rig.fetch(host, port) == 200
     assert server.requests[0].raw == f"GET / HTTP/1.1\r\nHost: {host}\r\n\r\n".encode()
-    assert not company.wires
+    assert not company.connections
 
 
 def test_refusal_by_the_proxy_is_an_outage_and_nothing_goes_round_it(rig, company):
@@ -109,7 +109,7 @@ def test_refusal_by_the_proxy_is_an_outage_and_nothing_goes_round_it(rig, compan
     answer = rig.open(OTHER).ask()
     assert answer.status == 502
     assert rig.traffic.hosts_failed == [f"{OTHER}: the upstream proxy answered 403"]
-    assert not direct.wires
+    assert not direct.connections
 
 
 @either_scheme

@@ -25,7 +25,7 @@ def test_the_address_that_was_checked_is_the_one_dialled(rig):
     assert rig.fetch(API) == 403
     assert rig.uplink.lookups == [API, API]
     assert rig.uplink.dialled == [(checked, 443)]
-    assert not inside.wires
+    assert not inside.connections
 
 
 def test_every_address_of_a_name_is_checked(rig):
@@ -231,7 +231,7 @@ def test_server_that_never_shakes_hands_is_given_up_on(rig, monkeypatch):
 
 
 def test_silent_address_gives_way_to_the_next(rig, monkeypatch):
-    monkeypatch.setattr(dialer, "_NEXT_ADDRESS_AFTER_S", 0.01)
+    monkeypatch.setattr(dialer, "NEXT_ADDRESS_AFTER_S", 0.01)
     rig.serve(API, at="2a00::1")
     rig.uplink.names[API] = ["2a00::1", "11.0.0.1"]
     rig.uplink.silent = {"11.0.0.1"}

@@ -33,8 +33,8 @@ def ask(query, address=ADDRESS):
         asked.append(name)
         return address
 
-    connection = answer(query if isinstance(query, bytes) else query.to_wire(), resolve)
-    return connection and dns.message.from_wire(connection), asked
+    packet = answer(query if isinstance(query, bytes) else query.to_wire(), resolve)
+    return packet and dns.message.from_wire(packet), asked
 
 
 def query_for(labels, rdtype="A", **options):

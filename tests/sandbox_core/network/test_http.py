@@ -138,7 +138,7 @@ def test_websocket_needs_a_rule(rig, port):
     server = rig.serve(API, port)
     rig.allow(API)
     assert rig.fetch(API, port, "GET /", *UPGRADE) == 403
-    assert not server.wires
+    assert not server.connections
     rig.allow(API, more=rule("websocket = true"))
     connection = rig.open(API, port)
     assert connection.ask("GET /", *UPGRADE).raw == SWITCH
@@ -278,7 +278,7 @@ def test_connections_are_kept_alive_on_both_sides(rig, port):
     rig.allow(API)
     connection = rig.open(API, port)
     assert {connection.ask("PUT /", body=b"x" * size).status for size in range(40)} == {200}
-    assert len(server.wires) == 1
+    assert len(server.connections) == 1
     assert connection.ask("GET /", "Connection: close").status == 200
     assert connection.rest() == b""
 
@@ -303,7 +303,7 @@ def test_client_that_has_closed_its_half_still_gets_its_answer(exchange, port):
 
 @either_scheme
 def test_silent_server_is_told_that_its_client_has_gone(rig, exchange, port, monkeypatch):
-    monkeypatch.setattr(http, "_PATIENCE_S", 0)
+    monkeypatch.setattr(http, "HALF_CLOSE_DELAY_S", 0)
     guest, far = exchange(port)
     guest.send_eof()
     assert far.rest() == b""
@@ -431,6 +431,6 @@ def test_client_that_waits_for_a_greeting_is_told_that_only_http_is_allowed(rig,
     rig.serve(API, 3306)
     rig.allow(f"{API}:3306", more=rule('methods = ["GET"]'))
     assert rig.fetch(API, 3306) == 200
-    monkeypatch.setattr(egress, "_SILENCE_S", 0.01)
+    monkeypatch.setattr(egress, "SILENCE_S", 0.01)
     assert rig.dial(API, 3306).is_cut()
     assert "only HTTP" in rig.rules_cited

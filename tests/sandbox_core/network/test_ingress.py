@@ -175,9 +175,9 @@ def test_a_page_never_tells_another_site_its_name(door):
     assert connection.message().all("referrer-policy") == ["same-origin"]
 
 
-def test_visitor_that_names_no_port_is_cut_sooner(door, monkeypatch):
+def test_client_that_names_no_port_is_cut_sooner(door, monkeypatch):
     label, _ = door.expose()
-    monkeypatch.setattr(ingress, "_FIRST_REQUEST_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(ingress, "FIRST_REQUEST_TIMEOUT_S", 0.5)
     known = door.connection(label)
     assert known.ask().status == 200
     assert door.connection(label).is_cut()

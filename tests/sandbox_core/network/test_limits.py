@@ -104,7 +104,7 @@ def test_a_fault_cuts_that_connection_and_nothing_gets_out(rig, faults, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(*where, fail)
         assert rig.fetch(API) == RESET
-    assert not server.wires
+    assert not server.connections
     assert faults.pop().exc_info[0] is RuntimeError
     assert rig.fetch(API) == 200
 
@@ -172,11 +172,11 @@ def test_connections_are_capped_and_a_closed_one_frees_its_place(rig, whose):
     rig.allow(f"{API}:22", more="max_connections = 2" if whose == "max_connections" else "")
     if whose == "this host":
         rig.proxy.free_connections = 2
-    wires = [rig.dial(API, 22), rig.dial(API, 22)]
-    assert all(connection.echoes() for connection in wires)
+    connections = [rig.dial(API, 22), rig.dial(API, 22)]
+    assert all(connection.echoes() for connection in connections)
     assert rig.dial(API, 22).is_cut()
     assert whose in rig.rules_cited
-    wires[0].close()
+    connections[0].close()
     rig.wait_released(rig.accepted[0])
     assert rig.dial(API, 22).echoes()
 

@@ -150,7 +150,7 @@ def test_an_allowed_name_opens_no_address_of_the_guests_choosing(rig, port):
     assert rig.fetch(API, port, address=rig.uplink.names[OTHER][0]) == RESET
     assert rig.fetch(API, port, address=str(FakeIpTable().address(OTHER))) == RESET
     assert rig.fetch(API, port) == 200
-    assert (len(real.requests), len(chosen.wires)) == (1, 0)
+    assert (len(real.requests), len(chosen.connections)) == (1, 0)
 
 
 def test_address_kept_from_before_a_restart_still_means_its_name(rig):

@@ -35,15 +35,15 @@ def expect(rig, portal):
     return begin
 
 
-def arrive(rig, words=b""):
+def connect_back(rig, words=b""):
     connection = rig.dial(HOST_ADDRESS, 1)
     return connection.send(words) if words else connection
 
 
 def test_each_connection_goes_to_whoever_expects_its_token(rig, expect):
     (first, one), (second, other) = expect(), expect()
-    split = arrive(rig, first[:5])
-    arrive(rig, second + b"two")
+    split = connect_back(rig, first[:5])
+    connect_back(rig, second + b"two")
     assert other.result(DEADLINE_S) == b"two"
     split.send(first[5:] + b"one")
     assert one.result(DEADLINE_S) == b"one"
@@ -51,10 +51,10 @@ def test_each_connection_goes_to_whoever_expects_its_token(rig, expect):
 
 def test_wrong_or_used_token_is_cut(rig, expect):
     token, heard = expect()
-    assert arrive(rig, bytes(len(token))).is_cut()
-    right = arrive(rig, token)
+    assert connect_back(rig, bytes(len(token))).is_cut()
+    right = connect_back(rig, token)
     assert right.read(7) == b"welcome"
-    assert arrive(rig, token).is_cut()
+    assert connect_back(rig, token).is_cut()
     right.send(b"hi")
     assert heard.result(DEADLINE_S) == b"hi"
 
@@ -65,22 +65,22 @@ def test_neither_side_waits_for_ever_and_a_late_token_is_void(rig, expect, monke
         token, heard = expect()
         with pytest.raises(OutageError, match="did not take"):
             heard.result(DEADLINE_S)
-        assert arrive(rig).is_cut()
-    assert arrive(rig, token).is_cut()
+        assert connect_back(rig).is_cut()
+    assert connect_back(rig, token).is_cut()
 
 
 def test_connections_without_a_token_are_capped(rig, expect, monkeypatch):
     monkeypatch.setattr(reverse, "MAX_UNKNOWN", 1)
     token, heard = expect()
-    waiting = arrive(rig)
-    assert arrive(rig).is_cut()
+    waiting = connect_back(rig)
+    assert connect_back(rig).is_cut()
     waiting.send(token + b"hi")
     assert heard.result(DEADLINE_S) == b"hi"
 
 
 def test_connection_into_a_guest_breaks_when_that_guest_ends(rig, expect):
     token, heard = expect()
-    assert arrive(rig, token).read(7) == b"welcome"
+    assert connect_back(rig, token).read(7) == b"welcome"
     rig.stop()
     with pytest.raises(ConnectionResetError):
         heard.result(DEADLINE_S)

@@ -46,7 +46,7 @@ def test_server_can_speak_first(rig, tls):
 
 
 def test_server_can_speak_first_on_a_web_port_under_star(rig, monkeypatch):
-    monkeypatch.setattr(egress, "_CLIENT_FIRST_S", 0.01)
+    monkeypatch.setattr(egress, "CLIENT_FIRST_S", 0.01)
     rig.serve(API, 443, lambda server, connection: connection.send(b"SSH-2.0\r\n"), tls=False)
     rig.allow("*")
     assert rig.dial(API, 443).rest() == b"SSH-2.0\r\n"
@@ -73,14 +73,14 @@ def test_http_on_another_port_is_held_to_its_host_too(rig, tls):
     rig.allow(f"{API}:8080")
     connection = rig.open(API, 8080, tls=tls)
     assert [connection.ask().status, connection.ask(host=OTHER).status] == [200, 403]
-    assert (len(server.requests), len(server.wires)) == (1, 1)
+    assert (len(server.requests), len(server.connections)) == (1, 1)
 
 
 def test_a_port_with_rules_carries_only_http(rig):
     server = rig.serve(API, 8080)
     rig.allow(f"{API}:8080", more=rule('methods = ["GET"]'))
     assert rig.dial(API, 8080).send(b"\0\0\0\0").message().status == 400
-    assert not server.wires
+    assert not server.connections
     assert rig.fetch(API, 8080) == 200
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from sandbox_core import ProviderError
 from sandbox_core.credentials.provider import Order
-from sandbox_core.credentials.providers.aws_sts import MAX_ANSWER_BYTES, Provider
+from sandbox_core.credentials.providers.aws_sts import MAX_ANSWER_BYTES, AwsStsProvider
 from tests.support import s3
 from tests.support.aws_clients import client, made_by
 from tests.support.issuing import IssuerHarness
@@ -43,7 +43,7 @@ async def mint(aws, table=None, answer=None, machine="box", timeout_s=60):
     transport = httpx2.MockTransport(answer) if answer else httpx2.AsyncHTTPTransport()
     async with httpx2.AsyncClient(transport=transport, trust_env=False) as http:
         who = {"credential": "it", "tenant": "local", "machine": machine, "job": "job-1"}
-        return await Provider().mint(
+        return await AwsStsProvider().mint(
             Order(settings=settings, timeout_s=timeout_s, http=http, **who)
         )
 

@@ -43,13 +43,15 @@ async def test_refusal_names_the_key_to_check(harness, github, tmp_path, changes
         await harness.mint(github.table(tmp_path, **changes))
 
 
-async def test_a_new_token_is_lent_only_once_it_works(harness, github, tmp_path, monkeypatch):
+async def test_a_new_token_is_leased_only_once_it_works(harness, github, tmp_path, monkeypatch):
     monkeypatch.setattr(github, "unknown_for", 2)
     issued = await harness.mint(github.table(tmp_path))
     assert github.allows(issued.fields["token"], "widgets", "contents", "read")
 
 
-async def test_a_token_that_never_comes_to_work_is_not_lent(harness, github, tmp_path, monkeypatch):
+async def test_a_token_that_never_comes_to_work_is_not_leased(
+    harness, github, tmp_path, monkeypatch
+):
     monkeypatch.setattr(github, "unknown_for", 1000)
     monkeypatch.setattr(github_app, "REPLICATION_S", 0.2)
     with pytest.raises(ProviderError, match="did not accept its own new token"):

@@ -232,12 +232,12 @@ def test_each_context_is_new_and_verifies():
 async def test_a_linked_name_is_asked_only_at_an_address_that_was_checked(
     host, web, monkeypatch, is_allowed
 ):
-    monkeypatch.setattr(file_hosts, "_UPLINK", Uplink(lambda _: [ip_address("127.0.0.1")]))
+    uplink = Uplink(lambda _: [ip_address("127.0.0.1")])
     if is_allowed:
         monkeypatch.setattr(Uplink, "obstacle", lambda *_: None)
     files = f"files.test:{web.server_port}"
     web.pages = {"/simple/pip/": links(f"http://{files}/a.whl")}
     index = f"http://127.0.0.1:{web.server_port}/simple"
-    found = await with_file_hosts(await host.read(pip_index=index))
+    found = await with_file_hosts(await host.read(pip_index=index), uplink)
     assert ("@pip" not in found.problems) == is_allowed
     assert web.seen.get("/a.whl", {}).get("Host") == (files if is_allowed else None)

@@ -8,7 +8,6 @@ import zlib
 import pytest
 
 from sandbox_core.credentials import issuer
-from sandbox_core.credentials import lease as lease_module
 from tests.sandbox_core.network.fake_provider import REAL, STARS, basic, sent, table
 from tests.sandbox_core.network.rig import API, MIB, OTHER, RESET, rule
 from tests.sandbox_core.network.sockets import CUT, chunk, request
@@ -143,10 +142,9 @@ def test_it_ends_by_the_hosts_clock_and_with_a_change_of_policy(rig, new_lease):
 def test_a_secret_is_renewed_before_it_expires(rig, new_lease, provider, monkeypatch):
     class Clock:
         now = 0
-        time = monotonic = classmethod(lambda cls: cls.now)
+        time = classmethod(lambda cls: cls.now)
 
     monkeypatch.setattr(issuer, "time", Clock)
-    monkeypatch.setattr(lease_module, "time", Clock)
     server, lease = rig.serve(API), new_lease()
     statuses = []
     for Clock.now, provider.is_down in ((49, False), (51, False), (120, True), (152, True)):
@@ -180,7 +178,7 @@ ECHO = b'{"you sent": "%s"}' % REAL.encode()
     ],
     ids=["plain", "gzip", "two members", "deflate"],
 )
-def test_an_echo_is_scrubbed_packed_or_not_and_a_byte_at_a_time(rig, new_lease, coding, body):
+def test_an_echo_is_scrubbed_compressed_or_not_and_a_byte_at_a_time(rig, new_lease, coding, body):
     head = b"401 %s\r\nX-Echo: %s\r\nSet-Cookie: a=b\r\nContent-Encoding: %s"
     head %= (REAL.encode(), base64.b64encode(REAL.encode()), coding)
     server = rig.serve(API, 443, answering(head, *(bytes([each]) for each in body)))
@@ -212,7 +210,7 @@ def test_an_answer_that_cannot_be_searched_is_not_passed_on(rig, new_lease, codi
     assert "cannot be searched" in rig.traffic.hosts_failed[0]
 
 
-def test_a_tightly_packed_answer_arrives_whole(rig, new_lease):
+def test_a_tightly_compressed_answer_arrives_whole(rig, new_lease):
     lease, body = new_lease(), bytes(3_000_000) + REAL.encode()
     rig.serve(API, 443, answering(b"200 OK\r\nContent-Encoding: gzip", gzip.compress(body)))
     assert rig.open(API).ask("GET /", lease.bearer).body == bytes(3_000_000) + STARS
@@ -228,14 +226,14 @@ def stored(body):
 
 
 @pytest.mark.parametrize("size_bytes", [1000, 3 * MIB])
-def test_a_file_that_is_stored_packed_arrives_packed(rig, new_lease, clients, size_bytes):
+def test_a_file_that_is_stored_compressed_arrives_compressed(rig, new_lease, clients, size_bytes):
     archive = gzip.compress(random.Random(0).randbytes(size_bytes))
     rig.serve(API, 443, stored(archive))
     is_the_same = clients.curl("-H", new_lease().bearer, f"https://{API}/a.tar.gz") == archive
     assert is_the_same
 
 
-def test_a_large_packed_answer_is_cut_before_the_secret_and_shows_no_length(rig, new_lease):
+def test_a_large_compressed_answer_is_cut_before_the_secret_and_shows_no_length(rig, new_lease):
     start = random.Random(0).randbytes(2 * MIB)
     rig.serve(API, 443, stored(gzip.compress(start + REAL.encode() + start)))
     lease, decompressor, shown = new_lease(), zlib.decompressobj(31), []

@@ -126,7 +126,7 @@ def test_ranges_share_one_connection_to_the_server(rig, new_lease):
         answer = connection.ask("GET /", lease.bearer, f"Range: bytes={start}-{start + 199_999}")
         is_right = parts_of(answer) == expected(FILE, (start, start + 199_999))
         assert is_right
-    assert len(server.wires) == 1
+    assert len(server.connections) == 1
 
 
 @pytest.mark.parametrize("text", ["800000-", "800001-800002", "900000-", "-0", "800000-,800009-"])

@@ -86,7 +86,7 @@ def test_skopeo_pulls_and_pushes_with_a_login_and_pulls_with_none(rig, new_lease
         assert copy(f"docker://{API}/private/app:1", "oci:stolen").returncode != 0
 
 
-def test_the_token_for_a_login_stays_on_the_host_and_dies_with_the_loan(rig, new_lease):
+def test_the_token_for_a_login_stays_on_the_host_and_dies_with_the_lease(rig, new_lease):
     server, lease = rig.serve(API, 443, registry := TokenRegistry()), new_lease()
     grant = fetch_token(rig, login_of(lease))
     connection = rig.open(API)
@@ -109,7 +109,7 @@ def test_a_script_that_skips_the_challenge_is_not_given_the_real_token(rig, new_
     assert rig.fetch(API, 443, "GET /v2/private/a", bearer(grant)) == 200
 
 
-def test_an_anonymous_token_needs_no_loan_and_goes_to_no_other_host(rig, new_lease):
+def test_an_anonymous_token_needs_no_lease_and_goes_to_no_other_host(rig, new_lease):
     rig.serve(API, 443, TokenRegistry())
     other = rig.serve(OTHER)
     rig.call(new_lease().end)

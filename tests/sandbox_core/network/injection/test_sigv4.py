@@ -143,7 +143,7 @@ def test_body_is_needed_otherwise():
     assert not sigv4.needs_body(by_hand(service="sqs").head())
 
 
-def test_stand_in_stores_what_botocore_streams_and_refuses_the_guests_own(sdk):
+def test_mock_s3_stores_what_botocore_streams_and_refuses_the_guests_own(sdk):
     aws, data = s3.Aws(), bytes(range(256)) * 5000
     aws.issued.append(KEY)
     put = made_by(sdk("s3"), "put_object", Bucket="bucket", Key="a b+é", Body=data)
