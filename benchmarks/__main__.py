@@ -26,10 +26,11 @@ from sandbox_core.api import machines as defaults
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.config import Config, load_config
 from sandbox_core.engines.bundle import Size
+from sandbox_core.engines.choosing import choose
+from sandbox_core.engines.engines import open_engines
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
-from sandbox_core.install.setup import open_backends
 
 GROUPS = {
     "create": machines.create,
@@ -60,15 +61,15 @@ async def run(config: Config, directory: Path, groups: list[str], runs: int) -> 
     cache, home = Cache(cache_directory()), Home(directory / "bare")
     home.create()
     kit = await ensure_kit(cache, config.debian_mirror, ignore_progress)
-    async with open_backends(home, cache, config) as backends:
-        choice = await backends.choose(kit, ignore_progress)
-        backend = (await backends.guests(choice.backend)).backend
-    print(f"{backend.name} {backend.version}, {backend.boundary}; {os.cpu_count()} cores; {SIZE}")
+    async with open_engines(home, cache, config) as engines:
+        choice = await choose(engines, kit, ignore_progress)
+        engine = await engines.get(choice.engine)
+    print(f"{engine.name} {engine.version}, {choice.boundary}; {os.cpu_count()} cores; {SIZE}")
     print(f"{runs} interleaved runs. Each ratio is to the first row of its table.")
-    config = config.model_copy(update={"backend": backend.name})
+    config = config.model_copy(update={"backend": engine.name})
     workspace = directory / "workspace"
     workspace.mkdir()
-    bare = await Bare.prepare(home, cache, backend, kit, SIZE)
+    bare = await Bare.prepare(cache, engine, kit, SIZE)
     async with (
         open_product(
             Home(directory / "pooled"), config.model_copy(update={"pool_size": 2}), workspace

@@ -14,14 +14,14 @@ from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from sandbox_core.concurrency.progress import ignore_progress
-from sandbox_core.engines import bundle as files
-from sandbox_core.engines.bundle import Bundle, Size
-from sandbox_core.engines.firecracker import Firecracker, FirecrackerBackend
-from sandbox_core.engines.guests import Guest, Guests, format_disk
-from sandbox_core.engines.launcher import Launcher
-from sandbox_core.engines.qemu import Qemu, QemuBackend
-from sandbox_core.engines.vmm import Backend, Vmm
-from sandbox_core.home import Home
+from sandbox_core.engines.bundle import SOCKETS, Size
+from sandbox_core.engines.engine import Engine
+from sandbox_core.engines.process import GuestProcess
+from sandbox_core.engines.vmm import files
+from sandbox_core.engines.vmm.engine import VmmEngine
+from sandbox_core.engines.vmm.firecracker import Firecracker, FirecrackerGuest
+from sandbox_core.engines.vmm.guest import VmmGuest
+from sandbox_core.engines.vmm.qemu import Qemu, QemuGuest
 from sandbox_core.images import agent
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import Kit
@@ -31,47 +31,45 @@ _TIMEOUT_S = 120
 _MAX_OUTPUT_BYTES = 1024 * 1024
 
 
-def _spawn(bundle: Bundle, argv: list[str]) -> Process:
-    (bundle / files.SOCKETS).mkdir()
+def _spawn(guest: VmmGuest, argv: list[str]) -> None:
+    (guest.bundle / SOCKETS).mkdir()
     null = subprocess.DEVNULL
-    child = subprocess.Popen(argv, cwd=bundle.path, stdin=null, stdout=null, stderr=null)
-    return Process(child.pid, os.pidfd_open(child.pid))
+    child = subprocess.Popen(argv, cwd=guest.bundle.path, stdin=null, stdout=null, stderr=null)
+    guest.process = GuestProcess(guest.bundle, Process(child.pid, os.pidfd_open(child.pid)))
+    guest.inside = Path()
 
 
 class _BareQemu(Qemu):
-    _inside = Path()
-
-    async def _launch(self, *, restoring: bool) -> None:
-        argv = self._backend.command(self.size, self._inside, restoring=restoring)
+    async def start(self, guest: QemuGuest, *, restoring: bool) -> None:
+        argv = self.command(guest.manifest.size, Path(), restoring=restoring)
         network = argv.index("-netdev")
         del argv[network : network + 4]
-        (self.bundle / files.MEMORY).chmod(0o644)  # Outside the jail, QEMU opens it for writing.
-        self._process = _spawn(self.bundle, argv)
+        (guest.bundle / files.MEMORY).chmod(0o644)  # Outside the jail, QEMU opens it for writing.
+        _spawn(guest, argv)
+        with guest.process.step("start", _TIMEOUT_S):
+            await self._load(guest, restoring)
 
 
 class _BareFirecracker(Firecracker):
-    _inside = Path()
+    async def start(self, guest: FirecrackerGuest, *, restoring: bool) -> None:
+        _spawn(guest, [str(self.binaries.firecracker), "--api-sock", f"{SOCKETS}/api"])
+        with guest.process.step("start", _TIMEOUT_S):
+            await self._load(guest, restoring)
 
-    async def _launch(self, *, restoring: bool) -> None:
-        program = str(self._backend.binaries.firecracker)
-        self._process = _spawn(self.bundle, [program, "--api-sock", f"{files.SOCKETS}/api"])
-
-
-class _WithoutNetwork(FirecrackerBackend):
     def boot_requests(self, size: Size, directory: Path) -> dict[str, dict[str, object]]:
         requests = super().boot_requests(size, directory)
         return {path: body for path, body in requests.items() if "network" not in path}
 
 
 class BareGuest:
-    def __init__(self, vmm: Vmm[Any]) -> None:
+    def __init__(self, vmm: VmmGuest) -> None:
         self.vmm = vmm
         self._stream: ByteStream | None = None
 
     @property
     def pid(self) -> int:
-        assert self.vmm._process is not None
-        return self.vmm._process.pid
+        assert self.vmm.process.pid is not None
+        return self.vmm.process.pid
 
     async def run(self, command: str) -> bytes:
         with anyio.fail_after(_TIMEOUT_S):
@@ -92,51 +90,39 @@ class BareGuest:
 
 
 class Bare:
-    def __init__(self, home: Home, backend: Backend, kit: Kit, size: Size) -> None:
-        self._home = home
-        self._backend = backend
+    def __init__(self, engine: Engine, kit: Kit, size: Size) -> None:
+        kind = _BareQemu if isinstance(engine, Qemu) else _BareFirecracker
+        self._engine: VmmEngine[Any] = kind(**vars(engine))
         self._kit = kit
-        self._guests = Guests(home, backend, Launcher())
-        self._manifest = self._guests.manifest(kit.image, size)
-        self._template = self._guests.unused_bundle()
+        self._manifest = engine.manifest(kit.image, size)
+        self._template = engine.unused_bundle()
 
     @classmethod
-    async def prepare(
-        cls, home: Home, cache: Cache, backend: Backend, kit: Kit, size: Size
-    ) -> "Bare":
+    async def prepare(cls, cache: Cache, engine: Engine, kit: Kit, size: Size) -> "Bare":
         source = await anyio.Path(__file__).with_name("bare_agent.py").read_bytes()
         entry = await agent.ensure(cache, {"__main__.py": source}, ignore_progress)
-        bare = cls(home, backend, dataclasses.replace(kit, agent_disk=entry / agent.DISK), size)
+        bare = cls(engine, dataclasses.replace(kit, agent_disk=entry / agent.DISK), size)
         async with bare.booted() as (guest, _):
             await guest.hang_up()
-            await Guest(guest.vmm, bare._manifest).save_for_good(bare._template)
+            await guest.vmm.save_as_template(bare._template)
         return bare
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[BareGuest]:
-        arguments = self._guests.unused_bundle(), self._manifest.size
-        backend = self._backend
-        if isinstance(backend, QemuBackend):
-            guest = BareGuest(_BareQemu(*arguments, (backend, Launcher())))
-        else:
-            assert isinstance(backend, FirecrackerBackend)
-            means = _WithoutNetwork(**vars(backend)), Launcher()
-            guest = BareGuest(_BareFirecracker(*arguments, means))
+        guest = BareGuest(self._engine.new_guest(self._manifest))
         try:
             yield guest
         finally:
             await guest.hang_up()
-            await guest.vmm.kill()
-            guest.vmm.bundle.remove()
+            await guest.vmm.destroy()
 
     @asynccontextmanager
     async def booted(self) -> AsyncIterator[tuple[BareGuest, float]]:
         """A guest, and the seconds from spawning its VMM to the first result of `true`."""
         async with self._running() as guest:
-            guest.vmm.bundle.create_from_kit(self._kit, self._manifest, self._home.imports)
-            await format_disk(guest.vmm.bundle / files.DISK)
+            await self._engine.create_bundle(guest.vmm, self._kit)
             started = time.perf_counter()
-            await guest.vmm.boot()
+            await self._engine.start(guest.vmm, restoring=False)
             await guest.run("true")
             yield guest, time.perf_counter() - started
 
@@ -148,7 +134,7 @@ class Bare:
             guest.vmm.bundle.link_from(self._template, files.MEMORY, files.STATE)
             guest.vmm.bundle.clone_from(self._template, files.DISK)
             started = time.perf_counter()
-            await guest.vmm.restore()
+            await self._engine.start(guest.vmm, restoring=True)
             await guest.vmm.resume()
             await guest.run("true")
             yield guest, time.perf_counter() - started

@@ -13,7 +13,7 @@ from benchmarks.measuring import REST_S, Measure, Rig, compare, timed
 from benchmarks.product import Product, open_product
 from sandbox_core.config import load_config
 from sandbox_core.engines.bundle import Bundle
-from sandbox_core.engines.vmm import find_process
+from sandbox_core.engines.process import GuestProcess
 from sandbox_core.home import Home
 
 MANY = 50
@@ -36,9 +36,9 @@ def _tree_pss_mb(pid: int) -> float:
 def _jails_pss_mb(home: Home) -> float:
     total_mb = 0.0
     for path in home.bundles.iterdir():
-        if (jail := find_process(Bundle(path))) is not None:
+        if (jail := GuestProcess.find(Bundle(path))).pid:
             total_mb += _tree_pss_mb(jail.pid)
-            jail.close()
+            jail.release()
     return total_mb
 
 

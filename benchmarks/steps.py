@@ -4,7 +4,6 @@ The daemon runs in this process, with a clock around each of its steps, and ther
 """
 
 import functools
-import inspect
 import statistics
 import time
 from collections import defaultdict
@@ -23,10 +22,10 @@ from sandbox_core.api.machines import CreateMachine, DestroyMachine
 from sandbox_core.api.saving import Fork
 from sandbox_core.config import load_config
 from sandbox_core.daemon.startup import open_daemon
-from sandbox_core.engines import guests
-from sandbox_core.engines.firecracker import Firecracker
-from sandbox_core.engines.qemu import Qemu
-from sandbox_core.engines.vmm import Vmm
+from sandbox_core.engines.guests import Guest
+from sandbox_core.engines.process import GuestProcess
+from sandbox_core.engines.vmm.engine import VmmEngine
+from sandbox_core.engines.vmm.guest import VmmGuest
 from sandbox_core.guest.client import Agent
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
@@ -34,15 +33,15 @@ from sandbox_core.store.store import Store
 
 _OTHER = "host: the rest"
 _STEPS: list[tuple[Any, str, str]] = [
-    (guests, "_fill", "host: link files, copy the disk"),
-    (guests.Guest, "begin_save", "host: copy the base memory"),
-    (guests.Guest, "capture", "host: pause, save, copy the disk"),
-    (guests.Guest, "complete_save", "host: finish the save"),
-    (guests.Guest, "destroy", "host: end the old VMM"),
-    (Vmm, "_launch", "host: namespaces and cgroups"),
-    (Vmm, "listen", "host: wait for the network"),
-    *((vmm, "restore", "VMM: start in its jail, and load") for vmm in (Qemu, Firecracker)),
-    *((vmm, "resume", "VMM: resume") for vmm in (Qemu, Firecracker)),
+    (VmmEngine, "restore", "host: link files, copy the disk"),
+    (VmmGuest, "begin_save", "host: copy the base memory"),
+    (Guest, "capture", "host: pause, save, copy the disk"),
+    (VmmGuest, "complete_save", "host: finish the save"),
+    (Guest, "destroy", "host: end the old VMM"),
+    (GuestProcess, "launch", "host: namespaces and cgroups"),
+    (GuestProcess, "listen", "host: wait for the network"),
+    (VmmEngine, "start", "VMM: start in its jail, and load"),
+    (Guest, "resume", "VMM: resume"),
     (Store, "run", "host: the store"),
     (Agent, "freeze", "guest: freeze"),
     (Agent, "refresh", "guest: clock, seed, name, connections"),
@@ -80,7 +79,7 @@ class _Clocks:
             with self._during(step):
                 return await function(*arguments, **options)
 
-        return waiting if inspect.iscoroutinefunction(function) else self._during(step)(function)
+        return waiting
 
     async def report(
         self,

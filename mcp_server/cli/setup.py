@@ -29,10 +29,10 @@ def run_setup(home: Home, *, with_full_image: bool = False) -> None:
     choice = clock.run(
         partial(setup.set_up, with_full_image=with_full_image), home, timed_progress()
     )
-    if choice.backend == "qemu":
+    if choice.boundary == "emulated":
         print(f"Ready. {choice.reason}\n{EMULATION_WARNING}", flush=True)
     else:
-        print(f"Ready. {choice.reason} Machines will run on Firecracker.", flush=True)
+        print(f"Ready. {choice.reason} Machines will run on {choice.engine.title()}.", flush=True)
 
 
 def print_next_steps() -> None:

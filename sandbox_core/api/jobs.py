@@ -21,6 +21,8 @@ from sandbox_core.api.catalog import MACHINE, route, tool
 JobStatus = Literal["exited", "running", "timed_out", "killed", "lost", "not_started"]
 Rollback = Literal["never", "on_failure", "always"]
 
+# The agent holds this much for a job that has yet to read it.
+MAX_STDIN_BYTES = 1024 * 1024
 # Linux passes at most 128 KiB in one argument or variable.
 _MAX_COMMAND_BYTES = 100_000
 _MAX_ENV_BYTES = 50_000

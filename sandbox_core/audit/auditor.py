@@ -18,9 +18,10 @@ from anyio import to_thread
 
 from policies.output import Mask
 from policies.rates import SHARE, Bucket, Buckets
-from sandbox_core.audit.log import AuditLog, timestamp
+from sandbox_core.audit.log import AuditLog
 from sandbox_core.audit.redaction import redacted
 from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.system.logs import timestamp
 
 logger = logging.getLogger(__name__)
 

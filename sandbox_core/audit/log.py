@@ -10,7 +10,6 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from sandbox_core.audit import chain
 from sandbox_core.audit.chain import Head, Record
 from sandbox_core.system.files import sync_path
 from sandbox_core.system.locks import wait_for_lock
+from sandbox_core.system.logs import timestamp
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +37,6 @@ class _Tip(NamedTuple):
     size_bytes: int
     head: Head
     written_at: float
-
-
-def timestamp(moment: float) -> str:
-    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 
 
 class AuditLog:

@@ -5,7 +5,8 @@ from pydantic import AliasChoices, BaseModel, Field
 from policies.network.permissions import NetworkPermissions
 from sandbox_core.api.base import Name
 from sandbox_core.api.machines import MachineState
-from sandbox_core.engines.bundle import BackendName, Manifest
+from sandbox_core.engines.bundle import Manifest
+from sandbox_core.engines.catalog import EngineName
 from sandbox_core.store.handovers import HandoverRow
 from sandbox_core.store.tables import SavedRow
 
@@ -13,7 +14,7 @@ from sandbox_core.store.tables import SavedRow
 class Platform(BaseModel, frozen=True):
     """Saved memory is sure to load only where all of this is as it was."""
 
-    backend: BackendName
+    backend: EngineName
     vmm_version: str
     cpu: str
 

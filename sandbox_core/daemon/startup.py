@@ -1,6 +1,5 @@
 """Making the daemon's parts, and giving each what it uses. No part is given the whole."""
 
-import logging
 import os
 import sys
 import time
@@ -27,11 +26,8 @@ from sandbox_core.daemon.handlers.tenants import TenantHoldings
 from sandbox_core.daemon.upkeep.chores import MachineChores
 from sandbox_core.daemon.upkeep.disk_watch import DiskWatch
 from sandbox_core.daemon.upkeep.reconciler import Reconciler
-from sandbox_core.engines import cgroups
-from sandbox_core.engines.backends import Backends
+from sandbox_core.engines.engines import Engines, open_engines
 from sandbox_core.engines.guests import remove_bundles
-from sandbox_core.engines.launcher import Launcher
-from sandbox_core.engines.spare_memory import SpareMemory
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
@@ -53,8 +49,6 @@ from sandbox_core.tenants.calls import TenantCalls
 from sandbox_core.tenants.meter import Meter
 from sandbox_core.tenants.policies import Policies
 
-logger = logging.getLogger(__name__)
-
 _WARDEN = "sandbox_core.daemon.warden"
 _OFTEN_S = 1
 _RECONCILE_S = 5
@@ -73,7 +67,7 @@ class Daemon:
         cache: Cache,
         config: Config,
         store: Store,
-        launcher: Launcher,
+        engines: Engines,
         background: Background,
     ) -> None:
         self.home, self.config, self.store, self.background = home, config, store, background
@@ -82,14 +76,11 @@ class Daemon:
         self.meter = meter = Meter(store, policies)
         self.capacity = capacity = Capacity(home, config)
         self.saved_states = saved_states = SavedStates(home, store)
-        self._backends = backends = Backends(home, cache, config, launcher)
-        self._spare_memory = SpareMemory(home, config.min_free_disk_mib)
-        self.readiness = Readiness(home, cache, config, backends, background)
+        self._engines = engines
+        self.readiness = Readiness(home, cache, config, engines, background)
         self._templates = Templates(home, store, background)
         self._pool = Pool(config.pool_size)
-        self.provisioner = Provisioner(
-            self.readiness, self._templates, self._pool, backends, self._spare_memory
-        )
+        self.provisioner = Provisioner(self.readiness, self._templates, self._pool, engines)
         settings = SettingsCache(
             partial(read_host_settings, home, cache, config), background.start_soon
         )
@@ -100,7 +91,7 @@ class Daemon:
         )
         factory = MachineFactory(
             auditor=auditor,
-            backends=backends,
+            engines=engines,
             background=background,
             capacity=capacity,
             issuer=self._issuer,
@@ -108,7 +99,6 @@ class Daemon:
             network=self.network,
             policies=policies,
             saved_states=saved_states,
-            spare_memory=self._spare_memory,
             store=store,
         )
         self.registry = registry = Registry(factory.build, self.network, capacity, meter, store)
@@ -119,7 +109,7 @@ class Daemon:
         self.holdings = TenantHoldings([registry, saved_states, self.provisioner, proxy])
         tenant_calls = TenantCalls()
         bound = handlers.bind(
-            *(auditor, backends, capacity, home, meter, policies, proxy, registry, saved_states),
+            *(auditor, engines, capacity, home, meter, policies, proxy, registry, saved_states),
             *(store, tenant_calls, self.holdings, self.network, self.provisioner, self.reports),
         )
         self.dispatcher = Dispatcher(
@@ -155,14 +145,14 @@ class Daemon:
         await self.network.start()
         self.readiness.start()
         self.background.start_soon(self._pool.run)
-        self.background.start_soon(self._spare_memory.run)
+        self.background.start_soon(self._engines.run)
         config, network = self.config, self.network
         prune_audit = partial(
             self.auditor.prune, days=config.audit_retention_days, max_mib=config.audit_max_mib
         )
         disk_watch = DiskWatch(self.registry, self.capacity.disk, self.background)
         reconciler = Reconciler(
-            self.home, self.store, self.registry, self._pool, self._backends, self.background
+            self.home, self.store, self.registry, self._pool, self._engines, self.background
         )
         chores: list[tuple[Work, float]] = [
             *((chore, _OFTEN_S) for chore in self._chores.all()),
@@ -193,7 +183,7 @@ class Daemon:
 
     async def release(self) -> None:
         if self.registry.awake():
-            await self._backends.launcher.leave()
+            await self._engines.call_warden()
         for machine in self.registry.machines():
             machine.lifecycle.trail.flush_repeats()
             await machine.supervisor.detach()
@@ -213,20 +203,19 @@ async def _provider_client(proxy: Proxy, policies: Policies, tenant: str) -> htt
 @asynccontextmanager
 async def open_daemon(home: Home, cache: Cache, config: Config) -> AsyncIterator[Daemon]:
     """The caller must hold the home's lock. Machines outlive the block; the pool does not."""
-    limits = await to_thread.run_sync(cgroups.find, home.path, config.disk_mib_per_s)
-    logger.info("Limits on each VMM: %s", ", ".join(limits.controllers) or "none; see `doctor`")
     warden = (sys.executable, "-P", "-m", _WARDEN, str(home.path), str(os.getpid()))
-    launcher = Launcher(limits, warden, keeps_spare=True)
-    async with open_store(home.store) as store:
+    async with (
+        open_store(home.store) as store,
+        open_engines(home, cache, config, warden=warden) as engines,
+    ):
         daemon = None
         try:
-            await launcher.start()
+            await engines.get_ready()
             async with anyio.create_task_group() as tasks:
-                daemon = Daemon(home, cache, config, store, launcher, Background(tasks))
+                daemon = Daemon(home, cache, config, store, engines, Background(tasks))
                 yield daemon
                 tasks.cancel_scope.cancel()
         finally:
             with anyio.CancelScope(shield=True):
                 if daemon is not None:
                     await daemon.release()
-                await launcher.aclose()

@@ -4,8 +4,8 @@ Files that never change are hard links, shared between a bundle and all that wer
 So the filesystem counts the references: any bundle can be removed at any time, and a file goes
 when the last bundle that needs it does. Nothing depends on the cache staying as it is.
 
-A *saved* bundle has `memory`, `state` and `disk` from one instant, and no VMM ever runs in it. A
-*live* bundle has a VMM, which maps `memory` copy-on-write and writes only to `disk`.
+A *saved* bundle has a guest's processes and files from one instant, and nothing ever runs in it.
+A *live* bundle has a guest. Which files that takes is the engine's business: see `Layout`.
 
 Everything here blocks.
 """
@@ -22,38 +22,34 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from sandbox_core.images.kit import Kit, file_identity
-from sandbox_core.system.files import clone, create_sparse, sync_directory
+from sandbox_core.engines.catalog import CAPABILITIES, Capabilities, EngineName
+from sandbox_core.images.kit import file_identity
+from sandbox_core.system.files import clone, sync_directory
 
 MIB = 1024 * 1024
 GIB = 1024 * MIB
 
-KERNEL = "kernel"
-INITRAMFS = "initramfs"
-MEMORY = "memory"
-STATE = "state"
-DISK = "disk.img"
-# In the order in which the guest finds them, from /dev/vda on.
-DISKS = ("runtime.img", "agent.img", "image.img", DISK)
-# Where a VMM writes when it is saved. It cannot make or replace a file that the daemon reads.
-NEW_MEMORY = "new-memory"
-NEW_STATE = "new-state"
+# The one directory in which an engine's process can make files.
 SOCKETS = "sockets"
 # What copies have recorded of the machine's files, and of the files that they wrote on a host.
 BASELINE = "baseline.json"
 DELIVERIES = "deliveries.json"
 
-BOOT_FILES = (KERNEL, INITRAMFS, *DISKS[:-1])
 BIRTH = "birth"
 MANIFEST = "manifest.json"
 _REMOVE_TIMEOUT_S = 120
+
+_LAYOUTS = [each.layout for each in CAPABILITIES.values()]
+_NAMES = {MANIFEST, BASELINE, DELIVERIES}.union(*(names for each in _LAYOUTS for names in each))
+# All that a bundle can hold, apart from what belongs to a running process.
+CONTENT_PATHS = _NAMES | {f"{BIRTH}/{name}" for name in _NAMES}
+# Those of a machine's own bundle that cannot be shared, since its guest will write to them.
+WRITABLE_PATHS = {name for each in _LAYOUTS for name in each.writable}
 
 # Longer than any fork, diff or boot can have a bundle that the store does not name.
 _CLAIM_S = 2 * 3600
 # When this process last made each bundle, or knew it to be in use.
 _claimed_at: dict[Path, float] = {}
-
-BackendName = Literal["firecracker", "qemu"]
 
 
 class Size(BaseModel):
@@ -72,9 +68,13 @@ class Manifest(BaseModel):
     format: Literal[1] = 1
     image: str
     size: Size
-    backend: BackendName
+    backend: EngineName
     vmm_version: str
     cpu: str
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return CAPABILITIES[self.backend]
 
 
 @dataclass(frozen=True)
@@ -106,18 +106,18 @@ class Bundle:
     def manifest(self) -> Manifest:
         return Manifest.model_validate_json((self / MANIFEST).read_bytes())
 
-    def create_from_kit(self, kit: Kit, manifest: Manifest, imports: Path) -> None:
-        """Make a bundle to boot from. Its disk has yet to be formatted."""
-        self._create(manifest)
-        for source, name in zip(kit.files, BOOT_FILES, strict=True):
-            link_or_import(source, self / name, imports)
-        create_sparse(self / DISK, manifest.size.disk_gib * GIB)
-        self.create_empty_memory(manifest.size)
+    def contents(self) -> list[str]:
+        """The paths of its files, and its birth's, that make a whole copy of it."""
+        return sorted(path for path in CONTENT_PATHS if (self / path).exists())
+
+    def create(self, manifest: Manifest) -> None:
+        self.path.mkdir(mode=0o700, parents=True)
+        (self / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
 
     def create_like(self, other: "Bundle", manifest: Manifest) -> None:
         """Make a bundle that shares what `other` boots from, and has nothing else yet."""
-        self._create(manifest)
-        self.link_from(other, *BOOT_FILES)
+        self.create(manifest)
+        self.link_from(other, *manifest.capabilities.layout.boot)
         for name in (BASELINE, DELIVERIES):
             with suppress(FileNotFoundError):
                 self.link_from(other, name)
@@ -135,8 +135,9 @@ class Bundle:
 
     def link_as(self, target: "Bundle") -> None:
         """Make the unused `target` a second name for this saved bundle. Nothing is copied."""
-        target.create_like(self, self.manifest())
-        target.link_from(self, MEMORY, STATE, DISK)
+        target.create_like(self, manifest := self.manifest())
+        layout = manifest.capabilities.layout
+        target.link_from(self, *layout.saved, *layout.writable)
 
     def sync(self) -> None:
         """See that a machine's bundle survives a power cut."""
@@ -144,7 +145,10 @@ class Bundle:
             sync_directory(bundle.path)
 
     def saved_bytes(self) -> int:
-        return sum((self / name).stat().st_blocks * 512 for name in (MEMORY, DISK))
+        layout = self.manifest().capabilities.layout
+        paths = (self / name for name in layout.saved + layout.writable)
+        # One that was booted has not been saved yet.
+        return sum(path.stat().st_blocks * 512 for path in paths if path.exists())
 
     def link_from(self, other: "Bundle", *names: str) -> None:
         for name in names:
@@ -152,10 +156,6 @@ class Bundle:
 
     def clone_from(self, other: "Bundle", name: str) -> None:
         clone(other / name, self / name)
-
-    def create_empty_memory(self, size: Size) -> None:
-        create_sparse(self / MEMORY, size.memory_mib * MIB)
-        self.seal(MEMORY)
 
     def seal(self, *names: str) -> None:
         for name in names:
@@ -165,14 +165,10 @@ class Bundle:
         with suppress(OSError, RecursionError):
             shutil.rmtree(self.path)
         if self.path.exists():
-            # The VMM could write to one directory, and may have made it too deep or unreadable.
+            # The engine could write to one directory, and may have made it too deep or unreadable.
             for command in (("chmod", "-R", "u+rwx", self / SOCKETS), ("rm", "-rf", self.path)):
                 subprocess.run(command, capture_output=True, timeout=_REMOVE_TIMEOUT_S, check=False)
         _claimed_at.pop(self.path, None)
-
-    def _create(self, manifest: Manifest) -> None:
-        self.path.mkdir(mode=0o700, parents=True)
-        (self / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
 
 
 def link_or_import(source: Path, target: Path, imports: Path) -> None:

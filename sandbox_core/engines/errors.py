@@ -1,8 +1,8 @@
-"""How a VMM fails."""
+"""How an engine fails."""
 
 
-class VmmError(Exception):
-    """A VMM did not do what it was told.
+class EngineError(Exception):
+    """An engine did not do what it was told.
 
-    The message can quote the VMM or the guest's console, so it must be sanitized to be shown.
+    The message can quote the engine or the guest's console, so it must be sanitized to be shown.
     """

@@ -13,7 +13,7 @@ import anyio
 from anyio import abc
 
 from sandbox_core.engines.cgroups import NO_CGROUPS, Cgroups
-from sandbox_core.engines.errors import VmmError
+from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.launch_plan import LISTEN_AGAIN, MAX_MESSAGE_BYTES, NEW_VMM, Plan
 from sandbox_core.engines.listeners import Listeners
 from sandbox_core.system.process import Process
@@ -72,8 +72,8 @@ class Slot:
         return message, descriptors
 
 
-def _failure(message: bytes) -> VmmError:
-    return VmmError(f"its jail could not be made ({message.decode() or 'the launcher ended'})")
+def _failure(message: bytes) -> EngineError:
+    return EngineError(f"its jail could not be made ({message.decode() or 'the launcher ended'})")
 
 
 class Launcher:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import anyio
 
-from sandbox_core.engines.errors import VmmError
+from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.launch_plan import MAX_MESSAGE_BYTES
 
 Sender = tuple[str, int]
@@ -38,7 +38,7 @@ class Listeners:
             self._sockets[name] = socket.socket(fileno=descriptor)
             self._sockets[name].setblocking(False)
         if "dns" not in self._sockets:
-            raise VmmError(
+            raise EngineError(
                 f"its network could not be made ({message.decode() or 'the launcher ended'}); "
                 "the host needs the kernel modules nf_tables and nft_tproxy"
             )

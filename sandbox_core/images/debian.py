@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandbox_core.concurrency.progress import Progress
-from sandbox_core.install.packages import debian_keyring
+from sandbox_core.system import architecture
+from sandbox_core.system.packages import debian_keyring
 from sandbox_core.system.programs import run_program
 
 SUITE = "trixie"
@@ -48,7 +49,7 @@ async def bootstrap(recipe: Recipe, archive: Path, mirror: str | None, progress:
             # Also as root: its mounts are then private, and go away however it ends.
             "--mode=unshare",
             "--format=tar",
-            "--architectures=amd64",
+            f"--architectures={architecture.DEBIAN}",
             f"--variant={recipe.variant}",
             f"--include={','.join(recipe.packages)}",
             *(f"--{hook}-hook={command}" for command in recipe.commands),

@@ -17,9 +17,10 @@ from anyio import to_thread
 from policies.output import clean_line
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import ErrorCode, FirecellError
-from sandbox_core.install.packages import describe, missing_for_import
+from sandbox_core.system import architecture
 from sandbox_core.system.files import require_room
 from sandbox_core.system.jailed import FILE_TOO_LARGE, Jail, jail_owner, jailed
+from sandbox_core.system.packages import describe, missing_for_import
 from sandbox_core.system.programs import network_settings, run_program
 
 TAG = "image"
@@ -29,11 +30,11 @@ _FETCH_TIMEOUT_S = 3600
 _CLEAN_UP_TIMEOUT_S = 600
 _MAX_REASON_CHARS = 500
 
-_PLATFORM = "linux/amd64"
+_PLATFORM = f"linux/{architecture.OCI}"
 _TARGET = f"oci:/layout:{TAG}"
 _SKOPEO = (
     *("skopeo", "--insecure-policy", "--tmpdir=/scratch"),
-    *("--override-os=linux", "--override-arch=amd64"),
+    *("--override-os=linux", f"--override-arch={architecture.OCI}"),
 )
 # Not every version of umoci reads zstd.
 _COPY = (*_SKOPEO, "copy", "--remove-signatures", "--dest-compress-format=gzip")
@@ -81,7 +82,7 @@ _REMEDIES: tuple[tuple[str, ErrorCode, str], ...] = (
 
 
 async def fetch(source: str, layout: Path, progress: Progress, *, insecure: bool = False) -> None:
-    """Make the empty directory `layout` an OCI layout of one linux/amd64 image, tagged `TAG`.
+    """Make the empty directory `layout` an OCI layout of one image for this host, tagged `TAG`.
 
     `source` is an archive, a layout or a registry reference. `insecure` lets a registry use
     plain HTTP or a certificate that cannot be verified.

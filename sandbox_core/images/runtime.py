@@ -5,7 +5,6 @@ It is the same for every image, so an image needs no kernel, no Python and no sh
 
 import lzma
 import re
-import struct
 import tarfile
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.images import debian
 from sandbox_core.images.cache import Cache, entry_name
 from sandbox_core.images.cpio import pack_cpio
+from sandbox_core.system import architecture
 
 KERNEL = "kernel"
 INITRAMFS = "initramfs"
@@ -26,7 +26,8 @@ RECIPE = debian.Recipe(
     title="the guest kernel",
     variant="extract",
     packages=(
-        *("base-files", "bash-static", "busybox-static", "kmod", "linux-image-cloud-amd64"),
+        *("base-files", "bash-static", "busybox-static", "kmod"),
+        f"linux-image-cloud-{architecture.DEBIAN}",
         *("python3.13-minimal", "libpython3.13-stdlib"),
     ),
     commands=(
@@ -45,7 +46,7 @@ _MODULES = (
     *("squashfs", "overlay", "tcp_diag"),
 )
 
-# Disks are told apart by their order, which `sandbox_core.engines.bundle.DISKS` fixes.
+# Disks are told apart by their order, which `sandbox_core.engines.vmm.files.DISKS` fixes.
 _INIT = """#!/busybox sh
 set -e
 /busybox mount -t devtmpfs dev /dev
@@ -109,14 +110,9 @@ def _load_order(modules_dep: str) -> list[str]:
     return list(dict.fromkeys(path for name in _MODULES for path in needs.get(name, ())))
 
 
-def _unpack_kernel(bzimage: bytes) -> bytes:
-    """The ELF inside a bzImage, which both VMMs load directly.
-
-    The offsets are those of the x86 boot protocol: https://docs.kernel.org/arch/x86/boot.html
-    """
-    setup_bytes = (bzimage[0x1F1] + 1) * 512
-    offset, length = struct.unpack_from("<II", bzimage, 0x248)
-    payload = bzimage[setup_bytes + offset :][:length]
+def _unpack_kernel(image: bytes) -> bytes:
+    """The kernel in the form that both VMMs load directly."""
+    payload = architecture.kernel_payload(image)
     if not payload.startswith(zstandard.FRAME_HEADER):
         raise _unexpected("the kernel is not compressed with zstd")
     return zstandard.ZstdDecompressor().decompressobj().decompress(payload)

@@ -1,4 +1,4 @@
-"""Facts about this host, for `firecell doctor` and the choice of a backend.
+"""Facts about this host, for `firecell doctor` and `firecell setup`.
 
 Everything here blocks, briefly, and changes nothing. `root` is where /dev, /etc, /proc and /sys are
 looked for. The module imports on any system, so that any system can be told it is unsupported.
@@ -10,11 +10,14 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from sandbox_core.errors import FirecellError
-from sandbox_core.install.packages import describe, missing_packages
+from sandbox_core.system import architecture
+from sandbox_core.system.packages import Requirement, describe, missing_packages
+from sandbox_core.system.probes import read_or_empty, try_to_open
 
 _MIN_KERNEL = (5, 10)
 # An image has files of ids up to that of `nobody`, 65534. This is also what useradd allots.
@@ -65,48 +68,18 @@ class Check:
 
 
 def require_supported_host() -> None:
-    """Raise `not_ready` unless this is x86-64 Linux."""
+    """Raise `not_ready` unless machines can run on this kind of host."""
     check = _check_platform()
     if not check.ok:
         raise FirecellError("not_ready", f"This host is {check.detail}. {check.fix}")
 
 
-def kvm_obstacle(*, root: Path = Path("/")) -> str | None:
-    """Why KVM cannot be used and what would fix it, or None if a trial boot is worth making."""
-    # The processor comes first, since no change to /dev/kvm would help with these two.
-    if (root / "sys/module/kvm_pvm").exists():
-        return (
-            "KVM on this host is PVM, which cannot boot a stock kernel. Use bare metal, or a VM "
-            "with nested hardware virtualization."
-        )
-    if not re.search(r"^flags\s*:.*\b(vmx|svm)\b", _read(root / "proc/cpuinfo"), re.MULTILINE):
-        return (
-            "The processor offers no hardware virtualization (no vmx or svm flag). Turn on VT-x "
-            "or AMD-V in the firmware or, if this host is a VM, nested virtualization."
-        )
-    match _try_to_open(root / "dev/kvm"):
-        case None:
-            return None
-        case FileNotFoundError():
-            return (
-                "There is no /dev/kvm. Run `sudo modprobe kvm_intel` or `sudo modprobe kvm_amd`. "
-                "A container needs `--device /dev/kvm`."
-            )
-        case PermissionError():
-            return (
-                "This user may not open /dev/kvm. Run `sudo usermod -aG kvm $USER` and log in "
-                "again. A container needs `--device /dev/kvm`."
-            )
-        case error:
-            return f"/dev/kvm cannot be opened: {error.strerror}. See `sudo dmesg | grep -i kvm`."
-
-
-def host_checks(*, need_qemu: bool, root: Path = Path("/")) -> list[Check]:
+def host_checks(also: Sequence[Requirement] = (), *, root: Path = Path("/")) -> list[Check]:
     """Check all that this user needs of the host, apart from KVM."""
     supported = _check_platform()
     if not supported.ok:
         return [supported]
-    checks = [supported, _check_kernel(root), _check_programs(need_qemu, root), _check_tun(root)]
+    checks = [supported, _check_kernel(root), _check_programs(also, root), _check_tun(root)]
     if os.geteuid() != 0:
         checks += [_check_user_namespaces(root), _check_subordinate_ids(root)]
     return checks
@@ -114,24 +87,24 @@ def host_checks(*, need_qemu: bool, root: Path = Path("/")) -> list[Check]:
 
 def _check_platform() -> Check:
     system, machine = platform.system(), platform.machine()
-    ok = (system, machine) == ("Linux", "x86_64")
+    ok = (system, machine) == ("Linux", architecture.MACHINE)
     fix = (
-        "firecell runs machines only on x86-64 Linux. Run it on such a host, and reach that from "
-        "here with `firecell install CLIENT --ssh USER@HOST`."
+        f"firecell runs machines only on {architecture.LABEL} Linux. Run it on such a host, and "
+        "reach that from here with `firecell install CLIENT --ssh USER@HOST`."
     )
     return Check("platform", ok, f"{system} on {machine}", None if ok else fix)
 
 
 def _check_kernel(root: Path) -> Check:
-    release = _read(root / "proc/sys/kernel/osrelease") or "of an unknown version"
+    release = read_or_empty(root / "proc/sys/kernel/osrelease") or "of an unknown version"
     version = re.match(r"(\d+)\.(\d+)", release)
     ok = version is not None and (int(version[1]), int(version[2])) >= _MIN_KERNEL
     fix = f"Boot Linux {_MIN_KERNEL[0]}.{_MIN_KERNEL[1]} or later."
     return Check("kernel", ok, f"Linux {release}", None if ok else fix)
 
 
-def _check_programs(need_qemu: bool, root: Path) -> Check:
-    missing = missing_packages(need_qemu=need_qemu, root=root)
+def _check_programs(also: Sequence[Requirement], root: Path) -> Check:
+    missing = missing_packages(also, root=root)
     if not missing:
         return Check("programs", True, "all are installed")
     return Check(
@@ -143,7 +116,7 @@ def _check_programs(need_qemu: bool, root: Path) -> Check:
 
 
 def _check_tun(root: Path) -> Check:
-    error = _try_to_open(root / "dev/net/tun")
+    error = try_to_open(root / "dev/net/tun")
     if error is None:
         return Check("tun", True, "/dev/net/tun can be opened")
     fix = "Run `sudo modprobe tun`."
@@ -187,7 +160,7 @@ def _check_user_namespaces(root: Path) -> Check:
 
 def _fix_for_namespaces(root: Path) -> str:
     def sysctl(name: str) -> str:
-        return _read(root / "proc/sys" / name.replace(".", "/"))
+        return read_or_empty(root / "proc/sys" / name.replace(".", "/"))
 
     fixes = [
         f"Run `sudo sysctl {name}={allowing}`, and keep that setting in /etc/sysctl.d."
@@ -237,22 +210,5 @@ def _check_subordinate_ids(root: Path) -> Check:
 
 
 def _id_ranges(path: Path) -> list[tuple[str, range]]:
-    entries = re.findall(r"^([^:#\n]+):([0-9]+):([0-9]+)$", _read(path), re.MULTILINE)
+    entries = re.findall(r"^([^:#\n]+):([0-9]+):([0-9]+)$", read_or_empty(path), re.MULTILINE)
     return [(owner, range(int(first), int(first) + int(count))) for owner, first, count in entries]
-
-
-def _read(path: Path) -> str:
-    """A file's text, or nothing if it cannot be read."""
-    try:
-        return path.read_text(encoding="utf-8", errors="replace").strip()
-    except OSError:
-        return ""
-
-
-def _try_to_open(device: Path) -> OSError | None:
-    # Modes do not tell the whole story: ACLs, device cgroups and security modules have a say.
-    try:
-        os.close(os.open(device, os.O_RDWR | os.O_NONBLOCK))
-    except OSError as error:
-        return error
-    return None

@@ -9,13 +9,14 @@ from policies.toml_file import BadFileError
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import Config, load_config
 from sandbox_core.engines import cgroups
-from sandbox_core.engines.bundle import BackendName
+from sandbox_core.engines.catalog import EngineName
+from sandbox_core.engines.choosing import certain_requirements, choose, trial
+from sandbox_core.engines.engines import open_engines
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit, is_built
-from sandbox_core.install.checks import Check, host_checks, kvm_obstacle
-from sandbox_core.install.setup import expects_qemu, open_backends
+from sandbox_core.install.checks import Check, host_checks
 from sandbox_core.network.host_settings import read_host_settings
 from sandbox_core.tenants.policy_file import PolicyFile
 
@@ -27,7 +28,7 @@ class Diagnosis:
     """A check that is ok and still has a `fix` is advice."""
 
     checks: list[Check] = field(default_factory=list)
-    backend: BackendName | None = None
+    backend: EngineName | None = None
 
     @property
     def ok(self) -> bool:
@@ -50,7 +51,7 @@ async def diagnose(home: Home, progress: Progress) -> Diagnosis:
 def _inspect(home: Home, cache: Cache, checks: list[Check]) -> Config:
     home.create()
     config = load_config(home)
-    checks += host_checks(need_qemu=expects_qemu(config))
+    checks += host_checks(certain_requirements(config))
     checks.append(check_limits(cgroups.find(home.path, config.disk_mib_per_s)))
     checks.append(_check_policy(PolicyFile(home, LOCAL_TENANT)))
     if is_built(cache, config.debian_mirror):
@@ -99,18 +100,17 @@ async def _try_machine(
     home: Home, cache: Cache, config: Config, diagnosis: Diagnosis, progress: Progress
 ) -> None:
     kit = await ensure_kit(cache, config.debian_mirror, progress)
-    async with open_backends(home, cache, config) as backends:
-        if config.backend != "qemu" and await to_thread.run_sync(kvm_obstacle) is None:
-            await backends.guests("firecracker")  # If it is missing, say so rather than fetch it.
-        choice = await backends.choose(kit, progress, afresh=True)
-        program = f"{choice.backend} {(await backends.guests(choice.backend)).backend.version}"
-        if choice.backend == "qemu":
+    async with open_engines(home, cache, config) as engines:
+        choice = await choose(engines, kit, progress, afresh=True, fetch=False)
+        engine = await engines.get(choice.engine)
+        program = f"{engine.name} {engine.version}"
+        if choice.boundary == "emulated":
             detail = "emulated, which is slower and is not a hardware boundary"
             diagnosis.checks.append(Check("boundary", True, detail, choice.reason))
-            if failure := await backends.trial("qemu", kit, progress):
-                diagnosis.checks.append(Check("trial", False, f"{program}: {failure}", _RUN_SETUP))
-                return
         else:
-            diagnosis.checks.append(Check("boundary", True, "kvm"))
-        diagnosis.checks.append(Check("trial", True, f"{program} booted and restored a guest"))
-        diagnosis.backend = choice.backend
+            diagnosis.checks.append(Check("boundary", True, choice.boundary))
+        if not choice.has_passed_trial and (failure := await trial(engine, kit, progress)):
+            diagnosis.checks.append(Check("trial", False, f"{program}: {failure}", _RUN_SETUP))
+        else:
+            diagnosis.checks.append(Check("trial", True, f"{program} booted and restored a guest"))
+            diagnosis.backend = engine.name

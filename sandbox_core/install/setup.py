@@ -1,48 +1,37 @@
 """Everything between a fresh host and one that runs machines. Each step is safe to repeat."""
 
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 from anyio import from_thread, to_thread
 
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import STARTER_FILE, Config, load_config
-from sandbox_core.engines.backends import Backends, Choice
-from sandbox_core.engines.launcher import Launcher
+from sandbox_core.engines.choosing import Choice, certain_requirements, choose, trial
+from sandbox_core.engines.engines import open_engines
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory, link_usual_places
 from sandbox_core.images import full
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
-from sandbox_core.install import packages
-from sandbox_core.install.checks import host_checks, kvm_obstacle
+from sandbox_core.install.checks import host_checks
 from sandbox_core.network.host_settings import record_environment
-
-
-def expects_qemu(config: Config) -> bool:
-    """Whether emulation is already certain, before any trial. Blocks."""
-    return config.backend == "qemu" or (config.backend == "auto" and kvm_obstacle() is not None)
-
-
-@asynccontextmanager
-async def open_backends(home: Home, cache: Cache, config: Config) -> AsyncIterator[Backends]:
-    async with aclosing(Launcher()) as launcher:
-        yield Backends(home, cache, config, launcher)
+from sandbox_core.system import packages
 
 
 async def set_up(home: Home, progress: Progress, *, with_full_image: bool = False) -> Choice:
     config = await to_thread.run_sync(_prepare_home, home)
-    await _install_packages(await to_thread.run_sync(expects_qemu, config), progress)
+    await _install_packages(await to_thread.run_sync(certain_requirements, config), progress)
     await to_thread.run_sync(_check_host)
     cache = Cache(cache_directory())
     kit = await ensure_kit(cache, config.debian_mirror, progress)
     if with_full_image:
         await full.ensure(cache, config.debian_mirror, progress)
-    async with open_backends(home, cache, config) as backends:
-        choice = await backends.choose(kit, progress, afresh=True)
-        if choice.backend == "qemu":
-            await _install_packages(True, progress)
-            if failure := await backends.trial("qemu", kit, progress):
+    async with open_engines(home, cache, config) as engines:
+        choice = await choose(engines, kit, progress, afresh=True)
+        if not choice.has_passed_trial:
+            await _install_packages(choice.requirements, progress)
+            if failure := await trial(await engines.get(choice.engine), kit, progress):
                 raise FirecellError(
                     "not_ready", f"A trial machine failed: {failure}. Run `firecell doctor`."
                 )
@@ -58,18 +47,18 @@ def _prepare_home(home: Home) -> Config:
     return load_config(home)
 
 
-async def _install_packages(need_qemu: bool, progress: Progress) -> None:
+async def _install_packages(also: Sequence[packages.Requirement], progress: Progress) -> None:
     async def say(message: str) -> None:
         await progress(message)
 
     def install() -> None:
-        missing = packages.missing_packages(need_qemu=need_qemu)
+        missing = packages.missing_packages(also)
         packages.install(missing, lambda message: from_thread.run(say, message))
 
     await to_thread.run_sync(install)
 
 
 def _check_host() -> None:
-    if faults := [check for check in host_checks(need_qemu=False) if not check.ok]:
+    if faults := [check for check in host_checks() if not check.ok]:
         lines = [f"{check.name}: {check.detail} {check.fix}" for check in faults]
         raise FirecellError("not_ready", "\n".join(["This host needs a change first.", *lines]))

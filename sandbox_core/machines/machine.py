@@ -13,10 +13,9 @@ from sandbox_core.api.reports import ShownMachine
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.credentials.issuer import SecretIssuer
-from sandbox_core.engines.backends import Backends
 from sandbox_core.engines.bundle import Bundle, Size
-from sandbox_core.engines.spare_memory import SpareMemory
-from sandbox_core.engines.vmm import BOUNDARIES, Boundary
+from sandbox_core.engines.catalog import Boundary
+from sandbox_core.engines.engines import Engines
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.capacity import Capacity
 from sandbox_core.machines.host_network import HostNetwork
@@ -71,7 +70,7 @@ class Machine:
 
     @property
     def boundary(self) -> Boundary:
-        return BOUNDARIES[self.supervisor.manifest.backend]
+        return self.supervisor.manifest.capabilities.boundary
 
     def latest_row(self) -> tables.MachineRow:
         return self.row._replace(
@@ -87,7 +86,7 @@ class Machine:
         with self.jobs.copying():
             async with self.supervisor.locked():
                 await self.supervisor.awake_guest()
-                await self.saver.require_installed_vmm()
+                await self.saver.require_installed_engine()
                 saved = await self.saver.save(durable=False)
                 return saved.bundle, self.jobs.rows(saved.jobs)
 
@@ -139,7 +138,7 @@ class Machine:
 @dataclass(frozen=True)
 class MachineFactory:
     auditor: Auditor
-    backends: Backends
+    engines: Engines
     background: Background
     capacity: Capacity
     issuer: SecretIssuer
@@ -147,7 +146,6 @@ class MachineFactory:
     network: HostNetwork
     policies: Policies
     saved_states: SavedStates
-    spare_memory: SpareMemory
     store: Store
 
     def build(self, row: tables.MachineRow) -> Machine:
@@ -156,7 +154,7 @@ class MachineFactory:
         life = Lifecycle(row, self.store, self.auditor, disk)
         supervisor = Supervisor(
             life,
-            self.backends,
+            self.engines,
             self.capacity,
             self.saved_states,
             self.policies,
@@ -164,7 +162,7 @@ class MachineFactory:
             self.store,
             background,
         )
-        saver = Saver(life, supervisor, self.backends, self.spare_memory, disk)
+        saver = Saver(life, supervisor, self.engines, disk)
         network = self.network.add(life, supervisor)
         broker = CredentialBroker(life, network, self.issuer, background)
         records = JobRecords(row, self.store, self.meter, disk)

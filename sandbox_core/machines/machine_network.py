@@ -95,7 +95,7 @@ class MachineNetwork:
         """Until that guest ends. Meanwhile the kernel keeps what it sends."""
         await self._policies.known(self.tenant)
         await self._proxy.settings.ensure(self.permissions.allow)
-        await self.gateway.serve(guest.vmm.listeners)
+        await self.gateway.serve(guest.process.listeners)
 
     async def wake(self) -> None:
         self.on_traffic()

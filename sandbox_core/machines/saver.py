@@ -8,10 +8,9 @@ from sqlite3 import Connection
 import anyio
 from anyio import to_thread
 
-from sandbox_core.engines.backends import Backends
 from sandbox_core.engines.bundle import Bundle
+from sandbox_core.engines.engines import Engines
 from sandbox_core.engines.guests import Guest, remove_bundle
-from sandbox_core.engines.spare_memory import SpareMemory
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.channel import UnresponsiveError
 from sandbox_core.machines.host_disk import HostDisk
@@ -36,26 +35,20 @@ class Saver:
     """A method that says "locked" must be called within `Supervisor.locked`."""
 
     def __init__(
-        self,
-        lifecycle: Lifecycle,
-        supervisor: Supervisor,
-        backends: Backends,
-        spare_memory: SpareMemory,
-        disk: HostDisk,
+        self, lifecycle: Lifecycle, supervisor: Supervisor, engines: Engines, disk: HostDisk
     ) -> None:
         self._life = lifecycle
         self._supervisor = supervisor
-        self._backends = backends
-        self._spare_memory = spare_memory
+        self._engines = engines
         self._disk = disk
 
-    async def require_installed_vmm(self) -> None:
+    async def require_installed_engine(self) -> None:
         """For a saved state that is of no use without its memory."""
         manifest = self._supervisor.manifest
-        if (await self._backends.guests(manifest.backend)).backend.version != manifest.vmm_version:
+        if (await self._engines.get(manifest.backend)).version != manifest.vmm_version:
             raise FirecellError(
                 "not_ready",
-                f"Machine `{self._life.row.name}` runs on an earlier release of its VMM. Call "
+                f"Machine `{self._life.row.name}` runs on an earlier release of its engine. Call "
                 "suspend_machine with `hibernate`, then call again.",
             )
 
@@ -69,21 +62,21 @@ class Saver:
         await self._disk.measure()
         self._disk.check()
         async with self._new_bundle(guest) as target:
-            await guest.begin_save(target, self._spare_memory.copy)
+            await guest.begin_save(target, final=False)
             marks = self._supervisor.marks()
             jobs = await guest.freeze(target.name, marks, sync=durable or can_boot)
-            await guest.capture(target, share_disk=False)
+            await guest.capture(target, final=False)
             await self._supervisor.awake_guest()
             await guest.complete_save(target)
             if durable:
                 await to_thread.run_sync(sync_directory, target.path)
-        self._spare_memory.prepare_for(guest.bundle)
+        guest.expect_save()
         return Saved(target, jobs)
 
     @asynccontextmanager
     async def _new_bundle(self, guest: Guest) -> AsyncIterator[Bundle]:
         """A bundle to save into. If the block fails it is removed, and then the guest runs on."""
-        target = self._backends.unused_bundle()
+        target = self._engines.unused_bundle()
         try:
             yield target
         except BaseException as error:
@@ -106,7 +99,7 @@ class Saver:
         with anyio.CancelScope(shield=True):
             try:
                 async with self._new_bundle(guest) as target:
-                    await guest.begin_save(target)
+                    await guest.begin_save(target, final=True)
                     await to_thread.run_sync(guest.bundle.birth.link_as, target.birth)
                     # One whose agent hangs can still be saved, and may be worth it.
                     with suppress(UnresponsiveError):
@@ -115,7 +108,7 @@ class Saver:
                             if was_paused:  # It must run to sync its disk. Its processes need not.
                                 await guest.freeze(target.name, marks, sync=False)
                             await guest.freeze(target.name, marks, sync=True)
-                    await guest.capture(target, share_disk=True)
+                    await guest.capture(target, final=True)
                     await guest.complete_save(target)
                     await to_thread.run_sync(target.sync)
                     await supervisor.move_to(target, None)
@@ -137,24 +130,24 @@ class Saver:
             also(db)
 
         with self._supervisor.room_to_wake():
-            guest = await self._backends.revive(
-                saved, self._supervisor.bundle.birth, share_disk=consume, may_boot=True
+            guest = await self._engines.revive(
+                saved, self._supervisor.bundle.birth, consume=consume, may_boot=True
             )
             self._life.begin_generation()
             await self._supervisor.move_to(guest.bundle, guest, with_the_move)
         if consume:  # One rollback is mostly followed by another.
-            self._spare_memory.prepare_for(guest.bundle)
+            guest.expect_save()
 
     async def save_for_rollback(self) -> str:
         """Returns the name of a bundle, which the caller must `discard`."""
         async with self._supervisor.locked():
-            await self.require_installed_vmm()
+            await self.require_installed_engine()
             saved = await self.save(durable=self._life.is_persistent, can_boot=True)
         return saved.bundle.name
 
     async def roll_back(self, name: str, also: Transaction) -> bool:
         """False if that bundle has been removed, so that there is nothing to go back to."""
-        saved = self._backends.bundle(name)
+        saved = self._engines.bundle(name)
         async with self._supervisor.locked():
             if not await to_thread.run_sync(saved.path.exists):
                 return False
@@ -162,4 +155,4 @@ class Saver:
         return True
 
     async def discard(self, name: str) -> None:
-        await remove_bundle(self._backends.bundle(name))
+        await remove_bundle(self._engines.bundle(name))

@@ -11,15 +11,14 @@ import anyio
 from anyio import to_thread
 
 from sandbox_core.concurrency.tasks import Background
-from sandbox_core.engines.backends import Backends
 from sandbox_core.engines.bundle import Bundle, Manifest
-from sandbox_core.engines.errors import VmmError
+from sandbox_core.engines.engines import Engines
+from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.guests import (
     GUEST_FAULTS,
     Guest,
-    adopt_guest,
     describe_fault,
-    end_stray_vmm,
+    end_stray_process,
     remove_bundle,
 )
 from sandbox_core.errors import FirecellError, HostFullError
@@ -39,7 +38,7 @@ from sandbox_core.tenants.policies import Policies
 logger = logging.getLogger(__name__)
 
 _STORE_DELAY_S = 0.1
-# A VMM's sockets close a moment before its jail has ended.
+# An engine's sockets close a moment before its jail has ended.
 _JAIL_LAG_S = 0.2
 # Until its agent has frozen them, a held machine's processes can write.
 _FREEZE_TIMEOUT_S = 15
@@ -61,7 +60,7 @@ class Supervisor:
     def __init__(
         self,
         lifecycle: Lifecycle,
-        backends: Backends,
+        engines: Engines,
         capacity: Capacity,
         saved_states: SavedStates,
         policies: Policies,
@@ -70,7 +69,7 @@ class Supervisor:
         background: Background,
     ) -> None:
         self._life = lifecycle
-        self._backends = backends
+        self._engines = engines
         self._capacity = capacity
         self._saved_states = saved_states
         self._policies = policies
@@ -88,7 +87,7 @@ class Supervisor:
 
     @property
     def bundle(self) -> Bundle:
-        return self._backends.bundle(self._life.row.bundle)
+        return self._engines.bundle(self._life.row.bundle)
 
     def marks(self) -> list[str]:
         """What the guest's journal of changes must go on knowing: its birth and its checkpoints."""
@@ -125,7 +124,7 @@ class Supervisor:
                 answer = await call(guest.agent)
             except ClosedError:
                 continue
-            except (UnresponsiveError, ProtocolError, VmmError) as error:
+            except (UnresponsiveError, ProtocolError, EngineError) as error:
                 if guest is self.guest:
                     async with self._lock:
                         await self._on_fault(guest, error)
@@ -191,10 +190,10 @@ class Supervisor:
         await self._capacity.disk.make_room_to_wake()
         with self.room_to_wake():
             if self._life.state is State.STOPPED:
-                woken = await self._backends.boot_again(self.bundle)
+                woken = await self._engines.boot_again(self.bundle)
             else:
-                woken = await self._backends.revive(
-                    self.bundle, self.bundle.birth, share_disk=True, may_boot=True
+                woken = await self._engines.revive(
+                    self.bundle, self.bundle.birth, consume=True, may_boot=True
                 )
             # Before it runs: from then on the shared disk no longer matches the saved memory.
             await self.move_to(woken.bundle, woken)
@@ -238,7 +237,7 @@ class Supervisor:
         with anyio.CancelScope(shield=True):
             try:
                 await guest.hold()
-            except VmmError as error:  # If it has ended, `_watch` is about to say so.
+            except EngineError as error:  # If it has ended, `_watch` is about to say so.
                 logger.warning("Could not hold %s: %s", self._name, describe_fault(error))
 
     async def hold_if_stalled(self, guest: Guest) -> None:
@@ -302,17 +301,17 @@ class Supervisor:
         if guest is not self.guest or self._life.state in GONE:
             return
         logger.warning("Machine %s of %s: %s", self._name, self._tenant, describe_fault(error))
-        if isinstance(error, VmmError):
+        if isinstance(error, EngineError):
             with anyio.move_on_after(_JAIL_LAG_S, shield=True):
-                await guest.vmm.wait_ended()
+                await guest.process.wait_ended()
         if isinstance(error, ProtocolError):
             await self._lose_guest(f"its agent sent {error}")
-        elif guest.vmm.ended_by_reboot():
+        elif guest.process.ended_by_reboot():
             await self.end(Event.STOP, "it was rebooted")
             if anyio.current_time() - self._rebooted_at > _REBOOT_GAP_S:
                 self._background.start_soon(self.wake)
             self._rebooted_at = anyio.current_time()
-        elif not guest.vmm.alive:
+        elif not guest.process.alive:
             await self._lose_guest("it crashed or was shut down")
         elif await guest.is_stalled() or self._life.state is State.FROZEN:
             await self.hold()
@@ -320,12 +319,13 @@ class Supervisor:
             self._life.apply(Event.HANG)
 
     async def _watch(self, guest: Guest) -> None:
-        await guest.vmm.wait_ended()
+        await guest.process.wait_ended()
         async with self._lock:
-            await self._on_fault(guest, VmmError(f"the VMM ended: {guest.vmm.last_words()}"))
+            await self._on_fault(guest, EngineError(f"it ended: {guest.process.last_words()}"))
 
     async def _lose_guest(self, problem: str) -> None:
-        can_boot = self._life.is_persistent or (self.guest is not None and self.guest.disk_is_whole)
+        is_whole = self._life.is_persistent or (self.guest is not None and self.guest.disk_is_whole)
+        can_boot = is_whole and self.manifest.capabilities.boots_from_disk
         await self.end(Event.STOP if can_boot else Event.FAIL, problem)
 
     async def end(self, event: Event, problem: str) -> None:
@@ -340,7 +340,7 @@ class Supervisor:
             try:
                 await self._life.store()
             except Exception:
-                # The next daemon finds no VMM, and comes to the same conclusion.
+                # The next daemon finds no process, and comes to the same conclusion.
                 logger.exception("Could not record that")
 
     def attach(self, guest: Guest, why_stopped: str | None = None) -> None:
@@ -357,13 +357,12 @@ class Supervisor:
     async def adopt(self) -> None:
         """Take over from an earlier daemon."""
         if self._life.state not in (State.RUNNING, State.PAUSED):
-            await end_stray_vmm(self.bundle)
-        elif guest := await adopt_guest(self.bundle, self.manifest, self._backends.launcher):
+            await end_stray_process(self.bundle)
+        elif guest := await self._engines.adopt(self.bundle, self.manifest):
             self.attach(guest)
             if self._life.state is State.RUNNING:
                 self._background.start_soon(self.wake)
         else:
-            await end_stray_vmm(self.bundle)  # For its cgroups.
             await self._lose_guest("it stopped while no daemon was running")
 
     async def move_to(
@@ -416,7 +415,7 @@ class Supervisor:
     async def destroy(self) -> None:
         self._life.apply(Event.DESTROY)
         if self.guest is not None:
-            self.guest.vmm.kill_nowait()  # So that nothing holds the lock to wait for it.
+            self.guest.process.kill_nowait()  # So that nothing holds the lock to wait for it.
         with anyio.CancelScope(shield=True):
             async with self._lock:
                 guest, self.guest = self.guest, None

@@ -15,7 +15,6 @@ from anyio import to_thread
 from anyio.abc import Process
 
 from sandbox_core.concurrency.progress import Progress, ignore_progress
-from sandbox_core.engines.jail import system_software, vmm_uid
 from sandbox_core.errors import FirecellError
 from sandbox_core.system.files import require_room
 from sandbox_core.system.programs import KEPT_LINES, end_process, read_lines, require_program
@@ -26,15 +25,51 @@ FILE_TOO_LARGE = 128 + signal.SIGXFSZ
 _MAX_INFO_BYTES = 4096
 _END_TIMEOUT_S = 60
 _ROOM_POLL_S = 0.1
+# Above the ranges that distributions give to users, services and containers.
+_FIRST_UID = 1_900_000_000
+
+
+def jail_uid(pid: int) -> int:
+    """Under root, each jail has a uid that no other running process has, whatever its home."""
+    return os.geteuid() or _FIRST_UID + pid
 
 
 def jail_owner() -> tuple[int, int]:
     """The uid and gid of a jailed program. It can write only to what it owns."""
     if os.geteuid() != 0:
         return os.geteuid(), os.getegid()
-    # This process is no VMM, so no VMM has the uid that goes with its pid.
-    uid = vmm_uid(os.getpid())
+    # This process runs no guest, so no guest's jail has the uid that goes with its pid.
+    uid = jail_uid(os.getpid())
     return uid, uid
+
+
+def bubblewrap() -> list[str]:
+    """How the command line of every jail begins. It ends with `run_as`, and then the program."""
+    namespaces = ("--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
+    return [str(require_program("bwrap")), *namespaces, "--cap-drop", "ALL"]
+
+
+def run_as(uid: int) -> list[str]:
+    """The last options of a jail: its root is made read-only, and its program has no privilege."""
+    argv = ["--remount-ro", "/", "--chdir", "/"]
+    if os.geteuid() != 0:
+        return [*argv, "--unshare-user", "--"]
+    # In a user namespace root would still own the host's files, so it really changes user.
+    for capability in ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP"):
+        argv += ["--cap-add", capability]
+    argv += ["--", str(require_program("setpriv")), f"--reuid={uid}", f"--regid={uid}"]
+    return [*argv, "--clear-groups", "--inh-caps=-all", "--bounding-set=-all", "--"]
+
+
+def system_software() -> list[str]:
+    """Options that let a dynamically linked program run. They show no data or settings."""
+    options = ["--ro-bind", "/usr", "/usr"]
+    for name in ("/bin", "/lib", "/lib64"):
+        if Path(name).is_symlink():
+            options += ["--symlink", os.readlink(name), name]
+        else:
+            options += ["--ro-bind-try", name, name]
+    return options
 
 
 @dataclass(frozen=True)
@@ -105,10 +140,10 @@ async def jailed(
 def _arguments(jail: Jail, command: Sequence[str], info: int) -> list[str]:
     program = f"/program/{command[0]}"
     argv = [
-        *(str(require_program("bwrap")), "--info-fd", str(info), "--die-with-parent"),
-        *("--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+        *bubblewrap(),
+        *("--info-fd", str(info), "--die-with-parent", "--hostname", "jail"),
         *([] if jail.network else ["--unshare-net"]),
-        *("--hostname", "jail", "--cap-drop", "ALL", *system_software()),
+        *system_software(),
     ]
     mounts = {
         "--dev-bind": {device: Path(device) for device in ("/dev/null", "/dev/urandom")},
@@ -121,16 +156,7 @@ def _arguments(jail: Jail, command: Sequence[str], info: int) -> list[str]:
             for parent in reversed(PurePath(inside).parents[:-1]):
                 argv += ["--dir", str(parent)]
             argv += [option, str(outside.absolute()), inside]
-    argv += ["--remount-ro", "/", "--chdir", "/"]
-    if os.geteuid() != 0:
-        argv += ["--unshare-user", "--"]
-    else:
-        # In a user namespace root would still own the host's files, so it really changes user.
-        uid, gid = jail_owner()
-        for capability in ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP"):
-            argv += ["--cap-add", capability]
-        argv += ["--", str(require_program("setpriv")), f"--reuid={uid}", f"--regid={gid}"]
-        argv += ["--clear-groups", "--inh-caps=-all", "--bounding-set=-all", "--"]
+    argv += run_as(jail_owner()[0])
     argv += [str(require_program("prlimit")), "--core=0", f"--data={MAX_MEMORY_BYTES}"]
     return [*argv, f"--fsize={jail.max_file_bytes}", "--", program, *command[1:]]
 

@@ -6,11 +6,14 @@ import os
 import queue
 import threading
 from contextlib import suppress
-
-from sandbox_core.audit.log import timestamp
+from datetime import UTC, datetime
 
 _MAX_WAITING_LINES = 10_000
 _DRAIN_S = 2
+
+
+def timestamp(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 
 
 class _JsonFormatter(logging.Formatter):

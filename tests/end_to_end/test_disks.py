@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandbox_core.engines.bundle import DISK
+from sandbox_core.engines.vmm.files import DISK
 
 pytestmark = pytest.mark.anyio
 

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import aclosing
 from pathlib import Path
 
 import anyio
@@ -14,14 +13,13 @@ import pytest
 
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.config import load_config
-from sandbox_core.engines.backends import Backends
 from sandbox_core.engines.bundle import Size
-from sandbox_core.engines.launcher import Launcher
+from sandbox_core.engines.engines import open_engines
 from sandbox_core.home import cache_directory
 from sandbox_core.images import runtime
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
-from sandbox_core.install import packages
+from sandbox_core.system import packages
 from sandbox_core.system.locks import try_lock
 from tests.support import processes, unprivileged
 from tests.support.homes import FIRECELL
@@ -90,16 +88,19 @@ async def test_twenty_boots_four_at_a_time(home):
     kit = await ensure_kit(cache, None, ignore_progress)
     booted = []
 
-    async def boot_five(guests):
+    async def boot_five(engine):
         for _ in range(5):
-            guest = await guests.boot(kit, Size(vcpus=1, memory_mib=256, disk_gib=1))
-            booted.append(guest.vmm.alive)
+            guest = await engine.boot(kit, Size(vcpus=1, memory_mib=256, disk_gib=1))
+            booted.append(guest.process.alive)
             await guest.destroy()
 
-    async with aclosing(Launcher()) as launcher, anyio.create_task_group() as tasks:
-        guests = await Backends(home.home, cache, config, launcher).guests(config.backend)
+    async with (
+        open_engines(home.home, cache, config) as engines,
+        anyio.create_task_group() as tasks,
+    ):
+        engine = await engines.get(config.backend)
         for _ in range(4):
-            tasks.start_soon(boot_five, guests)
+            tasks.start_soon(boot_five, engine)
     assert booted == [True] * 20
 
 

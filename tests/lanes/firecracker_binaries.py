@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 from sandbox_core.concurrency.progress import ignore_progress
-from sandbox_core.install.firecracker_release import find_release
+from sandbox_core.engines.vmm.firecracker_release import find_release
 from sandbox_core.system.programs import run_program
 
 # Where the official release cannot be had, a third party's wheel has the binaries of 1.12.1. It is

@@ -10,15 +10,13 @@ import itertools
 import shutil
 import subprocess
 import tarfile
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from sandbox_core.concurrency.progress import ignore_progress
-from sandbox_core.engines import bundle as files
+from sandbox_core.config import Config
 from sandbox_core.engines.bundle import Size
-from sandbox_core.engines.guests import Guest, Guests, format_disk
-from sandbox_core.engines.launcher import Launcher
-from sandbox_core.engines.qemu import QemuBackend
+from sandbox_core.engines.engines import open_engines
 from sandbox_core.guest.client import Command
 from sandbox_core.images import debian
 from sandbox_core.images.cache import entry_name
@@ -126,15 +124,12 @@ async def outer_machine(home, cache):
     payload = home.path / "payload"
     _stage(payload, kit, await for_outer_machine(cache))
     outer_kit = dataclasses.replace(kit, image_disk=await _image(cache))
-    backend = dataclasses.replace(await QemuBackend.installed(), cpu=_CPU)
-    async with aclosing(Launcher()) as launcher:
-        guests = Guests(home, backend, launcher)
-        bundle, manifest = guests.unused_bundle(), guests.manifest("lane", _SIZE)
-        guest = Guest(backend.vmm(bundle, _SIZE, launcher), manifest)
+    async with open_engines(home, cache, Config()) as engines:
+        engine = dataclasses.replace(await engines.get("qemu"), cpu=_CPU)
+        guest = engine.new_guest(engine.manifest("lane", _SIZE))
         try:
-            bundle.create_from_kit(outer_kit, manifest, home.imports)
-            await format_disk(bundle / files.DISK, "-d", payload)
-            await guest.vmm.boot()
+            await engine.create_bundle(guest, outer_kit, "-d", payload)
+            await engine.start(guest, restoring=False)
             await guest.agent.ping(timeout_s=120)
             await guest.agent.refresh("outer")
             outer = OuterMachine(guest)

@@ -10,11 +10,11 @@ from contextlib import suppress
 import pytest
 
 from sandbox_core.concurrency.progress import ignore_progress
+from sandbox_core.engines.vmm.firecracker_release import fetch_release
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import cache_directory
 from sandbox_core.images.cache import Cache
-from sandbox_core.install.checks import kvm_obstacle
-from sandbox_core.install.firecracker_release import fetch_release
+from sandbox_core.system.probes import kvm_obstacle
 from tests.lanes import firecracker_binaries, outer_machine
 from tests.support import unprivileged
 from tests.support.homes import BACKEND_SETTINGS, open_home

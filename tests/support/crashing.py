@@ -10,11 +10,11 @@ import random
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from signal import SIGKILL
 
 import anyio
 from mcp import MCPError
 
-from sandbox_core.engines.vmm import kill_process
 from sandbox_core.system.process import Process
 from tests.support import processes
 from tests.support.leaks import Leaks
@@ -150,7 +150,9 @@ class Crashing:
                     suppress(ProcessLookupError),
                     closing(Process(process.pid, os.pidfd_open(process.pid))) as held,
                 ):
-                    await kill_process(held)
+                    held.send(SIGKILL)
+                    with anyio.fail_after(30, shield=True):
+                        await held.wait()
                     if victim == "daemon":
                         leases = self._sandbox.home.leases.glob("*.json")
                         self.journalled += "".join(path.read_text() for path in leases)

@@ -15,8 +15,9 @@ from pathlib import Path
 import anyio
 
 from sandbox_core.concurrency.progress import ignore_progress
-from sandbox_core.engines import bundle as files
-from sandbox_core.engines.bundle import Bundle
+from sandbox_core.engines.bundle import Bundle, link_or_import
+from sandbox_core.engines.vmm import files
+from sandbox_core.engines.vmm.engine import create_empty_memory
 from sandbox_core.home import cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
@@ -90,8 +91,8 @@ async def unpack(archive, sandbox):
         bundle = Bundle(manifest.parent)
         for source, name in zip(kit.files, files.BOOT_FILES, strict=True):
             if name in _LEFT_OUT:
-                files.link_or_import(source, bundle / name, sandbox.home.imports)
-        bundle.create_empty_memory(bundle.manifest().size)
+                link_or_import(source, bundle / name, sandbox.home.imports)
+        create_empty_memory(bundle, bundle.manifest().size)
         (bundle / files.STATE).write_text("left out")
         bundle.seal(files.STATE, "agent.img")
 

@@ -12,9 +12,9 @@ from mcp_server.cli.tables import print_table
 from mcp_server.http.auth.accounts import PREFIX, Accounts, Token
 from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.api.hosted import check_tools
-from sandbox_core.audit.log import timestamp
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
+from sandbox_core.system.logs import timestamp
 
 
 def create_token(

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sandbox_core.audit import chain
-from sandbox_core.audit.log import AuditLog, Position, timestamp
+from sandbox_core.audit.log import AuditLog, Position
 from sandbox_core.home import Home
+from sandbox_core.system.logs import timestamp
 
 EVENTS = (
     *("call", "job_started", "job_ended", "egress", "credential_used", "copy_ended"),

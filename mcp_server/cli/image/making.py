@@ -33,7 +33,7 @@ from sandbox_core.concurrency.tasks import first_of
 from sandbox_core.errors import FirecellError
 from sandbox_core.images import custom, oci
 from sandbox_core.images.packing import packing
-from sandbox_core.install import packages
+from sandbox_core.system import packages
 from sandbox_core.system.files import sync_path
 
 _GIB = 2**30

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from anyio import to_thread
 
-from sandbox_core.audit.log import timestamp
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.store.store import Store, open_store
+from sandbox_core.system.logs import timestamp
 
 PREFIX = "fc_"
 MAX_TOKENS_PER_TENANT = 10_000

@@ -28,7 +28,7 @@ from sandbox_core.machines.state import FINISHED, GONE, Event, State
 from sandbox_core.store import handovers, tables
 from sandbox_core.store.store import Store
 from sandbox_core.store.tables import JobRow, SavedRow
-from sandbox_core.system.cpu import cpu_model
+from sandbox_core.system.architecture import cpu_model
 
 # Meanwhile its machine runs on, and not even a cut of its egress can reach it.
 _CALLS_END_S = 5
@@ -39,8 +39,8 @@ def platform_of(readiness: Readiness) -> Platform | None:
     """Blocks the first time."""
     if (ready := readiness.ready) is None:
         return None
-    backend = ready.guests.backend
-    return Platform(backend=backend.name, vmm_version=backend.version, cpu=cpu_model())
+    engine = ready.engine
+    return Platform(backend=engine.name, vmm_version=engine.version, cpu=cpu_model())
 
 
 @dataclass(frozen=True)

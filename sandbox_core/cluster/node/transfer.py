@@ -19,8 +19,13 @@ from sandbox_core.cluster.connection import NodeConnection
 from sandbox_core.cluster.inventory import Platform
 from sandbox_core.cluster.node import sparse
 from sandbox_core.concurrency.tasks import finish_in_thread
-from sandbox_core.engines import bundle as files
-from sandbox_core.engines.bundle import Bundle, Manifest, link_or_import
+from sandbox_core.engines.bundle import (
+    CONTENT_PATHS,
+    WRITABLE_PATHS,
+    Bundle,
+    Manifest,
+    link_or_import,
+)
 from sandbox_core.home import Home
 from sandbox_core.store.tables import JobRow, MachineRow, PortRow, SavedRow, load_jobs
 from sandbox_core.system.files import require_room, sync_directory, sync_path
@@ -29,12 +34,6 @@ FRAME_TIMEOUT_S = 60
 
 # Meanwhile the receiver may hash its own images.
 _FILE_REQUEST_TIMEOUT_S = 600
-# All else in a bundle belongs to a VMM that has ended, and stays behind.
-_FILES = (
-    *files.BOOT_FILES,
-    *(files.MEMORY, files.STATE, files.DISK, files.MANIFEST, files.BASELINE, files.DELIVERIES),
-)
-_PATHS = (*_FILES, *(f"{files.BIRTH}/{name}" for name in _FILES))
 _BUNDLE_NAME = re.compile(r"[0-9a-f]{16}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -91,7 +90,7 @@ class TransferHeader(_Rows):
             raise ValueError("its bundles are not those of its rows")
         for name, summaries in self.contents.items():
             if not _BUNDLE_NAME.fullmatch(name) or not all(
-                path in _PATHS and _SHA256.fullmatch(each.sha256)
+                path in CONTENT_PATHS and _SHA256.fullmatch(each.sha256)
                 for path, each in summaries.items()
             ):
                 raise ValueError("it names a file that no bundle has")
@@ -118,8 +117,8 @@ def pack(
     """Blocks, for as long as it takes to hash the files."""
     contents = {}
     for row in rows.with_bundles():
-        paths = {path: home.bundles / row.bundle / path for path in _PATHS}
-        contents[row.bundle] = {n: sparse.summarize(p) for n, p in paths.items() if p.exists()}
+        bundle = Bundle(home.bundles / row.bundle)
+        contents[row.bundle] = {path: sparse.summarize(bundle / path) for path in bundle.contents()}
         if not contents[row.bundle]:
             raise FileNotFoundError(row.bundle)
     return TransferHeader(rows=rows, platform=platform, contents=contents, job_count=job_count)
@@ -169,13 +168,15 @@ async def receive_files(
             for path, summary in summaries.items():
                 target = bundle / path
                 # A guest will write to this one. No other file ever changes, so all can be shared.
-                is_own_disk = machine is not None and (name, path) == (machine.bundle, files.DISK)
+                is_written = (
+                    machine is not None and name == machine.bundle and path in WRITABLE_PATHS
+                )
                 await to_thread.run_sync(target.parent.mkdir, 0o700, False, True)
-                if is_own_disk or not await to_thread.run_sync(_link, home, own, summary, target):
+                if is_written or not await to_thread.run_sync(_link, home, own, summary, target):
                     await _receive_file(
                         connection, _FileRequest(bundle=name, path=path), summary, target
                     )
-                    if not is_own_disk:
+                    if not is_written:
                         await to_thread.run_sync(_share, home, summary, target)
             await to_thread.run_sync(_sync, bundle)
     except BaseException:

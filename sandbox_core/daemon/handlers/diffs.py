@@ -13,8 +13,8 @@ from typing import TypeVar
 from policies.output import Report, show_file
 from sandbox_core.api.saving import Diff, DiffMachine
 from sandbox_core.daemon.call import Call, handlers
-from sandbox_core.engines.backends import Backends, could_not_start
-from sandbox_core.engines.errors import VmmError
+from sandbox_core.engines.engines import Engines, could_not_start
+from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.guests import Guest
 from sandbox_core.guest.agent.codec import ProtocolError
 from sandbox_core.guest.agent.protocol import ORIGIN, WRITE_COUNT_BITS, RefusedError
@@ -49,10 +49,10 @@ class _Earlier:
     """The earlier state, which is only restored if it is asked something."""
 
     def __init__(
-        self, machine: Machine, checkpoint: str | None, backends: Backends, capacity: Capacity
+        self, machine: Machine, checkpoint: str | None, engines: Engines, capacity: Capacity
     ) -> None:
         self._machine = machine
-        self._backends = backends
+        self._engines = engines
         self._capacity = capacity
         self._checkpoint = checkpoint
         self._guest: Guest | None = None
@@ -75,12 +75,12 @@ class _Earlier:
                 async with supervisor.locked():
                     saved = supervisor.bundle.birth
                     if self._checkpoint:
-                        saved = self._backends.bundle(self.mark())
+                        saved = self._engines.bundle(self.mark())
                     self._room.enter_context(self._capacity.starting(self._machine.size.memory_mib))
-                    self._guest = await self._backends.revive(saved, None, may_boot=True)
-                await self._guest.vmm.resume()
+                    self._guest = await self._engines.revive(saved, None, may_boot=True)
+                await self._guest.resume()
             return await call(self._guest.agent)
-        except (VmmError, UnresponsiveError, ProtocolError) as error:
+        except (EngineError, UnresponsiveError, ProtocolError) as error:
             raise could_not_start(error) from error
 
     async def aclose(self) -> None:
@@ -91,12 +91,12 @@ class _Earlier:
 
 @handlers.add
 async def diff_machine(
-    call: Call, request: DiffMachine, backends: Backends, capacity: Capacity
+    call: Call, request: DiffMachine, engines: Engines, capacity: Capacity
 ) -> Diff:
     machine = await call.use(request.machine)
     user = "root" if (await call.limits()).allow_root else "agent"
     secrets = list(machine.lifecycle.secrets)
-    earlier = _Earlier(machine, request.since, backends, capacity)
+    earlier = _Earlier(machine, request.since, engines, capacity)
     # One at a time, which bounds the guests and the memory that diffs can take.
     async with machine.diffing, aclosing(earlier):
         files = GuestFiles(machine.supervisor, user)

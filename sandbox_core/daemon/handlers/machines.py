@@ -16,7 +16,6 @@ from sandbox_core.api.trees import Identity
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.engines.guests import Guest
-from sandbox_core.engines.vmm import BOUNDARIES
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.images import base, custom
@@ -119,7 +118,7 @@ def snapshot_size(request: api.CreateMachine, row: SavedRow, limits: Limits) -> 
                 f"`{argument}` out.",
             )
     limits.check_size(**manifest.size.model_dump())
-    if BOUNDARIES[manifest.backend] == "emulated":
+    if manifest.capabilities.boundary == "emulated":
         limits.check_emulated()
     return manifest.size
 

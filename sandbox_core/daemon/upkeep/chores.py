@@ -39,7 +39,7 @@ class MachineChores:
         for machine in self._registry.machines():
             machine.lifecycle.trail.flush_repeats()
             if (guest := machine.supervisor.guest) is not None:
-                guest.vmm.keep_room_in_log()
+                guest.process.keep_room_in_log()
 
     async def _refresh_guests(self) -> None:
         """For machines that get no request after the host has slept or the policy has changed."""

@@ -18,8 +18,7 @@ from anyio import to_thread
 
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.engines.bundle import MIB
-from sandbox_core.engines.guests import Guest
-from sandbox_core.engines.vmm import DiskUse
+from sandbox_core.engines.guests import DiskUse, Guest
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.host_disk import HostDisk
 from sandbox_core.machines.machine import Machine
@@ -136,5 +135,5 @@ def _disk_uses(guests: dict[Machine, Guest]) -> dict[Machine, DiskUse]:
     uses = {}
     for machine, guest in guests.items():
         with suppress(OSError):  # It has just moved, or gone.
-            uses[machine] = guest.vmm.disk_use()
+            uses[machine] = guest.disk_use()
     return uses

@@ -1,7 +1,7 @@
 """Compares what the store names with what is on the disk and what runs, and puts that right.
 
-Everything of a guest's can be found from its bundle: its VMM, which holds its namespaces, and its
-cgroups. So what is not in this home's bundles is never touched.
+Everything of a guest's can be found from its bundle: its process, which holds its namespaces, and
+its cgroups. So what is not in this home's bundles is never touched.
 """
 
 import logging
@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from anyio import to_thread
 
 from sandbox_core.concurrency.tasks import Background, finish_in_thread
-from sandbox_core.engines.backends import Backends
 from sandbox_core.engines.bundle import remove_unused_imports
+from sandbox_core.engines.engines import Engines
 from sandbox_core.engines.guests import remove_bundle
 from sandbox_core.home import Home
 from sandbox_core.machines.machine import Machine
@@ -31,16 +31,16 @@ class Reconciler:
     store: Store
     registry: Registry
     pool: Pool
-    backends: Backends
+    engines: Engines
     background: Background
 
     async def reconcile(self) -> None:
-        """A VMM that ends is noticed at once, by its machine. This is for what gives no sign."""
-        await self.backends.launcher.start()
+        """A guest that ends is noticed at once, by its machine. This is for what gives no sign."""
+        await self.engines.get_ready()
         self.pool.replace_dead()
         named = await self.store.run(tables.named_bundles) | self.pool.bundles()
         found = await to_thread.run_sync(lambda: {p.name for p in self.home.bundles.glob("*")})
-        for bundle in map(self.backends.bundle, found):
+        for bundle in map(self.engines.bundle, found):
             if bundle.name in named:
                 bundle.claim()  # It may be on its way from one owner to another.
             elif not bundle.is_claimed and await to_thread.run_sync(bundle.path.is_dir):

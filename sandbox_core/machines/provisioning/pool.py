@@ -51,7 +51,9 @@ class Pool:
         self._changed.set()
 
     def replace_dead(self) -> None:
-        if any(not guest.vmm.alive for stock in self._stocks.values() for guest in stock.guests):
+        if any(
+            not guest.process.alive for stock in self._stocks.values() for guest in stock.guests
+        ):
             self._changed.set()
 
     def forget(self, tenant: str) -> None:
@@ -80,7 +82,7 @@ class Pool:
 
     async def _fill(self, stock: _Stock) -> None:
         try:
-            while dead := next((guest for guest in stock.guests if not guest.vmm.alive), None):
+            while dead := next((guest for guest in stock.guests if not guest.process.alive), None):
                 stock.guests.remove(dead)
                 await dead.destroy()
             while len(stock.guests) < self._size:

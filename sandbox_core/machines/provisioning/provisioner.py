@@ -10,11 +10,10 @@ import anyio
 
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import all_of
-from sandbox_core.engines.backends import Backends, could_not_start
 from sandbox_core.engines.bundle import Bundle, Size
-from sandbox_core.engines.guests import GUEST_FAULTS, Guest, describe_fault
-from sandbox_core.engines.spare_memory import SpareMemory
-from sandbox_core.engines.vmm import Boundary
+from sandbox_core.engines.catalog import Boundary
+from sandbox_core.engines.engines import Engines, could_not_start
+from sandbox_core.engines.guests import GUEST_FAULTS, Guest, describe_fault, destroyed_on_failure
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.client import GuestSetup
 from sandbox_core.images import base
@@ -36,23 +35,18 @@ class GuestSpec(NamedTuple):
 
 class Provisioner:
     def __init__(
-        self,
-        readiness: Readiness,
-        templates: Templates,
-        pool: Pool,
-        backends: Backends,
-        spare_memory: SpareMemory,
+        self, readiness: Readiness, templates: Templates, pool: Pool, engines: Engines
     ) -> None:
         self._readiness = readiness
         self._templates = templates
         self._pool = pool
-        self._backends = backends
-        self._spare_memory = spare_memory
+        self._engines = engines
         # More at once would only make each slower, and so nearer to its deadlines.
         self._restoring = anyio.CapacityLimiter(2 * (os.cpu_count() or 1))
 
     async def boundary(self, tenant: str, progress: Progress) -> Boundary:
-        return (await self._readiness.wait(tenant, base.NAME, progress)).guests.backend.boundary
+        ready = await self._readiness.wait(tenant, base.NAME, progress)
+        return ready.engine.capabilities.boundary
 
     async def new_guest(self, spec: GuestSpec, hostname: str, progress: Progress) -> Guest:
         """A running guest with its own clock, randomness and identity. The caller owns it."""
@@ -93,7 +87,7 @@ class Provisioner:
             async with self._restoring:
                 guest = await _named(await template.restore(), hostname)
         self._pool.restock(template)
-        self._spare_memory.prepare_for(guest.bundle)
+        guest.expect_save()
         return guest
 
     async def guests_from(
@@ -113,7 +107,7 @@ class Provisioner:
         limiter = anyio.CapacityLimiter(os.cpu_count() or 1)
 
         async def attempt(name: str) -> Guest:
-            guest = await self._backends.revive(saved, saved, may_boot=may_boot)
+            guest = await self._engines.revive(saved, saved, may_boot=may_boot)
             try:
                 return await _named(guest, name, allow_root)
             except GUEST_FAULTS as error:
@@ -145,10 +139,7 @@ class Provisioner:
 
 
 async def _named(guest: Guest, hostname: str, allow_root: bool | None = None) -> Guest:
-    try:
+    async with destroyed_on_failure(guest):
         guest.new_name = hostname
         await guest.settle(allow_root=allow_root)
-    except BaseException:
-        await guest.destroy()
-        raise
     return guest

@@ -9,8 +9,9 @@ from anyio import to_thread
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.config import Config
-from sandbox_core.engines.backends import Backends
-from sandbox_core.engines.guests import Guests
+from sandbox_core.engines.choosing import choose
+from sandbox_core.engines.engine import Engine
+from sandbox_core.engines.engines import Engines
 from sandbox_core.home import Home
 from sandbox_core.images import base, custom, full
 from sandbox_core.images.cache import Cache
@@ -24,17 +25,17 @@ logger = logging.getLogger(__name__)
 class Ready:
     kit: Kit
     kit_identity: str
-    guests: Guests
+    engine: Engine
 
 
 class Readiness:
     def __init__(
-        self, home: Home, cache: Cache, config: Config, backends: Backends, background: Background
+        self, home: Home, cache: Cache, config: Config, engines: Engines, background: Background
     ) -> None:
         self._home = home
         self._cache = cache
         self._config = config
-        self._backends = backends
+        self._engines = engines
         self._host = Preparation(
             self._prepare,
             background,
@@ -71,11 +72,11 @@ class Readiness:
             disk = await to_thread.run_sync(custom.find, self._home, tenant, image)
         ready = await self._host.wait(progress)
         kit = replace(ready.kit, image=image, image_disk=disk)
-        return Ready(kit, await to_thread.run_sync(kit.identity), ready.guests)
+        return Ready(kit, await to_thread.run_sync(kit.identity), ready.engine)
 
     async def _prepare(self, progress: Progress) -> Ready:
         kit = await ensure_kit(self._cache, self._config.debian_mirror, progress)
-        choice = await self._backends.choose(kit, progress)
-        guests = await self._backends.guests(choice.backend)
-        logger.info("Using %s %s. %s", choice.backend, guests.backend.version, choice.reason)
-        return Ready(kit, await to_thread.run_sync(kit.identity), guests)
+        choice = await choose(self._engines, kit, progress)
+        engine = await self._engines.get(choice.engine)
+        logger.info("Using %s %s. %s", engine.name, engine.version, choice.reason)
+        return Ready(kit, await to_thread.run_sync(kit.identity), engine)

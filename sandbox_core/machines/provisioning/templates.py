@@ -16,16 +16,16 @@ from anyio import to_thread
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import Background
-from sandbox_core.engines.bundle import MEMORY, Bundle, Manifest, Size
-from sandbox_core.engines.errors import VmmError
-from sandbox_core.engines.guests import Guest, Guests, remove_bundle
+from sandbox_core.engines.bundle import Bundle, Manifest, Size
+from sandbox_core.engines.engine import Engine
+from sandbox_core.engines.errors import EngineError
+from sandbox_core.engines.guests import Guest, remove_bundle
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.client import Command, GuestSetup
 from sandbox_core.home import Home
 from sandbox_core.machines.provisioning.readiness import Ready
 from sandbox_core.store import tables
 from sandbox_core.store.store import Store
-from sandbox_core.system.files import drop_zero_pages
 from sandbox_core.system.process import host_boot
 
 logger = logging.getLogger(__name__)
@@ -47,12 +47,12 @@ class Template:
     tenant: str
     bundle: Bundle
     manifest: Manifest
-    guests: Guests
+    engine: Engine
     used_at: float = 0
     setup: GuestSetup | None = None
 
     async def restore(self) -> Guest:
-        guest = await self.guests.restore(self.bundle, self.manifest, birth=self.bundle)
+        guest = await self.engine.restore(self.bundle, self.manifest, birth=self.bundle)
         guest.moved = False  # It never had a connection, and looking for one takes time.
         return guest
 
@@ -65,7 +65,7 @@ async def warm_up(guest: Guest, setup: GuestSetup | None = None, command: str = 
     job = f"warm-up-{guest.bundle.name}"
     report = await guest.agent.start(job, Command(command, setup=setup), _WARM_UP_WAIT_S)
     if report.end is None or report.end.exit_code != 0:
-        raise VmmError(f"the guest cannot run `{command}`")
+        raise EngineError(f"the guest cannot run `{command}`")
 
 
 @dataclass
@@ -108,8 +108,7 @@ class Templates:
     async def get(
         self, tenant: str, ready: Ready, size: Size, setup: GuestSetup, progress: Progress
     ) -> Template:
-        backend = ready.guests.backend
-        inputs = (tenant, ready.kit_identity, size.model_dump_json(), backend.fingerprint())
+        inputs = (tenant, ready.kit_identity, size.model_dump_json(), ready.engine.fingerprint())
         key = hashlib.sha256(repr(inputs).encode()).hexdigest()
         while key not in self._rows:
             build = self._builds.get(key) or self._begin(key, tenant, ready, size, setup)
@@ -121,8 +120,8 @@ class Templates:
                 raise build.failure
         if key not in self._templates:
             bundle = Bundle(self._home.bundles / self._rows[key].bundle)
-            manifest = await to_thread.run_sync(ready.guests.manifest, ready.kit.image, size)
-            self._templates.setdefault(key, Template(key, tenant, bundle, manifest, ready.guests))
+            manifest = await to_thread.run_sync(ready.engine.manifest, ready.kit.image, size)
+            self._templates.setdefault(key, Template(key, tenant, bundle, manifest, ready.engine))
         self._templates[key].used_at = time.time()
         self._templates[key].setup = setup
         return self._templates[key]
@@ -151,16 +150,13 @@ class Templates:
     async def _build(
         self, key: str, tenant: str, ready: Ready, size: Size, setup: GuestSetup
     ) -> None:
-        guest = await ready.guests.boot(ready.kit, size)
-        bundle = ready.guests.unused_bundle()
+        guest = await ready.engine.boot(ready.kit, size)
+        bundle = ready.engine.unused_bundle()
         try:
             await warm_up(guest, setup, "sync")
             await guest.freeze(TEMPLATE_MARK, [], sync=False)
             await guest.settle()
-            await guest.save_for_good(bundle)
-            await guest.stop()
-            # Without reflink, every fork of every machine from here copies this file.
-            await to_thread.run_sync(drop_zero_pages, bundle / MEMORY)
+            await guest.save_as_template(bundle)
             row = tables.TemplateRow(key, tenant, bundle.name, self._host_boot, time.time())
             await self._store.run(tables.put_template, row)
             self._rows[key] = row

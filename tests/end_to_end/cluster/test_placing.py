@@ -9,7 +9,8 @@ import pytest
 
 from sandbox_core.api.machines import CreateMachine
 from sandbox_core.api.reports import GetUsage
-from sandbox_core.engines.bundle import DISK, MANIFEST, MEMORY, STATE
+from sandbox_core.engines.bundle import MANIFEST
+from sandbox_core.engines.vmm.files import DISK, MEMORY, STATE
 from sandbox_core.errors import FirecellError
 from tests.support.cluster import TENANT
 from tests.support.hosted import SMALL, eventually, new_token, refusal

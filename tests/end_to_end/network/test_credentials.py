@@ -9,7 +9,7 @@ import stat
 import anyio
 import pytest
 
-from sandbox_core.engines.bundle import DISK, MEMORY
+from sandbox_core.engines.vmm.files import DISK, MEMORY
 from sandbox_core.system.files import extents
 from tests.support.clock import scaled
 from tests.support.homes import until

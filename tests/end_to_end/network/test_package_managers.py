@@ -5,7 +5,7 @@ import secrets
 
 import pytest
 
-from sandbox_core.engines.bundle import MEMORY
+from sandbox_core.engines.vmm.files import MEMORY
 from tests.support.clock import scaled
 from tests.support.homes import open_home
 from tests.support.mcp import connect

@@ -18,7 +18,7 @@ from sandbox_core.cluster import messages
 from sandbox_core.cluster.connection import ConnectRequest
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
 from sandbox_core.cluster.identity import TlsIdentity
-from sandbox_core.engines.bundle import STATE
+from sandbox_core.engines.vmm.files import STATE
 from sandbox_core.errors import FirecellError
 from sandbox_core.network.authority import Authority
 from sandbox_core.network.http import OutageError

@@ -1,10 +1,9 @@
-"""What every VMM must do. It runs on QEMU here, and on Firecracker in its lane."""
+"""What every engine must do. It runs on QEMU here, and on Firecracker in its lane."""
 
 import hashlib
 import itertools
 import os
 import time
-from contextlib import aclosing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,12 +12,10 @@ import pytest
 
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.config import load_config
-from sandbox_core.engines import bundle as files
-from sandbox_core.engines.backends import Backends
-from sandbox_core.engines.bundle import Size
-from sandbox_core.engines.errors import VmmError
-from sandbox_core.engines.guests import adopt_guest
-from sandbox_core.engines.launcher import Launcher
+from sandbox_core.engines.bundle import MIB, SOCKETS, Size
+from sandbox_core.engines.engines import open_engines
+from sandbox_core.engines.errors import EngineError
+from sandbox_core.engines.vmm import files
 from sandbox_core.guest import client
 from sandbox_core.guest.agent.codec import SYNC, Frame, encode
 from sandbox_core.guest.channel import UnresponsiveError
@@ -45,25 +42,25 @@ async def run(guest, command, user="root"):
 class Bench:
     """One booted and saved guest, from which each test restores its own."""
 
-    def __init__(self, sandbox, launcher, guests, template, manifest):
+    def __init__(self, sandbox, engines, engine, template, manifest):
         self.sandbox = sandbox
-        self.launcher = launcher
-        self.guests = guests
+        self.engines = engines
+        self.engine = engine
         self.template = template
         self.manifest = manifest
         self.started = []
 
-    async def start(self, saved=None, name="restored", guests=None):
-        guest = await (guests or self.guests).restore(saved or self.template, self.manifest)
+    async def start(self, saved=None, name="restored", engine=None):
+        guest = await (engine or self.engine).restore(saved or self.template, self.manifest)
         self.started.append(guest)
         guest.new_name = name
         await guest.settle()
         return guest
 
     async def save(self, guest):
-        saved = self.guests.unused_bundle()
-        await guest.begin_save(saved)
-        await guest.capture(saved, share_disk=False)
+        saved = self.engine.unused_bundle()
+        await guest.begin_save(saved, final=False)
+        await guest.capture(saved, final=False)
         await guest.settle()
         await guest.complete_save(saved)
         return saved
@@ -77,16 +74,16 @@ async def module_bench():
     with open_home() as sandbox:
         config, cache = load_config(sandbox.home), Cache(cache_directory())
         kit = await ensure_kit(cache, config.debian_mirror, ignore_progress)
-        async with aclosing(Launcher()) as launcher:
-            guests = await Backends(sandbox.home, cache, config, launcher).guests(config.backend)
-            guest = await guests.boot(kit, Size(vcpus=1, memory_mib=256, disk_gib=1))
+        async with open_engines(sandbox.home, cache, config) as engines:
+            engine = await engines.get(config.backend)
+            guest = await engine.boot(kit, Size(vcpus=1, memory_mib=256, disk_gib=1))
             try:
                 await warm_up(guest)
-                template = guests.unused_bundle()
-                await guest.save_for_good(template)
+                template = engine.unused_bundle()
+                await guest.save_as_template(template)
             finally:
                 await guest.destroy()
-            yield Bench(sandbox, launcher, guests, template, guest.manifest)
+            yield Bench(sandbox, engines, engine, template, guest.manifest)
 
 
 @pytest.fixture
@@ -121,10 +118,10 @@ async def test_restored_guests_share_nothing_and_leave_the_template_unchanged(be
 
 async def test_a_paused_guest_stands_still_and_its_clock_is_set_afterwards(bench):
     guest = await bench.start()
-    await guest.vmm.pause()
+    await guest.pause()
     with pytest.raises(UnresponsiveError):
         await guest.agent.ping(timeout_s=3 / scaled(1))
-    await guest.vmm.resume()
+    await guest.resume()
     await run(guest, "date -s 2001-01-01")
     before = time.time()
     await guest.agent.refresh(None)
@@ -156,15 +153,14 @@ async def test_each_save_has_the_memory_disk_and_jobs_of_its_moment(bench):
 
 
 async def test_a_save_holds_only_used_memory_unless_diff_snapshots_are_off(bench):
-    full_bytes = bench.manifest.size.memory_mib * files.MIB
+    full_bytes = bench.manifest.size.memory_mib * MIB
     usual = await bench.save(await bench.start())
     assert (usual / files.MEMORY).stat().st_blocks * 512 < 0.75 * full_bytes
 
     home = bench.sandbox.home
     config = load_config(home).model_copy(update={"diff_snapshots": False})
-    async with aclosing(Launcher()) as launcher:
-        backends = Backends(home, Cache(cache_directory()), config, launcher)
-        guest = await bench.start(guests=await backends.guests(config.backend))
+    async with open_engines(home, Cache(cache_directory()), config) as engines:
+        guest = await bench.start(engine=await engines.get(config.backend))
     await run(guest, "echo whole > /run/note")
     saved = await bench.save(guest)
     is_full = (saved / files.MEMORY).stat().st_blocks * 512 >= full_bytes
@@ -176,15 +172,15 @@ async def test_another_daemon_can_adopt_a_guest_that_was_left_in_mid_frame(bench
     guest = await bench.start()
     await run(guest, "echo kept > /run/note")
     await guest.agent.aclose()
-    async with await guest.vmm.connect_agent() as stream:
+    async with await guest.connect_agent() as stream:
         await stream.send(SYNC + encode(Frame({"id": 1, "op": "ping"}, bytes(5000)))[:-4000])
     await guest.release()
 
-    adopted = await adopt_guest(guest.bundle, bench.manifest, bench.launcher)
+    adopted = await bench.engines.adopt(guest.bundle, bench.manifest)
     bench.started.append(adopted)
     assert await run(adopted, "cat /run/note") == "kept\n"
     await adopted.stop()
-    assert await adopt_guest(guest.bundle, bench.manifest, bench.launcher) is None
+    assert await bench.engines.adopt(guest.bundle, bench.manifest) is None
 
 
 async def test_the_vmm_is_jailed(bench):
@@ -210,7 +206,7 @@ async def test_the_vmm_is_jailed(bench):
         for name in os.listdir(root / "vm")
         if not os.statvfs(root / "vm" / name).f_flag & os.ST_RDONLY
     }
-    assert writable == {files.DISK, files.NEW_MEMORY, files.NEW_STATE, files.SOCKETS}
+    assert writable == {files.DISK, files.NEW_MEMORY, files.NEW_STATE, SOCKETS}
     assert files.MEMORY in os.listdir(root / "vm")
     descriptors = {os.readlink(each) for each in (proc / "fd").iterdir()}
     assert not any("sqlite" in each or "daemon" in each or "pipe" in each for each in descriptors)
@@ -235,13 +231,13 @@ async def test_the_guest_has_a_link_to_its_namespace_and_no_further(bench):
 
 
 async def test_a_failed_restore_says_so_and_leaves_nothing(bench):
-    broken = bench.guests.unused_bundle()
+    broken = bench.engine.unused_bundle()
     broken.create_like(bench.template, bench.manifest)
     broken.link_from(bench.template, files.MEMORY, files.DISK)
     (broken / files.STATE).write_bytes(b"not a state" * 100)
     broken.seal(files.STATE)
     before = bench.bundles()
-    with pytest.raises(VmmError):
+    with pytest.raises(EngineError):
         await bench.start(broken)
     assert bench.bundles() == before
 
@@ -251,7 +247,7 @@ async def test_a_restore_that_is_cancelled_at_any_point_leaves_nothing(bench):
     cancelled = 0
     for delay_s in (0.0005 * 1.6**step for step in itertools.count()):
         with anyio.move_on_after(delay_s) as scope:
-            await (await bench.guests.restore(bench.template, bench.manifest)).destroy()
+            await (await bench.engine.restore(bench.template, bench.manifest)).destroy()
         assert bench.bundles() == before[0]
         if not scope.cancelled_caught:
             break

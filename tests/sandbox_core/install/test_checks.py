@@ -11,8 +11,10 @@ import pytest
 
 from sandbox_core.errors import FirecellError
 from sandbox_core.install import checks
-from sandbox_core.install.checks import Check, host_checks, kvm_obstacle, require_supported_host
+from sandbox_core.install.checks import Check, host_checks, require_supported_host
 from sandbox_core.system import programs
+from sandbox_core.system.packages import QEMU
+from sandbox_core.system.probes import kvm_obstacle
 
 NOBODY = 65534
 REAL_PROBE = checks._NAMESPACE_PROBE
@@ -72,8 +74,8 @@ def bound_by_file_modes():
         os.seteuid(uid)
 
 
-def check(root, name, need_qemu=False):
-    return {item.name: item for item in host_checks(need_qemu=need_qemu, root=root)}[name]
+def check(root, name, also=()):
+    return {item.name: item for item in host_checks(also, root=root)}[name]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_other_platforms_are_told_so_and_nothing_more(root, monkeypatch, system,
     monkeypatch.setattr(platform, "machine", lambda: machine)
     with pytest.raises(FirecellError, match=f"not_ready: This host is {system} on {machine}"):
         require_supported_host()
-    [only] = host_checks(need_qemu=True, root=root)
+    [only] = host_checks([QEMU], root=root)
     assert (only.name, only.ok) == ("platform", False)
     assert "x86-64 Linux" in only.fix
 
@@ -133,7 +135,7 @@ def test_the_module_imports_without_unix_modules():
 
 
 def test_root_needs_no_user_namespaces(root):
-    assert host_checks(need_qemu=False, root=root) == [
+    assert host_checks(root=root) == [
         Check("platform", True, "Linux on x86_64", None),
         Check("kernel", True, "Linux 6.8.0-45-generic", None),
         Check("programs", True, "all are installed", None),
@@ -142,7 +144,7 @@ def test_root_needs_no_user_namespaces(root):
 
 
 def test_a_user_has_two_more_checks(root, as_ada):
-    assert host_checks(need_qemu=False, root=root)[4:] == [
+    assert host_checks(root=root)[4:] == [
         Check("user namespaces", True, "they work without root", None),
         Check("subordinate ids", True, "ada has ranges in /etc/subuid and /etc/subgid", None),
     ]
@@ -160,7 +162,7 @@ def test_the_kernel_must_be_recent(root, release, ok):
 
 def test_missing_programs_are_named_with_their_packages(root):
     assert check(root, "programs").ok
-    result = check(root, "programs", need_qemu=True)
+    result = check(root, "programs", [QEMU])
     assert (result.ok, result.detail) == (False, "missing qemu-system-x86_64")
     assert "apt: qemu-system-x86;" in result.fix
 

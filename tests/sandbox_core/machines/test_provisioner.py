@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from sandbox_core.concurrency.progress import ignore_progress
-from sandbox_core.engines.errors import VmmError
+from sandbox_core.engines.errors import EngineError
 from sandbox_core.machines.provisioning.pool import Pool
 from sandbox_core.machines.provisioning.provisioner import GuestSpec, Provisioner
 
@@ -16,11 +16,11 @@ pytestmark = pytest.mark.anyio
 def provisioner_of(*guests):
     template = SimpleNamespace(key="key", restore=AsyncMock(side_effect=guests))
     templates = AsyncMock(**{"get.return_value": template})
-    return Provisioner(AsyncMock(), templates, Pool(0), None, Mock()), templates
+    return Provisioner(AsyncMock(), templates, Pool(0), None), templates
 
 
 def crashing():
-    return AsyncMock(**{"settle.side_effect": VmmError("the VMM has ended")})
+    return AsyncMock(**{"settle.side_effect": EngineError("the VMM has ended")})
 
 
 async def create(provisioner):
@@ -30,7 +30,7 @@ async def create(provisioner):
 
 
 async def test_one_crash_costs_neither_the_call_nor_the_template():
-    crashed, sound = crashing(), AsyncMock()
+    crashed, sound = crashing(), AsyncMock(expect_save=Mock())
     provisioner, templates = provisioner_of(crashed, sound)
     assert await create(provisioner) is sound
     assert (crashed.destroy.await_count, templates.discard_if_current.await_count) == (1, 0)
@@ -38,6 +38,6 @@ async def test_one_crash_costs_neither_the_call_nor_the_template():
 
 async def test_two_are_blamed_on_the_template():
     provisioner, templates = provisioner_of(crashing(), crashing())
-    with pytest.raises(VmmError):
+    with pytest.raises(EngineError):
         await create(provisioner)
     assert templates.discard_if_current.await_count == 1

@@ -18,7 +18,7 @@ from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNo
 from sandbox_core.cluster.coordinator.scheduler import or_elsewhere
 from sandbox_core.daemon.handlers.machines import check_may_make_service, size_wanted, snapshot_size
 from sandbox_core.engines.bundle import Manifest, Size
-from sandbox_core.engines.vmm import BOUNDARIES
+from sandbox_core.engines.catalog import CAPABILITIES
 from sandbox_core.errors import FirecellError, HostFullError
 from sandbox_core.images import custom
 from sandbox_core.machines.naming import Wanted
@@ -81,7 +81,7 @@ def _able_to_boot(
     def is_allowed(node: RemoteNode) -> bool:
         platform = node.inventory.platform
         return platform is not None and (
-            limits.allow_emulated or BOUNDARIES[platform.backend] == "kvm"
+            limits.allow_emulated or CAPABILITIES[platform.backend].boundary == "kvm"
         )
 
     if not any(map(has_image, nodes)) and any(

@@ -26,7 +26,6 @@ from sandbox_core.daemon.handlers.reports import (
     timeline,
     usage_from,
 )
-from sandbox_core.engines.vmm import BOUNDARIES
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.naming import total_size
@@ -76,7 +75,7 @@ def _as_last_known(
     return api.ShownMachine(
         machine=machine.name,
         state=state,
-        boundary=BOUNDARIES[manifest.backend],
+        boundary=manifest.capabilities.boundary,
         backend=manifest.backend,
         image=manifest.image,
         **manifest.size.model_dump(),
@@ -164,7 +163,7 @@ async def get_overview(call: Call, request: api.GetOverview) -> api.Overview:
         api.ShownService(
             machine=machine.name,
             state=machine.state if node.is_reachable else "unreachable",
-            boundary=BOUNDARIES[machine.manifest.backend],
+            boundary=machine.manifest.capabilities.boundary,
         )
         for node, machine in cluster.directory.machines(call.tenant)
         if machine.permissions.service and joinable.intersection(machine.networks)

@@ -3,9 +3,10 @@ import os
 import anyio
 import pytest
 
-from sandbox_core.engines import spare_memory
-from sandbox_core.engines.bundle import MEMORY, Bundle
-from sandbox_core.engines.spare_memory import SpareMemory
+from sandbox_core.engines.bundle import Bundle
+from sandbox_core.engines.vmm import spare_memory
+from sandbox_core.engines.vmm.files import MEMORY
+from sandbox_core.engines.vmm.spare_memory import SpareMemory
 from tests.support.homes import until
 
 pytestmark = pytest.mark.anyio
@@ -27,13 +28,13 @@ def unnamed_files(home):
 
 
 async def test_a_spare_serves_one_save_of_its_own_base_and_goes_with_it(home, monkeypatch):
-    monkeypatch.setattr(spare_memory, "_MARGIN_BYTES", 0)
+    monkeypatch.setattr(spare_memory, "MARGIN_BYTES", 0)
     spares = SpareMemory(home.home, 0)
     ours, theirs = bundle(home, "ours", b"ours"), bundle(home, "theirs", b"theirs")
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(spares.run)
         spares.prepare_for(ours)
-        await until(lambda: spares._spares)
+        await until(lambda: spares.count)
         (spare,) = unnamed_files(home)
         copies = []
         for number, source in enumerate((theirs, ours, ours)):
@@ -44,7 +45,7 @@ async def test_a_spare_serves_one_save_of_its_own_base_and_goes_with_it(home, mo
         assert copies == [(b"theirs", False), (b"ours", True), (b"ours", False)]
 
         spares.prepare_for(theirs)
-        await until(lambda: spares._spares)
+        await until(lambda: spares.count)
         theirs.remove()
         await until(lambda: not unnamed_files(home))
         tasks.cancel_scope.cancel()

@@ -19,6 +19,7 @@ from anyio import to_thread
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.images.cache import Cache, entry_name
+from sandbox_core.system import architecture
 
 if TYPE_CHECKING:
     import httpx2
@@ -43,7 +44,7 @@ class Release:
 PINNED = Release(
     version=VERSION,
     url="https://github.com/firecracker-microvm/firecracker/releases/download/"
-    f"v{VERSION}/firecracker-v{VERSION}-x86_64.tgz",
+    f"v{VERSION}/firecracker-v{VERSION}-{architecture.MACHINE}.tgz",
     archive_sha256="1ac8eec866dd5eea14efecf6323e22b23eea24054545338a5b34bc5bca6623cd",
     firecracker_sha256="b33f46cd6d88834cf6a4f8d184f08f219809c636236bffd286d233a60602a2ba",
 )
@@ -169,7 +170,8 @@ def _unpack(archive: bytes, release: Release, target: Binaries) -> None:
 
 
 def _read_member(tar: tarfile.TarFile, program: str, version: str) -> bytes:
-    name = f"release-v{version}-x86_64/{program}-v{version}-x86_64"
+    suffix = f"v{version}-{architecture.MACHINE}"
+    name = f"release-{suffix}/{program}-{suffix}"
     for member in tar:
         if member.name == name and member.isreg() and (file := tar.extractfile(member)):
             return file.read()

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandbox_core.errors import FirecellError
+from sandbox_core.system import architecture
 from sandbox_core.system.programs import find_program
 
 _COMMAND_TIMEOUT_S = 1800
@@ -72,11 +73,11 @@ _ID_MAPPERS = tuple(
     Requirement(program, "builds the image without root", apt="uidmap", dnf="shadow-utils")
     for program in ("newuidmap", "newgidmap")
 )
-_QEMU = Requirement(
-    "qemu-system-x86_64",
+QEMU = Requirement(
+    architecture.QEMU_PROGRAM,
     "emulates machines where KVM cannot run them",
-    apt="qemu-system-x86",
-    dnf="qemu-system-x86-core",
+    apt=architecture.QEMU_APT_PACKAGE,
+    dnf=architecture.QEMU_DNF_PACKAGE,
 )
 SKOPEO = Requirement("skopeo", "fetches OCI images", apt="skopeo", dnf="skopeo")
 
@@ -94,13 +95,13 @@ def debian_keyring(*, root: Path = Path("/")) -> Path | None:
     return path if any(key_id in keys for key_id in _TRIXIE_SIGNER_IDS) else None
 
 
-def missing_packages(*, need_qemu: bool, root: Path = Path("/")) -> list[Requirement]:
-    """What this user needs on this host and does not have."""
+def missing_packages(
+    also: Sequence[Requirement] = (), *, root: Path = Path("/")
+) -> list[Requirement]:
+    """What this user needs on this host and does not have. `also` is what an engine needs."""
     needed = [_MMDEBSTRAP, _KEYRING, _SQFSTAR, _MKE2FS, _BWRAP]
     needed += [_SETPRIV] if os.geteuid() == 0 else _ID_MAPPERS
-    if need_qemu:
-        needed.append(_QEMU)
-    return _unmet(needed, root)
+    return _unmet([*needed, *also], root)
 
 
 def missing_for_import(*, root: Path = Path("/")) -> list[Requirement]:

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from sandbox_core.errors import FirecellError
-from sandbox_core.install import packages
-from sandbox_core.system import programs
+from sandbox_core.system import packages, programs
 
 TRIXIE_KEY = bytes.fromhex("04B54C3CDCA79751B16BC6B5225629DF75B188BD")
 BOOKWORM_KEY = bytes.fromhex("B8B80B5B623EAB6AD8775C45B7C5D7D6350947F8")
@@ -48,8 +47,8 @@ class Host:
     def calls(self):
         return (self.root / "calls").read_text().splitlines()
 
-    def missing(self, need_qemu=False):
-        return packages.missing_packages(need_qemu=need_qemu, root=self.root)
+    def missing(self, also=()):
+        return packages.missing_packages(also, root=self.root)
 
     def commands(self):
         return packages.install_commands(self.missing(), root=self.root)
@@ -96,7 +95,7 @@ def names(requirements):
 
 def test_qemu_is_needed_only_for_emulation(host):
     assert host.missing() == []
-    assert names(host.missing(need_qemu=True)) == ["qemu-system-x86_64"]
+    assert names(host.missing([packages.QEMU])) == ["qemu-system-x86_64"]
 
 
 def test_root_needs_setpriv_and_others_need_id_mappers(host, monkeypatch):
@@ -126,7 +125,7 @@ def test_a_linked_keyring_keeps_the_suffix_that_apt_accepts(host):
 
 def test_describe_names_both_packages(host):
     host.remove("bwrap")
-    assert packages.describe(host.missing(need_qemu=True)).splitlines() == [
+    assert packages.describe(host.missing([packages.QEMU])).splitlines() == [
         "- bwrap, which jails the VMM (apt: bubblewrap; dnf: bubblewrap).",
         "- qemu-system-x86_64, which emulates machines where KVM cannot run them "
         "(apt: qemu-system-x86; dnf: qemu-system-x86-core).",

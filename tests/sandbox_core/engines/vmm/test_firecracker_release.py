@@ -23,16 +23,16 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from sandbox_core.concurrency.progress import ignore_progress
-from sandbox_core.errors import FirecellError
-from sandbox_core.images.cache import Cache
-from sandbox_core.install import firecracker_release
-from sandbox_core.install.firecracker_release import (
+from sandbox_core.engines.vmm import firecracker_release
+from sandbox_core.engines.vmm.firecracker_release import (
     PINNED,
     Binaries,
     Release,
     fetch_release,
     find_release,
 )
+from sandbox_core.errors import FirecellError
+from sandbox_core.images.cache import Cache
 
 pytestmark = pytest.mark.anyio
 

@@ -1,15 +1,15 @@
-"""Choosing a backend on a host whose KVM looks usable and boots nothing."""
+"""Choosing an engine on a host whose KVM looks usable and boots nothing."""
 
 import pytest
 
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.config import Config
-from sandbox_core.engines import backends
+from sandbox_core.engines import choosing
+from sandbox_core.engines.engines import open_engines
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
-from sandbox_core.install.setup import open_backends
 
 pytestmark = pytest.mark.anyio
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def choose(home, monkeypatch):
     """The "Firecracker" tells its version, and can do nothing else."""
-    monkeypatch.setattr(backends, "kvm_obstacle", lambda: None)
+    monkeypatch.setattr(choosing, "kvm_obstacle", lambda: None)
     trials = []
 
     async def note(message):
@@ -29,9 +29,9 @@ def choose(home, monkeypatch):
             (home.path / name).chmod(0o755)
         cache = Cache(cache_directory())
         config = Config(firecracker_directory=home.path, **settings)
-        async with open_backends(home.home, cache, config) as chooser:
+        async with open_engines(home.home, cache, config) as engines:
             kit = await ensure_kit(cache, None, ignore_progress)
-            return await chooser.choose(kit, note, afresh=afresh)
+            return await choosing.choose(engines, kit, note, afresh=afresh)
 
     choose.trials = trials
     return choose
@@ -39,7 +39,7 @@ def choose(home, monkeypatch):
 
 async def test_auto_falls_back_after_a_failed_trial_and_remembers_it(choose, home):
     choice = await choose("1.18.0")
-    assert choice.backend == "qemu"
+    assert choice.engine == "qemu"
     assert "A trial on KVM failed" in choice.reason
     assert await choose("1.18.0") == choice
     assert len(choose.trials) == 2
@@ -58,4 +58,4 @@ async def test_an_old_firecracker_needs_the_operators_word(choose):
     with pytest.raises(FirecellError, match="known security faults"):
         await choose("1.16.1", backend="firecracker")
     choice = await choose("1.16.1", backend="firecracker", unsafe_allow_old_firecracker=True)
-    assert choice.backend == "firecracker"
+    assert choice.engine == "firecracker"

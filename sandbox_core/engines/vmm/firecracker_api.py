@@ -11,7 +11,7 @@ from typing import Literal
 import h11
 from anyio.abc import ByteStream
 
-from sandbox_core.engines.errors import VmmError
+from sandbox_core.engines.errors import EngineError
 
 _MAX_RESPONSE_BYTES = 64 * 1024
 
@@ -37,13 +37,13 @@ async def request(
                 data = await stream.receive()
                 received_bytes += len(data)
                 if received_bytes > _MAX_RESPONSE_BYTES:
-                    raise VmmError(f"Firecracker's answer to {method} {path} is too long")
+                    raise EngineError(f"Firecracker's answer to {method} {path} is too long")
                 http.receive_data(data)
             elif isinstance(event, h11.Response):
                 status = event.status_code
             elif isinstance(event, h11.Data):
                 answer += event.data
     except h11.RemoteProtocolError as error:
-        raise VmmError(f"Firecracker's answer to {method} {path} is not HTTP") from error
+        raise EngineError(f"Firecracker's answer to {method} {path} is not HTTP") from error
     if status != 204:
-        raise VmmError(f"Firecracker refused {method} {path}: {answer.decode(errors='replace')}")
+        raise EngineError(f"Firecracker refused {method} {path}: {answer.decode(errors='replace')}")

@@ -17,14 +17,15 @@ import anyio
 from anyio import to_thread
 
 from sandbox_core.concurrency.tasks import finish_in_thread
-from sandbox_core.engines.bundle import GIB, MEMORY, MIB, Bundle
+from sandbox_core.engines.bundle import GIB, MIB, Bundle
+from sandbox_core.engines.vmm.files import MEMORY
 from sandbox_core.home import Home
 from sandbox_core.system.files import clone_open
 
 MAX_SPARES = 4
 IDLE_S = 30 * 60
 # A spare is a luxury, and must never be what fills a disk.
-_MARGIN_BYTES = 4 * GIB
+MARGIN_BYTES = 4 * GIB
 # It would otherwise compete with the first command after a save.
 _DELAY_S = 0.3
 _LOOK_S = 1
@@ -52,11 +53,15 @@ def _key(file: Path | int) -> _Key:
 class SpareMemory:
     def __init__(self, home: Home, min_free_disk_mib: int) -> None:
         self._home = home
-        self._min_free_bytes = min_free_disk_mib * MIB + _MARGIN_BYTES
+        self._min_free_bytes = min_free_disk_mib * MIB + MARGIN_BYTES
         # Oldest first. Whoever pops one owns it.
         self._spares: dict[_Key, _Spare] = {}
         self._wanted = deque[Bundle](maxlen=MAX_SPARES)
         self._news = anyio.Event()
+
+    @property
+    def count(self) -> int:
+        return len(self._spares)
 
     def prepare_for(self, bundle: Bundle) -> None:
         self._wanted.append(bundle)
@@ -76,7 +81,7 @@ class SpareMemory:
     async def run(self) -> None:
         try:
             while True:
-                with anyio.move_on_after(_LOOK_S if self._spares else None):
+                with anyio.move_on_after(_LOOK_S if self.count else None):
                     await self._news.wait()
                     await anyio.sleep(_DELAY_S)
                 self._news = anyio.Event()

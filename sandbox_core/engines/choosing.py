@@ -1,0 +1,145 @@
+"""Which engine a host uses. A device that opens proves nothing, so a guest is really booted."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import anyio
+from anyio import to_thread
+
+from sandbox_core.concurrency.progress import Progress
+from sandbox_core.config import Config
+from sandbox_core.engines.bundle import Size
+from sandbox_core.engines.catalog import CAPABILITIES, Boundary, EngineName
+from sandbox_core.engines.engine import Engine
+from sandbox_core.engines.engines import Engines
+from sandbox_core.engines.errors import EngineError
+from sandbox_core.engines.guests import (
+    GUEST_FAULTS,
+    Guest,
+    describe_fault,
+    remove_bundles,
+)
+from sandbox_core.engines.vmm.firecracker_release import fetch_release
+from sandbox_core.errors import FirecellError
+from sandbox_core.guest.client import Command
+from sandbox_core.home import Home
+from sandbox_core.images.kit import Kit
+from sandbox_core.system import packages
+from sandbox_core.system.locks import try_lock
+from sandbox_core.system.probes import kvm_obstacle
+from sandbox_core.system.process import host_boot
+
+_TRIAL_SIZE = Size(vcpus=1, memory_mib=256, disk_gib=1)
+_TRIAL_BOOT_TIMEOUT_S: dict[EngineName, float] = {"firecracker": 20, "qemu": 120}
+_TRIAL_COMMAND_S = 30
+_FAILURE_STANDS_S = 3600
+_TRIAL_LOCK_WAIT_S = 600
+_TRIAL_LOCK_POLL_S = 0.2
+_PACKAGES: dict[EngineName, list[packages.Requirement]] = {"qemu": [packages.QEMU]}
+
+
+@dataclass(frozen=True)
+class Choice:
+    engine: EngineName
+    reason: str
+    # If not, it may not even be installed.
+    has_passed_trial: bool = False
+
+    @property
+    def boundary(self) -> Boundary:
+        return CAPABILITIES[self.engine].boundary
+
+    @property
+    def requirements(self) -> list[packages.Requirement]:
+        return _PACKAGES.get(self.engine, [])
+
+
+def certain_requirements(config: Config) -> list[packages.Requirement]:
+    """Blocks. Those of the engine that this host will use, if that is known before any trial."""
+    emulates = config.backend == "qemu" or (config.backend == "auto" and kvm_obstacle() is not None)
+    return _PACKAGES["qemu"] if emulates else []
+
+
+async def choose(
+    engines: Engines, kit: Kit, progress: Progress, *, afresh: bool = False, fetch: bool = True
+) -> Choice:
+    """Firecracker if it works here. Only `auto` ever falls back to emulation.
+
+    With `afresh`, no earlier trial counts. Without `fetch`, a missing engine is an error.
+    """
+    wanted = engines.config.backend
+    if wanted == "qemu":
+        return Choice("qemu", "The backend is set to qemu.")
+    obstacle = await to_thread.run_sync(kvm_obstacle)
+    if obstacle is None:
+        if fetch and engines.config.firecracker_directory is None:
+            await fetch_release(engines.cache, progress)
+        firecracker = await engines.get("firecracker")
+        if wanted == "firecracker" and not afresh:
+            return Choice("firecracker", "The backend is set to firecracker.")
+        failure = await _kvm_failure(firecracker, kit, progress, afresh)
+        if failure is None:
+            reason = "KVM booted and restored a trial guest."
+            return Choice("firecracker", reason, has_passed_trial=True)
+        obstacle = f"A trial on KVM failed: {failure}."
+    if wanted == "firecracker":
+        raise FirecellError("not_ready", f"The backend is set to firecracker. {obstacle}")
+    return Choice("qemu", obstacle)
+
+
+async def _kvm_failure(engine: Engine, kit: Kit, progress: Progress, afresh: bool) -> str | None:
+    """A success stands until the host reboots or Firecracker changes.
+
+    A failure stands for an hour, and takes two tries: the host may only have been busy.
+    """
+    memo = anyio.Path(engine.home.path / "kvm-trial.json")
+    key = f"{await to_thread.run_sync(host_boot)} {engine.version}"
+    if not afresh:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            failure, tried_at = json.loads(await memo.read_bytes())[key]
+            if failure is None or time.time() - tried_at < _FAILURE_STANDS_S:
+                return None if failure is None else str(failure)
+    failure = await trial(engine, kit, progress)
+    failure = failure and await trial(engine, kit, progress)
+    await memo.write_text(json.dumps({key: (failure, time.time())}), encoding="utf-8")
+    return failure
+
+
+async def trial(engine: Engine, kit: Kit, progress: Progress) -> str | None:
+    """Boot, save and restore a guest, and run a command. Returns what failed, if any."""
+    await progress(f"Trying a boot and a restore on {engine.name} {engine.version}")
+    # Apart from the daemon's bundles, since `setup` and `doctor` run beside a daemon.
+    scratch = Home(engine.home.path / "trial")
+    await to_thread.run_sync(scratch.create)
+    with anyio.fail_after(_TRIAL_LOCK_WAIT_S):
+        while True:
+            with try_lock(scratch.lock) as taken:
+                if taken:
+                    return await _trial(replace(engine, home=scratch), kit)
+            await anyio.sleep(_TRIAL_LOCK_POLL_S)
+
+
+async def _trial(engine: Engine, kit: Kit) -> str | None:
+    guest: Guest | None = None
+    try:
+        guest = await engine.boot(kit, _TRIAL_SIZE, _TRIAL_BOOT_TIMEOUT_S[engine.name])
+        saved = engine.unused_bundle()
+        await guest.save_as_template(saved)
+        await guest.destroy()
+        guest = await engine.restore(saved, guest.manifest)
+        word = guest.new_name = os.urandom(4).hex()
+        await guest.settle()
+        report = await guest.agent.start("trial", Command("echo $HOSTNAME"), _TRIAL_COMMAND_S)
+        if report.stdout.head != f"{word}\n".encode():
+            raise EngineError("a restored guest did not run its command")
+    except GUEST_FAULTS as error:
+        return describe_fault(error)
+    finally:
+        if guest is not None:
+            await guest.destroy()
+        # Also whatever a trial that was killed left here.
+        await remove_bundles(engine.home, keep=lambda _: False)
+    return None

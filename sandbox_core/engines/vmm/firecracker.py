@@ -1,0 +1,203 @@
+"""Firecracker on KVM. Every API field used here is one that release 1.12 already has."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import anyio
+from anyio import to_thread
+from anyio.abc import ByteStream
+
+from sandbox_core.config import Config
+from sandbox_core.engines.bundle import MIB, SOCKETS, Bundle, Manifest, Size
+from sandbox_core.engines.launch_plan import GUEST_MAC, TAP, Plan
+from sandbox_core.engines.launcher import Launcher
+from sandbox_core.engines.process import START_TIMEOUT_S, GuestProcess
+from sandbox_core.engines.vmm import files, firecracker_api, jail
+from sandbox_core.engines.vmm.engine import KERNEL_ARGUMENTS, VmmEngine
+from sandbox_core.engines.vmm.firecracker_release import Binaries, find_release
+from sandbox_core.engines.vmm.guest import CONTROL_TIMEOUT_S, VmmGuest
+from sandbox_core.engines.vmm.jail import JAIL
+from sandbox_core.engines.vmm.spare_memory import SpareMemory
+from sandbox_core.errors import FirecellError
+from sandbox_core.guest.agent.protocol import VSOCK_PORT
+from sandbox_core.home import Home
+from sandbox_core.images.cache import Cache
+from sandbox_core.system import architecture, unix
+from sandbox_core.system.files import copy_extents, require_room, tracks_single_pages
+from sandbox_core.system.private_pages import private_bytes
+from sandbox_core.system.programs import run_program
+
+# Earlier releases have known faults in restoring from a memory file and in vsock after a pause.
+_OLDEST_SAFE_VERSION = (1, 17)
+_KERNEL_ARGUMENTS = (
+    f"{KERNEL_ARGUMENTS} {architecture.FIRECRACKER_KERNEL_ARGUMENTS} firecell_line=vsock"
+)
+_MAX_VSOCK_ANSWER_BYTES = 32
+# Exists while Firecracker's record of changed pages can be trusted. A failed save ends that.
+_TRACKING = "tracking"
+
+
+class FirecrackerGuest(VmmGuest):
+    async def connect_agent(self) -> ByteStream:
+        stream = await self.connect("agent")
+        try:
+            await stream.send(f"CONNECT {VSOCK_PORT}\n".encode())
+            # The agent never speaks first, so nothing can follow this line.
+            answer = b""
+            while not answer.endswith(b"\n") and len(answer) < _MAX_VSOCK_ANSWER_BYTES:
+                answer += await stream.receive(_MAX_VSOCK_ANSWER_BYTES)
+            if not answer.startswith(b"OK "):
+                raise ConnectionRefusedError
+        except BaseException as error:
+            await anyio.aclose_forcefully(stream)
+            if isinstance(error, anyio.EndOfStream | anyio.BrokenResourceError):
+                raise ConnectionRefusedError from error
+            raise
+        return stream
+
+    async def request(
+        self, method: Literal["PUT", "PATCH"], path: str, body: dict[str, object]
+    ) -> None:
+        async with await self.connect("api") as stream:
+            await firecracker_api.request(stream, method, path, body)
+
+    async def _pause(self) -> None:
+        with self.process.step("pause", CONTROL_TIMEOUT_S):
+            await self.request("PATCH", "/vm", {"state": "Paused"})
+
+    async def _resume(self) -> None:
+        with self.process.step("resume", CONTROL_TIMEOUT_S):
+            await self.request("PATCH", "/vm", {"state": "Resumed"})
+
+    async def _save(self, target: Bundle) -> None:
+        # Firecracker writes into a memory file of the right size in place. So this one gathers
+        # every page changed since the VMM started, over any number of saves and daemons.
+        async with await self.connect("api") as stream:
+            as_diff = await to_thread.run_sync(self._prepare_snapshot, unix.peer_pid(stream))
+            body: dict[str, object] = {
+                "snapshot_type": "Diff" if as_diff else "Full",
+                "snapshot_path": str(self.inside / files.NEW_STATE),
+                "mem_file_path": str(self.inside / files.NEW_MEMORY),
+            }
+            await firecracker_api.request(stream, "PUT", "/snapshot/create", body)
+        if as_diff:
+            await to_thread.run_sync((self.bundle / _TRACKING).touch)
+
+    def _prepare_snapshot(self, pid: int) -> bool:
+        as_diff = (self.bundle / _TRACKING).exists()
+        gathered = self.bundle / files.NEW_MEMORY
+        at_most_bytes = private_bytes(pid) if as_diff else self.manifest.size.memory_mib * MIB
+        require_room(gathered, at_most_bytes - gathered.stat().st_blocks * 512)
+        (self.bundle / _TRACKING).unlink(missing_ok=True)
+        return as_diff
+
+    def _complete_save(self, target: Bundle) -> None:
+        with (
+            (self.bundle / files.NEW_MEMORY).open("rb") as changed,
+            (target / files.MEMORY).open("r+b") as memory,
+        ):
+            require_room(target.path, os.fstat(changed.fileno()).st_blocks * 512)
+            copy_extents(changed.fileno(), memory.fileno())
+        super()._complete_save(target)
+
+
+@dataclass
+class Firecracker(VmmEngine[FirecrackerGuest]):
+    name = "firecracker"
+
+    binaries: Binaries
+    diff_snapshots: bool
+
+    @classmethod
+    async def installed(
+        cls, home: Home, launcher: Launcher, spares: SpareMemory, cache: Cache, config: Config
+    ) -> "Firecracker":
+        directory = config.firecracker_directory
+        binaries = Binaries.in_directory(directory) if directory else find_release(cache)
+        if binaries is None:
+            raise FirecellError("not_ready", "Firecracker is not installed. Run `firecell setup`.")
+        allow_old = config.unsafe_allow_old_firecracker
+        command: list[str | Path] = [binaries.firecracker, "--version"]
+        output = await run_program(command, timeout_s=START_TIMEOUT_S)
+        found = re.search(r"Firecracker v((\d+)\.(\d+)\S*)", output)
+        if not found or ((int(found[2]), int(found[3])) < _OLDEST_SAFE_VERSION and not allow_old):
+            raise FirecellError(
+                "not_ready",
+                f"{binaries.firecracker} is {found[0] if found else 'not Firecracker'}, and "
+                "releases before 1.17 have known security faults. Remove `firecracker_directory` "
+                "from config.toml and run `firecell setup`, or accept the risk with "
+                "`unsafe_allow_old_firecracker = true`.",
+            )
+        diffs = config.diff_snapshots and await to_thread.run_sync(tracks_single_pages, home.path)
+        return cls(home, launcher, found[1], spares, binaries, diffs)
+
+    def fingerprint(self) -> str:
+        requests = self.boot_requests(Size(vcpus=1, memory_mib=1, disk_gib=1), JAIL)
+        return repr((self.version, requests))
+
+    def _guest(self, process: GuestProcess, manifest: Manifest) -> FirecrackerGuest:
+        return FirecrackerGuest(process, manifest, self.spares)
+
+    def _plan(self, guest: FirecrackerGuest, uid: int, restoring: bool) -> Plan:
+        bundle, size, binaries = guest.bundle, guest.manifest.size, self.binaries
+        if self.diff_snapshots:
+            (bundle / _TRACKING).touch()
+        arguments = ["--api-sock", str(guest.inside / SOCKETS / "api"), "--level", "Warning"]
+        if os.geteuid() == 0:
+            return jail.jailer_plan(bundle, size, uid, binaries, arguments)
+        options = ["--ro-bind", str(binaries.firecracker), "/firecracker"]
+        for device in ("/dev/kvm", "/dev/net/tun"):
+            options += ["--dev-bind", device, device]
+        command = ["/firecracker", *arguments]
+        return jail.bubblewrap_plan(bundle, size, uid, options, command)
+
+    async def _load(self, guest: FirecrackerGuest, restoring: bool) -> None:
+        if restoring:
+            await guest.request("PUT", "/snapshot/load", self._load_request(guest.inside))
+        else:
+            for path, body in self.boot_requests(guest.manifest.size, guest.inside).items():
+                await guest.request("PUT", path, body)
+
+    def boot_requests(self, size: Size, directory: Path) -> dict[str, dict[str, object]]:
+        """What to PUT, in order, to boot a bundle that Firecracker sees at `directory`."""
+        drives: dict[str, dict[str, object]] = {
+            f"/drives/disk{number}": {
+                "drive_id": f"disk{number}",
+                "path_on_host": str(directory / name),
+                "is_root_device": False,
+                "is_read_only": name != files.DISK,
+                "cache_type": "Writeback" if name == files.DISK else "Unsafe",
+            }
+            for number, name in enumerate(files.DISKS)
+        }
+        return {
+            "/machine-config": {
+                "vcpu_count": size.vcpus,
+                "mem_size_mib": size.memory_mib,
+                "track_dirty_pages": self.diff_snapshots,
+            },
+            "/boot-source": {
+                "kernel_image_path": str(directory / files.KERNEL),
+                "initrd_path": str(directory / files.INITRAMFS),
+                "boot_args": _KERNEL_ARGUMENTS,
+            },
+            **drives,
+            "/network-interfaces/net": {
+                "iface_id": "net",
+                "host_dev_name": TAP,
+                "guest_mac": GUEST_MAC,
+            },
+            "/vsock": {"guest_cid": 3, "uds_path": str(directory / SOCKETS / "agent")},
+            "/actions": {"action_type": "InstanceStart"},
+        }
+
+    def _load_request(self, directory: Path) -> dict[str, object]:
+        return {
+            "snapshot_path": str(directory / files.STATE),
+            "mem_backend": {"backend_type": "File", "backend_path": str(directory / files.MEMORY)},
+            # Later releases prefer the name `track_dirty_pages`, and accept both.
+            "enable_diff_snapshots": self.diff_snapshots,
+        }
