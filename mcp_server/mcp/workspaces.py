@@ -18,7 +18,7 @@ from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
 from pydantic import ValidationError
 
-from mcp_server.cli.install.clients import PROJECT_VARIABLE
+from mcp_server.mcp import PROJECT_VARIABLE
 from mcp_server.mcp.approval import calls_again
 from sandbox_core.api import Host
 from sandbox_core.api.copies import CopyIn, CopyOut

@@ -11,7 +11,7 @@ from mcp_server.cli.accounts.access import with_accounts
 from mcp_server.cli.identity import put_on_record
 from mcp_server.cli.machine.operator import Operator, tell
 from mcp_server.cli.policy.checking import read_checked
-from mcp_server.cli.policy.saving import cannot_write, replace_file
+from mcp_server.cli.policy.current import cannot_write, write_policy
 from mcp_server.cli.tables import print_table
 from mcp_server.cli.terminal import confirm, confirm_removal, has_terminal
 from mcp_server.http.auth.accounts import Accounts
@@ -101,7 +101,7 @@ def set_policy(home: Home, tenant: str, policy: str) -> None:
         home.create()
         home.policies.mkdir(mode=0o700, exist_ok=True)
         with PolicyFile(home, tenant).replacing():
-            replace_file(target.resolve(), content)
+            write_policy(target.resolve(), content)
     except OSError as error:
         raise cannot_write(target, error) from error
     # Only now, or OAuth could let the tenant in under `standard` first.

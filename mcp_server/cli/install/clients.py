@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from mcp_server.cli.install import jsonc, toml
-from mcp_server.cli.install.documents import Document, Syntax
+from mcp_server.cli.editing import jsonc, toml
+from mcp_server.cli.editing.documents import Document, Syntax
 from mcp_server.cli.install.targets import Http, Target
+from mcp_server.mcp import PROJECT_VARIABLE
 
 SERVER_NAME = "firecell"
 TOKEN_VARIABLE = "FIRECELL_TOKEN"  # noqa: S105
-PROJECT_VARIABLE = "FIRECELL_PROJECT"
 
 
 @dataclass(frozen=True)

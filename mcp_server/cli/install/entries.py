@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from mcp_server.cli.install.documents import Document
+from mcp_server.cli.editing.documents import Document
 from mcp_server.cli.install.targets import SSH_OPTIONS
 
 # In any client, the keys that belong to one server and one way of reaching it.

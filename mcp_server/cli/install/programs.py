@@ -12,7 +12,8 @@ from pathlib import Path
 
 from sandbox_core.errors import FirecellError
 
-_TIMEOUT_S = 60
+# For a client's own command.
+RUN_TIMEOUT_S = 60
 _KILL_TIMEOUT_S = 5
 _SHOWN_BYTES = 2000
 
@@ -42,9 +43,9 @@ def run(program: Path, arguments: Sequence[str], env: Mapping[str, str]) -> None
         except OSError as error:
             raise _failed(program, f"could not be started: {error.strerror}") from error
         try:
-            code = process.wait(_TIMEOUT_S)
+            code = process.wait(RUN_TIMEOUT_S)
         except subprocess.TimeoutExpired:
-            raise _failed(program, f"did not finish in {_TIMEOUT_S} s") from None
+            raise _failed(program, f"did not finish in {RUN_TIMEOUT_S} s") from None
         finally:
             if process.returncode is None:
                 _kill(process)

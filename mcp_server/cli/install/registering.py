@@ -9,10 +9,11 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from mcp_server.cli.install import documents, entries, programs
+from mcp_server.cli.editing import documents
+from mcp_server.cli.editing.documents import Document
+from mcp_server.cli.editing.files import ConfigFile
+from mcp_server.cli.install import entries, programs
 from mcp_server.cli.install.clients import SERVER_NAME, TOKEN_VARIABLE, Client
-from mcp_server.cli.install.config_file import ConfigFile
-from mcp_server.cli.install.documents import Document
 from sandbox_core.errors import FirecellError
 
 

@@ -2,15 +2,15 @@
 
 import fcntl
 import hashlib
+import json
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
+from mcp_server.cli.editing import documents, toml
 from mcp_server.cli.identity import put_on_record
-from mcp_server.cli.policy.current import read_current
-from mcp_server.cli.policy.editing import with_allowed
-from mcp_server.cli.policy.saving import cannot_write, replace_file
+from mcp_server.cli.policy.current import cannot_write, read_current, write_policy
 from mcp_server.cli.policy.verdicts import with_entries
 from mcp_server.cli.terminal import confirm, has_terminal
 from policies.names import LOCAL_TENANT
@@ -66,12 +66,17 @@ def _parse_entries(texts: Sequence[str]) -> list[str]:
 
 def _edited(current: Version, tenant: str, added: Sequence[str]) -> bytes:
     """The new file, which is read back to see that it differs by `added` and by nothing else."""
-    content = with_allowed(current.content or b"", current.policy.egress.allow, added)
-    if content is not None and len(content) <= MAX_FILE_BYTES:
-        with suppress(BadFileError):
-            edited = parse_policy(current.file.path, content, local=tenant == LOCAL_TENANT)
-            if edited.policy == with_entries(current.policy, added):
-                return content
+    table = current.file.table
+    egress = table.get("egress", {})
+    # Lists replace, so a new one must repeat what was inherited.
+    allow = [*egress.get("allow", current.policy.egress.allow), *added]
+    with suppress(ValueError, BadFileError):
+        wanted = table | {"egress": egress | {"allow": allow}}
+        text = documents.rewritten(toml, current.file.text, wanted)
+        content = text.encode(json.detect_encoding(current.content or b""))
+        edited = parse_policy(current.file.path, content, local=tenant == LOCAL_TENANT)
+        if len(content) <= MAX_FILE_BYTES and edited.policy == with_entries(current.policy, added):
+            return content
     raise FirecellError(
         "not_ready",
         f"{current.file.path} is too large, or laid out in a way that this command cannot edit "
@@ -108,5 +113,5 @@ def _save(home: Home, tenant: str, current: Version, content: bytes) -> None:
                 f"{current.file.path} changed while the question was open, and was left as it is. "
                 "Run this command again.",
             )
-        replace_file(path, content)
+        write_policy(path, content)
         read_current(home, tenant)  # Which keeps it as the last good version.

@@ -9,8 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mcp_server.cli.install import jsonc, programs
-from mcp_server.cli.install.config_file import ConfigFile
+from mcp_server.cli.editing import jsonc
+from mcp_server.cli.editing.files import ConfigFile
+from mcp_server.cli.install import programs
 from sandbox_core.errors import FirecellError
 
 URL = "https://firecell.example.com/mcp"
@@ -287,7 +288,7 @@ def test_claude_code_may_change_its_own_state(firecell, desk):
 
 
 def test_a_command_that_hangs_is_ended_with_its_child(firecell, desk, monkeypatch):
-    monkeypatch.setattr(programs, "_TIMEOUT_S", 2)
+    monkeypatch.setattr(programs, "RUN_TIMEOUT_S", 2)
     record = f"print(child, file=open({str(desk.log)!r}, 'w'), flush=True)"
     desk.stand_in("codex", f"if child := os.fork(): {record}\ntime.sleep(60)")
     assert "did not finish in 2 s" in firecell("install", "codex").err

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mcp_server.cli.install import jsonc, toml
-from mcp_server.cli.install.documents import rewritten
+from mcp_server.cli.editing import jsonc, toml
+from mcp_server.cli.editing.documents import rewritten
 
 
 @pytest.mark.parametrize(

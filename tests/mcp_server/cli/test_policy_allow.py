@@ -10,7 +10,7 @@ import tomllib
 
 import pytest
 
-from mcp_server.cli.policy import allowing
+from mcp_server.cli.editing import documents
 from sandbox_core.tenants.policy_file import load_policy, shipped_policy
 from tests.support.homes import FIRECELL
 
@@ -122,7 +122,7 @@ def test_any_layout_gains_the_entries_and_nothing_else(allow, path, text):
 
 @pytest.mark.parametrize(
     ("mark", "encoding"),
-    [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_BE, "utf-16-be")],
+    [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")],
 )
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_comments_encoding_and_line_ends_are_kept(allow, path, mark, encoding, line_end):
@@ -189,6 +189,6 @@ def test_bad_file_or_entry_changes_nothing(allow, path, text, entry, cause):
 
 def test_edit_that_would_change_more_is_not_saved(allow, path, monkeypatch):
     path.write_text('extends = "locked"')
-    monkeypatch.setattr(allowing, "with_allowed", lambda *_: b'egress.allow = ["example.com"]')
+    monkeypatch.setattr(documents, "rewritten", lambda *_: 'egress.allow = ["example.com"]')
     assert "with an editor" in allow("example.com").err
     assert load_policy(path).policy == shipped_policy("locked")

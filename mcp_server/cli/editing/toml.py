@@ -11,7 +11,7 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import Comment, Table, Trivia
 
-from mcp_server.cli.install.documents import Document, Keys
+from mcp_server.cli.editing.documents import Document, Keys
 
 _STRING_OR_COMMENT = re.compile(
     r'"""(?:[^\\]|\\[\s\S])*?"{3,5}'
@@ -34,12 +34,11 @@ def comments(text: str) -> list[str]:
 
 
 def put(text: str, keys: Keys, value: Any) -> str:
-    if isinstance(value, dict):
-        # At the end, where that is valid. tomlkit would put a new table between the next one and
-        # the comment above that.
-        with suppress(ValueError):
-            appended = _with_line_ends_of(text, lambda lf: _append(lf, keys, value))
-            load(appended)
+    # At the end, where that is valid. tomlkit would put a new table between the next one and the
+    # comment above that.
+    with suppress(ValueError):
+        if len(keys) > 1 or isinstance(value, dict):
+            load(appended := _with_line_ends_of(text, lambda lf: _append(lf, keys, value)))
             return appended
     return _with_line_ends_of(text, lambda lf: _edit(lf, keys, value))
 
@@ -59,7 +58,7 @@ def _with_line_ends_of(text: str, change: Callable[[str], str]) -> str:
     return text.replace("\n", "\r\n") if is_crlf else text
 
 
-def _append(text: str, keys: Keys, table: Document) -> str:
+def _append(text: str, keys: Keys, table: Any) -> str:
     for key in reversed(keys):
         table = {key: table}
     return text + ("\n" if text else "") + tomlkit.dumps(table)
@@ -72,6 +71,8 @@ def _edit(text: str, keys: Keys, value: Any) -> str:
         parent = parent[key]
     if value is None:
         del parent[keys[-1]]
+    elif isinstance(old := parent.get(keys[-1]), list) and value[: len(old)] == old:
+        old.extend(value[len(old) :])  # So that each item keeps its line and its comment.
     else:
         parent[keys[-1]] = value
     # Comments go with the value that they were in or beside, and must be put back.

@@ -1,9 +1,10 @@
-"""Reading and replacing a client's file, on any system."""
+"""Reading and replacing a file of settings, on any system."""
 
 import codecs
 import os
 import stat
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,26 +42,34 @@ class ConfigFile:
 
     def replace(self, content: bytes) -> None:
         """In one step, and only if nothing else has written the file since it was read."""
-        # A link, as into a repository of dotfiles, stays a link.
-        real = Path(os.path.realpath(self.path))
+
+        def check() -> None:
+            if self.read(self.path) != self:
+                message = f"Something else has just changed {self.path}. Try again."
+                raise FirecellError("not_ready", message)
+
         try:
-            real.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(dir=real.parent, prefix=f".{real.name}.")
-            try:
-                with open(descriptor, "wb") as file:
-                    _copy_permissions(real, descriptor)
-                    file.write(content)
-                    file.flush()
-                    os.fsync(descriptor)
-                if self.read(self.path) != self:
-                    raise FirecellError(
-                        "not_ready", f"Something else has just changed {self.path}. Try again."
-                    )
-                os.replace(draft, real)
-            finally:
-                Path(draft).unlink(missing_ok=True)
+            replace_file(self.path, content, check)
         except OSError as error:
             raise _cannot("write", self.path, error) from error
+
+
+def replace_file(path: Path, content: bytes, check: Callable[[], None] = lambda: None) -> None:
+    """In one step, so that nothing reads half of it. `check` runs last, and may raise."""
+    # A link, as into a repository of dotfiles, stays a link.
+    real = Path(os.path.realpath(path))
+    real.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=real.parent, prefix=f".{real.name}.")
+    try:
+        with open(descriptor, "wb") as file:
+            _copy_permissions(real, descriptor)
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        check()
+        os.replace(draft, real)
+    finally:
+        Path(draft).unlink(missing_ok=True)
 
 
 def _copy_permissions(source: Path, descriptor: int) -> None:
