@@ -1,15 +1,7 @@
 """One machine's files as one user sees them, in requests of a size that the daemon takes."""
 
 from collections import deque
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -18,8 +10,9 @@ import anyio
 from sandbox_core.api import trees
 from sandbox_core.api.base import Caller, Host, Request, Result, ResultT, User
 from sandbox_core.errors import FirecellError
+from sandbox_core.workspace.compare.three_way import file_fingerprint
 from sandbox_core.workspace.limits import EntryCounter, over_limit
-from sandbox_core.workspace.paths import MAX_PATH_BYTES, Parts, is_utf8, joined
+from sandbox_core.workspace.paths import Parts, below, can_name
 
 _TELL_S = 10
 _TOO_MANY_FOR_AN_OLD_AGENT = "Too many entries in one directory"
@@ -34,30 +27,23 @@ def bad_answer(what: str) -> FirecellError:
     )
 
 
-def below(root: str, path: Parts) -> str:
-    return f"{root.rstrip('/')}/{joined(path)}" if path else root
-
-
-def can_name(path: str) -> bool:
-    return is_utf8(path) and "\0" not in path and len(path.encode()) <= MAX_PATH_BYTES
+def fits_in_batch(paths: int, path_chars: int, size_bytes: int) -> bool:
+    has_room = paths <= trees.MAX_BATCH_PATHS and path_chars < trees.MAX_BATCH_PATH_CHARS
+    return has_room and size_bytes <= trees.MAX_BATCH_BYTES
 
 
 def batches(items: Iterable[_T], cost: Callable[[_T], tuple[int, int]]) -> Iterator[list[_T]]:
     """Group items by their `cost`, in characters of paths and in bytes of data."""
     batch: list[_T] = []
-    total_chars = total_bytes = 0
+    all_chars = all_bytes = 0
     for item in items:
         chars, size_bytes = cost(item)
-        if batch and (
-            len(batch) == trees.MAX_BATCH_PATHS
-            or total_chars + chars >= trees.MAX_BATCH_PATH_CHARS
-            or total_bytes + size_bytes > trees.MAX_BATCH_BYTES
-        ):
+        if batch and not fits_in_batch(len(batch) + 1, all_chars + chars, all_bytes + size_bytes):
             yield batch
-            batch, total_chars, total_bytes = [], 0, 0
+            batch, all_chars, all_bytes = [], 0, 0
         batch.append(item)
-        total_chars += chars
-        total_bytes += size_bytes
+        all_chars += chars
+        all_bytes += size_bytes
     if batch:
         yield batch
 
@@ -120,9 +106,7 @@ class GuestTree:
         """The whole listings of one or more of the first paths."""
 
         async def ask(batch: list[str]) -> list[trees.Listing]:
-            listings = (
-                await self._call(trees.ListDirectories(**self._where, paths=batch))
-            ).listings
+            listings = await self._list(batch)
             for at, (path, listing) in enumerate(zip(batch, listings, strict=False)):
                 if listing.problem == _TOO_MANY_FOR_AN_OLD_AGENT:
                     raise over_limit("has a directory that is too large for this machine to list")
@@ -132,6 +116,10 @@ class GuestTree:
 
         return await _ask_for_some(ask, paths)
 
+    async def _list(self, paths: list[str], skip: int = 0) -> list[trees.Listing]:
+        request = trees.ListDirectories(**self._where, paths=paths, skip=skip)
+        return (await self._call(request)).listings
+
     async def _list_rest(self, path: str, page: trees.Listing) -> trees.Listing:
         entries, counter = list[trees.Entry](), EntryCounter(path)
         while page.problem is None:
@@ -140,34 +128,36 @@ class GuestTree:
             entries += page.entries
             if not page.more:
                 return trees.Listing.model_construct(entries=entries)
-            request = trees.ListDirectories(**self._where, paths=[path], skip=len(entries))
-            pages = (await self._call(request)).listings
+            pages = await self._list([path], skip=len(entries))
             if not page.entries or len(pages) != 1:
                 raise bad_answer("a listing that does not end")
             (page,) = pages
         return page
 
     async def list_all(
-        self, root: str, directories: Sequence[Parts]
+        self, root: str, directories: Iterable[Parts]
     ) -> AsyncIterator[tuple[Parts, trees.Listing]]:
         waiting = deque(directories)
         while waiting:
             for listing in await self.list_some(below(root, path) for path in waiting):
                 yield waiting.popleft(), listing
 
-    async def digest_all(
-        self, root: str, files: Sequence[Parts]
+    async def fingerprints(
+        self, root: str, is_executable: Mapping[Parts, bool]
     ) -> AsyncIterator[tuple[Parts, str | None]]:
+        """Of the files that `is_executable` has as keys. None for one that cannot be read."""
+
         async def ask(batch: list[str]) -> list[str | None]:
             return (await self._call(trees.DigestFiles(**self._where, paths=batch))).digests
 
-        waiting = deque(files)
+        waiting = deque(is_executable)
         while waiting:
             for digest in await _ask_for_some(ask, (below(root, path) for path in waiting)):
-                yield waiting.popleft(), digest
+                path = waiting.popleft()
+                yield path, digest and file_fingerprint(digest, is_executable[path])
 
-    async def get(self, spans: Sequence[trees.Span]) -> list[trees.Piece]:
-        request = trees.GetFiles(**self._where, spans=list(spans))
+    async def get(self, spans: list[trees.Span]) -> list[trees.Piece]:
+        request = trees.GetFiles(**self._where, spans=spans)
         pieces = (await self._call(request)).pieces
         if len(pieces) != len(spans):
             raise bad_answer("the wrong number of files")
@@ -185,27 +175,17 @@ class GuestTree:
     async def write(
         self, upload: str, path: str, offset_bytes: int, data: bytes, last: bool
     ) -> None:
-        await self._call(
-            trees.WritePart(
-                machine=self._machine,
-                user=self._user,
-                upload=upload,
-                path=path,
-                offset_bytes=offset_bytes,
-                data=data,
-                last=last,
-            )
+        request = trees.WritePart(
+            **self._where, upload=upload, path=path, offset_bytes=offset_bytes, data=data, last=last
         )
+        await self._call(request)
         self._passed_bytes += len(data)
 
-    async def give_up(self, upload: str, path: str | None) -> None:
+    async def discard(self, upload: str, path: str) -> None:
         """Remove what has been sent of an unfinished file."""
-        if path is not None:
-            await self._tell(
-                trees.DiscardUpload(
-                    machine=self._machine, user=self._user, upload=upload, path=path
-                )
-            )
+        await self._tell(
+            trees.DiscardUpload(machine=self._machine, user=self._user, upload=upload, path=path)
+        )
 
     async def records(self) -> trees.Baseline:
         return await self._call(trees.GetBaseline(machine=self._machine))

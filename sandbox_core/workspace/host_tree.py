@@ -14,7 +14,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, BinaryIO
 
+from anyio import from_thread
+
+from sandbox_core.api.trees import MAX_BATCH_BYTES
 from sandbox_core.errors import FirecellError
+from sandbox_core.workspace.compare.three_way import content_fingerprint, link_fingerprint
 from sandbox_core.workspace.paths import Parts, is_within
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -119,6 +123,13 @@ class HostTree:
             raise OSError(errno.EINVAL, "Not a regular file")
         return os.fdopen(descriptor, "rb")
 
+    def fingerprint(self, path: Parts, mode: int) -> str:
+        """Of the file or link that has this `mode`."""
+        if stat.S_ISLNK(mode):
+            return link_fingerprint(self.target(path))
+        with self.open(path) as file:
+            return content_fingerprint(pieces(file), bool(mode & stat.S_IXUSR))
+
     def read_if_there(self, path: Parts, max_bytes: int) -> bytes:
         with suppress(OSError), self.open(path) as file:
             return file.read(max_bytes)
@@ -138,6 +149,12 @@ class HostTree:
         while path and not stat.S_ISDIR(self.mode(path)):
             path = path[:-1]
         return self.directory(path)
+
+
+def pieces(file: IO[bytes]) -> Iterator[bytes]:
+    while piece := file.read(MAX_BATCH_BYTES):
+        from_thread.check_cancelled()
+        yield piece
 
 
 def version(status: os.stat_result | None) -> tuple[int, ...] | None:

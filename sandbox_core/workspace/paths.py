@@ -21,6 +21,14 @@ def joined(path: Parts) -> str:
     return "/".join(path)
 
 
+def below(root: str, path: Parts) -> str:
+    return f"{root.rstrip('/')}/{joined(path)}" if path else root
+
+
+def can_name(path: str) -> bool:
+    return is_utf8(path) and "\0" not in path and len(path.encode()) <= MAX_PATH_BYTES
+
+
 def is_safe(name: str) -> bool:
     """Whether `name` names one entry of a directory, and reads as what it is."""
     if name in ("", ".", "..") or _UNSAFE.search(name):

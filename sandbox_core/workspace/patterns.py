@@ -82,7 +82,7 @@ class Patterns:
                 budget.count(line)
                 if rule := _translate(line):
                     rules.append(rule)
-            # The last match wins, so neighbours with one verdict can be a single expression.
+            # The last match wins, so neighbours with one effect can be a single expression.
             for negated, neighbours in groupby(reversed(rules), lambda rule: rule.negated):
                 run = list(neighbours)
                 for anchored in (False, True):

@@ -57,7 +57,8 @@ _PROTECTED_BESIDE = {
     "HEAD": {"config", "config.worktree", "commondir", "hooks", "info", "objects", "refs"},
 }
 _IMPORTABLE = re.compile(r".*\.(py|pyc|so|dist-info|egg-info)")
-_CODE_ROOT = Path(__file__).resolve().parents[2]
+# The directory from which firecell's own packages are imported.
+CODE_ROOT = Path(__file__).resolve().parents[2]
 _PACKAGES = ("mcp_server", "policies", "sandbox_core")
 _MAX_LINK_HOPS = 40
 # Links among settings are looked for as deep as `.claude/skills/NAME/SKILL.md`. These directories
@@ -79,6 +80,9 @@ class ProtectionByName:
             return Reason.PROTECTED
         return Reason.SECRET if is_secret(path, kind == "directory") else None
 
+    def allows_link_to(self, path: Parts) -> bool:
+        return not self.refusal(path, "directory") and not is_secret(path)
+
     def _is_protected(self, path: Parts, kind: str) -> bool:
         # Git takes a directory with a HEAD for a repository, and obeys the `config` beside it.
         if kind != "directory" and path and fold(path[-1]) == "head":
@@ -92,9 +96,9 @@ class Protection(ProtectionByName):
     def __init__(self, tree: HostTree) -> None:
         self._tree = tree
         self._beside: dict[Parts, set[str]] = {}
-        self._import_root = tree.resolve(_CODE_ROOT)
+        self._import_root = tree.resolve(CODE_ROOT)
         programs = [each for each in os.get_exec_path() if os.path.isabs(each)]
-        code = [sys.prefix, sys.base_prefix, *(f"{_CODE_ROOT}/{name}" for name in _PACKAGES)]
+        code = [sys.prefix, sys.base_prefix, *(f"{CODE_ROOT}/{name}" for name in _PACKAGES)]
         places = [*programs, *code, *map(str, tree.protected)]
         self._places = {place for each in places if (place := tree.resolve(each))}
         # The workspace may be only a part of a work tree.
@@ -161,7 +165,7 @@ class Protection(ProtectionByName):
                 return
 
     def _referred_to(self, directory: Parts, names: list[str]) -> Iterator[Path]:
-        """Ordinary paths that the user's own links and git settings have made as potent."""
+        """Ordinary paths that the user's own links and git settings have made as dangerous."""
         if ".git" in names:
             yield from git_hooks.obeyed_paths(self._tree.path.joinpath(*directory))
         for name in names:

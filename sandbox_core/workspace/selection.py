@@ -28,7 +28,7 @@ class GitStatus(NamedTuple):
 
 
 class Selection:
-    """Paths are from the source, which is at `base` in the workspace. Every method blocks.
+    """Paths are from the source, which is at `root` in the workspace. Every method blocks.
 
     Ignore files are matched here only where git cannot be asked: outside a repository, and in a
     machine. `known` files are wanted even if ignored, as the files that git tracks are.
@@ -36,12 +36,12 @@ class Selection:
 
     def __init__(
         self,
-        base: Parts,
+        root: Parts,
         include: Sequence[str] = (),
         exclude: Sequence[str] = (),
         known: Collection[Parts] = (),
     ) -> None:
-        self._base = base
+        self._root = root
         self._budget = Budget()
         self._include = Patterns(map(_from_root, include), self._budget)
         self._towards_include = Patterns(_parents(map(_from_root, include)), self._budget)
@@ -61,15 +61,15 @@ class Selection:
 
     def above_source(self, tree: HostTree) -> Scope:
         scope = Scope()
-        for depth in range(len(self._base)):
-            scope = self._with_host_files(scope, tree, self._base[:depth])
+        for depth in range(len(self._root)):
+            scope = self._with_host_files(scope, tree, self._root[:depth])
         return scope
 
     def with_host_rules(self, scope: Scope, tree: HostTree, directory: Parts) -> Scope:
-        return self._with_host_files(scope, tree, self._base + directory)
+        return self._with_host_files(scope, tree, self._root + directory)
 
     def with_rules(self, scope: Scope, directory: Parts, content: bytes) -> Scope:
-        return self._with_file(scope, len(self._base) + len(directory), content)
+        return self._with_file(scope, len(self._root) + len(directory), content)
 
     def judge(
         self, scope: Scope, path: Parts, is_directory: bool, by_git: GitStatus | None = None
@@ -91,13 +91,13 @@ class Selection:
         return Reason.IGNORED
 
     def _is_git(self, scope: Scope, path: Parts) -> bool:
-        return not scope.ignored and ".git" in self._base + path
+        return not scope.ignored and ".git" in self._root + path
 
     def _is_ignored(self, scope: Scope, path: Parts, is_directory: bool) -> bool:
         for depth, patterns in reversed(scope.rules):
-            verdict = patterns.match((self._base + path)[depth:], is_directory)
-            if verdict is not None:
-                return verdict
+            matched = patterns.match((self._root + path)[depth:], is_directory)
+            if matched is not None:
+                return matched
         return False
 
     def _with_host_files(self, scope: Scope, tree: HostTree, directory: Parts) -> Scope:

@@ -1,22 +1,20 @@
 """Files to and from a machine, a batch at a time, with nothing kept on the host."""
 
-import hashlib
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from functools import partial
 from secrets import token_hex
 
 from policies.output import clean_line
-from sandbox_core.api import trees
 from sandbox_core.api.trees import MAX_BATCH_BYTES, Part, Piece, Span
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace.guest_tree import GuestTree
+from sandbox_core.workspace.guest_tree import GuestTree, fits_in_batch
 from sandbox_core.workspace.limits import MAX_COPY_BYTES
 from sandbox_core.workspace.paths import Parts, joined
 from sandbox_core.workspace.summary import MAX_LISTED_PATH_CHARS
 
 Read = Callable[[int], Awaitable[bytes]]
 """Gives as many bytes as it is asked for, and fewer only at the end."""
+OnWritten = Callable[[], None] | None
 
 
 class LimitedReader:
@@ -44,57 +42,44 @@ class LimitedReader:
 
 
 class Uploader:
-    """Gathers small parts into batches. Each file appears whole or not at all."""
+    """Sends parts in batches. Each file appears whole or not at all, provided it is closed."""
 
     def __init__(self, guest: GuestTree) -> None:
         self._guest = guest
         self._upload = token_hex(8)
-        self._batch: list[tuple[Part, Callable[[], None]]] = []
+        self._batch: list[tuple[Part, OnWritten]] = []
         self._chars = self._bytes = 0
+        self._unfinished: str | None = None
 
-    async def add(self, part: Part, on_written: Callable[[], None] = lambda: None) -> None:
+    async def add(self, part: Part, on_written: OnWritten = None) -> None:
         chars = len(part.path) + len(part.target)
-        if (
-            len(self._batch) == trees.MAX_BATCH_PATHS
-            or self._chars + chars >= trees.MAX_BATCH_PATH_CHARS
-            or self._bytes + len(part.data) > MAX_BATCH_BYTES
+        if not fits_in_batch(
+            len(self._batch) + 1, self._chars + chars, self._bytes + len(part.data)
         ):
             await self.flush()
         self._batch.append((part, on_written))
         self._chars, self._bytes = self._chars + chars, self._bytes + len(part.data)
-
-    async def add_file(
-        self, like: Part, read: Read, on_written: Callable[[str, int], None]
-    ) -> None:
-        """`on_written` is given the file's SHA-256 and its size."""
-        digest, size_bytes = hashlib.sha256(), 0
-        try:
-            async for offset_bytes, data, last in _pieces(read):
-                digest.update(data)
-                size_bytes += len(data)
-                part = like.model_copy(
-                    update={"data": data, "offset_bytes": offset_bytes, "last": last}
-                )
-                if last:
-                    await self.add(part, partial(on_written, digest.hexdigest(), size_bytes))
-                else:
-                    await self.add(part)
-                if offset_bytes or not last:
-                    await self.flush()
-        except BaseException:
-            is_large = size_bytes >= MAX_BATCH_BYTES
-            await self._guest.give_up(self._upload, like.path if is_large else None)
-            raise
+        # The parts of a large file go at once, so that only one file is ever unfinished.
+        if part.offset_bytes or not part.last:
+            self._unfinished = part.path
+            await self.flush()
+            if part.last:
+                self._unfinished = None
 
     async def flush(self) -> None:
         batch, self._batch, self._chars, self._bytes = self._batch, [], 0, 0
         if batch:
             await self._guest.put(self._upload, [part for part, _ in batch])
         for _, on_written in batch:
-            on_written()
+            if on_written is not None:
+                on_written()
+
+    async def aclose(self) -> None:
+        if self._unfinished is not None:
+            await self._guest.discard(self._upload, self._unfinished)
 
 
-async def _pieces(read: Read) -> AsyncIterator[tuple[int, bytes, bool]]:
+async def read_parts(read: Read) -> AsyncIterator[tuple[int, bytes, bool]]:
     """Each with its offset, and whether it is the last."""
     offset_bytes, data = 0, await read(MAX_BATCH_BYTES)
     while more := await read(MAX_BATCH_BYTES) if len(data) == MAX_BATCH_BYTES else b"":
@@ -107,10 +92,10 @@ async def upload_file(guest: GuestTree, path: str, chunks: AsyncIterator[bytes])
     """Return its size."""
     upload, stream = token_hex(8), LimitedReader(chunks)
     try:
-        async for piece in _pieces(stream.read):
+        async for piece in read_parts(stream.read):
             await guest.write(upload, path, *piece)
     except BaseException:
-        await guest.give_up(upload, path)
+        await guest.discard(upload, path)
         raise
     return stream.taken_bytes
 
@@ -146,6 +131,14 @@ async def whole_file(guest: GuestTree, path: str, first: Piece) -> AsyncGenerato
         if (piece.problem, piece.version, len(piece.data)) != (None, first.version, length_bytes):
             raise changed_meanwhile()
         yield piece.data
+
+
+def kinds_differ() -> FirecellError:
+    return FirecellError(
+        "invalid_argument",
+        "One of `source` and `destination` is a directory, and the other is not. "
+        "`destination` is the path that `source` gets, so end it with the new name.",
+    )
 
 
 def changed_meanwhile(path: Parts = ()) -> FirecellError:

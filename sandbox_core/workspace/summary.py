@@ -1,6 +1,6 @@
-"""The account of one copy: its progress, and what it did and did not do."""
+"""The summary of one copy: its progress, and what it did and did not do."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from enum import Enum
 from typing import Any
 
@@ -49,32 +49,20 @@ _ADVICE = {
     Reason.UNREADABLE: f"{INCOMPLETE}, since some paths could not be read.",
     Reason.UNWRITABLE: f"{INCOMPLETE}, since some paths could not be written.",
 }
-_KEPT_ON_THE_HOST = (
-    "The host's side of each conflict was kept. Copy out to another directory and merge, or use "
-    "`overwrite` if the user agrees to lose it. A directory and a file never replace each other."
-)
-_KEPT_IN_THE_MACHINE = (
-    "The machine's side of each conflict was kept. Copy in to another directory and merge, or use "
-    "`overwrite` to lose it, with the commits in a `.git/`. A directory and a file never replace "
-    "each other."
-)
-_TRACKED_SECRETS = (
-    "`tracked_secrets` were copied, since `.git` holds the same. To keep them out of a machine, "
-    'pass `exclude=[".git"]`.'
-)
-
-
-class _Paths:
-    """The first few, and a count of all."""
-
-    def __init__(self) -> None:
-        self.first: list[str] = []
-        self.count = 0
-
-    def add(self, path: str) -> None:
-        self.count += 1
-        if len(self.first) < MAX_LISTED_PATHS:
-            self.first.append(path)
+_NO_SWAP = "A directory and a file never replace each other."
+# By the list that each explains.
+_COPY_OUT_NOTES = {
+    "deleted": "What is in `deleted` is gone from the machine, not from the host.",
+    "conflicts": "The host's side of each conflict was kept. Copy out to another directory and "
+    f"merge, or use `overwrite` if the user agrees to lose it. {_NO_SWAP}",
+}
+_COPY_IN_NOTES = {
+    "deleted": "What is in `deleted` is gone from the host, not from the machine.",
+    "conflicts": "The machine's side of each conflict was kept. Copy in to another directory and "
+    f"merge, or use `overwrite` to lose it, with the commits in a `.git/`. {_NO_SWAP}",
+    "tracked_secrets": "`tracked_secrets` were copied, since `.git` holds the same. To keep them "
+    'out of a machine, pass `exclude=[".git"]`.',
+}
 
 
 class CopySummary:
@@ -84,12 +72,10 @@ class CopySummary:
         self.notes: list[str] = []
         self.source_name = "."
         """What to call the source itself, whose path from the source is empty."""
-        self._skipped = {reason: _Paths() for reason in Reason}
+        # `EntryCounter` bounds these.
+        self._skipped: dict[Reason, list[str]] = {reason: [] for reason in Reason}
+        self._lists: dict[str, list[str]] = defaultdict(list)
         self._worth_advice: set[Reason] = set()
-        self._written = _Paths()
-        self._deleted = _Paths()
-        self._conflicts = _Paths()
-        self._tracked_secrets = _Paths()
         self._progress = progress
         self._reported_at = anyio.current_time()
         self._moved: Counter[str] = Counter()
@@ -100,21 +86,21 @@ class CopySummary:
 
     def wrote_on_host(self, path: Parts, size_bytes: int) -> None:
         self.wrote(size_bytes)
-        self._written.add(self._name(path))
+        self._lists["written"].append(self._name(path))
 
     def skip(self, path: Parts, reason: Reason, is_directory: bool = False) -> None:
-        self._skipped[reason].add(self._name(path) + ("/" if is_directory else ""))
+        self._skipped[reason].append(self._name(path, is_directory))
         if reason is not Reason.PROTECTED or not (path and path[-1] in _ROUTINE):
             self._worth_advice.add(reason)
 
     def deleted(self, path: Parts) -> None:
-        self._deleted.add(self._name(path))
+        self._lists["deleted"].append(self._name(path))
 
     def conflict(self, path: Parts, is_directory: bool = False) -> None:
-        self._conflicts.add(self._name(path) + ("/" if is_directory else ""))
+        self._lists["conflicts"].append(self._name(path, is_directory))
 
     def tracked_secret(self, path: Parts) -> None:
-        self._tracked_secrets.add(self._name(path))
+        self._lists["tracked_secrets"].append(self._name(path))
 
     async def advance(self, what: str, amount: int) -> None:
         """Add to a running total, such as of `bytes copied`, and now and then report it."""
@@ -124,45 +110,27 @@ class CopySummary:
             await self._progress(f"{self._moved[what]:,} {what}")
 
     def copied(self) -> Copied:
-        fields = self._fields("tracked_secrets", self._tracked_secrets)
-        if self._deleted.count:
-            fields["notes"] += ["What is in `deleted` is gone from the host, not from the machine."]
-        if self._conflicts.count:
-            fields["notes"] += [_KEPT_IN_THE_MACHINE]
-        if self._tracked_secrets.count:
-            fields["notes"] += [_TRACKED_SECRETS]
+        fields = self._fields("tracked_secrets", _COPY_IN_NOTES)
         return Copied(**fields | {"tracked_secrets": fields["tracked_secrets"] or None})
 
     def copied_out(self) -> CopiedOut:
-        fields = self._fields("written", self._written)
-        if self._deleted.count:
-            fields["notes"] += ["What is in `deleted` is gone from the machine, not from the host."]
-        if self._conflicts.count:
-            fields["notes"] += [_KEPT_ON_THE_HOST]
-        return CopiedOut(**fields)
+        return CopiedOut(**self._fields("written", _COPY_OUT_NOTES))
 
-    def _fields(self, own_name: str, own: _Paths) -> dict[str, Any]:
-        reports: list[Report] = []
-
-        def show(path: str) -> str:
-            line, report = clean_line(path, MAX_LISTED_PATH_CHARS)
-            reports.append(report)
-            return line
-
-        listed = [(path, why) for why, paths in self._skipped.items() for path in paths.first]
-        skipped = [f"{show(path)} ({why.value})" for path, why in listed[:MAX_LISTED_PATHS]]
-        fields: dict[str, Any] = {
-            "files": self.files,
-            "size_bytes": self.size_bytes,
-            "skipped": skipped,
-            "more_skipped": sum(paths.count for paths in self._skipped.values()) - len(skipped),
-        }
-        lists = {own_name: own, "deleted": self._deleted, "conflicts": self._conflicts}
+    def _fields(self, own_list: str, list_notes: dict[str, str]) -> dict[str, Any]:
+        lists = {name: self._lists[name] for name in (own_list, "deleted", "conflicts")}
+        lists["skipped"] = [path for paths in self._skipped.values() for path in paths]
+        fields: dict[str, Any] = {"files": self.files, "size_bytes": self.size_bytes}
+        reports = []
         for name, paths in lists.items():
-            fields[name] = [show(path) for path in paths.first]
-            fields[f"more_{name}"] = paths.count - len(paths.first)
-        advice = [text for reason, text in _ADVICE.items() if reason in self._worth_advice]
-        return fields | {"sanitized": Report.total(reports).as_dict(), "notes": self.notes + advice}
+            cleaned = [clean_line(path, MAX_LISTED_PATH_CHARS) for path in paths[:MAX_LISTED_PATHS]]
+            reports += [report for _, report in cleaned]
+            fields[name] = [line for line, _ in cleaned]
+            fields[f"more_{name}"] = len(paths) - len(cleaned)
+        reasons = (reason for reason, paths in self._skipped.items() for _ in paths)
+        fields["skipped"] = [f"{path} ({next(reasons).value})" for path in fields["skipped"]]
+        notes = self.notes + [note for why, note in _ADVICE.items() if why in self._worth_advice]
+        notes += [note for name, note in list_notes.items() if lists[name]]
+        return fields | {"sanitized": Report.total(reports).as_dict(), "notes": notes}
 
-    def _name(self, path: Parts) -> str:
-        return joined(path) if path else self.source_name
+    def _name(self, path: Parts, is_directory: bool = False) -> str:
+        return (joined(path) if path else self.source_name) + ("/" if is_directory else "")

@@ -9,7 +9,7 @@ which can only turn a write into a conflict.
 
 A place is a digest of an absolute host path. Keeping `out` apart from `in`, and by place, is what
 lets one change be copied to a scratch directory first and to the project afterwards. Each `out`
-is also among the machine's deliveries, which a restore leaves alone.
+is also among the records of what was written on a host, which a restore leaves alone.
 """
 
 import hashlib
@@ -21,8 +21,8 @@ import anyio
 from sandbox_core.api import trees
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace.compare.three_way import Base, Written
-from sandbox_core.workspace.guest_tree import GuestTree, below
-from sandbox_core.workspace.paths import Parts, is_utf8, joined
+from sandbox_core.workspace.guest_tree import GuestTree
+from sandbox_core.workspace.paths import Parts, below, is_utf8, joined
 from sandbox_core.workspace.summary import CopySummary
 
 _IN, _OUT, _TREE = "1:in:", "1:out:", "1:tree:"
@@ -53,7 +53,7 @@ class BaseRecords:
 
     def __init__(self, stored: trees.Baseline, guest_root: str, host_root: Path) -> None:
         self._records = _Records(stored.records)
-        self._deliveries = _Records(stored.deliveries)
+        self._written = _Records(stored.deliveries)
         self._guest_root = guest_root
         self._host_root = host_root
 
@@ -64,14 +64,14 @@ class BaseRecords:
             copied_in,
             place == self._place(path),
             _parse(self._records.now.get(key), copied_in),
-            _parse(self._deliveries.now.get(key), copied_in),
+            _parse(self._written.now.get(key), copied_in),
         )
 
     def known(self) -> set[Parts]:
         """The files that were copied in, or copied out to this host path."""
         prefix = self._guest_root.rstrip("/") + "/"
         paths = set()
-        for key in self._records.now.keys() | self._deliveries.now.keys():
+        for key in self._records.now.keys() | self._written.now.keys():
             guest_path = key[key.find("/") :]
             if guest_path.startswith(prefix):
                 path = tuple(guest_path.removeprefix(prefix).split("/"))
@@ -99,13 +99,13 @@ class BaseRecords:
             return
         self._records.set(key, None)
         if written:  # An earlier state of the machine must not take the user's work for its own.
-            self._deliveries.set(key, _format(Written(fingerprint, fingerprint)))
+            self._written.set(key, _format(Written(fingerprint, fingerprint)))
 
     def record_out(self, path: Parts, fingerprint: str, replaced: str | None) -> None:
         record = _format(self.of(path).after_writing(fingerprint, replaced))
         self._records.set(self._out_key(path), record)
         if self._host_root != NO_HOST_PATH:
-            self._deliveries.set(self._out_key(path), record)
+            self._written.set(self._out_key(path), record)
 
     def forget_in_guest(self, path: Parts) -> None:
         self._records.set(self._in_key(path), None)
@@ -113,16 +113,16 @@ class BaseRecords:
 
     def forget_on_host(self, path: Parts) -> None:
         self._records.set(self._out_key(path), None)
-        self._deliveries.set(self._out_key(path), None)
+        self._written.set(self._out_key(path), None)
 
     async def save(self, guest: GuestTree, summary: CopySummary) -> None:
         """Also after a failure or a cancellation, since the files copied by then stay."""
-        if not self._records.changes and not self._deliveries.changes:
+        if not self._records.changes and not self._written.changes:
             return
         problem = "no answer"
         with anyio.move_on_after(_SAVE_TIMEOUT_S, shield=True):
             try:
-                await guest.update_records(self._records.changes, self._deliveries.changes)
+                await guest.update_records(self._records.changes, self._written.changes)
                 return
             except FirecellError as error:
                 problem = error.code

@@ -1,7 +1,7 @@
 """What a copy may do with one file, given what earlier copies did. No I/O.
 
-Three versions are compared: the host's, the machine's, and the last that a copy found or left on
-both sides. That last one goes back with the machine in a restore, and it has to: otherwise a
+Three versions are compared: the host's, the machine's, and the *base*, which is the last that a
+copy found or left on both sides. The base goes back with the machine in a restore: otherwise a
 machine taken back to before a `copy_in` would seem to have undone the user's edits, and the next
 `copy_out` would undo them on the host.
 
@@ -12,6 +12,7 @@ the host would lose is work that the restore has undone.
 """
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -22,6 +23,13 @@ _DIGEST_CHARS = 32
 
 def file_fingerprint(sha256: str, executable: bool) -> str:
     return ("x" if executable else "f") + sha256[:_DIGEST_CHARS]
+
+
+def content_fingerprint(pieces: Iterable[bytes], executable: bool) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return file_fingerprint(digest.hexdigest(), executable)
 
 
 def link_fingerprint(target: str) -> str:
@@ -39,6 +47,8 @@ class Action(Enum):
 
 
 class Written(NamedTuple):
+    """A version that `copy_out` left on the host."""
+
     fingerprint: str
     origin: str | None
 
@@ -82,7 +92,7 @@ class Base:
             return not self.is_shared
         return guest == self.common or (guest == self.copied_in and not self.came_from_here)
 
-    def outward(self, guest: str | None, host: str | None, changed_only: bool) -> Action:
+    def copy_out_action(self, guest: str | None, host: str | None, changed_only: bool) -> Action:
         """`guest` is None if it was not worth a digest."""
         if host is None and not (changed_only and self.is_shared):
             return Action.WRITE

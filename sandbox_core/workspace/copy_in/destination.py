@@ -5,27 +5,26 @@ them are the host's afterwards, or all are still the machine's.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
 from anyio import to_thread
 
-from sandbox_core.api.trees import Entry, PathStatus
+from sandbox_core.api.trees import Entry, Part, PathStatus
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace.compare.records import BaseRecords
 from sandbox_core.workspace.compare.three_way import (
     UNKNOWN,
     Action,
-    file_fingerprint,
     link_fingerprint,
 )
 from sandbox_core.workspace.git import index as git_index
 from sandbox_core.workspace.git import layout as git_layout
-from sandbox_core.workspace.guest_tree import GuestTree, below, can_name
+from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.limits import EntryCounter
-from sandbox_core.workspace.paths import Parts
-from sandbox_core.workspace.streaming import first_piece, whole_file
+from sandbox_core.workspace.paths import Parts, below, can_name
+from sandbox_core.workspace.streaming import Uploader, first_piece, whole_file
 from sandbox_core.workspace.summary import CopySummary
 
 
@@ -33,15 +32,9 @@ class GuestDestination:
     """Paths are from the destination. `look` at one before asking about it."""
 
     def __init__(
-        self,
-        guest: GuestTree,
-        found: PathStatus,
-        bases: BaseRecords,
-        summary: CopySummary,
-        overwrite: bool,
+        self, guest: GuestTree, found: PathStatus, summary: CopySummary, overwrite: bool
     ) -> None:
         self.root = found.path
-        self.bases = bases
         self._guest = guest
         self._root_entry = found.entry
         self._summary = summary
@@ -53,22 +46,19 @@ class GuestDestination:
         self._recorded: dict[Parts | None, set[Parts]] = defaultdict(set)
         """By the `.git` directory that they are in."""
 
-    @classmethod
-    async def begin(
-        cls,
-        guest: GuestTree,
-        found: PathStatus,
-        source: Path,
-        summary: CopySummary,
-        overwrite: bool,
-    ) -> "GuestDestination":
-        bases = BaseRecords(await guest.records(), found.path, source)
-        destination = cls(guest, found, bases, summary, overwrite)
-        if found.entry is not None and found.entry.kind == "directory":
-            await destination._list([()])
-        is_empty = found.entry is None or destination._listings.get(()) == {}
-        await to_thread.run_sync(destination._sort_records, is_empty)
-        return destination
+    @asynccontextmanager
+    async def receiving(self, source: Path) -> AsyncIterator[Uploader]:
+        """Around a copy from `source`. However that ends, the files that arrived are recorded."""
+        self.bases = BaseRecords(await self._guest.records(), self.root, source)
+        if self._root_entry is not None and self._root_entry.kind == "directory":
+            await self._list([()])
+        is_empty = self._root_entry is None or self._listings.get(()) == {}
+        await to_thread.run_sync(self._sort_records, is_empty)
+        try:
+            async with aclosing(Uploader(self._guest)) as uploader:
+                yield uploader
+        finally:
+            await self.bases.save(self._guest, self._summary)
 
     def _sort_records(self, is_empty: bool) -> None:
         known = self.bases.known()
@@ -85,8 +75,7 @@ class GuestDestination:
     def entry(self, path: Parts) -> Entry | None:
         return (self._listings.get(path[:-1]) or {}).get(path[-1]) if path else self._root_entry
 
-    def version(self, path: Parts) -> str:
-        """For `Part.replaces`, so that what changes after it was judged is not lost either."""
+    def _version(self, path: Parts) -> str:
         return entry.version if (entry := self.entry(path)) else ""
 
     def fingerprint(self, path: Parts) -> str | None:
@@ -103,7 +92,7 @@ class GuestDestination:
         """Whether something that is no directory is in the way."""
         return any(self._listings.get(path[:depth], {}) is None for depth in range(len(path)))
 
-    def verdict(self, path: Parts, fingerprint: str | None) -> Action:
+    def action(self, path: Parts, fingerprint: str | None) -> Action:
         """For a file or link. `fingerprint` is None if that is not known yet."""
         entry = self.entry(path)
         if self.is_blocked(path) or (entry is not None and entry.kind == "directory"):
@@ -116,17 +105,37 @@ class GuestDestination:
             return Action.WRITE
         return Action.CONFLICT
 
-    def directory_verdict(self, path: Parts) -> Action:
-        entry = self.entry(path)
-        if entry is None:
-            return Action.CONFLICT if self.is_blocked(path) else Action.WRITE
-        return Action.LEAVE if entry.kind in ("directory", "link") else Action.CONFLICT
+    def needs_file(self, path: Parts, fingerprint: str | None) -> bool:
+        """Whether to write a file or link. If not, the conflict or the match is recorded."""
+        action = self.action(path, fingerprint)
+        if action is Action.CONFLICT:
+            self._summary.conflict(path)
+        elif action is Action.LEAVE:
+            self._record(path, fingerprint)
+        return action is Action.WRITE
 
-    def record(self, path: Parts, fingerprint: str | None) -> None:
+    def needs_directory(self, path: Parts) -> bool:
+        """Whether to make it. A conflict is recorded."""
+        entry = self.entry(path)
+        if self.is_blocked(path) if entry is None else entry.kind not in ("directory", "link"):
+            self._summary.conflict(path)
+            return False
+        return entry is None
+
+    def part(self, path: Parts, **fields: object) -> Part:
+        """One that replaces only what was judged, so that a later change is not lost either."""
+        where = {"path": below(self.root, path), "replaces": self._version(path)}
+        return Part.model_validate(where | fields)
+
+    def wrote(self, path: Parts, fingerprint: str | None, size_bytes: int) -> None:
+        self._summary.wrote(size_bytes)
+        self._record(path, fingerprint)
+
+    def _record(self, path: Parts, fingerprint: str | None) -> None:
         """Both sides have it now."""
         is_judged = git_layout.is_state(path) or git_layout.git_directory_of(path) is None
-        if is_judged and fingerprint not in (None, UNKNOWN):
-            self.bases.record_in(path, fingerprint or "")
+        if is_judged and fingerprint and fingerprint != UNKNOWN:
+            self.bases.record_in(path, fingerprint)
 
     async def look(self, paths: Iterable[Parts]) -> None:
         paths = list(paths)
@@ -137,10 +146,10 @@ class GuestDestination:
         for path in filter(git_layout.is_index, waiting):
             index = await self.index(path)
             self._fingerprints[path] = await to_thread.run_sync(git_index.fingerprint, index)
-        waiting = [path for path in waiting if path not in self._fingerprints]
-        async for path, digest in self._guest.digest_all(self.root, waiting):
-            executable = bool((entry := self.entry(path)) and entry.executable)
-            self._fingerprints[path] = file_fingerprint(digest, executable) if digest else UNKNOWN
+        entries = ((path, self.entry(path)) for path in waiting if path not in self._fingerprints)
+        is_executable = {path: entry.executable for path, entry in entries if entry}
+        async for path, fingerprint in self._guest.fingerprints(self.root, is_executable):
+            self._fingerprints[path] = fingerprint or UNKNOWN
             await self._summary.advance("files compared", 1)
 
     def _needs_a_digest(self, path: Parts) -> bool:
@@ -218,18 +227,18 @@ class GuestDestination:
             self.bases.forget_in_guest(path)
 
     def can_remove(self, paths: Iterable[Parts]) -> bool:
-        return all(map(self.version, paths))
+        return all(map(self._version, paths))
 
     async def remove(self, paths: Iterable[Parts]) -> None:
         """With the directories that this empties, but for those that make a repository."""
         by_kept: dict[Parts, list[Parts]] = defaultdict(list)
         for path in paths:
             kept = git_layout.git_directory_of(path) or ()
-            by_kept[path[: path.index("refs") + 1] if kept and "refs" in path else kept].append(
-                path
-            )
+            if kept and "refs" in path:
+                kept = path[: path.index("refs") + 1]
+            by_kept[kept].append(path)
         for kept, group in by_kept.items():
-            versions = {below(self.root, path): self.version(path) for path in group}
+            versions = {below(self.root, path): self._version(path) for path in group}
             await self._guest.remove(versions, below(self.root, kept))
             for path in group:
                 self.bases.forget_in_guest(path)

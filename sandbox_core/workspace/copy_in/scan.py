@@ -14,9 +14,8 @@ from sandbox_core.workspace.copy_in.source_file import SourceFile
 from sandbox_core.workspace.git.checkout import Checkout, enclosing_checkout
 from sandbox_core.workspace.git.command import GitError
 from sandbox_core.workspace.git.export import export
-from sandbox_core.workspace.guest_tree import below, can_name
 from sandbox_core.workspace.host_tree import HostTree
-from sandbox_core.workspace.paths import Parts
+from sandbox_core.workspace.paths import Parts, below, can_name
 from sandbox_core.workspace.secrets import is_secret
 from sandbox_core.workspace.selection import GitStatus, Scope, Selection
 from sandbox_core.workspace.summary import CopySummary, Reason
@@ -145,8 +144,8 @@ class HostScan:
         path, scope, outer = directory.path, directory.scope, directory.work_tree
         if outer is not None and outer.checkout.object_ids.get(outer.inside(path)):
             scope = replace(scope, ignored=False)  # A submodule.
-        verdict = selection.judge(scope, (*path, ".git"), is_directory=True)
-        reason = verdict if isinstance(verdict, Reason) else None
+        judged = selection.judge(scope, (*path, ".git"), is_directory=True)
+        reason = judged if isinstance(judged, Reason) else None
         # `.git/**` is meant for the repository, while `objects` is meant for the project's files.
         pack = ("objects", "pack")
         if selection.excludes((*path, ".git", *pack)) and not selection.excludes(path + pack):
@@ -182,21 +181,21 @@ class HostScan:
         repository = None
         if work_tree and work_tree.is_sent and by_git and by_git.is_tracked:
             repository = work_tree.checkout, work_tree.inside(path)
-        verdict: Scope | Reason
+        judged: Scope | Reason
         if not can_name(below(self.destination, path)):
-            verdict = Reason.UNSAFE_NAME
+            judged = Reason.UNSAFE_NAME
         elif self.tree.is_firecells(host_path):
-            verdict = Reason.PROTECTED
+            judged = Reason.PROTECTED
         elif (repository is None and is_secret(host_path, is_directory)) or (
             by_git and by_git.is_decrypted and not is_directory
         ):
-            verdict = Reason.SECRET
+            judged = Reason.SECRET
         else:
-            verdict = selection.judge(parent.scope, path, is_directory, by_git)
-        if isinstance(verdict, Reason):
-            self.summary.skip(path, verdict, is_directory)
+            judged = selection.judge(parent.scope, path, is_directory, by_git)
+        if isinstance(judged, Reason):
+            self.summary.skip(path, judged, is_directory)
         elif is_directory:
-            return [_Parent(path, verdict, work_tree)]
+            return [_Parent(path, judged, work_tree)]
         elif is_link or stat.S_ISREG(status.st_mode):
             self._chosen.append(SourceFile(path, self.tree, host_path, is_link, repository))
             self._add_bytes(status.st_size)

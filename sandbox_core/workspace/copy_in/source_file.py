@@ -6,18 +6,19 @@ import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from anyio import from_thread
-
 from sandbox_core.api.trees import MAX_BATCH_BYTES, MAX_MTIME_NS, Part
-from sandbox_core.workspace.compare.three_way import file_fingerprint, link_fingerprint
+from sandbox_core.workspace.compare.three_way import (
+    content_fingerprint,
+    file_fingerprint,
+    link_fingerprint,
+)
 from sandbox_core.workspace.git import index as git_index
 from sandbox_core.workspace.git import layout as git_layout
 from sandbox_core.workspace.git.checkout import Checkout
 from sandbox_core.workspace.git.config import MAX_SCRUBBED_BYTES, scrubber_for
-from sandbox_core.workspace.host_tree import HostTree, version
+from sandbox_core.workspace.host_tree import HostTree, pieces, version
 from sandbox_core.workspace.paths import Parts, is_utf8, joined
 from sandbox_core.workspace.secrets import holds_private_key, is_secret
 from sandbox_core.workspace.streaming import changed_meanwhile
@@ -53,14 +54,11 @@ class SourceFile:
                 return inspection
             if git_layout.is_index(self.path):
                 return Inspection(git_index.fingerprint(content.read(git_index.MAX_INDEX_BYTES)))
-            digest = hashlib.sha256()
-            for piece in _pieces(content):
-                digest.update(piece)
             executable = bool(os.fstat(file.fileno()).st_mode & stat.S_IXUSR)
-        return inspection._replace(fingerprint=file_fingerprint(digest.hexdigest(), executable))
+            return inspection._replace(fingerprint=content_fingerprint(pieces(content), executable))
 
-    def parts(self, like: Part) -> Iterator[tuple[Part, str | None]]:
-        """The last comes with the fingerprint. All is checked again, as it may have changed."""
+    def parts(self, like: Part) -> Iterator[tuple[Part, str]]:
+        """Each with the fingerprint so far. All is checked again, as it may have changed."""
         if self.is_link:
             target = self.tree.target(self.host_path)
             if (fingerprint := self._inspect_link(target).fingerprint) is None:
@@ -84,7 +82,7 @@ class SourceFile:
                 fields["mode"] = status.st_mode & 0o777
                 fields["mtime_ns"] = min(max(status.st_mtime_ns, 0), MAX_MTIME_NS)
                 fingerprint = file_fingerprint(digest.hexdigest(), bool(status.st_mode & 0o100))
-                yield like.model_copy(update=fields), fingerprint if last else None
+                yield like.model_copy(update=fields), fingerprint
 
     def _inspect_link(self, target: str) -> Inspection:
         # Such a link would only tell the guest about the host's layout.
@@ -125,10 +123,4 @@ class SourceFile:
         checkout, path = self.repository
         size_bytes = file.seek(0, os.SEEK_END)
         file.seek(0)
-        return checkout.holds(path, size_bytes, _pieces(file))
-
-
-def _pieces(file: BinaryIO) -> Iterator[bytes]:
-    for piece in iter(partial(file.read, MAX_BATCH_BYTES), b""):
-        from_thread.check_cancelled()
-        yield piece
+        return checkout.holds(path, size_bytes, pieces(file))

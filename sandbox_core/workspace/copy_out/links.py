@@ -11,11 +11,9 @@ import stat
 from collections.abc import Callable
 from itertools import takewhile
 
-from sandbox_core.workspace.guest_tree import can_name
 from sandbox_core.workspace.host_tree import HostTree
-from sandbox_core.workspace.paths import Parts, is_safe, joined
+from sandbox_core.workspace.paths import Parts, can_name, is_safe, joined
 from sandbox_core.workspace.protection import Protection
-from sandbox_core.workspace.secrets import is_secret
 
 
 def end_of_link(path: Parts, target: str, is_directory: Callable[[Parts], bool]) -> Parts | None:
@@ -41,4 +39,4 @@ def is_safe_link(
     real = tree.resolve(joined(end))
     if real is None or real[: len(destination)] != destination:
         return False
-    return not any(protection.refusal(each, "directory") or is_secret(each) for each in (end, real))
+    return protection.allows_link_to(end) and protection.allows_link_to(real)

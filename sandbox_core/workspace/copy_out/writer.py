@@ -7,25 +7,24 @@ meantime leaves the host's files as they were.
 import errno
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import aclosing, closing, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import IO
 
 from anyio import from_thread, to_thread
 
-from sandbox_core.api.trees import MAX_BATCH_BYTES, Span
+from sandbox_core.api.trees import MAX_BATCH_BYTES
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace import limits
 from sandbox_core.workspace.compare.records import BaseRecords
 from sandbox_core.workspace.compare.three_way import file_fingerprint, link_fingerprint
 from sandbox_core.workspace.copy_out.links import is_safe_link
-from sandbox_core.workspace.copy_out.scan import GuestEntry, GuestScan, Route
+from sandbox_core.workspace.copy_out.scan import GuestEntry, GuestScan
 from sandbox_core.workspace.copy_out.staging import StagedFile, place_link
-from sandbox_core.workspace.guest_tree import GuestTree, batches, below
-from sandbox_core.workspace.host_tree import HostTree
+from sandbox_core.workspace.host_tree import HostTree, pieces
+from sandbox_core.workspace.paths import Parts
 from sandbox_core.workspace.protection import Protection
-from sandbox_core.workspace.streaming import changed_meanwhile, whole_file
 from sandbox_core.workspace.summary import CopySummary, Reason
 
 # What even an empty directory takes of a disk.
@@ -47,25 +46,22 @@ class PlannedWrite:
 class HostWriter:
     """What is not async blocks."""
 
-    route: Route
+    scan: GuestScan
     tree: HostTree
-    guest: GuestTree
+    destination: Parts
     protection: Protection
     bases: BaseRecords
     summary: CopySummary
 
-    async def carry_out(self, writes: list[PlannedWrite], scan: GuestScan | None) -> None:
+    async def write(self, writes: list[PlannedWrite]) -> None:
         if not writes:
             return
         await to_thread.run_sync(self._check_room, writes)
         # Backwards, so that the spool can be cut shorter as each file is written from its end.
-        files = [write for write in reversed(writes) if write.item.kind == "file"]
-        with await to_thread.run_sync(self.tree.nameless_file, self.route.destination) as spool:
-            fetched = []
-            for batch in batches(files, self._cost):
-                fetched += await self._fetch(batch, spool)
-            if scan is not None:
-                await scan.confirm(self.guest)
+        files = {each.item: each for each in reversed(writes) if each.item.kind == "file"}
+        with await to_thread.run_sync(self.tree.nameless_file, self.destination) as spool:
+            fetched = [files[item] for item in await self._fetch(files, spool)]
+            await self.scan.confirm()
             await to_thread.run_sync(self._write_all, fetched[::-1], spool)
         await to_thread.run_sync(self._make_directories, writes)
         # Last, since a link is judged by the directories that it passes through.
@@ -77,39 +73,26 @@ class HostWriter:
         needed_bytes = sum(sizes) + max(sizes) + len(writes) * _BLOCK_BYTES
         # Less is asked of a small copy, which may be how work is rescued from a full disk.
         needed_bytes += min(needed_bytes, limits.MIN_FREE_BYTES)
-        if self.tree.free_bytes(self.route.destination) < needed_bytes:
+        if self.tree.free_bytes(self.destination) < needed_bytes:
             raise FirecellError(
                 "limit_reached",
                 f"This copy needs {needed_bytes} free bytes on the host's disk, so nothing was "
                 "copied. Copy less, or ask the user to make room.",
             )
 
-    def _cost(self, write: PlannedWrite) -> tuple[int, int]:
-        return len(below(self.route.source, write.item.path)), write.item.size_bytes
-
-    async def _fetch(self, batch: list[PlannedWrite], spool: IO[bytes]) -> list[PlannedWrite]:
-        """Those that could be read. Only what was listed is taken, so the check of sizes holds."""
-        spans = [
-            Span(
-                path=below(self.route.source, write.item.path),
-                length_bytes=min(MAX_BATCH_BYTES, write.item.size_bytes),
-            )
-            for write in batch
-        ]
+    async def _fetch(self, files: Iterable[GuestEntry], spool: IO[bytes]) -> list[GuestEntry]:
+        """Returns those that could be read."""
         fetched, held = [], bytearray()
-        for write, span, first in zip(batch, spans, await self.guest.get(spans), strict=True):
-            item = write.item
+        async for file, first in self.scan.starts(files):
             if first.problem is not None:
-                self.summary.skip(item.path, Reason.UNREADABLE)
+                self.summary.skip(file.path, Reason.UNREADABLE)
                 continue
-            if first.size_bytes != item.size_bytes or item.version not in ("", first.version):
-                raise changed_meanwhile(item.path)
-            async with aclosing(whole_file(self.guest, span.path, first)) as pieces:
-                async for data in pieces:
+            async with self.scan.content(file, first) as content:
+                async for data in content:
                     held += data
                     if len(held) >= MAX_BATCH_BYTES:
                         await self._spool(held, spool)
-            fetched.append(write)
+            fetched.append(file)
         await self._spool(held, spool)
         return fetched
 
@@ -124,10 +107,9 @@ class HostWriter:
             item, digest = write.item, hashlib.sha256()
             start -= item.size_bytes
             spool.seek(start)
-            path = self.route.destination + item.path
+            path = self.destination + item.path
             with self._writing(item), closing(StagedFile(self.tree, path, item.executable)) as file:
-                from_thread.check_cancelled()
-                while data := spool.read(MAX_BATCH_BYTES):
+                for data in pieces(spool):
                     digest.update(data)
                     file.write(data)
                 fingerprint = file_fingerprint(digest.hexdigest(), item.executable)
@@ -136,13 +118,11 @@ class HostWriter:
 
     def _make_directories(self, writes: list[PlannedWrite]) -> None:
         for item in (write.item for write in writes if write.item.kind == "directory"):
-            from_thread.check_cancelled()
-            path = self.route.destination + item.path
-            with self._writing(item), self.tree.directory(path, make=True):
+            with self._writing(item), self.tree.directory(self.destination + item.path, make=True):
                 pass
 
     def _make_links(self, writes: list[PlannedWrite]) -> None:
-        destination = self.route.destination
+        destination = self.destination
         for write in (write for write in writes if write.item.kind == "link"):
             from_thread.check_cancelled()
             path, target = write.item.path, write.item.target
@@ -163,6 +143,7 @@ class HostWriter:
 
     @contextmanager
     def _writing(self, item: GuestEntry) -> Iterator[None]:
+        from_thread.check_cancelled()
         try:
             yield
         except NotADirectoryError:

@@ -4,7 +4,9 @@ A file with such a name may have come from a guest, and `re` cannot be interrupt
 expression here must take linear time.
 """
 
+import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -56,7 +58,7 @@ class Statement:
 def settings(config: bytes) -> Iterator[Statement]:
     """Values are as written, with their quotes. Sections and keys are in lower case."""
     header = section = ""
-    for match in _STATEMENT.finditer(_decode(config).removeprefix("\ufeff")):
+    for match in _STATEMENT.finditer(os.fsdecode(config.removeprefix(BOM_UTF8))):
         if match["header"]:
             header, section = match["header"], match["section"].lower()
         elif match["key"]:
@@ -94,18 +96,10 @@ def scrub_config(config: bytes) -> bytes:
         if setting.header != header:
             lines.append(header := setting.header)
         lines.append(f"\t{setting}")
-    kept = _encode("\n".join(lines) + "\n")
+    kept = os.fsencode("\n".join(lines) + "\n")
     return scrub_urls(kept if changed or scrub_urls(kept) != kept else config)
 
 
 def scrub_urls(content: bytes) -> bytes:
-    text = _UP_TO_LAST_AT.sub(lambda word: _USERINFO.sub("", word[0]), _decode(content))
-    return _encode(_QUERY.sub(r"\1", text))
-
-
-def _decode(content: bytes) -> str:
-    return content.decode(errors="surrogateescape")
-
-
-def _encode(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
+    text = _UP_TO_LAST_AT.sub(lambda word: _USERINFO.sub("", word[0]), os.fsdecode(content))
+    return os.fsencode(_QUERY.sub(r"\1", text))

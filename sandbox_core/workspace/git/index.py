@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from sandbox_core.workspace.compare.three_way import UNKNOWN, file_fingerprint
+from sandbox_core.workspace.compare.three_way import UNKNOWN, content_fingerprint
 from sandbox_core.workspace.paths import MAX_PATH_BYTES, Parts
 
 MAX_INDEX_BYTES = 64 * 1024 * 1024
@@ -26,13 +26,10 @@ class _IndexEntry(NamedTuple):
 
 
 def fingerprint(index: bytes) -> str:
-    digest = hashlib.sha256()
     try:
-        for entry in _entries(index):
-            digest.update(entry.meaning)
+        return content_fingerprint((each.meaning for each in _entries(index)), executable=False)
     except ValueError:
         return UNKNOWN
-    return file_fingerprint(digest.hexdigest(), executable=False)
 
 
 def lists(index: bytes, wanted: Callable[[Parts], bool]) -> set[Parts]:
@@ -47,6 +44,8 @@ def assume_unchanged(index: bytes, wanted: Callable[[Parts], bool]) -> bytes:
     for entry in _entries(index):
         if wanted(entry.path):
             body[entry.flags_at] |= _ASSUME_UNCHANGED
+    if index.startswith(body):
+        return index
     checksum.update(body)
     return bytes(body) + checksum.digest()
 

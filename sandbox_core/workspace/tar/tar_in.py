@@ -5,6 +5,7 @@ import io
 import stat
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from tarfile import TarInfo
 
@@ -20,12 +21,12 @@ from sandbox_core.workspace.copy_in.destination import GuestDestination
 from sandbox_core.workspace.git import index as git_index
 from sandbox_core.workspace.git import layout as git_layout
 from sandbox_core.workspace.git.config import MAX_SCRUBBED_BYTES, scrubber_for
-from sandbox_core.workspace.guest_tree import GuestTree, below, can_name
+from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.limits import EntryCounter, over_limit
-from sandbox_core.workspace.paths import Parts
+from sandbox_core.workspace.paths import Parts, below, can_name
 from sandbox_core.workspace.secrets import holds_private_key, is_secret
 from sandbox_core.workspace.selection import Selection
-from sandbox_core.workspace.streaming import Read, Uploader
+from sandbox_core.workspace.streaming import Read, Uploader, read_parts
 from sandbox_core.workspace.summary import CopySummary, Reason
 from sandbox_core.workspace.tar.reader import TarReader
 
@@ -55,29 +56,23 @@ async def unpack(
 ) -> Copied:
     found, summary = await find_destination(guest, path), CopySummary(ignore_progress)
     selection = await to_thread.run_sync(lambda: Selection((), exclude=exclude))
-    destination = await GuestDestination.begin(guest, found, NO_HOST_PATH, summary, overwrite)
-    try:
+    destination = GuestDestination(guest, found, summary, overwrite)
+    async with destination.receiving(NO_HOST_PATH) as uploader:
+        # In batches, since most of them will come again.
         await destination.look(destination.recorded())
-        await _Unpacking(Uploader(guest), TarReader(chunks), selection, destination, summary).run()
-    finally:
-        await destination.bases.save(guest, summary)
+        await _Unpacking(uploader, TarReader(chunks), selection, destination, summary).run()
     return summary.copied()
 
 
+@dataclass
 class _Unpacking:
-    def __init__(
-        self,
-        uploader: Uploader,
-        reader: TarReader,
-        selection: Selection,
-        destination: GuestDestination,
-        summary: CopySummary,
-    ) -> None:
-        self._uploader = uploader
-        self._reader = reader
-        self._selection = selection
-        self._destination = destination
-        self._summary = summary
+    uploader: Uploader
+    reader: TarReader
+    selection: Selection
+    destination: GuestDestination
+    summary: CopySummary
+
+    def __post_init__(self) -> None:
         self._links: set[Parts] = set()
         self._sent: set[Parts] = set()
         self._altered: set[Parts] = set()
@@ -88,37 +83,37 @@ class _Unpacking:
         """Held back until it is known what was left out."""
 
     async def run(self) -> None:
-        counter = EntryCounter(self._destination.root, _PARTLY)
-        while (member := await self._reader.next_member()) is not None:
+        counter = EntryCounter(self.destination.root, _PARTLY)
+        while (member := await self.reader.next_member()) is not None:
             path = tuple(name for name in member.name.split("/") if name not in ("", "."))
             counter.count(path, member.linkname)
             if reason := await to_thread.run_sync(self._refusal, member, path):
                 self._skip(path, reason, member.isdir())
             elif await self._is_welcome(path):
-                await self._destination.look([path])
+                await self.destination.look([path])
                 await self._add(member, path)
         await self._add_indexes()
-        await self._uploader.flush()
+        await self.uploader.flush()
         for git_directory in self._is_taken:
             if (*git_directory, "HEAD") in self._sent:  # Otherwise it only added to a repository.
-                await self._destination.clear_repository(git_directory, kept=self._sent)
+                await self.destination.clear_repository(git_directory, kept=self._sent)
 
     def _skip(self, path: Parts, reason: Reason, is_directory: bool = False) -> None:
-        self._summary.skip(path, reason, is_directory)
+        self.summary.skip(path, reason, is_directory)
         self._altered.add(path)
 
     def _refusal(self, member: TarInfo, path: Parts) -> Reason | None:
         is_inside = (
             not member.name.startswith("/") and ".." not in path and (path or member.isdir())
         )
-        if not is_inside or not can_name(below(self._destination.root, path)):
+        if not is_inside or not can_name(below(self.destination.root, path)):
             return Reason.UNSAFE_NAME
         # Through a link of its own, an archive could write outside the destination.
         if any(path[:depth] in self._links for depth in range(len(path))):
             return Reason.UNSAFE_LINK
         if is_secret(path, member.isdir()):
             return Reason.SECRET
-        if self._selection.excludes(path, is_directory=member.isdir()):
+        if self.selection.excludes(path, is_directory=member.isdir()):
             return Reason.EXCLUDED
         if member.islnk():
             return Reason.HARD_LINK
@@ -130,54 +125,39 @@ class _Unpacking:
         if (git_directory := git_layout.git_directory_of(path)) is None:
             return True
         if git_directory not in self._is_taken:
-            self._is_taken[git_directory] = await self._destination.takes_repository(
-                git_directory, {}
-            )
+            is_taken = await self.destination.takes_repository(git_directory, {})
+            self._is_taken[git_directory] = is_taken
         return self._is_taken[git_directory]
 
     async def _add(self, member: TarInfo, path: Parts) -> None:
         if member.isdir():
-            verdict = self._destination.directory_verdict(path)
-            if verdict is Action.WRITE:
-                await self._uploader.add(
-                    Part(path=below(self._destination.root, path), kind="directory")
-                )
-            elif verdict is Action.CONFLICT:
-                self._summary.conflict(path)
+            if self.destination.needs_directory(path):
+                await self.uploader.add(self.destination.part(path, kind="directory"))
         elif member.issym():
             self._links.add(path)
             fingerprint = link_fingerprint(member.linkname)
-            if self._is_to_be_written(path, fingerprint):
-                link = self._like(path, kind="link", target=member.linkname)
-                await self._uploader.add(link, partial(self._wrote, path, fingerprint, 0))
+            if link := self._part(path, fingerprint, kind="link", target=member.linkname):
+                await self.uploader.add(link, partial(self.destination.wrote, path, fingerprint, 0))
         elif git_layout.is_index(path):
             held_bytes = sum(len(index) for _, index in self._indexes.values())
             if held_bytes + member.size > git_index.MAX_INDEX_BYTES:
                 raise over_limit(f"has over {git_index.MAX_INDEX_BYTES} bytes of index", _PARTLY)
-            self._indexes[path] = member, await self._reader.read(member.size)
+            self._indexes[path] = member, await self.reader.read(member.size)
         elif (read := await self._without_secrets(member, path)) is not None:
             await self._add_file(member, path, read)
 
-    def _is_to_be_written(self, path: Parts, fingerprint: str | None) -> bool:
+    def _part(self, path: Parts, fingerprint: str | None, **fields: object) -> Part | None:
+        """None if the file or link is not to be written."""
         # A later member of the same name replaces the earlier one, as with `tar --append`.
-        verdict = (
-            Action.WRITE if path in self._sent else self._destination.verdict(path, fingerprint)
-        )
-        if verdict is Action.CONFLICT:
-            self._summary.conflict(path)
-        elif verdict is Action.LEAVE:
-            self._destination.record(path, fingerprint)
+        if path in self._sent:
+            return self.destination.part(path, replaces=None, **fields)
+        if self.destination.action(path, fingerprint) is not Action.CONFLICT:
             self._sent.add(path)
-        return verdict is Action.WRITE
-
-    def _like(self, path: Parts, **fields: object) -> Part:
-        replaces = None if path in self._sent else self._destination.version(path)
-        self._sent.add(path)
-        where = {"path": below(self._destination.root, path), "replaces": replaces}
-        return Part.model_validate(where | fields)
+        is_needed = self.destination.needs_file(path, fingerprint)
+        return self.destination.part(path, **fields) if is_needed else None
 
     async def _without_secrets(self, member: TarInfo, path: Parts) -> Read | None:
-        start = await self._reader.read(MAX_BATCH_BYTES)
+        start = await self.reader.read(MAX_BATCH_BYTES)
         scrub = await to_thread.run_sync(scrubber_for, path, start)
         if holds_private_key(path[-1], start) or (scrub and member.size > MAX_SCRUBBED_BYTES):
             self._skip(path, Reason.SECRET)
@@ -186,39 +166,40 @@ class _Unpacking:
             self._skip(path, Reason.NO_REPOSITORY)
             return None
         if scrub is not None:
-            content = start + await self._reader.read(MAX_SCRUBBED_BYTES)
+            content = start + await self.reader.read(MAX_SCRUBBED_BYTES)
             start = await to_thread.run_sync(scrub, content)
             if start != content:
                 self._skip(path, Reason.SCRUBBED)
         return partial(self._read, io.BytesIO(start))
 
     async def _read(self, held: io.BytesIO, size_bytes: int) -> bytes:
-        return held.read(size_bytes) or await self._reader.read(size_bytes)
+        return held.read(size_bytes) or await self.reader.read(size_bytes)
 
     async def _add_file(
         self, member: TarInfo, path: Parts, read: Read, fingerprint: str | None = None
     ) -> None:
         executable = bool(member.mode & stat.S_IXUSR)
-        if path not in self._sent and self._destination.verdict(path, None) is Action.CONFLICT:
+        if path not in self._sent and self.destination.action(path, None) is Action.CONFLICT:
             digest = hashlib.sha256()  # It is none if both sides have the same.
             while data := await read(MAX_BATCH_BYTES):
                 digest.update(data)
             fingerprint = file_fingerprint(digest.hexdigest(), executable)
-        if not self._is_to_be_written(path, fingerprint):
-            return
-
-        def on_written(sha256: str, size_bytes: int) -> None:
-            self._wrote(path, fingerprint or file_fingerprint(sha256, executable), size_bytes)
-
         mtime_ns = min(max(int(member.mtime), 0) * 10**9, MAX_MTIME_NS)
-        like = self._like(path, mode=member.mode & 0o777, mtime_ns=mtime_ns)
-        await self._uploader.add_file(like, read, on_written)
+        if not (like := self._part(path, fingerprint, mode=member.mode & 0o777, mtime_ns=mtime_ns)):
+            return
+        digest = hashlib.sha256()
+        async for offset_bytes, data, last in read_parts(read):
+            digest.update(data)
+            sent = fingerprint or file_fingerprint(digest.hexdigest(), executable)
+            wrote = partial(self.destination.wrote, path, sent, offset_bytes + len(data))
+            fields = {"offset_bytes": offset_bytes, "data": data, "last": last}
+            await self.uploader.add(like.model_copy(update=fields), wrote if last else None)
 
     async def _add_indexes(self) -> None:
         for path, (member, given) in self._indexes.items():
             index = await to_thread.run_sync(self._hide_altered, path, given)
-            if index != given and _HIDDEN not in self._summary.notes:
-                self._summary.notes.append(_HIDDEN)
+            if index != given and _HIDDEN not in self.summary.notes:
+                self.summary.notes.append(_HIDDEN)
             fingerprint = await to_thread.run_sync(git_index.fingerprint, index)
             await self._add_file(member, path, partial(self._read, io.BytesIO(index)), fingerprint)
 
@@ -227,10 +208,5 @@ class _Unpacking:
         top, inside = path[: path.index(".git")], path[path.index(".git") + 1 : -1]
         top += tuple(name for name in inside if name != "modules")  # A submodule's usual name.
         with suppress(ValueError):
-            if git_index.lists(index, lambda each: top + each in self._altered):
-                return git_index.assume_unchanged(index, lambda each: top + each in self._altered)
+            return git_index.assume_unchanged(index, lambda each: top + each in self._altered)
         return index
-
-    def _wrote(self, path: Parts, fingerprint: str, size_bytes: int) -> None:
-        self._summary.wrote(size_bytes)
-        self._destination.record(path, fingerprint)

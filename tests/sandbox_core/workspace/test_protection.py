@@ -94,7 +94,7 @@ async def test_a_link_on_the_way_to_a_protected_place_is_kept(guest, workspace):
 async def test_firecells_own_code_and_programs(guest, workspace, monkeypatch, path):
     monkeypatch.setenv("PATH", f"{workspace}/tools:{workspace}:{os.environ['PATH']}")
     monkeypatch.setattr(sys, "prefix", f"{workspace}/python")
-    monkeypatch.setattr(protection, "_CODE_ROOT", workspace)
+    monkeypatch.setattr(protection, "CODE_ROOT", workspace)
     await assert_protected(guest, workspace, path)
 
 
