@@ -24,7 +24,7 @@ from policies.output._fence import Fence
 from policies.output._file_pages import FilePage, show_file
 from policies.output._line import clean_line
 from policies.output._masking import Mask
-from policies.output._paging import MIN_BUDGET_CHARS, Gap, Page, show, show_streams
+from policies.output._paging import MIN_BUDGET_CHARS, Page, PageGap, show, show_streams
 from policies.output._pictures import image_type, looks_like_image
 from policies.output._report import Report
 from policies.output._sanitizer import Sanitizer
@@ -39,9 +39,9 @@ __all__ = [
     "EditError",
     "Fence",
     "FilePage",
-    "Gap",
     "Mask",
     "Page",
+    "PageGap",
     "Report",
     "Sanitizer",
     "apply_edit",

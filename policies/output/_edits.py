@@ -7,7 +7,7 @@ from itertools import islice
 
 from policies.output._characters import ESCAPE, unescape
 from policies.output._encoding import decode, encode
-from policies.output._file_view import BOM, CRLF, View, find_hazards
+from policies.output._file_view import BOM, CRLF, EscapedText, find_hazards
 from policies.output._scanning import Finding
 from policies.output._search import occurrences
 from policies.output._secrets import REDACTED
@@ -39,7 +39,7 @@ def apply_edit(content: bytes, old: str, new: str) -> bytes:
     if not old:
         raise EditError("`old` is empty. Give the text to replace, or write the whole file.")
     source = decode(content[len(bom) :])
-    shown = View(source, _limited(find_hazards(source)))
+    shown = EscapedText(source, _limited(find_hazards(source)))
     # A page never shows a raw CR, so a caller who sends one is spelling out the line ends.
     exact_ends = "\r" in old or "\r" in new
 
@@ -68,10 +68,10 @@ def _limited(findings: Iterator[Finding]) -> Iterator[Finding]:
         yield finding
 
 
-def _readings(shown: View, old: str, new: str) -> Iterator[tuple[View, str, str]]:
+def _readings(shown: EscapedText, old: str, new: str) -> Iterator[tuple[EscapedText, str, str]]:
     """What `old` and `new` may mean, the likeliest first. The first that matches is taken."""
     yield shown, old, new
-    plain = View(shown.source, (), join_crlf="\r" not in old)
+    plain = EscapedText(shown.source, (), join_crlf="\r" not in old)
     yield plain, old, new
     # A page that starts inside a line lacks context, and may escape what the whole file would not.
     if real := {found: char for found in ESCAPE.findall(old) if _hides(char := unescape(found))}:
@@ -84,7 +84,7 @@ def _hides(char: str) -> bool:
     return char in "<[" or any(find_hazards(char))
 
 
-def _matches(view: View, wanted: str) -> list[int]:
+def _matches(view: EscapedText, wanted: str) -> list[int]:
     whole = (
         start
         for start in occurrences(view.text, wanted)
@@ -93,7 +93,7 @@ def _matches(view: View, wanted: str) -> list[int]:
     return list(islice(whole, MAX_COUNTED_MATCHES + 1))
 
 
-def _as_source(new: str, view: View, start: int, end: int, *, exact_ends: bool) -> str:
+def _as_source(new: str, view: EscapedText, start: int, end: int, *, exact_ends: bool) -> str:
     """`new` in the file's own spelling, learnt from the match between `start` and `end`.
 
     One escape can stand for a real character here and for its own six characters there. So a line
@@ -161,7 +161,7 @@ def _origins(copies: list[int | None], old_count: int) -> Iterator[int]:
 
 
 def _meanings(
-    view: View, match: tuple[int, int], changed_old: list[tuple[int, int]], changed_new: str
+    view: EscapedText, match: tuple[int, int], changed_old: list[tuple[int, int]], changed_new: str
 ) -> dict[str, Iterator[str]]:
     """For each escape in the changed lines of `new`, what to write for its occurrences in turn."""
     in_match, in_changed = _escapes_in(view, [match]), _escapes_in(view, changed_old)
@@ -179,7 +179,7 @@ def _meanings(
     return meanings
 
 
-def _escapes_in(view: View, spans: list[tuple[int, int]]) -> dict[str, list[str]]:
+def _escapes_in(view: EscapedText, spans: list[tuple[int, int]]) -> dict[str, list[str]]:
     sources = defaultdict(list)
     for span in spans:
         for found in ESCAPE.finditer(view.text, *span):
@@ -201,7 +201,7 @@ def _bytes_of(text: str) -> bytes:
         raise EditError("The edit holds half of a surrogate pair. Send valid Unicode.") from None
 
 
-def _several(view: View, starts: list[int]) -> str:
+def _several(view: EscapedText, starts: list[int]) -> str:
     count = f"over {MAX_COUNTED_MATCHES}" if len(starts) > MAX_COUNTED_MATCHES else len(starts)
     lines = [str(view.text.count("\n", 0, start) + 1) for start in starts[:MAX_LISTED_MATCHES]]
     first = "the first " if len(starts) > MAX_LISTED_MATCHES else ""
@@ -211,7 +211,7 @@ def _several(view: View, starts: list[int]) -> str:
     )
 
 
-def _no_match(shown: View, old: str) -> str:
+def _no_match(shown: EscapedText, old: str) -> str:
     if old in shown.text:
         return "`old` starts or ends inside an escape. Take in all of the escape, or none of it."
     if REDACTED in old:

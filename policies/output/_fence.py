@@ -4,6 +4,7 @@ They are markers, so cleaning has already defused whatever imitates their form. 
 second lock, for a lookalike that cleaning does not know: it is drawn after the text exists.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from secrets import token_hex
 
@@ -22,9 +23,9 @@ class Fence:
     boundary: str
 
     @classmethod
-    def around(cls, *texts: str) -> "Fence":
+    def around(cls, *texts: str, draw_hex: Callable[[int], str] = token_hex) -> "Fence":
         while True:
-            boundary = token_hex(BOUNDARY_BYTES)
+            boundary = draw_hex(BOUNDARY_BYTES)
             if not any(boundary in text for text in texts):
                 return cls(boundary)
 

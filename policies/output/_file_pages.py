@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from policies.output._binary import is_mostly_binary
 from policies.output._cuts import MAX_CHAR_BYTES, whole_chars_bytes
 from policies.output._encoding import decode, encode
-from policies.output._file_view import BOM, CRLF, View, find_hazards
+from policies.output._file_view import BOM, CRLF, EscapedText, find_hazards
 from policies.output._invisible import cluster_start
 from policies.output._markers import binary_file_marker
 from policies.output._paging import DEFAULT_BUDGET_CHARS, MIN_BUDGET_CHARS, require_budget
@@ -74,7 +74,7 @@ def show_file(
             hidden_bytes = len(data)
     redactions = _redactions(source, len(decode(data[:hidden_bytes])), known)
     hazards = list(find_hazards(source))
-    view = View(source, hazards + redactions)
+    view = EscapedText(source, hazards + redactions)
 
     usable = min(len(decode(data[: min(usable_bytes, most_chars * MAX_CHAR_BYTES)])), most_chars)
     end = view.index_at(min(view.offset_of(usable), budget_chars))

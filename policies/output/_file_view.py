@@ -42,7 +42,7 @@ def find_hazards(text: str) -> Iterator[Finding]:
         yield from find(text)
 
 
-class View:
+class EscapedText:
     """`source` with its findings replaced. Secrets must come last among them."""
 
     def __init__(self, source: str, findings: Iterable[Finding], *, join_crlf: bool = True) -> None:

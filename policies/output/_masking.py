@@ -18,13 +18,15 @@ def _forms_and_alphabet(secret: str) -> tuple[list[bytes], bytes]:
 class Mask:
     """For one stream at a time. It finds the forms in which a program repeats what it was given."""
 
-    def __init__(self, secrets: Iterable[str], stand_ins: Mapping[str, str] | None = None) -> None:
-        """`stand_ins` has more secrets, each with a text of its length to show instead of stars."""
-        stand_ins = stand_ins or {}
-        known = [_forms_and_alphabet(secret) for secret in (*secrets, *stand_ins)]
+    def __init__(
+        self, secrets: Iterable[str], placeholders: Mapping[str, str] | None = None
+    ) -> None:
+        """`placeholders` has more secrets, each with a text of its length in place of stars."""
+        placeholders = placeholders or {}
+        known = [_forms_and_alphabet(secret) for secret in (*secrets, *placeholders)]
         # What covers each form. Where two overlap, the later one shows.
         self._covers = {form: b"*" * len(form) for forms, _ in known for form in forms}
-        self._covers |= {secret.encode(): shown.encode() for secret, shown in stand_ins.items()}
+        self._covers |= {secret.encode(): shown.encode() for secret, shown in placeholders.items()}
         self._alphabet = b"".join(alphabet for _, alphabet in known)
         self.longest_bytes = max(map(len, self._covers), default=0)
         self._held = b""

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from policies.output._binary import is_mostly_binary
 from policies.output._capture import Capture
-from policies.output._cuts import MAX_CHAR_BYTES, cuts_around, without_open_end, without_open_start
+from policies.output._cuts import cuts_around, without_open_end, without_open_start
 from policies.output._excerpts import Excerpter
 from policies.output._markers import binary_marker, gap_marker
-from policies.output._report import UNCHANGED, Kind, Report
-from policies.output._sanitizer import as_clean_text
+from policies.output._report import Kind, Report
 from policies.output._secrets import Secrets
 
 DEFAULT_BUDGET_CHARS = 10_000
@@ -19,7 +18,7 @@ MIN_BUDGET_CHARS = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Gap:
+class PageGap:
     """Raw bytes that a page leaves out. Of these, `dropped_bytes` cannot be read any more."""
 
     offset_bytes: int
@@ -34,7 +33,7 @@ class Page:
     text: str
     report: Report
     next_offset_bytes: int
-    gap: Gap | None = None
+    gap: PageGap | None = None
 
 
 def show(
@@ -63,9 +62,8 @@ def show(
         ValueError: `budget_chars` is less than `MIN_BUDGET_CHARS`.
     """
     require_budget(budget_chars, MIN_BUDGET_CHARS)
-    known = Secrets.of(secrets)
-    page = _untouched(capture, offset_bytes, budget_chars, finished, known)
-    return page or _Pager(capture, offset_bytes, budget_chars, finished, known).page(budget_chars)
+    pager = _Pager(capture, offset_bytes, budget_chars, finished, Secrets.of(secrets))
+    return pager.page(budget_chars)
 
 
 def show_streams(
@@ -85,11 +83,6 @@ def show_streams(
     """
     require_budget(budget_chars, 2 * MIN_BUDGET_CHARS)
     known = Secrets.of(secrets)
-    out = _untouched(stdout, stdout_offset_bytes, budget_chars, finished, known)
-    err = _untouched(stderr, stderr_offset_bytes, budget_chars, finished, known)
-    if out and err and len(out.text) + len(err.text) <= budget_chars:
-        return out, err
-
     out_pager = _Pager(stdout, stdout_offset_bytes, budget_chars, finished, known)
     err_pager = _Pager(stderr, stderr_offset_bytes, budget_chars, finished, known)
     half = budget_chars // 2
@@ -103,21 +96,6 @@ def show_streams(
 def require_budget(budget_chars: int, minimum_chars: int) -> None:
     if budget_chars < minimum_chars:
         raise ValueError(f"budget_chars must be at least {minimum_chars}, not {budget_chars}")
-
-
-def _untouched(
-    capture: Capture, offset_bytes: int | None, budget_chars: int, finished: bool, secrets: Secrets
-) -> Page | None:
-    """The usual case: a small, clean stream, read from its start."""
-    if offset_bytes or capture.size_bytes > budget_chars * MAX_CHAR_BYTES or capture.dropped_bytes:
-        return None
-    if not finished and secrets:
-        return None
-    # Nothing needs holding back: an incomplete character or sequence does not count as clean.
-    text = as_clean_text(capture.head + capture.tail, secrets)
-    if text is None or len(text) > budget_chars:
-        return None
-    return Page(text, UNCHANGED, capture.size_bytes)
 
 
 class _Pager:
@@ -171,7 +149,7 @@ class _Pager:
             marker + tail.text,
             tail.report + Report({Kind.DROPPED_BYTES: skipped}),
             self._tail_offset_bytes + tail.size_bytes,
-            Gap(offset_bytes, skipped, skipped),
+            PageGap(offset_bytes, skipped, skipped),
         )
 
     def _both_ends(self, budget_chars: int) -> Page:
@@ -187,7 +165,7 @@ class _Pager:
             head.text + newline + gap_marker(head.size_bytes, size, dropped) + tail.text,
             head.report + tail.report + left_out,
             end,
-            Gap(head.size_bytes, size, dropped),
+            PageGap(head.size_bytes, size, dropped),
         )
 
     def _binary_summary(self) -> Page:
@@ -196,7 +174,7 @@ class _Pager:
             binary_marker(end, len(hashed), hashlib.sha256(hashed).hexdigest()),
             Report({Kind.BINARY_BYTES: end - dropped, Kind.DROPPED_BYTES: dropped}),
             end,
-            Gap(0, end, dropped),
+            PageGap(0, end, dropped),
         )
 
 

@@ -1,4 +1,4 @@
-"""The account of what sanitizing changed."""
+"""The report of what sanitizing changed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -72,9 +72,6 @@ class Report:
 
     def __eq__(self, other: object) -> bool:
         return self._counts == other._counts if isinstance(other, Report) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._counts.items()))
 
     def __repr__(self) -> str:
         return f"Report({self.as_dict()})"

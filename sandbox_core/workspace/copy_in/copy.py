@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import anyio
-from anyio import to_thread
+from anyio import from_thread, to_thread
 
 from sandbox_core.api.copies import Copied, CopyIn
 from sandbox_core.api.trees import Part
@@ -154,10 +154,14 @@ class _Upload:
     def _parts(self, files: Files, directories: list[Parts]) -> Generator[tuple[Part, OnWritten]]:
         destination = self.destination
         directories = list(filter(destination.needs_directory, directories))
-        files = {x: found for x, found in files.items() if destination.needs_file(x.path, found)}
+        needed = []
+        for file, inspected in files.items():
+            from_thread.check_cancelled()
+            if destination.needs_file(file.path, inspected):
+                needed.append((file, inspected))
         for path in directories:
             yield destination.part(path, kind="directory"), None
-        for file, inspected in files.items():
+        for file, inspected in needed:
             try:
                 for part, sent in file.parts(destination.part(file.path)):
                     fingerprint = inspected if git_layout.is_index(file.path) else sent

@@ -271,5 +271,5 @@ def secret_source() -> FirecellError:
     return FirecellError(
         "policy_denied",
         "`source` looks like a secret, and those are never copied. If it is none, ask the user "
-        "for a copy under another name, or make a stand-in with write_file.",
+        "for a copy under another name, or make a placeholder with write_file.",
     )

@@ -33,7 +33,7 @@ class Guest:
     project: Project
     files: dict
     own_edits: set = field(default_factory=set)
-    delivered: set = field(default_factory=set)
+    copied_out: set = field(default_factory=set)
     checkpoints: dict = field(default_factory=dict)
 
 
@@ -102,7 +102,7 @@ class World:
                 await other.project.machine.call("destroy_machine")
         self.guests = [
             guest,
-            Guest(child, dict(guest.files), {*guest.own_edits}, {*guest.delivered}),
+            Guest(child, dict(guest.files), {*guest.own_edits}, {*guest.copied_out}),
         ]
 
     async def copy_in(self, guest):
@@ -120,9 +120,9 @@ class World:
             self.withdrawn |= before[name].edits - now.edits
             self.seen["taken back"] += bool(before[name].edits - now.edits)
             if name in result["written"]:
-                guest.delivered |= now.edits - before[name].edits
+                guest.copied_out |= now.edits - before[name].edits
             elif now.text and (extra := now.edits - guest.files[name].edits):
-                is_only_undone_work = extra <= undone & guest.delivered
+                is_only_undone_work = extra <= undone & guest.copied_out
                 assert not is_only_undone_work or name in result["conflicts"] + result["deleted"]
 
     def check(self, result, source, destination, found, may_lose):

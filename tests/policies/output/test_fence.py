@@ -1,6 +1,6 @@
 import pytest
 
-from policies.output import Fence, Sanitizer, _fence, clean_line
+from policies.output import Fence, Sanitizer, clean_line
 
 
 @pytest.mark.parametrize(
@@ -20,10 +20,9 @@ def test_each_boundary_is_new():
     assert Fence.around("x") != Fence.around("x")
 
 
-def test_a_boundary_that_occurs_in_a_text_is_drawn_again(monkeypatch):
+def test_a_boundary_that_occurs_in_a_text_is_drawn_again():
     draws = iter(["aa", "bb", "cc"])
-    monkeypatch.setattr(_fence, "token_hex", lambda _: next(draws))
-    assert Fence.around("aa", "bb").boundary == "cc"
+    assert Fence.around("aa", "bb", draw_hex=lambda _: next(draws)).boundary == "cc"
 
 
 def test_a_text_that_holds_the_boundary_is_refused():

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from policies.output import MIN_BUDGET_CHARS, Capture, Gap, Sanitizer, show, show_streams
+from policies.output import MIN_BUDGET_CHARS, Capture, PageGap, Sanitizer, show, show_streams
 
 KEPT_BYTES = 512 * 1024
 NUMBERED = b"".join(b"line %d\n" % number for number in range(5000))
@@ -79,7 +79,7 @@ def test_paging_steps_over_what_was_not_kept():
     first, second = pages_of(Capture(b"start\n", b"end\n", 110))
     assert (first.text, first.gap) == ("start\n", None)
     assert second.text == "[firecell: 100 bytes at offset 6 were not kept]\nend\n"
-    assert second.gap == Gap(6, 100, 100)
+    assert second.gap == PageGap(6, 100, 100)
     assert second.report.as_dict() == {"dropped_bytes": 100}
 
 
@@ -128,7 +128,7 @@ def test_binary_output_is_summarised():
         f"[firecell: 5000 bytes of binary output, sha256 {hashlib.sha256(NOISE).hexdigest()}; "
         "read from offset 0 to see it escaped]\n"
     )
-    assert (page.report.as_dict(), page.gap) == ({"binary_bytes": 5000}, Gap(0, 5000, 0))
+    assert (page.report.as_dict(), page.gap) == ({"binary_bytes": 5000}, PageGap(0, 5000, 0))
 
 
 def test_a_summary_says_when_its_hash_covers_only_the_head():
