@@ -1,4 +1,4 @@
-"""How much of the front each tenant may have, and each narrowed token within that."""
+"""How much of the server each tenant may have, and each narrowed token within that."""
 
 import math
 import time

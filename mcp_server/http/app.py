@@ -1,8 +1,7 @@
-"""Every path that the front answers, and whether it takes a token."""
+"""Every path that the server answers, and whether it takes a token."""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -13,72 +12,80 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from mcp_server.http import console, monitoring, openapi, rest, streams, transfers
-from mcp_server.http.admission import METADATA_PATH
-from mcp_server.http.auth.principal import Principal
-from mcp_server.http.front import Front
+from mcp_server.http import console, monitoring, openapi, transfers
+from mcp_server.http.admission import METADATA_PATH, Admission
+from mcp_server.http.allowances import Allowances
+from mcp_server.http.auth.accounts import Accounts
+from mcp_server.http.auth.oauth import Issuer
+from mcp_server.http.auth.principal import Authenticator, Principal
+from mcp_server.http.copies import Copies
 from mcp_server.http.gate import Gate
 from mcp_server.http.mcp_endpoint import McpEndpoint
+from mcp_server.http.metrics import Metrics
 from mcp_server.http.problems import HttpError
-from sandbox_core.api.catalog import ROUTES, RestRoute
+from mcp_server.http.rest import Rest
+from mcp_server.http.settings import Settings
+from mcp_server.http.tenant_host import TenantHost
+from mcp_server.http.tokens import Tokens
+from sandbox_core.api import Host
+from sandbox_core.api.catalog import ROUTES
+from sandbox_core.audit.auditor import Auditor
 
 Endpoint = Callable[[Request, Send], Awaitable[None]]
 
 
-def make_app(front: Front, tasks: TaskGroup) -> Gate:
+def make_app(
+    settings: Settings,
+    host: Host,
+    accounts: Accounts,
+    issuer: Issuer | None,
+    allowances: Allowances,
+    auditor: Auditor,
+    tasks: TaskGroup,
+) -> Gate:
     """Blocks."""
-    router = routing.Router(
-        [routing.Route(path, _Path(path, each)) for path, each in endpoints(front, tasks).items()],
-        redirect_slashes=False,
-    )
-    return Gate(router, front.settings.url, front.metrics)
+    metrics = Metrics()
+    admission = Admission(settings, Authenticator(accounts, issuer), allowances)
+    copies = Copies(host, transfers.Transfers(settings.url), admission, allowances)
+    tokens = Tokens(host, accounts, auditor, settings.no_auth)
+    host_for = partial(TenantHost, host, copies, tokens, admission, allowances, metrics)
+    rest, mcp = Rest(host_for, copies, allowances), McpEndpoint(host_for, allowances, tasks)
 
-
-def endpoints(front: Front, tasks: TaskGroup) -> dict[str, dict[str, Endpoint]]:
     def with_token(answer: Callable[[Request, Send, Principal], Awaitable[None]]) -> Endpoint:
         async def endpoint(http: Request, send: Send) -> None:
-            principal = await front.admission.identify(http)
-            await front.admission.run(http, principal, lambda: answer(http, send, principal))
+            principal = await admission.identify(http)
+            await admission.run(http, principal, lambda: answer(http, send, principal))
 
         return endpoint
 
-    async def scrape(http: Request, send: Send, principal: Principal) -> None:
-        await (await monitoring.scrape(front, principal))(http.scope, http.receive, send)
-
     paths = defaultdict[str, dict[str, Endpoint]](dict)
     for route in ROUTES:
-        paths[route.path][route.method] = with_token(partial(_answer_route, front, route))
-    paths["/mcp"] = dict.fromkeys(("POST", "DELETE"), with_token(McpEndpoint(front, tasks).answer))
+        paths[route.path][route.method] = with_token(partial(rest.answer, route))
+    paths["/mcp"] = dict.fromkeys(("POST", "DELETE"), with_token(mcp.answer))
     paths["/mcp"]["GET"] = with_token(_no_stream)
-    paths["/metrics"]["GET"] = with_token(scrape)
-    paths[transfers.PATH] = dict.fromkeys(("GET", "PUT", "POST"), partial(streams.transfer, front))
+    paths["/metrics"]["GET"] = with_token(partial(monitoring.scrape, host, metrics))
+    paths[transfers.PATH] = dict.fromkeys(("GET", "PUT", "POST"), copies.transfer)
 
-    pages = console.Console(front.admission)
+    pages = console.Console(admission)
     paths["/"]["GET"] = _for_anyone(pages.page)
     for name in console.ASSETS:
         paths[f"/console/{name}"]["GET"] = _for_anyone(partial(pages.asset, name))
-    paths["/healthz"] = dict.fromkeys(("GET", "HEAD"), _for_anyone(monitoring.Health(front).answer))
-    paths["/v1/openapi.json"]["GET"] = _fixed(openapi.document(front.settings.url))
-    if (oauth := front.settings.oauth) is not None:
+    paths["/healthz"] = dict.fromkeys(
+        ("GET", "HEAD"), _for_anyone(monitoring.Health(host, auditor).answer)
+    )
+    paths["/v1/openapi.json"]["GET"] = _fixed(openapi.document(settings.url))
+    if (oauth := settings.oauth) is not None:
         for suffix in ("", "/mcp"):
             paths[METADATA_PATH + suffix]["GET"] = _fixed(
                 {
-                    "resource": front.settings.url + suffix,
+                    "resource": settings.url + suffix,
                     "resource_name": "firecell",
                     "authorization_servers": [oauth.issuer],
                     "bearer_methods_supported": ["header"],
                 }
             )
-    return paths
-
-
-async def _answer_route(
-    front: Front, route: RestRoute, http: Request, send: Send, principal: Principal
-) -> None:
-    """The console says which machine it shows, since the name may be another's by now."""
-    meant = {"meant_machine_id": http.headers.get("Firecell-Machine-Id")}
-    principal = replace(principal, caller=principal.caller.model_copy(update=meant))
-    await rest.answer(front, route, http, send, principal)
+    routes = [routing.Route(path, _Path(path, methods)) for path, methods in paths.items()]
+    return Gate(routing.Router(routes, redirect_slashes=False), settings.url, metrics)
 
 
 class _Path:

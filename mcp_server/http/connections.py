@@ -1,4 +1,4 @@
-"""Accepting connections for uvicorn, with the deadlines and the cap that it lacks.
+"""The deadlines and the cap that uvicorn lacks, applied to its sockets from outside.
 
 uvicorn waits for ever for a request's head, and for a client to read. Its own cap on connections
 turns away the newcomer, so that a few thousand idle sockets would keep everybody out. Here it is
@@ -6,140 +6,114 @@ the longest-idle connection that makes room, or one whose request has not been a
 """
 
 import asyncio
-import math
 import resource
 import socket
-import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Literal
+from typing import Any
 
-import anyio
-import anyio.lowlevel
-import h11
-import uvicorn
-from anyio.abc import TaskGroup
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sandbox_core.network.connections import accept
+from sandbox_core.concurrency.clock import real_seconds
 
 MAX_CONNECTIONS = 8192
-# For the TLS handshake, and then for the head of each request.
+# For the TLS handshake and the first request's head, and then for the head of each other request.
 HEAD_TIMEOUT_S = 10
 # For a client to take what has been written for it.
 WRITE_TIMEOUT_S = 60
-_ACCEPT_RETRY_S = 0.1
-_TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
-
-_Phase = Literal["waiting", "busy", "writing"]
 
 
-class Connections:
-    def __init__(self, server: uvicorn.Server, tls: ssl.SSLContext | None) -> None:
-        self._server = server
-        self._tls = tls
+class CappedListener(socket.socket):
+    """Give it to uvicorn as its socket, and serve the application through `serve`."""
+
+    def __init__(self, listener: socket.socket, most: int = MAX_CONNECTIONS) -> None:
+        super().__init__(fileno=listener.detach())
         # Each may need a second descriptor, for its call to the daemon.
-        self._most = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)
-        # In the order in which they last changed their phase.
-        self._open: dict[anyio.CancelScope, _Protocol] = {}
+        self._most = min(most, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)
+        # By the addresses of both ends, in the order in which a request last began or ended.
+        self._open: dict[tuple[Any, Any], _ClientSocket] = {}
+        self._has_just_cut = False
 
-    async def accept_all(self, listener: socket.socket, tasks: TaskGroup) -> None:
-        """Until cancelled. The connections live on in `tasks`."""
-        while True:
-            await anyio.lowlevel.checkpoint()
-            try:
-                accepted = await accept(listener)
-            except OSError:  # Out of descriptors, most likely. That passes.
-                await anyio.sleep(_ACCEPT_RETRY_S)
-                continue
-            if len(self._open) >= self._most and not self._make_room():
+    def accept(self) -> tuple[socket.socket, Any]:
+        if self._has_just_cut:
+            # The event loop accepts in bursts, and closes what was cut only between them.
+            self._has_just_cut = False
+            raise BlockingIOError
+        accepted, peer = super().accept()
+        if len(self._open) >= self._most:
+            oldest = next((key for key, each in self._open.items() if not each.is_admitted), None)
+            if oldest is None:
                 accepted.close()
-                continue
-            scope = anyio.CancelScope()
-            self._open[scope] = protocol = _Protocol(self._server, partial(self._enter, scope))
-            self._enter(scope, "waiting")
-            tasks.start_soon(self._serve, accepted, scope, protocol)
+                raise ConnectionAbortedError  # The event loop takes this for a client that left.
+            self._open.pop(oldest).cut()
+            self._has_just_cut = True
+        key = peer[:2], accepted.getsockname()[:2]
+        self._open[key] = _ClientSocket(accepted, partial(self._forget, key))
+        return self._open[key], peer
 
-    def _make_room(self) -> bool:
-        oldest = next((scope for scope, each in self._open.items() if not each.is_admitted), None)
-        if oldest is not None:
-            del self._open[oldest]
-            oldest.cancel()
-        return oldest is not None
-
-    def _enter(self, scope: anyio.CancelScope, phase: _Phase) -> None:
-        if scope in self._open:
-            self._open[scope] = self._open.pop(scope)
-        timeout_s = {"waiting": HEAD_TIMEOUT_S, "busy": math.inf, "writing": WRITE_TIMEOUT_S}[phase]
-        scope.deadline = asyncio.get_running_loop().time() + timeout_s
-
-    async def _serve(
-        self, accepted: socket.socket, scope: anyio.CancelScope, protocol: "_Protocol"
-    ) -> None:
+    async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        key = scope["client"], scope["server"]
+        if (client := self._open.pop(key, None)) is None:  # It has been cut, or has left.
+            return await Response(status_code=408)(scope, receive, send)
+        self._open[key] = client
+        client.begin(scope)
         try:
-            with scope, suppress(OSError):
-                _end_if_dead(accepted)
-                await asyncio.get_running_loop().connect_accepted_socket(
-                    lambda: protocol, accepted, ssl=self._tls
-                )
-                await protocol.closed.wait()
+            return await app(scope, receive, send)
         finally:
-            self._open.pop(scope, None)
-            protocol.cut()
+            if self._open.get(key) is client:
+                self._open[key] = self._open.pop(key)
+                client.end(scope)
+
+    def _forget(self, key: tuple[Any, Any], client: "_ClientSocket") -> None:
+        if self._open.get(key) is client:
+            del self._open[key]
 
 
-def _end_if_dead(accepted: socket.socket) -> None:
-    """So that a client which has vanished does not hold a call, or its last bytes, for ever."""
-    accepted.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, WRITE_TIMEOUT_S)
-    accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, WRITE_TIMEOUT_S * 1000)
-    accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+class _ClientSocket(socket.socket):
+    """uvicorn owns it. Shutting it down looks to uvicorn as if the client had hung up."""
 
-
-class _Protocol(H11Protocol):
-    """Tells of each change between waiting for a request, working on one and writing."""
-
-    def __init__(self, server: uvicorn.Server, on_phase: Callable[[_Phase], None]) -> None:
-        super().__init__(server.config, server.server_state, {})
-        self.closed = anyio.Event()
-        self._on_phase = on_phase
-        self._state: tuple[_Phase, object] = ("waiting", None)
+    def __init__(
+        self, accepted: socket.socket, on_close: Callable[["_ClientSocket"], None]
+    ) -> None:
+        super().__init__(fileno=accepted.detach())
+        self._on_close = on_close
+        # More than one only while a request winds up and the next has begun.
+        self._requests: dict[int, Scope] = {}
+        self._deadline = asyncio.get_running_loop().call_later(HEAD_TIMEOUT_S, self._stop_reading)
+        # The kernel ends the connection of a client that has vanished, or does not read.
+        timeout_s = real_seconds(WRITE_TIMEOUT_S)
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, max(1, round(timeout_s)))
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(timeout_s * 1000))
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @property
     def is_admitted(self) -> bool:
         """Whether its request holds one of a tenant's places, of which there are only so many."""
-        return self.cycle is not None and bool(self.scope["state"].get("is_admitted"))
+        return any(scope["state"].get("is_admitted") for scope in self._requests.values())
 
-    def cut(self) -> None:
-        if self.transport is not None and not self.closed.is_set():
-            if self.conn.our_state is h11.IDLE and self.conn.trailing_data[0]:
-                self.transport.write(_TOO_SLOW)
-            self.transport.abort()
+    def begin(self, request: Scope) -> None:
+        self._requests[id(request)] = request
+        self._deadline.cancel()
 
-    def _review(self) -> None:
-        is_busy = self.cycle is not None and not self.cycle.response_complete
-        phase: _Phase = "writing" if self.flow.write_paused else "busy" if is_busy else "waiting"
-        if (phase, self.cycle) != self._state:
-            self._state = phase, self.cycle
-            self._on_phase(phase)
+    def end(self, request: Scope) -> None:
+        del self._requests[id(request)]
+        if not self._requests:
+            loop = asyncio.get_running_loop()
+            self._deadline = loop.call_later(HEAD_TIMEOUT_S, self._stop_reading)
 
-    def handle_events(self) -> None:
-        super().handle_events()
-        self._review()
+    def _stop_reading(self) -> None:
+        """The end of the last response may still be on its way."""
+        self._deadline = asyncio.get_running_loop().call_later(WRITE_TIMEOUT_S, self.cut)
+        self.cut(socket.SHUT_RD)
 
-    def on_response_complete(self) -> None:
-        super().on_response_complete()
-        self._review()
+    def cut(self, how: int = socket.SHUT_RDWR) -> None:
+        with suppress(OSError):
+            self.shutdown(how)
 
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._review()
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._review()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self.closed.set()
+    def close(self) -> None:
+        self._deadline.cancel()
+        self._on_close(self)
+        super().close()

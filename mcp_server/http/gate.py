@@ -77,7 +77,7 @@ class Gate:
             with request:
                 return await self._app(scope, exchange.receive, exchange.send)
             raise HostFaultError(
-                "not_ready", "A request was given up, since the front is stopping."
+                "not_ready", "A request was given up, since the server is stopping."
             )
         except ClientDisconnect:
             return None

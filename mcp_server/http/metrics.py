@@ -1,4 +1,4 @@
-"""Prometheus metrics. The front counts what passes through it, and asks the daemon for the rest."""
+"""Prometheus metrics. The server counts its own requests, and asks the daemon for the rest."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence

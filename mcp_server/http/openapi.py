@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from mcp_server.http import transfers
-from mcp_server.http.streams import BYTES, TAR
+from mcp_server.http.copies import BYTES, TAR
 from mcp_server.mcp.schemas import description_of, flat_schema
 from policies.names import MAX_NAME_CHARS, NAME_PATTERN
 from sandbox_core.api import hosted

@@ -1,5 +1,7 @@
 """Carrying out a REST route."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qsl
@@ -8,36 +10,44 @@ import pydantic_core
 from starlette.requests import Request
 from starlette.types import Send
 
-from mcp_server.http import streams
+from mcp_server.http.allowances import Allowances
 from mcp_server.http.auth.principal import Principal
+from mcp_server.http.copies import Copies
 from mcp_server.http.exchanges import max_json_bytes, read_json_body, until_hung_up
-from mcp_server.http.front import Front
 from mcp_server.http.problems import HttpError, json_response
-from mcp_server.http.tenant_host import TenantHost
-from sandbox_core.api import hosted
+from sandbox_core.api import Host, hosted
 from sandbox_core.api.catalog import RestRoute
 from sandbox_core.errors import FirecellError
 
 _MAX_QUERY_FIELDS = 32
 
 
-async def answer(
-    front: Front, route: RestRoute, http: Request, send: Send, principal: Principal
-) -> None:
-    body = b""
-    if route.has_json_body:
-        most_bytes = max_json_bytes(route.request.operation)
-        body = await read_json_body(http, front.allowances, principal, most_bytes)
-    request = route.request.parse(_arguments(route, http, body))
-    if isinstance(request, hosted.UploadFile):
-        return await streams.upload_file(front, request, http, send, principal)
-    if isinstance(request, hosted.DownloadFile):
-        return await streams.download_file(front, request, http, send, principal)
-    host = TenantHost(front, principal)
-    result = await until_hung_up(
-        http, lambda: host.call(principal.tenant, request, caller=principal.caller)
-    )
-    return await json_response(result, route.status)(http.scope, http.receive, send)
+@dataclass(frozen=True)
+class Rest:
+    host_for: Callable[[Principal], Host]
+    copies: Copies
+    allowances: Allowances
+
+    async def answer(
+        self, route: RestRoute, http: Request, send: Send, principal: Principal
+    ) -> None:
+        # The console says which machine it shows, since the name may be another's by now.
+        meant = {"meant_machine_id": http.headers.get("Firecell-Machine-Id")}
+        principal = replace(principal, caller=principal.caller.model_copy(update=meant))
+        body = b""
+        if route.has_json_body:
+            most_bytes = max_json_bytes(route.request.operation)
+            body = await read_json_body(http, self.allowances, principal, most_bytes)
+        request = route.request.parse(_arguments(route, http, body))
+        if isinstance(request, hosted.UploadFile):
+            return await self.copies.upload_file(request, http, send, principal)
+        if isinstance(request, hosted.DownloadFile):
+            return await self.copies.download_file(request, http, send, principal)
+        host = self.host_for(principal)
+        result = await until_hung_up(
+            http, lambda: host.call(principal.tenant, request, caller=principal.caller)
+        )
+        return await json_response(result, route.status)(http.scope, http.receive, send)
 
 
 def _arguments(route: RestRoute, http: Request, body: bytes) -> dict[str, Any]:

@@ -3,26 +3,23 @@
 import logging
 import resource
 import signal
-import socket
-from collections.abc import AsyncIterator, Generator
-from contextlib import asynccontextmanager, closing, contextmanager
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from functools import partial
 
 import anyio
 import httpx2
 import uvicorn
+from starlette.types import ASGIApp
 
-from mcp_server.http.admission import Admission
 from mcp_server.http.allowances import Allowances
 from mcp_server.http.app import make_app
 from mcp_server.http.auth.accounts import open_accounts
 from mcp_server.http.auth.oauth import Issuer
-from mcp_server.http.auth.principal import Authenticator
-from mcp_server.http.connections import HEAD_TIMEOUT_S, Connections
-from mcp_server.http.front import Front
+from mcp_server.http.connections import HEAD_TIMEOUT_S, CappedListener
 from mcp_server.http.gate import Gate
-from mcp_server.http.metrics import Metrics
 from mcp_server.http.settings import Flags, Settings
-from mcp_server.http.transfers import Transfers
 from policies.names import LOCAL_TENANT
 from sandbox_core.api import Host
 from sandbox_core.api.daemon import GetStatus
@@ -49,7 +46,7 @@ def serve(home: Home, flags: Flags) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        listener = address.listen()
+        listener = CappedListener(address.listen())
     except OSError as error:
         raise FirecellError(
             "not_ready", f"Cannot listen on {address}: {error}. Choose another --listen."
@@ -66,12 +63,6 @@ def serve(home: Home, flags: Flags) -> None:
         clock.run(_run, home, settings, listener, address)
 
 
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Generator[None]:
-        yield  # `_run` has them, since it must first stop accepting.
-
-
 @asynccontextmanager
 async def _open_host(
     home: Home, ray_address: str | None, policies: Policies, auditor: Auditor
@@ -86,54 +77,43 @@ async def _open_host(
         yield SocketHost(home)
 
 
-@asynccontextmanager
-async def _open_front(home: Home, settings: Settings) -> AsyncIterator[Front]:
+async def _run(home: Home, settings: Settings, listener: CappedListener, address: Address) -> None:
     policies = Policies(home)
     auditor = Auditor(AuditLog(home.audit), policies.audit_mib_per_day)
-    async with (
-        _open_host(home, settings.cluster, policies, auditor) as host,
-        open_accounts(home) as accounts,
-        httpx2.AsyncClient() as http,
-    ):
-        allowances = Allowances(policies)
-        issuer = Issuer(settings.oauth, http) if settings.oauth else None
-        admission = Admission(settings, Authenticator(accounts, issuer), allowances)
-        transfers = Transfers(settings.url)
-        yield Front(settings, host, accounts, admission, allowances, transfers, auditor, Metrics())
-        await auditor.finish()
-
-
-async def _run(home: Home, settings: Settings, listener: socket.socket, address: Address) -> None:
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with _open_front(home, settings) as front, anyio.create_task_group() as tasks:
-            tasks.start_soon(front.auditor.run)
-            gate = make_app(front, tasks)
-            server = _make_server(gate)
-            async with anyio.create_task_group() as serving:
-                serving.start_soon(server.serve, [])
-                async with anyio.create_task_group() as accepting:
-                    accepting.start_soon(
-                        Connections(server, settings.tls).accept_all, listener, tasks
-                    )
-                    fields = {"url": settings.url, "listen": str(address)}
-                    logger.info("Listening", extra={"fields": fields})
-                    await anext(signals)
-                    accepting.cancel_scope.cancel()
-                listener.close()
-                server.should_exit = True
-                tasks.start_soon(_give_up_later, gate)
-            tasks.cancel_scope.cancel()
+        async with (
+            _open_host(home, settings.cluster, policies, auditor) as host,
+            open_accounts(home) as accounts,
+            httpx2.AsyncClient() as http,
+        ):
+            issuer = Issuer(settings.oauth, http) if settings.oauth else None
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(auditor.run)
+                gate = make_app(
+                    settings, host, accounts, issuer, Allowances(policies), auditor, tasks
+                )
+                server = make_http_server(gate, listener, settings.tls)
+                tasks.start_soon(_stop_on_signal, signals, server, gate)
+                fields = {"url": settings.url, "listen": str(address)}
+                logger.info("Listening", extra={"fields": fields})
+                await server.serve([listener])
+                tasks.cancel_scope.cancel()
+            await auditor.finish()
     logger.info("Stopped")
 
 
-async def _give_up_later(gate: Gate) -> None:
+async def _stop_on_signal(signals: AsyncIterator[int], server: uvicorn.Server, gate: Gate) -> None:
+    await anext(signals)
+    server.should_exit = True  # In case the signal came before uvicorn was there to see it.
     await anyio.sleep(GRACE_S)
     gate.give_up()
 
 
-def _make_server(gate: Gate) -> uvicorn.Server:
+def make_http_server(
+    app: ASGIApp, listener: CappedListener, tls: ssl.SSLContext | None
+) -> uvicorn.Server:
     config = uvicorn.Config(
-        gate,
+        partial(listener.serve, app),
         interface="asgi3",
         http="h11",
         ws="none",
@@ -142,9 +122,9 @@ def _make_server(gate: Gate) -> uvicorn.Server:
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        ssl_context_factory=None if tls is None else lambda config, default: tls,
         timeout_keep_alive=HEAD_TIMEOUT_S,
         timeout_graceful_shutdown=2 * GRACE_S,
         h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
     )
-    config.load()
-    return _Server(config)
+    return uvicorn.Server(config)

@@ -1,4 +1,4 @@
-"""Tenants and their tokens, in a store of their own that the front and the command line share.
+"""Tenants and their tokens, in a store of their own that the server and the command line use.
 
 Only a token's SHA-256 is kept. A token is 256 random bits, so a slow hash would add nothing.
 """

@@ -113,8 +113,8 @@ def test_slow_clients_are_cut_while_others_carry_on(served, acme, globex):
     machine = globex.create()
     # A call that is slow by itself is no slow client.
     assert globex.run(machine, "sleep 12; echo on") == "on\n"
-    assert {each.recv(12) for each in silent} == {b""}
-    assert {each.recv(12) for each in half_heads + half_bodies} == {b"HTTP/1.1 408"}
+    assert {each.recv(12) for each in silent + half_heads} == {b""}
+    assert {each.recv(12) for each in half_bodies} == {b"HTTP/1.1 408"}
 
 
 @pytest.mark.slow
@@ -160,15 +160,15 @@ def test_a_token_that_fills_its_share_of_the_audit_log_is_refused_alone(served, 
 
 
 @pytest.mark.slow
-def test_a_front_that_stops_gives_up_its_calls_with_an_answer(served, acme):
+def test_a_server_that_stops_gives_up_its_calls_with_an_answer(served, acme):
     machine = acme.create()
     arguments = {"command": "sleep 600", "request_id": "kept"}
-    with ThreadPoolExecutor() as pool, serve(served.sandbox) as front:
-        call = pool.submit(front.rest(acme.token).post, f"{machine}/exec", json=arguments)
+    with ThreadPoolExecutor() as pool, serve(served.sandbox) as server:
+        call = pool.submit(server.rest(acme.token).post, f"{machine}/exec", json=arguments)
         (job,) = eventually(lambda: acme.ok("GET", machine)["jobs"])
-        front.process.terminate()
+        server.process.terminate()
         assert refusal(call.result()) == (503, "not_ready")
-        front.process.wait(60)
+        server.process.wait(60)
     again = acme.ok("POST", f"{machine}/exec", **arguments, wait_s=0)
     assert (again["job"], again["status"]) == (job["job"], "running")
 

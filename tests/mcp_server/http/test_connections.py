@@ -5,12 +5,19 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 import pytest
-import uvicorn
 
-from mcp_server.http import connections
+from mcp_server.http.connections import HEAD_TIMEOUT_S, CappedListener
+from mcp_server.http.running import make_http_server
+from sandbox_core.concurrency.clock import loop_options
 from sandbox_core.system.addresses import Address
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
+
+
+@pytest.fixture
+def anyio_backend(request):
+    """On a fast clock, unless the test asks for another."""
+    return "asyncio", loop_options(getattr(request, "param", 0.03))
 
 
 class App:
@@ -40,14 +47,12 @@ class App:
 
 
 @asynccontextmanager
-async def listening(tls=None):
+async def listening(tls=None, most=100):
     app = App()
-    config = uvicorn.Config(app, interface="asgi3", ws="none", log_config=None)
-    config.load()
-    with anyio.fail_after(30), Address("127.0.0.1", 0).listen() as listener:
+    with CappedListener(Address("127.0.0.1", 0).listen(), most) as listener:
         async with anyio.create_task_group() as tasks, AsyncExitStack() as clients:
-            door = connections.Connections(uvicorn.Server(config), tls)
-            tasks.start_soon(door.accept_all, listener, tasks)
+            server = make_http_server(app, listener, tls)
+            tasks.start_soon(server.serve, [listener])
 
             async def connect(path=None):
                 client = await clients.enter_async_context(
@@ -59,7 +64,8 @@ async def listening(tls=None):
                 return client
 
             yield app, connect
-            tasks.cancel_scope.cancel()
+            app.released.set()
+            server.should_exit = True
 
 
 async def read_to_the_end(client):
@@ -73,10 +79,9 @@ async def is_cut(client):
     return True
 
 
-async def test_idle_and_unadmitted_connections_make_room_and_admitted_ones_never_do(monkeypatch):
-    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 3)
-    monkeypatch.setattr(connections, "HEAD_TIMEOUT_S", 600)
-    async with listening() as (app, connect):
+@pytest.mark.parametrize("anyio_backend", [10], indirect=True)  # So that no deadline passes.
+async def test_idle_and_unadmitted_connections_make_room_and_admitted_ones_never_do():
+    async with listening(most=3) as (app, connect):
         busy, idle = [await connect("/")], [await connect("/endless"), await connect()]
         for oldest in idle:
             busy.append(await connect("/"))
@@ -88,15 +93,26 @@ async def test_idle_and_unadmitted_connections_make_room_and_admitted_ones_never
                 pass
 
 
-async def test_a_client_that_does_not_read_is_cut(monkeypatch):
-    monkeypatch.setattr(connections, "WRITE_TIMEOUT_S", 1)
+async def test_a_client_that_does_not_read_is_cut():
     async with listening() as (app, connect):
         client = await connect("/endless")
         assert (await client.receive()).startswith(b"HTTP/1.1 200")
         await app.cut.wait()
 
 
-async def test_a_handshake_that_never_comes_is_cut(monkeypatch):
-    monkeypatch.setattr(connections, "HEAD_TIMEOUT_S", 0.1)
+async def test_a_handshake_that_never_comes_is_cut():
     async with listening(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)) as (_, connect):
         assert await is_cut(await connect())
+
+
+async def test_a_slow_head_is_cut_also_after_a_request_but_a_slow_answer_is_not():
+    async with listening() as (app, connect):
+        waiting, slow = await connect("/"), await connect()
+        await slow.send(b"GET / HT")
+        assert await is_cut(slow)
+        await anyio.sleep(HEAD_TIMEOUT_S)
+        app.released.set()
+        while b"done" not in await waiting.receive():
+            pass
+        await waiting.send(b"GET / HT")
+        assert await is_cut(waiting)

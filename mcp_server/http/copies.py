@@ -1,0 +1,165 @@
+"""Copies on HTTP, where a body is a file or a tar archive. No file of this host is opened."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from starlette.requests import Request
+from starlette.types import Send
+
+from mcp_server.http.admission import Admission
+from mcp_server.http.allowances import Allowances
+from mcp_server.http.auth.principal import Principal
+from mcp_server.http.exchanges import check_length, until_hung_up
+from mcp_server.http.problems import json_response
+from mcp_server.http.transfers import Transfers
+from sandbox_core.api import Host, hosted
+from sandbox_core.api.base import Result, User
+from sandbox_core.api.files import FileSize
+from sandbox_core.concurrency.progress import Progress, ignore_progress
+from sandbox_core.workspace import streaming
+from sandbox_core.workspace.guest_tree import GuestTree
+from sandbox_core.workspace.limits import MAX_COPY_BYTES
+from sandbox_core.workspace.tar import tar_in, tar_out
+
+TAR = "application/x-tar"
+BYTES = "application/octet-stream"
+_CHUNK_BYTES = 256 * 1024
+_HOW_TO_UPLOAD = "Nothing is copied until: tar -C DIRECTORY -c . | curl -fsS -T - TRANSFER_URL"
+_HOW_TO_DOWNLOAD = "Nothing is copied until: curl -fsS TRANSFER_URL | tar -x -C NEW_DIRECTORY"
+
+
+@dataclass(frozen=True)
+class Copies:
+    host: Host
+    transfers: Transfers
+    admission: Admission
+    allowances: Allowances
+
+    async def offer(
+        self,
+        principal: Principal,
+        request: hosted.OfferUpload | hosted.OfferDownload,
+        progress: Progress,
+    ) -> Result:
+        guest, principal = await self._begin_tar(principal, request, "transfer_url")
+        fields: dict[str, Any]
+        if isinstance(request, hosted.OfferUpload):
+            await tar_in.find_destination(guest, request.destination)
+            fields = {"files": 0, "size_bytes": 0, "sanitized": {}}
+            fields |= {"skipped": [], "deleted": [], "conflicts": []}
+            fields["notes"] = [_HOW_TO_UPLOAD]
+        else:
+            with self.allowances.hold(principal, "streams"):
+                packing = await tar_out.plan(
+                    guest, request.source, request.exclude, request.changed_only, progress
+                )
+            fields = dict(packing.account) | {"notes": [_HOW_TO_DOWNLOAD, *packing.account.notes]}
+        url, expires_at = self.transfers.offer(principal, request)
+        offer = {"transfer_url": url, "expires_at": datetime.fromtimestamp(int(expires_at), UTC)}
+        return request.result_type().model_validate(fields | offer)
+
+    async def upload_file(
+        self, request: hosted.UploadFile, http: Request, send: Send, principal: Principal
+    ) -> None:
+        _check_upload(http)
+        with self.allowances.hold(principal, "streams"):
+            guest, _ = await self._begin(
+                principal, "copy_in", request.machine, request.user, "", request.path, "file"
+            )
+            async with guest.ending():
+                size_bytes = await streaming.upload_file(guest, request.path, http.stream())
+        await json_response(FileSize(size_bytes=size_bytes))(http.scope, http.receive, send)
+
+    async def download_file(
+        self, request: hosted.DownloadFile, http: Request, send: Send, principal: Principal
+    ) -> None:
+        async def download() -> None:
+            guest, _ = await self._begin(
+                principal, "copy_out", request.machine, request.user, request.path, "", "file"
+            )
+            async with guest.ending():
+                size_bytes, chunks = await streaming.open_file(guest, request.path)
+                headers = {"content-type": BYTES, "content-length": str(size_bytes)}
+                rest = await _send_most(send, chunks, headers)
+            await send({"type": "http.response.body", "body": rest})
+
+        with self.allowances.hold(principal, "streams"):
+            await until_hung_up(http, download)
+
+    async def transfer(self, http: Request, send: Send) -> None:
+        """The URL stands in for the token of whoever asked for it, unless that has been revoked."""
+        secret, kind = (
+            http.path_params["secret"],
+            hosted.OfferDownload if http.method == "GET" else hosted.OfferUpload,
+        )
+        found = self.transfers.find(secret, kind)
+        request, principal = found.request, found.principal
+
+        async def download(request: hosted.OfferDownload) -> None:
+            guest, _ = await self._begin_tar(principal, request, "tar")
+            async with guest.ending():
+                packing = await tar_out.plan(
+                    guest, request.source, request.exclude, request.changed_only, ignore_progress
+                )
+                rest = await _send_most(send, packing.stream(), {"content-type": TAR})
+            await send({"type": "http.response.body", "body": rest})
+
+        async def carry_out() -> None:
+            with self.allowances.hold(principal, "streams"):
+                self.transfers.use(secret, kind)  # Not before, so that a 429 can be tried again.
+                if isinstance(request, hosted.OfferDownload):
+                    return await until_hung_up(http, partial(download, request))
+                _check_upload(http)
+                guest, _ = await self._begin_tar(principal, request, "tar")
+                async with guest.ending():
+                    copied = await tar_in.unpack(
+                        guest,
+                        request.destination,
+                        request.exclude,
+                        http.stream(),
+                        request.overwrite,
+                    )
+            return await json_response(copied)(http.scope, http.receive, send)
+
+        await self.admission.check(principal)
+        await self.admission.run(http, principal, carry_out)
+
+    async def _begin_tar(
+        self, principal: Principal, request: hosted.OfferUpload | hosted.OfferDownload, via: str
+    ) -> tuple[GuestTree, Principal]:
+        paths = request.source, request.destination
+        return await self._begin(
+            principal, request.operation, request.machine, request.user, *paths, via
+        )
+
+    async def _begin(
+        self, principal: Principal, tool: str, machine: str, user: User, *how: str
+    ) -> tuple[GuestTree, Principal]:
+        """`how` is the source, the destination and the way, for the audit log."""
+        guest = GuestTree(self.host, principal.tenant, principal.caller, machine, user)
+        return guest, replace(principal, caller=await guest.begin(tool, *how))
+
+
+def _check_upload(http: Request) -> None:
+    check_length(http.headers.get("content-length", 0), MAX_COPY_BYTES, "Send less at once.")
+
+
+async def _send_most(send: Send, chunks: AsyncGenerator[bytes], headers: dict[str, str]) -> bytes:
+    """Return the end, since a client that has it hangs up, which would cancel what is left."""
+    # A browser must never take a guest's bytes for a page of this origin.
+    headers = {**headers, "content-disposition": "attachment"}
+    encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": encoded})
+    held = bytearray()
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            held += chunk
+            while len(held) > _CHUNK_BYTES:
+                body = bytes(held[:_CHUNK_BYTES])
+                del held[:_CHUNK_BYTES]
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+    return bytes(held)
