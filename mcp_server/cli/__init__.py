@@ -1,7 +1,7 @@
 """The `firecell` command.
 
-Each command imports what it needs when it runs. That keeps `--help` quick, and lets a host that
-cannot run machines be told so before a Linux-only import fails.
+A command, or its group, is imported only when it runs. That keeps `--help` quick, and lets a host
+that cannot run machines be told so before a Linux-only import fails.
 """
 
 import sys

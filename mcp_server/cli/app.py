@@ -1,30 +1,51 @@
 """The commands and their flags."""
 
+from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from mcp_server.cli import accounts, audit, cluster, image, install, machine, policy
+from mcp_server.cli import install
 from mcp_server.cli.shared import AnyTenant, AsJson, Tenant, find_home
 
+# By name: the module that has a group's `commands`, and its line in the help.
+_GROUPS = {
+    "daemon": ("daemon", "The process that owns the machines."),
+    "snapshot": ("snapshots", "Saved machines that new ones can start from."),
+    "machine": ("machine.commands", "Machines and services, for people."),
+    "image": ("image.making", "The root filesystems that machines start from."),
+    "policy": ("policy.commands", "The ceiling on what machines may do."),
+    "token": ("accounts.tokens", "Bearer tokens for `firecell serve`."),
+    "tenant": ("accounts.tenants", "Those who have machines and a policy of their own."),
+    "audit": ("audit", "Show the audit log, oldest first."),
+    "cluster": ("cluster", "The nodes behind `firecell serve --cluster`. Run these in its home."),
+}
+
+
+class _LazyGroups(TyperGroup):
+    """Each group is an empty placeholder until the command line names it."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if (name := args[0]) in _GROUPS:
+            find_home()  # Which refuses a host that could not import the module.
+            module, summary = _GROUPS[name]
+            group = typer.main.get_command(import_module(f"mcp_server.cli.{module}").commands)
+            group.name, group.help = name, summary
+            self.commands[name] = group
+        return super().resolve_command(ctx, args)
+
+
 app = typer.Typer(
+    cls=_LazyGroups,
     help="One microVM per task, for AI agents, over MCP.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-daemon = typer.Typer(help="The process that owns the machines.", no_args_is_help=True)
-app.add_typer(daemon, name="daemon")
-snapshot = typer.Typer(help="Saved machines that new ones can start from.", no_args_is_help=True)
-app.add_typer(snapshot, name="snapshot")
-app.add_typer(machine.commands, name="machine")
-app.add_typer(image.commands, name="image")
-app.add_typer(policy.commands, name="policy")
-app.add_typer(accounts.token, name="token")
-app.add_typer(accounts.tenant, name="tenant")
-app.add_typer(audit.commands, name="audit")
-app.add_typer(cluster.commands, name="cluster")
+for _name, (_, _summary) in _GROUPS.items():
+    app.add_typer(typer.Typer(help=_summary), name=_name)
 app.command()(install.install)
 
 
@@ -146,57 +167,3 @@ def usage(
     from mcp_server.cli.usage import print_usage
 
     print_usage(home, tenant, month, as_json=as_json)
-
-
-@daemon.command()
-def start() -> None:
-    """Start the daemon. The first client does this by itself."""
-    home = find_home()
-    from mcp_server.cli.daemon import start_daemon
-
-    start_daemon(home)
-
-
-@daemon.command()
-def stop() -> None:
-    """Hibernate every machine and stop the daemon. Each machine wakes when it is next used."""
-    home = find_home()
-    from mcp_server.cli.daemon import stop_daemon
-
-    stop_daemon(home)
-
-
-@daemon.command()
-def status(as_json: AsJson = False) -> None:
-    """Say whether the daemon runs. Exits with 3 if it does not."""
-    home = find_home()
-    from mcp_server.cli.daemon import print_status
-
-    raise typer.Exit(0 if print_status(home, as_json=as_json) else 3)
-
-
-@snapshot.command("list")
-def list_snapshots(tenant: Tenant = "local", as_json: AsJson = False) -> None:
-    """List snapshots."""
-    home = find_home()
-    from mcp_server.cli import snapshots
-
-    snapshots.list_snapshots(home, tenant, as_json=as_json)
-
-
-@snapshot.command("save")
-def save_snapshot(machine: str, name: str, tenant: Tenant = "local") -> None:
-    """Save a machine as a starting point, for `machine new --from-snapshot`."""
-    home = find_home()
-    from mcp_server.cli import snapshots
-
-    snapshots.save_snapshot(home, tenant, machine, name)
-
-
-@snapshot.command("remove")
-def remove_snapshot(name: str, tenant: Tenant = "local") -> None:
-    """Remove a snapshot. Machines that came from it are not affected."""
-    home = find_home()
-    from mcp_server.cli import snapshots
-
-    snapshots.remove_snapshot(home, tenant, name)

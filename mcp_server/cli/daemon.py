@@ -3,6 +3,9 @@
 import json
 from typing import Any
 
+import typer
+
+from mcp_server.cli.shared import AsJson, command_group, find_home
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.daemon import GetStatus
 from sandbox_core.concurrency import clock
@@ -11,19 +14,33 @@ from sandbox_core.home import Home
 from sandbox_core.rpc import control
 from sandbox_core.rpc.client import exchange
 
+commands = command_group()
 
-def start_daemon(home: Home) -> None:
-    async def start() -> None:
+
+@commands.command()
+def start() -> None:
+    """Start the daemon. The first client does this by itself."""
+    home = find_home()
+
+    async def ask() -> None:
         async with await control.connect_or_start(home) as stream:
             await exchange(stream, home, LOCAL_TENANT, GetStatus())
 
-    clock.run(start)
+    clock.run(ask)
     print_status(home, as_json=False)
 
 
-def stop_daemon(home: Home) -> None:
-    was_running = clock.run(control.stop, home)
+@commands.command()
+def stop() -> None:
+    """Hibernate every machine and stop the daemon. Each machine wakes when it is next used."""
+    was_running = clock.run(control.stop, find_home())
     print("The daemon has stopped." if was_running else "The daemon was not running.")
+
+
+@commands.command()
+def status(as_json: AsJson = False) -> None:
+    """Say whether the daemon runs. Exits with 3 if it does not."""
+    raise typer.Exit(0 if print_status(find_home(), as_json=as_json) else 3)
 
 
 def print_status(home: Home, *, as_json: bool) -> bool:

@@ -25,6 +25,10 @@ AnyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.", callb
 TenantName = Annotated[str, typer.Argument(metavar="TENANT", callback=check_name)]
 
 
+def command_group() -> typer.Typer:
+    return typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None)
+
+
 def parse_duration_s(text: str, flag: str) -> int:
     if (found := re.fullmatch(r"([1-9][0-9]{0,7})([smhd])", text)) is None:
         raise typer.BadParameter("give a number and s, m, h or d, as in 12h", param_hint=flag)

@@ -2,14 +2,18 @@
 
 import json
 
-from mcp_server.cli.machine.operator import Operator
+from mcp_server.cli.machine.operator import operator_for
+from mcp_server.cli.shared import AsJson, Tenant, command_group
 from mcp_server.cli.tables import print_table
 from sandbox_core.api.saving import DeleteSavedState, ListSnapshots, SaveSnapshot
-from sandbox_core.home import Home
+
+commands = command_group()
 
 
-def list_snapshots(home: Home, tenant: str, *, as_json: bool) -> None:
-    snapshots = Operator(home, tenant).call(ListSnapshots()).snapshots
+@commands.command("list")
+def list_snapshots(tenant: Tenant = "local", as_json: AsJson = False) -> None:
+    """List snapshots."""
+    snapshots = operator_for(tenant).call(ListSnapshots()).snapshots
     if as_json:
         print(json.dumps({"snapshots": [each.model_dump(mode="json") for each in snapshots]}))
         return
@@ -23,11 +27,15 @@ def list_snapshots(home: Home, tenant: str, *, as_json: bool) -> None:
     print_table(("name", "image", "vcpus", "memory", "stored", "created"), rows)
 
 
-def save_snapshot(home: Home, tenant: str, machine: str, name: str) -> None:
-    Operator(home, tenant).call(SaveSnapshot.parse({"machine": machine, "name": name}))
+@commands.command("save")
+def save_snapshot(machine: str, name: str, tenant: Tenant = "local") -> None:
+    """Save a machine as a starting point, for `machine new --from-snapshot`."""
+    operator_for(tenant).call(SaveSnapshot.parse({"machine": machine, "name": name}))
     print(f"Saved {machine} as the snapshot {name}.")
 
 
-def remove_snapshot(home: Home, tenant: str, name: str) -> None:
-    Operator(home, tenant).call(DeleteSavedState.parse({"name": name}))
+@commands.command("remove")
+def remove_snapshot(name: str, tenant: Tenant = "local") -> None:
+    """Remove a snapshot. Machines that came from it are not affected."""
+    operator_for(tenant).call(DeleteSavedState.parse({"name": name}))
     print(f"Removed the snapshot {name}.")

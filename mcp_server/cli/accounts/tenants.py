@@ -6,12 +6,16 @@ import json
 import os
 from collections import Counter
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from mcp_server.cli.accounts.access import with_accounts
 from mcp_server.cli.identity import put_on_record
 from mcp_server.cli.machine.operator import Operator, tell
 from mcp_server.cli.policy.checking import read_checked
 from mcp_server.cli.policy.current import cannot_write, write_policy
+from mcp_server.cli.shared import AsJson, TenantName, Yes, command_group, find_home
 from mcp_server.cli.tables import print_table
 from mcp_server.cli.terminal import confirm, confirm_removal, has_terminal
 from mcp_server.http.auth.accounts import Accounts
@@ -24,6 +28,8 @@ from sandbox_core.api.reports import ListUsage
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.tenants.policy_file import PolicyFile, parse_policy, tenants_with_a_policy
+
+commands = command_group()
 
 
 def known_tenants(home: Home) -> set[str]:
@@ -57,7 +63,10 @@ def _file_in_force(home: Home, tenant: str) -> str | None:
         return str(file.copy if file.copy.exists() else file.path)
 
 
-def list_tenants(home: Home, *, as_json: bool) -> None:
+@commands.command("list")
+def list_tenants(as_json: AsJson = False) -> None:
+    """List the tenants."""
+    home = find_home()
     tokens = Counter(token.tenant for token in with_accounts(home, Accounts.tokens))
     tenants = [
         {
@@ -75,7 +84,13 @@ def list_tenants(home: Home, *, as_json: bool) -> None:
         print_table(("tenant", "machines", "tokens", "policy"), rows)
 
 
-def set_policy(home: Home, tenant: str, policy: str) -> None:
+@commands.command("set-policy")
+def set_policy(
+    tenant: TenantName,
+    policy: Annotated[str, typer.Argument(help="A file to copy, or locked, standard or open.")],
+) -> None:
+    """Check a policy and put it in force. Makes the tenant if need be."""
+    home = find_home()
     source, target = Path(policy), home.policy(tenant)
     if policy in SHIPPED_NAMES:
         text = f'extends = "{policy}"\n'
@@ -113,7 +128,13 @@ def set_policy(home: Home, tenant: str, policy: str) -> None:
     print(f"The policy of {tenant} is now {target}.")
 
 
-def remove_tenant(home: Home, tenant: str, *, ask: bool) -> None:
+@commands.command("remove")
+def remove_tenant(
+    tenant: TenantName,
+    yes: Yes = False,
+) -> None:
+    """Remove a tenant with its tokens, machines, snapshots, policy and usage."""
+    home = find_home()
     if tenant == LOCAL_TENANT:
         raise FirecellError(
             "invalid_argument", "The tenant local is this host's own. Remove its machines instead."
@@ -123,7 +144,7 @@ def remove_tenant(home: Home, tenant: str, *, ask: bool) -> None:
         raise FirecellError(
             "not_found", f"There is no tenant {tenant}. See `firecell tenant list`."
         )
-    if ask:
+    if not yes:
         confirm_removal(f"Remove {tenant}, with its tokens, snapshots and {machines} machine(s)?")
     # Its way in goes first and its policy last, so that it never has more than it had.
     with_accounts(home, lambda accounts: accounts.remove_tenant(tenant))

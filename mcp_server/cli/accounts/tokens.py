@@ -2,24 +2,51 @@
 
 import json
 import time
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from mcp_server.cli.accounts.access import with_accounts
 from mcp_server.cli.accounts.tenants import known_tenants, tell_if_new
 from mcp_server.cli.identity import put_on_record
 from mcp_server.cli.machine.operator import Operator, tell
+from mcp_server.cli.shared import (
+    AnyTenant,
+    AsJson,
+    TenantName,
+    command_group,
+    find_home,
+    parse_duration_s,
+)
 from mcp_server.cli.tables import print_table
 from mcp_server.http.auth.accounts import PREFIX, Accounts, Token
 from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.api.hosted import check_tools
 from sandbox_core.errors import FirecellError
-from sandbox_core.home import Home
 from sandbox_core.system.logs import timestamp
 
+commands = command_group()
 
+_MAX_LIFETIME_DAYS = 3650
+
+
+@commands.command("create")
 def create_token(
-    home: Home, tenant: str, lifetime_s: int, machine: str | None, tools: list[str] | None
+    tenant: TenantName,
+    lifetime: Annotated[str, typer.Option(help="Such as 90s, 30m, 12h or 7d.")] = "30d",
+    machine: Annotated[
+        str | None, typer.Option(help="Let it see only this machine and its forks.")
+    ] = None,
+    tool: Annotated[
+        list[str] | None, typer.Option(help="Let it use only this tool. Can be repeated.")
+    ] = None,
 ) -> None:
+    """Print a new token, once. Makes the tenant if need be."""
+    lifetime_s = parse_duration_s(lifetime, "--lifetime")
+    if lifetime_s > _MAX_LIFETIME_DAYS * 86400:
+        raise typer.BadParameter(f"give at most {_MAX_LIFETIME_DAYS}d", param_hint="--lifetime")
+    home = find_home()
+    tools = tool or None
     try:
         if tools is not None:
             check_tools(tools)
@@ -44,7 +71,10 @@ def create_token(
     print(secret)
 
 
-def list_tokens(home: Home, tenant: str | None, *, as_json: bool) -> None:
+@commands.command("list")
+def list_tokens(tenant: AnyTenant = None, as_json: AsJson = False) -> None:
+    """List the tokens that still work."""
+    home = find_home()
     tokens = [t for t in with_accounts(home, Accounts.tokens) if tenant in (None, t.tenant)]
     if as_json:
         print(json.dumps({"tokens": list(map(_shown, tokens))}))
@@ -69,7 +99,13 @@ def _shown(token: Token) -> dict[str, Any]:
     return {name: each for name, each in token._asdict().items() if name != "machine_id"} | times
 
 
-def revoke_token(home: Home, given: str) -> None:
+@commands.command("revoke")
+def revoke_token(
+    given: Annotated[str, typer.Argument(metavar="ID", help="Its id, or the token itself.")],
+) -> None:
+    """Revoke a token and those that it made, at once."""
+    home = find_home()
+
     async def revoke(accounts: Accounts) -> Token | None:
         find = accounts.by_secret if given.startswith(PREFIX) else accounts.by_id
         if token := await find(given.encode(errors="replace").decode()):

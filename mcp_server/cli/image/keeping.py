@@ -3,10 +3,14 @@
 import json
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import typer
+
+from mcp_server.cli.shared import AsJson, Tenant, Yes, check_name, command_group, find_home
 from mcp_server.cli.tables import print_table
 from mcp_server.cli.terminal import confirm_removal
+from policies.names import LOCAL_TENANT
 from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import load_config
@@ -15,8 +19,14 @@ from sandbox_core.home import Home, cache_directory
 from sandbox_core.images import base, custom, full
 from sandbox_core.images.cache import Cache
 
+commands = command_group()
+ImageName = Annotated[str, typer.Argument(callback=check_name)]
 
-def list_images(home: Home, tenant: str, *, as_json: bool) -> None:
+
+@commands.command("list")
+def list_images(tenant: Tenant = LOCAL_TENANT, as_json: AsJson = False) -> None:
+    """List images."""
+    home = find_home()
     cache, mirror = cache_directory(), load_config(home).debian_mirror
     disks = {image.NAME: cache / image.entry(mirror) / base.DISK for image in (base, full)}
     disks |= {name: custom.disk(home, tenant, name) for name in custom.names(home, tenant)}
@@ -46,10 +56,12 @@ def _describe(name: str, disk: Path) -> dict[str, Any]:
     return {"name": name, "size_bytes": status.st_size, "created_at": created_at.isoformat()}
 
 
-def remove_image(home: Home, tenant: str, name: str, *, ask: bool) -> None:
+@commands.command()
+def remove(name: ImageName, yes: Yes = False, tenant: Tenant = LOCAL_TENANT) -> None:
+    """Remove an image. Machines and snapshots that came from it are not affected."""
     refuse_built_in(name)
-    disk = custom.find(home, tenant, name)
-    if ask:
+    disk = custom.find(find_home(), tenant, name)
+    if not yes:
         confirm_removal(f"Remove the image {name}?")
     disk.unlink(missing_ok=True)
     print(f"Removed the image {name}.")

@@ -16,16 +16,20 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import anyio
+import typer
 from anyio import to_thread
 
 from mcp_server.cli.image import keeping, scripts
+from mcp_server.cli.image.keeping import ImageName, commands
 from mcp_server.cli.machine.attachment import Attachment, Sink, Source, no_input
-from mcp_server.cli.machine.operator import Operator, tell, tell_progress
+from mcp_server.cli.machine.operator import Operator, operator_for, tell, tell_progress
 from mcp_server.cli.machine.running import show_result
 from mcp_server.cli.machine.standard_streams import STDERR, Outlet
+from mcp_server.cli.shared import Tenant
+from policies.names import LOCAL_TENANT
 from sandbox_core.api.attached import MAX_INPUT_BYTES
 from sandbox_core.api.machines import CreateService, DestroyMachine, MachineInfo
 from sandbox_core.concurrency import clock
@@ -35,6 +39,9 @@ from sandbox_core.images import custom, oci
 from sandbox_core.images.packing import packing
 from sandbox_core.system import packages
 from sandbox_core.system.files import sync_path
+
+Replace = Annotated[bool, typer.Option("--replace", help="Replace an image of that name.")]
+DiskGib = Annotated[int | None, typer.Option(help="Of the machine that does the work.")]
 
 _GIB = 2**30
 _MAX_BUILT_GIB = 100
@@ -46,7 +53,7 @@ _PACKAGE = re.compile(r"[a-z0-9][a-zA-Z0-9+.:~=/-]*")
 
 
 @dataclass(frozen=True)
-class Target:
+class _NewImage:
     operator: Operator
     name: str
     replace: bool
@@ -155,21 +162,36 @@ def _request(arguments: Mapping[str, Any]) -> CreateService:
     return CreateService.parse({"name": f"making-image-{secrets.token_hex(3)}", **arguments})
 
 
+@commands.command()
 def build(
-    target: Target,
-    parent: str,
-    names: list[str],
-    script: Path | None,
-    egress: list[str],
-    disk_gib: int | None,
+    name: ImageName,
+    parent: Annotated[str, typer.Option("--from", help="The image to add to.")] = "base",
+    package: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="To install with apt. Repeatable.")
+    ] = None,
+    script: Annotated[
+        Path | None,
+        typer.Option(help="Then run by bash, as root, in a machine.", exists=True, dir_okay=False),
+    ] = None,
+    egress: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ENTRY", help="A host or preset that the script needs. Repeatable."),
+    ] = None,
+    disk_gib: DiskGib = None,
+    replace: Replace = False,
+    tenant: Tenant = LOCAL_TENANT,
 ) -> None:
-    names = [name for each in names for name in each.replace(",", " ").split()]
-    for name in names:
-        if not _PACKAGE.fullmatch(name):
+    """Make an image from another, with more packages and a set-up script."""
+    if not package and script is None:
+        raise typer.BadParameter("give at least one", param_hint="--package, --script")
+    target = _NewImage(operator_for(tenant), name, replace)
+    names = [word for each in package or () for word in each.replace(",", " ").split()]
+    for word in names:
+        if not _PACKAGE.fullmatch(word):
             raise FirecellError(
-                "invalid_argument", f"{name!r} is no package's name. Write one such as `make`."
+                "invalid_argument", f"{word!r} is no package's name. Write one such as `make`."
             )
-    egress = [*egress, "@apt"] if names else egress
+    egress = [*(egress or ()), "@apt"] if names else egress
     request = _request({"image": parent, "egress": egress, "disk_gib": disk_gib})
     target.check()
     keeping.prepare(target.operator.home, parent, tell_progress)
@@ -187,7 +209,21 @@ def build(
         clock.run(_until_signalled, partial(make, draft))
 
 
-def import_image(target: Target, source: str, disk_gib: int | None, *, insecure: bool) -> None:
+@commands.command("import")
+def import_image(
+    name: ImageName,
+    source: Annotated[
+        str, typer.Argument(help="As registry.example.com/app:1.2, or an archive's path.")
+    ],
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Allow a registry without verified TLS.")
+    ] = False,
+    disk_gib: DiskGib = None,
+    replace: Replace = False,
+    tenant: Tenant = LOCAL_TENANT,
+) -> None:
+    """Make an image from an OCI or Docker image. Needs no Docker."""
+    target = _NewImage(operator_for(tenant), name, replace)
     request = _request({"disk_gib": disk_gib})
     target.check()
     packages.install(packages.missing_for_import(), tell)

@@ -3,44 +3,67 @@
 import json
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Annotated, Any
 
-from mcp_server.cli.machine.operator import Operator, tell, tell_notes, tell_progress
+import typer
+
+from mcp_server.cli.machine.group import User, commands
+from mcp_server.cli.machine.operator import Operator, operator_for, tell, tell_notes, tell_progress
+from mcp_server.cli.shared import AsJson, Tenant
+from policies.names import LOCAL_TENANT
 from sandbox_core.api import Request
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.api.trees import StatPath
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import cache_directory
 from sandbox_core.rpc.client import SocketHost
-from sandbox_core.workspace import WorkspaceHost
-from sandbox_core.workspace.secrets import is_secret
-from sandbox_core.workspace.summary import INCOMPLETE
 
 _IN_A_MACHINE = re.compile(r"([^/:]+):(?:~(?:/|$))?(.*)", re.DOTALL)
+Patterns = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="As in .gitignore. Repeatable.")
+]
 
 
-@dataclass(frozen=True)
-class Flags:
-    user: str
-    include: list[str]
-    exclude: list[str]
-    changed_only: bool
-    overwrite: bool
-    as_json: bool
+@commands.command()
+def cp(
+    source: Annotated[
+        str, typer.Argument(help="A path, or MACHINE:PATH. DIR/. is what is in DIR.")
+    ],
+    destination: Annotated[str, typer.Argument(help="Likewise. A directory gets it inside.")],
+    include: Patterns = None,
+    exclude: Patterns = None,
+    changed_only: Annotated[
+        bool, typer.Option("--changed-only", help="Only what changed since it was copied in.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="On a conflict, replace the destination's file.")
+    ] = False,
+    user: User = "agent",
+    tenant: Tenant = LOCAL_TENANT,
+    as_json: AsJson = False,
+) -> None:
+    """Copy a file or a directory in or out. Skips secrets. Exits with 1 if incomplete."""
+    # Late, or every other command of the group would wait for these.
+    from sandbox_core.workspace import WorkspaceHost
+    from sandbox_core.workspace.summary import INCOMPLETE
 
-
-def copy(operator: Operator, source: str, destination: str, flags: Flags) -> bool:
-    """Whether it met no conflict, and could read and write all that it should."""
+    operator = operator_for(tenant)
+    options: dict[str, Any] = {"user": user, "exclude": exclude, "overwrite": overwrite}
     if not source or not destination:
         raise _bad("A path is empty. For this directory, write a dot.")
     out, into = _IN_A_MACHINE.fullmatch(source), _IN_A_MACHINE.fullmatch(destination)
     try:
         if into and not out:
-            workspace, request = _copy_in(operator, source, into[1], into[2] or ".", flags)
+            if changed_only:
+                raise _bad("--changed-only is for copies out of a machine.")
+            options |= {"machine": into[1], "include": include}
+            workspace, request = _copy_in(operator, source, into[2] or ".", options)
         elif out and not into:
-            workspace, request = _copy_out(out[1], out[2] or ".", destination, flags)
+            if include:
+                raise _bad("--include is for copies into a machine.")
+            options |= {"machine": out[1], "changed_only": changed_only}
+            workspace, request = _copy_out(out[2] or ".", destination, options)
         else:
             raise _bad(
                 "Give one of the two as MACHINE:PATH. Write a path on this host that has a colon "
@@ -52,11 +75,12 @@ def copy(operator: Operator, source: str, destination: str, flags: Flags) -> boo
     host = WorkspaceHost(SocketHost(operator.home), workspace, protected, may_be_home=True)
 
     result: Copied | CopiedOut = operator.call(request, tell_progress, through=host)
-    if flags.as_json:
+    if as_json:
         print(json.dumps(result.model_dump(mode="json")))
     else:
         _describe(result)
-    return not result.conflicts and not any(x.startswith(INCOMPLETE) for x in result.notes)
+    if result.conflicts or any(note.startswith(INCOMPLETE) for note in result.notes):
+        raise typer.Exit(1)
 
 
 def _own_name(source: str) -> str:
@@ -78,10 +102,10 @@ def _workspace_of(path: Path) -> Path:
 
 
 def _copy_in(
-    operator: Operator, source: str, machine: str, path: str, flags: Flags
+    operator: Operator, source: str, path: str, options: dict[str, Any]
 ) -> tuple[Path, Request[Any]]:
-    if flags.changed_only:
-        raise _bad("--changed-only is for copies out of a machine.")
+    from sandbox_core.workspace.secrets import is_secret
+
     real = Path(os.path.realpath(source))
     if not os.path.lexists(real):
         raise FirecellError("not_found", f"There is no {source} on this host.")
@@ -89,19 +113,14 @@ def _copy_in(
         raise FirecellError(
             "policy_denied", "That looks like a secret, and those are never copied."
         )
-    where = {"machine": machine, "user": flags.user}
+    where = {"machine": options["machine"], "user": options["user"]}
     there = operator.call(StatPath.parse(where | {"path": path})).entry
     if path.endswith("/") or (there is not None and there.kind == "directory"):
         path = str(PurePosixPath(path, _own_name(source)))
-    options = {"include": flags.include, "exclude": flags.exclude, "overwrite": flags.overwrite}
-    return _workspace_of(real), CopyIn.parse(
-        where | options | {"source": str(real), "destination": path}
-    )
+    return _workspace_of(real), CopyIn.parse(options | {"source": str(real), "destination": path})
 
 
-def _copy_out(machine: str, path: str, destination: str, flags: Flags) -> tuple[Path, Request[Any]]:
-    if flags.include:
-        raise _bad("--include is for copies into a machine.")
+def _copy_out(path: str, destination: str, options: dict[str, Any]) -> tuple[Path, Request[Any]]:
     if destination.endswith("/") or os.path.isdir(destination):
         destination = os.path.join(destination, _own_name(path))
     real = Path(os.path.realpath(destination))
@@ -113,16 +132,7 @@ def _copy_out(machine: str, path: str, destination: str, flags: Flags) -> tuple[
         each.is_symlink() and os.access(each.parent, os.W_OK) for each in (typed, *typed.parents)
     ):
         raise _bad(f"The destination leads through a link. If you mean {str(real)!r}, give that.")
-    request = {
-        "machine": machine,
-        "source": path,
-        "destination": str(real),
-        "user": flags.user,
-        "exclude": flags.exclude,
-        "changed_only": flags.changed_only,
-        "overwrite": flags.overwrite,
-    }
-    return _workspace_of(real), CopyOut.parse(request)
+    return _workspace_of(real), CopyOut.parse(options | {"source": path, "destination": str(real)})
 
 
 def _describe(result: Copied | CopiedOut) -> None:

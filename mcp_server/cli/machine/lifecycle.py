@@ -1,12 +1,16 @@
 """`firecell machine new`, `list` and `remove`."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from typing import Annotated
 
-from mcp_server.cli.machine.operator import Operator, tell, tell_notes, tell_progress
+import typer
+
+from mcp_server.cli.machine.group import MachineName, commands
+from mcp_server.cli.machine.operator import Operator, operator_for, tell, tell_notes, tell_progress
+from mcp_server.cli.shared import AsJson, Tenant, Yes, parse_duration_s
 from mcp_server.cli.tables import print_table
 from mcp_server.cli.terminal import confirm_removal
+from policies.names import LOCAL_TENANT
 from sandbox_core.api.machines import (
     CreateMachine,
     CreateService,
@@ -18,17 +22,47 @@ from sandbox_core.api.networks import NetworksResult, SetNetworks
 from sandbox_core.errors import FirecellError
 
 
-def create_machine(
-    operator: Operator,
-    arguments: Mapping[str, Any],
-    networks: list[str],
-    *,
-    service: bool,
-    as_json: bool,
+@commands.command()
+def new(
+    name: Annotated[str | None, typer.Argument(help="Default: a generated name.")] = None,
+    service: Annotated[
+        bool, typer.Option("--service", help="Let the machines on its networks connect to it.")
+    ] = False,
+    network: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="One to join. Repeatable.")
+    ] = None,
+    egress: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ENTRY", help="A host or preset that it may reach. Repeatable."),
+    ] = None,
+    image: Annotated[str | None, typer.Option(help="See `firecell image list`.")] = None,
+    from_snapshot: Annotated[str | None, typer.Option(help="Start as this was saved.")] = None,
+    vcpus: int | None = None,
+    memory_mib: int | None = None,
+    disk_gib: int | None = None,
+    lifetime_s: Annotated[int | None, typer.Option(help="Default: by policy.")] = None,
+    persistent: Annotated[
+        bool, typer.Option("--persistent", help="Never expire, and outlive any crash.")
+    ] = False,
+    tenant: Tenant = LOCAL_TENANT,
+    as_json: AsJson = False,
 ) -> None:
+    """Create a machine, and print its name."""
+    operator = operator_for(tenant)
+    arguments = {
+        "name": name,
+        "image": image,
+        "egress": egress,
+        "from_snapshot": from_snapshot,
+        "vcpus": vcpus,
+        "memory_mib": memory_mib,
+        "disk_gib": disk_gib,
+        "lifetime_s": lifetime_s,
+        "persistent": persistent or None,
+    }
     request = (CreateService if service else CreateMachine).parse(arguments)
     # Before the machine has a name, so that a bad name of a network costs no boot.
-    networks = SetNetworks.parse({"machine": "new", "networks": networks}).networks
+    networks = SetNetworks.parse({"machine": "new", "networks": network or []}).networks
     if request.image is not None:
         from mcp_server.cli.image.keeping import prepare
 
@@ -56,8 +90,10 @@ def _join_or_destroy(operator: Operator, machine: str, networks: list[str]) -> N
         raise
 
 
-def list_machines(operator: Operator, *, as_json: bool) -> None:
-    machines = operator.call(ListMachines()).machines
+@commands.command("list")
+def list_machines(tenant: Tenant = LOCAL_TENANT, as_json: AsJson = False) -> None:
+    """List machines and services."""
+    machines = operator_for(tenant).call(ListMachines()).machines
     if as_json:
         print(json.dumps({"machines": [each.model_dump(mode="json") for each in machines]}))
         return
@@ -79,16 +115,29 @@ def list_machines(operator: Operator, *, as_json: bool) -> None:
     print_table(("name", "kind", "image", "state", "egress", "networks", "expires"), rows)
 
 
-def extend_machine(operator: Operator, machine: str, lifetime_s: int) -> None:
+@commands.command()
+def extend(
+    machine: MachineName,
+    lifetime: Annotated[str, typer.Argument(help="From now, as in 12h.")],
+    tenant: Tenant = LOCAL_TENANT,
+) -> None:
+    """Set when a machine expires."""
+    lifetime_s, operator = parse_duration_s(lifetime, "LIFETIME"), operator_for(tenant)
     extended = operator.call(ExtendMachine.parse({"machine": machine, "lifetime_s": lifetime_s}))
     tell_notes(extended)
     if extended.expires_at is not None:
         print(f"{machine} expires at {extended.expires_at:%Y-%m-%d %H:%M} UTC.")
 
 
-def remove_machine(operator: Operator, machine: str, *, ask: bool) -> None:
+@commands.command()
+def remove(
+    machine: MachineName,
+    yes: Yes = False,
+    tenant: Tenant = LOCAL_TENANT,
+) -> None:
+    """Destroy a machine with its processes and files."""
     request = DestroyMachine.parse({"machine": machine})
-    if ask:
+    if not yes:
         confirm_removal(f"Destroy {machine} with its processes and files?")
-    operator.call(request)
+    operator_for(tenant).call(request)
     print(f"Removed the machine {machine}.")

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 
 from mcp_server.cli.identity import as_operator
+from mcp_server.cli.shared import find_home
 from sandbox_core.api.base import Host, Request, Result, ResultT
 from sandbox_core.api.machines import ListedMachine, ListMachines
 from sandbox_core.concurrency import clock
@@ -38,6 +39,10 @@ class Operator:
         raise FirecellError(
             "not_found", f"There is no machine {name!r}. See `firecell machine list`."
         )
+
+
+def operator_for(tenant: str) -> Operator:
+    return Operator(find_home(), tenant)
 
 
 def tell(message: str) -> None:

@@ -7,15 +7,19 @@ import termios
 import tty
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from typing import Annotated, Any
 
 import anyio
 import anyio.lowlevel
+import typer
 from anyio.abc import TaskGroup, TaskStatus
 
 from mcp_server.cli.machine.attachment import Attachment, Source, no_input
-from mcp_server.cli.machine.operator import Operator, tell, tell_notes
+from mcp_server.cli.machine.group import MachineName, User, commands
+from mcp_server.cli.machine.operator import Operator, operator_for, tell, tell_notes
 from mcp_server.cli.machine.standard_streams import STDERR, STDIN, STDOUT, Outlet, read_stdin
+from mcp_server.cli.shared import Tenant
+from policies.names import LOCAL_TENANT
 from sandbox_core.api.attached import TerminalSize
 from sandbox_core.api.jobs import Effects, JobResult
 from sandbox_core.concurrency import clock
@@ -32,6 +36,18 @@ _MAX_TYPED_AHEAD = 4096
 _LAST_WORDS_S = 10
 
 
+@commands.command("exec")
+def exec_command(
+    machine: MachineName,
+    command: Annotated[list[str], typer.Argument(help="After --. Joined by spaces, for bash.")],
+    user: User = "agent",
+    tenant: Tenant = LOCAL_TENANT,
+) -> None:
+    """Run a command, with any piped input, and exit with its code. A third Ctrl-C kills it."""
+    arguments = {"machine": machine, "command": " ".join(command), "user": user}
+    raise typer.Exit(run_command(operator_for(tenant), arguments))
+
+
 def run_command(operator: Operator, arguments: Mapping[str, Any], *, is_proxy: bool = False) -> int:
     """Returns the code to exit with. ssh hangs up on a proxy at once, which must then let its
     server end in good order, or what the session has left running would be killed with it."""
@@ -42,16 +58,29 @@ def run_command(operator: Operator, arguments: Mapping[str, Any], *, is_proxy: b
     return _exit_code(end, stderr)
 
 
-def connect(operator: Operator, machine: str, command: str, user: str) -> int:
+@commands.command()
+def connect(
+    machine: MachineName,
+    command: Annotated[list[str] | None, typer.Argument(help="After --. Default: a shell.")] = None,
+    user: User = "agent",
+    tenant: Tenant = LOCAL_TENANT,
+) -> None:
+    """Open a terminal in a machine."""
     if not (os.isatty(STDIN) and os.isatty(STDOUT)):
         raise FirecellError(
             "invalid_argument", "`connect` needs a terminal. Use `firecell machine exec`."
         )
-    arguments = {"machine": machine, "command": command or 'exec "$SHELL" -i', "user": user}
+    arguments = {
+        "machine": machine,
+        "command": " ".join(command or ()) or 'exec "$SHELL" -i',
+        "user": user,
+    }
     terminal = {"interactive": True, "size": _terminal_size(), "env": _TERMINAL_ENV}
     with _restoring_terminal(), closing(Outlet(STDOUT, full_screen=True)) as screen:
-        end = clock.run(_Session(operator, arguments | terminal).run, None, screen, screen)
-    return _exit_code(end, screen)
+        end = clock.run(
+            _Session(operator_for(tenant), arguments | terminal).run, None, screen, screen
+        )
+    raise typer.Exit(_exit_code(end, screen))
 
 
 def _exit_code(end: "_End", stderr: Outlet) -> int:

@@ -1,24 +1,44 @@
 """`firecell machine fork`, `diff`, `checkpoint`, `suspend` and `resume`."""
 
 import json
+from typing import Annotated
 
-from mcp_server.cli.machine.operator import Operator, print_list, tell_notes, tell_progress
+import typer
+
+from mcp_server.cli.machine.group import MachineName, commands
+from mcp_server.cli.machine.operator import operator_for, print_list, tell_notes, tell_progress
+from mcp_server.cli.shared import AsJson, Tenant, Yes
 from mcp_server.cli.terminal import confirm_removal
+from policies.names import LOCAL_TENANT
 from sandbox_core.api import saving
 
 
-def fork(operator: Operator, machine: str, name: str | None, count: int, *, as_json: bool) -> None:
+@commands.command()
+def fork(
+    machine: MachineName,
+    name: Annotated[str | None, typer.Argument(help="Several get -1, -2 and so on.")] = None,
+    count: int = 1,
+    tenant: Tenant = LOCAL_TENANT,
+    as_json: AsJson = False,
+) -> None:
+    """Make live copies, and print their names."""
     request = saving.Fork.parse({"machine": machine, "name": name, "count": count})
-    result = operator.call(request, tell_progress)
+    result = operator_for(tenant).call(request, tell_progress)
     tell_notes(result)
     print(json.dumps(result.model_dump(mode="json")) if as_json else "\n".join(result.machines))
 
 
+@commands.command()
 def diff(
-    operator: Operator, machine: str, path: str | None, since: str | None, *, as_json: bool
+    machine: MachineName,
+    path: Annotated[str | None, typer.Argument(help="Print a patch of this instead.")] = None,
+    since: Annotated[str | None, typer.Option(help="A checkpoint. Default: its birth.")] = None,
+    tenant: Tenant = LOCAL_TENANT,
+    as_json: AsJson = False,
 ) -> None:
+    """List the files that were added, modified or deleted."""
     request = saving.DiffMachine.parse({"machine": machine, "path": path, "since": since})
-    result = operator.call(request, tell_progress)
+    result = operator_for(tenant).call(request, tell_progress)
     files = result.files
     if as_json:
         print(json.dumps(result.model_dump(mode="json")))
@@ -31,34 +51,56 @@ def diff(
     tell_notes(result)
 
 
-def list_checkpoints(operator: Operator, machine: str) -> None:
-    print_list(operator.find(machine).checkpoints, f"{machine} has no checkpoints.")
+@commands.command()
+def checkpoint(
+    machine: MachineName,
+    name: Annotated[str | None, typer.Argument(help="Without one, list them.")] = None,
+    restore: Annotated[bool, typer.Option("--restore", help="Go back to it instead.")] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove it instead.")] = False,
+    yes: Yes = False,
+    tenant: Tenant = LOCAL_TENANT,
+) -> None:
+    """Save a machine as it is now, with its memory and processes."""
+    if (restore and remove) or (name is None and (restore or remove)):
+        raise typer.BadParameter("give one of these, and a name", param_hint="--restore, --remove")
+    operator = operator_for(tenant)
+    arguments = {"machine": machine, "name": name}
+    if name is None:
+        print_list(operator.find(machine).checkpoints, f"{machine} has no checkpoints.")
+    elif restore:
+        request = saving.RestoreCheckpoint.parse(arguments)
+        if not yes:
+            confirm_removal(f"Lose all that {machine} has done since {name}?")
+        tell_notes(operator.call(request))
+        print(f"Restored {machine} to {name}.")
+    elif remove:
+        operator.call(saving.DeleteSavedState.parse(arguments))
+        print(f"Removed the checkpoint {name}.")
+    else:
+        tell_notes(operator.call(saving.Checkpoint.parse(arguments)))
+        print(f"Saved {machine} as {name}.")
 
 
-def checkpoint(operator: Operator, machine: str, name: str) -> None:
-    tell_notes(operator.call(saving.Checkpoint.parse({"machine": machine, "name": name})))
-    print(f"Saved {machine} as {name}.")
+@commands.command()
+def suspend(
+    machine: MachineName,
+    hibernate: Annotated[
+        bool, typer.Option("--hibernate", help="To disk, so that it takes no memory.")
+    ] = False,
+    tenant: Tenant = LOCAL_TENANT,
+) -> None:
+    """Stop a machine's processes where they are. Any use wakes it."""
+    _show(
+        operator_for(tenant).call(
+            saving.SuspendMachine.parse({"machine": machine, "hibernate": hibernate})
+        )
+    )
 
 
-def restore(operator: Operator, machine: str, name: str, *, ask: bool) -> None:
-    request = saving.RestoreCheckpoint.parse({"machine": machine, "name": name})
-    if ask:
-        confirm_removal(f"Lose all that {machine} has done since {name}?")
-    tell_notes(operator.call(request))
-    print(f"Restored {machine} to {name}.")
-
-
-def remove_checkpoint(operator: Operator, machine: str, name: str) -> None:
-    operator.call(saving.DeleteSavedState.parse({"machine": machine, "name": name}))
-    print(f"Removed the checkpoint {name}.")
-
-
-def suspend(operator: Operator, machine: str, *, hibernate: bool) -> None:
-    _show(operator.call(saving.SuspendMachine.parse({"machine": machine, "hibernate": hibernate})))
-
-
-def resume(operator: Operator, machine: str) -> None:
-    _show(operator.call(saving.ResumeMachine.parse({"machine": machine})))
+@commands.command()
+def resume(machine: MachineName, tenant: Tenant = LOCAL_TENANT) -> None:
+    """Wake a suspended machine."""
+    _show(operator_for(tenant).call(saving.ResumeMachine.parse({"machine": machine})))
 
 
 def _show(result: saving.Suspended) -> None:

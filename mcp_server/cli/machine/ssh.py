@@ -9,11 +9,14 @@ import shlex
 import sys
 from pathlib import Path
 
+import typer
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from mcp_server.cli.machine.operator import Operator
+from mcp_server.cli.machine.group import User, commands
+from mcp_server.cli.machine.operator import operator_for
 from mcp_server.cli.machine.running import run_command
+from mcp_server.cli.shared import Tenant
 from policies.names import LOCAL_TENANT
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory
@@ -45,7 +48,10 @@ def _suffix(tenant: str) -> str:
     return ".firecell" if tenant == LOCAL_TENANT else f".{tenant}.firecell-tenant"
 
 
-def print_config(operator: Operator) -> None:
+@commands.command("ssh-config")
+def ssh_config(tenant: Tenant = LOCAL_TENANT) -> None:
+    """Print lines for the top of ~/.ssh/config, for `ssh MACHINE.firecell` and scp."""
+    operator = operator_for(tenant)
     _public_key(operator.home)
     proxy = [
         *("env", f"FIRECELL_HOME={operator.home.path}", f"FIRECELL_CACHE={cache_directory()}"),
@@ -85,13 +91,14 @@ def _quoted(path: Path) -> str:
     return '"' + _without_tokens(str(path)).replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-def proxy(operator: Operator, host: str, user: str) -> int:
+@commands.command("ssh-proxy", hidden=True)
+def ssh_proxy(host: str, user: User = "agent", tenant: Tenant = LOCAL_TENANT) -> None:
+    operator = operator_for(tenant)
     machine = host.removesuffix(_suffix(operator.tenant))
     env = {"FIRECELL_SSH_KEY": _public_key(operator.home)}
     command = f"# ssh{_SERVER}"
-    return run_command(
-        operator, {"machine": machine, "command": command, "user": user, "env": env}, is_proxy=True
-    )
+    arguments = {"machine": machine, "command": command, "user": user, "env": env}
+    raise typer.Exit(run_command(operator, arguments, is_proxy=True))
 
 
 def _public_key(home: Home) -> str:

@@ -7,7 +7,7 @@ import pytest
 def test_help_imports_nothing_slow():
     code = "import sys, mcp_server.cli; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "mcp_server.cli.policy" in modules
+    assert "mcp_server.cli.install" in modules
     assert not {"anyio", "mcp", "pydantic", "termios", "tomlkit"} & set(modules)
 
 
@@ -21,6 +21,6 @@ def test_tenant_cannot_be_a_path(firecell, command):
 
 
 def test_listing_machines_does_not_import_the_mcp_sdk():
-    code = "import sys, mcp_server.cli.machine.lifecycle; print(*sys.modules)"
+    code = "import sys, mcp_server.cli.machine.commands; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert ("pydantic" in modules, "mcp" in modules) == (True, False)

@@ -50,7 +50,7 @@ def script(monkeypatch):
         ("cp a b", "MACHINE:PATH"),
         ("cp db:a db:b", "MACHINE:PATH"),
         ("cp absent db:", "no absent on this host"),
-        ("cp . db: --overwrite", "out of a machine"),
+        ("cp . db: --changed-only", "out of a machine"),
         ("cp db:a/. /", "all over your home"),
         ("fork db --count 0", "`count` is not valid"),
         ("checkpoint db --restore", "and a name"),

@@ -92,5 +92,5 @@ def test_the_systemd_units_run_commands_that_exist():
     for line in lines:
         command, words = typer.main.get_command(app), shlex.split(line)[1:]
         while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
+            _, command, words = command.resolve_command(typer.Context(command), words)
         command.make_context("firecell", words)

@@ -1,4 +1,4 @@
-"""Printing and verifying the audit log."""
+"""`firecell audit`. It reads the files, so it needs no daemon."""
 
 import heapq
 import json
@@ -6,13 +6,19 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Annotated
 
+import typer
+
+from mcp_server.cli.shared import AnyTenant, AsJson, command_group, find_home, parse_duration_s
 from sandbox_core.audit import chain
 from sandbox_core.audit.log import AuditLog, Position
 from sandbox_core.home import Home
 from sandbox_core.system.logs import timestamp
+
+commands = command_group()
 
 EVENTS = (
     *("call", "job_started", "job_ended", "egress", "credential_used", "copy_ended"),
@@ -25,23 +31,26 @@ _FOLLOW_POLL_S = 0.2
 _NOT_SHOWN = {"seq", "prev", "hash", "machine_id"}
 
 
-class Filter(NamedTuple):
-    tenant: str | None
-    machine: str | None
-    who: str | None
-    events: Sequence[str]
-    since: float
-
-    def admits(self, record: chain.Record) -> bool:
-        wanted = {"tenant": self.tenant, "machine": self.machine, "who": self.who}
-        return (
-            all(value in (None, record.get(name)) for name, value in wanted.items())
-            and (not self.events or record["event"] in self.events)
-            and record["time"] >= timestamp(self.since)
-        )
-
-
-def print_records(home: Home, wanted: Filter, *, follow: bool, as_json: bool) -> None:
+@commands.callback(invoke_without_command=True, no_args_is_help=False)
+def show(
+    context: typer.Context,
+    tenant: AnyTenant = None,
+    machine: Annotated[str | None, typer.Option(help="Only this machine's.")] = None,
+    who: Annotated[str | None, typer.Option(help="Only this caller's, as token:ID.")] = None,
+    event: Annotated[
+        list[str] | None, typer.Option(help="Only this event, such as egress. Can be repeated.")
+    ] = None,
+    since: Annotated[str | None, typer.Option(help="As 2h, 7d or 2030-01-31T12:00 (UTC).")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each line as stored.")] = False,
+) -> None:
+    """Show the audit log, oldest first."""
+    if context.invoked_subcommand is not None:
+        return
+    if not set(event or ()) <= set(EVENTS):
+        raise typer.BadParameter(f"use one of {', '.join(EVENTS)}", param_hint="--event")
+    home, earliest = find_home(), timestamp(_moment(since) if since else 0)
+    wanted = {"tenant": tenant, "machine": machine, "who": who}
     for each in (signal.SIGPIPE, signal.SIGINT):  # It has nothing to clean up.
         signal.signal(each, signal.SIG_DFL)
     positions: dict[str | None, Position] = {}
@@ -51,7 +60,11 @@ def print_records(home: Home, wanted: Filter, *, follow: bool, as_json: bool) ->
             positions[node], record = position, chain.parse(line)
             if record is None:
                 print(f"firecell: {position.segment} has a damaged line.", file=sys.stderr)
-            elif wanted.admits(record):
+            elif (
+                all(value in (None, record.get(name)) for name, value in wanted.items())
+                and (not event or record["event"] in event)
+                and record["time"] >= earliest
+            ):
                 yield record | {"node": node} if node else record
 
     while True:
@@ -62,6 +75,16 @@ def print_records(home: Home, wanted: Filter, *, follow: bool, as_json: bool) ->
             return
         sys.stdout.flush()
         time.sleep(_FOLLOW_POLL_S)
+
+
+def _moment(text: str) -> float:
+    if re.fullmatch(r"[0-9]+[a-z]*", text):
+        return max(0, time.time() - parse_duration_s(text, "--since"))
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise typer.BadParameter("give 2h, 7d or 2030-01-31T12:00", param_hint="--since") from None
+    return max(0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
 
 
 def _logs(home: Home) -> dict[str | None, AuditLog]:
@@ -88,8 +111,15 @@ def _word(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def verify_log(home: Home, anchor: str | None, *, as_json: bool) -> bool:
-    logs, chains = _logs(home), {}
+@commands.command()
+def verify(
+    anchor: Annotated[
+        str | None, typer.Option(help="A hash that an earlier run printed. It must still be there.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check that no record has been changed or removed. Exits with 1 if one has."""
+    logs, chains = _logs(find_home()), {}
     # An anchor is in one of them.
     anchored = next((node for node, log in logs.items() if node and _has(log, anchor)), None)
     for node, log in logs.items():
@@ -98,19 +128,18 @@ def verify_log(home: Home, anchor: str | None, *, as_json: bool) -> bool:
         except chain.BrokenChainError as error:
             why = f"On {node}: {error}" if node else str(error)
             print(json.dumps({"ok": False, "error": why}) if as_json else f"FAIL: {why}")
-            return False
+            raise typer.Exit(1) from None
     ends = {n: {"records": count, **head._asdict()} for n, (count, head) in chains.items()}
     (count, head), own = chains.pop(None), ends.pop(None)
     if as_json:
         print(json.dumps({"ok": True, **own, **({"nodes": ends} if ends else {})}))
-        return True
+        return
     if not count:
         print("The audit log is empty.")
     else:
         print(f"The chain of {count} records is whole. Note its last hash elsewhere:\n{head.hash}")
     for node, (count, head) in chains.items():
         print(f"So is that of {node}, with {count}:\n{head.hash}")
-    return True
 
 
 def _has(log: AuditLog, anchor: str | None) -> bool:

@@ -1,17 +1,25 @@
-"""What `firecell cluster` does."""
+"""`firecell cluster`."""
+
+from typing import Annotated
+
+import typer
 
 from mcp_server.cli.machine.operator import Operator, tell, tell_notes, tell_progress
+from mcp_server.cli.shared import AsJson, Yes, check_name, command_group, find_home
 from mcp_server.cli.tables import print_table
 from mcp_server.cli.terminal import confirm_removal
 from policies.names import LOCAL_TENANT
 from sandbox_core.api import cluster as api
 from sandbox_core.errors import FirecellError
-from sandbox_core.home import Home
+
+commands = command_group()
+_Node = Annotated[str, typer.Argument(help="As `status` names it.", callback=check_name)]
 
 _HEADINGS = ("node", "address", "state", "backend", "machines", "snapshots", "awake MiB")
 
 
-def _coordinator(home: Home) -> Operator:
+def _coordinator() -> Operator:
+    home = find_home()
     if not home.is_coordinator():
         raise FirecellError(
             "not_ready",
@@ -21,8 +29,10 @@ def _coordinator(home: Home) -> Operator:
     return Operator(home, LOCAL_TENANT)
 
 
-def print_status(home: Home, *, as_json: bool) -> bool:
-    status = _coordinator(home).call(api.GetCluster())
+@commands.command()
+def status(as_json: AsJson = False) -> None:
+    """List the nodes. Exits with 1 if one of them, or Ray, cannot be reached."""
+    status = _coordinator().call(api.GetCluster())
     if as_json:
         print(status.model_dump_json())
     else:
@@ -39,11 +49,17 @@ def print_status(home: Home, *, as_json: bool) -> bool:
         else:
             print("There are no nodes. Run `firecell daemon start` on each of Ray's hosts.")
         tell_notes(status)
-    return status.ray_is_reachable and all(each.state != "unreachable" for each in status.nodes)
+    if not status.ray_is_reachable or any(each.state == "unreachable" for each in status.nodes):
+        raise typer.Exit(1)
 
 
-def drain(home: Home, node: str, *, as_json: bool) -> bool:
-    drained = _coordinator(home).call(api.DrainNode(name=node), tell_progress)
+@commands.command()
+def drain(node: _Node, as_json: AsJson = False) -> None:
+    """Move a node's machines elsewhere, with their processes, and give it no new ones.
+
+    Safe to repeat. Exits with 1 if any is left.
+    """
+    drained = _coordinator().call(api.DrainNode(name=node), tell_progress)
     if as_json:
         print(drained.model_dump_json())
     else:
@@ -53,18 +69,22 @@ def drain(home: Home, node: str, *, as_json: bool) -> bool:
         print(
             f"{node} takes no new machines. Moved: {len(drained.moved)}. Left: {len(drained.left)}."
         )
-    return not drained.left
+    raise typer.Exit(1 if drained.left else 0)
 
 
-def undrain(home: Home, node: str) -> None:
-    _coordinator(home).call(api.UndrainNode(name=node))
+@commands.command()
+def undrain(node: _Node) -> None:
+    """Give a drained node new machines again."""
+    _coordinator().call(api.UndrainNode(name=node))
     print(f"{node} takes new machines again.")
 
 
-def forget(home: Home, node: str, *, ask: bool) -> None:
-    coordinator = _coordinator(home)
+@commands.command()
+def forget(node: _Node, yes: Yes = False) -> None:
+    """Give up a node that will not return, and free the names and quota of its machines."""
+    coordinator = _coordinator()
     for each in coordinator.call(api.GetCluster()).nodes:
-        if ask and each.node == node and each.state == "unreachable":
+        if not yes and each.node == node and each.state == "unreachable":
             confirm_removal(f"Forget {node}, with its {len(each.machines)} machine(s)?")
     coordinator.call(api.ForgetNode(name=node))
     print(f"Forgot the node {node}.")
