@@ -12,7 +12,7 @@ from mcp_server.http.allowances import Allowances
 from mcp_server.http.auth.principal import Principal
 from mcp_server.http.exchanges import LARGEST_JSON_BYTES, read_json_body
 from mcp_server.http.mcp_sessions import Sessions
-from mcp_server.mcp.server import Client, Context, make_server
+from mcp_server.mcp.server import Context, McpCaller, make_server
 from mcp_server.mcp.tools import HOSTED_INSTRUCTIONS
 from sandbox_core.api import Host
 from sandbox_core.api.catalog import HOSTED_TOOLS
@@ -52,8 +52,8 @@ class McpEndpoint:
             task_status.started(Sessions(manager))
             await anyio.sleep_forever()
 
-    def _client_of(self, context: Context) -> Client:
+    def _client_of(self, context: Context) -> McpCaller:
         """By the request that carried this message, never by what opened its session."""
         assert context.request is not None
         principal: Principal = context.request.state.principal
-        return Client(self._host_for(principal), principal.tenant, principal.caller)
+        return McpCaller(self._host_for(principal), principal.tenant, principal.caller)

@@ -23,7 +23,7 @@ Context = ServerRequestContext[Any]
 _T = TypeVar("_T")
 
 
-class Client(NamedTuple):
+class McpCaller(NamedTuple):
     """Whom a request is from, and where it goes."""
 
     host: Host
@@ -34,7 +34,7 @@ class Client(NamedTuple):
 def make_server(
     tools: Mapping[str, Tool],
     instructions: str,
-    client_of: Callable[[Context], Client],
+    client_of: Callable[[Context], McpCaller],
     workspaces: Workspaces | None = None,
 ) -> Server[Any]:
     """The SDK's low-level server, because its high-level one drops unknown arguments unseen."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio
 from mcp.server.stdio import stdio_server
 
-from mcp_server.mcp.server import Client, make_server
+from mcp_server.mcp.server import McpCaller, make_server
 from mcp_server.mcp.tools import INSTRUCTIONS
 from mcp_server.mcp.workspaces import Workspaces
 from sandbox_core.api import Caller
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 async def serve_stdio(home: Home, tenant: str, workspace: Path | None) -> None:
     host = SocketHost(home)
     workspaces = Workspaces(host, workspace, protected=(home.path, cache_directory()))
-    client = Client(host, tenant, Caller(who=f"stdio:{os.getpid()}"))
+    client = McpCaller(host, tenant, Caller(who=f"stdio:{os.getpid()}"))
     server = make_server(TOOLS, INSTRUCTIONS, lambda context: client, workspaces)
     async with stdio_server() as (reader, writer), anyio.create_task_group() as tasks:
         tasks.start_soon(_start_daemon, home)

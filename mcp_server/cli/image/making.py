@@ -24,7 +24,7 @@ from anyio import to_thread
 
 from mcp_server.cli.image import keeping, scripts
 from mcp_server.cli.image.keeping import ImageName, commands
-from mcp_server.cli.machine.attachment import Attachment, Sink, Source, no_input
+from mcp_server.cli.machine.attachment import AttachedJob, Sink, Source, no_input
 from mcp_server.cli.machine.operator import Operator, operator_for, tell, tell_progress
 from mcp_server.cli.machine.running import show_result
 from mcp_server.cli.machine.standard_streams import STDERR, Outlet
@@ -104,7 +104,7 @@ class _Workshop:
         stdout: Sink | None = None,
     ) -> None:
         arguments = {"machine": self.info.machine, "command": command, "env": env, "user": "root"}
-        attachment = await Attachment.start(self._operator, arguments)
+        attachment = await AttachedJob.start(self._operator, arguments)
         with closing(Outlet(STDERR)) as log:
             result = await attachment.run(stdin, stdout or log.write, log.write)
         if code := show_result(result, is_in_a_line=log.is_in_a_line):

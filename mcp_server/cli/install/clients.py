@@ -17,7 +17,7 @@ TOKEN_VARIABLE = "FIRECELL_TOKEN"  # noqa: S105
 
 
 @dataclass(frozen=True)
-class Command:
+class AddCommand:
     program: str
     arguments: Callable[[Document], list[str]]
     # Whether it can be let loose on a file with this text.
@@ -30,7 +30,7 @@ class Client:
     config: Callable[[], Path]
     # What follows the URL in an entry. None if its file cannot name a server on HTTP.
     authorization: Document | None
-    command: Command | None = None
+    command: AddCommand | None = None
     syntax: Syntax = jsonc
     servers_key: str = "mcpServers"
     names_transport: bool = True
@@ -115,7 +115,7 @@ CLIENTS = {
         "Claude Code",
         lambda: _directory("CLAUDE_CONFIG_DIR") / ".claude.json",
         _bearer(TOKEN_VARIABLE),
-        Command("claude", _claude_arguments),
+        AddCommand("claude", _claude_arguments),
         holds_state=True,
     ),
     "claude-desktop": Client("Claude Desktop", _claude_desktop_config, None, names_transport=False),
@@ -123,7 +123,7 @@ CLIENTS = {
         "Codex",
         lambda: _directory("CODEX_HOME", ".codex") / "config.toml",
         {"bearer_token_env_var": TOKEN_VARIABLE},
-        Command("codex", _codex_arguments),
+        AddCommand("codex", _codex_arguments),
         syntax=toml,
         servers_key="mcp_servers",
         names_transport=False,
@@ -141,14 +141,14 @@ CLIENTS = {
         lambda: _directory("GEMINI_CLI_HOME") / ".gemini" / "settings.json",
         _bearer(TOKEN_VARIABLE),
         # It saves the servers as it loaded them, with their secrets in place of their variables.
-        Command("gemini", _gemini_arguments, suits=lambda text: "$" not in text),
+        AddCommand("gemini", _gemini_arguments, suits=lambda text: "$" not in text),
     ),
     "vscode": Client(
         "VS Code",
         lambda: _applications_directory() / "Code" / "User" / "mcp.json",
         _bearer(f"env:{TOKEN_VARIABLE}"),
         # It writes the whole file anew, without the comments.
-        Command("code", _vscode_arguments, suits=lambda text: not jsonc.comments(text)),
+        AddCommand("code", _vscode_arguments, suits=lambda text: not jsonc.comments(text)),
         servers_key="servers",
     ),
 }

@@ -31,13 +31,13 @@ async def no_input() -> bytes:
     return b""
 
 
-class Attachment:
+class AttachedJob:
     def __init__(self, operator: Operator, machine: str, job: str) -> None:
         self._ask = operator.ask
         self._job: dict[str, Any] = {"machine": machine, "job": job}
 
     @classmethod
-    async def start(cls, operator: Operator, arguments: Mapping[str, Any]) -> "Attachment":
+    async def start(cls, operator: Operator, arguments: Mapping[str, Any]) -> "AttachedJob":
         """`arguments` are those of `Attach`. Then call `run`."""
         request = Attach.parse({**arguments, "timeout_s": _TIMEOUT_S, "wait_s": 0})
         started = await operator.ask(request)

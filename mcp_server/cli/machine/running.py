@@ -14,7 +14,7 @@ import anyio.lowlevel
 import typer
 from anyio.abc import TaskGroup, TaskStatus
 
-from mcp_server.cli.machine.attachment import Attachment, Source, no_input
+from mcp_server.cli.machine.attachment import AttachedJob, Source, no_input
 from mcp_server.cli.machine.group import MachineName, User, commands
 from mcp_server.cli.machine.operator import Operator, operator_for, tell, tell_notes
 from mcp_server.cli.machine.standard_streams import STDERR, STDIN, STDOUT, Outlet, read_stdin
@@ -119,7 +119,7 @@ class _Session:
         self._operator = operator
         self._arguments = arguments
         self._hang_up_grace_s = hang_up_grace_s
-        self._attachment: Attachment | None = None
+        self._attachment: AttachedJob | None = None
         self._end: _End = _NO_EXIT_CODE
 
     async def run(self, stdin: Source | None, stdout: Outlet, stderr: Outlet) -> _End:
@@ -128,7 +128,7 @@ class _Session:
             with anyio.open_signal_receiver(*_SIGNALS) as signals:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self._follow, signals, tasks)
-                    self._attachment = await Attachment.start(self._operator, self._arguments)
+                    self._attachment = await AttachedJob.start(self._operator, self._arguments)
                     stdin = stdin or await tasks.start(_read_keys, tasks.cancel_scope)
                     self._end = await _outcome(self._attachment, stdin, stdout, stderr)
                     tasks.cancel_scope.cancel()
@@ -151,7 +151,7 @@ class _Session:
                 tasks.cancel_scope.deadline = anyio.current_time() + grace_s
 
 
-async def _outcome(attachment: Attachment, stdin: Source, stdout: Outlet, stderr: Outlet) -> _End:
+async def _outcome(attachment: AttachedJob, stdin: Source, stdout: Outlet, stderr: Outlet) -> _End:
     try:
         return await attachment.run(stdin, stdout.write, stderr.write)
     except FirecellError as error:

@@ -11,7 +11,7 @@ from sandbox_core.errors import FirecellError
 _PARTS = re.compile(
     r"(?P<origin>(?:(?P<scheme>[^:/?#]*)://)?[^/?#]*)(?P<path>[^?#]*)\??(?P<query>[^#]*)"
 )
-# As a client sends it: escapes are kept, and only what cannot go on the wire is encoded.
+# As a client sends it: escapes are kept, and only what cannot go in a request is encoded.
 _AS_TYPED = "".join(map(chr, range(0x21, 0x7F)))
 
 

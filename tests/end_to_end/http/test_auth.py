@@ -79,23 +79,23 @@ def test_oauth(served):
     new_token(sandbox, "local")
     with (
         open_issuer() as issuer,
-        serve(sandbox, "--oauth-issuer", issuer.url, "--public-url", public) as front,
+        serve(sandbox, "--oauth-issuer", issuer.url, "--public-url", public) as server,
     ):
-        challenge = front.rest().post("/mcp").headers["WWW-Authenticate"]
+        challenge = server.rest().post("/mcp").headers["WWW-Authenticate"]
         (found,) = re.findall(f'resource_metadata="{public}(.*?)"', challenge)
-        metadata = front.rest().get(found, headers={"Host": "firecell.example.com"}).json()
+        metadata = server.rest().get(found, headers={"Host": "firecell.example.com"}).json()
         assert metadata["resource"] == f"{public}/mcp"
         assert metadata["authorization_servers"] == [issuer.url]
 
         def status(**claims):
-            return front.rest(issuer.token(**claims)).get("/v1/machines").status_code
+            return server.rest(issuer.token(**claims)).get("/v1/machines").status_code
 
-        usage = front.rest(issuer.token(tenant="by-oauth")).ok("GET", "/v1/usage")
+        usage = server.rest(issuer.token(tenant="by-oauth")).ok("GET", "/v1/usage")
         assert (usage["tenant"], usage["limits"]["allow_root"]) == ("by-oauth", False)
         assert status(tenant="by-oauth") == 200
         assert status(tenant="by-oauth", aud="https://other.example.com/mcp") == 401
         assert (status(tenant="unheard-of"), status(tenant="local")) == (403, 403)
-        assert front.rest(new_token(sandbox, "by-oauth")).get("/v1/machines").status_code == 200
+        assert server.rest(new_token(sandbox, "by-oauth")).get("/v1/machines").status_code == 200
     eventually(lambda: audit(sandbox, tenant="by-oauth", who="oauth:agent-7"))
 
 

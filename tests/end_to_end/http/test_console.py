@@ -140,11 +140,11 @@ def test_a_timeline_has_egress_credentials_and_rollbacks(page):
             more=f"[credentials.api]\nprovider = 'static'\nfrom_file = '{key}'\n"
             f"env = 'TOKEN'\nhosts = ['{API}']",
         )
-        # The daemon stays on the island. The front, which a browser must reach, does not.
+        # The daemon stays on the island. The server, which a browser must reach, does not.
         sandbox.cli("daemon", "start")
         sandbox.command = FIRECELL
-        with serve(sandbox) as front:
-            client = front.rest(new_token(sandbox, "local"))
+        with serve(sandbox) as server:
+            client = server.rest(new_token(sandbox, "local"))
             machine = client.create("fix-login", egress=[API])
             client.run(machine, "mkdir app && echo 'retries = 1' > app/settings.toml")
             client.run(
@@ -160,7 +160,7 @@ def test_a_timeline_has_egress_credentials_and_rollbacks(page):
             client.ok("POST", f"{machine}/forks", name="attempt", count=2)
             client.ok("POST", "/v1/machines/attempt-1/forks", name="attempt-1-deeper")
             client.ok("POST", "/v1/machines/attempt-2/suspend", hibernate=True)
-            page.goto(front.url)
+            page.goto(server.url)
             sign_in(page, client.token)
             page.get_by_text("fork_before_risky_op").wait_for()
             photograph(page, "console")
@@ -207,8 +207,8 @@ def another_site():
 
 
 def test_a_local_user_needs_no_token_and_another_site_can_do_nothing(page, served):
-    with serve(served.sandbox, "--no-auth") as front, another_site() as site:
-        local = front.rest()
+    with serve(served.sandbox, "--no-auth") as server, another_site() as site:
+        local = server.rest()
         machine = local.create("mine")
         page.goto(site)
         page.evaluate(
@@ -217,11 +217,11 @@ def test_a_local_user_needs_no_token_and_another_site_can_do_nothing(page, serve
                 await fetch(`${url}/diff`, { mode: "no-cors" }).catch(() => {});
                 await fetch(url, { method: "DELETE" }).catch(() => {});
             }""",
-            front.url + machine,
+            server.url + machine,
         )
-        eventually(lambda: sum('"status": 403' in line for line in front.log) == 3)
+        eventually(lambda: sum('"status": 403' in line for line in server.log) == 3)
         assert local.ok("GET", machine)["state"] == "running"
-        assert page.goto(front.url).status == 200
+        assert page.goto(server.url).status == 200
         page.get_by_role("button", name="Pause").click()
         page.locator("#marks").get_by_text("paused").wait_for()
         local.destroy_all()

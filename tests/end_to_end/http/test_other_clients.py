@@ -51,8 +51,8 @@ def node():
 @pytest.fixture(scope="module")
 def without_auth(served):
     """The suite cannot send a token."""
-    with serve(served.sandbox, "--no-auth") as front:
-        yield front
+    with serve(served.sandbox, "--no-auth") as server:
+        yield server
 
 
 @pytest.mark.parametrize(

@@ -77,8 +77,8 @@ def test_transfer_urls_expire_and_each_tenant_has_only_so_many(monkeypatch):
 def test_the_tools_on_http_take_what_those_on_stdio_take_and_fit_as_well():
     for name, tool in TOOLS.items():
         assert list(HOSTED_TOOLS[name].request.model_fields) == list(tool.request.model_fields)
-    wire = [t.model_dump(by_alias=True, exclude_none=True) for t in definitions(HOSTED_TOOLS)]
-    assert len(json.dumps(wire)) < 20_000
+    listed = [t.model_dump(by_alias=True, exclude_none=True) for t in definitions(HOSTED_TOOLS)]
+    assert len(json.dumps(listed)) < 20_000
 
 
 def test_the_systemd_units_run_commands_that_exist():

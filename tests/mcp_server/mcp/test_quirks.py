@@ -22,7 +22,9 @@ class Recorder:
 )
 async def test_a_wait_ends_before_its_client_would_cancel_it(mode, client, asked_s, waited_s):
     host = Recorder()
-    served = server.make_server(TOOLS, INSTRUCTIONS, lambda _: server.Client(host, "a", Caller()))
+    served = server.make_server(
+        TOOLS, INSTRUCTIONS, lambda _: server.McpCaller(host, "a", Caller())
+    )
     info = types.Implementation(name=client, version="1")
     async with Client(served, mode=mode, client_info=info) as connected:
         await connected.call_tool("exec", {"machine": "box", "command": ":", "wait_s": asked_s})

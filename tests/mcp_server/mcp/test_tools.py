@@ -15,8 +15,8 @@ DEFINITIONS = definitions(TOOLS)
 
 
 def test_the_tool_list_fits_every_client():
-    wire = [each.model_dump(by_alias=True, exclude_none=True) for each in DEFINITIONS]
-    assert len(json.dumps(wire)) < 20_000
+    listed = [each.model_dump(by_alias=True, exclude_none=True) for each in DEFINITIONS]
+    assert len(json.dumps(listed)) < 20_000
     assert all(20 < len(each.description) < 2000 for each in DEFINITIONS)
     assert len(INSTRUCTIONS) < 2000
 
