@@ -33,26 +33,26 @@ class _Step(Request[ResultT], Generic[ResultT]):
     job: Name
 
 
-class Output(Result):
+class OutputChunk(Result):
     stdout: Data
     stderr: Data
     ended: bool
 
 
-class ReadAttached(_Step[Output], operation="read_attached"):
+class ReadAttached(_Step[OutputChunk], operation="read_attached"):
     """Waits a moment for output from these offsets on. What lies before them is dropped."""
 
     stdout_offset: _Offset
     stderr_offset: _Offset
 
 
-class Input(Result):
+class InputState(Result):
     ready: bool
     """If not, the job has yet to read it: repeat the request before sending more."""
     open: bool
 
 
-class WriteAttached(_Step[Input], operation="write_attached"):
+class WriteAttached(_Step[InputState], operation="write_attached"):
     offset: _Offset
     data: Annotated[Data, Field(max_length=MAX_INPUT_BYTES)]
     close: bool

@@ -1,7 +1,7 @@
 """For the operator and the servers. These are not tools, and no route leads straight to them."""
 
 from sandbox_core.api.base import MachineName, Request, Result
-from sandbox_core.api.trees import Identity
+from sandbox_core.api.trees import MachineIdentity
 
 
 class DaemonStatus(Result):
@@ -18,7 +18,7 @@ class GetStatus(Request[DaemonStatus], operation="get_status"):
     audited = False
 
 
-class IdentifyMachine(Request[Identity], operation="identify_machine"):
+class IdentifyMachine(Request[MachineIdentity], operation="identify_machine"):
     audited = False
 
     machine: MachineName

@@ -35,12 +35,12 @@ _Paths = Annotated[list[GuestPath], Field(min_length=1, max_length=MAX_BATCH_PAT
 Upload = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 
 
-class Identity(Result):
+class MachineIdentity(Result):
     machine_id: str
     """Unlike a name, it is never used again."""
 
 
-class Begun(Identity):
+class Begun(MachineIdentity):
     generation: str
     """Differs once the machine has been restored, rolled back or booted again."""
 

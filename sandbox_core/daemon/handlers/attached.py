@@ -21,16 +21,16 @@ def _supervisor(call: Call, name: str) -> Supervisor:
 
 
 @handlers.add
-async def read_attached(call: Call, request: api.ReadAttached) -> api.Output:
+async def read_attached(call: Call, request: api.ReadAttached) -> api.OutputChunk:
     offsets = (request.stdout_offset, request.stderr_offset)
     stdout, stderr, ended = await _supervisor(call, request.machine).ask(
         lambda agent: agent.read_attached(request.job, offsets, POLL_S), wake=False
     )
-    return api.Output(stdout=stdout, stderr=stderr, ended=ended)
+    return api.OutputChunk(stdout=stdout, stderr=stderr, ended=ended)
 
 
 @handlers.add
-async def write_attached(call: Call, request: api.WriteAttached) -> api.Input:
+async def write_attached(call: Call, request: api.WriteAttached) -> api.InputState:
     supervisor = _supervisor(call, request.machine)
     running = call.look_at(request.machine).jobs.running()
     if request.data and any(job.name == request.job and job.row.as_root for job in running):
@@ -40,7 +40,7 @@ async def write_attached(call: Call, request: api.WriteAttached) -> api.Input:
             request.job, request.offset, request.data, request.close, POLL_S
         )
     )
-    return api.Input(ready=state.ready, open=state.open)
+    return api.InputState(ready=state.ready, open=state.open)
 
 
 @handlers.add

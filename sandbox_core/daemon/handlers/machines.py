@@ -12,7 +12,7 @@ from policies.policy import Policy
 from sandbox_core.api import Caller
 from sandbox_core.api import machines as api
 from sandbox_core.api.daemon import IdentifyMachine
-from sandbox_core.api.trees import Identity
+from sandbox_core.api.trees import MachineIdentity
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.engines.guests import Guest
@@ -187,8 +187,8 @@ async def get_machine(call: Call, request: api.GetMachine) -> api.ListedMachine:
 
 
 @handlers.add
-async def identify_machine(call: Call, request: IdentifyMachine) -> Identity:
-    return Identity(machine_id=call.look_at(request.machine).row.id)
+async def identify_machine(call: Call, request: IdentifyMachine) -> MachineIdentity:
+    return MachineIdentity(machine_id=call.look_at(request.machine).row.id)
 
 
 def _offered(policy: Policy) -> list[api.OfferedCredential]:
