@@ -61,10 +61,10 @@ def make_server(
         try:
             request = parse_call(context, tools[params.name].request, params.arguments or {})
             if workspaces is not None and isinstance(request, CopyIn | CopyOut):
-                found = await workspaces.host_for(context, params, request)
+                found = await workspaces.find(context, params, request)
                 if isinstance(found, types.InputRequiredResult):
                     return found
-                host = found
+                return render_result(await found.copy(tenant, request, progress, caller))
             try:
                 return render_result(await host.call(tenant, request, progress, caller))
             except ApprovalNeededError as error:

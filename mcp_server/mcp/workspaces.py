@@ -24,7 +24,7 @@ from sandbox_core.api import Host
 from sandbox_core.api.copies import CopyIn, CopyOut
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import holds_user_home
-from sandbox_core.workspace import WorkspaceHost
+from sandbox_core.workspace import Workspace
 
 # Cursor sets it by itself, to its window's folders with commas between them.
 _CURSORS_VARIABLE = "WORKSPACE_FOLDER_PATHS"
@@ -43,14 +43,14 @@ class Workspaces:
         # Unless the client is one that names its project, somebody chose where to start us.
         if chosen is None and not named and not holds_user_home(Path.cwd()):
             chosen = Path.cwd()
-        self._fixed = None if chosen is None else WorkspaceHost(host, chosen, protected)
+        self._fixed = None if chosen is None else Workspace(host, chosen, protected)
 
-    async def host_for(
+    async def find(
         self,
         context: ServerRequestContext[Any],
         params: types.CallToolRequestParams,
         request: CopyIn | CopyOut,
-    ) -> Host | types.InputRequiredResult:
+    ) -> Workspace | types.InputRequiredResult:
         """The client is asked each time, since its user may have opened another project."""
         if self._fixed is not None:
             return self._fixed
@@ -58,9 +58,9 @@ class Workspaces:
         if isinstance(roots, types.InputRequiredResult):
             return roots
         path = request.source if isinstance(request, CopyIn) else request.destination
-        return await to_thread.run_sync(self._host_in, roots or self._at_start, Path(path))
+        return await to_thread.run_sync(self._find_in, roots or self._at_start, Path(path))
 
-    def _host_in(self, folders: Sequence[str], path: Path) -> Host:
+    def _find_in(self, folders: Sequence[str], path: Path) -> Workspace:
         """A relative path is in the first project, and an absolute one in whichever holds it."""
         projects = [
             folder
@@ -76,7 +76,7 @@ class Workspaces:
                 "other tools work.",
             )
         project = next(filter(path.is_relative_to, projects), projects[0])
-        return WorkspaceHost(self._host, project, self._protected)
+        return Workspace(self._host, project, self._protected)
 
 
 async def _ask_for_roots(

@@ -11,6 +11,6 @@ On HTTP there is no workspace. `tar` moves a tree as a stream instead, through t
 the machine's side and under the rules that go by names alone. `streaming` moves single files.
 """
 
-from sandbox_core.workspace.workspace_host import WorkspaceHost
+from sandbox_core.workspace.workspace import Workspace
 
-__all__ = ["WorkspaceHost"]
+__all__ = ["Workspace"]

@@ -8,13 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
+from mcp_server.cli.identity import as_operator
 from mcp_server.cli.machine.group import User, commands
 from mcp_server.cli.machine.operator import Operator, operator_for, tell, tell_notes, tell_progress
 from mcp_server.cli.shared import AsJson, Tenant
 from policies.names import LOCAL_TENANT
-from sandbox_core.api import Request
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.api.trees import StatPath
+from sandbox_core.concurrency import clock
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import cache_directory
 from sandbox_core.rpc.client import SocketHost
@@ -45,7 +46,7 @@ def cp(
 ) -> None:
     """Copy a file or a directory in or out. Skips secrets. Exits with 1 if incomplete."""
     # Late, or every other command of the group would wait for these.
-    from sandbox_core.workspace import WorkspaceHost
+    from sandbox_core.workspace import Workspace
     from sandbox_core.workspace.summary import INCOMPLETE
 
     operator = operator_for(tenant)
@@ -58,12 +59,12 @@ def cp(
             if changed_only:
                 raise _bad("--changed-only is for copies out of a machine.")
             options |= {"machine": into[1], "include": include}
-            workspace, request = _copy_in(operator, source, into[2] or ".", options)
+            top, request = _copy_in(operator, source, into[2] or ".", options)
         elif out and not into:
             if include:
                 raise _bad("--include is for copies into a machine.")
             options |= {"machine": out[1], "changed_only": changed_only}
-            workspace, request = _copy_out(out[2] or ".", destination, options)
+            top, request = _copy_out(out[2] or ".", destination, options)
         else:
             raise _bad(
                 "Give one of the two as MACHINE:PATH. Write a path on this host that has a colon "
@@ -72,9 +73,8 @@ def cp(
     except OSError as error:
         raise _bad(f"Cannot use that path on this host: {error.strerror}. Check it.") from error
     protected = (operator.home.path, cache_directory())
-    host = WorkspaceHost(SocketHost(operator.home), workspace, protected, may_be_home=True)
-
-    result: Copied | CopiedOut = operator.call(request, tell_progress, through=host)
+    workspace = Workspace(SocketHost(operator.home), top, protected, may_be_home=True)
+    result = clock.run(workspace.copy, tenant, request, tell_progress, as_operator())
     if as_json:
         print(json.dumps(result.model_dump(mode="json")))
     else:
@@ -103,7 +103,7 @@ def _workspace_of(path: Path) -> Path:
 
 def _copy_in(
     operator: Operator, source: str, path: str, options: dict[str, Any]
-) -> tuple[Path, Request[Any]]:
+) -> tuple[Path, CopyIn | CopyOut]:
     from sandbox_core.workspace.secrets import is_secret
 
     real = Path(os.path.realpath(source))
@@ -120,7 +120,9 @@ def _copy_in(
     return _workspace_of(real), CopyIn.parse(options | {"source": str(real), "destination": path})
 
 
-def _copy_out(path: str, destination: str, options: dict[str, Any]) -> tuple[Path, Request[Any]]:
+def _copy_out(
+    path: str, destination: str, options: dict[str, Any]
+) -> tuple[Path, CopyIn | CopyOut]:
     if destination.endswith("/") or os.path.isdir(destination):
         destination = os.path.join(destination, _own_name(path))
     real = Path(os.path.realpath(destination))

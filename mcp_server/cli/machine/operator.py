@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mcp_server.cli.identity import as_operator
 from mcp_server.cli.shared import find_home
-from sandbox_core.api.base import Host, Request, Result, ResultT
+from sandbox_core.api.base import Request, Result, ResultT
 from sandbox_core.api.machines import ListedMachine, ListMachines
 from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.progress import Progress, ignore_progress
@@ -20,14 +20,8 @@ class Operator:
     home: Home
     tenant: str
 
-    def call(
-        self,
-        request: Request[ResultT],
-        progress: Progress = ignore_progress,
-        through: Host | None = None,
-    ) -> ResultT:
-        host = through or SocketHost(self.home)
-        return clock.run(host.call, self.tenant, request, progress, as_operator())
+    def call(self, request: Request[ResultT], progress: Progress = ignore_progress) -> ResultT:
+        return clock.run(self.ask, request, progress)
 
     async def ask(self, request: Request[ResultT], progress: Progress = ignore_progress) -> ResultT:
         return await SocketHost(self.home).call(self.tenant, request, progress, as_operator())

@@ -10,7 +10,7 @@ from sandbox_core.api.copies import CopyIn, CopyOut
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.rpc.client import SocketHost
-from sandbox_core.workspace import WorkspaceHost
+from sandbox_core.workspace import Workspace
 from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.tar import tar_in, tar_out
 
@@ -34,7 +34,7 @@ class Meddler:
     async def copy(self, kind):
         project = self._project
         request = kind(machine=project.machine.name, source=project.name, destination=project.name)
-        return await WorkspaceHost(self, project.path.parent, []).call("local", request)
+        return await Workspace(self, project.path.parent, []).copy("local", request)
 
 
 async def test_the_machines_work_outlives_another_copy_in(project):

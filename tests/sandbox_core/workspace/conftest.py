@@ -8,7 +8,7 @@ from sandbox_core.api import Result, trees
 from sandbox_core.api.copies import CopyIn, CopyOut
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace import WorkspaceHost
+from sandbox_core.workspace import Workspace
 
 ROOT = "/guest"
 
@@ -24,15 +24,15 @@ class ScriptedGuest:
         self.script = {}
         self.baseline = trees.Baseline(records={})
         self.requests = []
-        self.host = WorkspaceHost(self, workspace, [workspace / "state" / "firecell"])
+        self.workspace = Workspace(self, workspace, [workspace / "state" / "firecell"])
 
     async def copy_in(self, source=".", **arguments):
         request = CopyIn(machine="m", source=source, destination=f"{ROOT}/in", **arguments)
-        return await self.host.call("local", request)
+        return await self.workspace.copy("local", request)
 
     async def copy_out(self, destination=".", source=ROOT, **arguments):
         request = CopyOut(machine="m", source=source, destination=destination, **arguments)
-        return await self.host.call("local", request)
+        return await self.workspace.copy("local", request)
 
     async def refusal(self, copy):
         with pytest.raises(FirecellError) as caught:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_core.api.machines import ListMachines
-from sandbox_core.workspace import WorkspaceHost, protection
+from sandbox_core.workspace import Workspace, protection
 
 pytestmark = pytest.mark.anyio
 
@@ -152,18 +151,17 @@ async def test_no_argument_sends_a_secret(guest, write):
 
 
 @pytest.mark.parametrize("home", ["", "users/me"])
-async def test_a_workspace_with_the_home_in_it_only_turns_copying_off(
+async def test_a_workspace_with_the_home_in_it_turns_copying_off(
     guest, workspace, monkeypatch, home
 ):
     monkeypatch.setenv("HOME", str(workspace / home))
     assert await guest.refusal(guest.copy_in()) == "policy_denied"
     assert await guest.refusal(guest.copy_out()) == "policy_denied"
-    await guest.host.call("local", ListMachines())
-    assert guest.requests == [ListMachines()]
+    assert guest.requests == []
     monkeypatch.setenv("HOME", str(workspace.parent))
     await guest.copy_in()
 
 
 async def test_the_root_is_no_workspace(guest, workspace):
-    guest.host = WorkspaceHost(guest, Path("/"), [])
+    guest.workspace = Workspace(guest, Path("/"), [])
     assert await guest.refusal(guest.copy_in(str(workspace))) == "policy_denied"

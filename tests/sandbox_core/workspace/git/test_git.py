@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from sandbox_core.workspace import WorkspaceHost
+from sandbox_core.workspace import Workspace
 from sandbox_core.workspace.git.config import scrub_config, scrubber_for
 
 pytestmark = pytest.mark.anyio
@@ -130,7 +130,7 @@ async def test_hooks_are_protected_wherever_the_setting_is(
         (main / "common").write_text("[core]\nhooksPath = ci\n[include]\npath = ../main/common\n")
     else:
         (home / ".gitconfig").write_text("[core]\nhooksPath = ci\n")
-    guest.host = WorkspaceHost(guest, project, [])
+    guest.workspace = Workspace(guest, project, [])
     guest.tree = {"ci": {"pre-commit": b"guest"}, "main.py": b"guest"}
     result = await guest.copy_out()
     assert (result.skipped, result.files) == (["ci/ (protected)"], 1)

@@ -1,16 +1,15 @@
-"""The `Host` that has a workspace."""
+"""A directory of the caller's, and the copies into it and out of it."""
 
 import errno
 import os
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import cast
 
 from anyio import to_thread
 
-from sandbox_core.api.base import MODEL, Caller, Host, Request, Result, ResultT
-from sandbox_core.api.copies import CopyIn, CopyOut
+from sandbox_core.api.base import MODEL, Caller, Host
+from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import holds_user_home
@@ -23,8 +22,8 @@ from sandbox_core.workspace.summary import CopySummary
 _REMEDY = "Ask the user to start the server as `firecell mcp --workspace PROJECT_DIRECTORY`."
 
 
-class WorkspaceHost:
-    """Carries out copies, and passes every other request on to `host`.
+class Workspace:
+    """Carries out copies, to and from the machines of `host`.
 
     Nothing in a `protected` directory is read or written, even if it lies in the workspace.
     """
@@ -39,21 +38,14 @@ class WorkspaceHost:
         self._workspace = Path(os.path.realpath(workspace))
         self._protected = [Path(os.path.realpath(path)) for path in protected]
 
-    async def call(
+    async def copy(
         self,
         tenant: str,
-        request: Request[ResultT],
+        request: CopyIn | CopyOut,
         progress: Progress = ignore_progress,
         caller: Caller = MODEL,
-    ) -> ResultT:
-        if isinstance(request, CopyIn | CopyOut):
-            guest = GuestTree(self._host, tenant, caller, request.machine, request.user)
-            return cast(ResultT, await self._copy(guest, request, progress))
-        return await self._host.call(tenant, request, progress, caller)
-
-    async def _copy(
-        self, guest: GuestTree, request: CopyIn | CopyOut, progress: Progress
-    ) -> Result:
+    ) -> Copied | CopiedOut:
+        guest = GuestTree(self._host, tenant, caller, request.machine, request.user)
         summary = CopySummary(progress)
         try:
             with closing(await to_thread.run_sync(self._open)) as tree:
