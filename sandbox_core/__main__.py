@@ -57,14 +57,14 @@ async def _run(home: Home) -> None:
     config = load_config(home)
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with open_daemon(home, Cache(cache_directory()), config) as daemon:
-            node = await start_as_node(daemon)
+            node_server = await start_as_node(daemon)
             async with anyio.create_task_group() as server:
                 await server.start(serve, daemon.dispatcher, home.socket)
                 _leave_starter(home)
                 logger.info("Started, with pid %d", os.getpid())
                 await anext(signals)
                 daemon.background.is_stopping = True
-                node.stop_listening()
+                node_server.stop()
                 server.cancel_scope.cancel()
             await daemon.hibernate_all()
     logger.info("Stopped")

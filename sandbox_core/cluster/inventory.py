@@ -59,7 +59,7 @@ class Inventory(BaseModel):
     images: dict[Name, list[str]] = {}
     # Of the granted calls that are under way.
     claims: list[str] = []
-    # Of the transfers that it offers, or has fetched and not yet taken in.
+    # Of the transfers that it offers, or has fetched and not yet committed.
     tickets: list[str] = []
     handovers: list[HandoverRow] = Field(
         [], validation_alias=AliasChoices("handovers", "departures")

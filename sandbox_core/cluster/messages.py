@@ -1,4 +1,4 @@
-"""What a coordinator asks of a node, besides the calls that it passes on."""
+"""What a coordinator asks of a node, besides the calls that it forwards."""
 
 from typing import Annotated, Generic, Literal
 
@@ -6,7 +6,6 @@ from pydantic import BaseModel, Field
 
 from sandbox_core.api.base import Data, MachineName, Name, Request, Result, ResultT
 from sandbox_core.api.daemon import DaemonStatus
-from sandbox_core.api.reports import ShownMachine
 from sandbox_core.api.saving import Fork, Forks
 from sandbox_core.cluster.inventory import Inventory
 from sandbox_core.store.tables import UsageRow
@@ -26,16 +25,14 @@ class Contact(Result):
 
 
 class NodeRequest(Request[ResultT], Generic[ResultT]):
+    """Only the operator may send one, and a coordinator counts as that."""
+
     audited = False
 
-    def tool_needed(self) -> str | None:
-        return None
 
-
-class JoinCluster(Request[Contact], operation="join_cluster"):
+class JoinCluster(NodeRequest[Contact], operation="join_cluster"):
     """This one comes from a Ray actor, on the daemon's socket. Safe to repeat."""
 
-    audited = False
     coordinator_certificate: str
     ip_address: str
 
@@ -71,7 +68,7 @@ class SyncReport(Result):
     inventory: Inventory | None
     usage: list[UsageRow]
     status: DaemonStatus
-    # The tenants whose terms it could not put in force. It refuses them until it has.
+    # The tenants whose config it could not put in force. It refuses them until it has.
     refused_tenants: list[str] = []
 
 
@@ -84,14 +81,6 @@ class Sync(NodeRequest[SyncReport], operation="sync"):
     machine_s_elsewhere: dict[str, float]
     # The bundles of snapshots that were deleted on another node.
     deleted: list[str]
-
-
-class Surveyed(Result):
-    machines: list[ShownMachine]
-
-
-class Survey(NodeRequest[Surveyed], operation="survey"):
-    """This node's part of a listing, which the coordinator puts on record."""
 
 
 class AuditPiece(Result):
@@ -127,16 +116,26 @@ class OfferTransfer(NodeRequest[Offered], operation="offer_transfer"):
     name: Name
 
 
-class OfferForks(NodeRequest[Result], operation="offer_forks"):
+class ForkStep(Request[ResultT], Generic[ResultT]):
+    """Half of a fork onto another node. It is sent as the caller, so their limits bind it."""
+
+    audited = False
     ticket: str
-    machine: MachineName
 
     def tool_needed(self) -> str:
         return Fork.operation
 
 
+class OfferForks(ForkStep[Result], operation="offer_forks"):
+    machine: MachineName
+
+
+class StartForks(ForkStep[Forks], operation="start_forks"):
+    pass
+
+
 class FetchTransfer(NodeRequest[Result], operation="fetch_transfer"):
-    """Bring a transfer's files to this node. Nothing is on record until it arrives."""
+    """Bring a transfer's files to this node. Nothing is on record until it is committed."""
 
     ticket: str
     source: Contact
@@ -157,12 +156,8 @@ class CommitTransfer(NodeRequest[Committed], operation="commit_transfer"):
     ticket: str
 
 
-class StartForks(NodeRequest[Forks], operation="start_forks"):
-    ticket: str
-
-
 class EndTransfer(NodeRequest[Result], operation="end_transfer"):
-    """Drop all that is kept for a ticket. A machine that has departed waits for `is_committed`."""
+    """Drop all that is kept for a ticket. A handed-over machine waits for `is_committed`."""
 
     ticket: str
     is_committed: bool | None = None

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -28,6 +28,8 @@ from sandbox_core.store import tables
 from sandbox_core.store.store import Store
 from sandbox_core.tenants.meter import Meter
 
+_T = TypeVar("_T")
+
 
 @dataclass(frozen=True, eq=False)
 class Reserved:
@@ -48,6 +50,15 @@ class Retry(NamedTuple):
         if request_id is None:
             return None
         return cls(f"{caller.machine_id or ''} {request_id}", request.digest())
+
+    def made(self, row: tables.RequestRow | None, by_id: Mapping[str, _T]) -> list[_T]:
+        """What is left of the machines that were made for the stored request."""
+        if row is not None and row.digest != self.digest:
+            raise reused_request_id()
+        ids = row.machine_ids.split() if row else []
+        if ids and by_id.keys().isdisjoint(ids):
+            raise made_and_destroyed()
+        return [by_id[each] for each in ids if each in by_id]
 
 
 class Birth(NamedTuple):
@@ -128,13 +139,7 @@ class Registry:
             return
         async with self._requests.hold((tenant, retry.request_id)):
             row = await self._store.run(tables.find_request, tenant, retry.request_id)
-            if row is not None and row.digest != retry.digest:
-                raise reused_request_id()
-            ids = row.machine_ids.split() if row else []
-            made = [machine for machine in self.machines(tenant) if machine.row.id in ids]
-            if ids and not made:
-                raise made_and_destroyed()
-            yield made
+            yield retry.made(row, {each.row.id: each for each in self.machines(tenant)})
 
     @contextmanager
     def reserve(

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 
 class HandoverRow(NamedTuple):
-    """The machine may have arrived at `node`, so it must not wake here."""
+    """`node` may have committed the machine's transfer, so it must not wake here."""
 
     ticket: str
     machine_id: str
     node: str
 
 
-def handovers(db: Connection) -> list[HandoverRow]:
+def rows(db: Connection) -> list[HandoverRow]:
     return [HandoverRow(*row) for row in db.execute("SELECT * FROM departures")]
 
 
@@ -34,7 +34,7 @@ def is_committed(db: Connection, ticket: str) -> bool:
 
 
 def former_nodes(db: Connection) -> dict[str, str]:
-    """By the id of each machine that has arrived here. Their names are joined by spaces."""
+    """By the id of each machine that has migrated here. Their names are joined by spaces."""
     query = (
         "SELECT machine_id, former_nodes FROM arrivals JOIN machines ON id = machine_id "
         "ORDER BY arrivals.rowid"

@@ -1,4 +1,4 @@
-"""What every operation of the coordinator has to work with."""
+"""One call to the coordinator, as its handler sees it."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -7,28 +7,31 @@ from typing import TypeVar
 import anyio
 
 from sandbox_core.api.base import Grant, Request, ResultT
-from sandbox_core.cluster.coordinator.claims import Claim
-from sandbox_core.cluster.coordinator.directory import Placed
-from sandbox_core.cluster.coordinator.members import Cluster
+from sandbox_core.cluster.coordinator.claims import Claim, OpenClaims
+from sandbox_core.cluster.coordinator.directory import Directory, Placed
+from sandbox_core.cluster.coordinator.migrator import Migrator
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
+from sandbox_core.cluster.coordinator.syncer import Syncer
 from sandbox_core.daemon.call import BaseCall, Handlers
 from sandbox_core.errors import FirecellError, HostFullError, MovingError
 from sandbox_core.machines.refusals import moving
 
 # Under the minute after which some MCP clients give up on a call.
-_MOVE_WAIT_S = 40
-# For a move that has failed, which is cleared up in the background.
-_MOVE_POLL_S = 1
+_MIGRATION_WAIT_S = 40
+# For a migration that has failed, which is cleared up in the background.
+_MIGRATION_POLL_S = 1
 
 _T = TypeVar("_T")
-
 
 handlers = Handlers()
 
 
 @dataclass(eq=False)
-class Call(BaseCall):
-    cluster: Cluster
+class CoordinatorCall(BaseCall):
+    directory: Directory
+    _claims: OpenClaims
+    _syncer: Syncer
+    _migrator: Migrator
 
     def with_policy_notes(self, result: ResultT) -> ResultT:
         """A node is only ever given the last good policy, so it has none to make."""
@@ -36,46 +39,45 @@ class Call(BaseCall):
         return result.model_copy(update={"notes": result.notes + notes}) if notes else result
 
     def find(self, name: str) -> Placed:
-        cluster = self.cluster
-        if (placed := cluster.directory.find(self.tenant, name, self.caller)) is not None:
+        if (placed := self.directory.find(self.tenant, name, self.caller)) is not None:
             return placed
-        for claim in cluster.claims.of(self.tenant) if self.caller.machine_id is None else ():
-            node = cluster.directory.nodes.get(claim.node)
+        for claim in self._claims.of(self.tenant) if self.caller.machine_id is None else ():
+            node = self.directory.nodes.get(claim.node)
             if name in claim.machines and node is not None and not node.is_reachable:
                 raise NodeLostError(was_sent=False)
-        raise cluster.directory.not_found(self.tenant, name, self.caller)
+        raise self.directory.not_found(self.tenant, name, self.caller)
 
     async def on_machine(self, name: str, attempt: Callable[[Placed], Awaitable[_T]]) -> _T:
-        """Wherever it is. If it is being moved, wait for that and try there."""
-        cluster, deadline = self.cluster, anyio.current_time() + _MOVE_WAIT_S
+        """Wherever it is. If it is migrating, wait for that and try there."""
+        deadline = anyio.current_time() + _MIGRATION_WAIT_S
         while anyio.current_time() < deadline:
             placed = self.find(name)
-            if (move := cluster.shipping.moves.get(placed.machine.id)) is not None:
+            if (migration := self._migrator.migrations.get(placed.machine.id)) is not None:
                 await self.progress("The machine is being moved to another host")
                 with anyio.move_on_at(deadline):
-                    await move.wait()
+                    await migration.wait()
                 continue
-            if not cluster.directory.is_reachable(placed):
+            if not self.directory.is_reachable(placed):
                 raise NodeLostError(was_sent=False)
             try:
                 return await attempt(placed)
             except MovingError:
-                if placed.machine.id not in cluster.shipping.moves:
-                    await anyio.sleep(_MOVE_POLL_S)
+                if placed.machine.id not in self._migrator.migrations:
+                    await anyio.sleep(_MIGRATION_POLL_S)
             except FirecellError as error:
                 if error.code != "not_found" or not self._has_left(placed):
                     raise
         raise moving(name)
 
     def _has_left(self, was: Placed) -> bool:
-        now = self.cluster.directory.find(self.tenant, was.machine.name, self.caller)
+        now = self.directory.find(self.tenant, was.machine.name, self.caller)
         return now is not None and now.machine.id == was.machine.id and now.node is not was.node
 
     async def send(
         self, node: RemoteNode, request: Request[ResultT], grant: Grant | None = None
     ) -> ResultT:
         self.is_on_record = False
-        await self.cluster.prepare(node, self.tenant)
+        await self._syncer.prepare(node, self.tenant)
         caller = self.caller if grant is None else self.caller.model_copy(update={"grant": grant})
         self.is_on_record = request.audited
         try:
@@ -90,11 +92,11 @@ class Call(BaseCall):
         """When it ends, the directory has what it made."""
         grant = Grant(claim=claim.id, names=tuple(claim.machines), saved_bytes=saved_bytes)
         try:
-            async with self.cluster.claims.around_call(claim):
+            async with self._claims.around_call(claim):
                 result = await self.send(node, request, grant)
         except FirecellError as error:
             if not isinstance(error, NodeLostError):
-                await self.cluster.refresh(node)
+                await node.refresh()
             raise
-        await self.cluster.refresh(node)
+        await node.refresh()
         return result

@@ -9,14 +9,21 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 
+import anyio
 from pydantic import BaseModel, Field
 
 from sandbox_core.cluster.coordinator import records
+from sandbox_core.cluster.coordinator.directory import Directory, Placed
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
+from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.engines.bundle import Size
 from sandbox_core.machines.registry import Retry
+from sandbox_core.store import tables
 from sandbox_core.store.store import Store
 from sandbox_core.store.tables import RequestRow
+
+_EARLIER_CALL_WAIT_S = 30
+_EARLIER_CALL_POLL_S = 0.1
 
 
 class Claim(BaseModel):
@@ -31,18 +38,20 @@ class Claim(BaseModel):
     saved_state: tuple[str, str] | None = None
 
     def made(self, node: RemoteNode) -> RequestRow | None:
-        held = node.machines.get(self.tenant, {})
-        ids = [held[name].id for name in self.machines if name in held]
+        machines = node.machines.get(self.tenant, {})
+        ids = [machines[name].id for name in self.machines if name in machines]
         if self.retry is None or not ids:
             return None
         return RequestRow(self.tenant, *self.retry, " ".join(ids), time.time())
 
 
 class OpenClaims:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, directory: Directory, store: Store) -> None:
+        self._directory = directory
         self._store = store
         self._claims: dict[str, Claim] = {}
         self._under_way: set[str] = set()
+        self._retries = KeyedLock[tuple[str, str]]()
 
     async def load(self) -> None:
         stored = map(Claim.model_validate_json, await self._store.run(records.claims))
@@ -91,3 +100,27 @@ class OpenClaims:
             raise
         finally:
             self._under_way.remove(claim.id)
+
+    @asynccontextmanager
+    async def made_before(self, tenant: str, retry: Retry | None) -> AsyncIterator[list[Placed]]:
+        """The machines that this request has made already. Its repeats wait for the block."""
+        if retry is None:
+            yield []
+            return
+        async with self._retries.hold((tenant, retry.request_id)):
+            for claim in self.of(tenant):
+                if claim.retry is not None and claim.retry.request_id == retry.request_id:
+                    await self._wait_for_end(claim)
+            row = await self._store.run(tables.find_request, tenant, retry.request_id)
+            machines = self._directory.machines(tenant) if row else []
+            yield retry.made(row, {each.machine.id: each for each in machines})
+
+    async def _wait_for_end(self, claim: Claim) -> None:
+        """Of a call that was cut short. Only its node knows what came of it."""
+        deadline = anyio.current_time() + _EARLIER_CALL_WAIT_S
+        while claim.id in self._claims:
+            node = self._directory.nodes.get(claim.node)
+            if node is None or not node.is_reachable or anyio.current_time() > deadline:
+                raise NodeLostError(was_sent=True)
+            await node.refresh()
+            await anyio.sleep(_EARLIER_CALL_POLL_S)

@@ -1,7 +1,7 @@
 """Where each machine and snapshot is, by the nodes' last inventories."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from sandbox_core.api import Caller
@@ -37,6 +37,16 @@ class Directory:
         self.nodes: dict[str, RemoteNode] = {}
         # When each was deleted, by its bundle. Some node may still have a copy.
         self.deleted_snapshots: dict[str, float] = {}
+        # Of all of Ray's hosts, with a daemon or not.
+        self.ip_addresses: list[str] = []
+        self.listeners: list[Callable[[], None]] = []
+
+    def announce_change(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+    def nodes_of(self, tenant: str) -> list[RemoteNode]:
+        return [node for node in self.reachable() if tenant in node.tenants]
 
     def reachable(self) -> list[RemoteNode]:
         return [node for node in self.nodes.values() if node.is_reachable]
@@ -82,7 +92,7 @@ class Directory:
         return no_such_machine(name, [each.machine.name for each in self.visible(tenant, caller)])
 
     def is_reachable(self, placed: Placed) -> bool:
-        """One that has departed is stuck until the node that it left for has answered."""
+        """One that has been handed over is stuck until the node that it went to has answered."""
         target = self.nodes.get(placed.node.handed_over.get(placed.machine.id, ""))
         return placed.node.is_reachable and (target is None or target.is_reachable)
 
@@ -113,7 +123,7 @@ class Directory:
 
 
 def real(copies: Iterable[Placed]) -> list[Placed]:
-    """One for each machine. None that has expired out of reach, since its node will destroy it."""
+    """One for each machine, but none that has expired on an unreachable node, which destroys it."""
     best, now = dict[str, Placed](), time.time()
     for each in copies:
         if each.node.is_reachable or not each.machine.has_expired(now):

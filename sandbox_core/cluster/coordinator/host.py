@@ -1,10 +1,12 @@
-"""The `Host` over a whole cluster, from its start to its end."""
+"""Making the coordinator's parts, and giving each what it uses. No part is given the whole."""
 
 import importlib.util
 import re
 import shutil
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 from anyio import to_thread
@@ -13,37 +15,114 @@ import sandbox_core.cluster.coordinator.handlers  # noqa: F401 (registers them)
 from sandbox_core.api.base import Caller, Request
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.cluster.coordinator import records
-from sandbox_core.cluster.coordinator.call import Call, handlers
+from sandbox_core.cluster.coordinator.audit_copy import prune_copies
+from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
+from sandbox_core.cluster.coordinator.claims import OpenClaims
+from sandbox_core.cluster.coordinator.directory import Directory
 from sandbox_core.cluster.coordinator.handlers.forwarding import forward
-from sandbox_core.cluster.coordinator.members import Cluster
+from sandbox_core.cluster.coordinator.members import Members
+from sandbox_core.cluster.coordinator.migrator import Migrator
+from sandbox_core.cluster.coordinator.ports import find_exposed, serve_exposed
+from sandbox_core.cluster.coordinator.ray_hosts import RayHosts
+from sandbox_core.cluster.coordinator.scheduler import Scheduler
+from sandbox_core.cluster.coordinator.syncer import INTERVAL_S, Syncer
+from sandbox_core.cluster.coordinator.tenant_configs import TenantConfigs
+from sandbox_core.cluster.coordinator.usage import ClusterUsage
 from sandbox_core.cluster.identity import TlsIdentity
 from sandbox_core.concurrency.progress import Progress
-from sandbox_core.config import load_config
+from sandbox_core.concurrency.tasks import Background
+from sandbox_core.config import Config, load_config
 from sandbox_core.daemon.dispatcher import Dispatcher
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
+from sandbox_core.network.ingress import IngressProxy
 from sandbox_core.rpc.server import serve
-from sandbox_core.store.store import open_store
+from sandbox_core.store import tables
+from sandbox_core.store.store import Store, open_store
 from sandbox_core.system.locks import try_lock
+from sandbox_core.tenants.calls import TenantCalls
 from sandbox_core.tenants.policies import Policies
 
 _FIRST_START_S = 60
+_SELDOM_S = 60
+# Longer than any copy of a snapshot can be on its way.
+_DELETION_KEPT_S = 24 * 3600
 _ADDRESS = re.compile(r"auto|([A-Za-z0-9][\w.-]*|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}", re.ASCII)
 
 
-def _dispatcher(cluster: Cluster) -> Dispatcher:
-    def new_call(tenant: str, progress: Progress, caller: Caller) -> Call:
-        caller = caller.model_copy(update={"grant": None})  # Only the coordinator gives one.
-        return Call(tenant, progress, caller, cluster.policies, cluster)
-
-    return Dispatcher(
-        new_call,
-        {Request: forward, **handlers.bind()},
-        cluster.policies,
-        cluster.auditor,
-        cluster.under_way,
-        "the log of `firecell serve`",
+async def _start(
+    home: Home,
+    config: Config,
+    identity: TlsIdentity,
+    ray_address: str,
+    store: Store,
+    policies: Policies,
+    auditor: Auditor,
+    background: Background,
+) -> tuple[Dispatcher, RayHosts]:
+    directory, usage, tenant_calls = Directory(), ClusterUsage(), TenantCalls()
+    claims, configs = OpenClaims(directory, store), TenantConfigs(home, policies)
+    find = partial(find_exposed, directory)
+    ingress = IngressProxy(home.coordinator / "ingress.port", find, config.ingress)
+    syncer = Syncer(directory, claims, usage, configs, policies, ingress, store)
+    migrator = Migrator(directory, syncer, tenant_calls, background)
+    members = Members(
+        identity, home.node_audits, directory, claims, syncer, migrator, store, auditor, background
     )
+    ray_log = home.coordinator / "ray.log"
+    ray = RayHosts(ray_address, identity.certificate, ray_log, directory, members)
+    directory.listeners += [syncer.update_view, ingress.review, ray.hurry]
+
+    async def follow_tenants() -> None:
+        """So that an edit binds machines about which no call is made."""
+        await policies.follow()
+        for tenant in {each for node in directory.nodes.values() for each in node.tenants}:
+            with suppress(FirecellError), tenant_calls.call(tenant):
+                await configs.current(tenant)
+
+    def new_call(tenant: str, progress: Progress, caller: Caller) -> CoordinatorCall:
+        caller = caller.model_copy(update={"grant": None})  # Only the coordinator gives one.
+        return CoordinatorCall(
+            tenant, progress, caller, policies, directory, claims, syncer, migrator
+        )
+
+    await claims.load()
+    directory.deleted_snapshots = await store.run(records.deleted_snapshots)
+    for name, row in await store.run(records.usage):
+        usage.take(name, [row])
+    await members.load()
+    # Before any node is sent a view, which would lack the rest of these.
+    await follow_tenants()
+    await serve_exposed(directory, ingress)
+    directory.announce_change()
+    background.start_soon(ray.run)
+    background.start_soon(ingress.run)
+    background.repeat(follow_tenants, INTERVAL_S)
+    background.repeat(partial(serve_exposed, directory, ingress), _SELDOM_S)
+    background.repeat(ingress.follow_certificate, _SELDOM_S)
+    background.repeat(partial(_prune, home, config, directory, store, auditor), _SELDOM_S)
+    await members.start()
+    bound = handlers.bind(
+        *(auditor, claims, configs, home, ingress, members, migrator, policies, ray, store),
+        *(Scheduler(directory, ray), syncer, tenant_calls, usage),
+    )
+    log_name = "the log of `firecell serve`"
+    bound[Request] = forward
+    return Dispatcher(new_call, bound, policies, auditor, tenant_calls, log_name), ray
+
+
+async def _prune(
+    home: Home, config: Config, directory: Directory, store: Store, auditor: Auditor
+) -> None:
+    now, deleted = time.time(), directory.deleted_snapshots
+    await store.run(tables.prune_requests, now)
+    kept = {row.bundle for node in directory.nodes.values() for row in node.inventory.snapshots}
+    for bundle in {b for b, at in deleted.items() if now - at > _DELETION_KEPT_S} - kept:
+        await store.run(records.remove_deleted_snapshot, bundle)
+        del deleted[bundle]
+    before = now - config.audit_retention_days * 24 * 3600
+    await to_thread.run_sync(prune_copies, home.node_audits, set(directory.nodes), before)
+    await auditor.prune(days=config.audit_retention_days, max_mib=config.audit_max_mib)
 
 
 @asynccontextmanager
@@ -65,10 +144,13 @@ async def open_cluster_host(
             open_store(home.coordinator / "store.sqlite3", records.MIGRATIONS) as store,
             anyio.create_task_group() as tasks,
         ):
-            cluster = Cluster(home, config, identity, ray_address, store, policies, auditor, tasks)
-            await cluster.start()
-            if can_serve := was_coordinator or await _reaches_ray(cluster):
-                host = _dispatcher(cluster)
+            host, ray = await _start(
+                home, config, identity, ray_address, store, policies, auditor, Background(tasks)
+            )
+            if not was_coordinator:
+                with anyio.move_on_after(_FIRST_START_S):
+                    await ray.has_tried.wait()
+            if can_serve := was_coordinator or ray.has_connected:
                 await tasks.start(serve, host, home.coordinator_socket)
                 yield host
             tasks.cancel_scope.cancel()
@@ -76,7 +158,12 @@ async def open_cluster_host(
             return
         # No node can know its key. A mistyped address must not leave the home a cluster's.
         await to_thread.run_sync(shutil.rmtree, home.coordinator)
-        raise FirecellError("not_ready", _cannot_reach(ray_address, cluster.ray.problem))
+        raise FirecellError(
+            "not_ready",
+            f"Ray at {ray_address} cannot be used: {ray.problem or 'it does not answer.'}\nRun "
+            "this on a host where `ray start` has run, with RAY_AUTH_MODE=token and the same "
+            "token everywhere.",
+        )
 
 
 def _check(ray_address: str) -> None:
@@ -86,16 +173,3 @@ def _check(ray_address: str) -> None:
         )
     if importlib.util.find_spec("ray") is None:
         raise FirecellError("not_ready", "A cluster needs Ray: pip install 'firecell[cluster]'.")
-
-
-async def _reaches_ray(cluster: Cluster) -> bool:
-    with anyio.move_on_after(_FIRST_START_S):
-        await cluster.ray.has_tried.wait()
-    return cluster.ray.has_connected
-
-
-def _cannot_reach(ray_address: str, problem: str | None) -> str:
-    return (
-        f"Ray at {ray_address} cannot be used: {problem or 'it does not answer.'}\nRun this on a "
-        "host where `ray start` has run, with RAY_AUTH_MODE=token and the same token everywhere."
-    )

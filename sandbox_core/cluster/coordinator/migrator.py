@@ -1,23 +1,26 @@
-"""Having nodes pass snapshots and machines to each other. `node.handovers` has the steps."""
+"""Having nodes transfer machines and snapshots to each other. `node.sender` has the steps."""
 
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import anyio
 
 from policies.names import LOCAL_TENANT
 from sandbox_core.cluster import messages
-from sandbox_core.cluster.coordinator.directory import Placed, Snapshot
-from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
-from sandbox_core.cluster.coordinator.scheduler import NotHereError, or_elsewhere
+from sandbox_core.cluster.coordinator.directory import Directory, Placed, Snapshot
+from sandbox_core.cluster.coordinator.remote_node import (
+    NodeLostError,
+    NotHereError,
+    RemoteNode,
+    or_elsewhere,
+)
+from sandbox_core.cluster.coordinator.syncer import Syncer
 from sandbox_core.concurrency.progress import Progress
+from sandbox_core.concurrency.tasks import Background
 from sandbox_core.errors import FirecellError
-
-if TYPE_CHECKING:
-    from sandbox_core.cluster.coordinator.members import Cluster
+from sandbox_core.tenants.calls import TenantCalls
 
 _PROGRESS_INTERVAL_S = 5
 
@@ -30,17 +33,22 @@ class _Copy:
     failure: Exception | None = None
 
 
+@dataclass(eq=False)
 class Migrator:
-    def __init__(self, cluster: "Cluster") -> None:
-        self._cluster = cluster
+    _directory: Directory
+    _syncer: Syncer
+    _tenant_calls: TenantCalls
+    _background: Background
+
+    def __post_init__(self) -> None:
         self._tickets: set[str] = set()
         self._copies: dict[tuple[str, str], _Copy] = {}
-        # By machine id. Each is set when that move has ended, in whatever way.
-        self.moves: dict[str, anyio.Event] = {}
+        # By machine id. Each is set when that migration has ended, in whatever way.
+        self.migrations: dict[str, anyio.Event] = {}
 
     @contextmanager
     def ticket(self) -> Iterator[str]:
-        """After the block, `tidy` clears up whatever is left of it on any node."""
+        """After the block, `recover` clears up whatever is left of it on any node."""
         ticket = secrets.token_hex(16)
         self._tickets.add(ticket)
         try:
@@ -48,13 +56,13 @@ class Migrator:
         finally:
             self._tickets.remove(ticket)
 
-    async def tidy(self, node: RemoteNode) -> None:
-        """Also after a coordinator that has died."""
-        nodes, inventory = self._cluster.directory.nodes, node.inventory
+    async def recover(self, node: RemoteNode) -> None:
+        """End the transfers that nobody drives any more, as after the coordinator's death."""
+        nodes, inventory = self._directory.nodes, node.inventory
         for machine in inventory.machines if inventory.handovers else ():
             for ticket, machine_id, target in inventory.handovers:
                 if machine_id == machine.id and ticket not in self._tickets:
-                    with suppress(FirecellError), self._cluster.under_way.call(machine.tenant):
+                    with suppress(FirecellError), self._tenant_calls.call(machine.tenant):
                         await self._finish(ticket, Placed(node, machine), nodes.get(target))
         awaited = {
             row.ticket
@@ -67,8 +75,8 @@ class Migrator:
                 await node.tell(LOCAL_TENANT, messages.EndTransfer(ticket=ticket))
 
     async def fetch(self, tenant: str, ticket: str, source: RemoteNode, target: RemoteNode) -> None:
-        await self._cluster.prepare(source, tenant)  # Each must know the other's certificate.
-        await self._cluster.prepare_to_take(target, tenant)
+        await self._syncer.prepare(source, tenant)  # Each must know the other's certificate.
+        await self._syncer.prepare_to_take(target, tenant)
         await target.tell(tenant, messages.FetchTransfer(ticket=ticket, source=source.contact))
 
     def nodes_with(self, snapshot: Snapshot) -> set[RemoteNode]:
@@ -76,7 +84,7 @@ class Migrator:
         bundle = snapshot.row.bundle
         return {
             node
-            for node in self._cluster.directory.nodes.values()
+            for node in self._directory.nodes.values()
             if (bundle, node.name) in self._copies or node.has_snapshot(bundle)
         }
 
@@ -86,7 +94,7 @@ class Migrator:
             return
         if (copy := self._copies.get(key)) is None:
             copy = self._copies[key] = _Copy()
-            self._cluster.tasks.start_soon(self._copy, key, snapshot, target)
+            self._background.start_soon(self._copy, key, snapshot, target)
         while not copy.ended.is_set():
             await progress("Copying the snapshot to another host")
             with anyio.move_on_after(_PROGRESS_INTERVAL_S):
@@ -100,68 +108,63 @@ class Migrator:
             if not sources:
                 raise NodeLostError(was_sent=False)
             source = secrets.choice(sources)
-            with self._cluster.under_way.call(row.tenant), self.ticket() as ticket:
-                pack = messages.OfferTransfer(ticket=ticket, kind="snapshot", name=row.name)
-                await source.tell(row.tenant, pack)
+            with self._tenant_calls.call(row.tenant), self.ticket() as ticket:
+                offer = messages.OfferTransfer(ticket=ticket, kind="snapshot", name=row.name)
+                await source.tell(row.tenant, offer)
                 await self.fetch(row.tenant, ticket, source, target)
-                if not (
-                    await target.tell(row.tenant, messages.CommitTransfer(ticket=ticket))
-                ).is_committed:
+                outcome = await target.tell(row.tenant, messages.CommitTransfer(ticket=ticket))
+                if not outcome.is_committed:
                     raise _target_restarted()
-            await self._cluster.refresh(target)
+            await target.refresh()
         except Exception as error:
             self._copies[key].failure = error
         finally:
             self._copies.pop(key).ended.set()
 
-    async def move(self, placed: Placed, target: RemoteNode) -> bool:
+    async def migrate(self, placed: Placed, target: RemoteNode) -> bool:
         """Returns whether it was running, in which case it is now waking.
 
-        If this raises, `tidy` leaves it whole on one of the two. After NotHereError, it is back.
+        If this raises, `recover` leaves it whole on one of the two. After NotHereError, it is back.
         """
-        cluster, (source, machine) = self._cluster, placed
-        if machine.id in self.moves:
+        (source, machine), tenant = placed, placed.machine.tenant
+        if machine.id in self.migrations:
             raise FirecellError("not_ready", "It is being moved already.")
-        self.moves[machine.id] = anyio.Event()
+        self.migrations[machine.id] = anyio.Event()
         try:
-            with cluster.under_way.call(machine.tenant), self.ticket() as ticket:
-                pack = messages.OfferTransfer(ticket=ticket, kind="machine", name=machine.name)
-                packed = await source.tell(machine.tenant, pack)
+            with self._tenant_calls.call(tenant), self.ticket() as ticket:
+                offer = messages.OfferTransfer(ticket=ticket, kind="machine", name=machine.name)
+                offered = await source.tell(tenant, offer)
                 with or_elsewhere():
                     try:
-                        await self.fetch(machine.tenant, ticket, source, target)
+                        await self.fetch(tenant, ticket, source, target)
                     except FirecellError:
-                        await source.tell(machine.tenant, messages.EndTransfer(ticket=ticket))
+                        await source.tell(tenant, messages.EndTransfer(ticket=ticket))
                         raise
-                await source.tell(
-                    machine.tenant, messages.HandOver(ticket=ticket, node=target.name)
-                )
+                await source.tell(tenant, messages.HandOver(ticket=ticket, node=target.name))
                 # So that the directory can tell the two copies apart, whatever dies next.
-                if not await cluster.refresh(source):
+                if not await source.refresh():
                     raise NodeLostError(was_sent=True)
                 if not await self._finish(ticket, placed, target):
                     raise NotHereError(_target_restarted())
         finally:
-            self.moves.pop(machine.id).set()
-        return packed.was_running
+            self.migrations.pop(machine.id).set()
+        return offered.was_running
 
     async def _finish(self, ticket: str, handed_over: Placed, target: RemoteNode | None) -> bool:
-        """Whether it has arrived. With no target, the operator has said that that is gone."""
-        cluster, (source, machine) = self._cluster, handed_over
+        """Whether it is committed. With no target, the operator has said that that is gone."""
+        (source, machine), tenant = handed_over, handed_over.machine.tenant
         if target is None:  # It may have gone on from there.
-            copies = cluster.directory.machines(machine.tenant)
+            copies = self._directory.machines(tenant)
             is_committed = any(n is not source and each.id == machine.id for n, each in copies)
         else:
-            await cluster.prepare(target, machine.tenant)
-            arrival = await target.tell(machine.tenant, messages.CommitTransfer(ticket=ticket))
-            is_committed = arrival.is_committed
+            await self._syncer.prepare(target, tenant)
+            outcome = await target.tell(tenant, messages.CommitTransfer(ticket=ticket))
+            is_committed = outcome.is_committed
             # So that its name is never in no inventory.
-            if not await cluster.refresh(target):
+            if not await target.refresh():
                 raise NodeLostError(was_sent=True)
-        await source.tell(
-            machine.tenant, messages.EndTransfer(ticket=ticket, is_committed=is_committed)
-        )
-        await cluster.refresh(source)
+        await source.tell(tenant, messages.EndTransfer(ticket=ticket, is_committed=is_committed))
+        await source.refresh()
         return is_committed
 
 

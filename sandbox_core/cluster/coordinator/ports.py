@@ -1,5 +1,6 @@
 """Exposed ports. The coordinator serves them all, so a URL outlasts its machine's migration."""
 
+import logging
 from dataclasses import dataclass, field
 
 from sandbox_core.cluster.connection import UNREACHABLE, ConnectRequest
@@ -7,8 +8,12 @@ from sandbox_core.cluster.coordinator.directory import Directory, Placed, real
 from sandbox_core.cluster.coordinator.remote_node import RemoteNode
 from sandbox_core.cluster.messages import WakePort
 from sandbox_core.errors import FirecellError
+from sandbox_core.machines.host_network import open_ingress
 from sandbox_core.network.http import OutageError
+from sandbox_core.network.ingress import IngressProxy
 from sandbox_core.network.streams import Flow, Stream
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -43,3 +48,13 @@ def find_exposed(directory: Directory, label: str) -> tuple[RemotePort, int] | N
     for node, machine in real(Placed(n, n.exposed[label]) for n in nodes if label in n.exposed):
         return RemotePort(node, machine.tenant, machine.id, label), 0
     return None
+
+
+async def serve_exposed(directory: Directory, ingress: IngressProxy) -> None:
+    """For ports that were exposed before the coordinator started."""
+    if any(node.exposed for node in directory.nodes.values()):
+        try:
+            await open_ingress(ingress)
+        except FirecellError as error:
+            logger.warning("%s", error.message)
+        directory.announce_change()

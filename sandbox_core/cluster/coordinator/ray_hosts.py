@@ -4,18 +4,17 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from pathlib import Path
 
 import anyio
 
+from sandbox_core.cluster.coordinator.directory import Directory
 from sandbox_core.cluster.coordinator.join_actor import NO_DAEMON
+from sandbox_core.cluster.coordinator.members import Members
 from sandbox_core.cluster.coordinator.ray_client import RayClient, RayLostError, open_ray
-from sandbox_core.cluster.coordinator.ray_messages import RayAnswer, RayQuestion
-from sandbox_core.cluster.coordinator.remote_node import RemoteNode
+from sandbox_core.cluster.coordinator.ray_messages import Load, RayAnswer, RayQuestion
 from sandbox_core.cluster.messages import Contact
-
-if TYPE_CHECKING:
-    from sandbox_core.cluster.coordinator.members import Cluster
 
 logger = logging.getLogger(__name__)
 
@@ -28,17 +27,21 @@ _JOIN_AFTER_FAILURE_S = 10
 _CONNECTING_WAIT_S = 10
 
 
+@dataclass(eq=False)
 class RayHosts:
-    def __init__(self, cluster: "Cluster", address: str) -> None:
-        self._cluster = cluster
-        self._address = address
+    _address: str
+    _certificate: str
+    _log: Path
+    _directory: Directory
+    _members: Members
+
+    def __post_init__(self) -> None:
         self._ray: RayClient | None = None
         self._asking = anyio.Lock(fast_acquire=True)
         # These three are by Ray's id for a living host. The first has the name of its node.
         self._nodes: dict[str, str] = {}
         self._join_at: dict[str, float] = {}
         self._failures: dict[str, str] = {}
-        self.ip_addresses: list[str] = []
         # Those of each host's other interfaces.
         self._other_addresses: dict[str, list[str]] = {}
         self._news = anyio.Event()
@@ -50,9 +53,6 @@ class RayHosts:
     @property
     def is_connected(self) -> bool:
         return self._ray is not None
-
-    def has(self, node: RemoteNode) -> bool:
-        return node.name in self._nodes.values()
 
     def refusals(self) -> list[str]:
         return list(self._failures.values())
@@ -70,6 +70,10 @@ class RayHosts:
                     return await self._ray.ask(question())
         return None
 
+    def loads(self) -> dict[str, Load]:
+        hosts, nodes = self.ids(), self._directory.nodes.values()
+        return {hosts[node.name]: node.awake[1:] for node in nodes if node.name in hosts}
+
     async def wait_until_tried(self) -> None:
         with anyio.move_on_after(_CONNECTING_WAIT_S):
             await self.has_tried.wait()
@@ -79,13 +83,9 @@ class RayHosts:
         self._news.set()
 
     async def run(self) -> None:
-        certificate, log = (
-            self._cluster.identity.certificate,
-            self._cluster.home.coordinator / "ray.log",
-        )
         while True:
             try:
-                async with open_ray(self._address, certificate, log) as ray:
+                async with open_ray(self._address, self._certificate, self._log) as ray:
                     await self._follow(ray)
             except Exception as error:
                 if str(error) != self.problem:
@@ -113,20 +113,18 @@ class RayHosts:
                 await anyio.sleep(_LOOK_GAP_S)
             self._news = anyio.Event()
             async with self._asking:
-                answer = await ray.ask(
-                    RayQuestion(loads=self._cluster.placing.loads(), join=self._to_join())
-                )
+                answer = await ray.ask(RayQuestion(loads=self.loads(), join=self._to_join()))
 
     async def _take(self, answer: RayAnswer, patience_ends: float) -> None:
-        cluster, alive = self._cluster, {host.id for host in answer.hosts if host.is_alive}
+        alive = {host.id for host in answer.hosts if host.is_alive}
         for host in self._nodes.keys() - alive:
-            if syncing := cluster.syncing.get(self._nodes.pop(host)):
-                syncing.doubt()
+            if node := self._directory.nodes.get(self._nodes.pop(host)):
+                node.doubt()
         self._join_at = {host: self._join_at.get(host, -math.inf) for host in alive}
         self._failures = {host: why for host, why in self._failures.items() if host in alive}
         for each in answer.hosts:
             if each.id in answer.joined:
-                await self._take_joining(each.id, each.ip_address, answer.joined[each.id].outcome)
+                await self._take_join(each.id, each.ip_address, answer.joined[each.id].outcome)
         is_all_tried = -math.inf not in (self._join_at[h] for h in alive - self._nodes.keys())
         if is_all_tried or anyio.current_time() > patience_ends:
             self.has_tried.set()
@@ -141,13 +139,13 @@ class RayHosts:
         own = {host.ip_address for host in answer.hosts if host.is_alive} - {""}
         addresses = sorted(own.union(*self._other_addresses.values()))
         # Not before, or a part of the list would replace the whole one that each node has.
-        if self.has_tried.is_set() and addresses != self.ip_addresses:
-            self.ip_addresses = addresses
-            self._cluster.on_change()
+        if self.has_tried.is_set() and addresses != self._directory.ip_addresses:
+            self._directory.ip_addresses = addresses
+            self._directory.announce_change()
 
-    async def _take_joining(self, host: str, ip_address: str, result: Contact | str) -> None:
+    async def _take_join(self, host: str, ip_address: str, result: Contact | str) -> None:
         self._join_at[host] = anyio.current_time() + _JOIN_AGAIN_S
-        refusal = await self._cluster.add(result) if isinstance(result, Contact) else result
+        refusal = await self._members.add(result) if isinstance(result, Contact) else result
         if refusal is None and isinstance(result, Contact):
             self._nodes[host] = result.name
             self._failures.pop(host, None)
@@ -161,7 +159,7 @@ class RayHosts:
 
     def _to_join(self) -> list[str]:
         """Also a node that does not answer, since it may have a new address."""
-        reachable = {node.name for node in self._cluster.directory.reachable()}
+        reachable = {node.name for node in self._directory.reachable()}
         return [
             host
             for host, due in self._join_at.items()

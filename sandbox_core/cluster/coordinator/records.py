@@ -6,7 +6,6 @@ knows that node's names and what they count for.
 
 from collections.abc import Iterable
 from sqlite3 import Connection
-from typing import NamedTuple
 
 from sandbox_core.store.tables import RequestRow, UsageRow
 
@@ -46,15 +45,8 @@ MIGRATIONS = (
 )
 
 
-class NodeRow(NamedTuple):
-    name: str
-    contact: str
-    inventory: str
-    is_drained: bool
-
-
-def nodes(db: Connection) -> list[NodeRow]:
-    return [NodeRow(*row) for row in db.execute("SELECT * FROM nodes")]
+def nodes(db: Connection) -> list[tuple[str, str, str, int]]:
+    return db.execute("SELECT name, contact, inventory, is_drained FROM nodes").fetchall()
 
 
 def put_node(db: Connection, name: str, contact: str) -> None:

@@ -1,8 +1,10 @@
-"""One node as the coordinator knows it, and the lines on which it is called."""
+"""One node as the coordinator knows it, and the connections on which it is called."""
 
-import time
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import anyio
@@ -17,14 +19,20 @@ from sandbox_core.cluster.connection import (
     NodeDialer,
 )
 from sandbox_core.cluster.inventory import Inventory, InventoryMachine
-from sandbox_core.cluster.messages import Contact
+from sandbox_core.cluster.messages import ClusterView, Contact, TenantConfig
 from sandbox_core.concurrency.progress import Progress, ignore_progress
+from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.errors import FirecellError
 from sandbox_core.network.http import OutageError
 from sandbox_core.rpc.client import ask
 
 MAX_IDLE_CONNECTIONS = 16
+SYNC_TIMEOUT_S = 120
+# So that a node which hangs does not hold up what is asked of the others.
+_LAGGARD_WAIT_S = 5
+# For a node that Ray has declared dead. It may be only Ray's own process there that has died.
+_LAST_CHANCE_S = 3
 
 # Audit logs know the coordinator by this name.
 AS_COORDINATOR = Caller(operator=True, who="front")
@@ -46,21 +54,38 @@ class NodeLostError(FirecellError):
         self.was_sent, self.cause = was_sent, cause
 
 
+class NotHereError(Exception):
+    """Nothing was made on that node, so another can be tried."""
+
+    def __init__(self, why: FirecellError) -> None:
+        self.why = why
+
+
+@contextmanager
+def or_elsewhere() -> Iterator[None]:
+    try:
+        yield
+    except FirecellError as error:
+        raise NotHereError(error) from None
+
+
 class Awake(NamedTuple):
     machines: int
     vcpus: int
     memory_mib: int
 
-    @classmethod
-    def of(cls, sizes: Sequence[Size]) -> "Awake":
-        return cls(len(sizes), sum(s.vcpus for s in sizes), sum(s.memory_mib for s in sizes))
-
-    def plus(self, size: Size, count: int) -> "Awake":
+    def plus(self, sizes: Sequence[Size]) -> "Awake":
         return Awake(
-            self.machines + count,
-            self.vcpus + count * size.vcpus,
-            self.memory_mib + count * size.memory_mib,
+            self.machines + len(sizes),
+            self.vcpus + sum(size.vcpus for size in sizes),
+            self.memory_mib + sum(size.memory_mib for size in sizes),
         )
+
+
+class SyncRound:
+    def __init__(self) -> None:
+        self.is_wanted, self.has_ended = anyio.Event(), anyio.Event()
+        self.has_worked = False
 
 
 class RemoteNode:
@@ -68,11 +93,22 @@ class RemoteNode:
         self.name = contact.name
         self.contact, self.dialer = contact, dialer
         self.is_drained = False
-        # Whether its last sync worked.
+        # Whether its last sync worked, and why not.
         self.is_reachable = False
+        self.problem: str | None = None
         self.status: DaemonStatus | None = None
         # Those whose policy it cannot use.
         self.refused_tenants: list[str] = []
+        # The machines that each call under way will start here.
+        self.starting: list[list[Size]] = []
+        self.next_sync = SyncRound()
+        # Around the sync that is under way, or else the next one.
+        self.last_chance = anyio.CancelScope()
+        # What it is known to have been given.
+        self.configs: dict[str, TenantConfig] = {}
+        self.view: ClusterView | None = None
+        # Those for whom a call waits, besides the ones that it has something of.
+        self.new_tenants: set[str] = set()
         # The last used is last, with the time of that.
         self._idle: list[tuple[NodeConnection, float]] = []
         self._calls: set[anyio.CancelScope] = set()
@@ -87,9 +123,39 @@ class RemoteNode:
         self.tenants = {*by_tenant, *inventory.images, *(row.tenant for row in inventory.snapshots)}
         self.exposed = {label: each for each in inventory.machines for label in each.labels}
         self.services = [each for each in inventory.machines if each.permissions.service]
-        self.awake = Awake.of([each.manifest.size for each in inventory.machines if each.is_awake])
-        # The node for which each departed machine has left, by its id.
+        sizes = [each.manifest.size for each in inventory.machines if each.is_awake]
+        self._awake = Awake(0, 0, 0).plus(sizes)
+        # The node to which each machine was handed over, by its id.
         self.handed_over = {row.machine_id: row.node for row in inventory.handovers}
+
+    @property
+    def awake(self) -> Awake:
+        """With those that are about to be."""
+        return self._awake.plus([size for sizes in self.starting for size in sizes])
+
+    @contextmanager
+    def counting(self, sizes: list[Size]) -> Iterator[None]:
+        """Until its inventory has these machines."""
+        self.starting.append(sizes)
+        try:
+            yield
+        finally:
+            self.starting.remove(sizes)
+
+    async def refresh(self, *, at_once: bool = True) -> bool:
+        """Wait for a sync that begins after now. Returns whether it worked, and is in the store."""
+        awaited = self.next_sync
+        if at_once:
+            awaited.is_wanted.set()
+        with anyio.move_on_after(2 * SYNC_TIMEOUT_S):
+            await awaited.has_ended.wait()
+        return awaited.has_worked
+
+    def doubt(self) -> None:
+        """Ray says that its host has died. Unless it answers at once, its calls fail now."""
+        if self.last_chance.deadline == math.inf:
+            self.last_chance.deadline = anyio.current_time() + _LAST_CHANCE_S
+            self.next_sync.is_wanted.set()
 
     def has_snapshot(self, bundle: str) -> bool:
         return any(row.bundle == bundle for row in self.inventory.snapshots)
@@ -127,7 +193,7 @@ class RemoteNode:
         progress: Progress,
         caller: Caller,
     ) -> ResultT:
-        # A line with any of this call's replies still to come would give them to the next caller.
+        # A connection with replies to this call still to come would give them to the next caller.
         is_in_progress = has_ended = False
 
         async def tell_progress(message: str) -> None:
@@ -144,7 +210,7 @@ class RemoteNode:
             raise
         finally:
             if has_ended and len(self._idle) < MAX_IDLE_CONNECTIONS:
-                self._idle.append((connection, time.monotonic()))
+                self._idle.append((connection, anyio.current_time()))
             else:
                 connection.close()
         return result
@@ -152,13 +218,13 @@ class RemoteNode:
     async def _connection(self) -> NodeConnection:
         while self._idle:
             connection, used_at = self._idle.pop()
-            if connection.stream.is_quiet() and time.monotonic() - used_at < IDLE_TIMEOUT_S / 2:
+            if connection.stream.is_quiet() and anyio.current_time() - used_at < IDLE_TIMEOUT_S / 2:
                 return connection
             connection.close()
         return await self.dialer.dial(ConnectRequest(purpose="calls"))
 
     def hang_up(self) -> None:
-        """Fail the calls under way, and close every line."""
+        """Fail the calls under way, and close every connection."""
         for scope in self._calls:
             scope.cancel()
         self.close_idle_connections()
@@ -166,3 +232,8 @@ class RemoteNode:
     def close_idle_connections(self) -> None:
         while self._idle:
             self._idle.pop()[0].close()
+
+
+async def refresh_all(nodes: Iterable[RemoteNode], *, at_once: bool = True) -> None:
+    with anyio.move_on_after(_LAGGARD_WAIT_S):
+        await all_of(*(partial(node.refresh, at_once=at_once) for node in nodes))

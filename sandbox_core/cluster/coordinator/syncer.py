@@ -1,168 +1,165 @@
 """Keeping the coordinator and its nodes up to date, each second and after each change."""
 
 import logging
-import math
+from dataclasses import dataclass
 from sqlite3 import Connection
-from typing import TYPE_CHECKING
 
 import anyio
 
 from policies.names import LOCAL_TENANT
 from sandbox_core.cluster.coordinator import records
-from sandbox_core.cluster.coordinator.claims import Claim
-from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
-from sandbox_core.cluster.messages import ClusterView, Sync, SyncReport, TenantConfig
+from sandbox_core.cluster.coordinator.claims import Claim, OpenClaims
+from sandbox_core.cluster.coordinator.directory import Directory, Placed, real
+from sandbox_core.cluster.coordinator.remote_node import (
+    SYNC_TIMEOUT_S,
+    NodeLostError,
+    RemoteNode,
+    SyncRound,
+)
+from sandbox_core.cluster.coordinator.tenant_configs import TenantConfigs
+from sandbox_core.cluster.coordinator.usage import ClusterUsage
+from sandbox_core.cluster.messages import (
+    LABEL_MARK,
+    ClusterView,
+    PlacedService,
+    Sync,
+    SyncReport,
+)
 from sandbox_core.errors import FirecellError
-
-if TYPE_CHECKING:
-    from sandbox_core.cluster.coordinator.members import Cluster
+from sandbox_core.network.ingress import IngressProxy
+from sandbox_core.store.store import Store
+from sandbox_core.tenants.policies import Policies
 
 logger = logging.getLogger(__name__)
 
 INTERVAL_S = 1
 
-_SYNC_TIMEOUT_S = 120
-# For a node that Ray has declared dead. It may be only Ray's own process there that has died.
-_LAST_CHANCE_S = 3
 
-
-class _Round:
-    def __init__(self) -> None:
-        self.is_wanted, self.has_ended = anyio.Event(), anyio.Event()
-        self.has_worked = False
-
-
+@dataclass(eq=False)
 class Syncer:
-    def __init__(self, cluster: "Cluster", node: RemoteNode) -> None:
-        self._cluster = cluster
-        self._node = node
-        self._next = _Round()
-        # What the node is known to have been given.
-        self._configs: dict[str, TenantConfig] = {}
-        self._view: ClusterView | None = None
-        self._is_in_step = False
-        # Those for whom a call waits, besides the ones that it has something of.
-        self._new_tenants: set[str] = set()
-        self._last_chance = anyio.CancelScope()
-        self._problem: str | None = None
+    _directory: Directory
+    _claims: OpenClaims
+    _usage: ClusterUsage
+    _configs: TenantConfigs
+    _policies: Policies
+    _ingress: IngressProxy
+    _store: Store
 
-    async def run(self) -> None:
-        while True:
-            this, self._next = self._next, _Round()
-            try:
-                this.has_worked = await self._sync()
-            except Exception:
-                logger.exception("Could not record what the node %s has", self._node.name)
-            finally:
-                this.has_ended.set()
-            with anyio.move_on_after(INTERVAL_S):
-                await self._next.is_wanted.wait()
+    def __post_init__(self) -> None:
+        # It is replaced only when it changes.
+        self._view = ClusterView()
 
-    def hurry(self) -> None:
-        self._next.is_wanted.set()
+    def update_view(self) -> None:
+        nodes = self._directory.nodes.values()
+        services = real(Placed(node, each) for node in nodes for each in node.services)
+        view = ClusterView(
+            nodes=[node.contact for node in nodes],
+            ip_addresses=self._directory.ip_addresses,
+            services=[
+                PlacedService(
+                    tenant=each.tenant,
+                    name=each.name,
+                    machine_id=each.id,
+                    networks=tuple(each.networks),
+                    node=node.name,
+                )
+                for node, each in services
+            ],
+            url=self._ingress.url(LABEL_MARK),
+        )
+        if view != self._view:
+            self._view = view
+            for node in nodes:
+                node.next_sync.is_wanted.set()
 
-    async def refresh(self, *, at_once: bool = True) -> bool:
-        """Wait for a sync that begins after now. Returns whether it worked, and is in the store."""
-        awaited = self._next
-        if at_once:
-            self.hurry()
-        with anyio.move_on_after(2 * _SYNC_TIMEOUT_S):
-            await awaited.has_ended.wait()
-        return awaited.has_worked
-
-    def stop(self) -> None:
-        self._next.has_ended.set()
-
-    async def prepare(self, tenant: str) -> None:
+    async def prepare(self, node: RemoteNode, tenant: str) -> None:
         """Before a call, so that an edit to the policy binds it. Raises NodeLostError."""
-        if self._node.is_reachable:
-            configs = await self._cluster.configs.current(tenant)
-            if self._configs.get(tenant) is configs and self._view is self._cluster.view:
+        if node.is_reachable:
+            config = await self._configs.current(tenant)
+            if node.configs.get(tenant) is config and node.view is self._view:
                 return
-            self._new_tenants.add(tenant)
-            # If it did not reach the store, the node has its terms all the same.
-            if await self.refresh() or self._configs.get(tenant) is configs:
+            node.new_tenants.add(tenant)
+            # If it did not reach the store, the node has the policy all the same.
+            if await node.refresh() or node.configs.get(tenant) is config:
                 return
         raise NodeLostError(was_sent=False)
 
-    def forget(self, tenant: str) -> None:
-        self._configs.pop(tenant, None)
-        self._new_tenants.discard(tenant)
+    async def prepare_to_take(self, node: RemoteNode, tenant: str) -> None:
+        """Before it is given a machine or a snapshot."""
+        # Without a usable one here, the node might have nothing but `standard` for this tenant.
+        await self._policies.current(tenant)
+        await self.prepare(node, tenant)
+        if tenant in node.refused_tenants:
+            raise FirecellError(
+                "not_ready",
+                "A host of the cluster cannot use your policy. Ask the operator to look at "
+                "`firecell cluster status`.",
+            )
 
-    def doubt(self) -> None:
-        """Ray says that its host has died. Unless it answers at once, its calls fail now."""
-        if self._last_chance.deadline == math.inf:
-            self._last_chance.deadline = anyio.current_time() + _LAST_CHANCE_S
-            self.hurry()
-
-    async def _sync(self) -> bool:
-        cluster, node = self._cluster, self._node
-        request, view, ended = self._request(), cluster.view, cluster.claims.ended_on(node.name)
-        self._is_in_step = False
+    async def run(self, node: RemoteNode) -> None:
+        """Until it is cancelled, after which the node is unreachable for good."""
+        is_in_step = False
         try:
-            report = await self._exchange(request)
+            while True:
+                this, node.next_sync = node.next_sync, SyncRound()
+                try:
+                    this.has_worked = await self._sync(node, whole=not is_in_step)
+                except Exception:
+                    logger.exception("Could not record what the node %s has", node.name)
+                finally:
+                    this.has_ended.set()
+                is_in_step = this.has_worked
+                with anyio.move_on_after(INTERVAL_S):
+                    await node.next_sync.is_wanted.wait()
+        finally:
+            node.is_reachable = False
+            node.next_sync.has_ended.set()
+            node.hang_up()
+
+    async def _sync(self, node: RemoteNode, *, whole: bool) -> bool:
+        request, view = self._request(node, whole=whole), self._view
+        ended = self._claims.ended_on(node.name)
+        try:
+            report = await _exchange(node, request)
         except FirecellError as error:
-            self._note(error.cause if isinstance(error, NodeLostError) else error.message)
-            self._configs, self._view = {}, None
+            self._note(node, error.cause if isinstance(error, NodeLostError) else error.message)
+            node.configs, node.view = {}, None
             return False
-        self._configs |= request.configs
-        node.refused_tenants = report.refused_tenants
+        node.configs |= request.configs
         for tenant in report.refused_tenants:
-            self._configs.pop(tenant, None)
-        self._view = view
-        node.status = report.status
-        cluster.usage.take(node.name, report.usage)
+            node.configs.pop(tenant, None)
+        node.view, node.status, node.refused_tenants = view, report.status, report.refused_tenants
+        self._usage.take(node.name, report.usage)
         if report.inventory is not None:
             node.take(report.inventory)
-            cluster.on_change()
-        self._note(None)
-        await self._store(report, [each for each in ended if each.id not in node.inventory.claims])
-        self._is_in_step = True
+            self._directory.announce_change()
+        self._note(node, None)
+        await self._save(node, report, [c for c in ended if c.id not in node.inventory.claims])
         return True
 
-    def _request(self) -> Sync:
-        cluster, node = self._cluster, self._node
-        tenants = (node.tenants | self._new_tenants) & cluster.configs.latest.keys()
-        latest = {tenant: cluster.configs.latest[tenant] for tenant in tenants}
-        deleted = cluster.directory.deleted_snapshots
+    def _request(self, node: RemoteNode, *, whole: bool) -> Sync:
+        latest, deleted = self._configs.latest, self._directory.deleted_snapshots
+        tenants = (node.tenants | node.new_tenants) & latest.keys()
         return Sync(
-            whole=not self._is_in_step,
-            configs={
-                t: configs for t, configs in latest.items() if self._configs.get(t) is not configs
-            },
-            view=None if self._view is cluster.view else cluster.view,
-            machine_s_elsewhere={t: cluster.usage.machine_s_beside(t, node.name) for t in tenants},
+            whole=whole,
+            configs={t: latest[t] for t in tenants if node.configs.get(t) is not latest[t]},
+            view=None if node.view is self._view else self._view,
+            machine_s_elsewhere={t: self._usage.machine_s_beside(t, node.name) for t in tenants},
             deleted=[row.bundle for row in node.inventory.snapshots if row.bundle in deleted],
         )
 
-    async def _exchange(self, request: Sync) -> SyncReport:
-        try:
-            with self._last_chance, anyio.move_on_after(_SYNC_TIMEOUT_S):
-                return await self._node.tell(LOCAL_TENANT, request)
-            if not self._last_chance.cancelled_caught:
-                raise NodeLostError(was_sent=True, cause="it takes too long")
-            self._node.hang_up()
-            raise NodeLostError(was_sent=True, cause="Ray says that it has died")
-        finally:
-            self._last_chance = anyio.CancelScope()
-
-    def _note(self, problem: str | None) -> None:
-        node = self._node
-        if problem is None and not node.is_reachable:
-            logger.info("The node %s answers", node.name)
-        elif problem is not None and self._problem is None:
+    def _note(self, node: RemoteNode, problem: str | None) -> None:
+        if problem is not None and node.problem is None:
             logger.warning("The node %s cannot be reached: %s", node.name, problem)
             node.close_idle_connections()
-        was_reachable, node.is_reachable, self._problem = (
-            node.is_reachable,
-            problem is None,
-            problem,
-        )
-        if was_reachable != node.is_reachable:
-            self._cluster.on_change()
+        elif problem is None and not node.is_reachable:
+            logger.info("The node %s answers", node.name)
+        node.problem = problem
+        if node.is_reachable != (problem is None):
+            node.is_reachable = problem is None
+            self._directory.announce_change()
 
-    async def _store(self, report: SyncReport, ended: list[Claim]) -> None:
-        node = self._node
+    async def _save(self, node: RemoteNode, report: SyncReport, ended: list[Claim]) -> None:
         made = [(claim.id, claim.made(node)) for claim in ended]
 
         def transaction(db: Connection) -> None:
@@ -173,5 +170,17 @@ class Syncer:
                 records.end_claim(db, claim_id, request)
 
         if report.inventory is not None or report.usage or ended:
-            await self._cluster.store.run(transaction)
-            self._cluster.claims.drop(ended)
+            await self._store.run(transaction)
+            self._claims.drop(ended)
+
+
+async def _exchange(node: RemoteNode, request: Sync) -> SyncReport:
+    try:
+        with node.last_chance, anyio.move_on_after(SYNC_TIMEOUT_S):
+            return await node.tell(LOCAL_TENANT, request)
+        if not node.last_chance.cancelled_caught:
+            raise NodeLostError(was_sent=True, cause="it takes too long")
+        node.hang_up()
+        raise NodeLostError(was_sent=True, cause="Ray says that it has died")
+    finally:
+        node.last_chance = anyio.CancelScope()

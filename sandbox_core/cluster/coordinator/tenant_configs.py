@@ -22,12 +22,12 @@ class TenantConfigs:
         policy, _ = await self._policies.if_any(tenant, hosted=False)
         if policy is None or self._policies.latest(tenant) is None:
             return None
-        source, configs = self._policies.source(tenant), self.latest.get(tenant)
-        if configs is None:
+        source, config = self._policies.source(tenant), self.latest.get(tenant)
+        if config is None:
             authority = await to_thread.run_sync(_read_authority, self._home.authority(tenant))
             self.latest.setdefault(tenant, TenantConfig(policy=source, authority=authority))
-        elif configs.policy != source:
-            self.latest[tenant] = configs.model_copy(update={"policy": source})
+        elif config.policy != source:
+            self.latest[tenant] = config.model_copy(update={"policy": source})
         return self.latest[tenant]
 
     async def forget(self, tenant: str) -> None:

@@ -7,7 +7,7 @@ from sandbox_core.store.tables import UsageRow
 from sandbox_core.tenants.meter import Counter, this_month
 
 
-class Usage:
+class ClusterUsage:
     def __init__(self) -> None:
         # By tenant, month and counter, and then by node.
         self._amounts = defaultdict[tuple[str, str, str], dict[str, float]](dict)

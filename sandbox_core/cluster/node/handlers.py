@@ -1,4 +1,4 @@
-"""What the daemon does as a node of a cluster."""
+"""What the daemon does as a node of a cluster. `Node.serving` has checked who is calling."""
 
 import anyio
 from anyio import to_thread
@@ -11,6 +11,7 @@ from sandbox_core.cluster.node import reports
 from sandbox_core.cluster.node.node import Node
 from sandbox_core.cluster.node.receiver import TransferReceiver
 from sandbox_core.cluster.node.sender import TransferSender
+from sandbox_core.cluster.node.tenant_configs import ReceivedConfigs
 from sandbox_core.daemon.call import Call, Handlers
 from sandbox_core.daemon.handlers.saving import parent_of_forks
 from sandbox_core.errors import FirecellError
@@ -20,41 +21,47 @@ from sandbox_core.machines.provisioning.provisioner import Provisioner
 from sandbox_core.machines.registry import Birth, Registry
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.network.http import OutageError
+from sandbox_core.tenants.meter import Meter
 
 handlers = Handlers()
 
 
 @handlers.add
 async def join_cluster(call: Call, request: messages.JoinCluster, node: Node) -> messages.Contact:
-    call.caller.check_operator()
     return await node.join(request.coordinator_certificate, request.ip_address)
 
 
 @handlers.add
-async def sync(call: Call, request: messages.Sync, node: Node) -> messages.SyncReport:
-    call.caller.check_operator()
-    return await node.sync(request)
-
-
-@handlers.add
-async def survey(call: Call, request: messages.Survey, registry: Registry) -> messages.Surveyed:
-    machines = registry.visible(call.tenant, call.caller)
-    return messages.Surveyed(
-        machines=[machine.for_the_console(call.caller, ()) for machine in machines]
-    )
+async def sync(
+    call: Call,
+    request: messages.Sync,
+    node: Node,
+    states: SavedStates,
+    configs: ReceivedConfigs,
+    meter: Meter,
+    sync_reports: reports.SyncReports,
+) -> messages.SyncReport:
+    async with node.changing:
+        node.check_member()
+        # First, since the rest may need the room.
+        for row in [row for row in states.rows() if row.bundle in request.deleted]:
+            await states.remove(row)
+        refused = [t for t, each in request.configs.items() if not await configs.accept(t, each)]
+        if request.view is not None:
+            await node.take_view(request.view)
+        meter.machine_s_elsewhere = request.machine_s_elsewhere
+        return await sync_reports.next(node.claims, refused, whole=request.whole)
 
 
 @handlers.add
 async def read_audit(
     call: Call, request: messages.ReadAudit, auditor: Auditor
 ) -> messages.AuditPiece:
-    call.caller.check_operator()
     return await to_thread.run_sync(reports.read_audit, auditor.log, request)
 
 
 @handlers.add
-async def knock(call: Call, request: messages.WakePort, network: HostNetwork) -> Result:
-    call.caller.check_operator()
+async def wake_port(call: Call, request: messages.WakePort, network: HostNetwork) -> Result:
     try:
         if (found := network.find_exposed(request.label)) is not None:
             await found[0].wake()
@@ -64,7 +71,7 @@ async def knock(call: Call, request: messages.WakePort, network: HostNetwork) ->
 
 
 @handlers.add
-async def pack(
+async def offer_transfer(
     call: Call,
     request: messages.OfferTransfer,
     node: Node,
@@ -72,7 +79,6 @@ async def pack(
     receiver: TransferReceiver,
     states: SavedStates,
 ) -> messages.Offered:
-    call.caller.check_operator()
     if request.kind == "snapshot":
         row = states.get(call.tenant, None, request.name)
         await sender.offer_snapshot(request.ticket, row)
@@ -84,36 +90,33 @@ async def pack(
 
 
 @handlers.add
-async def pack_forks(call: Call, request: messages.OfferForks, sender: TransferSender) -> Result:
+async def offer_forks(call: Call, request: messages.OfferForks, sender: TransferSender) -> Result:
     parent = await parent_of_forks(call, request.machine)
     await sender.offer_forks(request.ticket, parent)
     return Result()
 
 
 @handlers.add
-async def fetch(
+async def fetch_transfer(
     call: Call, request: messages.FetchTransfer, node: Node, receiver: TransferReceiver
 ) -> Result:
-    call.caller.check_operator()
     await receiver.fetch(call.tenant, call.progress, node.identity, request.source, request.ticket)
     return Result()
 
 
 @handlers.add
-async def depart(call: Call, request: messages.HandOver, sender: TransferSender) -> Result:
-    call.caller.check_operator()
+async def hand_over(call: Call, request: messages.HandOver, sender: TransferSender) -> Result:
     with anyio.CancelScope(shield=True):
-        await sender.depart(request.ticket, request.node)
+        await sender.hand_over(request.ticket, request.node)
     return Result()
 
 
 @handlers.add
-async def arrive(
+async def commit_transfer(
     call: Call, request: messages.CommitTransfer, receiver: TransferReceiver
 ) -> messages.Committed:
-    call.caller.check_operator()
     with anyio.CancelScope(shield=True):
-        is_committed = await receiver.arrive(request.ticket)
+        is_committed = await receiver.commit(request.ticket)
     return messages.Committed(is_committed=is_committed)
 
 
@@ -142,12 +145,10 @@ async def start_forks(
 
 
 @handlers.add
-async def settle(
+async def end_transfer(
     call: Call, request: messages.EndTransfer, sender: TransferSender, receiver: TransferReceiver
 ) -> Result:
-    call.caller.check_operator()
     with anyio.CancelScope(shield=True):
-        await sender.settle(request.ticket, is_committed=request.is_committed)
-        if fetched := receiver.fetched.pop(request.ticket, None):
-            await fetched.discard()
+        await sender.end(request.ticket, is_committed=request.is_committed)
+        await receiver.discard(request.ticket)
     return Result()

@@ -6,6 +6,7 @@ import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Any
 
@@ -13,21 +14,23 @@ import anyio
 from anyio import to_thread
 from pydantic import BaseModel, Field, ValidationError
 
-from sandbox_core.api import Caller, Host, Request
+from sandbox_core.api import Caller, Request
 from sandbox_core.api.machines import CreateMachine
 from sandbox_core.api.saving import Checkpoint, Fork, SaveSnapshot
 from sandbox_core.cluster.identity import TlsIdentity
-from sandbox_core.cluster.messages import LABEL_MARK, ClusterView, Contact, Sync, SyncReport
-from sandbox_core.cluster.node.reports import SyncReports
-from sandbox_core.cluster.node.sender import TransferSender
-from sandbox_core.cluster.node.server import NodeServer, Pins
+from sandbox_core.cluster.messages import (
+    LABEL_MARK,
+    ClusterView,
+    Contact,
+    NodeRequest,
+)
+from sandbox_core.cluster.node.server import NodeServer
 from sandbox_core.cluster.node.services import RemoteService
-from sandbox_core.cluster.node.tenant_configs import ReceivedConfigs
-from sandbox_core.concurrency.tasks import Background
-from sandbox_core.daemon.handlers.reports import HostReports
 from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.home import Home
 from sandbox_core.machines.host_network import HostNetwork
+from sandbox_core.machines.registry import Registry
+from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.system.addresses import Address
 from sandbox_core.system.files import replace_whole
 from sandbox_core.tenants.policy_file import PolicyFile
@@ -45,45 +48,35 @@ class Membership(BaseModel, validate_by_name=True, serialize_by_alias=True):
     view: ClusterView = ClusterView()
 
 
+@dataclass(eq=False)
 class Node:
     """Every daemon has one. It does nothing, and opens no port, until the daemon has joined."""
 
-    def __init__(
-        self,
-        home: Home,
-        port: int,
-        dispatcher: Host,
-        host: HostReports,
-        network: HostNetwork,
-        configs: ReceivedConfigs,
-        sender: TransferSender,
-        reports: SyncReports,
-        background: Background,
-    ) -> None:
-        self._home = home
-        self._port = port
-        self._dispatcher = dispatcher
-        self._host = host
-        self._network = network
-        self._configs = configs
-        self._sender = sender
-        self._reports = reports
-        self._background = background
-        self._path = home.node / "membership.json"
+    _home: Home
+    _port: int
+    _server: NodeServer
+    _network: HostNetwork
+    _registry: Registry
+    _saved_states: SavedStates
+
+    def __post_init__(self) -> None:
+        self._path = self._home.node / "membership.json"
         self._member: tuple[TlsIdentity, Membership] | None = None
-        self._server: NodeServer | None = None
-        self._claims: list[str] = []
-        self._changing = anyio.Lock()
+        # Of the granted calls that are under way.
+        self.claims: list[str] = []
+        # Held for each join and each sync.
+        self.changing = anyio.Lock()
+
+    def check_member(self) -> tuple[TlsIdentity, Membership]:
+        if self._member is None:
+            raise FirecellError("not_ready", "This host is not a node of a cluster.")
+        return self._member
 
     @property
     def identity(self) -> TlsIdentity:
-        if self._member is None:
-            raise FirecellError("not_ready", "This host is not a node of a cluster.")
-        return self._member[0]
+        return self.check_member()[0]
 
     async def load(self) -> None:
-        """Before any machine is adopted, so that none is ever under the wrong policy."""
-        await self._configs.load()
         if (membership := await to_thread.run_sync(self._read)) is not None:
             await self._follow(await to_thread.run_sync(self._open_identity), membership)
 
@@ -95,34 +88,30 @@ class Node:
             except FirecellError as error:  # The coordinator has it join again, at its new address.
                 logger.warning("%s", error.message)
 
-    def stop_listening(self) -> None:
-        if self._server is not None:
-            self._server.stop()
-            self._server = None
-
     @contextmanager
     def serving(self, request: Request[Any], caller: Caller) -> Iterator[None]:
         """Around every call. Only the coordinator knows which names and how much quota are free."""
+        if isinstance(request, NodeRequest):
+            caller.check_operator()
         if caller.grant is not None:
-            self._claims.append(caller.grant.claim)
+            self.claims.append(caller.grant.claim)
         elif (
             self._member is not None
             and not caller.operator
             and isinstance(request, CreateMachine | Fork | Checkpoint | SaveSnapshot)
         ):
             raise FirecellError(
-                "policy_denied",
-                "This host is a node of a cluster. Make this call at its coordinator.",
+                "policy_denied", "This host is a cluster's node. Make this call at its coordinator."
             )
         try:
             yield
         finally:
             if caller.grant is not None:
-                self._claims.remove(caller.grant.claim)
+                self.claims.remove(caller.grant.claim)
 
     async def join(self, coordinator_certificate: str, ip: str | None) -> Contact:
         """With no `ip`, it listens where it last did."""
-        async with self._changing:
+        async with self.changing:
             with anyio.CancelScope(shield=True):
                 contact = await self._join(coordinator_certificate, ip)
         return contact
@@ -141,8 +130,8 @@ class Node:
         identity = await to_thread.run_sync(self._open_identity)
         last = Address.parse(before.address) if before else Address("", 0)
         host = last.host if ip is None else str(ip_address(ip))
-        if before is None or self._server is None or host != last.host:
-            self.stop_listening()
+        if before is None or not self._server.is_listening or host != last.host:
+            self._server.stop()
             listener = await self._listen(Address(host, self._port or last.port))
             try:
                 before = Membership(
@@ -150,28 +139,24 @@ class Node:
                     address=str(Address(host, listener.getsockname()[1])),
                     view=before.view if before else ClusterView(),
                 )
-                pins = await self._save(identity, before)
+                await self._save(identity, before)
             except BaseException:
                 listener.close()
                 raise
-            self._server = NodeServer(
-                self._home, self._network, self._dispatcher, self._sender, pins
-            )
-            self._background.start_soon(self._server.run, listener)
+            self._server.start(listener)
             logger.info("Listening as the node %s on %s", identity.name, before.address)
         return Contact(name=identity.name, address=before.address, certificate=identity.certificate)
 
     async def _check_first_join(self, coordinator_certificate: str) -> None:
         """No machine is taken from under the operator's own policy unasked."""
-        home, host = self._home, self._host
-        tenants = {m.row.tenant for m in host.registry.machines()} | host.saved_states.tenants()
+        home, machines = self._home, self._registry.machines()
+        tenants = {machine.row.tenant for machine in machines} | self._saved_states.tenants()
 
         def own_policies() -> list[str]:
-            if (
-                home.is_coordinator()
-                and TlsIdentity.open(home.coordinator, "coordinator").certificate
-                == coordinator_certificate
-            ):
+            own = (
+                TlsIdentity.open(home.coordinator, "coordinator") if home.is_coordinator() else None
+            )
+            if own is not None and own.certificate == coordinator_certificate:
                 return []
             files = [PolicyFile(home, tenant) for tenant in sorted(tenants)]
             return [str(path) for file in files for path in (file.path, file.copy) if path.exists()]
@@ -194,28 +179,8 @@ class Node:
                 f"Cannot listen on {address}: {error.strerror}. Check cluster_port in config.toml.",
             ) from None
 
-    async def sync(self, request: Sync) -> SyncReport:
-        host = self._host
-        async with self._changing:
-            identity = self.identity
-            assert self._member is not None
-            # First, since the rest may need the room.
-            for row in [r for r in host.saved_states.rows() if r.bundle in request.deleted]:
-                await host.saved_states.remove(row)
-            refused = [
-                t
-                for t, configs in request.configs.items()
-                if not await self._configs.accept(t, configs)
-            ]
-            if request.view is not None:
-                await self._take_view(identity, self._member[1], request.view)
-            host.meter.machine_s_elsewhere = request.machine_s_elsewhere
-            report = await self._reports.next(self._claims, whole=request.whole)
-            return report.model_copy(update={"refused_tenants": refused})
-
-    async def _take_view(
-        self, identity: TlsIdentity, membership: Membership, view: ClusterView
-    ) -> None:
+    async def take_view(self, view: ClusterView) -> None:
+        identity, membership = self.check_member()
         if not view.ip_addresses:
             view = view.model_copy(update={"ip_addresses": membership.view.ip_addresses})
         if view != membership.view:
@@ -226,24 +191,20 @@ class Node:
                 logger.warning("Cannot store %s: %s", self._path, error)
                 await self._follow(identity, membership)
 
-    async def _save(self, identity: TlsIdentity, membership: Membership) -> Pins:
+    async def _save(self, identity: TlsIdentity, membership: Membership) -> None:
         await to_thread.run_sync(replace_whole, self._path, membership.model_dump_json().encode())
-        return await self._follow(identity, membership)
+        await self._follow(identity, membership)
 
-    async def _follow(self, identity: TlsIdentity, membership: Membership) -> Pins:
+    async def _follow(self, identity: TlsIdentity, membership: Membership) -> None:
         view, network = membership.view, self._network
         nodes = {node.name: node for node in view.nodes}
-        certificates = [node.certificate for node in view.nodes]
-        pins = await to_thread.run_sync(
-            Pins.of, identity, membership.coordinator_certificate, certificates
-        )
         dialers = {
             name: await to_thread.run_sync(identity.dialer, nodes[name])
             for name in {service.node for service in view.services}
         }
+        certificates = [node.certificate for node in view.nodes]
+        await self._server.trust(identity, membership.coordinator_certificate, certificates)
         self._member = identity, membership
-        if self._server is not None:
-            self._server.pins = pins
         network.coordinator_url = lambda label: view.url and view.url.replace(LABEL_MARK, label)
         network.proxy.uplink.cluster.clear()
         network.proxy.uplink.cluster.update(map(ip_address, view.ip_addresses))
@@ -256,7 +217,6 @@ class Node:
                 if each.node != identity.name
             }
         )
-        return pins
 
     def _open_identity(self) -> TlsIdentity:
         words = re.findall("[a-z0-9]+", socket.gethostname().partition(".")[0].lower())
@@ -270,6 +230,5 @@ class Node:
             return None
         except (OSError, ValidationError):
             raise HostFaultError(
-                "not_ready",
-                f"{self._path} is damaged. Remove it; the coordinator has it made anew.",
+                "not_ready", f"{self._path} is damaged. Remove it, and the node joins anew."
             ) from None

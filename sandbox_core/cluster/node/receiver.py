@@ -1,4 +1,4 @@
-"""What this node fetches from others. `departures` has the steps."""
+"""What this node fetches from others. `sender` has the steps."""
 
 import errno
 import logging
@@ -48,26 +48,18 @@ class Fetched:
             await remove_bundle(bundle)
 
 
+@dataclass(eq=False)
 class TransferReceiver:
-    def __init__(
-        self,
-        home: Home,
-        store: Store,
-        registry: Registry,
-        saved_states: SavedStates,
-        network: HostNetwork,
-        readiness: Readiness,
-        disk: HostDisk,
-        background: Background,
-    ) -> None:
-        self._home = home
-        self._store = store
-        self._registry = registry
-        self._saved_states = saved_states
-        self._network = network
-        self._readiness = readiness
-        self._disk = disk
-        self._background = background
+    _home: Home
+    _store: Store
+    _registry: Registry
+    _saved_states: SavedStates
+    _network: HostNetwork
+    _readiness: Readiness
+    _disk: HostDisk
+    _background: Background
+
+    def __post_init__(self) -> None:
         # Whoever pops one owns its bundles.
         self.fetched: dict[str, Fetched] = {}
         # By machine id.
@@ -82,16 +74,14 @@ class TransferReceiver:
         self, tenant: str, progress: Progress, identity: TlsIdentity, source: Contact, ticket: str
     ) -> None:
         self._disk.check()
-        ready = await self._readiness.wait(tenant, base.NAME, progress)
+        kit = (await self._readiness.wait(tenant, base.NAME, progress)).kit
         dialer = await to_thread.run_sync(identity.dialer, source)
         try:
             request = ConnectRequest(purpose="transfer", key=ticket)
             with closing(await dialer.dial(request)) as connection:
                 header, jobs = await transfer.receive_rows(connection)
                 await self._check(header, tenant)
-                bundles = await transfer.receive_files(
-                    connection, self._home, header, ready.kit.files
-                )
+                bundles = await transfer.receive_files(connection, self._home, header, kit.files)
                 self.fetched[ticket] = Fetched(header.rows, jobs, bundles)
         except (sparse.DamagedError, ValidationError):
             raise _failed("what came was not what had been sent") from None
@@ -109,25 +99,28 @@ class TransferReceiver:
         if platform is None or not platform.can_take(header.rows.manifests()[0], header.platform):
             raise _failed("their processors or VMMs differ")
 
+    async def discard(self, ticket: str) -> None:
+        if fetched := self.fetched.pop(ticket, None):
+            await fetched.discard()
+
     async def forget(self, tenant: str) -> None:
         for ticket, fetched in list(self.fetched.items()):
-            if fetched.rows.with_bundles()[0].tenant == tenant and ticket in self.fetched:
-                del self.fetched[ticket]
-                await fetched.discard()
+            if fetched.rows.with_bundles()[0].tenant == tenant:
+                await self.discard(ticket)
 
-    async def arrive(self, ticket: str) -> bool:
-        """The caller shields this. What is not taken in now never can be."""
+    async def commit(self, ticket: str) -> bool:
+        """The caller shields this. What is not committed now never can be."""
         async with self._committing.hold(ticket):
             if (fetched := self.fetched.pop(ticket, None)) is None:
                 return await self._store.run(handovers.is_committed, ticket)
             if fetched.rows.machine is None:
-                await self._commit(fetched, lambda db: None)
+                await self._save(fetched, lambda db: None)
             else:
-                await self._take_in_machine(ticket, fetched, fetched.rows.machine)
+                await self._commit_machine(ticket, fetched, fetched.rows.machine)
             await self._store.flush()
             return True
 
-    async def _commit(self, fetched: Fetched, first: Callable[[Connection], None]) -> None:
+    async def _save(self, fetched: Fetched, first: Callable[[Connection], None]) -> None:
         def transaction(db: Connection) -> None:
             first(db)
             for row in fetched.rows.saved:
@@ -140,7 +133,7 @@ class TransferReceiver:
             raise
         self._saved_states.enter(fetched.rows.saved)
 
-    async def _take_in_machine(self, ticket: str, fetched: Fetched, row: MachineRow) -> None:
+    async def _commit_machine(self, ticket: str, fetched: Fetched, row: MachineRow) -> None:
         rows = fetched.rows
 
         def add(db: Connection) -> None:
@@ -149,14 +142,14 @@ class TransferReceiver:
                 tables.add_port(db, port)
             handovers.add_commit(db, ticket, row.id, " ".join(rows.former_nodes))
 
-        with ExitStack() as held:
+        with ExitStack() as stack:
             try:
                 size = rows.manifests()[0].size
-                held.enter_context(self._registry.holding(row.tenant, [row.name], size))
+                stack.enter_context(self._registry.holding(row.tenant, [row.name], size))
             except FirecellError:
                 await fetched.discard()
                 raise
-            await self._commit(fetched, add)
+            await self._save(fetched, add)
             machine = self._registry.enter(row)
         self.former_nodes[row.id] = rows.former_nodes
         for port in rows.ports:

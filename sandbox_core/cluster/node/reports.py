@@ -1,54 +1,58 @@
 """What a node tells its coordinator: what it has, what has been used, and its audit log."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 
 from anyio import to_thread
 
+from sandbox_core.api.daemon import DaemonStatus
 from sandbox_core.audit.log import AuditLog, Position
 from sandbox_core.cluster.inventory import Inventory, InventoryMachine
 from sandbox_core.cluster.messages import AuditPiece, ReadAudit, SyncReport
 from sandbox_core.cluster.node.receiver import TransferReceiver
 from sandbox_core.cluster.node.sender import TransferSender, platform_of
-from sandbox_core.daemon.handlers.reports import HostReports
 from sandbox_core.home import Home
 from sandbox_core.images import custom
 from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.provisioning.readiness import Readiness
+from sandbox_core.machines.registry import Registry
+from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.store.tables import UsageRow
+from sandbox_core.tenants.meter import Meter
 
 _MAX_AUDIT_PIECE_BYTES = 1024 * 1024
 
 
+@dataclass(eq=False)
 class SyncReports:
-    def __init__(
-        self,
-        home: Home,
-        host: HostReports,
-        network: HostNetwork,
-        sender: TransferSender,
-        receiver: TransferReceiver,
-    ) -> None:
-        self._home = home
-        self._host = host
-        self._network = network
-        self._sender = sender
-        self._receiver = receiver
+    _home: Home
+    _registry: Registry
+    _saved_states: SavedStates
+    _network: HostNetwork
+    _readiness: Readiness
+    _meter: Meter
+    _status: Callable[[], DaemonStatus]
+    _sender: TransferSender
+    _receiver: TransferReceiver
+
+    def __post_init__(self) -> None:
         self._told_inventory: Inventory | None = None
         self._told_usage: set[UsageRow] = set()
 
-    async def next(self, claims: Collection[str], *, whole: bool) -> SyncReport:
-        host = self._host
+    async def next(self, claims: Collection[str], refused: list[str], *, whole: bool) -> SyncReport:
         platform, images = await to_thread.run_sync(
-            lambda: (platform_of(host.readiness), custom.of_all_tenants(self._home))
+            lambda: (platform_of(self._readiness), custom.of_all_tenants(self._home))
         )
         # With no wait from here on, so that all of it is of one moment.
+        status, usage = self._status(), self._meter.rows()
         inventory = Inventory(
-            machines=[self._held(machine) for machine in host.registry.machines()],
+            machines=[self._describe(machine) for machine in self._registry.machines()],
             snapshots=[
                 row._replace(jobs="", egress_ceiling="")
-                for row in host.saved_states.rows()
+                for row in self._saved_states.rows()
                 if row.machine_id is None
             ],
             images=images,
@@ -56,18 +60,18 @@ class SyncReports:
             tickets=[*self._sender.offers, *self._receiver.fetched],
             handovers=self._sender.rows(),
             platform=platform,
-            max_awake_memory_mib=host.capacity.max_awake_mib,
+            max_awake_memory_mib=status.max_awake_memory_mib,
         )
-        usage = host.meter.rows()
         report = SyncReport(
             inventory=inventory if whole or inventory != self._told_inventory else None,
             usage=list(usage if whole else usage - self._told_usage),
-            status=host.status(),
+            status=status,
+            refused_tenants=refused,
         )
         self._told_inventory, self._told_usage = inventory, usage
         return report
 
-    def _held(self, machine: Machine) -> InventoryMachine:
+    def _describe(self, machine: Machine) -> InventoryMachine:
         row, network = machine.row, self._network
         return InventoryMachine(
             tenant=row.tenant,

@@ -48,23 +48,18 @@ class Offer:
     header: TransferHeader
     jobs: list[JobRow]
     # The machine that would leave.
-    machine: Machine | None = None
+    machine: Machine | None
 
 
+@dataclass(eq=False)
 class TransferSender:
-    def __init__(
-        self,
-        home: Home,
-        store: Store,
-        registry: Registry,
-        readiness: Readiness,
-        background: Background,
-    ) -> None:
-        self._home = home
-        self._store = store
-        self._registry = registry
-        self._readiness = readiness
-        self._background = background
+    _home: Home
+    _store: Store
+    _registry: Registry
+    _readiness: Readiness
+    _background: Background
+
+    def __post_init__(self) -> None:
         self.offers: dict[str, Offer] = {}
         # Only what is in the store.
         self._handed_over: dict[str, tuple[Machine, str]] = {}
@@ -72,7 +67,7 @@ class TransferSender:
 
     async def load(self) -> None:
         machines = {machine.row.id: machine for machine in self._registry.machines()}
-        for ticket, machine_id, node in await self._store.run(handovers.handovers):
+        for ticket, machine_id, node in await self._store.run(handovers.rows):
             machine = machines[machine_id]
             machine.calls.is_closed = True
             machine.lifecycle.apply(Event.MIGRATE)
@@ -85,26 +80,27 @@ class TransferSender:
             if machine.lifecycle.state not in GONE
         ]
 
-    async def _pack(self, rows: TransferRows, jobs: list[JobRow]) -> TransferHeader:
+    async def _offer(
+        self, ticket: str, rows: TransferRows, jobs: list[JobRow], machine: Machine | None = None
+    ) -> None:
         try:
-            return await to_thread.run_sync(
-                lambda: transfer.pack(self._home, rows, platform_of(self._readiness), len(jobs))
-            )
+            contents = await to_thread.run_sync(transfer.list_files, self._home, rows)
         except FileNotFoundError:
             raise FirecellError("not_ready", "Its files have been removed.") from None
+        platform = await to_thread.run_sync(platform_of, self._readiness)
+        header = TransferHeader(
+            rows=rows, platform=platform, contents=contents, job_count=len(jobs)
+        )
+        self.offers[ticket] = Offer(header, jobs, machine)
 
     async def offer_snapshot(self, ticket: str, row: SavedRow) -> None:
-        self.offers[ticket] = Offer(
-            await self._pack(TransferRows(kind="snapshot", saved=[row]), []), []
-        )
+        await self._offer(ticket, TransferRows(saved=[row]), [])
 
     async def offer_forks(self, ticket: str, parent: Machine) -> None:
         saved, jobs = await parent.save_for_forks()
         try:
-            rows = TransferRows(
-                kind="forks", machine=parent.latest_row()._replace(bundle=saved.name)
-            )
-            self.offers[ticket] = Offer(await self._pack(rows, jobs), jobs)
+            row = parent.latest_row()._replace(bundle=saved.name)
+            await self._offer(ticket, TransferRows(machine=row), jobs)
         except BaseException:
             await remove_bundle(saved)
             raise
@@ -117,7 +113,6 @@ class TransferSender:
             await self._hibernate(machine)
             jobs = await self._store.run(tables.all_jobs, machine.row.id)
             rows = TransferRows(
-                kind="machine",
                 machine=machine.latest_row(),
                 ports=[
                     tables.PortRow(label, machine.row.id, port)
@@ -127,7 +122,7 @@ class TransferSender:
                 former_nodes=former_nodes,
                 was_running=was_running,
             )
-            self.offers[ticket] = Offer(await self._pack(rows, jobs), jobs, machine)
+            await self._offer(ticket, rows, jobs, machine)
         except BaseException:
             self._keep(machine, wake=was_running)
             raise
@@ -151,7 +146,7 @@ class TransferSender:
         if wake and machine.lifecycle.state not in FINISHED:
             self._background.start_soon(machine.supervisor.wake)
 
-    async def depart(self, ticket: str, node: str) -> None:
+    async def hand_over(self, ticket: str, node: str) -> None:
         """The caller shields this."""
         async with self._deciding.hold(ticket):
             offer = self.offers.get(ticket)
@@ -162,24 +157,21 @@ class TransferSender:
             await self._store.flush()
             self._handed_over[ticket] = offer.machine, node
 
-    async def settle(self, ticket: str, *, is_committed: bool | None) -> None:
+    async def end(self, ticket: str, *, is_committed: bool | None) -> None:
         """The caller shields this."""
         async with self._deciding.hold(ticket):
-            if (
-                ticket not in self._handed_over
-                or self._handed_over[ticket][0].lifecycle.state in GONE
-            ):
-                self._handed_over.pop(ticket, None)  # It has expired, and its row has gone with it.
-                await self._withdraw(ticket)
-            elif is_committed is not None:
-                machine, node = self._handed_over[ticket]
+            machine, node = self._handed_over.get(ticket, (None, ""))
+            # If it has expired, its row has gone with it.
+            if machine is not None and machine.lifecycle.state not in GONE:
+                if is_committed is None:
+                    return
                 if is_committed:
                     await self._registry.remove(machine, "machine_moved", to_node=node)
                 else:
                     await self._store.run(handovers.remove_handover, ticket)
                     self._keep(machine, wake=False)
-                del self._handed_over[ticket]
-                await self._withdraw(ticket)
+            self._handed_over.pop(ticket, None)
+            await self._withdraw(ticket)
 
     async def _withdraw(self, ticket: str) -> None:
         if (offer := self.offers.pop(ticket, None)) is None:
@@ -190,5 +182,5 @@ class TransferSender:
             if rows.was_running:  # Before we answer, or the next try would find it hibernated.
                 with suppress(FirecellError):
                     await offer.machine.supervisor.wake()
-        elif rows.kind == "forks":
-            await remove_bundle(Bundle(self._home.bundles / rows.with_bundles()[0].bundle))
+        elif offer.machine is None and rows.machine is not None:  # What forks start from.
+            await remove_bundle(Bundle(self._home.bundles / rows.machine.bundle))

@@ -1,13 +1,14 @@
-"""The lines that the coordinator and other nodes open to this one."""
+"""The connections that the coordinator and other nodes open to this one."""
 
 import socket
 import ssl
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import anyio
+from anyio import to_thread
 
 from sandbox_core.api import Host
 from sandbox_core.cluster.connection import (
@@ -21,6 +22,7 @@ from sandbox_core.cluster.connection import (
 from sandbox_core.cluster.identity import TlsIdentity
 from sandbox_core.cluster.node import transfer
 from sandbox_core.cluster.node.sender import TransferSender
+from sandbox_core.concurrency.tasks import Background
 from sandbox_core.home import Home
 from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.machine_network import MachineNetwork
@@ -37,53 +39,52 @@ MAX_UNAUTHENTICATED = 1024
 _TUNNEL_IDLE_TIMEOUT_S = 900
 
 
-class Pins(NamedTuple):
-    context: ssl.SSLContext
-    # Certificates, in DER.
-    coordinator: bytes
-    nodes: frozenset[bytes]
-
-    @classmethod
-    def of(cls, identity: TlsIdentity, coordinator: str, nodes: Iterable[str]) -> "Pins":
-        """Blocks."""
-        nodes = list(nodes)
-        return cls(
-            identity.server_context([coordinator, *nodes]),
-            ssl.PEM_cert_to_DER_cert(coordinator),
-            frozenset(map(ssl.PEM_cert_to_DER_cert, nodes)),
-        )
-
-
+@dataclass(eq=False)
 class NodeServer:
-    def __init__(
-        self, home: Home, network: HostNetwork, host: Host, sender: TransferSender, pins: Pins
-    ) -> None:
-        self._home = home
-        self._network = network
-        self._host = host
-        self._sender = sender
-        self.pins = pins
+    """Call `trust` before `start`."""
+
+    _home: Home
+    _network: HostNetwork
+    _host: Host
+    _sender: TransferSender
+    _background: Background
+
+    def __post_init__(self) -> None:
         # In the order in which they came.
         self._unauthenticated: dict[anyio.CancelScope, None] = {}
-        self._scope = anyio.CancelScope()
+        self._scope: anyio.CancelScope | None = None
 
-    async def run(self, listener: socket.socket) -> None:
-        """Until `stop`, which also cancels the calls under way."""
-        with listener, self._scope:
-            await accept_each(lambda: accept(listener), self._handle, FairScheduler())
+    async def trust(self, identity: TlsIdentity, coordinator: str, nodes: list[str]) -> None:
+        """These certificates, and from now on no others."""
+        self._context = await to_thread.run_sync(identity.server_context, [coordinator, *nodes])
+        self._coordinator = ssl.PEM_cert_to_DER_cert(coordinator)
+        self._nodes = set(map(ssl.PEM_cert_to_DER_cert, nodes))
+
+    @property
+    def is_listening(self) -> bool:
+        return self._scope is not None
+
+    def start(self, listener: socket.socket) -> None:
+        scope = self._scope = anyio.CancelScope()
+
+        async def run() -> None:
+            with listener, scope:
+                await accept_each(lambda: accept(listener), self._handle, FairScheduler())
+
+        self._background.start_soon(run)
 
     def stop(self) -> None:
-        self._scope.cancel()
+        """It also cancels the calls under way."""
+        if self._scope is not None:
+            self._scope.cancel()
+            self._scope = None
 
     async def _handle(self, accepted: socket.socket) -> None:
-        connection = NodeConnection(accepted, self.pins.context)
+        connection = NodeConnection(accepted, self._context)
         if (request := await self._authenticate(connection)) is None:
             return
         certificate = connection.stream.peer_certificate()
-        is_coordinator, is_node = (
-            certificate == self.pins.coordinator,
-            certificate in self.pins.nodes,
-        )
+        is_coordinator, is_node = certificate == self._coordinator, certificate in self._nodes
         if request.version != VERSION:
             await _reply(connection, "its node is from another release of firecell")
         elif request.purpose == "calls" and is_coordinator:

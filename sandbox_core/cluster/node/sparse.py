@@ -8,6 +8,7 @@ import hashlib
 import os
 import struct
 from collections.abc import Generator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,27 +51,24 @@ def _runs(data: bytes, offset: int) -> bytes:
     return b"".join(parts)
 
 
-def summarize(path: Path) -> Summary:
-    status = path.stat()
-    return _summarize(_Version(path, status))
-
-
-class _Version:
+@dataclass(frozen=True)
+class _FileVersion:
     """Equal for every name of one file, for as long as that has not changed."""
 
-    def __init__(self, path: Path, status: os.stat_result) -> None:
-        self.path, self.size_bytes = path, status.st_size
-        self._key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+    path: Path = field(compare=False)
+    size_bytes: int
+    inode: tuple[int, int]
+    changed_ns: int
 
-    def __hash__(self) -> int:
-        return hash(self._key)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Version) and self._key == other._key
+def summarize(path: Path) -> Summary:
+    status = path.stat()
+    inode = status.st_dev, status.st_ino
+    return _summarize(_FileVersion(path, status.st_size, inode, status.st_mtime_ns))
 
 
 @functools.lru_cache(_REMEMBERED_FILES)
-def _summarize(version: _Version) -> Summary:
+def _summarize(version: _FileVersion) -> Summary:
     tally = _Tally(version.size_bytes)
     for chunk in chunks(version.path):
         tally.add(chunk)

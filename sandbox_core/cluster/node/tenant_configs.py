@@ -34,10 +34,10 @@ class ReceivedConfigs:
         directory = self._home.given.authority("any").parent
         self._tenants = await to_thread.run_sync(lambda: {p.stem for p in directory.glob("*.pem")})
 
-    async def accept(self, tenant: str, configs: TenantConfig) -> bool:
+    async def accept(self, tenant: str, config: TenantConfig) -> bool:
         """If it cannot, as on a full disk or in an older release, the tenant has no policy."""
         try:
-            await self._put_in_force(tenant, configs)
+            await self._put_in_force(tenant, config)
         except (OSError, BadFileError, FirecellError) as error:
             if tenant not in self._refused:
                 logger.warning("Cannot use the policy that was given for %s: %s", tenant, error)
@@ -47,11 +47,11 @@ class ReceivedConfigs:
         self._refused.discard(tenant)
         return True
 
-    async def _put_in_force(self, tenant: str, configs: TenantConfig) -> None:
+    async def _put_in_force(self, tenant: str, config: TenantConfig) -> None:
         authority = self._home.given.authority(tenant)
         # In this order, since `load` goes by the authority, and a missing policy means `standard`.
-        await to_thread.run_sync(_put_policy, self._home.given, tenant, configs.policy)
-        is_new = await to_thread.run_sync(_put, authority, configs.authority)
+        await to_thread.run_sync(_put_policy, self._home.given, tenant, config.policy)
+        is_new = await to_thread.run_sync(_put, authority, config.authority)
         self._tenants.add(tenant)
         if is_new:
             await self._proxy.reopen(tenant)

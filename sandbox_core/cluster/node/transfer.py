@@ -1,4 +1,4 @@
-"""Bundles and their rows, on a line from the node that offers them to the one that fetches them.
+"""Bundles and their rows, on their way from the node that offers them to the one that fetches them.
 
 The sender lists every file with its hash. The receiver asks for those that it lacks, one by one.
 """
@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 import anyio
 from anyio import to_thread
@@ -38,22 +38,21 @@ _BUNDLE_NAME = re.compile(r"[0-9a-f]{16}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
-class _Rows(BaseModel):
+class _Message(BaseModel):
     model_config = ConfigDict(
         ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
     )
 
 
 def check_jobs(jobs: Iterable[JobRow]) -> None:
-    """No machine is packed or saved while it can be rolled back, so none can name a bundle."""
+    """No machine is offered or saved while it can be rolled back, so none can name a bundle."""
     if any(job.undo_bundle is not None and job.outcome is None for job in jobs):
         raise ValueError("a job names a bundle")
 
 
-class TransferRows(_Rows):
-    """For `forks`, `machine` is their parent, and its bundle is what they start from."""
+class TransferRows(_Message):
+    """For forks, `machine` is their parent, and its bundle is what they start from."""
 
-    kind: Literal["machine", "snapshot", "forks"]
     machine: MachineRow | None = None
     ports: list[PortRow] = []
     saved: list[SavedRow] = []
@@ -76,7 +75,7 @@ class TransferRows(_Rows):
         return [Manifest.model_validate_json(row.manifest) for row in self.with_bundles()]
 
 
-class TransferHeader(_Rows):
+class TransferHeader(_Message):
     rows: TransferRows
     platform: Platform | None
     # By bundle, and then by path within it.
@@ -97,7 +96,7 @@ class TransferHeader(_Rows):
         return self
 
 
-class _Job(_Rows):
+class _JobMessage(_Message):
     row: JobRow
 
     @model_validator(mode="after")
@@ -111,9 +110,7 @@ class _FileRequest(BaseModel):
     path: str
 
 
-def pack(
-    home: Home, rows: TransferRows, platform: Platform | None, job_count: int
-) -> TransferHeader:
+def list_files(home: Home, rows: TransferRows) -> dict[str, dict[str, sparse.Summary]]:
     """Blocks, for as long as it takes to hash the files."""
     contents = {}
     for row in rows.with_bundles():
@@ -121,14 +118,14 @@ def pack(
         contents[row.bundle] = {path: sparse.summarize(bundle / path) for path in bundle.contents()}
         if not contents[row.bundle]:
             raise FileNotFoundError(row.bundle)
-    return TransferHeader(rows=rows, platform=platform, contents=contents, job_count=job_count)
+    return contents
 
 
 async def send(
     connection: NodeConnection, home: Home, header: TransferHeader, jobs: Sequence[JobRow]
 ) -> None:
     """Until the receiver hangs up. Raises OSError."""
-    for message in (header, *(_Job(row=row) for row in jobs)):
+    for message in (header, *(_JobMessage(row=row) for row in jobs)):
         with anyio.fail_after(FRAME_TIMEOUT_S):
             await connection.send(message)
     while True:
@@ -147,7 +144,9 @@ async def send(
 async def receive_rows(connection: NodeConnection) -> tuple[TransferHeader, list[JobRow]]:
     with anyio.fail_after(FRAME_TIMEOUT_S):
         header = await connection.receive(TransferHeader)
-        return header, [(await connection.receive(_Job)).row for _ in range(header.job_count)]
+        return header, [
+            (await connection.receive(_JobMessage)).row for _ in range(header.job_count)
+        ]
 
 
 async def receive_files(
@@ -173,9 +172,8 @@ async def receive_files(
                 )
                 await to_thread.run_sync(target.parent.mkdir, 0o700, False, True)
                 if is_written or not await to_thread.run_sync(_link, home, own, summary, target):
-                    await _receive_file(
-                        connection, _FileRequest(bundle=name, path=path), summary, target
-                    )
+                    wanted = _FileRequest(bundle=name, path=path)
+                    await _receive_file(connection, wanted, summary, target)
                     if not is_written:
                         await to_thread.run_sync(_share, home, summary, target)
             await to_thread.run_sync(_sync, bundle)

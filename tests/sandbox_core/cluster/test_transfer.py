@@ -15,7 +15,7 @@ UNDOING = JobRow("m", "job", "", 1, False, False, None, None, "always", undo_bun
 def header(bundle=BUNDLE, listed=None, path="birth/memory", file=FILE, owner=None, jobs=()):
     row = [bundle, "acme", owner, "seed", "{}", dump_jobs(jobs), 1, 0, "null"]
     fields = {
-        "rows": {"kind": "snapshot", "saved": [row]},
+        "rows": {"saved": [row]},
         "platform": None,
         "contents": {listed or bundle: {path: file}},
         "job_count": 0,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -12,12 +13,12 @@ from sandbox_core.api import daemon, machines
 from sandbox_core.api import reports as api
 from sandbox_core.audit.chain import Record
 from sandbox_core.audit.log import AuditLog
-from sandbox_core.cluster.coordinator.call import Call, handlers
-from sandbox_core.cluster.coordinator.directory import Placed
-from sandbox_core.cluster.coordinator.members import Cluster
-from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
+from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
+from sandbox_core.cluster.coordinator.directory import Directory, Placed
+from sandbox_core.cluster.coordinator.members import Members
+from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode, refresh_all
+from sandbox_core.cluster.coordinator.usage import ClusterUsage
 from sandbox_core.cluster.inventory import InventoryMachine
-from sandbox_core.cluster.messages import Survey
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.daemon.handlers.machines import machine_list
 from sandbox_core.daemon.handlers.reports import (
@@ -27,36 +28,40 @@ from sandbox_core.daemon.handlers.reports import (
     usage_from,
 )
 from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.naming import total_size
 from sandbox_core.machines.sanitizing import sanitize_in_thread
 from sandbox_core.tenants.meter import this_month
+from sandbox_core.tenants.policies import Policies
 
 _ANSWER_WAIT_S = 10
 _UNREACHABLE = "Its host cannot be reached. It is kept, and is back when that returns."
 
 
-async def survey(call: Call, wanted: Sequence[Placed]) -> list[api.ShownMachine]:
+async def describe(call: CoordinatorCall, wanted: Sequence[Placed]) -> list[api.ShownMachine]:
     """Each as its node has it now, or else as `unreachable`. One that has gone is left out."""
     answers: dict[RemoteNode, dict[str, api.ShownMachine]] = {}
+    # The console's request has what is needed, so the caller need not be allowed the console.
+    asking = replace(call, caller=call.caller.model_copy(update={"tools": None}))
+    policy, _ = await call.policy_if_any()
 
     async def ask(node: RemoteNode) -> None:
         with anyio.move_on_after(_ANSWER_WAIT_S), suppress(NodeLostError):
-            await call.cluster.prepare(node, call.tenant)
-            surveyed = await node.call(call.tenant, Survey(), call.progress, call.caller)
-            answers[node] = {each.machine_id: each for each in surveyed.machines}
+            overview = await asking.send(node, api.GetOverview())
+            answers[node] = {each.machine_id: each for each in overview.machines}
 
     await all_of(*(partial(ask, node) for node in {each.node for each in wanted}))
-    directory, ids, shown = call.cluster.directory, {each.machine.id for each in wanted}, []
+    directory, ids, shown = call.directory, {each.machine.id for each in wanted}, []
     now_on = {machine.id: node for node, machine in directory.machines(call.tenant)}
     for placed in wanted:
         node, machine = placed
         if node not in answers or not directory.is_reachable(placed):
-            found = _as_last_known(call, machine, "unreachable", [_UNREACHABLE])
+            found = _as_last_known(call, machine, "unreachable", policy)
         elif machine.id in answers[node]:
             found = answers[node][machine.id]
         elif now_on.get(machine.id, node) is not node:  # It has just moved.
-            found = _as_last_known(call, machine, "hibernated", [])
+            found = _as_last_known(call, machine, "hibernated", policy)
         else:
             continue
         ancestor_id = next((each for each in machine.ancestors.split() if each in ids), None)
@@ -65,13 +70,12 @@ async def survey(call: Call, wanted: Sequence[Placed]) -> list[api.ShownMachine]
 
 
 def _as_last_known(
-    call: Call, machine: InventoryMachine, state: machines.MachineState, notes: list[str]
+    call: CoordinatorCall,
+    machine: InventoryMachine,
+    state: machines.MachineState,
+    policy: Policy | None,
 ) -> api.ShownMachine:
-    manifest, permissions, policy = (
-        machine.manifest,
-        machine.permissions,
-        call.cluster.policies.latest(call.tenant),
-    )
+    manifest, permissions = machine.manifest, machine.permissions
     return api.ShownMachine(
         machine=machine.name,
         state=state,
@@ -88,7 +92,7 @@ def _as_last_known(
         parent=None if machine.id == call.caller.machine_id else machine.parent,
         service=permissions.service,
         networks=machine.networks,
-        notes=notes,
+        notes=[_UNREACHABLE] if state == "unreachable" else [],
         machine_id=machine.id,
         ancestor_id=None,
         created_at=datetime.fromtimestamp(int(machine.created_at), UTC),
@@ -96,9 +100,11 @@ def _as_last_known(
 
 
 @handlers.add
-async def list_machines(call: Call, request: machines.ListMachines) -> machines.MachineList:
-    (policy, notes), directory = await call.policy_if_any(), call.cluster.directory
-    shown = await survey(call, directory.visible(call.tenant, call.caller))
+async def list_machines(
+    call: CoordinatorCall, request: machines.ListMachines
+) -> machines.MachineList:
+    (policy, notes), directory = await call.policy_if_any(), call.directory
+    shown = await describe(call, directory.visible(call.tenant, call.caller))
     images = {i for n in directory.nodes.values() for i in n.inventory.images.get(call.tenant, ())}
     return machine_list(
         call.caller,
@@ -111,53 +117,62 @@ async def list_machines(call: Call, request: machines.ListMachines) -> machines.
 
 
 @handlers.add
-async def get_machine(call: Call, request: machines.GetMachine) -> machines.ListedMachine:
+async def get_machine(
+    call: CoordinatorCall, request: machines.GetMachine
+) -> machines.ListedMachine:
     placed = call.find(request.machine)
     with suppress(NodeLostError):
         return await call.on_machine(request.machine, lambda at: call.send(at.node, request))
-    last_known = _as_last_known(call, placed.machine, "unreachable", [_UNREACHABLE])
+    policy, _ = await call.policy_if_any()
+    last_known = _as_last_known(call, placed.machine, "unreachable", policy)
     return machines.ListedMachine.model_validate(dict(last_known))
 
 
-def _usage(cluster: Cluster, tenant: str, month: str, policy: Policy | None) -> api.Usage:
-    held, saved = cluster.directory.machines(tenant), cluster.directory.saved_states(tenant)
+def _usage(
+    directory: Directory, usage: ClusterUsage, tenant: str, month: str, policy: Policy | None
+) -> api.Usage:
+    placed, saved = directory.machines(tenant), directory.saved_states(tenant)
     now = api.Holdings(
-        machines=len(held),
-        awake_machines=sum(node.is_reachable and machine.is_awake for node, machine in held),
-        **total_size([machine.manifest.size for _, machine in held]),
+        machines=len(placed),
+        awake_machines=sum(node.is_reachable and machine.is_awake for node, machine in placed),
+        **total_size([machine.manifest.size for _, machine in placed]),
         saved_states=len(saved),
         saved_bytes=sum(size_bytes for size_bytes, _ in saved.values()),
     )
-    return usage_from(tenant, month, partial(cluster.usage.amount, tenant, month), now, policy)
+    return usage_from(tenant, month, partial(usage.amount, tenant, month), now, policy)
 
 
 @handlers.add
-async def get_usage(call: Call, request: api.GetUsage) -> api.Usage:
+async def get_usage(call: CoordinatorCall, request: api.GetUsage, usage: ClusterUsage) -> api.Usage:
     call.caller.check_whole_tenant("see the tenant's usage")
     policy, _ = await call.policy_if_any()
     # Not at once, or a tenant could keep every node busy by asking.
-    await call.cluster.refresh_all(call.cluster.nodes_of(call.tenant), at_once=False)
-    return _usage(call.cluster, call.tenant, request.month or this_month(), policy)
+    await refresh_all(call.directory.nodes_of(call.tenant), at_once=False)
+    return _usage(call.directory, usage, call.tenant, request.month or this_month(), policy)
 
 
 @handlers.add
-async def list_usage(call: Call, request: api.ListUsage) -> api.UsageList:
+async def list_usage(
+    call: CoordinatorCall, request: api.ListUsage, usage: ClusterUsage, policies: Policies
+) -> api.UsageList:
     call.caller.check_operator()
-    cluster, month, usages = call.cluster, request.month or this_month(), []
-    await cluster.refresh_all(cluster.directory.reachable())
-    tenants = cluster.usage.tenants(month)
-    for node in cluster.directory.nodes.values():
+    month, usages = request.month or this_month(), []
+    await refresh_all(call.directory.reachable())
+    tenants = usage.tenants(month)
+    for node in call.directory.nodes.values():
         tenants |= {*node.machines, *(row.tenant for row in node.inventory.snapshots)}
     for tenant in sorted(tenants):
-        policy, _ = await cluster.policies.if_any(tenant, hosted=False)
-        usages.append(_usage(cluster, tenant, month, policy))
+        policy, _ = await policies.if_any(tenant, hosted=False)
+        usages.append(_usage(call.directory, usage, tenant, month, policy))
     return api.UsageList(tenants=usages)
 
 
 @handlers.add
-async def get_overview(call: Call, request: api.GetOverview) -> api.Overview:
-    (policy, notes), cluster = await call.policy_if_any(), call.cluster
-    shown = await survey(call, cluster.directory.visible(call.tenant, call.caller))
+async def get_overview(
+    call: CoordinatorCall, request: api.GetOverview, usage: ClusterUsage
+) -> api.Overview:
+    policy, notes = await call.policy_if_any()
+    shown = await describe(call, call.directory.visible(call.tenant, call.caller))
     joinable = set(policy.networks.allow if policy else ())
     services = [
         api.ShownService(
@@ -165,24 +180,28 @@ async def get_overview(call: Call, request: api.GetOverview) -> api.Overview:
             state=machine.state if node.is_reachable else "unreachable",
             boundary=machine.manifest.capabilities.boundary,
         )
-        for node, machine in cluster.directory.machines(call.tenant)
+        for node, machine in call.directory.machines(call.tenant)
         if machine.permissions.service and joinable.intersection(machine.networks)
     ]
-    usage = None if call.caller.machine_id else _usage(cluster, call.tenant, this_month(), policy)
+    used = None
+    if call.caller.machine_id is None:
+        used = _usage(call.directory, usage, call.tenant, this_month(), policy)
     return api.Overview(
-        tenant=call.tenant, machines=shown, services=services, usage=usage, notes=notes
+        tenant=call.tenant, machines=shown, services=services, usage=used, notes=notes
     )
 
 
 @handlers.add
-async def get_timeline(call: Call, request: api.GetTimeline) -> api.Timeline:
+async def get_timeline(
+    call: CoordinatorCall, request: api.GetTimeline, members: Members, home: Home
+) -> api.Timeline:
     """From the coordinator's copies of the logs, which have it on each node that it has been on."""
-    cluster, (node, machine) = call.cluster, call.find(request.machine)
+    node, machine = call.find(request.machine)
     if node.is_reachable:
         with anyio.move_on_after(_ANSWER_WAIT_S), suppress(FirecellError, OSError):
-            await cluster.audit_copies[node.name].catch_up()
+            await members.audit_copies[node.name].catch_up()
     names = {*machine.former_nodes, node.name}
-    logs = [AuditLog(cluster.home.node_audits / name) for name in names]
+    logs = [AuditLog(home.node_audits / name) for name in names]
     # With several, the record that the caller has last seen must be found again, in any of them.
     after, read_at = ("", 0.0) if machine.former_nodes else (request.after, request.read_at)
     since = max(machine.created_at, read_at) - CLOCK_SLACK_S
@@ -199,13 +218,13 @@ async def get_timeline(call: Call, request: api.GetTimeline) -> api.Timeline:
         seen = next((at for at, each in enumerate(found) if each["hash"] == request.after), -1)
         return found[seen + 1 :][-MAX_TIMELINE_RECORDS:]
 
-    async with cluster.reading_timelines:
+    async with members.reading_audit_copies:
         return await sanitize_in_thread(timeline, machine.id, find)
 
 
 @handlers.add
-async def get_status(call: Call, request: daemon.GetStatus) -> daemon.DaemonStatus:
-    nodes = call.cluster.directory.nodes.values()
+async def get_status(call: CoordinatorCall, request: daemon.GetStatus) -> daemon.DaemonStatus:
+    nodes = call.directory.nodes.values()
     statuses = [node.status for node in nodes if node.is_reachable and node.status]
     if not statuses:
         raise FirecellError("not_ready", "No node answers. See `firecell cluster status`.")

@@ -8,24 +8,30 @@ from policies.limits import Refusal
 from sandbox_core.api import Request, Result
 from sandbox_core.api import saving as api
 from sandbox_core.cluster.coordinator import records
-from sandbox_core.cluster.coordinator.call import Call, handlers
-from sandbox_core.cluster.coordinator.claims import Claim
+from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
+from sandbox_core.cluster.coordinator.claims import Claim, OpenClaims
 from sandbox_core.cluster.coordinator.directory import Placed
 from sandbox_core.cluster.coordinator.handlers.forwarding import forward_and_refresh
-from sandbox_core.cluster.coordinator.remote_node import AS_COORDINATOR
+from sandbox_core.cluster.coordinator.remote_node import AS_COORDINATOR, refresh_all
 from sandbox_core.daemon.handlers.saving import snapshot_info
 from sandbox_core.machines.refusals import saved_state_exists
+from sandbox_core.store.store import Store
 
 
 @handlers.add
-async def save(call: Call, request: api.Checkpoint | api.SaveSnapshot) -> Result:
-    cluster, is_snapshot = call.cluster, isinstance(request, api.SaveSnapshot)
+async def save(
+    call: CoordinatorCall,
+    request: api.Checkpoint | api.SaveSnapshot,
+    claims: OpenClaims,
+    store: Store,
+) -> Result:
+    is_snapshot = isinstance(request, api.SaveSnapshot)
 
     async def attempt(placed: Placed) -> Result:
-        node, limits = placed.node, (await call.policy()).limits
+        node, limits = placed.node, await call.limits()
         key = ("" if is_snapshot else placed.machine.id, request.name)
-        saved = cluster.directory.saved_states(call.tenant)
-        keys = {*saved, *filter(None, (c.saved_state for c in cluster.claims.of(call.tenant)))}
+        saved = call.directory.saved_states(call.tenant)
+        keys = {*saved, *filter(None, (c.saved_state for c in claims.of(call.tenant)))}
         if is_snapshot:
             call.caller.check_whole_tenant("save a snapshot")
         if key in keys:
@@ -37,13 +43,13 @@ async def save(call: Call, request: api.Checkpoint | api.SaveSnapshot) -> Result
             node, cast(Request[Result], request), claim, elsewhere_bytes
         )
         try:  # Again, since other nodes may have saved meanwhile.
-            sizes = [size for size, _ in cluster.directory.saved_states(call.tenant).values()]
+            sizes = [size for size, _ in call.directory.saved_states(call.tenant).values()]
             limits.check_saved(count=0, size_bytes=sum(sizes))
         except Refusal:
             machine = None if is_snapshot else request.machine
             undoing = replace(call, caller=AS_COORDINATOR)
             await delete_saved_state(
-                undoing, api.DeleteSavedState(name=request.name, machine=machine)
+                undoing, api.DeleteSavedState(name=request.name, machine=machine), store
             )
             call.is_on_record = False
             raise
@@ -53,22 +59,24 @@ async def save(call: Call, request: api.Checkpoint | api.SaveSnapshot) -> Result
 
 
 @handlers.add
-async def delete_saved_state(call: Call, request: api.DeleteSavedState) -> Result:
+async def delete_saved_state(
+    call: CoordinatorCall, request: api.DeleteSavedState, store: Store
+) -> Result:
     if request.machine is not None:
         return await forward_and_refresh(call, request.machine, request)
     call.caller.check_whole_tenant("delete a snapshot")
-    cluster, now = call.cluster, time.time()
-    row, nodes = cluster.directory.snapshot(call.tenant, request.name)
+    now = time.time()
+    row, nodes = call.directory.snapshot(call.tenant, request.name)
     # Each node removes its copy at its next sync, however long it is away.
-    await cluster.store.run(records.add_deleted_snapshot, row.bundle, now)
-    cluster.directory.deleted_snapshots[row.bundle] = now
-    await cluster.store.flush()
-    await cluster.refresh_all(node for node in nodes if node.is_reachable)
+    await store.run(records.add_deleted_snapshot, row.bundle, now)
+    call.directory.deleted_snapshots[row.bundle] = now
+    await store.flush()
+    await refresh_all(node for node in nodes if node.is_reachable)
     return api.SavedResult(name=request.name)
 
 
 @handlers.add
-async def list_snapshots(call: Call, request: api.ListSnapshots) -> api.SnapshotList:
+async def list_snapshots(call: CoordinatorCall, request: api.ListSnapshots) -> api.SnapshotList:
     call.caller.check_whole_tenant("list snapshots")
-    snapshots = call.cluster.directory.snapshots(call.tenant)
+    snapshots = call.directory.snapshots(call.tenant)
     return api.SnapshotList(snapshots=[snapshot_info(each.row) for each in snapshots])
