@@ -12,7 +12,7 @@ pytestmark = pytest.mark.anyio
 
 
 class Source:
-    """A node's log, with no line between it and its copy."""
+    """A node's log, with no connection between it and its copy."""
 
     def __init__(self, tmp_path):
         self.log, self.copied = AuditLog(tmp_path / "node"), AuditLog(tmp_path / "copies" / "node")

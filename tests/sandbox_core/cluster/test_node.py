@@ -94,6 +94,19 @@ async def test_each_certificate_opens_only_what_its_role_may(node, coordinator, 
             await identity.dialer(node.contact).dial(ConnectRequest(purpose="service"))
 
 
+async def test_a_node_refuses_a_coordinator_of_another_release(node):
+    (await node.dialer.dial(ConnectRequest(purpose="calls"))).close()
+    with pytest.raises(OutageError, match="another release"):
+        await node.dialer.dial(ConnectRequest(purpose="calls", version=1))
+
+
+async def test_only_the_operator_sends_what_is_meant_for_a_node(sandbox, node):
+    request = messages.ReadAudit(segment="", offset_bytes=0, tail=b"")
+    assert not (await ask(sandbox, request)).has_diverged
+    with pytest.raises(FirecellError, match="Only the operator"):
+        await SocketHost(sandbox.home).call("local", request)
+
+
 async def test_a_coordinator_calls_no_node_that_shows_another_certificate(
     node, coordinator, tmp_path
 ):
