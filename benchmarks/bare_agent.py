@@ -21,11 +21,11 @@ mount -t proc proc /machine/proc
 ENVIRONMENT = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "HOME": "/root", "SHELL": "/bin/bash"}
 
 
-def serve(line: int) -> None:
-    while command := os.read(line, 4096):
+def serve(connection: int) -> None:
+    while command := os.read(connection, 4096):
         argv = ["/bin/bash", "-c", os.fsdecode(command)]
         output = subprocess.run(argv, capture_output=True, env=ENVIRONMENT, check=False).stdout
-        os.write(line, output + b"\0")
+        os.write(connection, output + b"\0")
 
 
 def main() -> None:

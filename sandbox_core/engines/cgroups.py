@@ -1,6 +1,6 @@
-"""Limits on what each VMM takes of the host, by cgroup v1 or v2. Everything here blocks.
+"""Limits on what each guest's process takes of the host, by cgroup v1 or v2. It all blocks.
 
-A VMM's cgroups are named after its bundle, and are on record there before they are made. They lie
+Its cgroups are named after its bundle, and are on record there before they are made. They lie
 within whatever limits on memory, CPU and disk bind the daemon itself.
 
 https://docs.kernel.org/admin-guide/cgroup-v2.html
@@ -22,7 +22,7 @@ from sandbox_core.engines.bundle import MIB, Bundle, Size
 logger = logging.getLogger(__name__)
 
 CONTROLLERS = ("cpu", "memory", "pids", "io")
-# For the VMM's own threads and memory, of which QEMU's translated code is the most.
+# For the engine's own threads and memory, of which QEMU's translated code is the most.
 EXTRA_CORES = 1
 EXTRA_MEMORY_MIB = 512
 MAX_TASKS = 256
@@ -30,7 +30,7 @@ MAX_TASKS = 256
 _RECORD = "cgroups"
 _PERIOD_US = 100_000
 _V1_NAMES = {"cpu": "cpu", "memory": "memory", "pids": "pids", "blkio": "io"}
-# Those of the daemon that a VMM beside it would escape. systemd gives every unit a pids.max.
+# Those of the daemon that an engine beside it would escape. systemd gives every unit a pids.max.
 _V2_LIMITS = ("memory.max", "memory.high", "cpu.max", "cpuset.cpus", "io.max")
 _EMPTYING_S = 2
 _EMPTYING_POLL_S = 0.005
@@ -103,7 +103,7 @@ def _name(bundle: Bundle) -> str:
 
 def _set(path: Path, value: object) -> None:
     if not path.exists():  # The kernel lacks it, or systemd has since turned its controller off.
-        logger.warning("A VMM goes without the limit %s", path.name)
+        logger.warning("A guest goes without the limit %s", path.name)
         return
     try:
         path.write_text(str(value), encoding="ascii")
@@ -122,7 +122,7 @@ def of(bundle: Bundle) -> list[Path]:
 
 
 def remove(paths: list[Path]) -> None:
-    """Once their VMM has ended. A process counts as a member for a moment after that."""
+    """Once their process has ended. A process counts as a member for a moment after that."""
     deadline = time.monotonic() + _EMPTYING_S
     for path in paths:
         while True:

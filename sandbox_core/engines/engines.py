@@ -141,7 +141,7 @@ async def open_engines(
     limits = cgroups.NO_CGROUPS
     if warden:
         limits = await to_thread.run_sync(cgroups.find, home.path, config.disk_mib_per_s)
-        logger.info("Limits on each VMM: %s", ", ".join(limits.controllers) or "none; see `doctor`")
+        logger.info("Limits on guests: %s", ", ".join(limits.controllers) or "none; see `doctor`")
     async with aclosing(Launcher(limits, warden, keeps_spare=bool(warden))) as launcher:
         yield Engines(home, cache, config, launcher)
 

@@ -11,9 +11,9 @@ GUEST_MAC = "02:fc:00:00:00:02"
 TAP_DESCRIPTOR = 3
 EXTRA_DESCRIPTOR = 4
 
-# The two orders. The first comes with a line for the slot and one for the listeners; the second
-# with a line for the listeners and the pidfd of a running VMM.
-NEW_VMM = b"n"
+# The two orders. The first comes with a connection for the slot and one for the listeners; the
+# second with a connection for the listeners and the pidfd of a guest's running process.
+NEW_SLOT = b"n"
 LISTEN_AGAIN = b"l"
 
 MAX_MESSAGE_BYTES = 256 * 1024

@@ -14,10 +14,11 @@ from anyio import abc
 
 from sandbox_core.engines.cgroups import NO_CGROUPS, Cgroups
 from sandbox_core.engines.errors import EngineError
-from sandbox_core.engines.launch_plan import LISTEN_AGAIN, MAX_MESSAGE_BYTES, NEW_VMM, Plan
+from sandbox_core.engines.launch_plan import LISTEN_AGAIN, MAX_MESSAGE_BYTES, NEW_SLOT, Plan
 from sandbox_core.engines.listeners import Listeners
 from sandbox_core.system.process import Process
 
+_MAIN_MODULE = "sandbox_core.engines.launcher_main"
 _INHERITED_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH")
 _LEAVE_TIMEOUT_S = 10
 
@@ -29,11 +30,11 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 class Slot:
-    """A process that waits in new namespaces to become a VMM. It ends if the slot is closed."""
+    """A process that waits in new namespaces to become an engine. It ends if the slot is closed."""
 
-    def __init__(self, line: socket.socket, listeners_line: socket.socket) -> None:
-        self._line = line
-        self._listeners_line = listeners_line
+    def __init__(self, connection: socket.socket, for_listeners: socket.socket) -> None:
+        self._connection = connection
+        self._for_listeners = for_listeners
 
     async def process(self) -> Process:
         """Call once. The caller owns the result."""
@@ -44,29 +45,29 @@ class Slot:
 
     def has_died(self) -> bool:
         poller = select.poll()
-        poller.register(self._line, 0)  # A hang-up is always reported.
+        poller.register(self._connection, 0)  # A hang-up is always reported.
         return bool(poller.poll(0))
 
     def hand_over(self, listeners: Listeners) -> None:
-        listeners.expect_on(socket.socket(fileno=self._listeners_line.detach()))
+        listeners.expect_on(socket.socket(fileno=self._for_listeners.detach()))
 
     def close(self) -> None:
-        anyio.notify_closing(self._line)
-        self._line.close()
-        self._listeners_line.close()
+        anyio.notify_closing(self._connection)
+        self._connection.close()
+        self._for_listeners.close()
 
     async def run(self, plan: Plan, log: int) -> None:
         """`log` becomes the program's stdout and stderr."""
         try:
-            socket.send_fds(self._line, [json.dumps(plan).encode()], [log])
+            socket.send_fds(self._connection, [json.dumps(plan).encode()], [log])
         except ConnectionError:
             raise _failure((await self._receive())[0]) from None
         if message := (await self._receive())[0]:
             raise _failure(message)
 
     async def _receive(self) -> tuple[bytes, list[int]]:
-        await anyio.wait_readable(self._line)
-        message, descriptors, _, _ = socket.recv_fds(self._line, MAX_MESSAGE_BYTES, 1)
+        await anyio.wait_readable(self._connection)
+        message, descriptors, _, _ = socket.recv_fds(self._connection, MAX_MESSAGE_BYTES, 1)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         return message, descriptors
@@ -78,11 +79,15 @@ def _failure(message: bytes) -> EngineError:
 
 class Launcher:
     def __init__(
-        self, cgroups: Cgroups = NO_CGROUPS, heir: Sequence[str] = (), *, keeps_spare: bool = False
+        self,
+        cgroups: Cgroups = NO_CGROUPS,
+        warden: Sequence[str] = (),
+        *,
+        keeps_spare: bool = False,
     ) -> None:
-        """`heir` is a command that looks after the VMMs if this process dies, or calls `leave`."""
+        """`warden` is a command that looks after the guests if we die, or call `leave`."""
         self.cgroups = cgroups
-        self._heir = heir
+        self._warden = warden
         self._keeps_spare = keeps_spare
         self._spare: Slot | None = None
         self._lock = anyio.Lock()
@@ -98,7 +103,7 @@ class Launcher:
         with closing(slot or await self._new_slot()) as slot:
             slot.hand_over(listeners)
             yield slot
-        # The next one's namespaces are made while this VMM starts.
+        # The next one's namespaces are made while this guest starts.
         if self._keeps_spare and self._spare is None:
             spare = await self._new_slot()
             if self._spare is None:
@@ -107,22 +112,22 @@ class Launcher:
                 spare.close()
 
     async def _new_slot(self) -> Slot:
-        (line, their_line), (listeners_line, theirs) = _socket_pair(), _socket_pair()
-        slot = Slot(line, listeners_line)
-        with their_line, theirs:
+        (connection, their_end), (for_listeners, theirs) = _socket_pair(), _socket_pair()
+        slot = Slot(connection, for_listeners)
+        with their_end, theirs:
             try:
-                await self._send(NEW_VMM, [their_line.fileno(), theirs.fileno()])
+                await self._send(NEW_SLOT, [their_end.fileno(), theirs.fileno()])
             except BaseException:
                 slot.close()
                 raise
         return slot
 
-    async def listen_again(self, vmm: Process, listeners: Listeners) -> None:
-        """For a VMM that an earlier daemon started. The caller sets the deadline."""
+    async def listen_again(self, engine: Process, listeners: Listeners) -> None:
+        """For a guest that an earlier daemon started. The caller sets the deadline."""
         ours, theirs = _socket_pair()
         listeners.expect_on(ours)
         with theirs:
-            await self._send(LISTEN_AGAIN, [theirs.fileno(), vmm.fileno()])
+            await self._send(LISTEN_AGAIN, [theirs.fileno(), engine.fileno()])
 
     async def _send(self, order: bytes, descriptors: list[int]) -> None:
         async with self._lock:
@@ -146,10 +151,10 @@ class Launcher:
             ours, theirs = _socket_pair()
             with theirs, anyio.CancelScope(shield=True):
                 process = await anyio.open_process(
-                    [sys.executable, "-P", "-m", "sandbox_core.engines.launcher_main", *self._heir],
+                    [sys.executable, "-P", "-m", _MAIN_MODULE, *self._warden],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,  # It reports on each slot's own line.
+                    stderr=subprocess.DEVNULL,  # It reports on each slot's own connection.
                     cwd="/",
                     env={k: v for k, v in os.environ.items() if k in _INHERITED_VARIABLES},
                     start_new_session=True,
@@ -159,14 +164,14 @@ class Launcher:
         return self._running[1]
 
     async def leave(self) -> None:
-        """Before `aclose`, if VMMs are to go on with no daemon."""
+        """Before `aclose`, if guests are to go on with no daemon."""
         if self._running is not None:
             self._running[1].close()
             with anyio.move_on_after(_LEAVE_TIMEOUT_S, shield=True):
                 await self._running[0].wait()
 
     async def aclose(self) -> None:
-        """End the launcher. The VMMs that it started go on."""
+        """End the launcher. The guests that it started go on."""
         if self._spare is not None:
             self._spare.close()
             self._spare = None

@@ -1,14 +1,14 @@
-"""The launcher: a small process that starts each VMM in namespaces of its own.
+"""The launcher: a small process that starts each engine in namespaces of its own.
 
 Only a process with one thread can make a user namespace, which rules out the daemon, and starting
 Python anew for each machine would cost more than restoring it. So this process waits, and forks.
 
-For each new VMM it makes network and pid namespaces (and a user namespace, unless it is
+For each new engine it makes network and pid namespaces (and a user namespace, unless it is
 root) and sends back a pidfd for their first process. That process waits for a plan. If the daemon
-dies first it just ends, so no VMM runs that is not on record. As the first of its pid namespace,
+dies first it just ends, so no engine runs that is not on record. As the first of its pid namespace,
 it takes every process of the jail with it when it is killed.
 
-It also opens the sockets on which the daemon listens inside a VMM's network namespace.
+It also opens the sockets on which the daemon listens inside an engine's network namespace.
 
 Its arguments are a command to run if the daemon goes without ending it.
 """
@@ -30,7 +30,7 @@ from typing import NoReturn
 from pyroute2.nftables.main import NFTables
 
 from sandbox_core.engines import namespace
-from sandbox_core.engines.launch_plan import MAX_MESSAGE_BYTES, NEW_VMM, Bind, Plan
+from sandbox_core.engines.launch_plan import MAX_MESSAGE_BYTES, NEW_SLOT, Bind, Plan
 from sandbox_core.guest.agent import libc
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -40,7 +40,7 @@ _FIRST_SPARE_DESCRIPTOR = 100
 
 
 def main() -> None:
-    # Adopt the VMMs and let the kernel reap them: the init of a container may not.
+    # Adopt the engines and let the kernel reap them: the init of a container may not.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=0) as daemon:
@@ -48,7 +48,7 @@ def main() -> None:
             kind, descriptors, _, _ = order
             if os.fork() == 0:
                 daemon.close()
-                step = _make_namespaces if kind == NEW_VMM else _listen_again
+                step = _make_namespaces if kind == NEW_SLOT else _listen_again
                 _in_child(partial(step, descriptors[1]), socket.socket(fileno=descriptors[0]))
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -56,17 +56,17 @@ def main() -> None:
         os.execv(sys.argv[1], sys.argv[1:])  # noqa: S606 (no shell is the point)
 
 
-def _in_child(step: Callable[[socket.socket], None], line: socket.socket) -> NoReturn:
+def _in_child(step: Callable[[socket.socket], None], connection: socket.socket) -> NoReturn:
     try:
-        step(line)
+        step(connection)
     except BaseException as error:
         with suppress(OSError):
-            line.send(f"{type(error).__name__}: {error}".encode(errors="replace"))
+            connection.send(f"{type(error).__name__}: {error}".encode(errors="replace"))
     finally:
         os._exit(0)
 
 
-def _make_namespaces(listeners: int, line: socket.socket) -> None:
+def _make_namespaces(listeners: int, connection: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     uid, gid = os.geteuid(), os.getegid()
     own_user = libc.CLONE_NEWUSER if uid else 0
@@ -83,28 +83,28 @@ def _make_namespaces(listeners: int, line: socket.socket) -> None:
     pid = os.fork()
     if pid == 0:
         os.close(listeners)
-        _in_child(lambda line: _become_vmm(line, tap), line)
+        _in_child(lambda connection: _become_engine(connection, tap), connection)
     os.close(tap)
-    socket.send_fds(line, [str(pid).encode()], [os.pidfd_open(pid)])
-    line.close()
-    # While the VMM starts.
+    socket.send_fds(connection, [str(pid).encode()], [os.pidfd_open(pid)])
+    connection.close()
+    # While the engine starts.
     _in_child(_listen, socket.socket(fileno=listeners))
 
 
-def _listen(line: socket.socket) -> None:
+def _listen(connection: socket.socket) -> None:
     with NFTables() as rules:  # Slow to close, so the sockets go first.
         namespace.catch_connections(rules)
-        namespace.send_listeners(line)
+        namespace.send_listeners(connection)
 
 
-def _listen_again(vmm: int, line: socket.socket) -> None:
-    libc.setns(vmm, libc.CLONE_NEWNET | (libc.CLONE_NEWUSER if os.geteuid() else 0))
-    namespace.send_listeners(line)
+def _listen_again(engine: int, connection: socket.socket) -> None:
+    libc.setns(engine, libc.CLONE_NEWNET | (libc.CLONE_NEWUSER if os.geteuid() else 0))
+    namespace.send_listeners(connection)
 
 
-def _become_vmm(line: socket.socket, tap: int) -> None:
+def _become_engine(connection: socket.socket, tap: int) -> None:
     os.setsid()
-    message, descriptors, _, _ = socket.recv_fds(line, MAX_MESSAGE_BYTES, 1)
+    message, descriptors, _, _ = socket.recv_fds(connection, MAX_MESSAGE_BYTES, 1)
     if not message:
         return
     # Only now, since it may have waited for long, and the host's mounts may have changed.
@@ -131,11 +131,11 @@ def _become_vmm(line: socket.socket, tap: int) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
 
-    # `line` closes on exec, which is how the daemon learns that all went well.
-    report = fcntl.fcntl(line, fcntl.F_DUPFD_CLOEXEC, _FIRST_SPARE_DESCRIPTOR)
+    # `connection` closes on exec, which is how the daemon learns that all went well.
+    report = fcntl.fcntl(connection, fcntl.F_DUPFD_CLOEXEC, _FIRST_SPARE_DESCRIPTOR)
     wanted = (stdin, log, log, tap if plan["pass_tap"] else log, extra)
     spares = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _FIRST_SPARE_DESCRIPTOR) for each in wanted]
-    line.detach()
+    connection.detach()
     os.closerange(0, _FIRST_SPARE_DESCRIPTOR)
     for target, spare in enumerate(spares):
         os.dup2(spare, target)

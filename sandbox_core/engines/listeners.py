@@ -1,4 +1,4 @@
-"""The daemon's sockets inside one VMM's network namespace. All that a guest sends ends here."""
+"""The daemon's sockets inside one engine's network namespace. All that a guest sends ends here."""
 
 import os
 import socket
@@ -22,15 +22,15 @@ class Listeners:
     def __init__(self) -> None:
         self._sockets: dict[str, socket.socket] = {}
 
-    def expect_on(self, line: socket.socket) -> None:
-        """Takes over the line on which the launcher sends them."""
-        line.setblocking(False)
-        self._sockets["line"] = line
+    def expect_on(self, connection: socket.socket) -> None:
+        """Takes over the connection on which the launcher sends them."""
+        connection.setblocking(False)
+        self._sockets["connection"] = connection
 
     async def collect(self) -> None:
         """The caller sets the deadline."""
         message, descriptors, _, _ = await self._when_readable(
-            "line", lambda line: socket.recv_fds(line, MAX_MESSAGE_BYTES, 2)
+            "connection", lambda connection: socket.recv_fds(connection, MAX_MESSAGE_BYTES, 2)
         )
         self.close()
         for name, descriptor in zip(("tcp", "dns"), descriptors, strict=False):

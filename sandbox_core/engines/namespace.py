@@ -1,4 +1,4 @@
-"""The inside of a VMM's network namespace. This runs in children of the launcher.
+"""The inside of an engine's network namespace. This runs in children of the launcher.
 
 The namespace has one link, the tap, and nothing is routed out of it. Every address counts as its
 own, and every TCP connection to one is handed to a single listener, which the daemon holds. With
@@ -70,11 +70,11 @@ def catch_connections(rules: NFTables) -> None:
     rules.rule("add", table="firecell", chain="catch", expressions=[steps])
 
 
-def send_listeners(line: socket.socket) -> None:
+def send_listeners(connection: socket.socket) -> None:
     with socket.socket() as tcp, socket.socket(type=socket.SOCK_DGRAM) as dns:
         tcp.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         tcp.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
         tcp.bind((HOST_ADDRESS, GATEWAY_PORT))
         tcp.listen(_BACKLOG)
         dns.bind((HOST_ADDRESS, _DNS_PORT))
-        socket.send_fds(line, [b"."], [tcp.fileno(), dns.fileno()])
+        socket.send_fds(connection, [b"."], [tcp.fileno(), dns.fileno()])

@@ -1,4 +1,4 @@
-"""The host's end of the line to an agent: many requests at once, over a line that can break.
+"""The host's end of the connection to an agent: many requests at once, though it can break.
 
 The agent is a hostile peer. It is only read while someone waits for an answer, it may only answer
 what was asked, and every wait and buffer here has a limit.
@@ -29,7 +29,7 @@ _REDIAL_S = 0.005
 _MAX_REDIAL_S = 0.1
 _FIRST_PROBE_S = 0.1
 _LAST_PROBE_S = 2
-# An earlier conversation can leave the rest of a few answers on the line.
+# An earlier conversation can leave the rest of a few answers on the connection.
 _MAX_STALE_BYTES = 4 * (MAX_FIELDS_BYTES + MAX_PAYLOAD_BYTES)
 _MAX_STALE_EVENTS = 1024
 _MAX_UNANSWERED = 1024
@@ -43,7 +43,7 @@ class ClosedError(Exception):
     """The channel was closed on our side. The request may or may not have been carried out."""
 
 
-class _LineBrokeError(Exception):
+class _ConnectionBrokeError(Exception):
     pass
 
 
@@ -96,7 +96,7 @@ class _Conversation:
     async def _submit(self, fields: Fields, payload: bytes) -> list[Frame]:
         """Send a request, and return the list into which its answer will be put."""
         if len(self._unanswered) >= _MAX_UNANSWERED:
-            await self.end(_LineBrokeError())
+            await self.end(_ConnectionBrokeError())
         request_id = next(self._ids)
         data = encode(Frame({**fields, "id": request_id}, payload))
         answer: list[Frame] = []
@@ -112,7 +112,7 @@ class _Conversation:
             await self._stream.send(opening + data)
         except BaseException as error:
             # Part of a frame may have gone out, and only a new conversation undoes that.
-            await self.end(_LineBrokeError())
+            await self.end(_ConnectionBrokeError())
             if not isinstance(error, anyio.BrokenResourceError | anyio.ClosedResourceError):
                 raise
 
@@ -121,7 +121,7 @@ class _Conversation:
         try:
             self._take(await self._stream.receive(_RECEIVE_BYTES))
         except (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError):
-            await self.end(_LineBrokeError())
+            await self.end(_ConnectionBrokeError())
         except ProtocolError as error:
             await self.end(error)
         finally:
@@ -172,10 +172,10 @@ class Channel:
     async def ask(
         self, fields: Callable[[], Fields], payload: bytes = b"", *, timeout_s: float
     ) -> Frame:
-        """Send a request, again if the line breaks, until it is answered.
+        """Send a request, again if the connection breaks, until it is answered.
 
         `fields` is called for each attempt, so that a time in it is fresh. Raises
-        UnresponsiveError, ProtocolError, ClosedError, or whatever says that the VMM is gone.
+        UnresponsiveError, ProtocolError, ClosedError, or whatever says that the engine is gone.
         """
         delay_s = _REDIAL_S
         with anyio.move_on_after(timeout_s):
@@ -183,7 +183,7 @@ class Channel:
                 try:
                     conversation = await self._current()
                     return await conversation.ask(fields(), payload)
-                except (_LineBrokeError, ConnectionError):
+                except (_ConnectionBrokeError, ConnectionError):
                     await anyio.sleep(delay_s)
                     delay_s = min(2 * delay_s, _MAX_REDIAL_S)
         raise UnresponsiveError(f"it did not answer for {timeout_s:g} s")

@@ -125,7 +125,7 @@ class Command:
     shell: str | None = None
     setup: GuestSetup | None = None
     # Variables that no named shell may keep.
-    lent: Mapping[str, str] | None = field(default=None, repr=False)
+    leased: Mapping[str, str] | None = field(default=None, repr=False)
     # Those of them of which it may keep no copy either.
     secret_variables: Sequence[str] = ()
     # Whether its streams are for `read_attached` and `write_attached`.
@@ -222,7 +222,7 @@ class Agent:
             "user": command.user,
             "cwd": command.cwd,
             "env": command.env or {},
-            "lent": command.lent or {},
+            "lent": command.leased or {},
             "secret_variables": list(command.secret_variables),
             "shell": command.shell,
             "interactive": command.interactive,

@@ -4,8 +4,6 @@ import re
 import tarfile
 from pathlib import Path
 
-from anyio import to_thread
-
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.guest.agent.protocol import TOOLS
 from sandbox_core.images import debian
@@ -64,12 +62,7 @@ def entry(mirror: str | None) -> str:
 
 async def ensure(cache: Cache, mirror: str | None, progress: Progress) -> Path:
     async def build(directory: Path) -> None:
-        archive = directory / "root.tar"
-        await debian.bootstrap(RECIPE, archive, mirror, progress)
-        await progress(f"Building {RECIPE.title}: packing the disk")
-        await debian.pack_disk(archive, directory / DISK)
-        await to_thread.run_sync(save_apt_sources, archive, directory)
-        archive.unlink()
+        await debian.build_disk(RECIPE, directory / DISK, mirror, progress, save_apt_sources)
 
     return await cache.ensure(entry(mirror), build, progress)
 

@@ -20,7 +20,8 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.system.files import sync_directory, sync_path
 from sandbox_core.system.locks import try_lock
 
-_LOCK_WAIT_S = 3600
+# For another process that is building the same entry.
+LOCK_WAIT_S = 3600
 _LOCK_POLL_S = 0.2
 
 
@@ -46,7 +47,7 @@ class Cache:
         """Return the entry, first having `build` fill an empty directory if there is none."""
         waiting = False
         try:
-            with anyio.move_on_after(_LOCK_WAIT_S) as wait:
+            with anyio.move_on_after(LOCK_WAIT_S) as wait:
                 while (entry := self.find(name)) is None:
                     self.path.mkdir(parents=True, exist_ok=True)
                     with try_lock(self.path / f".{name}.lock") as taken:
@@ -66,7 +67,7 @@ class Cache:
             ) from error
         raise FirecellError(
             "not_ready",
-            f"Another process has been building {name} for {_LOCK_WAIT_S} s. End it, then run "
+            f"Another process has been building {name} for {LOCK_WAIT_S} s. End it, then run "
             "`firecell setup`.",
         )
 

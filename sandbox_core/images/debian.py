@@ -3,9 +3,12 @@
 Neither step needs root, and neither unpacks anything where the user's files live.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import anyio
+from anyio import to_thread
 
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.system import architecture
@@ -35,7 +38,24 @@ class Recipe:
     commands: Sequence[str]
 
 
-async def bootstrap(recipe: Recipe, archive: Path, mirror: str | None, progress: Progress) -> None:
+async def build_disk(
+    recipe: Recipe,
+    disk: Path,
+    mirror: str | None,
+    progress: Progress,
+    extract: Callable[[Path, Path], None] | None = None,
+) -> None:
+    """`extract` gets the root's tar archive and the disk's directory, in a worker thread."""
+    archive = disk.with_name("root.tar")
+    await _bootstrap(recipe, archive, mirror, progress)
+    await progress(f"Building {recipe.title}: packing the disk")
+    await pack_disk(archive, disk)
+    if extract is not None:
+        await to_thread.run_sync(extract, archive, disk.parent)
+    await anyio.Path(archive).unlink()
+
+
+async def _bootstrap(recipe: Recipe, archive: Path, mirror: str | None, progress: Progress) -> None:
     async def report(line: str) -> None:
         if line.startswith("I: ") and line.endswith("...") and "tempdir" not in line:
             await progress(f"Building {recipe.title}: {line[3:-3]}")

@@ -46,10 +46,6 @@ async def ensure(cache: Cache, mirror: str | None, progress: Progress) -> Path:
     """Return its disk."""
 
     async def build(directory: Path) -> None:
-        archive = directory / "root.tar"
-        await debian.bootstrap(RECIPE, archive, mirror, progress)
-        await progress(f"Building {RECIPE.title}: packing the disk")
-        await debian.pack_disk(archive, directory / base.DISK)
-        archive.unlink()
+        await debian.build_disk(RECIPE, directory / base.DISK, mirror, progress)
 
     return await cache.ensure(entry(mirror), build, progress) / base.DISK

@@ -26,7 +26,7 @@ from sandbox_core.system.programs import network_settings, run_program
 TAG = "image"
 MAX_FILE_BYTES = 32 * 1024**3
 _MAX_LAYOUT_ENTRIES = 1000
-_FETCH_TIMEOUT_S = 3600
+FETCH_TIMEOUT_S = 3600
 _CLEAN_UP_TIMEOUT_S = 600
 _MAX_REASON_CHARS = 500
 
@@ -93,9 +93,9 @@ async def fetch(source: str, layout: Path, progress: Progress, *, insecure: bool
             raise FirecellError("not_ready", f"Install this, then try again:\n{describe(missing)}")
         work = await to_thread.run_sync(_make_work, layout)
         try:
-            with anyio.move_on_after(_FETCH_TIMEOUT_S) as deadline:
+            with anyio.move_on_after(FETCH_TIMEOUT_S) as deadline:
                 await _fetch(origin, work, progress, insecure)
-                await to_thread.run_sync(_adopt, work / "layout", layout)
+                await to_thread.run_sync(adopt, work / "layout", layout)
         finally:
             with anyio.CancelScope(shield=True):
                 await _remove(work)
@@ -108,7 +108,7 @@ async def fetch(source: str, layout: Path, progress: Progress, *, insecure: bool
     if deadline.cancelled_caught:
         raise FirecellError(
             "limit_reached",
-            f"Fetching the image took over {_FETCH_TIMEOUT_S} s. Save it as an archive by other "
+            f"Fetching the image took over {FETCH_TIMEOUT_S} s. Save it as an archive by other "
             "means, and import that.",
         )
 
@@ -231,14 +231,14 @@ async def _readable(path: Path, copy: Path) -> Path:
     if os.geteuid() != 0 or (stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IROTH):
         return path
     # Links within it stay links, so they lead only to what is in the jail.
-    await run_program(["cp", "-RH", "--reflink=auto", path, copy], timeout_s=_FETCH_TIMEOUT_S)
-    await run_program(["chmod", "-R", "a+rX", copy], timeout_s=_FETCH_TIMEOUT_S)
+    await run_program(["cp", "-RH", "--reflink=auto", path, copy], timeout_s=FETCH_TIMEOUT_S)
+    await run_program(["chmod", "-R", "a+rX", copy], timeout_s=FETCH_TIMEOUT_S)
     return copy
 
 
 async def _online(jail: Jail, reference: str, work: Path) -> Jail:
     readable = {name: Path(name) for name in _NETWORK_FILES if await anyio.Path(name).exists()}
-    readable["/auth.json"] = await to_thread.run_sync(_write_logins, reference, work / "auth.json")
+    readable["/auth.json"] = await to_thread.run_sync(write_logins, reference, work / "auth.json")
     environment = {**network_settings(), **jail.environment}
     for variable in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
         inside = []
@@ -271,7 +271,7 @@ def _auth_files() -> list[Path]:
     ]
 
 
-def _write_logins(reference: str, target: Path) -> Path:
+def write_logins(reference: str, target: Path) -> Path:
     """Only this registry's, so that one which takes over skopeo learns no other's."""
     logins: dict[str, Any] = {}
     registry = _registry(reference)
@@ -290,7 +290,7 @@ def _write_logins(reference: str, target: Path) -> Path:
     return target
 
 
-def _adopt(fetched: Path, layout: Path) -> None:
+def adopt(fetched: Path, layout: Path) -> None:
     """Take what skopeo wrote from its user, unless any of it could mislead whoever reads it."""
     entries = [fetched]
     for path in entries:

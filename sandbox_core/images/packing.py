@@ -17,7 +17,8 @@ from sandbox_core.images.debian import SQFSTAR_OPTIONS
 from sandbox_core.system.files import require_room, sync_path
 from sandbox_core.system.jailed import FILE_TOO_LARGE, Jail, Jailed, jail_owner, jailed
 
-_STALL_TIMEOUT_S = 600
+# For sqfstar to take one piece of the stream, or to finish.
+STALL_TIMEOUT_S = 600
 _MAX_PAX_BYTES = 256 * 1024
 _OUTPUT = "/disk"
 # Nothing is compressed, and each thread's stack counts against the jail's memory.
@@ -161,12 +162,12 @@ def _long_link(target: bytes) -> bytes:
 
 @contextmanager
 def _deadline() -> Iterator[None]:
-    with anyio.move_on_after(_STALL_TIMEOUT_S) as deadline:
+    with anyio.move_on_after(STALL_TIMEOUT_S) as deadline:
         yield
     if deadline.cancelled_caught:
         raise FirecellError(
             "limit_reached",
-            f"Packing the image stalled for {_STALL_TIMEOUT_S} s. Remove any huge sparse files "
+            f"Packing the image stalled for {STALL_TIMEOUT_S} s. Remove any huge sparse files "
             "from it, then try again.",
         )
 

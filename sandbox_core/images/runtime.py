@@ -9,7 +9,6 @@ import tarfile
 from pathlib import Path
 
 import zstandard
-from anyio import to_thread
 
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.errors import FirecellError
@@ -65,11 +64,7 @@ def entry(mirror: str | None) -> str:
 
 async def ensure(cache: Cache, mirror: str | None, progress: Progress) -> Path:
     async def build(directory: Path) -> None:
-        archive = directory / "root.tar"
-        await debian.bootstrap(RECIPE, archive, mirror, progress)
-        await to_thread.run_sync(_write_boot_files, archive, directory)
-        await debian.pack_disk(archive, directory / DISK)
-        archive.unlink()
+        await debian.build_disk(RECIPE, directory / DISK, mirror, progress, _write_boot_files)
 
     return await cache.ensure(entry(mirror), build, progress)
 

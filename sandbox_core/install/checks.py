@@ -23,12 +23,12 @@ _MIN_KERNEL = (5, 10)
 # An image has files of ids up to that of `nobody`, 65534. This is also what useradd allots.
 _SUBORDINATE_ID_COUNT = 65536
 _FIRST_SUBORDINATE_ID = 100_000
-_PROBE_TIMEOUT_S = 40
+PROBE_TIMEOUT_S = 40
 
 # Making the namespace proves too little: under Ubuntu's AppArmor restriction that succeeds, and
 # then every use of a capability fails. So go on to the steps that a jail takes. This needs a
 # process of its own, because there is no way back and a process with threads may not do it.
-_NAMESPACE_PROBE = """
+NAMESPACE_PROBE = """
 import ctypes, os, sys
 
 NEWNS, NEWUSER, NEWPID, NEWNET = 0x20000, 0x10000000, 0x20000000, 0x40000000
@@ -135,10 +135,10 @@ def _check_tun(root: Path) -> Check:
 
 def _check_user_namespaces(root: Path) -> Check:
     name = "user namespaces"
-    timeout_s = _PROBE_TIMEOUT_S
+    timeout_s = PROBE_TIMEOUT_S
     try:
         probe = subprocess.run(
-            [sys.executable, "-I", "-S", "-c", _NAMESPACE_PROBE],
+            [sys.executable, "-I", "-S", "-c", NAMESPACE_PROBE],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",

@@ -15,7 +15,8 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.system import architecture
 from sandbox_core.system.programs import find_program
 
-_COMMAND_TIMEOUT_S = 1800
+# For each run of the package manager.
+COMMAND_TIMEOUT_S = 1800
 _STOP_GRACE_S = 15
 # A fresh cloud host is often in the middle of its unattended upgrades.
 _DPKG_LOCK_WAIT_S = 300
@@ -203,11 +204,11 @@ def _run(command: list[str], retry: str) -> str | None:
     except OSError as error:
         return f"could not start: {error.strerror}"
     try:
-        status = process.wait(_COMMAND_TIMEOUT_S)
+        status = process.wait(COMMAND_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         raise FirecellError(
             "not_ready",
-            f"`{shlex.join(command)}` took over {_COMMAND_TIMEOUT_S} s. See that it has ended, "
+            f"`{shlex.join(command)}` took over {COMMAND_TIMEOUT_S} s. See that it has ended, "
             f"run it yourself, then {retry}.",
         ) from None
     finally:

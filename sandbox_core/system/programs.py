@@ -16,14 +16,15 @@ from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError
 
 # Desktop MCP clients start servers with a bare PATH, and a user's PATH often lacks sbin.
-_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 KEPT_LINES = 12
 _MAX_LINE_BYTES = 500
-_CLEAN_UP_S = 15
+# Between asking a program to end and killing it.
+CLEAN_UP_S = 15
 
 
 def _search_path() -> str:
-    return f"{_SYSTEM_PATH}:{os.environ.get('PATH', '')}".rstrip(":")
+    return f"{SYSTEM_PATH}:{os.environ.get('PATH', '')}".rstrip(":")
 
 
 def network_settings() -> dict[str, str]:
@@ -140,7 +141,7 @@ async def end_process(process: Process) -> None:
     if process.returncode is None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGTERM)
-        with anyio.move_on_after(_CLEAN_UP_S):
+        with anyio.move_on_after(CLEAN_UP_S):
             await process.wait()
     # Its children can outlive it. While one does, the group's id cannot be anyone else's.
     with suppress(ProcessLookupError, PermissionError):

@@ -77,10 +77,8 @@ async def _image(cache):
             'mkdir "$1/home/agent"',
         )
         recipe = debian.Recipe("the lane's image", "apt", _PACKAGES, commands)
-        await debian.bootstrap(recipe, directory / "root.tar", None, ignore_progress)
-        await debian.pack_disk(directory / "root.tar", directory / "image.img")
-        for archive in directory.glob("*.tar"):
-            archive.unlink()
+        await debian.build_disk(recipe, directory / "image.img", None, ignore_progress)
+        (directory / "site.tar").unlink()
 
     name = entry_name("lane-image", *inputs, *_PACKAGES, *_REQUIREMENTS)
     return await cache.ensure(name, build, ignore_progress) / "image.img"

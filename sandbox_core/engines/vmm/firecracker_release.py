@@ -11,9 +11,9 @@ import zlib
 from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import anyio
+import httpx2
 from anyio import to_thread
 
 from sandbox_core.concurrency.progress import Progress
@@ -21,15 +21,12 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.images.cache import Cache, entry_name
 from sandbox_core.system import architecture
 
-if TYPE_CHECKING:
-    import httpx2
-
 VERSION = "1.18.0"
 
-_MAX_ARCHIVE_BYTES = 32 * 1024 * 1024  # The pinned archive is under 8 MB.
+MAX_ARCHIVE_BYTES = 32 * 1024 * 1024  # The pinned archive is under 8 MB.
 _MAX_REDIRECTS = 5
-_DOWNLOAD_TIMEOUT_S = 600
-_SILENCE_TIMEOUT_S = 30
+DOWNLOAD_TIMEOUT_S = 600
+SILENCE_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -99,15 +96,13 @@ async def fetch_release(cache: Cache, progress: Progress, release: Release = PIN
         ) from error
 
 
-def _make_client() -> "httpx2.AsyncClient":
-    """Blocks, on the import and on reading the CA certificates."""
-    import httpx2  # Slow to import, and most users of this module only look in the cache.
-
+def _make_client() -> httpx2.AsyncClient:
+    """Blocks, on reading the CA certificates."""
     try:
         return httpx2.AsyncClient(
             # The body is read undecoded, so that it cannot inflate past the size limit.
             headers={"Accept-Encoding": "identity"},
-            timeout=_SILENCE_TIMEOUT_S,
+            timeout=SILENCE_TIMEOUT_S,
         )
     except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
         # Only the error's type: its text can quote a proxy's URL, password included.
@@ -118,21 +113,19 @@ def _make_client() -> "httpx2.AsyncClient":
 
 async def _download(url: str) -> bytes:
     client = await to_thread.run_sync(_make_client)
-    import httpx2
-
     try:
         async with client:
-            with anyio.fail_after(_DOWNLOAD_TIMEOUT_S):
+            with anyio.fail_after(DOWNLOAD_TIMEOUT_S):
                 return await _follow_redirects(client, client.build_request("GET", url))
     except TimeoutError as error:
-        raise _FetchError(f"the download took over {_DOWNLOAD_TIMEOUT_S} s") from error
+        raise _FetchError(f"the download took over {DOWNLOAD_TIMEOUT_S} s") from error
     except httpx2.TimeoutException as error:
-        raise _FetchError(f"the server was silent for {_SILENCE_TIMEOUT_S} s") from error
+        raise _FetchError(f"the server was silent for {SILENCE_TIMEOUT_S} s") from error
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
         raise _FetchError(f"the download failed ({str(error) or type(error).__name__})") from error
 
 
-async def _follow_redirects(client: "httpx2.AsyncClient", request: "httpx2.Request") -> bytes:
+async def _follow_redirects(client: httpx2.AsyncClient, request: httpx2.Request) -> bytes:
     # The client could follow them itself, but it would read each one's body, without a limit.
     for _ in range(_MAX_REDIRECTS + 1):
         async with aclosing(await client.send(request, stream=True)) as response:
@@ -142,15 +135,15 @@ async def _follow_redirects(client: "httpx2.AsyncClient", request: "httpx2.Reque
     raise _FetchError(f"the server redirected more than {_MAX_REDIRECTS} times")
 
 
-async def _read_archive(response: "httpx2.Response") -> bytes:
+async def _read_archive(response: httpx2.Response) -> bytes:
     if response.status_code != 200:
         raise _FetchError(f"the server answered HTTP {response.status_code}")
     archive = bytearray()
     async with aclosing(response.aiter_raw()) as chunks:
         async for chunk in chunks:
             archive += chunk
-            if len(archive) > _MAX_ARCHIVE_BYTES:
-                raise _FetchError(f"the download is larger than {_MAX_ARCHIVE_BYTES} bytes")
+            if len(archive) > MAX_ARCHIVE_BYTES:
+                raise _FetchError(f"the download is larger than {MAX_ARCHIVE_BYTES} bytes")
     return bytes(archive)
 
 

@@ -28,13 +28,13 @@ def _binds(bundle: Bundle, root: Path) -> list[Bind]:
     ]
 
 
-def _plan(bundle: Bundle, size: Size, uid: int, argv: list[str]) -> Plan:
+def _plan(bundle: Bundle, size: Size, uid: int, argv: list[str], binds: list[Bind]) -> Plan:
     return Plan(
         argv=argv,
         uid=uid,
         pass_tap=False,
         stage=str(bundle / STAGE),
-        binds=[],
+        binds=binds,
         stdin=os.devnull,
         extra="",
         max_file_bytes=max(size.disk_gib * GIB, size.memory_mib * MIB),
@@ -55,10 +55,8 @@ def jailer_plan(
         *("--uid", str(uid), "--gid", str(uid), "--chroot-base-dir", str(bundle / STAGE)),
         *("--", *arguments),
     ]
-    plan = _plan(bundle, size, uid, argv)
     root = bundle / STAGE / binaries.firecracker.resolve().name / "vm" / "root"
-    plan["binds"] = _binds(bundle, root / JAIL.name)
-    return plan
+    return _plan(bundle, size, uid, argv, _binds(bundle, root / JAIL.name))
 
 
 def bubblewrap_plan(
@@ -74,4 +72,4 @@ def bubblewrap_plan(
         argv += ["--dev-bind", device, device]
     for bind in _binds(bundle, JAIL):
         argv += ["--bind" if bind["writable"] else "--ro-bind", bind["source"], bind["target"]]
-    return _plan(bundle, size, uid, [*argv, *options, *run_as(uid), *command])
+    return _plan(bundle, size, uid, [*argv, *options, *run_as(uid), *command], [])

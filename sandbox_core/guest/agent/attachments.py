@@ -7,15 +7,15 @@ reader goes away, as it always has in a fork, the job is hung up on.
 import signal
 from collections.abc import Callable
 
-from .job import Job
-from .line import Request
+from .job import GuestJob
 from .loop import Loop, Timer
 from .protocol import ATTACHMENT_LEASE_S, MAX_UNREAD_BYTES, RefusedError
-from .streams import Output
+from .streams import JobOutput
+from .transport import HostRequest
 
 
 class _Unread:
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: JobOutput) -> None:
         self._output = output
         self._offset = 0
         self.data = bytearray()
@@ -40,12 +40,12 @@ class _Unread:
 class _Waiting:
     """At most one request, which is answered when `wake` is called or its time is up."""
 
-    def __init__(self, loop: Loop, answer: Callable[[Request], None]) -> None:
+    def __init__(self, loop: Loop, answer: Callable[[HostRequest], None]) -> None:
         self._loop = loop
         self._answer = answer
-        self._waiting: tuple[Request, Timer] | None = None
+        self._waiting: tuple[HostRequest, Timer] | None = None
 
-    def hold(self, request: Request) -> None:
+    def hold(self, request: HostRequest) -> None:
         self.wake()
         self._waiting = request, self._loop.call_later(request.fields["wait_s"], self.wake)
 
@@ -56,8 +56,8 @@ class _Waiting:
             self._answer(request)
 
 
-class Attachment:
-    def __init__(self, loop: Loop, job: Job, on_detached: Callable[[], None]) -> None:
+class JobAttachment:
+    def __init__(self, loop: Loop, job: GuestJob, on_detached: Callable[[], None]) -> None:
         self._loop = loop
         self._job = job
         self._on_detached = on_detached
@@ -77,7 +77,7 @@ class Attachment:
         self.hold_lease()
         self._lease = self._loop.call_later(ATTACHMENT_LEASE_S, self._detach)
 
-    def read(self, request: Request) -> None:
+    def read(self, request: HostRequest) -> None:
         for unread, offset in zip(self._unread, request.fields["offsets"], strict=True):
             unread.drop_before(offset)
         self._reader.hold(request)
@@ -87,13 +87,13 @@ class Attachment:
         if self._job.end is not None or any(unread.data for unread in self._unread):
             self._reader.wake()
 
-    def _answer_reader(self, request: Request) -> None:
+    def _answer_reader(self, request: HostRequest) -> None:
         stdout, stderr = (unread.data[:MAX_UNREAD_BYTES] for unread in self._unread)
         is_all = len(stdout + stderr) == sum(len(unread.data) for unread in self._unread)
         fields = {"stdout_bytes": len(stdout), "ended": is_all and self._job.end is not None}
         request.answer(fields, bytes(stdout + stderr))
 
-    def write(self, request: Request) -> None:
+    def write(self, request: HostRequest) -> None:
         """The answer says whether the job is ready for more. If not, repeat the request."""
         fields, stdin = request.fields, self._job.stdin
         if fields["offset"] > self._written_bytes:
@@ -105,7 +105,7 @@ class Attachment:
         if stdin.is_empty:
             self._writer.wake()
 
-    def _answer_writer(self, request: Request) -> None:
+    def _answer_writer(self, request: HostRequest) -> None:
         request.answer({"ready": self._job.stdin.is_empty, "open": self._job.stdin.is_open})
 
     def resize(self, rows: int, columns: int) -> None:
@@ -126,18 +126,18 @@ class Attachments:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._by_job: dict[str, Attachment] = {}
+        self._by_job: dict[str, JobAttachment] = {}
 
-    def attach(self, name: str, job: Job) -> None:
-        self._by_job[name] = Attachment(self._loop, job, lambda: self._remove(name))
+    def attach(self, name: str, job: GuestJob) -> None:
+        self._by_job[name] = JobAttachment(self._loop, job, lambda: self._remove(name))
 
     def _remove(self, name: str) -> None:
         del self._by_job[name]
 
-    def all(self) -> list[Attachment]:
+    def all(self) -> list[JobAttachment]:
         return list(self._by_job.values())
 
-    def renewed(self, name: str) -> Attachment:
+    def renewed(self, name: str) -> JobAttachment:
         if name not in self._by_job:
             raise RefusedError("not_attached")
         self._by_job[name].renew()

@@ -106,7 +106,7 @@ class Cgroup:
             os.rmdir(self._path)
 
 
-class Cgroups:
+class JobCgroups:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         _write(f"{CGROUPS}/cgroup.subtree_control", "+cpu +memory +pids")

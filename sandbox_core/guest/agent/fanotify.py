@@ -22,7 +22,7 @@ _EVENT = struct.Struct("=I4xQ")
 _HANDLE_BYTES = struct.Struct("=36xI4x")
 
 
-class Event(NamedTuple):
+class FileEvent(NamedTuple):
     directory: bytes
     """As `libc.file_handle` gives it."""
     name: str
@@ -46,7 +46,7 @@ class Fanotify:
         return chunks
 
 
-def events(chunk: bytes) -> Iterator[Event | None]:
+def events(chunk: bytes) -> Iterator[FileEvent | None]:
     """None means that events were lost."""
     start = 0
     while start < len(chunk):
@@ -57,5 +57,5 @@ def events(chunk: bytes) -> Iterator[Event | None]:
             handle = start + _HANDLE_BYTES.size
             name = handle + _HANDLE_BYTES.unpack_from(chunk, start)[0]
             text = os.fsdecode(chunk[name : chunk.index(0, name)])
-            yield Event(chunk[handle:name], text, bool(mask & _MODIFY))
+            yield FileEvent(chunk[handle:name], text, bool(mask & _MODIFY))
         start += length

@@ -24,7 +24,7 @@ _LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n
 _MAX_HOSTS_BYTES = 1024 * 1024
 
 
-class Identity:
+class GuestIdentity:
     """The files that name a machine are mounted from memory, so that they can be rewritten with
     one call each, also on a full disk, and never count as a change that a command made."""
 

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from . import libc
-from .cgroups import Cgroup, Cgroups
+from .cgroups import Cgroup, JobCgroups
 from .changes import Changes
 from .codec import Fields, Frame
 from .commands import Child, resize_terminal
 from .loop import Loop, Timer
 from .root import DISK
-from .streams import Input, Output
+from .streams import JobInput, JobOutput
 
 # After the first process ends, how long others may go on writing: `cmd > >(tee log)` needs it.
 _SETTLE_S = 0.1
@@ -31,11 +31,11 @@ def _in_pieces(line: bytes) -> bytes:
     )
 
 
-class Job:
+class GuestJob:
     def __init__(
         self,
         loop: Loop,
-        cgroups: Cgroups,
+        cgroups: JobCgroups,
         cgroup: Cgroup,
         child: Child,
         *,
@@ -53,9 +53,9 @@ class Job:
         self.pid = child.pid
         self.interactive = interactive
         self._terminal = child.stdout if interactive else None
-        self.stdin = Input(loop, child.stdin)
-        self.stdout = Output(loop, child.stdout, self._on_output)
-        self.stderr = Output(loop, child.stderr, self._on_output)
+        self.stdin = JobInput(loop, child.stdin)
+        self.stdout = JobOutput(loop, child.stdout, self._on_output)
+        self.stderr = JobOutput(loop, child.stderr, self._on_output)
         self.is_durable = False
         self.end: Fields | None = None
         self.listeners: list[Callable[[], None]] = []

@@ -6,10 +6,10 @@ import signal
 from collections.abc import Callable
 
 from . import libc
-from .cgroups import Cgroup, Cgroups
+from .cgroups import Cgroup, JobCgroups
 from .changes import Changes
 from .commands import Child, make_spare_pipes
-from .job import Job
+from .job import GuestJob
 from .loop import Loop
 from .protocol import MAX_RUNNING_JOBS, RefusedError
 
@@ -17,15 +17,15 @@ from .protocol import MAX_RUNNING_JOBS, RefusedError
 _MAX_ENDED_JOBS = 64
 
 
-class Jobs:
-    def __init__(self, loop: Loop, cgroups: Cgroups, changes: Changes) -> None:
+class GuestJobs:
+    def __init__(self, loop: Loop, cgroups: JobCgroups, changes: Changes) -> None:
         self._loop = loop
         self._cgroups = cgroups
         self._changes = changes
-        self._jobs: dict[str, Job] = {}
-        self._by_pid: dict[int, Job] = {}
+        self._jobs: dict[str, GuestJob] = {}
+        self._by_pid: dict[int, GuestJob] = {}
         # Ended jobs whose children live on. They can still be signalled.
-        self._lingering: dict[str, Job] = {}
+        self._lingering: dict[str, GuestJob] = {}
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
         self._child_signals = libc.signalfd(signal.SIGCHLD)
         loop.watch(self._child_signals, select.EPOLLIN, self._reap)
@@ -33,20 +33,20 @@ class Jobs:
     def names(self) -> list[str]:
         return list(self._jobs)
 
-    def running(self) -> list[Job]:
+    def running(self) -> list[GuestJob]:
         return list(self._by_pid.values())
 
-    def find(self, name: str) -> Job | None:
+    def find(self, name: str) -> GuestJob | None:
         return self._jobs.get(name)
 
-    def get(self, name: str) -> Job:
+    def get(self, name: str) -> GuestJob:
         if name not in self._jobs:
             raise RefusedError("unknown_job")
         return self._jobs[name]
 
     def start(
         self, name: str, spawn: Callable[[Cgroup], Child], *, timeout_s: float, interactive: bool
-    ) -> Job:
+    ) -> GuestJob:
         if len(self._by_pid) >= MAX_RUNNING_JOBS:
             raise RefusedError("too_many_jobs")
         if len(self._jobs) >= _MAX_ENDED_JOBS + MAX_RUNNING_JOBS:
@@ -59,7 +59,7 @@ class Jobs:
             self._cgroups.give_back(cgroup)
             self._changes.summarize_and_unmark(name, lambda _: None)
             raise
-        job = Job(
+        job = GuestJob(
             self._loop,
             self._cgroups,
             cgroup,
@@ -85,7 +85,7 @@ class Jobs:
             job.stdout.free()
             job.stderr.free()
 
-    def _on_change(self, name: str, job: Job) -> None:
+    def _on_change(self, name: str, job: GuestJob) -> None:
         if job.end is None:
             return
         self._loop.call_later(0, make_spare_pipes)

@@ -6,11 +6,11 @@ import resource
 import signal
 import subprocess
 
-from .line import Line
 from .loop import Loop
 from .operations import Operations
 from .protocol import GUEST_ADDRESS, HOST_ADDRESS, PREFIX_LENGTH
 from .root import Root
+from .transport import Transport
 
 _SETTINGS = {
     # Its announcements would wake an idle machine for nothing.
@@ -41,7 +41,7 @@ def main() -> None:
         subprocess.run(("/usr/bin/busybox", "ip", *arguments), check=True)
     loop = Loop()
     # The kernel hands unknown words of its command line to the first process as variables.
-    Line(loop, os.environ["firecell_line"], Operations(loop, root))  # noqa: SIM112
+    Transport(loop, os.environ["firecell_line"], Operations(loop, root))  # noqa: SIM112
     # A collection would write to every object so far, and so unshare pages between machines.
     gc.freeze()
     loop.run()

@@ -9,15 +9,14 @@ from contextlib import suppress
 
 from . import shells
 from .attachments import Attachments
-from .cgroups import Cgroup, Cgroups
+from .cgroups import Cgroup, JobCgroups
 from .changes import Changes, printable
 from .codec import MAX_PAYLOAD_BYTES
 from .commands import Child, default_cwd, default_environment, start_command
 from .connections import drop_outside_connections, has_outside_connections
-from .identity import Identity
-from .job import Job
-from .jobs import Jobs
-from .line import Request
+from .identity import GuestIdentity
+from .job import GuestJob
+from .jobs import GuestJobs
 from .loop import Loop
 from .privileges import Privileges
 from .protocol import HOMES, MAX_CHANGES_PER_ANSWER, RefusedError
@@ -25,6 +24,7 @@ from .relays import Relays
 from .root import Root
 from .setup import Setup
 from .systemd import start_systemd
+from .transport import HostRequest
 from .waiting import Wait
 from .workers import Workers
 
@@ -35,26 +35,26 @@ class Operations:
     def __init__(self, loop: Loop, root: Root) -> None:
         self._loop = loop
         self._root = root
-        self._identity = Identity(root)
+        self._identity = GuestIdentity(root)
         self._privileges = Privileges(root)
-        self._cgroups = Cgroups(loop)
+        self._cgroups = JobCgroups(loop)
         self._changes = Changes(loop)
-        self._jobs = Jobs(loop, self._cgroups, self._changes)
+        self._jobs = GuestJobs(loop, self._cgroups, self._changes)
         self._shells = shells.Shells()
         self._workers = Workers(loop, root)
         self._setup = Setup(root)
         self._relays = Relays(loop)
         self._attachments = Attachments(loop)
         self._defaults = {
-            user: shells.State(default_cwd(root, user), default_environment(root, user))
+            user: shells.ShellState(default_cwd(root, user), default_environment(root, user))
             for user in HOMES
         }
         self._may_have_connections = True
-        self._done_once: dict[str, Request] = {}
+        self._done_once: dict[str, HostRequest] = {}
         if root.image.systemd:
             start_systemd(loop, root, self._cgroups.make_for_systemd())
 
-    def __call__(self, request: Request) -> None:
+    def __call__(self, request: HostRequest) -> None:
         if "time_ns" in request.fields:
             time.clock_settime_ns(time.CLOCK_REALTIME, request.fields["time_ns"])
             for job in self._jobs.running():
@@ -76,10 +76,10 @@ class Operations:
             traceback.print_exc()
             request.refuse(RefusedError("fault", repr(error)))
 
-    def ping(self, request: Request) -> None:
+    def ping(self, request: HostRequest) -> None:
         request.answer()
 
-    def hold_timeouts(self, request: Request) -> None:
+    def hold_timeouts(self, request: HostRequest) -> None:
         """Until a request brings the time."""
         for job in self._jobs.running():
             job.hold_timeout()
@@ -87,10 +87,10 @@ class Operations:
             attachment.hold_lease()
         request.answer()
 
-    def is_idle(self, request: Request) -> None:
+    def is_idle(self, request: HostRequest) -> None:
         request.answer({"idle": self._cgroups.are_empty()})
 
-    def freeze(self, request: Request) -> None:
+    def freeze(self, request: HostRequest) -> None:
         """Get ready to be saved, and name the jobs that the saved guest will have.
 
         Every process stands still until `refresh`, so none runs in a copy with the original's
@@ -114,7 +114,7 @@ class Operations:
             os.sync()  # The disk is then whole without the memory.
         self._changes.when_caught_up(answer)
 
-    def refresh(self, request: Request) -> None:
+    def refresh(self, request: HostRequest) -> None:
         """Reseed the kernel from the payload, take any new name, and let processes run."""
         self._identity.reseed(request.payload)
         if request.fields["identity"]:
@@ -128,7 +128,7 @@ class Operations:
         self._cgroups.set_frozen(False)
         request.answer({"allow_root": self._privileges.allow_root})
 
-    def changes(self, request: Request) -> None:
+    def changes(self, request: HostRequest) -> None:
         """Some of the paths that have changed since a mark, in order, less the first `skip`.
 
         The payload is a list of path, signature before and signature after.
@@ -152,7 +152,7 @@ class Operations:
 
         self._changes.when_caught_up(answer)
 
-    def start(self, request: Request) -> None:
+    def start(self, request: HostRequest) -> None:
         """Start a job unless it exists, with the payload as its stdin, then do as `wait`."""
         fields = request.fields
         for name in fields["forget"]:
@@ -161,20 +161,20 @@ class Operations:
             self._setup.apply(fields["setup"])
         Wait(self._loop, request, self._jobs.find(fields["job"]) or self._start(request))
 
-    def _start(self, request: Request) -> Job:
+    def _start(self, request: HostRequest) -> GuestJob:
         user, shell = request.fields["user"], request.fields["shell"]
         state = self._defaults[user]
         if shell is None:
             return self._start_from(state, request, (request.fields["command"],), {})
         state = self._shells.state(user, shell, state)
-        lent = request.fields["lent"]
-        secrets = [lent[name] for name in request.fields["secret_variables"]]
+        leased = request.fields["lent"]
+        secrets = [leased[name] for name in request.fields["secret_variables"]]
         saved = os.memfd_create("shell")
 
         def keep_state() -> None:
             if job.end is not None:
                 if job.end["status"] == "exited":
-                    self._shells.keep(user, shell, state, saved, lent, secrets)
+                    self._shells.keep(user, shell, state, saved, leased, secrets)
                 os.close(saved)
 
         try:
@@ -188,11 +188,11 @@ class Operations:
 
     def _start_from(
         self,
-        state: shells.State,
-        request: Request,
+        state: shells.ShellState,
+        request: HostRequest,
         arguments: tuple[str, ...],
         descriptors: dict[int, int],
-    ) -> Job:
+    ) -> GuestJob:
         fields = request.fields
         user, interactive = fields["user"], fields["interactive"]
 
@@ -220,40 +220,40 @@ class Operations:
             job.write(request.payload, close=not interactive)
         return job
 
-    def wait(self, request: Request) -> None:
+    def wait(self, request: HostRequest) -> None:
         Wait(self._loop, request, self._jobs.get(request.fields["job"]))
 
-    def write_stdin(self, request: Request) -> None:
+    def write_stdin(self, request: HostRequest) -> None:
         self._jobs.get(request.fields["job"]).write(request.payload, close=request.fields["close"])
         request.answer()
 
-    def read_attached(self, request: Request) -> None:
+    def read_attached(self, request: HostRequest) -> None:
         self._attachments.renewed(request.fields["job"]).read(request)
 
-    def write_attached(self, request: Request) -> None:
+    def write_attached(self, request: HostRequest) -> None:
         self._attachments.renewed(request.fields["job"]).write(request)
 
-    def tend_attached(self, request: Request) -> None:
+    def tend_attached(self, request: HostRequest) -> None:
         """Renew the lease, and give the job's terminal any new size."""
         attachment = self._attachments.renewed(request.fields["job"])
         if request.fields["size"]:
             attachment.resize(*request.fields["size"])
         request.answer()
 
-    def connect(self, request: Request) -> None:
+    def connect(self, request: HostRequest) -> None:
         """Join a server to a new connection to the gateway, which begins with the payload."""
         fields = request.fields
         self._relays.open(fields["port"], request.payload, localhost=fields["localhost"])
         request.answer()
 
-    def files(self, request: Request) -> None:
+    def files(self, request: HostRequest) -> None:
         """Have a worker run the function of `files` that `action` names."""
         self._workers.submit(request)
 
-    def read(self, request: Request) -> None:
+    def read(self, request: HostRequest) -> None:
         """Answer at once, with the output so far."""
         request.answer(*self._jobs.get(request.fields["job"]).report(with_output=True))
 
-    def signal(self, request: Request) -> None:
+    def signal(self, request: HostRequest) -> None:
         self._jobs.send(request.fields["job"], signal.Signals[f"SIG{request.fields['signal']}"])
         request.answer()

@@ -2,7 +2,7 @@
 
 The host asks and the agent answers, in any order. A request has an `id` and an `op`, which names
 a method of `operations.Operations`. Its answer has that `id` and either `ok` or `refused`. Every
-request is safe to repeat, since a snapshot can break the line at any moment. One that would not be
+request is safe to repeat, since a save can break the connection at any time. One that would not be
 safe by itself has a random `once`, and a repeat of it only gets the first answer. Any request
 can bring the time, as `time_ns`, which saves a guest that has just woken a round trip.
 """

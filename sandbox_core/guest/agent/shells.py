@@ -29,16 +29,16 @@ SCRIPT = (
 )
 
 
-class State(NamedTuple):
+class ShellState(NamedTuple):
     cwd: str
     environment: dict[str, str]
 
 
 class Shells:
     def __init__(self) -> None:
-        self._states: dict[tuple[str, str], State] = {}
+        self._states: dict[tuple[str, str], ShellState] = {}
 
-    def state(self, user: str, name: str, default: State) -> State:
+    def state(self, user: str, name: str, default: ShellState) -> ShellState:
         if (user, name) not in self._states and len(self._states) >= MAX_SHELLS:
             raise RefusedError("too_many_shells")
         return self._states.setdefault((user, name), default)
@@ -47,9 +47,9 @@ class Shells:
         self,
         user: str,
         name: str,
-        before: State,
+        before: ShellState,
         descriptor: int,
-        lent: Container[str],
+        leased: Container[str],
         secrets: list[str],
     ) -> None:
         """Take on what a command changed. Others may have changed the rest while it ran."""
@@ -59,9 +59,9 @@ class Shells:
             return
         cwd, *variables, _ = map(os.fsdecode, parts)
         after = {k: v for k, _, v in (each.partition("=") for each in variables) if k not in _OWN}
-        # What was lent, and any copy of a secret, counts as unchanged.
+        # What was leased, and any copy of a secret, counts as unchanged.
         copies = [value for value in secrets if len(value) >= _MIN_SECRET_CHARS]
-        for key in [k for k, v in after.items() if k in lent or any(c in v for c in copies)]:
+        for key in [k for k, v in after.items() if k in leased or any(c in v for c in copies)]:
             del after[key]
             if key in before.environment:
                 after[key] = before.environment[key]
@@ -70,4 +70,6 @@ class Shells:
             k: v for k, v in now.environment.items() if k in after or k not in before.environment
         }
         environment |= {k: v for k, v in after.items() if before.environment.get(k) != v}
-        self._states[user, name] = State(now.cwd if cwd in ("", before.cwd) else cwd, environment)
+        self._states[user, name] = ShellState(
+            now.cwd if cwd in ("", before.cwd) else cwd, environment
+        )

@@ -13,7 +13,7 @@ _PIPE_BYTES = 64 * 1024
 _FLOOD_PIPE_BYTES = 1024 * 1024
 
 
-class Output:
+class JobOutput:
     """Reads a stream, and keeps its start and its end. The job waits only while it is held."""
 
     def __init__(self, loop: Loop, descriptor: int | None, on_change: Callable[[], None]) -> None:
@@ -97,7 +97,7 @@ class Output:
         self.head = self.tail = bytearray()
 
 
-class Input:
+class JobInput:
     """Writes to a job's stdin as fast as the job reads."""
 
     def __init__(self, loop: Loop, descriptor: int | None) -> None:

@@ -1,8 +1,8 @@
 """A request that waits for a job."""
 
-from .job import Job
-from .line import Request
+from .job import GuestJob
 from .loop import Loop, Timer
+from .transport import HostRequest
 
 _LOOK_S = 0.15
 _QUIET_LOOKS = 2
@@ -17,7 +17,7 @@ class Wait:
     then neither printed nor computed for a moment, as a program does that waits for input.
     """
 
-    def __init__(self, loop: Loop, request: Request, job: Job) -> None:
+    def __init__(self, loop: Loop, request: HostRequest, job: GuestJob) -> None:
         self._loop = loop
         self._request = request
         self._job = job

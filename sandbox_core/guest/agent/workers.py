@@ -17,10 +17,10 @@ from typing import NoReturn
 
 from . import files, libc
 from .codec import SYNC, Decoder, Frame, Marker, encode
-from .line import Request
 from .loop import Loop, Timer
 from .protocol import HOMES, USER_IDS, RefusedError
 from .root import Root
+from .transport import HostRequest
 
 _MAX_WORKERS = 4
 _IDLE_S = 30
@@ -33,18 +33,18 @@ def _frames(decoder: Decoder, data: bytes) -> list[Frame]:
     return [each for each in iter(decoder.next_event, Marker.NEED_DATA) if isinstance(each, Frame)]
 
 
-def _serve(root: Root, user: str, line: socket.socket) -> NoReturn:
+def _serve(root: Root, user: str, connection: socket.socket) -> NoReturn:
     try:
         root.enter()
-        os.closerange(0, line.fileno())
-        os.closerange(line.fileno() + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        os.closerange(0, connection.fileno())
+        os.closerange(connection.fileno() + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         uid = USER_IDS[user]
         os.setresgid(uid, uid, uid)
         os.setresuid(uid, uid, uid)
         decoder = Decoder()
-        while data := line.recv(_RECEIVE_BYTES):
+        while data := connection.recv(_RECEIVE_BYTES):
             for frame in _frames(decoder, data):
-                line.sendall(SYNC + encode(_carry_out(frame, user)))
+                connection.sendall(SYNC + encode(_carry_out(frame, user)))
     finally:
         os._exit(0)
 
@@ -70,22 +70,22 @@ class _Worker:
         self._loop = loop
         self._on_change = on_change
         self.user = user
-        self.request: Request | None = None
+        self.request: HostRequest | None = None
         self.ended = False
         self._decoder = Decoder()
         self._unsent = memoryview(b"")
         self._timer: Timer | None = None
-        self._line, theirs = socket.socketpair()
+        self._connection, theirs = socket.socketpair()
         with theirs:
             pid = os.fork()
             if pid == 0:
                 _serve(root, user, theirs)
         self._process = os.pidfd_open(pid)
-        self._line.setblocking(False)
+        self._connection.setblocking(False)
         events = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
-        loop.watch(self._line.fileno(), events, self._on_ready)
+        loop.watch(self._connection.fileno(), events, self._on_ready)
 
-    def give(self, request: Request, timeout_s: float) -> None:
+    def give(self, request: HostRequest, timeout_s: float) -> None:
         self.request = request
         self._unsent = memoryview(SYNC + encode(Frame(request.fields, request.payload)))
         self._end_after(timeout_s, "too_slow")
@@ -99,8 +99,8 @@ class _Worker:
         try:
             with suppress(BlockingIOError):
                 while self._unsent:
-                    self._unsent = self._unsent[self._line.send(self._unsent) :]
-            while data := self._line.recv(_RECEIVE_BYTES):
+                    self._unsent = self._unsent[self._connection.send(self._unsent) :]
+            while data := self._connection.recv(_RECEIVE_BYTES):
                 for frame in _frames(self._decoder, data):
                     self._answer(frame)
         except BlockingIOError:
@@ -122,8 +122,8 @@ class _Worker:
     def end(self, reason: str) -> None:
         self.ended = True
         self._loop.cancel(self._timer)
-        self._loop.unwatch(self._line.fileno())
-        self._line.close()
+        self._loop.unwatch(self._connection.fileno())
+        self._connection.close()
         with suppress(ProcessLookupError):
             signal.pidfd_send_signal(self._process, signal.SIGKILL)
         os.close(self._process)
@@ -137,9 +137,9 @@ class Workers:
         self._loop = loop
         self._root = root
         self._workers: list[_Worker] = []
-        self._waiting: deque[tuple[Request, Timer]] = deque()
+        self._waiting: deque[tuple[HostRequest, Timer]] = deque()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: HostRequest) -> None:
         """Its deadline runs from now, also while it waits its turn."""
 
         def give_up() -> None:

@@ -240,7 +240,7 @@ def _command(request: Exec, setup: GuestSetup, credentials: JobCredentials) -> C
         timeout_s=request.timeout_s,
         shell=request.shell,
         setup=setup,
-        lent=credentials.variables,
+        leased=credentials.variables,
         secret_variables=credentials.secret_variables(),
         attached=isinstance(request, Attach),
         size=request.size if isinstance(request, Attach) else None,

@@ -154,7 +154,7 @@ async def test_a_waiter_takes_over_from_a_killed_builder(cache):
 
 
 async def test_waiting_has_a_deadline_and_disturbs_no_other_build(cache, monkeypatch):
-    monkeypatch.setattr(cache_module, "_LOCK_WAIT_S", 0.05)
+    monkeypatch.setattr(cache_module, "LOCK_WAIT_S", 0.05)
     async with builder(cache, "first") as (process, next_line):
         assert await next_line() == "building"
         with pytest.raises(FirecellError, match="not_ready: Another process has been building"):

@@ -163,7 +163,7 @@ def test_a_link_in_the_output_is_refused(tmp_path, layout):
     fetched = oci.write_layout(tmp_path / "fetched", LAYERS)
     (fetched / "blobs/link").symlink_to(tmp_path)
     with pytest.raises(FirecellError, match="a link"):
-        product._adopt(fetched, layout)
+        product.adopt(fetched, layout)
     assert not os.listdir(layout)
 
 
@@ -179,7 +179,7 @@ def test_a_link_in_the_output_is_refused(tmp_path, layout):
 def test_only_the_login_of_the_registry_is_shown(tmp_path, reference, kept):
     keys = ["https://index.example.org/v1/", "example.com/team", "example.com:5000"]
     log_in(tmp_path / "auth.json", keys)
-    shown = json.loads(product._write_logins(reference, tmp_path / "shown").read_text())
+    shown = json.loads(product.write_logins(reference, tmp_path / "shown").read_text())
     assert (list(shown), list(shown["auths"])) == (["auths"], [kept] if kept else [])
 
 
@@ -241,5 +241,5 @@ async def test_cancellation_ends_the_jail(layout, silent_registry):
 
 
 async def test_deadline(layout, silent_registry, monkeypatch):
-    monkeypatch.setattr(product, "_FETCH_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(product, "FETCH_TIMEOUT_S", 0.5)
     assert "took over" in await refusal(silent_registry[1], layout, "limit_reached")

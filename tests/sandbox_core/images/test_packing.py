@@ -141,7 +141,7 @@ async def test_too_much_out(tree, disk):
 
 
 async def test_stall(tree, disk, monkeypatch):
-    monkeypatch.setattr(product, "_STALL_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(product, "STALL_TIMEOUT_S", 0.2)
     stream = sparse_tar(tree, MIB * MIB) + bytes(MIB)
     assert "stalled" in await refusal(disk, stream, "limit_reached")
 

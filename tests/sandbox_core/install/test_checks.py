@@ -17,7 +17,7 @@ from sandbox_core.system.packages import QEMU
 from sandbox_core.system.probes import kvm_obstacle
 
 NOBODY = 65534
-REAL_PROBE = checks._NAMESPACE_PROBE
+REAL_PROBE = checks.NAMESPACE_PROBE
 HEALTHY = {
     "dev/kvm": "",
     "dev/net/tun": "",
@@ -50,7 +50,7 @@ def root(tmp_path, monkeypatch):
     keyring.write_bytes(bytes.fromhex("225629DF75B188BD"))
     for path in (root, *root.rglob("*")):
         path.chmod(0o755)
-    monkeypatch.setattr(programs, "_SYSTEM_PATH", "bin")
+    monkeypatch.setattr(programs, "SYSTEM_PATH", "bin")
     monkeypatch.setenv("PATH", "bin")
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     return root
@@ -60,7 +60,7 @@ def root(tmp_path, monkeypatch):
 def as_ada(root, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     monkeypatch.setattr(pwd, "getpwuid", {1000: SimpleNamespace(pw_name="ada")}.__getitem__)
-    monkeypatch.setattr(checks, "_NAMESPACE_PROBE", "pass")
+    monkeypatch.setattr(checks, "NAMESPACE_PROBE", "pass")
 
 
 @contextmanager
@@ -199,7 +199,7 @@ def test_the_trial_decides_and_the_settings_explain(root, as_ada, monkeypatch, s
     write(root / "proc/sys" / setting, value + "\n")
     assert check(root, "user namespaces").ok
 
-    monkeypatch.setattr(checks, "_NAMESPACE_PROBE", "raise SystemExit('not permitted')")
+    monkeypatch.setattr(checks, "NAMESPACE_PROBE", "raise SystemExit('not permitted')")
     result = check(root, "user namespaces")
     assert (result.ok, result.detail) == (False, "not permitted")
     assert fix in result.fix
@@ -207,15 +207,15 @@ def test_the_trial_decides_and_the_settings_explain(root, as_ada, monkeypatch, s
 
 
 def test_a_trial_that_hangs_fails(root, as_ada, monkeypatch):
-    monkeypatch.setattr(checks, "_NAMESPACE_PROBE", "import time; time.sleep(60)")
-    monkeypatch.setattr(checks, "_PROBE_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(checks, "NAMESPACE_PROBE", "import time; time.sleep(60)")
+    monkeypatch.setattr(checks, "PROBE_TIMEOUT_S", 0.1)
     result = check(root, "user namespaces")
     assert not result.ok
     assert "took over" in result.detail
 
 
 def test_the_real_trial_notices_a_namespace_that_is_of_no_use(root, as_ada, monkeypatch):
-    monkeypatch.setattr(checks, "_NAMESPACE_PROBE", REAL_PROBE)
+    monkeypatch.setattr(checks, "NAMESPACE_PROBE", REAL_PROBE)
     result = check(root, "user namespaces")
     if result.detail.startswith("cannot "):
         pytest.skip(f"this host {result.detail}")
@@ -231,7 +231,7 @@ def test_the_real_trial_notices_a_namespace_that_is_of_no_use(root, as_ada, monk
         "pathlib.Path('/proc/self/gid_map').write_text(f'0 {gid} 1')\n"
         "pathlib.Path('/proc/sys/user/max_net_namespaces').write_text('0')\n"
     )
-    monkeypatch.setattr(checks, "_NAMESPACE_PROBE", restrict + REAL_PROBE)
+    monkeypatch.setattr(checks, "NAMESPACE_PROBE", restrict + REAL_PROBE)
     result = check(root, "user namespaces")
     assert not result.ok
     assert result.detail.startswith("cannot make mount, pid and network namespaces")

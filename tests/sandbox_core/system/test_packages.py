@@ -76,7 +76,7 @@ def host(tmp_path, monkeypatch):
     host.keyring.write_bytes(OTHER_KEY + TRIXIE_KEY)
     for name in ("mmdebstrap", "sqfstar", "mke2fs", "bwrap", "setpriv"):
         host.add(name)
-    monkeypatch.setattr(programs, "_SYSTEM_PATH", str(host.bin))
+    monkeypatch.setattr(programs, "SYSTEM_PATH", str(host.bin))
     monkeypatch.setenv("PATH", str(host.bin))
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     assert [programs.find_program(name) for name in ("apt-get", "dnf", "sudo")] == [None] * 3
@@ -230,7 +230,7 @@ def test_dnf_installs_the_rest_where_it_has_no_mmdebstrap(host):
 
 
 def test_a_command_that_overruns_is_ended(host, monkeypatch):
-    monkeypatch.setattr(packages, "_COMMAND_TIMEOUT_S", 2)
+    monkeypatch.setattr(packages, "COMMAND_TIMEOUT_S", 2)
     host.remove("bwrap")
     host.add("apt-get", f'echo $$ > "{host.root}/pid"; exec /bin/sleep 60')
     assert "update` took over 2 s" in host.refusal()

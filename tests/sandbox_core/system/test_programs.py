@@ -128,12 +128,12 @@ async def test_cancellation_lets_the_program_clean_up_and_ends_the_children(fami
 
 
 async def test_a_program_that_ignores_the_request_is_killed(family, monkeypatch):
-    monkeypatch.setattr(programs, "_CLEAN_UP_S", 0.2)
+    monkeypatch.setattr(programs, "CLEAN_UP_S", 0.2)
     await family.run("trap '' TERM; sleep 60 & echo $$ $!; wait", cancel=True)
     assert await family.survivors() == []
 
 
 async def test_a_child_that_ignores_the_request_is_killed(family, monkeypatch):
-    monkeypatch.setattr(programs, "_CLEAN_UP_S", 0.2)
+    monkeypatch.setattr(programs, "CLEAN_UP_S", 0.2)
     await family.run("trap '' TERM; sleep 60 & trap - TERM; echo $$ $!; wait", cancel=True)
     assert await family.survivors() == []

@@ -7,8 +7,6 @@ import io
 import ipaddress
 import os
 import ssl
-import subprocess
-import sys
 import tarfile
 import threading
 from contextlib import contextmanager, suppress
@@ -167,11 +165,6 @@ def test_the_pinned_release_is_upstreams():
     )
 
 
-def test_importing_the_module_does_not_import_the_http_client():
-    code = f"import sys, {firecracker_release.__name__}; print('httpx2' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], timeout=WAIT_S) == b"False\n"
-
-
 async def test_only_the_two_programs_are_kept_and_they_are_fetched_once(server, cache):
     release, said = release_at(server), []
 
@@ -225,15 +218,15 @@ async def test_a_bad_download_is_refused(server, cache, bad_answer, reason):
 
 
 async def test_the_size_limit_is_exact(server, cache, monkeypatch):
-    monkeypatch.setattr(firecracker_release, "_MAX_ARCHIVE_BYTES", len(ARCHIVE) - 1)
+    monkeypatch.setattr(firecracker_release, "MAX_ARCHIVE_BYTES", len(ARCHIVE) - 1)
     assert "larger than" in await refusal(cache, release_at(server))
-    monkeypatch.setattr(firecracker_release, "_MAX_ARCHIVE_BYTES", len(ARCHIVE))
+    monkeypatch.setattr(firecracker_release, "MAX_ARCHIVE_BYTES", len(ARCHIVE))
     await assert_fetched(cache, release_at(server))
 
 
 @pytest.mark.parametrize(
     ("limit", "reason"),
-    [("_SILENCE_TIMEOUT_S", "silent for 0.2 s"), ("_DOWNLOAD_TIMEOUT_S", "took over 0.2 s")],
+    [("SILENCE_TIMEOUT_S", "silent for 0.2 s"), ("DOWNLOAD_TIMEOUT_S", "took over 0.2 s")],
 )
 async def test_a_stalled_download_is_given_up(server, cache, monkeypatch, limit, reason):
     server.answers["/slow"] = answer(ARCHIVE[:50], then=stall)

@@ -1,4 +1,4 @@
-"""The agent's end of the line to the host: a vsock connection, or a virtio serial port."""
+"""The agent's end of the connection to the host: vsock, or a virtio serial port."""
 
 import os
 import select
@@ -19,12 +19,12 @@ _MAX_DETAIL_CHARS = 300
 _EVENTS = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
 
 
-class Request:
+class HostRequest:
     """One request, to be answered now or later. A late answer to an old conversation is dropped."""
 
-    def __init__(self, line: "Line", frame: Frame) -> None:
-        self._line = line
-        self._conversation = line.conversation
+    def __init__(self, transport: "Transport", frame: Frame) -> None:
+        self._transport = transport
+        self._conversation = transport.conversation
         self.fields = frame.fields
         self.payload = frame.payload
         self._answer: Frame | None = None
@@ -36,7 +36,7 @@ class Request:
         detail = os.fsencode(error.detail[-_MAX_DETAIL_CHARS:]).decode(errors="replace")
         self._send(Frame({"refused": {"reason": error.reason, "detail": detail}}))
 
-    def repeated_by(self, repeat: "Request") -> None:
+    def repeated_by(self, repeat: "HostRequest") -> None:
         """Send this request's answer, now or when it comes, to its repeat."""
         self._conversation, self.fields["id"] = repeat._conversation, repeat.fields["id"]
         if self._answer is not None:
@@ -44,14 +44,14 @@ class Request:
 
     def _send(self, answer: Frame) -> None:
         self._answer, self.payload = answer, b""
-        if self._conversation == self._line.conversation:
-            self._line.send(
+        if self._conversation == self._transport.conversation:
+            self._transport.send(
                 encode(Frame({"id": self.fields["id"], **answer.fields}, answer.payload))
             )
 
 
-class Line:
-    def __init__(self, loop: Loop, transport: str, handle: Callable[[Request], None]) -> None:
+class Transport:
+    def __init__(self, loop: Loop, transport: str, handle: Callable[[HostRequest], None]) -> None:
         self._loop = loop
         self._handle = handle
         self._descriptor: int | None = None
@@ -96,7 +96,9 @@ class Line:
         while True:
             try:
                 data = os.read(self._descriptor, _READ_BYTES)
-            except OSError:  # Nothing more for now, or a broken line that the host will redial.
+            except (
+                OSError
+            ):  # Nothing more for now, or a broken connection that the host will redial.
                 return
             if not data:
                 return
@@ -112,7 +114,7 @@ class Line:
             if event is Marker.NEED_DATA:
                 return
             if isinstance(event, Frame):
-                self._handle(Request(self, event))
+                self._handle(HostRequest(self, event))
             else:
                 self._start_conversation()
                 self._unsent += SYNC
@@ -126,7 +128,7 @@ class Line:
         try:
             while self._unsent:
                 del self._unsent[: os.write(self._descriptor, self._unsent[:_WRITE_BYTES])]
-        except OSError:  # It goes on when the line is ready again.
+        except OSError:  # It goes on when the connection is ready again.
             pass
 
 
