@@ -68,7 +68,7 @@ async def _open_host(
     home: Home, ray_address: str | None, policies: Policies, auditor: Auditor
 ) -> AsyncIterator[Host]:
     if ray_address is not None:
-        from sandbox_core.cluster.coordinator.host import open_cluster_host
+        from sandbox_core.cluster.coordinator.startup import open_cluster_host
 
         async with open_cluster_host(home, ray_address, policies, auditor) as cluster:
             yield cluster

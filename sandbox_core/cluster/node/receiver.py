@@ -1,6 +1,5 @@
 """What this node fetches from others. `sender` has the steps."""
 
-import errno
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -24,7 +23,7 @@ from sandbox_core.engines.guests import remove_bundle
 from sandbox_core.errors import FirecellError, HostFullError
 from sandbox_core.home import Home
 from sandbox_core.images import base
-from sandbox_core.machines.host_disk import HostDisk
+from sandbox_core.machines.host_disk import HostDisk, is_for_want_of_room
 from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.provisioning.readiness import Readiness
 from sandbox_core.machines.registry import Registry
@@ -86,7 +85,7 @@ class TransferReceiver:
         except (sparse.DamagedError, ValidationError):
             raise _failed("what came was not what had been sent") from None
         except (OSError, OutageError) as error:
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if is_for_want_of_room(error):
                 raise HostFullError("limit_reached", "The host's disk is too full.") from None
             logger.warning("Could not fetch from %s: %r", source.name, error)
             raise _failed("the connection between them failed") from None

@@ -6,7 +6,7 @@ from mcp_server.mcp.tools import INSTRUCTIONS, definitions
 from sandbox_core.api import REQUESTS, cluster, jobs
 from sandbox_core.api.catalog import TOOLS
 from sandbox_core.cluster import messages
-from sandbox_core.cluster.coordinator.host import handlers as coordinator_handlers
+from sandbox_core.cluster.coordinator.startup import handlers as coordinator_handlers
 from sandbox_core.cluster.node.handlers import handlers as node_handlers
 from sandbox_core.daemon.startup import handlers
 from sandbox_core.guest.agent.protocol import MAX_PENDING_STDIN_BYTES

@@ -1,5 +1,6 @@
 """What the operator does to nodes, and to a tenant on all of them."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import anyio
@@ -19,7 +20,7 @@ from sandbox_core.cluster.coordinator.remote_node import RemoteNode, or_elsewher
 from sandbox_core.cluster.coordinator.scheduler import Scheduler
 from sandbox_core.cluster.coordinator.tenant_configs import TenantConfigs
 from sandbox_core.cluster.coordinator.usage import ClusterUsage
-from sandbox_core.concurrency.progress import Progress
+from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.engines.bundle import Manifest
 from sandbox_core.errors import FirecellError
@@ -32,6 +33,8 @@ from sandbox_core.tenants.policies import Policies
 _MIGRATIONS_AT_ONCE = 2
 _CREATES_END_S = 240
 _POLL_S = 0.2
+
+_Attempt = Callable[[RemoteNode], Awaitable[None]]
 
 
 @handlers.add
@@ -110,78 +113,53 @@ async def drain_node(
     await node.refresh()
     drained, limiter = api.Drained(moved={}, left={}), anyio.CapacityLimiter(_MIGRATIONS_AT_ONCE)
 
-    async def migrate(placed: Placed) -> None:
-        name = f"{placed.machine.tenant}/{placed.machine.name}"
+    async def elsewhere(manifest: Manifest, count: int, attempt: _Attempt) -> None:
+        if not (targets := await scheduler.targets(manifest, node)):
+            raise FirecellError(
+                "not_ready", "No other node has the same processor and VMM, which its memory needs."
+            )
+        await scheduler.on_some_node(targets, manifest.size, count, attempt)
+
+    async def migrate(machine: InventoryMachine) -> None:
+        name = f"{machine.tenant}/{machine.name}"
+
+        async def attempt(target: RemoteNode) -> None:
+            if await migrator.migrate(Placed(node, machine), target):
+                try:
+                    await target.tell(machine.tenant, ResumeMachine(machine=machine.name))
+                except FirecellError as error:
+                    drained.notes.append(f"{name} stays hibernated. {error.message}")
+                await target.refresh()
+            drained.moved[name] = target.name
+
         async with limiter:
             try:
-                await policies.current(placed.machine.tenant)  # Or it is hibernated for nothing.
-                target = await _migrate(scheduler, migrator, placed, drained.notes)
-                drained.moved[name] = target.name
+                await policies.current(machine.tenant)  # Before it is hibernated for nothing.
+                await elsewhere(machine.manifest, 1 if machine.is_awake else 0, attempt)
                 await call.progress(f"Moved {name} to {drained.moved[name]}")
             except FirecellError as error:
                 if error.code != "not_found":  # Otherwise it has been destroyed meanwhile.
                     drained.left[name] = error.message
 
-    await all_of(*(partial(migrate, Placed(node, each)) for each in node.inventory.machines))
+    async def copy(snapshot: Snapshot, target: RemoteNode) -> None:
+        """So that the node can go for good."""
+        with or_elsewhere():
+            await migrator.copy(snapshot, target, call.progress)
+
+    await all_of(*(partial(migrate, each) for each in node.inventory.machines))
     others = [each for each in call.directory.reachable() if not each.is_drained]
     for tenant in sorted(node.tenants):
         for snapshot in call.directory.snapshots(tenant):
             if node in snapshot.nodes and set(others).isdisjoint(snapshot.nodes):
+                manifest = Manifest.model_validate_json(snapshot.row.manifest)
                 try:
-                    await _copy(scheduler, migrator, snapshot, node, call.progress)
+                    await elsewhere(manifest, 0, partial(copy, snapshot))
                 except FirecellError as error:
                     drained.left[f"snapshot {tenant}/{snapshot.row.name}"] = error.message
         for image in node.inventory.images.get(tenant, ()):
             if not any(image in each.inventory.images.get(tenant, ()) for each in others):
                 drained.left[f"image {tenant}/{image}"] = "Build or import it on another node."
     return drained
-
-
-async def _targets(
-    scheduler: Scheduler, manifest: Manifest, source: RemoteNode
-) -> list[RemoteNode]:
-    if not (nodes := await scheduler.targets(manifest, source)):
-        raise FirecellError(
-            "not_ready", "No other node has the same processor and VMM, which its memory needs."
-        )
-    return nodes
-
-
-async def _migrate(
-    scheduler: Scheduler, migrator: Migrator, placed: Placed, notes: list[str]
-) -> RemoteNode:
-    source, machine = placed
-
-    async def attempt(target: RemoteNode) -> RemoteNode:
-        if await migrator.migrate(placed, target):
-            try:
-                await target.tell(machine.tenant, ResumeMachine(machine=machine.name))
-            except FirecellError as error:
-                notes.append(f"{machine.tenant}/{machine.name} stays hibernated. {error.message}")
-            await target.refresh()
-        return target
-
-    nodes = await _targets(scheduler, machine.manifest, source)
-    count = 1 if machine.is_awake else 0
-    return await scheduler.on_some_node(nodes, machine.manifest.size, count, attempt)
-
-
-async def _copy(
-    scheduler: Scheduler,
-    migrator: Migrator,
-    snapshot: Snapshot,
-    source: RemoteNode,
-    progress: Progress,
-) -> None:
-    """So that the node can go for good."""
-
-    async def attempt(target: RemoteNode) -> None:
-        with or_elsewhere():
-            await migrator.copy(snapshot, target, progress)
-
-    manifest = Manifest.model_validate_json(snapshot.row.manifest)
-    nodes = await _targets(scheduler, manifest, source)
-    await scheduler.on_some_node(nodes, manifest.size, 0, attempt)
 
 
 @handlers.add

@@ -42,7 +42,7 @@ _UNREACHABLE = "Its host cannot be reached. It is kept, and is back when that re
 async def describe(call: CoordinatorCall, wanted: Sequence[Placed]) -> list[api.ShownMachine]:
     """Each as its node has it now, or else as `unreachable`. One that has gone is left out."""
     answers: dict[RemoteNode, dict[str, api.ShownMachine]] = {}
-    # The console's request has what is needed, so the caller need not be allowed the console.
+    # Nodes are asked as by the console, which a token that may list machines need not allow.
     asking = replace(call, caller=call.caller.model_copy(update={"tools": None}))
     policy, _ = await call.policy_if_any()
 
@@ -60,7 +60,7 @@ async def describe(call: CoordinatorCall, wanted: Sequence[Placed]) -> list[api.
             found = _as_last_known(call, machine, "unreachable", policy)
         elif machine.id in answers[node]:
             found = answers[node][machine.id]
-        elif now_on.get(machine.id, node) is not node:  # It has just moved.
+        elif now_on.get(machine.id, node) is not node:  # It has just migrated.
             found = _as_last_known(call, machine, "hibernated", policy)
         else:
             continue

@@ -106,8 +106,8 @@ async def _start(
         *(auditor, claims, configs, home, ingress, members, migrator, policies, ray, store),
         *(Scheduler(directory, ray), syncer, tenant_calls, usage),
     )
-    log_name = "the log of `firecell serve`"
     bound[Request] = forward
+    log_name = "the log of `firecell serve`"
     return Dispatcher(new_call, bound, policies, auditor, tenant_calls, log_name), ray
 
 
