@@ -94,6 +94,11 @@ class Home:
         return self.path / "daemon.log"
 
     @property
+    def setup_log(self) -> Path:
+        """What the host's package manager printed."""
+        return self.path / "setup.log"
+
+    @property
     def reserve(self) -> Path:
         """Room that is kept for when the disk is full."""
         return self.path / "reserve"

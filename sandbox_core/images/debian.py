@@ -46,23 +46,18 @@ async def build_disk(
     extract: Callable[[Path, Path], None] | None = None,
 ) -> None:
     """`extract` gets the root's tar archive and the disk's directory, in a worker thread."""
+    await progress(f"Building {recipe.title}")
     archive = disk.with_name("root.tar")
-    await _bootstrap(recipe, archive, mirror, progress)
-    await progress(f"Building {recipe.title}: packing the disk")
+    await _bootstrap(recipe, archive, mirror)
     await pack_disk(archive, disk)
     if extract is not None:
         await to_thread.run_sync(extract, archive, disk.parent)
     await anyio.Path(archive).unlink()
 
 
-async def _bootstrap(recipe: Recipe, archive: Path, mirror: str | None, progress: Progress) -> None:
-    async def report(line: str) -> None:
-        if line.startswith("I: ") and line.endswith("...") and "tempdir" not in line:
-            await progress(f"Building {recipe.title}: {line[3:-3]}")
-
+async def _bootstrap(recipe: Recipe, archive: Path, mirror: str | None) -> None:
     hook = "extract" if recipe.variant == "extract" else "customize"
     keyring = debian_keyring()
-    await progress(f"Building {recipe.title}")
     await run_program(
         [
             "mmdebstrap",
@@ -83,7 +78,6 @@ async def _bootstrap(recipe: Recipe, archive: Path, mirror: str | None, progress
         # small, or mounted noexec.
         environment={"TMPDIR": "/var/tmp", "LC_ALL": "C.UTF-8"},  # noqa: S108
         timeout_s=_BOOTSTRAP_TIMEOUT_S,
-        on_line=report,
     )
 
 

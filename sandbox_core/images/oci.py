@@ -20,7 +20,7 @@ from sandbox_core.errors import ErrorCode, FirecellError
 from sandbox_core.system import architecture
 from sandbox_core.system.files import require_room
 from sandbox_core.system.jailed import FILE_TOO_LARGE, Jail, jail_owner, jailed
-from sandbox_core.system.packages import describe, missing_for_import
+from sandbox_core.system.packages import SKOPEO, describe, unmet
 from sandbox_core.system.programs import network_settings, run_program
 
 TAG = "image"
@@ -89,7 +89,7 @@ async def fetch(source: str, layout: Path, progress: Progress, *, insecure: bool
     """
     try:
         origin = await to_thread.run_sync(_locate, source)
-        if missing := missing_for_import():
+        if missing := unmet([SKOPEO]):
             raise FirecellError("not_ready", f"Install this, then try again:\n{describe(missing)}")
         work = await to_thread.run_sync(_make_work, layout)
         try:

@@ -16,12 +16,12 @@ from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
 from sandbox_core.install.checks import host_checks
 from sandbox_core.network.host_settings import record_environment
-from sandbox_core.system import packages
+from sandbox_core.system.packages import Requirement, install, missing_packages
 
 
 async def set_up(home: Home, progress: Progress, *, with_full_image: bool = False) -> Choice:
     config = await to_thread.run_sync(_prepare_home, home)
-    await _install_packages(await to_thread.run_sync(certain_requirements, config), progress)
+    await _install_packages(home, await to_thread.run_sync(certain_requirements, config), progress)
     await to_thread.run_sync(_check_host)
     cache = Cache(cache_directory())
     kit = await ensure_kit(cache, config.debian_mirror, progress)
@@ -30,7 +30,7 @@ async def set_up(home: Home, progress: Progress, *, with_full_image: bool = Fals
     async with open_engines(home, cache, config) as engines:
         choice = await choose(engines, kit, progress, afresh=True)
         if not choice.has_passed_trial:
-            await _install_packages(choice.requirements, progress)
+            await _install_packages(home, choice.requirements, progress)
             if failure := await trial(await engines.get(choice.engine), kit, progress):
                 raise FirecellError(
                     "not_ready", f"A trial machine failed: {failure}. Run `firecell doctor`."
@@ -47,15 +47,14 @@ def _prepare_home(home: Home) -> Config:
     return load_config(home)
 
 
-async def _install_packages(also: Sequence[packages.Requirement], progress: Progress) -> None:
+async def _install_packages(home: Home, also: Sequence[Requirement], progress: Progress) -> None:
     async def say(message: str) -> None:
         await progress(message)
 
-    def install() -> None:
-        missing = packages.missing_packages(also)
-        packages.install(missing, lambda message: from_thread.run(say, message))
-
-    await to_thread.run_sync(install)
+    missing = await to_thread.run_sync(missing_packages, also)
+    await to_thread.run_sync(
+        install, missing, lambda text: from_thread.run(say, text), home.setup_log
+    )
 
 
 def _check_host() -> None:

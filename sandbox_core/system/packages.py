@@ -8,8 +8,8 @@ import shlex
 import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from sandbox_core.errors import FirecellError
 from sandbox_core.system import architecture
@@ -31,8 +31,7 @@ _TRIXIE_SIGNER_IDS = (
 )
 
 
-@dataclass(frozen=True)
-class Requirement:
+class Requirement(NamedTuple):
     """A program (or, for the keyring, a file) and the packages that provide it."""
 
     program: str
@@ -80,6 +79,7 @@ QEMU = Requirement(
     apt=architecture.QEMU_APT_PACKAGE,
     dnf=architecture.QEMU_DNF_PACKAGE,
 )
+# Most never import an image, so `setup` leaves it.
 SKOPEO = Requirement("skopeo", "fetches OCI images", apt="skopeo", dnf="skopeo")
 
 
@@ -102,15 +102,10 @@ def missing_packages(
     """What this user needs on this host and does not have. `also` is what an engine needs."""
     needed = [_MMDEBSTRAP, _KEYRING, _SQFSTAR, _MKE2FS, _BWRAP]
     needed += [_SETPRIV] if os.geteuid() == 0 else _ID_MAPPERS
-    return _unmet([*needed, *also], root)
+    return unmet([*needed, *also], root)
 
 
-def missing_for_import(*, root: Path = Path("/")) -> list[Requirement]:
-    """What importing an image needs beyond that. Most never import one, so `setup` leaves it."""
-    return _unmet([SKOPEO], root)
-
-
-def _unmet(requirements: Iterable[Requirement], root: Path) -> list[Requirement]:
+def unmet(requirements: Iterable[Requirement], root: Path = Path("/")) -> list[Requirement]:
     return [
         item
         for item in requirements
@@ -141,20 +136,15 @@ def install_commands(
     missing: Sequence[Requirement], *, root: Path = Path("/")
 ) -> list[list[str]] | None:
     """The commands that install `missing`, or None without apt or dnf, or a way to be root."""
-    if not missing:
-        return []
-    manager = find_program("apt-get" if _uses_apt(root) else "dnf")
-    if manager is None:
+    is_root, uses_apt = os.geteuid() == 0, _uses_apt(root)
+    manager, sudo = find_program("apt-get" if uses_apt else "dnf"), find_program("sudo")
+    if manager is None or not (is_root or sudo):
         return None
-    prefix = [str(manager)]
-    if os.geteuid() != 0:
-        sudo = find_program("sudo")
-        if sudo is None:
-            return None
-        prefix.insert(0, str(sudo))
-
+    prefix = [str(manager)] if is_root else [str(sudo), str(manager)]
     names = _package_names(missing, root)
-    if _uses_apt(root):
+    if uses_apt:
+        if not is_root:  # sudo would drop it, and a package's question would wait in the log.
+            prefix.insert(1, "DEBIAN_FRONTEND=noninteractive")
         options = ["--no-install-recommends", "-o", f"DPkg::Lock::Timeout={_DPKG_LOCK_WAIT_S}"]
         return [[*prefix, "update"], [*prefix, "install", "-y", *options, *names]]
     # dnf installs nothing if one name is unknown, and not every host of its kind has mmdebstrap.
@@ -166,9 +156,9 @@ def install_commands(
 
 
 def install(
-    missing: Sequence[Requirement], say: Callable[[str], None], *, root: Path = Path("/")
+    missing: Sequence[Requirement], say: Callable[[str], None], log: Path, *, root: Path = Path("/")
 ) -> None:
-    """Install `missing` on the caller's terminal, where sudo may ask for a password.
+    """Install `missing`, and add the output to `log`. sudo asks for a password on the terminal.
 
     Raises `not_ready` if any of it is still missing afterwards.
     """
@@ -183,33 +173,37 @@ def install(
             f"these, then {retry}:\n{describe(missing)}",
         )
     say(f"Installing system packages: {', '.join(_package_names(missing, root))}")
-    failures = []
-    for command in commands:
-        say(f"Running {shlex.join(command)}")
+    log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with log.open("a", encoding="utf-8") as output:
         # One failure is not the end: `apt-get update` fails for any broken source, needed or not.
-        if failure := _run(command, retry):
-            failures.append(f"`{shlex.join(command)}` {failure}.")
-    if unmet := _unmet(missing, root):
+        failures = [failure for command in commands if (failure := _run(command, output, retry))]
+    if left := unmet(missing, root):
         cause = " ".join(failures) or "The host's packages did not provide everything."
         raise FirecellError(
             "not_ready",
-            f"{cause} Install these, then {retry}:\n{describe(unmet)}",
+            f"{cause} The output is in {log}. Install these, then {retry}:\n{describe(left)}",
         )
 
 
-def _run(command: list[str], retry: str) -> str | None:
+def _run(command: list[str], log: IO[str], retry: str) -> str | None:
     """Run a command and return how it failed, if it did."""
+    shown = f"`{shlex.join(command)}`"
+    print(f"Running {shown}", file=log, flush=True)
+    environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
     try:
-        process = subprocess.Popen(command, env={**os.environ, "DEBIAN_FRONTEND": "noninteractive"})
+        # It stays in our session, since sudo asks on /dev/tty.
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+        )
     except OSError as error:
-        return f"could not start: {error.strerror}"
+        return f"{shown} could not start: {error.strerror}."
     try:
         status = process.wait(COMMAND_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         raise FirecellError(
             "not_ready",
-            f"`{shlex.join(command)}` took over {COMMAND_TIMEOUT_S} s. See that it has ended, "
-            f"run it yourself, then {retry}.",
+            f"{shown} took over {COMMAND_TIMEOUT_S} s. The output is in {log.name}. See that it "
+            f"has ended, run it yourself, then {retry}.",
         ) from None
     finally:
         # Only ever ask: a package manager that is killed leaves its database half written. Under
@@ -217,4 +211,4 @@ def _run(command: list[str], retry: str) -> str | None:
         with suppress(PermissionError, subprocess.TimeoutExpired):
             process.terminate()
             process.wait(_STOP_GRACE_S)
-    return f"failed with status {status}" if status else None
+    return f"{shown} failed with status {status}." if status else None

@@ -141,7 +141,7 @@ def test_an_ordinary_user_builds_the_image_from_nothing(home):
     if os.geteuid() == 0:
         # What `setup` would install through sudo, which this user does not have.
         mapper = packages.Requirement("newuidmap", "maps ids", apt="uidmap", dnf="shadow-utils")
-        packages.install([] if shutil.which("newuidmap") else [mapper], print)
+        packages.install(packages.unmet([mapper]), print, home.home.setup_log)
         shutil.rmtree(home.path)
         os.chown(home.path.parent, unprivileged.UID, unprivileged.UID)
     environment = {**home.environment, "FIRECELL_CACHE": str(home.path.parent / "cache")}

@@ -226,7 +226,7 @@ def import_image(
     target = _NewImage(operator_for(tenant), name, replace)
     request = _request({"disk_gib": disk_gib})
     target.check()
-    packages.install(packages.missing_for_import(), tell)
+    packages.install(packages.unmet([packages.SKOPEO]), tell, target.operator.home.setup_log)
 
     async def make(draft: Path, layout: Path) -> None:
         await oci.fetch(source, layout, tell_progress, insecure=insecure)

@@ -1,6 +1,7 @@
 """Every package manager here is a stand-in script, and no real one can be found."""
 
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from sandbox_core.errors import FirecellError
 from sandbox_core.system import packages, programs
+from tests.support.terminals import ASKING_SUDO, run_on_terminal
 
 TRIXIE_KEY = bytes.fromhex("04B54C3CDCA79751B16BC6B5225629DF75B188BD")
 BOOKWORM_KEY = bytes.fromhex("B8B80B5B623EAB6AD8775C45B7C5D7D6350947F8")
@@ -26,6 +28,10 @@ class Host:
     @property
     def keyring(self):
         return self.root / "usr/share/keyrings/debian-archive-keyring.gpg"
+
+    @property
+    def log(self):
+        return self.root / "home/setup.log"
 
     def add(self, name, script=""):
         path = self.bin / name
@@ -55,7 +61,7 @@ class Host:
 
     def install(self):
         said = []
-        packages.install(self.missing(), said.append, root=self.root)
+        packages.install(self.missing(), said.append, self.log, root=self.root)
         return said
 
     def refusal(self):
@@ -158,17 +164,13 @@ def test_a_user_installs_through_sudo_or_not_at_all(user_host):
     assert host.commands() is None
     assert "apt: uidmap" in host.refusal()
 
-    sudo = host.add("sudo", 'exec "$@"')
+    host.add("sudo", 'exec /usr/bin/env "$@"')
     install = " ".join([*APT_INSTALL, "uidmap"])
-    assert host.install() == [
-        "Installing system packages: uidmap",
-        f"Running {sudo} {apt} update",
-        f"Running {sudo} {apt} {install}",
-    ]
+    assert host.install() == ["Installing system packages: uidmap"]
     assert host.calls() == [
-        f"sudo {apt} update",
+        f"sudo DEBIAN_FRONTEND=noninteractive {apt} update",
         "apt-get update",
-        f"sudo {apt} {install}",
+        f"sudo DEBIAN_FRONTEND=noninteractive {apt} {install}",
         f"apt-get {install}",
     ]
     assert host.missing() == []
@@ -176,16 +178,41 @@ def test_a_user_installs_through_sudo_or_not_at_all(user_host):
 
 def test_nothing_runs_when_nothing_is_missing(host):
     host.add("apt-get")
-    assert host.commands() == []
     assert host.install() == []
     assert not (host.root / "calls").exists()
 
 
-def test_commands_write_to_the_callers_terminal(host, capfd):
+def test_the_package_managers_output_goes_only_to_the_log(host, capfd):
     host.remove("bwrap")
-    host.add("apt-get", 'echo "$1 $DEBIAN_FRONTEND"\n' + host.provides("bubblewrap", "bwrap"))
+    script = 'echo "$1 $DEBIAN_FRONTEND"; echo warning >&2\n'
+    apt = host.add("apt-get", script + host.provides("bubblewrap", "bwrap"))
     host.install()
-    assert capfd.readouterr().out == "update noninteractive\ninstall noninteractive\n"
+    assert capfd.readouterr() == ("", "")
+    assert host.log.read_text().splitlines() == [
+        f"Running `{apt} update`",
+        "update noninteractive",
+        "warning",
+        f"Running `{apt} {' '.join(APT_INSTALL)} bubblewrap`",
+        "install noninteractive",
+        "warning",
+    ]
+
+
+def test_sudo_can_ask_for_a_password_on_the_terminal(host):
+    host.add("apt-get", "echo unpacking\n" + host.provides("skopeo", "skopeo"))
+    host.add("sudo", ASKING_SUDO)
+    program = (
+        "import os, pathlib\n"
+        "from sandbox_core.system import packages, programs\n"
+        f"programs.SYSTEM_PATH, os.geteuid = {str(host.bin)!r}, lambda: 1000\n"
+        f"root, log = map(pathlib.Path, {[str(host.root), str(host.log)]})\n"
+        "packages.install([packages.SKOPEO], print, log, root=root)\n"
+    )
+    status, shown = run_on_terminal([sys.executable, "-c", program], "secret\n" * 2)
+    assert status == 0
+    assert shown.count("Password:") == 2
+    assert "unpacking" not in shown
+    assert "secret" not in host.log.read_text()
 
 
 def test_a_failed_update_does_not_stop_the_install(host):
@@ -195,10 +222,11 @@ def test_a_failed_update_does_not_stop_the_install(host):
     assert host.missing() == []
 
 
-def test_a_failed_install_gives_the_command_and_its_status(host):
+def test_a_failed_install_gives_the_command_its_status_and_the_log(host):
     host.remove("bwrap")
-    host.add("apt-get", '[ "$1" = update ] || exit 100')
-    assert "bubblewrap` failed with status 100" in host.refusal()
+    host.add("apt-get", '[ "$1" = update ] || { echo "E: no such package" >&2; exit 100; }')
+    assert f"bubblewrap` failed with status 100. The output is in {host.log}." in host.refusal()
+    assert "E: no such package" in host.log.read_text()
 
 
 def test_a_package_manager_that_cannot_start_is_reported(host):
@@ -233,6 +261,6 @@ def test_a_command_that_overruns_is_ended(host, monkeypatch):
     monkeypatch.setattr(packages, "COMMAND_TIMEOUT_S", 2)
     host.remove("bwrap")
     host.add("apt-get", f'echo $$ > "{host.root}/pid"; exec /bin/sleep 60')
-    assert "update` took over 2 s" in host.refusal()
+    assert f"update` took over 2 s. The output is in {host.log}." in host.refusal()
     assert host.calls() == ["apt-get update"]
     assert not Path("/proc", (host.root / "pid").read_text().strip()).exists()
