@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from typing import Any, cast
 
 from policies.limits import Refusal
@@ -34,25 +35,20 @@ logger = logging.getLogger(__name__)
 _MAX_REFUSED_COMMAND_CHARS = 500
 
 
+@dataclass(eq=False)
 class Dispatcher:
     """The `Host` of a process that carries out calls itself."""
 
-    def __init__(
-        self,
-        new_call: Callable[[str, Progress, Caller], BaseCall],
-        handlers: Mapping[type[Request[Any]], Handler],
-        policies: Policies,
-        auditor: Auditor,
-        tenant_calls: TenantCalls,
-        log_name: str,
-    ) -> None:
-        """A handler for `Request` itself takes what has no other. `log_name` is for errors."""
-        self._new_call = new_call
-        self.handlers = dict(handlers)
-        self._policies = policies
-        self._auditor = auditor
-        self._tenant_calls = tenant_calls
-        self._log_name = log_name
+    _new_call: Callable[[str, Progress, Caller], BaseCall]
+    # A handler for `Request` itself takes what has no other.
+    handlers: dict[type[Request[Any]], Handler]
+    _policies: Policies
+    _auditor: Auditor
+    _tenant_calls: TenantCalls
+    # For errors.
+    _log_name: str
+
+    def __post_init__(self) -> None:
         # Each is entered around every handler, and may refuse the call.
         self.guards: list[Callable[[Request[Any], Caller], AbstractContextManager[None]]] = []
 

@@ -4,6 +4,7 @@ import logging
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 from policies.network.permissions import NetworkPermissions
 from sandbox_core.concurrency.tasks import Background
@@ -26,33 +27,28 @@ logger = logging.getLogger(__name__)
 MAX_EXPOSED_PORTS = 16
 
 
+@dataclass(eq=False)
 class HostNetwork:
-    def __init__(
-        self,
-        home: Home,
-        site: IngressSite | None,
-        proxy: Proxy,
-        policies: Policies,
-        store: Store,
-        meter: Meter,
-        background: Background,
-    ) -> None:
-        self._store = store
-        self._meter = meter
-        self._background = background
-        self._policies = policies
-        self.proxy = proxy
+    _home: Home
+    _site: IngressSite | None
+    proxy: Proxy
+    _policies: Policies
+    _store: Store
+    _meter: Meter
+    _background: Background
+
+    def __post_init__(self) -> None:
         self._networks: dict[str, MachineNetwork] = {}
         # By tenant, and then by name.
         self._services_here = defaultdict[str, dict[str, Service]](dict)
         self._services_elsewhere = defaultdict[str, dict[str, Service]](dict)
         self._exposed: dict[str, tuple[MachineNetwork, int]] = {}
-        self.ingress = IngressProxy(home.ingress_port, self.find_exposed, site)
+        self.ingress = IngressProxy(self._home.ingress_port, self.find_exposed, self._site)
         # In a cluster it is the coordinator that serves exposed ports, and this is their URL.
         self.coordinator_url: Callable[[str], str | None] | None = None
         # The connections that have come from the coordinator or from another node.
         self.inbound = OpenConnections()
-        policies.on_change = self._review
+        self._policies.on_change = self._review
 
     def add(self, lifecycle: Lifecycle, supervisor: Supervisor) -> MachineNetwork:
         here = self._services_here[lifecycle.row.tenant]
@@ -109,12 +105,10 @@ class HostNetwork:
 
     async def follow_host_settings(self) -> None:
         """So that a running machine gets a mirror's new token."""
-        if any(
-            network.permissions.allow and network.supervisor.guest
-            for network in self._networks.values()
-        ):
+        networks = self._networks.values()
+        if any(network.permissions.allow and network.supervisor.guest for network in networks):
             await self.proxy.settings.refresh()
-            for tenant in {network.tenant for network in self._networks.values()}:
+            for tenant in {network.tenant for network in networks}:
                 self._review(tenant)
 
     async def record_uploads(self) -> None:
@@ -135,9 +129,8 @@ class HostNetwork:
     ) -> None:
         async with network.changing:
             permissions = changed(network.permissions)
-            if permissions.is_within(
-                network.permissions
-            ):  # So that a cut holds even if the disk is full.
+            # So that a cut holds even if the disk is full.
+            if permissions.is_within(network.permissions):
                 network.permissions = permissions
                 self._review(network.tenant)
             await self._store.run(

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import anyio
 
 from sandbox_core.api import Caller
-from sandbox_core.api.machines import ListedMachine, MachineInfo
+from sandbox_core.api.machines import ListedMachine, MachineInfo, RunningJob
 from sandbox_core.api.reports import ShownMachine
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.concurrency.tasks import Background
@@ -35,13 +35,13 @@ from sandbox_core.tenants.meter import Meter
 from sandbox_core.tenants.policies import Policies
 
 
+@dataclass
 class OpenCalls:
     """The calls that may change a machine. A migration closes this, and waits for them to end."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self.count = 0
-        self.is_closed = False
+    _name: str
+    count: int = 0
+    is_closed: bool = False
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -87,8 +87,8 @@ class Machine:
             async with self.supervisor.locked():
                 await self.supervisor.awake_guest()
                 await self.saver.require_installed_engine()
-                saved = await self.saver.save(durable=False)
-                return saved.bundle, self.jobs.rows(saved.jobs)
+                saved, jobs = await self.saver.save(durable=False)
+                return saved, self.jobs.rows(jobs)
 
     def is_visible_to(self, caller: Caller) -> bool:
         is_service = self.network.permissions.service
@@ -116,7 +116,7 @@ class Machine:
         row, info = self.row, self.info()
         return ListedMachine(
             **dict(info) | {"notes": info.notes + lifetimes.warnings(row, time.time())},
-            jobs=self.jobs.listing(),
+            jobs=[RunningJob(job=job.name, command=job.row.command) for job in self.jobs.running()],
             checkpoints=[each.name for each in self.checkpoints()],
             parent=None if row.id == caller.machine_id else row.parent,
             service=self.network.permissions.service,

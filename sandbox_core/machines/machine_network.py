@@ -1,6 +1,7 @@
 """One machine's place on the network: what it may reach, and the way in to it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 import anyio
@@ -29,34 +30,28 @@ class Service(Peer, Protocol):
     def networks(self) -> list[str]: ...
 
 
+@dataclass(eq=False)
 class MachineNetwork:
     """Nothing here takes the machine's lock to change what it may reach, so a cut never waits."""
 
-    def __init__(
-        self,
-        lifecycle: Lifecycle,
-        supervisor: Supervisor,
-        proxy: Proxy,
-        policies: Policies,
-        services: Mapping[str, Service],
-        url_of: Callable[[str], str | None],
-    ) -> None:
-        """`services` are those of its tenant, at each moment. `url_of` takes a port's label."""
-        self.lifecycle = lifecycle
-        self.supervisor = supervisor
-        self._proxy = proxy
-        self._policies = policies
-        self._services = services
-        self._url_of = url_of
-        row = lifecycle.row
+    lifecycle: Lifecycle
+    supervisor: Supervisor
+    _proxy: Proxy
+    _policies: Policies
+    # Those of its tenant, at each moment.
+    _services: Mapping[str, Service]
+    _url_of_label: Callable[[str], str | None]
+
+    def __post_init__(self) -> None:
+        row = self.lifecycle.row
         self.machine_id, self.tenant, self.name = row.id, row.tenant, row.name
         self.permissions = NetworkPermissions.model_validate_json(row.permissions)
-        self.gateway = Gateway(proxy, self, row.uploaded_bytes, lifecycle.trail)
+        self.gateway = Gateway(self._proxy, self, row.uploaded_bytes, self.lifecycle.trail)
         self.recorded_upload_bytes = self.metered_upload_bytes = row.uploaded_bytes
         # The label of each exposed port.
         self.ports: dict[int, str] = {}
         self.changing = anyio.Lock()
-        supervisor.guest_tasks.append(self._serve)
+        self.supervisor.guest_tasks.append(self._serve)
 
     def policy(self) -> Policy | None:
         return self._policies.latest(self.tenant)
@@ -66,7 +61,7 @@ class MachineNetwork:
         return policy is not None and policy.ingress.allow
 
     def urls(self) -> dict[int, str]:
-        urls = {port: self._url_of(label) for port, label in self.ports.items()}
+        urls = {port: self._url_of_label(label) for port, label in self.ports.items()}
         return {port: url for port, url in urls.items() if url and self.allows_ingress()}
 
     def egress(self) -> list[str]:

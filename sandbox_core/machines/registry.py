@@ -81,37 +81,25 @@ class Birth(NamedTuple):
         return cls(parent.expires_at, mark, jobs, permissions, who, parent)
 
 
+@dataclass(eq=False)
 class Registry:
-    def __init__(
-        self,
-        build: Callable[[tables.MachineRow], Machine],
-        network: HostNetwork,
-        capacity: Capacity,
-        meter: Meter,
-        store: Store,
-    ) -> None:
-        self._build = build
-        self._network = network
-        self._capacity = capacity
-        self._meter = meter
-        self._store = store
+    _build: Callable[[tables.MachineRow], Machine]
+    _network: HostNetwork
+    _capacity: Capacity
+    _meter: Meter
+    _store: Store
+
+    def __post_init__(self) -> None:
         self._tenants: dict[str, dict[str, Machine | Reserved]] = {}
         self._requests = KeyedLock[tuple[str, str]]()
-        capacity.awake_mib = lambda: sum(each.size.memory_mib for each in self.awake())
+        self._capacity.awake_mib = lambda: sum(each.size.memory_mib for each in self.awake())
 
     def machines(self, tenant: str | None = None) -> list[Machine]:
         tenants = self._tenants.values() if tenant is None else [self._tenants.get(tenant, {})]
-        return [
-            machine
-            for names in tenants
-            for machine in names.values()
-            if isinstance(machine, Machine)
-        ]
+        return [each for names in tenants for each in names.values() if isinstance(each, Machine)]
 
     def awake(self, tenant: str | None = None) -> list[Machine]:
-        return [
-            machine for machine in self.machines(tenant) if machine.supervisor.guest is not None
-        ]
+        return [each for each in self.machines(tenant) if each.supervisor.guest is not None]
 
     def visible(self, tenant: str, caller: Caller) -> list[Machine]:
         return [machine for machine in self.machines(tenant) if machine.is_visible_to(caller)]

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from sqlite3 import Connection
 
 import anyio
 from anyio import to_thread
@@ -17,30 +16,19 @@ from sandbox_core.machines.host_disk import HostDisk
 from sandbox_core.machines.lifecycle import Lifecycle, Transaction
 from sandbox_core.machines.state import Event, State
 from sandbox_core.machines.supervisor import Supervisor
-from sandbox_core.store import tables
 from sandbox_core.system.files import sync_directory
 
 NETWORK_NOTE = "What went out over the network cannot be undone."
 
 
-@dataclass(frozen=True)
-class Saved:
-    """Its journal of changes has a mark with the name of its bundle."""
-
-    bundle: Bundle
-    jobs: list[str]
-
-
+@dataclass(eq=False)
 class Saver:
     """A method that says "locked" must be called within `Supervisor.locked`."""
 
-    def __init__(
-        self, lifecycle: Lifecycle, supervisor: Supervisor, engines: Engines, disk: HostDisk
-    ) -> None:
-        self._life = lifecycle
-        self._supervisor = supervisor
-        self._engines = engines
-        self._disk = disk
+    _life: Lifecycle
+    _supervisor: Supervisor
+    _engines: Engines
+    _disk: HostDisk
 
     async def require_installed_engine(self) -> None:
         """For a saved state that is of no use without its memory."""
@@ -52,11 +40,12 @@ class Saver:
                 "suspend_machine with `hibernate`, then call again.",
             )
 
-    async def save(self, *, durable: bool, can_boot: bool = False) -> Saved:
-        """Locked. Save the machine and let it run on. The caller owns the bundle.
+    async def save(self, *, durable: bool, can_boot: bool = False) -> tuple[Bundle, list[str]]:
+        """Locked. Save the machine and let it run on. Returns a bundle, and the jobs in it.
 
-        A `durable` state survives a power cut, and like one that `can_boot` has a disk that is
-        whole without its memory.
+        The caller owns the bundle, whose name is a mark in the guest's journal of changes. A
+        `durable` state survives a power cut, and like one that `can_boot` has a disk that is whole
+        without its memory.
         """
         guest = await self._supervisor.awake_guest()
         await self._disk.measure()
@@ -71,7 +60,7 @@ class Saver:
             if durable:
                 await to_thread.run_sync(sync_directory, target.path)
         guest.expect_save()
-        return Saved(target, jobs)
+        return target, jobs
 
     @asynccontextmanager
     async def _new_bundle(self, guest: Guest) -> AsyncIterator[Bundle]:
@@ -124,17 +113,12 @@ class Saver:
         With `consume`, the state's disk is taken over instead of copied, and it must not be used
         again.
         """
-
-        def with_the_move(db: Connection) -> None:
-            tables.interrupt_jobs(db, self._life.row.id)
-            also(db)
-
         with self._supervisor.room_to_wake():
             guest = await self._engines.revive(
                 saved, self._supervisor.bundle.birth, consume=consume, may_boot=True
             )
             self._life.begin_generation()
-            await self._supervisor.move_to(guest.bundle, guest, with_the_move)
+            await self._supervisor.move_to(guest.bundle, guest, also)
         if consume:  # One rollback is mostly followed by another.
             guest.expect_save()
 
@@ -142,8 +126,8 @@ class Saver:
         """Returns the name of a bundle, which the caller must `discard`."""
         async with self._supervisor.locked():
             await self.require_installed_engine()
-            saved = await self.save(durable=self._life.is_persistent, can_boot=True)
-        return saved.bundle.name
+            saved, _ = await self.save(durable=self._life.is_persistent, can_boot=True)
+        return saved.name
 
     async def roll_back(self, name: str, also: Transaction) -> bool:
         """False if that bundle has been removed, so that there is nothing to go back to."""

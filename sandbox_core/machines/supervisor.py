@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import TypeVar
 
@@ -54,30 +55,22 @@ _WOKEN = "`{name}` was woken from hibernation, with its processes."
 _T = TypeVar("_T")
 
 
+@dataclass(eq=False)
 class Supervisor:
     """A method that says "locked" must be called within `locked`."""
 
-    def __init__(
-        self,
-        lifecycle: Lifecycle,
-        engines: Engines,
-        capacity: Capacity,
-        saved_states: SavedStates,
-        policies: Policies,
-        meter: Meter,
-        store: Store,
-        background: Background,
-    ) -> None:
-        self._life = lifecycle
-        self._engines = engines
-        self._capacity = capacity
-        self._saved_states = saved_states
-        self._policies = policies
-        self._meter = meter
-        self._store = store
-        self._background = background
-        self._name, self._tenant = lifecycle.row.name, lifecycle.row.tenant
-        self.manifest = Manifest.model_validate_json(lifecycle.row.manifest)
+    _life: Lifecycle
+    _engines: Engines
+    _capacity: Capacity
+    _saved_states: SavedStates
+    _policies: Policies
+    _meter: Meter
+    _store: Store
+    _background: Background
+
+    def __post_init__(self) -> None:
+        self._name, self._tenant = self._life.row.name, self._life.row.tenant
+        self.manifest = Manifest.model_validate_json(self._life.row.manifest)
         self.guest: Guest | None = None
         # Each is run for every guest that the machine comes to have, until that guest ends.
         self.guest_tasks: list[Callable[[Guest], Awaitable[None]]] = [self._watch]
@@ -366,21 +359,22 @@ class Supervisor:
             await self._lose_guest("it stopped while no daemon was running")
 
     async def move_to(
-        self, bundle: Bundle, guest: Guest | None, also: Transaction | None = None
+        self, bundle: Bundle, guest: Guest | None, going_back: Transaction | None = None
     ) -> None:
         """Locked. Make `bundle` the machine's, and remove its old one.
 
-        With no guest, the machine is then hibernated. If this fails, `guest` is destroyed.
+        With no guest, the machine is then hibernated. If this fails, `guest` is destroyed. If
+        it is from an earlier time, `going_back` is committed with the change.
         """
         life, old_bundle, old_guest = self._life, self.bundle, self.guest
         why_stopped = life.row.problem if life.state is State.STOPPED else None
         manifest = guest.manifest if guest else self.manifest
 
         def with_the_move(db: Connection) -> None:
-            if guest is not None and guest.lost_memory:
+            if going_back or (guest and guest.lost_memory):
                 tables.interrupt_jobs(db, life.row.id)
-            if also is not None:
-                also(db)
+            if going_back:
+                going_back(db)
 
         with anyio.CancelScope(shield=True):
             try:

@@ -45,16 +45,16 @@ class _Signatures:
     complete: bool = True
 
 
+@dataclass(eq=False)
 class _Earlier:
     """The earlier state, which is only restored if it is asked something."""
 
-    def __init__(
-        self, machine: Machine, checkpoint: str | None, engines: Engines, capacity: Capacity
-    ) -> None:
-        self._machine = machine
-        self._engines = engines
-        self._capacity = capacity
-        self._checkpoint = checkpoint
+    _machine: Machine
+    _checkpoint: str | None
+    _engines: Engines
+    _capacity: Capacity
+
+    def __post_init__(self) -> None:
         self._guest: Guest | None = None
         self._room = ExitStack()
 
@@ -130,9 +130,8 @@ async def _changes(machine: Machine, earlier: _Earlier) -> _Signatures:
         return changes
     # Each has gone its own way from a past that they share.
     for mark in (machine.row.birth_mark, ORIGIN):
-        if (ours := await _since(machine.supervisor, mark)) and (
-            theirs := await _since(earlier, mark)
-        ):
+        ours = await _since(machine.supervisor, mark)
+        if ours and (theirs := await _since(earlier, mark)):
             before, after = {**ours.before, **theirs.after}, {**theirs.before, **ours.after}
             if mark == ORIGIN:  # One of them has been booted since.
                 before, after = _without_write_counts(before), _without_write_counts(after)
@@ -179,11 +178,9 @@ async def _patch(
             break
         done += 1
         try:
-            old = (
-                None
-                if path in added
-                else (await then.read(path, 0, _MAX_PATCHED_FILE_BYTES + 1)).data
-            )
+            old = None
+            if path not in added:
+                old = (await then.read(path, 0, _MAX_PATCHED_FILE_BYTES + 1)).data
             text += await now.patch(path, old, _MAX_PATCHED_FILE_BYTES)
         except RefusedError:
             unreadable += 1

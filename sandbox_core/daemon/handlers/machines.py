@@ -15,7 +15,6 @@ from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.api.trees import MachineIdentity
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.engines.bundle import Manifest, Size
-from sandbox_core.engines.guests import Guest
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.images import base, custom
@@ -55,14 +54,19 @@ async def create_machine(
         )
         permissions = _permissions(call, request, policy, snapshot)
         with registry.reserve(call.tenant, Wanted.of(request, call.caller), size, limits) as names:
-            if (
-                not snapshot
-                and await provisioner.boundary(call.tenant, call.progress) == "emulated"
-            ):
+            boundary = None if snapshot else await provisioner.boundary(call.tenant, call.progress)
+            if boundary == "emulated":
                 limits.check_emulated()
             notes = await proxy.settings.prepare(request.egress)  # @apt needs the image built.
             if snapshot:
-                guests = await _from_snapshot(call, snapshot, names, limits, states, provisioner)
+                saved, allow_root = states.bundle(snapshot), limits.allow_root
+                try:
+                    guests = await provisioner.guests_from(
+                        saved, names, call.progress, may_boot=True, allow_root=allow_root
+                    )
+                except FileNotFoundError:
+                    states.get(call.tenant, None, snapshot.name)  # It may just have been deleted.
+                    raise
                 mark, jobs = snapshot.bundle, load_jobs(snapshot.jobs)
             else:
                 setup = await proxy.guest_setup(call.tenant)
@@ -121,23 +125,6 @@ def snapshot_size(request: api.CreateMachine, row: SavedRow, limits: Limits) -> 
     if manifest.capabilities.boundary == "emulated":
         limits.check_emulated()
     return manifest.size
-
-
-async def _from_snapshot(
-    call: Call,
-    row: SavedRow,
-    names: list[str],
-    limits: Limits,
-    states: SavedStates,
-    provisioner: Provisioner,
-) -> dict[str, Guest]:
-    try:
-        return await provisioner.guests_from(
-            states.bundle(row), names, call.progress, may_boot=True, allow_root=limits.allow_root
-        )
-    except FileNotFoundError:
-        states.get(call.tenant, None, row.name)  # Says so if it has just been deleted.
-        raise
 
 
 def size_wanted(request: api.CreateMachine, limits: Limits) -> Size:

@@ -52,7 +52,7 @@ class HostReports:
     def status(self) -> DaemonStatus:
         return DaemonStatus(
             machines=len(self.registry.machines()),
-            pooled=len(self.pool),
+            pooled=len(self.pool.guests()),
             readiness=self.readiness.step,
             awake_memory_mib=self.capacity.awake_mib(),
             max_awake_memory_mib=self.capacity.max_awake_mib,

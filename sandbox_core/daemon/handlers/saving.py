@@ -86,18 +86,18 @@ async def _save(
                 egress_ceiling=json.dumps(machine.network.permissions.ceiling),
             )
             states.check_room(row, limits, call.caller.grant)
-            saved = await machine.saver.save(durable=True)
+            saved, jobs = await machine.saver.save(durable=True)
             try:
                 row = row._replace(
-                    bundle=saved.bundle.name,
+                    bundle=saved.name,
                     manifest=machine.row.manifest,
-                    jobs=dump_jobs(machine.jobs.rows(saved.jobs)),
-                    size_bytes=await to_thread.run_sync(saved.bundle.saved_bytes),
+                    jobs=dump_jobs(machine.jobs.rows(jobs)),
+                    size_bytes=await to_thread.run_sync(saved.saved_bytes),
                     created_at=time.time(),
                 )
                 await states.publish(row, limits, call.caller.grant)
             except BaseException:
-                await remove_bundle(saved.bundle)
+                await remove_bundle(saved)
                 raise
 
 

@@ -38,7 +38,8 @@ class Reconciler:
         """A guest that ends is noticed at once, by its machine. This is for what gives no sign."""
         await self.engines.get_ready()
         self.pool.replace_dead()
-        named = await self.store.run(tables.named_bundles) | self.pool.bundles()
+        named = await self.store.run(tables.named_bundles)
+        named |= {guest.bundle.name for guest in self.pool.guests()}
         found = await to_thread.run_sync(lambda: {p.name for p in self.home.bundles.glob("*")})
         for bundle in map(self.engines.bundle, found):
             if bundle.name in named:
@@ -56,9 +57,8 @@ class Reconciler:
 
 
 async def _check_files(machine: Machine) -> None:
+    supervisor = machine.supervisor
     if machine.lifecycle.state not in FINISHED | {State.MIGRATING}:
-        async with machine.supervisor.locked():
-            if not await to_thread.run_sync(machine.supervisor.bundle.path.exists):
-                await machine.supervisor.end(
-                    Event.FAIL, "its files have been removed from the home"
-                )
+        async with supervisor.locked():
+            if not await to_thread.run_sync(supervisor.bundle.path.exists):
+                await supervisor.end(Event.FAIL, "its files have been removed from the home")

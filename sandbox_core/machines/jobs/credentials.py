@@ -83,18 +83,14 @@ class JobCredentials:
             await wait_until_revoked(self.leases)
 
 
+@dataclass(eq=False)
 class CredentialBroker:
-    def __init__(
-        self,
-        lifecycle: Lifecycle,
-        network: MachineNetwork,
-        issuer: SecretIssuer,
-        background: Background,
-    ) -> None:
-        self._life = lifecycle
-        self._network = network
-        self._issuer = issuer
-        self._background = background
+    _life: Lifecycle
+    _network: MachineNetwork
+    _issuer: SecretIssuer
+    _background: Background
+
+    def __post_init__(self) -> None:
         self._copies = 0
         # Each secret that the guest has been given, with the id of its record.
         self._given: dict[str, str] = {}

@@ -12,7 +12,7 @@ import logging
 import sqlite3
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import anyio
@@ -46,7 +46,7 @@ _NOT_ROLLED_BACK = (
     "The rollback FAILED, so what the command did remains: its saved state has been removed from "
     "the firecell home."
 )
-_LOST_TRACK = Outcome("lost", note="firecell lost track of this job.")
+LOST_TRACK = Outcome("lost", note="firecell lost track of this job.")
 _LOST_TO_A_STOP = Outcome(
     "lost", note="The machine restarted, which ended this job. It keeps its disk."
 )
@@ -59,34 +59,25 @@ _NOT_STARTED = Outcome(
 _T = TypeVar("_T")
 
 
-class _NeverStartedError(Exception):
-    """The guest has refused the command."""
-
-
+@dataclass(eq=False, repr=False)
 class Job:
-    def __init__(
-        self,
-        row: JobRow,
-        credentials: JobCredentials,
-        lifecycle: Lifecycle,
-        supervisor: Supervisor,
-        saver: Saver,
-        records: JobRecords,
-    ) -> None:
-        self.row = row
-        self.name = row.name
-        self.credentials = credentials
-        self._life = lifecycle
-        self._supervisor = supervisor
-        self._saver = saver
-        self._records = records
+    row: JobRow
+    credentials: JobCredentials
+    _life: Lifecycle
+    _supervisor: Supervisor
+    _saver: Saver
+    _records: JobRecords
+
+    def __post_init__(self) -> None:
+        self.name = self.row.name
         # Until the guest is known to have it. It is never stored, since it may hold secrets.
         self._command: Command | None = None
-        self._stops_before = lifecycle.stops
+        self._stops_before = self._life.stops
         # Counted by polls, which leaves out any time in which the machine was suspended.
         self._waited_s = 0.0
         self._kill_wanted = False
-        self._runs_again = False
+        # Whether the machine has gone back to a time before its end, which need not be stored.
+        self.runs_again = False
         # Whether the guest is known to have had it.
         self.started = True
         self.outcome: Outcome | None = None
@@ -99,11 +90,6 @@ class Job:
         self.traffic_stats = TrafficStats()
         # Set, and replaced, whenever any of the above may have changed.
         self.news = anyio.Event()
-
-    def load_outcome(self) -> None:
-        """For a job that ended earlier, and so will not be run."""
-        row = self.row
-        self.outcome = Outcome.load(row.outcome, row.output) if row.outcome else _LOST_TRACK
 
     async def accept(self, command: Command, who: str) -> None:
         """Unless this raises, `run` must follow."""
@@ -129,27 +115,25 @@ class Job:
         """`started` is known within `first_wait_s`, unless the machine is suspended or hangs."""
         try:
             self.credentials.end_after(self.row.timeout_s)
-            try:
-                outcome = await self._start_and_follow(min(first_wait_s, POLL_S))
-            except _NeverStartedError as error:
-                await self._withdraw(error.args[0])
-            else:
-                await self._finish(outcome)
+            end = await self._start_and_follow(min(first_wait_s, POLL_S))
+            await self.credentials.settle()
+            await (self._finish(end) if isinstance(end, Outcome) else self._withdraw(end))
             self._supervisor.forget_job(self.name)
         except Exception:
             logger.exception("Lost track of %s in %s", self.name, self._life.row.name)
-            self.outcome = self.outcome or _LOST_TRACK
+            self.outcome = self.outcome or LOST_TRACK
         finally:
             self.credentials.end()
             self._life.touch()
             self.announce()
         await self._audit_end()
 
-    async def _start_and_follow(self, wait_s: float) -> Outcome:
+    async def _start_and_follow(self, wait_s: float) -> Outcome | FirecellError:
+        """An error says why the guest has refused the command."""
         while self._waited_s < self.row.timeout_s + _OVERDUE_S:
             next_poll = anyio.current_time() + wait_s
-            if (outcome := await self._hear_from_guest(wait_s)) is not None:
-                return outcome
+            if (end := await self._hear_from_guest(wait_s)) is not None:
+                return end
             self.announce()
             # An agent that answers early, again and again, must not keep the daemon busy.
             await anyio.sleep_until(next_poll)
@@ -158,7 +142,7 @@ class Job:
         await self.kill()
         return Outcome("timed_out", note="The machine did not confirm that the command has ended.")
 
-    async def _hear_from_guest(self, wait_s: float) -> Outcome | None:
+    async def _hear_from_guest(self, wait_s: float) -> Outcome | FirecellError | None:
         """None while it has not ended."""
         life = self._life
 
@@ -195,24 +179,22 @@ class Job:
             return await agent.wait(self.name, wait_s)
         return None
 
-    def _unknown_to_guest(self, error: RefusedError) -> Outcome:
+    def _unknown_to_guest(self, error: RefusedError) -> Outcome | FirecellError:
         if self._life.stops != self._stops_before:
             return _LOST_TO_A_STOP
         if self.started:
             return Outcome("lost", note="The machine went back to a time without this job.")
         if self._command is not None:
-            raise _NeverStartedError(explain_refusal(error))
+            return explain_refusal(error)
         return _NOT_STARTED if error.reason == "unknown_job" else Outcome("lost")
 
     async def _withdraw(self, refusal: FirecellError) -> None:
-        await self.credentials.settle()
         if self.row.undo_bundle is not None:  # That nothing ran is only the guest's word.
             await self._finish_undoable(self.row.undo_bundle, Outcome("killed"))
         await self._persist(lambda: self._records.remove(self.name))
         self.refusal = refusal
 
     async def _finish(self, outcome: Outcome) -> None:
-        await self.credentials.settle()
         if outcome is not _NOT_STARTED:
             outcome = self._with_what_the_host_saw(outcome)
         if self.row.undo_bundle is not None:
@@ -249,7 +231,7 @@ class Job:
     async def _persist(self, step: Callable[[], Awaitable[_T]]) -> _T | None:
         """Repeat a step of the job's end until it works, or is of no more use."""
         gap_s = _FIRST_RETRY_S
-        while not (self._life.state in GONE or self._runs_again):
+        while not (self._life.state in GONE or self.runs_again):
             try:
                 return await step()
             except (FirecellError, OSError, sqlite3.Error) as error:
@@ -290,10 +272,6 @@ class Job:
     def on_going_back(self) -> None:
         """The guest is as it was earlier, and would take a repeated start for a new job."""
         self._command, self.started, self._waited_s = None, True, 0
-
-    def disown_end(self) -> None:
-        """The machine has gone back to a time before this job's end, so that need not be stored."""
-        self._runs_again = True
 
     def want_killed(self) -> bool:
         """Returns whether that is news. Its credentials do not wait for the guest to comply."""

@@ -3,13 +3,13 @@
 import secrets
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import anyio
 
 from policies.output import clean_line
 from sandbox_core.api.attached import Attach
 from sandbox_core.api.jobs import Exec
-from sandbox_core.api.machines import RunningJob
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.errors import FirecellError
@@ -17,7 +17,8 @@ from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
 from sandbox_core.guest.client import Command, GuestSetup
 from sandbox_core.machines.host_disk import too_full
 from sandbox_core.machines.jobs.credentials import CredentialBroker, JobCredentials
-from sandbox_core.machines.jobs.job import POLL_S, Job
+from sandbox_core.machines.jobs.job import LOST_TRACK, POLL_S, Job
+from sandbox_core.machines.jobs.outcome import Outcome
 from sandbox_core.machines.jobs.records import JobRecords
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.machine_network import MachineNetwork
@@ -32,24 +33,17 @@ _LISTED_COMMAND_CHARS = 120
 _MAX_UNSTORED_JOBS = 64
 
 
+@dataclass(eq=False)
 class Jobs:
-    def __init__(
-        self,
-        lifecycle: Lifecycle,
-        supervisor: Supervisor,
-        saver: Saver,
-        network: MachineNetwork,
-        broker: CredentialBroker,
-        records: JobRecords,
-        background: Background,
-    ) -> None:
-        self._life = lifecycle
-        self._supervisor = supervisor
-        self._saver = saver
-        self._network = network
-        self._broker = broker
-        self._records = records
-        self._background = background
+    _life: Lifecycle
+    _supervisor: Supervisor
+    _saver: Saver
+    _network: MachineNetwork
+    _broker: CredentialBroker
+    _records: JobRecords
+    _background: Background
+
+    def __post_init__(self) -> None:
         # A job stays here until its outcome is in the store.
         self._open: dict[str, Job] = {}
         self._requests = KeyedLock[str]()
@@ -57,9 +51,6 @@ class Jobs:
 
     def running(self) -> list[Job]:
         return [job for job in self._open.values() if job.outcome is None]
-
-    def listing(self) -> list[RunningJob]:
-        return [RunningJob(job=job.name, command=job.row.command) for job in self.running()]
 
     def rows(self, names: Container[str]) -> list[JobRow]:
         return [job.row for job in self.running() if job.name in names]
@@ -75,7 +66,7 @@ class Jobs:
                 f"{MAX_KEPT_JOBS}. Use the `job` of an exec's result. Running now: {running}.",
             )
         job = self._job(row)
-        job.load_outcome()
+        job.outcome = Outcome.load(row.outcome, row.output) if row.outcome else LOST_TRACK
         return job
 
     async def start(self, request: Exec, who: str) -> Job:
@@ -166,7 +157,7 @@ class Jobs:
         with anyio.CancelScope(shield=True):
             for row in rows:
                 while (job := self._open.get(row.name)) and job.outcome is not None:
-                    job.disown_end()
+                    job.runs_again = True
                     await job.news.wait()
                 if job is None:
                     job = self._job(row._replace(machine_id=self._life.row.id))

@@ -1,5 +1,6 @@
 """What is known of a job, as it is stored and as it is shown."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -104,39 +105,19 @@ class Outcome:
 
     def dump(self) -> tuple[str, bytes]:
         streams = (self.stdout, self.stderr)
-        stored = _Stored(
-            status=self.status,
-            end=self.end,
-            duration_ms=self.duration_ms,
-            note=self.note,
-            rolled_back=self.rolled_back,
-            traffic=self.traffic,
-            more_notes=self.more_notes,
-            sizes=[(len(each.head), len(each.tail), each.size_bytes) for each in streams],
-        )
+        sizes = [(len(each.head), len(each.tail), each.size_bytes) for each in streams]
+        stored = _Stored.model_validate(vars(self) | {"sizes": sizes})
         return stored.model_dump_json(), b"".join(each.head + each.tail for each in streams)
 
     @classmethod
-    def load(cls, fields: str, output: bytes | None) -> "Outcome":
-        stored = _Stored.model_validate_json(fields)
-        captures, start = [], 0
-        for head_bytes, tail_bytes, size_bytes in stored.sizes:
-            middle, end = start + head_bytes, start + head_bytes + tail_bytes
-            kept = output or b""  # Once it has been pruned, all of it counts as dropped.
-            captures.append(Capture(kept[start:middle], kept[middle:end], size_bytes))
-            start = end
-        stdout, stderr = captures
-        return cls(
-            stored.status,
-            stored.end,
-            stored.duration_ms,
-            stdout,
-            stderr,
-            stored.note,
-            stored.rolled_back,
-            stored.traffic,
-            stored.more_notes,
+    def load(cls, text: str, output: bytes | None) -> "Outcome":
+        fields = dict(_Stored.model_validate_json(text))
+        kept = io.BytesIO(output or b"")  # Once it has been pruned, all of it counts as dropped.
+        stdout, stderr = (
+            Capture(kept.read(head_bytes), kept.read(tail_bytes), size_bytes)
+            for head_bytes, tail_bytes, size_bytes in fields.pop("sizes")
         )
+        return cls(stdout=stdout, stderr=stderr, **fields)
 
     async def result(self, job: str, offsets: Offsets, secrets: Sequence[str]) -> JobResult:
         """The one way from a job's raw output to a caller."""
@@ -197,12 +178,9 @@ def gap_in(capture: Capture, start: int, end: int) -> Gap:
 
 def _gap(page: Page, capture: Capture) -> Gap | None:
     """The middle that a page leaves out, or else all that follows it."""
-    offset = page.next_offset_bytes
-    if offset < capture.size_bytes and (
-        page.gap is None or page.gap.size_bytes == page.gap.dropped_bytes
-    ):
+    offset, gap = page.next_offset_bytes, page.gap
+    if offset < capture.size_bytes and (gap is None or gap.size_bytes == gap.dropped_bytes):
         return gap_in(capture, offset, capture.size_bytes)
-    if page.gap is None:
+    if gap is None:
         return None
-    gap = page.gap
     return Gap(offset=gap.offset_bytes, size_bytes=gap.size_bytes, dropped_bytes=gap.dropped_bytes)

@@ -32,11 +32,8 @@ class Pool:
         self._stocks: dict[str, _Stock] = {}
         self._changed = anyio.Event()
 
-    def __len__(self) -> int:
-        return sum(len(stock.guests) for stock in self._stocks.values())
-
-    def bundles(self) -> set[str]:
-        return {guest.bundle.name for stock in self._stocks.values() for guest in stock.guests}
+    def guests(self) -> list[Guest]:
+        return [guest for stock in self._stocks.values() for guest in stock.guests]
 
     def take(self, template: Template) -> Guest | None:
         """The caller owns the guest, and must refresh it before use."""
@@ -51,9 +48,7 @@ class Pool:
         self._changed.set()
 
     def replace_dead(self) -> None:
-        if any(
-            not guest.process.alive for stock in self._stocks.values() for guest in stock.guests
-        ):
+        if not all(guest.process.alive for guest in self.guests()):
             self._changed.set()
 
     def forget(self, tenant: str) -> None:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -33,14 +34,14 @@ class GuestSpec(NamedTuple):
     setup: GuestSetup
 
 
+@dataclass(eq=False)
 class Provisioner:
-    def __init__(
-        self, readiness: Readiness, templates: Templates, pool: Pool, engines: Engines
-    ) -> None:
-        self._readiness = readiness
-        self._templates = templates
-        self._pool = pool
-        self._engines = engines
+    _readiness: Readiness
+    _templates: Templates
+    _pool: Pool
+    _engines: Engines
+
+    def __post_init__(self) -> None:
         # More at once would only make each slower, and so nearer to its deadlines.
         self._restoring = anyio.CapacityLimiter(2 * (os.cpu_count() or 1))
 

@@ -1,9 +1,12 @@
 """Getting a host ready for machines in the background, while calls are already being answered."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Generic, TypeVar
 
+import anyio
 from anyio import to_thread
 
 from sandbox_core.concurrency.progress import Progress
@@ -12,13 +15,75 @@ from sandbox_core.config import Config
 from sandbox_core.engines.choosing import choose
 from sandbox_core.engines.engine import Engine
 from sandbox_core.engines.engines import Engines
+from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.home import Home
 from sandbox_core.images import base, custom, full
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import Kit, ensure_kit
-from sandbox_core.machines.provisioning.preparation import Preparation
 
 logger = logging.getLogger(__name__)
+
+# Under the minute after which some MCP clients give up on a call.
+WAIT_S = 40
+_PROGRESS_INTERVAL_S = 1
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class Preparation(Generic[_T]):
+    """Slow work that goes on in the background, however soon those who wait for it give up."""
+
+    _work: Callable[[Progress], Awaitable[_T]]
+    _background: Background
+    # What is going on, and the command with which the operator can do the same.
+    _what: str
+    _command: str
+    step: str = "Starting"
+    result: _T | None = None
+    _attempt: anyio.Event | None = None
+    _failure: str | None = None
+
+    def start(self) -> anyio.Event:
+        """Begin an attempt unless one is under way. A failed one is not final: `setup` may run."""
+        if self._attempt is None or self._attempt.is_set():
+            self._attempt, self.result, self._failure = anyio.Event(), None, None
+            self._background.start_soon(self._run, self._attempt)
+        return self._attempt
+
+    async def wait(self, progress: Progress) -> _T:
+        if self.result is not None:
+            return self.result
+        attempt = self.start()
+        with anyio.move_on_after(WAIT_S):
+            while not attempt.is_set():
+                await progress(self.step)
+                with anyio.move_on_after(_PROGRESS_INTERVAL_S):
+                    await attempt.wait()
+        if self.result is not None:
+            return self.result
+        raise HostFaultError(
+            "not_ready",
+            self._failure
+            or f"{self._what} {self.step}. Call again, or run `{self._command}` to watch.",
+        )
+
+    async def _run(self, attempt: anyio.Event) -> None:
+        try:
+            self.result = await self._work(self._note)
+            self.step = "Ready"
+        except Exception as error:
+            logger.warning("Not ready: %s", error, exc_info=not isinstance(error, FirecellError))
+            message = error.message if isinstance(error, FirecellError) else repr(error)
+            if self._command not in message:
+                message += f"\nRun `{self._command}`, then call again."
+            self._failure = self.step = message
+        finally:
+            attempt.set()
+
+    async def _note(self, step: str) -> None:
+        logger.info("%s", step)
+        self.step = step
 
 
 @dataclass(frozen=True)
