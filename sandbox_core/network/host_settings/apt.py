@@ -9,15 +9,8 @@ from anyio import to_thread
 
 from sandbox_core.images import base
 from sandbox_core.images.cache import Cache
-from sandbox_core.network.host_settings.local import query, read_text
-from sandbox_core.network.host_settings.settings import PresetSettings, narrowest_first
-from sandbox_core.network.host_settings.urls import (
-    SettingError,
-    Url,
-    basic,
-    is_loopback,
-    parse_mirror,
-)
+from sandbox_core.network.host_settings.managers import PresetSettings, query, read_text
+from sandbox_core.network.host_settings.urls import SettingError, Url, basic, parse_mirror
 from sandbox_core.system.programs import find_program
 
 HOST_APT_DIRECTORY = Path("/etc/apt")
@@ -36,33 +29,32 @@ async def read_apt(cache: Cache, mirror: str | None) -> PresetSettings:
     except OSError:
         entry = None
     if entry is None:
-        return PresetSettings(problems=("The base image is not built yet. Run `firecell setup`.",))
+        raise SettingError("The base image is not built yet. Run `firecell setup`.")
     apt = await to_thread.run_sync(find_program, "apt-get")
     if apt is None:
-        return PresetSettings(problems=("This host has no apt-get. Run `firecell setup`.",))
+        raise SettingError("This host has no apt-get. Run `firecell setup`.")
     options = (*_ISOLATED, f"Dir::Etc::SourceParts={entry}", f"Dir::State::Lists={entry}")
     command = [str(apt), "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
     listing = await query([*command, *(f"--option={each}" for each in options)], {})
+    if not listing:
+        raise SettingError(f"The base image has no sources that apt can read. {_REMEDY}")
+    found, logins = PresetSettings(), await to_thread.run_sync(list, _logins())
     # apt prints a space where the one-line form of a source has %20.
-    uris = dict.fromkeys((listing or "").replace(" ", "%20").splitlines())
-    logins = await to_thread.run_sync(list, _logins())
-    sources, problems = [], []
-    if not uris:
-        problems.append(f"The base image has no sources that apt can read. {_REMEDY}")
-    for uri in uris:
+    for uri in dict.fromkeys(listing.replace(" ", "%20").splitlines()):
         try:
             url = parse_mirror(uri)
         except SettingError as error:
-            problems.append(f"An apt source of the base image {error}. {_REMEDY}")
+            found.problems.append(f"An apt source of the base image {error}. {_REMEDY}")
             continue
-        if is_loopback(url.host):
-            problems.append(
+        if url.guest_host != url.host:
+            found.problems.append(
                 f"The base image's apt sources name {url.authority}, which in a guest is the "
                 f"guest itself. Change it there to {url.guest_authority}."
             )
         login = next((value for machine, value in logins if _matches(machine, url)), None)
-        sources.append(replace(url, authorization=url.authorization or login).source(url.directory))
-    return PresetSettings(narrowest_first(sources), tuple(problems))
+        url = replace(url, authorization=url.authorization or login)
+        found.sources.append(url.source(url.directory))
+    return found
 
 
 def _logins() -> Iterator[tuple[str, str]]:
@@ -70,11 +62,8 @@ def _logins() -> Iterator[tuple[str, str]]:
 
     No command of apt prints these, and Python's netrc would drop a password's backslashes.
     """
-    paths = [
-        HOST_APT_DIRECTORY / "auth.conf",
-        *sorted(HOST_APT_DIRECTORY.glob("auth.conf.d/*.conf")),
-    ]
-    for path in paths:
+    parts = sorted(HOST_APT_DIRECTORY.glob("auth.conf.d/*.conf"))
+    for path in (HOST_APT_DIRECTORY / "auth.conf", *parts):
         words = iter(re.sub(r"^[ \t]*#.*", "", read_text(path), flags=re.MULTILINE).split())
         entries: list[dict[str, str]] = []
         for word in words:

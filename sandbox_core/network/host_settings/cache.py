@@ -33,12 +33,11 @@ class SettingsCache:
 
     async def ensure(self, egress: Collection[str] = ()) -> HostSettings:
         """Waits only for what has never been looked at."""
-        wants_file_hosts = "@pip" in egress or "*" in egress
-        if self.current is _UNREAD or (wants_file_hosts and not self._has_file_hosts):
+        if self.current is _UNREAD:
+            await self.refresh()
+        if ("@pip" in egress or "*" in egress) and not self._has_file_hosts:
             async with self._lock:
-                if self.current is _UNREAD:
-                    await self._read_again()
-                if wants_file_hosts and not self._has_file_hosts:
+                if not self._has_file_hosts:
                     self.current = await with_file_hosts(self.current)
                     self._has_file_hosts = True
         return self.current
@@ -53,18 +52,14 @@ class SettingsCache:
         self._start_soon(self.refresh)
         return [f"{name}: {problems[name]}" for name in (*egress, "proxy") if name in problems]
 
-    async def refresh(self, max_age_s: float | None = None) -> None:
+    async def refresh(self, max_age_s: float = FRESH_S) -> None:
         async with self._lock:
-            if anyio.current_time() - self._read_at >= (
-                FRESH_S if max_age_s is None else max_age_s
-            ):
-                await self._read_again()
-
-    async def _read_again(self) -> None:
-        settings = await self._read()
-        if self._has_file_hosts:
-            if settings.pip == self.current.pip:  # So that an outage takes away none.
-                known = {"@pip": self.current.presets.get("@pip", ())}
-                settings = replace(settings, presets={**settings.presets, **known})
-            settings = await with_file_hosts(settings)
-        self.current, self._read_at = settings, anyio.current_time()
+            if anyio.current_time() - self._read_at < max_age_s:
+                return
+            settings = await self._read()
+            if self._has_file_hosts:
+                if settings.pip == self.current.pip:  # So that an outage takes away none.
+                    known = {"@pip": self.current.presets.get("@pip", ())}
+                    settings = replace(settings, presets={**settings.presets, **known})
+                settings = await with_file_hosts(settings)
+            self.current, self._read_at = settings, anyio.current_time()

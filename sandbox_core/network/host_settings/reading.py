@@ -1,7 +1,13 @@
-"""Gathering the host's settings, with no use of the network."""
+"""Gathering the host's settings, with no use of the network.
 
+Any client may start the daemon, and a desktop client passes on almost no variables. So `firecell
+setup`, which a person runs in their own shell, records those that matter for the daemon to use.
+"""
+
+import json
+import os
 from collections.abc import Awaitable, Callable
-from functools import partial
+from contextlib import suppress
 
 import anyio
 from anyio import to_thread
@@ -10,20 +16,49 @@ from policies.network.presets import GITHUB, MIRROR_PRESETS
 from sandbox_core.config import Config
 from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
-from sandbox_core.network.host_settings.apt import read_apt
-from sandbox_core.network.host_settings.environment import load_environment
-from sandbox_core.network.host_settings.npm import read_npm
-from sandbox_core.network.host_settings.pip import read_pip
-from sandbox_core.network.host_settings.settings import HostSettings, PresetSettings, as_text
-from sandbox_core.network.host_settings.trust import ca_paths
+from sandbox_core.network.host_settings import apt, npm, pip
+from sandbox_core.network.host_settings.managers import PresetSettings, narrowest_first, read_text
+from sandbox_core.network.host_settings.settings import HostSettings
 from sandbox_core.network.host_settings.upstream import Proxies, read_proxies
 from sandbox_core.network.host_settings.urls import SettingError
+from sandbox_core.system.files import replace_whole
+
+_RECORD = "environment.json"
+_CA_FILES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
+_PROXY_NAMES = ("all_proxy", "http_proxy", "https_proxy", "no_proxy")
+
+
+def record_environment(home: Home) -> None:
+    """Blocks. The record holds tokens, so only its owner can read it."""
+    replace_whole(home.path / _RECORD, json.dumps(_current(), indent=2, sort_keys=True).encode())
+
+
+def _current() -> dict[str, str]:
+    names = {"HOME", "NETRC", "PATH", "SSL_CERT_DIR", *_CA_FILES, *npm.variables_used(os.environ)}
+    return {
+        name: value
+        for name, value in dict(os.environ).items()
+        if name in names or name.startswith(("PIP_", "XDG_CONFIG_")) or name.lower() in _PROXY_NAMES
+    }
+
+
+def _load_environment(home: Home) -> dict[str, str]:
+    if not os.path.lexists(record := home.path / _RECORD):
+        return _current()
+    with suppress(ValueError):
+        recorded = json.loads(read_text(record))
+        if isinstance(recorded, dict) and all(
+            isinstance(value, str) and "=" not in name and "\0" not in name + value
+            for name, value in recorded.items()
+        ):
+            return recorded
+    raise SettingError(f"{record} is damaged. Run `firecell setup` to write it again.")
 
 
 async def read_host_settings(home: Home, cache: Cache, config: Config) -> HostSettings:
     """Bad settings are never raised: they are described in the result's `problems`."""
     try:
-        environment = await to_thread.run_sync(load_environment, home)
+        environment = await to_thread.run_sync(_load_environment, home)
     except SettingError as error:
         # Without the record, guessing would send guests past the host's mirror and its proxy.
         return HostSettings(
@@ -31,33 +66,30 @@ async def read_host_settings(home: Home, cache: Cache, config: Config) -> HostSe
             problems=dict.fromkeys((*MIRROR_PRESETS, "proxy"), str(error)),
             proxies=Proxies.unknown(str(error)),
         )
-    readers: dict[str, Callable[[], Awaitable[PresetSettings]]] = {
-        "@apt": partial(read_apt, cache, config.debian_mirror),
-        "@npm": partial(read_npm, config.npm_registry, environment),
-        "@pip": partial(read_pip, config.pip_index, environment),
-    }
-    found = dict.fromkeys(readers, PresetSettings())
+    found = {preset: PresetSettings() for preset in MIRROR_PRESETS}
 
-    async def read(preset: str) -> None:
-        found[preset] = await readers[preset]()
+    async def read(preset: str, reader: Callable[[], Awaitable[PresetSettings]]) -> None:
+        try:
+            found[preset] = await reader()
+        except SettingError as error:
+            found[preset].problems.append(str(error))
 
     async with anyio.create_task_group() as tasks:
-        for preset in readers:
-            tasks.start_soon(read, preset)
+        tasks.start_soon(read, "@apt", lambda: apt.read_apt(cache, config.debian_mirror))
+        tasks.start_soon(read, "@npm", lambda: npm.read_npm(config.npm_registry, environment))
+        tasks.start_soon(read, "@pip", lambda: pip.read_pip(config.pip_index, environment))
 
     proxies = read_proxies(config, environment)
+    presets = {preset: narrowest_first(each.sources) for preset, each in found.items()}
     problems = {preset: each.problems for preset, each in found.items()}
     problems["proxy"] = proxies.problems
+    ca_paths = [*map(environment.get, _CA_FILES), *environment.get("SSL_CERT_DIR", "").split(":")]
+    ca_paths += [each.ca_path for each in found.values()]
     return HostSettings(
-        presets={"@github": GITHUB, **{preset: each.sources for preset, each in found.items()}},
-        problems={name: as_text(texts) for name, texts in problems.items() if texts},
-        guest_files={
-            name: text for each in found.values() for name, text in each.guest_files.items()
-        },
+        presets={"@github": GITHUB, **presets},
+        problems={name: " ".join(dict.fromkeys(each)) for name, each in problems.items() if each},
+        guest_files=found["@npm"].guest_files | found["@pip"].guest_files,
         proxies=proxies,
-        ca_paths=(
-            *ca_paths(environment),
-            *(path for each in found.values() for path in each.ca_paths),
-        ),
+        ca_paths=tuple(filter(None, ca_paths)),
         pip=found["@pip"],
     )

@@ -1,36 +1,29 @@
 """What has been learnt from the host's settings."""
 
+import os
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from policies.network.presets import Source
-from sandbox_core.network.host_settings.trust import client_context
+from policies.network.presets import Presets
+from sandbox_core.network.host_settings.managers import PresetSettings
 from sandbox_core.network.host_settings.upstream import Proxies, UpstreamProxy
-from sandbox_core.network.host_settings.urls import Url
 
-
-@dataclass(frozen=True)
-class PresetSettings:
-    """What one package manager's settings come to."""
-
-    sources: tuple[Source, ...] = ()
-    problems: tuple[str, ...] = ()
-    guest_files: Mapping[str, str] = field(default_factory=dict)
-    ca_paths: tuple[str, ...] = ()
-    # Those of pip, whose files may be on other hosts.
-    indexes: tuple[Url, ...] = ()
+# For a Python that brings its own OpenSSL, which looks elsewhere.
+SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
 
 @dataclass(frozen=True)
 class HostSettings:
     # In each preset, the first source that admits a request has the right `authorization`.
-    presets: Mapping[str, tuple[Source, ...]] = field(default_factory=dict)
+    presets: Presets = field(default_factory=dict)
     # By preset, or "proxy": why it is empty or incomplete, and the remedy.
     problems: Mapping[str, str] = field(default_factory=dict)
     # The text of "pip.conf", "uv.toml" and "npmrc". One with no registry to name is left out.
     guest_files: Mapping[str, str] = field(default_factory=dict)
     proxies: Proxies = field(default_factory=Proxies)
+    # Bundles, and hashed directories.
     ca_paths: tuple[str, ...] = ()
     # As read on the host, for `with_file_hosts` to start from.
     pip: PresetSettings = field(default_factory=PresetSettings)
@@ -40,19 +33,20 @@ class HostSettings:
         return self.proxies.choose(host, port, plain_http=plain_http)
 
     def trust(self) -> ssl.SSLContext:
-        """Blocks. A new, verifying client context."""
-        return client_context(self.ca_paths)
-
-
-def narrowest_first(sources: Iterable[Source]) -> tuple[Source, ...]:
-    """Two mirrors on one server can have different passwords, or only one of them any."""
-    return tuple(
-        sorted(
-            dict.fromkeys(sources),
-            key=lambda source: (-len(source.path_prefix), source.authorization is None),
-        )
-    )
-
-
-def as_text(problems: Iterable[str]) -> str:
-    return " ".join(dict.fromkeys(problems))
+        """Blocks. A new client context, with the system's roots and the readable `ca_paths`."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        # A company often hands out only an intermediate, and one that strict checks would refuse.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        # Not load_default_certs, which obeys the environment of whoever started the daemon.
+        system = ssl.get_default_verify_paths()
+        paths = (system.openssl_cafile, system.openssl_capath, *SYSTEM_BUNDLES, *self.ca_paths)
+        # Each bundle takes tens of milliseconds, and most of these are one file by several names.
+        for path in dict.fromkeys(os.path.realpath(path) for path in paths if "\0" not in path):
+            with suppress(OSError):
+                if os.path.isdir(path):
+                    context.load_verify_locations(capath=path)
+                elif os.path.isfile(path):
+                    context.load_verify_locations(cafile=path)
+        return context

@@ -3,18 +3,13 @@
 import ipaddress
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import httpx2
 
 from sandbox_core.config import Config
-from sandbox_core.network.host_settings.urls import (
-    SettingError,
-    Url,
-    address_of,
-    is_loopback,
-    parse_url,
-)
+from sandbox_core.network.host_settings import urls
 
 _WITH_PORT = re.compile(r"(\[.*\]|[^:]*):([0-9]{1,5})")
 
@@ -28,37 +23,33 @@ class UpstreamProxy:
 
     def for_httpx(self) -> httpx2.Proxy:
         headers = {"Proxy-Authorization": self.authorization} if self.authorization else {}
-        return httpx2.Proxy(Url(self.host, self.port, tls=False).on_host, headers=headers)
-
-
-@dataclass(frozen=True)
-class _Unusable:
-    problem: str
+        return httpx2.Proxy(urls.Url(self.host, self.port, tls=False).on_host, headers=headers)
 
 
 @dataclass(frozen=True)
 class Proxies:
-    for_plain_http: UpstreamProxy | _Unusable | None = None
-    for_the_rest: UpstreamProxy | _Unusable | None = None
+    """In place of a proxy, a text says why the host's cannot be used."""
+
+    for_plain_http: UpstreamProxy | str | None = None
+    for_the_rest: UpstreamProxy | str | None = None
     exemptions: tuple[str, ...] = ()
 
     @classmethod
     def unknown(cls, problem: str) -> "Proxies":
-        return cls(_Unusable(problem), _Unusable(problem))
+        return cls(problem, problem)
 
     @property
-    def problems(self) -> tuple[str, ...]:
-        both = self.for_the_rest, self.for_plain_http
-        return tuple(proxy.problem for proxy in both if isinstance(proxy, _Unusable))
+    def problems(self) -> list[str]:
+        return [each for each in (self.for_the_rest, self.for_plain_http) if isinstance(each, str)]
 
     def choose(self, host: str, port: int, *, plain_http: bool) -> UpstreamProxy | None:
         # A proxy's loopback is not ours.
-        if is_loopback(host) or any(_exempts(entry, host, port) for entry in self.exemptions):
+        if urls.is_loopback(host) or any(_exempts(each, host, port) for each in self.exemptions):
             return None
         proxy = self.for_plain_http if plain_http else self.for_the_rest
         # Going direct would slip past whatever the host's proxy is there to enforce.
-        if isinstance(proxy, _Unusable):
-            raise OSError(proxy.problem)
+        if isinstance(proxy, str):
+            raise OSError(proxy)
         return proxy
 
 
@@ -79,17 +70,15 @@ def read_proxies(config: Config, environment: Mapping[str, str]) -> Proxies:
     )
 
 
-def _parse(name: str, value: str) -> UpstreamProxy | _Unusable | None:
+def _parse(name: str, value: str) -> UpstreamProxy | str | None:
     if not value:
         return None
-    try:
-        url = parse_url(value if "://" in value else f"http://{value}")
-    except SettingError:
-        url = None
-    # An @ after the host is a password with a bare slash, whose user would pass for the host.
-    if url and not url.tls and not re.search(r"[/?#].*@", value.split("://", 1)[-1]):
-        return UpstreamProxy(url.host, url.port, url.authorization)
-    return _Unusable(
+    with suppress(urls.SettingError):
+        url = urls.parse_url(value if "://" in value else f"http://{value}")
+        # An @ after the host is a password with a bare slash, whose user would pass for the host.
+        if not url.tls and not re.search(r"[/?#].*@", value.split("://", 1)[-1]):
+            return UpstreamProxy(url.host, url.port, url.authorization)
+    return (
         f"The host's {name} is not of the form http://[user:password@]host:port, the only kind "
         'of proxy that firecell can use. Set `upstream_proxy` in config.toml to one, or to "" '
         "to connect directly."
@@ -103,7 +92,7 @@ def _exempts(entry: str, host: str, port: int) -> bool:
         entry = with_port[1]
     if entry == "*":
         return True
-    if address := address_of(host):
+    if address := urls.address_of(host):
         try:
             return address in ipaddress.ip_network(entry.strip("[]"), strict=False)
         except ValueError:

@@ -59,6 +59,11 @@ class Url:
         return self.path.rstrip("/") + "/"
 
     @property
+    def parent(self) -> str:
+        """An index's files are usually beside it. The rest of its server must not get its token."""
+        return self.path.rstrip("/").rpartition("/")[0] + "/"
+
+    @property
     def authority(self) -> str:
         return self._authority(f"[{self.host}]" if ":" in self.host else self.host)
 
@@ -109,16 +114,15 @@ def parse_url(text: str) -> Url:
         if parts.scheme not in _DEFAULT_PORTS:
             raise SettingError("is not an http:// or https:// URL")
         port = _DEFAULT_PORTS[parts.scheme] if parts.port is None else parts.port
-        host = _host(parts.hostname or "")
+        host = parts.hostname or ""
+        if "*" in host or port == 0:
+            raise ValueError
+        host = str(ipaddress.IPv6Address(host)) if ":" in host else parse_pattern(host).host
         path = quote(parts.path or "/", safe=_PLAIN_IN_PATH)
-        authorization = None
-        if parts.username or parts.password:
-            user, password = parts.username or "", parts.password or ""
-            authorization = basic(unquote_to_bytes(user), unquote_to_bytes(password))
+        user, password = (unquote_to_bytes(half or "") for half in (parts.username, parts.password))
     except ValueError:
         raise SettingError("has a bad host or port") from None
-    if port == 0:
-        raise SettingError("has a bad host or port")
+    authorization = basic(user, password) if user or password else None
     return Url(host, port, parts.scheme == "https", path, authorization)
 
 
@@ -133,11 +137,3 @@ def parse_mirror(text: str) -> Url:
     if ":" in url.host and not is_loopback(url.host):
         raise SettingError("is at an IPv6 address, and machines have no IPv6")
     return replace(url, path_tokens=tokens_in(url.path))
-
-
-def _host(text: str) -> str:
-    if ":" in text:
-        return str(ipaddress.IPv6Address(text))
-    if "*" in text:
-        raise ValueError
-    return parse_pattern(text).host

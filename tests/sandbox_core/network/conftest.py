@@ -12,7 +12,7 @@ from sandbox_core.credentials.journal import LeaseJournal, LeaseRecord
 from sandbox_core.credentials.lease import Lease
 from sandbox_core.home import Home
 from sandbox_core.network.authority import Authority
-from sandbox_core.network.host_settings import trust
+from sandbox_core.network.host_settings import settings
 from tests.sandbox_core.network.clients import Clients
 from tests.sandbox_core.network.fake_provider import Provider, table
 from tests.sandbox_core.network.rig import API, OTHER, Rig
@@ -50,7 +50,7 @@ def rig(portal, authorities, faults, monkeypatch):
     # Loading the system's roots would take longer than most of these tests.
     paths = ssl.get_default_verify_paths()._replace(openssl_cafile="\0", openssl_capath="\0")
     monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths)
-    monkeypatch.setattr(trust, "SYSTEM_BUNDLES", ())
+    monkeypatch.setattr(settings, "SYSTEM_BUNDLES", ())
     rig = Rig(portal, *authorities)
     yield rig
     rig.close()

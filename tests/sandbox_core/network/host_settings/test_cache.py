@@ -8,7 +8,7 @@ from policies.network.presets import Source
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.network.host_settings import HostSettings, SettingsCache, cache
 from sandbox_core.network.host_settings.cache import FRESH_S, RETRY_S
-from sandbox_core.network.host_settings.settings import PresetSettings
+from sandbox_core.network.host_settings.managers import PresetSettings
 
 pytestmark = pytest.mark.anyio
 
@@ -16,7 +16,7 @@ INDEX, MOVED, FILES = (Source(f"{name}.test", 443, True) for name in ("index", "
 
 
 def with_index(source):
-    return HostSettings(presets={"@pip": (source,)}, pip=PresetSettings(sources=(source,)))
+    return HostSettings(presets={"@pip": (source,)}, pip=PresetSettings(sources=[source]))
 
 
 class World:

@@ -31,7 +31,7 @@ def follow(rig):
 
     def follow(url):
         found = rig.call(read_pip, url, {"HOME": "/nonexistent"})
-        rig.set_host(presets={"@pip": found.sources})
+        rig.set_host(presets={"@pip": tuple(found.sources)})
         assert TOKEN not in str(found.guest_files)
         return re.search(f"{MIRROR}(/.*)", found.guest_files["pip.conf"])[1]
 
