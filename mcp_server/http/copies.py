@@ -1,11 +1,9 @@
 """Copies on HTTP, where a body is a file or a tar archive. No file of this host is opened."""
 
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
 
 from starlette.requests import Request
 from starlette.types import Send
@@ -15,14 +13,15 @@ from mcp_server.http.allowances import Allowances
 from mcp_server.http.auth.principal import Principal
 from mcp_server.http.exchanges import check_length, until_hung_up
 from mcp_server.http.problems import json_response
-from mcp_server.http.transfers import Transfers
+from mcp_server.http.transfers import Offer, Transfers
 from sandbox_core.api import Host, hosted
-from sandbox_core.api.base import Result, User
+from sandbox_core.api.base import Result
 from sandbox_core.api.files import FileSize
-from sandbox_core.concurrency.progress import Progress, ignore_progress
+from sandbox_core.concurrency.progress import Progress
 from sandbox_core.workspace import streaming
 from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.limits import MAX_COPY_BYTES
+from sandbox_core.workspace.summary import CopySummary
 from sandbox_core.workspace.tar import tar_in, tar_out
 
 TAR = "application/x-tar"
@@ -30,6 +29,7 @@ BYTES = "application/octet-stream"
 _CHUNK_BYTES = 256 * 1024
 _HOW_TO_UPLOAD = "Nothing is copied until: tar -C DIRECTORY -c . | curl -fsS -T - TRANSFER_URL"
 _HOW_TO_DOWNLOAD = "Nothing is copied until: curl -fsS TRANSFER_URL | tar -x -C NEW_DIRECTORY"
+_Copy = Offer | hosted.UploadFile | hosted.DownloadFile
 
 
 @dataclass(frozen=True)
@@ -39,27 +39,21 @@ class Copies:
     admission: Admission
     allowances: Allowances
 
-    async def offer(
-        self,
-        principal: Principal,
-        request: hosted.OfferUpload | hosted.OfferDownload,
-        progress: Progress,
-    ) -> Result:
-        guest, principal = await self._begin_tar(principal, request, "transfer_url")
-        fields: dict[str, Any]
+    async def offer(self, principal: Principal, request: Offer, progress: Progress) -> Result:
+        guest = self._guest(principal, request)
+        await guest.begin(request.operation, request.source, request.destination, "transfer_url")
+        principal = replace(principal, caller=guest.caller)
+        account: Result
         if isinstance(request, hosted.OfferUpload):
             await tar_in.find_destination(guest, request.destination)
-            fields = {"files": 0, "size_bytes": 0, "sanitized": {}}
-            fields |= {"skipped": [], "deleted": [], "conflicts": []}
-            fields["notes"] = [_HOW_TO_UPLOAD]
+            account, how = CopySummary(progress).copied(), _HOW_TO_UPLOAD
         else:
             with self.allowances.hold(principal, "streams"):
-                packing = await tar_out.plan(
-                    guest, request.source, request.exclude, request.changed_only, progress
-                )
-            fields = dict(packing.account) | {"notes": [_HOW_TO_DOWNLOAD, *packing.account.notes]}
+                packing = await tar_out.plan(guest, request, progress)
+            account, how = packing.account, _HOW_TO_DOWNLOAD
         url, expires_at = self.transfers.offer(principal, request)
         offer = {"transfer_url": url, "expires_at": datetime.fromtimestamp(int(expires_at), UTC)}
+        fields = dict(account, notes=[how, *account.notes])
         return request.result_type().model_validate(fields | offer)
 
     async def upload_file(
@@ -67,22 +61,16 @@ class Copies:
     ) -> None:
         _check_upload(http)
         with self.allowances.hold(principal, "streams"):
-            guest, _ = await self._begin(
-                principal, "copy_in", request.machine, request.user, "", request.path, "file"
-            )
-            async with guest.ending():
-                size_bytes = await streaming.upload_file(guest, request.path, http.stream())
+            guest = self._guest(principal, request)
+            size_bytes = await streaming.upload_file(guest, request.path, http.stream())
         await json_response(FileSize(size_bytes=size_bytes))(http.scope, http.receive, send)
 
     async def download_file(
         self, request: hosted.DownloadFile, http: Request, send: Send, principal: Principal
     ) -> None:
         async def download() -> None:
-            guest, _ = await self._begin(
-                principal, "copy_out", request.machine, request.user, request.path, "", "file"
-            )
-            async with guest.ending():
-                size_bytes, chunks = await streaming.open_file(guest, request.path)
+            guest = self._guest(principal, request)
+            async with streaming.download_file(guest, request.path) as (size_bytes, chunks):
                 headers = {"content-type": BYTES, "content-length": str(size_bytes)}
                 rest = await _send_most(send, chunks, headers)
             await send({"type": "http.response.body", "body": rest})
@@ -92,19 +80,16 @@ class Copies:
 
     async def transfer(self, http: Request, send: Send) -> None:
         """The URL stands in for the token of whoever asked for it, unless that has been revoked."""
-        secret, kind = (
-            http.path_params["secret"],
-            hosted.OfferDownload if http.method == "GET" else hosted.OfferUpload,
-        )
+        secret = http.path_params["secret"]
+        kind = hosted.OfferDownload if http.method == "GET" else hosted.OfferUpload
         found = self.transfers.find(secret, kind)
         request, principal = found.request, found.principal
+        guest = self._guest(principal, request)
+        copying = guest.copying(request.operation, request.source, request.destination, "tar")
 
         async def download(request: hosted.OfferDownload) -> None:
-            guest, _ = await self._begin_tar(principal, request, "tar")
-            async with guest.ending():
-                packing = await tar_out.plan(
-                    guest, request.source, request.exclude, request.changed_only, ignore_progress
-                )
+            async with copying:
+                packing = await tar_out.plan(guest, request)
                 rest = await _send_most(send, packing.stream(), {"content-type": TAR})
             await send({"type": "http.response.body", "body": rest})
 
@@ -114,41 +99,23 @@ class Copies:
                 if isinstance(request, hosted.OfferDownload):
                     return await until_hung_up(http, partial(download, request))
                 _check_upload(http)
-                guest, _ = await self._begin_tar(principal, request, "tar")
-                async with guest.ending():
-                    copied = await tar_in.unpack(
-                        guest,
-                        request.destination,
-                        request.exclude,
-                        http.stream(),
-                        request.overwrite,
-                    )
+                async with copying:
+                    copied = await tar_in.unpack(guest, request, http.stream())
             return await json_response(copied)(http.scope, http.receive, send)
 
         await self.admission.check(principal)
         await self.admission.run(http, principal, carry_out)
 
-    async def _begin_tar(
-        self, principal: Principal, request: hosted.OfferUpload | hosted.OfferDownload, via: str
-    ) -> tuple[GuestTree, Principal]:
-        paths = request.source, request.destination
-        return await self._begin(
-            principal, request.operation, request.machine, request.user, *paths, via
-        )
-
-    async def _begin(
-        self, principal: Principal, tool: str, machine: str, user: User, *how: str
-    ) -> tuple[GuestTree, Principal]:
-        """`how` is the source, the destination and the way, for the audit log."""
-        guest = GuestTree(self.host, principal.tenant, principal.caller, machine, user)
-        return guest, replace(principal, caller=await guest.begin(tool, *how))
+    def _guest(self, principal: Principal, request: _Copy) -> GuestTree:
+        tenant, caller = principal.tenant, principal.caller
+        return GuestTree(self.host, tenant, caller, request.machine, request.user)
 
 
 def _check_upload(http: Request) -> None:
     check_length(http.headers.get("content-length", 0), MAX_COPY_BYTES, "Send less at once.")
 
 
-async def _send_most(send: Send, chunks: AsyncGenerator[bytes], headers: dict[str, str]) -> bytes:
+async def _send_most(send: Send, chunks: streaming.Chunks, headers: dict[str, str]) -> bytes:
     """Return the end, since a client that has it hangs up, which would cancel what is left."""
     # A browser must never take a guest's bytes for a page of this origin.
     headers = {**headers, "content-disposition": "attachment"}

@@ -16,12 +16,13 @@ from sandbox_core.errors import FirecellError
 PATH = "/v1/transfers/{secret}"
 LIFETIME_S = 300
 MAX_PER_TENANT = 256
+Offer = OfferUpload | OfferDownload
 
 
 @dataclass(frozen=True)
 class Transfer:
     principal: Principal
-    request: OfferUpload | OfferDownload
+    request: Offer
     expires_at: float
 
 
@@ -31,29 +32,21 @@ class Transfers:
         self._clock = clock
         self._waiting: dict[str, Transfer] = {}
 
-    def offer(
-        self, principal: Principal, request: OfferUpload | OfferDownload
-    ) -> tuple[str, float]:
+    def offer(self, principal: Principal, request: Offer) -> tuple[str, float]:
         """The URL, and when it expires."""
         now = self._clock()
         self._waiting = {key: each for key, each in self._waiting.items() if each.expires_at > now}
         taken = Counter(a for each in self._waiting.values() for a in shares(each.principal, 1))
-        if any(
-            taken[account] >= most for account, most in shares(principal, MAX_PER_TENANT).items()
-        ):
+        if any(taken[each] >= most for each, most in shares(principal, MAX_PER_TENANT).items()):
             raise try_later("You have too many unused transfer URLs. Use some, or let them expire.")
-        secret, expires_at = (
-            secrets.token_urlsafe(32),
-            min(now + LIFETIME_S, principal.expires_at or math.inf),
-        )
-        self._waiting[secret] = transfer = Transfer(principal, request, expires_at)
-        return self._url + PATH.format(secret=secret), transfer.expires_at
+        secret = secrets.token_urlsafe(32)
+        expires_at = min(now + LIFETIME_S, principal.expires_at or math.inf)
+        self._waiting[secret] = Transfer(principal, request, expires_at)
+        return self._url + PATH.format(secret=secret), expires_at
 
-    def find(self, secret: str, kind: type[OfferUpload | OfferDownload]) -> Transfer:
-        transfer = self._waiting.get(secret)
-        if not (
-            transfer and type(transfer.request) is kind and transfer.expires_at > self._clock()
-        ):
+    def find(self, secret: str, kind: type[Offer]) -> Transfer:
+        transfer, now = self._waiting.get(secret), self._clock()
+        if not transfer or type(transfer.request) is not kind or transfer.expires_at <= now:
             raise FirecellError(
                 "not_found",
                 "This transfer URL is wrong, used or expired, or is for the other direction. Get "
@@ -61,6 +54,6 @@ class Transfers:
             )
         return transfer
 
-    def use(self, secret: str, kind: type[OfferUpload | OfferDownload]) -> None:
+    def use(self, secret: str, kind: type[Offer]) -> None:
         self.find(secret, kind)
         del self._waiting[secret]

@@ -25,7 +25,6 @@ from sandbox_core.api.base import (
 MAX_BATCH_PATHS = 256
 MAX_BATCH_BYTES = 1024 * 1024
 MAX_BATCH_PATH_CHARS = 64 * 1024
-MAX_BASELINE_BYTES = 16 * 1024 * 1024
 MAX_MTIME_NS = 2**63 - 1
 
 _Text = Annotated[str, Field(max_length=4096)]
@@ -231,20 +230,20 @@ class DiscardUpload(FileStep[Result], operation="discard_upload"):
     path: GuestPath
 
 
-class Baseline(Result):
+class CopyRecords(Result):
     records: dict[str, str]
     """Of the machine's files, with which they are saved and restored."""
     deliveries: dict[str, str] = {}
     """Of files that copies wrote on a host. A restore leaves these as they are."""
 
 
-class GetBaseline(Step[Baseline], operation="get_baseline"):
+class GetRecords(Step[CopyRecords], operation="get_records"):
     """What copies have recorded for a machine. It is kept out of the guest's reach."""
 
     machine: MachineName
 
 
-class UpdateBaseline(Step[Result], operation="update_baseline"):
+class UpdateRecords(Step[Result], operation="update_records"):
     """None removes an entry. Those that are not named are left as they are."""
 
     machine: MachineName

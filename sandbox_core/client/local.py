@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import aclosing
 
 from sandbox_core.api.base import Caller, Request, ResultT, User
 from sandbox_core.api.trees import MAX_BATCH_BYTES
@@ -23,23 +22,16 @@ class LocalTransport:
         return await self._host.call(self._tenant, request, caller=self._caller)
 
     async def read(self, machine: str, path: str, user: User) -> bytes:
-        guest = self._guest(machine, user)
-        await guest.begin("copy_out", path, "", "file")
-        async with guest.ending():
-            size_bytes, chunks = await streaming.open_file(guest, path)
-            async with aclosing(chunks):
-                check_read_size(size_bytes)
-                return b"".join([chunk async for chunk in chunks])
+        async with streaming.download_file(self._guest(machine, user), path) as (size, chunks):
+            check_read_size(size)
+            return b"".join([chunk async for chunk in chunks])
 
     async def write(self, machine: str, path: str, user: User, data: bytes) -> None:
         async def chunks() -> AsyncIterator[bytes]:
             for start in range(0, len(data), MAX_BATCH_BYTES):
                 yield data[start : start + MAX_BATCH_BYTES]
 
-        guest = self._guest(machine, user)
-        await guest.begin("copy_in", "", path, "file")
-        async with guest.ending():
-            await streaming.upload_file(guest, path, chunks())
+        await streaming.upload_file(self._guest(machine, user), path, chunks())
 
     def _guest(self, machine: str, user: User) -> GuestTree:
         return GuestTree(self._host, self._tenant, self._caller, machine, user)

@@ -1,15 +1,18 @@
 """One user's files in one machine. Answers are checked for shape and size, and not sanitized."""
 
+import io
 import itertools
 import secrets
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Annotated, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Protocol, TypeVar
 
 import anyio
 from pydantic import BaseModel, Field, ValidationError
 
-from sandbox_core.api import trees
+from sandbox_core.api import Result, trees
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.codec import Fields, Frame, ProtocolError
 from sandbox_core.guest.agent.protocol import RefusedError
@@ -26,14 +29,8 @@ _Text = Annotated[str, Field(max_length=200)]
 _BATCH = Field(max_length=trees.MAX_BATCH_PATHS, fail_fast=True)
 
 
-class Window(NamedTuple):
+class Window(BaseModel):
     data: bytes
-    offset_bytes: int
-    size_bytes: int
-    version: str
-
-
-class _WindowAnswer(BaseModel):
     offset_bytes: Count
     size_bytes: Count
     version: _Text
@@ -69,85 +66,89 @@ class Asker(Protocol):
     ) -> _T: ...
 
 
+@dataclass(frozen=True)
 class GuestFiles:
-    def __init__(self, machine: Asker, user: str) -> None:
-        self._machine = machine
-        self._user = user
+    _machine: Asker
+    _user: str
 
     async def _ask(
-        self,
-        action: str,
-        fields: Fields,
-        parse: Callable[[Frame], _T],
-        payload: bytes = b"",
-        timeout_s: float = _TIMEOUT_S,
+        self, action: str, fields: Fields, parse: Callable[[Frame], _T], payload: bytes = b""
     ) -> _T:
+        request = {**fields, "action": action, "user": self._user}
+        timeout_s = _DIGEST_TIMEOUT_S if action == "digest_files" else _TIMEOUT_S
+
         async def ask(agent: Agent) -> _T:
-            request = {**fields, "action": action, "user": self._user}
             return parse(await agent.files(request, payload, timeout_s))
 
         return await self._machine.ask(ask, while_held=action in _READING)
+
+    async def _change(self, action: str, fields: Fields, payload: bytes = b"") -> Result:
+        if action != "discard_upload":  # That one can be repeated.
+            fields = {**fields, "once": new_once()}
+        return await self._ask(action, fields, lambda _: Result(), payload)
+
+    async def do(self, step: trees.FileStep[Any]) -> Result:
+        """A step is the agent's action of the same name, with the same fields and data apart."""
+        action, fields = step.operation, step.model_dump(exclude={"machine", "user", "generation"})
+        match step:
+            case trees.StatPath():
+                return await self._ask(action, fields, _status)
+            case trees.ListDirectories():
+                return await self._ask(action, fields, partial(_listings, len(step.paths)))
+            case trees.DigestFiles():
+                return await self._ask(action, fields, partial(_digests, len(step.paths)))
+            case trees.GetFiles():
+                spans = [(span.path, span.offset_bytes, span.length_bytes) for span in step.spans]
+                return await self._ask(action, {"spans": spans}, partial(_pieces, step.spans))
+            case trees.PutFiles():
+                for part in fields["parts"]:
+                    part["data_bytes"] = len(part.pop("data"))
+                return await self._change(action, fields, b"".join(x.data for x in step.parts))
+            case trees.WritePart():
+                data = fields.pop("data")
+                return await self._change("write_file", {**fields, "version": None}, data)
+        return await self._change(action, fields)
 
     async def read(
         self, path: str, offset_bytes: int, length_bytes: int, skip_lines: int = 0
     ) -> Window:
         def parse(answer: Frame) -> Window:
             _require(len(answer.payload) <= length_bytes)
-            return Window(answer.payload, **dict(validate(_WindowAnswer, answer.fields)))
+            return validate(Window, {**answer.fields, "data": answer.payload})
 
-        where = {
-            "offset_bytes": offset_bytes,
-            "length_bytes": length_bytes,
-            "skip_lines": skip_lines,
-        }
-        return await self._ask("read_window", {"path": path, **where}, parse)
+        span = {"path": path, "offset_bytes": offset_bytes, "length_bytes": length_bytes}
+        return await self._ask("read_window", {**span, "skip_lines": skip_lines}, parse)
 
     async def read_whole(self, path: str, max_bytes: int) -> Window:
         last = first = await self.read(path, 0, trees.MAX_BATCH_BYTES)
         data = bytearray(first.data)
-        while (
-            len(last.data) == trees.MAX_BATCH_BYTES
-            and max(len(data), first.size_bytes) <= max_bytes
-        ):
+        while max(len(data), first.size_bytes) <= max_bytes:
+            if len(last.data) < trees.MAX_BATCH_BYTES:
+                return first.model_copy(update={"data": bytes(data)})
             last = await self.read(path, len(data), trees.MAX_BATCH_BYTES)
             if last.version != first.version:
                 raise FirecellError("not_ready", "The file changed while it was read. Try again.")
             data += last.data
-        if max(len(data), first.size_bytes) > max_bytes:
-            raise FirecellError(
-                "limit_reached", f"The file is over {max_bytes} bytes. Work on it with exec."
-            )
-        return first._replace(data=bytes(data))
+        raise FirecellError(
+            "limit_reached", f"The file is over {max_bytes} bytes. Work on it with exec."
+        )
 
     async def write(self, path: str, content: bytes, version: str | None = None) -> None:
         """All or nothing. With a `version`, only if the file still has it."""
-        upload = secrets.token_hex(8)
+        file = {"upload": secrets.token_hex(8), "path": path}
         try:
             for offset in range(0, len(content) or 1, trees.MAX_BATCH_BYTES):
                 end = offset + trees.MAX_BATCH_BYTES
-                part, last = content[offset:end], end >= len(content)
-                await self.write_part(upload, path, offset, part, last, version)
+                part = {"offset_bytes": offset, "last": end >= len(content), "version": version}
+                await self._change("write_file", {**file, **part}, content[offset:end])
         except BaseException:
             if len(content) > trees.MAX_BATCH_BYTES:
                 with (
                     anyio.move_on_after(_DISCARD_S, shield=True),
                     suppress(FirecellError, RefusedError),
                 ):
-                    await self.discard(upload, path)
+                    await self._change("discard_upload", file)
             raise
-
-    async def write_part(
-        self,
-        upload: str,
-        path: str,
-        offset_bytes: int,
-        data: bytes,
-        last: bool,
-        version: str | None,
-    ) -> None:
-        fields = {"path": path, "upload": upload, "version": version, "once": new_once()}
-        of_part = {**fields, "offset_bytes": offset_bytes, "last": last}
-        await self._ask("write_file", of_part, lambda _: None, data)
 
     async def resolve(self, path: str) -> str:
         return await self._ask(
@@ -158,60 +159,34 @@ class GuestFiles:
         fields = {"path": path, "existed": old is not None, "max_bytes": max_bytes}
         return await self._ask("patch", fields, lambda answer: answer.payload, old or b"")
 
-    async def discard(self, upload: str, path: str) -> None:
-        await self._ask("discard_upload", {"upload": upload, "path": path}, lambda _: None)
 
-    async def stat(self, path: str) -> trees.PathStatus:
-        def parse(answer: Frame) -> trees.PathStatus:
-            return validate(trees.PathStatus, {**answer.fields, "notes": []})
+def _status(answer: Frame) -> trees.PathStatus:
+    return validate(trees.PathStatus, {**answer.fields, "notes": []})
 
-        return await self._ask("stat_path", {"path": path}, parse)
 
-    async def list_directories(self, paths: Sequence[str], skip: int = 0) -> trees.Listings:
-        def parse(answer: Frame) -> trees.Listings:
-            ends = list(itertools.accumulate(validate(_Sizes, answer.fields).sizes))
-            _require(1 <= len(ends) <= len(paths))
-            try:
-                listings = [
-                    trees.Listing.model_validate_json(answer.payload[start:end])
-                    for start, end in itertools.pairwise([0, *ends])
-                ]
-            except ValidationError:
-                raise ProtocolError("a listing of the wrong shape") from None
-            return trees.Listings(listings=listings)
+def _listings(asked: int, answer: Frame) -> trees.Listings:
+    ends = list(itertools.accumulate(validate(_Sizes, answer.fields).sizes))
+    _require(1 <= len(ends) <= asked)
+    texts = (answer.payload[start:end] for start, end in itertools.pairwise([0, *ends]))
+    try:
+        return trees.Listings(listings=list(map(trees.Listing.model_validate_json, texts)))
+    except ValidationError:
+        raise ProtocolError("a listing of the wrong shape") from None
 
-        return await self._ask("list_directories", {"paths": paths, "skip": skip}, parse)
 
-    async def digest(self, paths: Sequence[str]) -> trees.Digests:
-        def parse(answer: Frame) -> trees.Digests:
-            result = validate(trees.Digests, {**answer.fields, "notes": []})
-            _require(1 <= len(result.digests) <= len(paths))
-            return result
+def _digests(asked: int, answer: Frame) -> trees.Digests:
+    result = validate(trees.Digests, {**answer.fields, "notes": []})
+    _require(1 <= len(result.digests) <= asked)
+    return result
 
-        return await self._ask("digest_files", {"paths": paths}, parse, timeout_s=_DIGEST_TIMEOUT_S)
 
-    async def get(self, spans: Sequence[trees.Span]) -> trees.Pieces:
-        def parse(answer: Frame) -> trees.Pieces:
-            answers = validate(_PiecesAnswer, answer.fields).pieces
-            _require(len(answers) == len(spans))
-            pieces, start = [], 0
-            for each, span in zip(answers, spans, strict=True):
-                data = answer.payload[start : start + each.data_bytes]
-                _require(len(data) == each.data_bytes <= span.length_bytes)
-                start += len(data)
-                pieces.append(trees.Piece(data=data, **each.model_dump(exclude={"data_bytes"})))
-            return trees.Pieces(pieces=pieces)
-
-        wanted = [(span.path, span.offset_bytes, span.length_bytes) for span in spans]
-        return await self._ask("get_files", {"spans": wanted}, parse)
-
-    async def remove(self, versions: Mapping[str, str], keep: str) -> None:
-        fields = {"versions": versions, "keep": keep, "once": new_once()}
-        await self._ask("remove_files", fields, lambda _: None)
-
-    async def put(self, upload: str, parts: Sequence[trees.Part]) -> None:
-        described = [
-            {**part.model_dump(exclude={"data"}), "data_bytes": len(part.data)} for part in parts
-        ]
-        fields = {"upload": upload, "parts": described, "once": new_once()}
-        await self._ask("put_files", fields, lambda _: None, b"".join(part.data for part in parts))
+def _pieces(spans: list[trees.Span], answer: Frame) -> trees.Pieces:
+    answers = validate(_PiecesAnswer, answer.fields).pieces
+    _require(len(answers) == len(spans))
+    pieces, payload = [], io.BytesIO(answer.payload)
+    for each, span in zip(answers, spans, strict=True):
+        _require(each.data_bytes <= span.length_bytes)
+        data = payload.read(each.data_bytes)
+        _require(len(data) == each.data_bytes)
+        pieces.append(trees.Piece(data=data, **each.model_dump(exclude={"data_bytes"})))
+    return trees.Pieces(pieces=pieces)

@@ -1,8 +1,9 @@
 """One machine's files as one user sees them, in requests of a size that the daemon takes."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import anyio
@@ -48,33 +49,32 @@ def batches(items: Iterable[_T], cost: Callable[[_T], tuple[int, int]]) -> Itera
         yield batch
 
 
+@dataclass
 class GuestTree:
-    def __init__(self, host: Host, tenant: str, caller: Caller, machine: str, user: User) -> None:
-        self._host = host
-        self._caller = caller
-        self._tenant = tenant
-        self._machine = machine
-        self._user = user
-        self._generation: str | None = None
-        self._passed_bytes = 0
+    _host: Host
+    _tenant: str
+    caller: Caller
+    machine: str
+    _user: User
+    generation: str | None = None
+    _passed_bytes: int = 0
 
-    async def begin(self, tool: str, source: str, destination: str, via: str) -> Caller:
+    async def begin(self, tool: str, source: str, destination: str, via: str) -> None:
         """Before all else: the daemon says whether this copy is allowed.
 
-        From here on it is bound to that machine, and not to its name. Returns the caller so bound.
+        From here on `caller` is bound to that machine, and not to its name.
         """
         copy = {"tool": tool, "source": source, "destination": destination, "via": via}
-        identity = await self._call(
-            trees.BeginCopy.parse({"machine": self._machine, "user": self._user, **copy})
-        )
-        self._caller = self._caller.model_copy(update={"machine_id": identity.machine_id})
+        where = {"machine": self.machine, "user": self._user}
+        identity = await self.call(trees.BeginCopy.parse(where | copy))
+        self.caller = self.caller.model_copy(update={"machine_id": identity.machine_id})
         # One file is known by its own version, and can be read during a dry run as by read_file.
-        self._generation = None if via == "file" else identity.generation
-        return self._caller
+        self.generation = None if via == "file" else identity.generation
 
     @asynccontextmanager
-    async def ending(self) -> AsyncIterator[None]:
-        """For a copy that has begun: puts on record how the block ends, and what passed in it."""
+    async def copying(self, tool: str, source: str, target: str, via: str) -> AsyncIterator[None]:
+        """Begins a copy, and puts on record how the block ends and what passed in it."""
+        await self.begin(tool, source, target, via)
         outcome = "broken_off"
         try:
             yield
@@ -83,42 +83,33 @@ class GuestTree:
             outcome = error.code
             raise
         finally:
-            await self._tell(
-                trees.EndCopy(
-                    machine=self._machine,
-                    machine_id=self._caller.machine_id,
-                    outcome=outcome,
-                    size_bytes=self._passed_bytes,
-                )
-            )
+            which: dict[str, Any] = {"machine": self.machine, "machine_id": self.caller.machine_id}
+            await self._tell(trees.EndCopy(**which, outcome=outcome, size_bytes=self._passed_bytes))
 
     @property
     def _where(self) -> dict[str, Any]:
-        return {"machine": self._machine, "user": self._user, "generation": self._generation}
+        return {"machine": self.machine, "user": self._user, "generation": self.generation}
 
     async def status(self, path: str) -> trees.PathStatus:
-        found = await self._call(trees.StatPath(**self._where, path=path))
+        found = await self.call(trees.StatPath(**self._where, path=path))
         if not found.path.startswith("/") or not can_name(found.path):
             raise bad_answer("a path that is not one")
         return found
 
     async def list_some(self, paths: Iterable[str]) -> list[trees.Listing]:
         """The whole listings of one or more of the first paths."""
-
-        async def ask(batch: list[str]) -> list[trees.Listing]:
-            listings = await self._list(batch)
-            for at, (path, listing) in enumerate(zip(batch, listings, strict=False)):
-                if listing.problem == _TOO_MANY_FOR_AN_OLD_AGENT:
-                    raise over_limit("has a directory that is too large for this machine to list")
-                if listing.more:
-                    return [*listings[:at], await self._list_rest(path, listing)]
-            return listings
-
-        return await _ask_for_some(ask, paths)
+        batch = _first_batch(paths)
+        listings = await self._list(batch)
+        for at, listing in enumerate(listings):
+            if listing.problem == _TOO_MANY_FOR_AN_OLD_AGENT:
+                raise over_limit("has a directory that is too large for this machine to list")
+            if listing.more:
+                return [*listings[:at], await self._list_rest(batch[at], listing)]
+        return listings
 
     async def _list(self, paths: list[str], skip: int = 0) -> list[trees.Listing]:
         request = trees.ListDirectories(**self._where, paths=paths, skip=skip)
-        return (await self._call(request)).listings
+        return _for_some_of(paths, (await self.call(request)).listings)
 
     async def _list_rest(self, path: str, page: trees.Listing) -> trees.Listing:
         entries, counter = list[trees.Entry](), EntryCounter(path)
@@ -128,10 +119,9 @@ class GuestTree:
             entries += page.entries
             if not page.more:
                 return trees.Listing.model_construct(entries=entries)
-            pages = await self._list([path], skip=len(entries))
-            if not page.entries or len(pages) != 1:
+            if not page.entries:
                 raise bad_answer("a listing that does not end")
-            (page,) = pages
+            (page,) = await self._list([path], skip=len(entries))
         return page
 
     async def list_all(
@@ -146,76 +136,52 @@ class GuestTree:
         self, root: str, is_executable: Mapping[Parts, bool]
     ) -> AsyncIterator[tuple[Parts, str | None]]:
         """Of the files that `is_executable` has as keys. None for one that cannot be read."""
-
-        async def ask(batch: list[str]) -> list[str | None]:
-            return (await self._call(trees.DigestFiles(**self._where, paths=batch))).digests
-
         waiting = deque(is_executable)
         while waiting:
-            for digest in await _ask_for_some(ask, (below(root, path) for path in waiting)):
+            batch = _first_batch(below(root, path) for path in waiting)
+            answer = await self.call(trees.DigestFiles(**self._where, paths=batch))
+            for digest in _for_some_of(batch, answer.digests):
                 path = waiting.popleft()
                 yield path, digest and file_fingerprint(digest, is_executable[path])
 
     async def get(self, spans: list[trees.Span]) -> list[trees.Piece]:
-        request = trees.GetFiles(**self._where, spans=spans)
-        pieces = (await self._call(request)).pieces
+        pieces = (await self.call(trees.GetFiles(**self._where, spans=spans))).pieces
         if len(pieces) != len(spans):
             raise bad_answer("the wrong number of files")
         self._passed_bytes += sum(len(piece.data) for piece in pieces)
         return pieces
 
     async def put(self, upload: str, parts: list[trees.Part]) -> None:
-        await self._call(trees.PutFiles(**self._where, upload=upload, parts=parts))
+        await self.call(trees.PutFiles(**self._where, upload=upload, parts=parts))
         self._passed_bytes += sum(len(part.data) for part in parts)
 
     async def remove(self, versions: Mapping[str, str], keep: str) -> None:
         for batch in batches(versions.items(), lambda each: (len(each[0]), 0)):
-            await self._call(trees.RemoveFiles(**self._where, versions=dict(batch), keep=keep))
+            await self.call(trees.RemoveFiles(**self._where, versions=dict(batch), keep=keep))
 
-    async def write(
-        self, upload: str, path: str, offset_bytes: int, data: bytes, last: bool
-    ) -> None:
-        request = trees.WritePart(
-            **self._where, upload=upload, path=path, offset_bytes=offset_bytes, data=data, last=last
-        )
-        await self._call(request)
+    async def write(self, data: bytes, **part: Any) -> None:
+        await self.call(trees.WritePart(**self._where, data=data, **part))
         self._passed_bytes += len(data)
 
     async def discard(self, upload: str, path: str) -> None:
         """Remove what has been sent of an unfinished file."""
-        await self._tell(
-            trees.DiscardUpload(machine=self._machine, user=self._user, upload=upload, path=path)
-        )
-
-    async def records(self) -> trees.Baseline:
-        return await self._call(trees.GetBaseline(machine=self._machine))
-
-    async def update_records(
-        self, records: dict[str, str | None], deliveries: dict[str, str | None]
-    ) -> None:
-        await self._call(
-            trees.UpdateBaseline(
-                machine=self._machine,
-                generation=self._generation,
-                records=records,
-                deliveries=deliveries,
-            )
-        )
+        in_any_generation = self._where | {"generation": None}
+        await self._tell(trees.DiscardUpload(**in_any_generation, upload=upload, path=path))
 
     async def _tell(self, request: Request[Result]) -> None:
         """Also when cancelled. If it fails, whatever led here says more."""
         with anyio.move_on_after(_TELL_S, shield=True), suppress(FirecellError):
-            await self._call(request)
+            await self.call(request)
 
-    async def _call(self, request: Request[ResultT]) -> ResultT:
-        return await self._host.call(self._tenant, request, caller=self._caller)
+    async def call(self, request: Request[ResultT]) -> ResultT:
+        return await self._host.call(self._tenant, request, caller=self.caller)
 
 
-async def _ask_for_some(
-    ask: Callable[[list[str]], Awaitable[list[_T]]], paths: Iterable[str]
-) -> list[_T]:
-    batch = next(batches(paths, lambda path: (len(path), 0)))
-    answers = await ask(batch)
+def _first_batch(paths: Iterable[str]) -> list[str]:
+    return next(batches(paths, lambda path: (len(path), 0)))
+
+
+def _for_some_of(batch: list[str], answers: list[_T]) -> list[_T]:
     if not 0 < len(answers) <= len(batch):
         raise bad_answer("the wrong number of results")
     return answers

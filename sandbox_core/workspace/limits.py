@@ -1,6 +1,6 @@
 """How much one copy may hold."""
 
-from functools import partial
+from dataclasses import dataclass
 
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace.paths import Parts, joined
@@ -25,23 +25,23 @@ def check_size(size_bytes: int) -> None:
         raise over_limit(f"is over {MAX_COPY_BYTES} bytes")
 
 
+@dataclass
 class EntryCounter:
     """Ends a walk that would not end by itself."""
 
-    def __init__(
-        self, prefix: str, outcome: str = _NOTHING_COPIED, subject: str = "source"
-    ) -> None:
-        self._over_limit = partial(over_limit, outcome=outcome, subject=subject)
-        self._prefix_chars = len(prefix)
-        self._entries = 0
-        self._path_chars = 0
+    prefix: str
+    outcome: str = _NOTHING_COPIED
+    subject: str = "source"
+    _entries: int = 0
+    _path_chars: int = 0
 
     def count(self, path: Parts, target: str = "") -> None:
         self._entries += 1
-        self._path_chars += self._prefix_chars + len(joined(path)) + len(target)
+        self._path_chars += len(self.prefix) + len(joined(path)) + len(target)
+        about = self.outcome, self.subject
         if self._entries > MAX_ENTRIES:
-            raise self._over_limit(f"has over {MAX_ENTRIES} entries")
+            raise over_limit(f"has over {MAX_ENTRIES} entries", *about)
         if len(path) > MAX_DEPTH:
-            raise self._over_limit(f"is over {MAX_DEPTH} directories deep")
+            raise over_limit(f"is over {MAX_DEPTH} directories deep", *about)
         if self._path_chars > MAX_TOTAL_PATH_CHARS:
-            raise self._over_limit(f"has over {MAX_TOTAL_PATH_CHARS} characters of paths")
+            raise over_limit(f"has over {MAX_TOTAL_PATH_CHARS} characters of paths", *about)

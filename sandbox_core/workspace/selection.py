@@ -79,7 +79,8 @@ class Selection:
             return Reason.EXCLUDED
         included = self._include.match(path, is_directory)
         # Patterns such as `logs` or `*` are not meant for git's own files.
-        if (scope.included and included is None) or included or self._is_git(scope, path):
+        is_git = not scope.ignored and ".git" in self._root + path
+        if included or (scope.included and included is None) or is_git:
             return replace(scope, ignored=False, included=True)
         if not scope.ignored and not (
             by_git.is_ignored if by_git else self._is_ignored(scope, path, is_directory)
@@ -89,9 +90,6 @@ class Selection:
         if is_known or (is_directory and self._towards_include.match(path, True)):
             return replace(scope, ignored=True, included=False)
         return Reason.IGNORED
-
-    def _is_git(self, scope: Scope, path: Parts) -> bool:
-        return not scope.ignored and ".git" in self._root + path
 
     def _is_ignored(self, scope: Scope, path: Parts, is_directory: bool) -> bool:
         for depth, patterns in reversed(scope.rules):

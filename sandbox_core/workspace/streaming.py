@@ -2,19 +2,20 @@
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from secrets import token_hex
 
 from policies.output import clean_line
-from sandbox_core.api.trees import MAX_BATCH_BYTES, Part, Piece, Span
+from sandbox_core.api.trees import MAX_BATCH_BYTES, Piece, Span
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace.guest_tree import GuestTree, fits_in_batch
+from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.limits import MAX_COPY_BYTES
 from sandbox_core.workspace.paths import Parts, joined
 from sandbox_core.workspace.summary import MAX_LISTED_PATH_CHARS
 
+Chunks = AsyncGenerator[bytes]
 Read = Callable[[int], Awaitable[bytes]]
 """Gives as many bytes as it is asked for, and fewer only at the end."""
-OnWritten = Callable[[], None] | None
 
 
 class LimitedReader:
@@ -41,44 +42,6 @@ class LimitedReader:
         return data
 
 
-class Uploader:
-    """Sends parts in batches. Each file appears whole or not at all, provided it is closed."""
-
-    def __init__(self, guest: GuestTree) -> None:
-        self._guest = guest
-        self._upload = token_hex(8)
-        self._batch: list[tuple[Part, OnWritten]] = []
-        self._chars = self._bytes = 0
-        self._unfinished: str | None = None
-
-    async def add(self, part: Part, on_written: OnWritten = None) -> None:
-        chars = len(part.path) + len(part.target)
-        if not fits_in_batch(
-            len(self._batch) + 1, self._chars + chars, self._bytes + len(part.data)
-        ):
-            await self.flush()
-        self._batch.append((part, on_written))
-        self._chars, self._bytes = self._chars + chars, self._bytes + len(part.data)
-        # The parts of a large file go at once, so that only one file is ever unfinished.
-        if part.offset_bytes or not part.last:
-            self._unfinished = part.path
-            await self.flush()
-            if part.last:
-                self._unfinished = None
-
-    async def flush(self) -> None:
-        batch, self._batch, self._chars, self._bytes = self._batch, [], 0, 0
-        if batch:
-            await self._guest.put(self._upload, [part for part, _ in batch])
-        for _, on_written in batch:
-            if on_written is not None:
-                on_written()
-
-    async def aclose(self) -> None:
-        if self._unfinished is not None:
-            await self._guest.discard(self._upload, self._unfinished)
-
-
 async def read_parts(read: Read) -> AsyncIterator[tuple[int, bytes, bool]]:
     """Each with its offset, and whether it is the last."""
     offset_bytes, data = 0, await read(MAX_BATCH_BYTES)
@@ -89,30 +52,36 @@ async def read_parts(read: Read) -> AsyncIterator[tuple[int, bytes, bool]]:
 
 
 async def upload_file(guest: GuestTree, path: str, chunks: AsyncIterator[bytes]) -> int:
-    """Return its size."""
+    """A whole copy. Returns the file's size."""
     upload, stream = token_hex(8), LimitedReader(chunks)
-    try:
-        async for piece in read_parts(stream.read):
-            await guest.write(upload, path, *piece)
-    except BaseException:
-        await guest.discard(upload, path)
-        raise
+    async with guest.copying("copy_in", "", path, "file"):
+        try:
+            async for offset, data, last in read_parts(stream.read):
+                await guest.write(data, upload=upload, path=path, offset_bytes=offset, last=last)
+        except BaseException:
+            await guest.discard(upload, path)
+            raise
     return stream.taken_bytes
 
 
-async def open_file(guest: GuestTree, path: str) -> tuple[int, AsyncGenerator[bytes]]:
-    """Its size, and its bytes."""
-    found = await guest.status(path)
-    if found.entry is None:
-        raise FirecellError("not_found", "There is no such `path` in the machine.")
-    first = await first_piece(guest, found.path) if found.entry.kind == "file" else None
-    if first is None or first.problem is not None:
-        raise FirecellError(
-            "invalid_argument", "`path` must be a regular file that this `user` can read."
-        )
-    if first.size_bytes > MAX_COPY_BYTES:
-        raise FirecellError("limit_reached", f"The file is over {MAX_COPY_BYTES} bytes. Split it.")
-    return first.size_bytes, whole_file(guest, found.path, first)
+@asynccontextmanager
+async def download_file(guest: GuestTree, path: str) -> AsyncIterator[tuple[int, Chunks]]:
+    """A whole copy. Gives the file's size, and its bytes."""
+    async with guest.copying("copy_out", path, "", "file"):
+        found = await guest.status(path)
+        if found.entry is None:
+            raise FirecellError("not_found", "There is no such `path` in the machine.")
+        first = await first_piece(guest, found.path) if found.entry.kind == "file" else None
+        if first is None or first.problem is not None:
+            raise FirecellError(
+                "invalid_argument", "`path` must be a regular file that this `user` can read."
+            )
+        if first.size_bytes > MAX_COPY_BYTES:
+            raise FirecellError(
+                "limit_reached", f"The file is over {MAX_COPY_BYTES} bytes. Split it."
+            )
+        async with aclosing(whole_file(guest, found.path, first)) as chunks:
+            yield first.size_bytes, chunks
 
 
 async def first_piece(guest: GuestTree, path: str) -> Piece:
@@ -120,7 +89,7 @@ async def first_piece(guest: GuestTree, path: str) -> Piece:
     return piece
 
 
-async def whole_file(guest: GuestTree, path: str, first: Piece) -> AsyncGenerator[bytes]:
+async def whole_file(guest: GuestTree, path: str, first: Piece) -> Chunks:
     """Exactly `first.size_bytes` of one version of the file, or an error."""
     piece = first
     for offset_bytes in range(0, first.size_bytes, MAX_BATCH_BYTES):

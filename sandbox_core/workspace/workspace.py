@@ -49,10 +49,8 @@ class Workspace:
         summary = CopySummary(progress)
         try:
             with closing(await to_thread.run_sync(self._open)) as tree:
-                await guest.begin(
-                    request.operation, request.source, request.destination, "workspace"
-                )
-                async with guest.ending():
+                paths = request.source, request.destination
+                async with guest.copying(request.operation, *paths, "workspace"):
                     if isinstance(request, CopyIn):
                         return await copy_in(request, tree, guest, summary)
                     return await copy_out(request, tree, guest, summary)

@@ -4,7 +4,6 @@ import stat
 from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from functools import partial
 
 import anyio
 from anyio import from_thread, to_thread
@@ -22,7 +21,7 @@ from sandbox_core.workspace.host_tree import HostTree
 from sandbox_core.workspace.paths import Parts
 from sandbox_core.workspace.secrets import is_secret
 from sandbox_core.workspace.selection import Selection
-from sandbox_core.workspace.streaming import OnWritten, Uploader, changed_meanwhile, kinds_differ
+from sandbox_core.workspace.streaming import changed_meanwhile, kinds_differ
 from sandbox_core.workspace.summary import CopySummary
 
 
@@ -36,14 +35,14 @@ async def copy_in(
     destination = GuestDestination(guest, found, summary, request.overwrite)
     scan = HostScan(tree, source, found.path, summary, resources := ExitStack())
     try:
-        async with destination.receiving(tree.path.joinpath(*source)) as uploader:
+        async with destination.receiving(tree.path.joinpath(*source)):
             if is_directory:
                 await to_thread.run_sync(scan.whole_tree, request)
                 destination.bases.record_tree()
             else:
                 summary.source_name = source[-1]
                 await to_thread.run_sync(scan.one_file)
-            await _Upload(request, scan, destination, summary).run(uploader)
+            await _Upload(request, scan, destination, summary).run()
     except GitError:
         raise FirecellError(
             "not_ready",
@@ -81,15 +80,14 @@ class _Upload:
     destination: GuestDestination
     summary: CopySummary
 
-    async def run(self, uploader: Uploader) -> None:
+    async def run(self) -> None:
         with closing(self._parts(*await self._plan())) as parts:
             # Read in batches too, so that a small file does not cost a trip to a thread.
-            groups = batches(parts, lambda each: (len(each[0].path), len(each[0].data)))
+            groups = batches(parts, lambda each: (len(each[1].path), len(each[1].data)))
             while batch := await to_thread.run_sync(lambda: next(groups, None)):
-                for part, on_written in batch:
-                    await uploader.add(part, on_written)
+                for path, part, fingerprint in batch:
+                    await self.destination.send(path, part, fingerprint)
                     await self.summary.advance("bytes copied", len(part.data))
-        await uploader.flush()
 
     async def _plan(self) -> tuple[Files, list[Parts]]:
         """What to offer. Also removes what git would, since that may be in a new file's way."""
@@ -151,22 +149,21 @@ class _Upload:
                 return {top + path for path in found}
         return set()
 
-    def _parts(self, files: Files, directories: list[Parts]) -> Generator[tuple[Part, OnWritten]]:
+    def _parts(
+        self, files: Files, directories: list[Parts]
+    ) -> Generator[tuple[Parts, Part, str | None]]:
         destination = self.destination
         directories = list(filter(destination.needs_directory, directories))
         needed = []
         for file, inspected in files.items():
             from_thread.check_cancelled()
             if destination.needs_file(file.path, inspected):
-                needed.append((file, inspected))
+                needed.append(file)
         for path in directories:
-            yield destination.part(path, kind="directory"), None
-        for file, inspected in needed:
+            yield path, destination.part(path, kind="directory"), None
+        for file in needed:
             try:
                 for part, sent in file.parts(destination.part(file.path)):
-                    fingerprint = inspected if git_layout.is_index(file.path) else sent
-                    size_bytes = part.offset_bytes + len(part.data)
-                    wrote = partial(destination.wrote, file.path, fingerprint, size_bytes)
-                    yield part, wrote if part.last else None
+                    yield file.path, part, files[file] if git_layout.is_index(file.path) else sent
             except (FileNotFoundError, NotADirectoryError):
                 raise changed_meanwhile(file.path) from None

@@ -8,23 +8,20 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
+from secrets import token_hex
 
 from anyio import to_thread
 
 from sandbox_core.api.trees import Entry, Part, PathStatus
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace.compare.records import BaseRecords
-from sandbox_core.workspace.compare.three_way import (
-    UNKNOWN,
-    Action,
-    link_fingerprint,
-)
+from sandbox_core.workspace.compare.three_way import UNKNOWN, Action, link_fingerprint
 from sandbox_core.workspace.git import index as git_index
 from sandbox_core.workspace.git import layout as git_layout
-from sandbox_core.workspace.guest_tree import GuestTree
+from sandbox_core.workspace.guest_tree import GuestTree, fits_in_batch
 from sandbox_core.workspace.limits import EntryCounter
 from sandbox_core.workspace.paths import Parts, below, can_name
-from sandbox_core.workspace.streaming import Uploader, first_piece, whole_file
+from sandbox_core.workspace.streaming import first_piece, whole_file
 from sandbox_core.workspace.summary import CopySummary
 
 
@@ -45,20 +42,26 @@ class GuestDestination:
         self._fingerprints: dict[Parts, str] = {}
         self._recorded: dict[Parts | None, set[Parts]] = defaultdict(set)
         """By the `.git` directory that they are in."""
+        self._upload = token_hex(8)
+        self._batch: list[tuple[Parts, Part, str | None]] = []
+        self._batch_chars = self._batch_bytes = 0
+        self._unfinished: str | None = None
 
     @asynccontextmanager
-    async def receiving(self, source: Path) -> AsyncIterator[Uploader]:
+    async def receiving(self, source: Path) -> AsyncIterator[None]:
         """Around a copy from `source`. However that ends, the files that arrived are recorded."""
-        self.bases = BaseRecords(await self._guest.records(), self.root, source)
+        self.bases = await BaseRecords.load(self._guest, self.root, source)
         if self._root_entry is not None and self._root_entry.kind == "directory":
             await self._list([()])
         is_empty = self._root_entry is None or self._listings.get(()) == {}
         await to_thread.run_sync(self._sort_records, is_empty)
         try:
-            async with aclosing(Uploader(self._guest)) as uploader:
-                yield uploader
+            yield
+            await self.flush()
         finally:
-            await self.bases.save(self._guest, self._summary)
+            if self._unfinished is not None:
+                await self._guest.discard(self._upload, self._unfinished)
+            await self.bases.save(self._summary)
 
     def _sort_records(self, is_empty: bool) -> None:
         known = self.bases.known()
@@ -127,9 +130,31 @@ class GuestDestination:
         where = {"path": below(self.root, path), "replaces": self._version(path)}
         return Part.model_validate(where | fields)
 
-    def wrote(self, path: Parts, fingerprint: str | None, size_bytes: int) -> None:
-        self._summary.wrote(size_bytes)
-        self._record(path, fingerprint)
+    async def send(self, path: Parts, part: Part, fingerprint: str | None = None) -> None:
+        """In a batch with others. A file appears, and is recorded, only with its last part."""
+        chars, size_bytes = len(part.path) + len(part.target), len(part.data)
+        if not fits_in_batch(
+            len(self._batch) + 1, self._batch_chars + chars, self._batch_bytes + size_bytes
+        ):
+            await self.flush()
+        self._batch.append((path, part, fingerprint))
+        self._batch_chars += chars
+        self._batch_bytes += size_bytes
+        # The parts of a large file go at once, so that only one file is ever unfinished.
+        if part.offset_bytes or not part.last:
+            self._unfinished = part.path
+            await self.flush()
+            if part.last:
+                self._unfinished = None
+
+    async def flush(self) -> None:
+        batch, self._batch, self._batch_chars, self._batch_bytes = self._batch, [], 0, 0
+        if batch:
+            await self._guest.put(self._upload, [part for _, part, _ in batch])
+        for path, part, fingerprint in batch:
+            if part.last and part.kind != "directory":
+                self._summary.wrote(part.offset_bytes + len(part.data))
+                self._record(path, fingerprint)
 
     def _record(self, path: Parts, fingerprint: str | None) -> None:
         """Both sides have it now."""

@@ -3,7 +3,7 @@
 import stat
 from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from anyio import from_thread
 
@@ -37,6 +37,14 @@ class _WorkTree:
     def inside(self, path: Parts) -> Parts:
         return self.source + path[len(self.top) :]
 
+    def statuses(self, paths: list[Parts]) -> dict[Parts, GitStatus]:
+        checkout, inside = self.checkout, {self.inside(path): path for path in paths}
+        ignored, decrypted = checkout.ignored(inside), checkout.decrypted(inside)
+        return {
+            path: GitStatus(x in ignored, x in checkout.object_ids, x in decrypted)
+            for x, path in inside.items()
+        }
+
 
 @dataclass(frozen=True)
 class _Parent:
@@ -58,12 +66,11 @@ class HostScan:
     summary: CopySummary
     resources: ExitStack
 
-    files: Files = field(default_factory=dict)
-    repositories: dict[Parts, Files] = field(default_factory=dict)
-    """By the path of each `.git`."""
-    empty_directories: list[Parts] = field(default_factory=list)
-
     def __post_init__(self) -> None:
+        self.files: Files = {}
+        self.repositories: dict[Parts, Files] = {}
+        """By the path of each `.git`."""
+        self.empty_directories: list[Parts] = []
         self._counter = limits.EntryCounter(self.destination)
         self._size_bytes = 0
         self._chosen: list[SourceFile] = []
@@ -117,7 +124,7 @@ class HostScan:
                         asked[entered.work_tree].append((entered, path))
             level = []
             for work_tree, entries in asked.items():
-                views = _ask_git(work_tree, [path for _, path in entries]) if work_tree else {}
+                views = work_tree.statuses([path for _, path in entries]) if work_tree else {}
                 for directory, path in entries:
                     from_thread.check_cancelled()
                     level += self._take(selection, directory, path, views.get(path))
@@ -256,15 +263,6 @@ class HostScan:
             else:
                 self.summary.skip(file.path, Reason.UNSAFE_NAME)
         return self._inspect(chosen)
-
-
-def _ask_git(work_tree: _WorkTree, paths: list[Parts]) -> dict[Parts, GitStatus]:
-    checkout, inside = work_tree.checkout, {path: work_tree.inside(path) for path in paths}
-    ignored, decrypted = checkout.ignored(inside.values()), checkout.decrypted(inside.values())
-    return {
-        x: GitStatus(y in ignored, y in checkout.object_ids, y in decrypted)
-        for x, y in inside.items()
-    }
 
 
 def secret_source() -> FirecellError:

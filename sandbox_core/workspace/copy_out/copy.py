@@ -14,7 +14,6 @@ from sandbox_core.workspace.compare.records import BaseRecords
 from sandbox_core.workspace.compare.three_way import Action
 from sandbox_core.workspace.copy_out.scan import GuestEntry, GuestScan, find_source
 from sandbox_core.workspace.copy_out.writer import HostWriter, PlannedWrite
-from sandbox_core.workspace.git.layout import git_directory_of
 from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.host_tree import HostTree
 from sandbox_core.workspace.paths import Parts, is_safe
@@ -29,7 +28,7 @@ async def copy_out(
 ) -> CopiedOut:
     destination = await to_thread.run_sync(tree.locate, request.destination, "destination")
     source, entry = await find_source(guest, request.source)
-    bases = BaseRecords(await guest.records(), source, tree.path.joinpath(*destination))
+    bases = await BaseRecords.load(guest, source, tree.path.joinpath(*destination))
     protection = await to_thread.run_sync(Protection, tree)
     scan = GuestScan(guest, source, protection, destination, summary)
     planner = _Planner(request, scan, tree, destination, protection, bases, summary)
@@ -41,7 +40,7 @@ async def copy_out(
             await to_thread.run_sync(tree.remove_empty_directories)
         raise
     finally:
-        await bases.save(guest, summary)
+        await bases.save(summary)
     return summary.copied_out()
 
 
@@ -62,8 +61,7 @@ class _Planner:
         await to_thread.run_sync(self._start_afresh_if_empty)
         items = [GuestEntry.of((), source)]
         if source.kind == "directory":
-            known = await to_thread.run_sync(self._known)
-            selection, scope = await to_thread.run_sync(self._select, known)
+            known, selection, scope = await to_thread.run_sync(self._select)
             items += await self.scan.walk(selection, scope, self.request.changed_only)
             await to_thread.run_sync(self._list_deleted, known)
         else:
@@ -95,19 +93,17 @@ class _Planner:
             for path in (*self.bases.known(), ()):
                 self.bases.forget_on_host(path)
 
-    def _known(self) -> set[Parts]:
-        known = self.bases.known() if self.request.changed_only else set()
-        return {path for path in known if git_directory_of(path) is None}
-
-    def _select(self, known: set[Parts]) -> tuple[Selection, Scope]:
+    def _select(self) -> tuple[set[Parts], Selection, Scope]:
         """The guest has the tree's own ignore files, but not those that were above it."""
-        origin = self.bases.origin() if self.request.changed_only else None
-        root = None if origin is None else self.tree.resolve(origin)
+        known, root = set[Parts](), None
+        if self.request.changed_only:
+            known, origin = self.bases.project_files(), self.bases.origin()
+            root = None if origin is None else self.tree.resolve(origin)
         selection = Selection(root or (), exclude=self.request.exclude, known=known)
         if root is None:
-            return selection, Scope()
+            return known, selection, Scope()
         above = selection.above_source(self.tree)
-        return selection, selection.with_host_rules(above, self.tree, ())
+        return known, selection, selection.with_host_rules(above, self.tree, ())
 
     def _list_deleted(self, known: set[Parts]) -> None:
         for path in self.scan.gone(known):

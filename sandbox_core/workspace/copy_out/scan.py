@@ -19,6 +19,8 @@ from sandbox_core.workspace.selection import Scope, Selection
 from sandbox_core.workspace.streaming import changed_meanwhile, whole_file
 from sandbox_core.workspace.summary import CopySummary, Reason
 
+_Answered = list[tuple[Parts, Scope, Listing]]
+
 
 @dataclass(frozen=True, slots=True)
 class GuestEntry:
@@ -51,25 +53,20 @@ async def find_source(guest: GuestTree, source: str) -> tuple[str, Entry]:
     return found.path, found.entry
 
 
+@dataclass
 class GuestScan:
     """Paths are from `root`. `protection` judges them as they would be below `destination`."""
 
-    def __init__(
-        self,
-        guest: GuestTree,
-        root: str,
-        protection: ProtectionByName,
-        destination: Parts,
-        summary: CopySummary,
-    ) -> None:
-        self.guest = guest
-        self._root = root
-        self._protection = protection
-        self._destination = destination
-        self._summary = summary
+    _guest: GuestTree
+    _root: str
+    _protection: ProtectionByName
+    _destination: Parts
+    _summary: CopySummary
+
+    def __post_init__(self) -> None:
         self._items: list[GuestEntry] = []
         self._selection = Selection(())
-        self._counter = EntryCounter(root)
+        self._counter = EntryCounter(self._root)
         self._waiting: deque[tuple[Parts, Scope]] = deque()
         self._seen: dict[Parts, bool] = {}
         """Each path, and whether nothing at or below it can be told to be gone."""
@@ -81,9 +78,8 @@ class GuestScan:
         self._selection = selection
         self._waiting.append(((), scope))
         while self._waiting:
-            listings = await self.guest.list_some(
-                below(self._root, path) for path, _ in self._waiting
-            )
+            paths = (below(self._root, path) for path, _ in self._waiting)
+            listings = await self._guest.list_some(paths)
             answered = [(*self._waiting.popleft(), listing) for listing in listings]
             rules = await self._ignore_files(answered) if honour_gitignore else {}
             await to_thread.run_sync(self._take_all, answered, rules)
@@ -105,7 +101,7 @@ class GuestScan:
                 if before or not isinstance(self._judge(item, self._listed[directory]), Reason):
                     raise changed_meanwhile(item.path)
 
-        async for directory, listing in self.guest.list_all(self._root, list(self._listed)):
+        async for directory, listing in self._guest.list_all(self._root, list(self._listed)):
             await to_thread.run_sync(compare, directory, listing)
         if unseen:
             raise changed_meanwhile(next(iter(unseen)))
@@ -138,7 +134,7 @@ class GuestScan:
                     is_executable[item.path] = item.executable
 
         await to_thread.run_sync(sort)
-        async for path, fingerprint in self.guest.fingerprints(self._root, is_executable):
+        async for path, fingerprint in self._guest.fingerprints(self._root, is_executable):
             found[path] = fingerprint
             await self._summary.advance("files compared", 1)
         return found
@@ -152,7 +148,7 @@ class GuestScan:
             for x in files
         )
         for batch in batches(spans, lambda each: (len(each[1].path), each[1].length_bytes)):
-            pieces = await self.guest.get([span for _, span in batch])
+            pieces = await self._guest.get([span for _, span in batch])
             for (file, _), piece in zip(batch, pieces, strict=True):
                 yield file, piece
 
@@ -161,11 +157,9 @@ class GuestScan:
         is_as_listed = first.size_bytes == file.size_bytes and file.version in ("", first.version)
         if first.problem is not None or not is_as_listed:
             raise changed_meanwhile(file.path)
-        return aclosing(whole_file(self.guest, below(self._root, file.path), first))
+        return aclosing(whole_file(self._guest, below(self._root, file.path), first))
 
-    async def _ignore_files(
-        self, answered: list[tuple[Parts, Scope, Listing]]
-    ) -> dict[Parts, bytes]:
+    async def _ignore_files(self, answered: _Answered) -> dict[Parts, bytes]:
         wanted = []
         for directory, scope, listing in answered:
             entry = next((each for each in listing.entries if each.name == ".gitignore"), None)
@@ -179,9 +173,7 @@ class GuestScan:
             async for file, piece in self.starts(wanted, max_bytes)
         }
 
-    def _take_all(
-        self, answered: list[tuple[Parts, Scope, Listing]], rules: dict[Parts, bytes]
-    ) -> None:
+    def _take_all(self, answered: _Answered, rules: dict[Parts, bytes]) -> None:
         for directory, scope, listing in answered:
             if listing.problem is not None:
                 self._seen[directory] = True

@@ -2,87 +2,83 @@
 
 import ctypes
 import errno
+import hashlib
 import os
 import stat
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from secrets import token_hex
+from typing import IO
 
-from sandbox_core.workspace.host_tree import HostTree, version
+from sandbox_core.workspace.compare.three_way import file_fingerprint, link_fingerprint
+from sandbox_core.workspace.host_tree import HostTree, pieces, version
 from sandbox_core.workspace.paths import Parts
 
 # So that of two copies to one path, the second sees what the first has done.
 _REPLACING = threading.Lock()
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
+Status = os.stat_result | None
 
 
-class StagedFile:
-    """A file that has no name until `commit`, so that even SIGKILL leaves nothing behind.
+def place_file(
+    tree: HostTree, path: Parts, content: IO[bytes], executable: bool, expected: Status
+) -> str | None:
+    """Returns its fingerprint, or None if what has the name is no longer as `expected`.
 
-    Where the filesystem cannot do that, it has a temporary name, which `close` removes.
+    The file has no name until it is whole, so that even SIGKILL leaves nothing behind. Where the
+    filesystem cannot do that, it has a temporary one.
     """
-
-    def __init__(self, tree: HostTree, path: Parts, executable: bool) -> None:
-        self._name = path[-1]
-        self._executable = executable
-        mode = 0o777 if executable else 0o666
-        with ExitStack() as stack:
-            self._parent = stack.enter_context(tree.directory(path[:-1], make=True))
-            self._draft = stack.enter_context(_draft_name(self._parent))
-            try:
-                descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=self._parent)
-                self._is_named = False
-            except OSError:
-                flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
-                descriptor = os.open(self._draft, flags, mode, dir_fd=self._parent)
-                self._is_named = True
-            self._file = stack.enter_context(os.fdopen(descriptor, "wb"))
-            self._resources = stack.pop_all()
-
-    def write(self, data: bytes) -> None:
-        self._file.write(data)
-
-    def commit(self, expected: os.stat_result | None) -> bool:
-        """Take the name, unless what has it is no longer as `expected`."""
-        self._file.flush()
-        descriptor = self._file.fileno()
-        if expected is not None and stat.S_ISREG(expected.st_mode):
-            self._inherit(expected)
-        if not self._is_named:
-            os.link(f"/proc/self/fd/{descriptor}", self._draft, dst_dir_fd=self._parent)
-        return _replace(self._parent, self._draft, self._name, expected)
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def _inherit(self, old: os.stat_result) -> None:
-        """The guest decides whether a file is executable, and nothing else about access to it."""
-        mode = old.st_mode & 0o777
-        if self._executable != bool(mode & stat.S_IXUSR):
-            mode = mode | (mode & 0o444) >> 2 if self._executable else mode & 0o666
-        with suppress(PermissionError):  # Only root may keep another user's ownership.
-            os.fchown(self._file.fileno(), old.st_uid, old.st_gid)
-        os.fchmod(self._file.fileno(), mode)
+    mode, digest = 0o777 if executable else 0o666, hashlib.sha256()
+    with _draft_beside(tree, path) as (parent, draft):
+        try:
+            descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=parent)
+            is_named = False
+        except OSError:
+            descriptor = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode, dir_fd=parent)
+            is_named = True
+        with os.fdopen(descriptor, "wb") as file:
+            for data in pieces(content):
+                digest.update(data)
+                file.write(data)
+            file.flush()
+            if expected is not None and stat.S_ISREG(expected.st_mode):
+                _inherit(descriptor, expected, executable)
+            if not is_named:
+                os.link(f"/proc/self/fd/{descriptor}", draft, dst_dir_fd=parent)
+        fingerprint = file_fingerprint(digest.hexdigest(), executable)
+        return fingerprint if _replace(parent, draft, path[-1], expected) else None
 
 
-def place_link(tree: HostTree, path: Parts, target: str, expected: os.stat_result | None) -> bool:
-    with tree.directory(path[:-1], make=True) as parent, _draft_name(parent) as draft:
+def _inherit(descriptor: int, old: os.stat_result, executable: bool) -> None:
+    """The guest decides whether a file is executable, and nothing else about access to it."""
+    mode = old.st_mode & 0o777
+    if executable != bool(mode & stat.S_IXUSR):
+        mode = mode | (mode & 0o444) >> 2 if executable else mode & 0o666
+    with suppress(PermissionError):  # Only root may keep another user's ownership.
+        os.fchown(descriptor, old.st_uid, old.st_gid)
+    os.fchmod(descriptor, mode)
+
+
+def place_link(tree: HostTree, path: Parts, target: str, expected: Status) -> str | None:
+    with _draft_beside(tree, path) as (parent, draft):
         os.symlink(target, draft, dir_fd=parent)
-        return _replace(parent, draft, path[-1], expected)
+        return link_fingerprint(target) if _replace(parent, draft, path[-1], expected) else None
 
 
 @contextmanager
-def _draft_name(parent: int) -> Iterator[str]:
+def _draft_beside(tree: HostTree, path: Parts) -> Iterator[tuple[int, str]]:
+    """Its directory, and a name in it that is removed afterwards."""
     name = f".firecell-{token_hex(8)}"
-    try:
-        yield name
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(name, dir_fd=parent)
+    with tree.directory(path[:-1], make=True) as parent:
+        try:
+            yield parent, name
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=parent)
 
 
-def _replace(parent: int, draft: str, name: str, expected: os.stat_result | None) -> bool:
+def _replace(parent: int, draft: str, name: str, expected: Status) -> bool:
     with _REPLACING:
         current = None
         with suppress(FileNotFoundError):
@@ -101,7 +97,7 @@ def _replace(parent: int, draft: str, name: str, expected: os.stat_result | None
         return True
 
 
-def _swap(parent: int, draft: str, name: str, expected: os.stat_result | None) -> bool:
+def _swap(parent: int, draft: str, name: str, expected: Status) -> bool:
     """Keeps what the user has saved in the instant since the last look."""
     if expected is None:
         _rename(parent, draft, name, _RENAME_NOREPLACE)

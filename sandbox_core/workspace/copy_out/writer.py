@@ -5,10 +5,9 @@ meantime leaves the host's files as they were.
 """
 
 import errno
-import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO
 
@@ -18,11 +17,10 @@ from sandbox_core.api.trees import MAX_BATCH_BYTES
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace import limits
 from sandbox_core.workspace.compare.records import BaseRecords
-from sandbox_core.workspace.compare.three_way import file_fingerprint, link_fingerprint
 from sandbox_core.workspace.copy_out.links import is_safe_link
 from sandbox_core.workspace.copy_out.scan import GuestEntry, GuestScan
-from sandbox_core.workspace.copy_out.staging import StagedFile, place_link
-from sandbox_core.workspace.host_tree import HostTree, pieces
+from sandbox_core.workspace.copy_out.staging import place_file, place_link
+from sandbox_core.workspace.host_tree import HostTree
 from sandbox_core.workspace.paths import Parts
 from sandbox_core.workspace.protection import Protection
 from sandbox_core.workspace.summary import CopySummary, Reason
@@ -62,10 +60,8 @@ class HostWriter:
         with await to_thread.run_sync(self.tree.nameless_file, self.destination) as spool:
             fetched = [files[item] for item in await self._fetch(files, spool)]
             await self.scan.confirm()
-            await to_thread.run_sync(self._write_all, fetched[::-1], spool)
-        await to_thread.run_sync(self._make_directories, writes)
-        # Last, since a link is judged by the directories that it passes through.
-        await to_thread.run_sync(self._make_links, writes)
+            await to_thread.run_sync(self._write_files, fetched[::-1], spool)
+        await to_thread.run_sync(self._write_the_rest, writes)
 
     def _check_room(self, writes: list[PlannedWrite]) -> None:
         sizes = [write.item.size_bytes for write in writes]
@@ -101,41 +97,36 @@ class HostWriter:
         await self.summary.advance("bytes copied", len(held))
         held.clear()
 
-    def _write_all(self, writes: list[PlannedWrite], spool: IO[bytes]) -> None:
+    def _write_files(self, writes: list[PlannedWrite], spool: IO[bytes]) -> None:
         start = spool.tell()
         for write in writes:
-            item, digest = write.item, hashlib.sha256()
+            item = write.item
             start -= item.size_bytes
             spool.seek(start)
             path = self.destination + item.path
-            with self._writing(item), closing(StagedFile(self.tree, path, item.executable)) as file:
-                for data in pieces(spool):
-                    digest.update(data)
-                    file.write(data)
-                fingerprint = file_fingerprint(digest.hexdigest(), item.executable)
-                self._record(write, file.commit(write.expected), fingerprint)
+            with self._writing(item):
+                placed = place_file(self.tree, path, spool, item.executable, write.expected)
+                self._record(write, placed)
             spool.truncate(start)
 
-    def _make_directories(self, writes: list[PlannedWrite]) -> None:
+    def _write_the_rest(self, writes: list[PlannedWrite]) -> None:
+        tree, destination = self.tree, self.destination
         for item in (write.item for write in writes if write.item.kind == "directory"):
-            with self._writing(item), self.tree.directory(self.destination + item.path, make=True):
+            with self._writing(item), tree.directory(destination + item.path, make=True):
                 pass
-
-    def _make_links(self, writes: list[PlannedWrite]) -> None:
-        destination = self.destination
+        # Last, since a link is judged by the directories that it passes through.
         for write in (write for write in writes if write.item.kind == "link"):
-            from_thread.check_cancelled()
             path, target = write.item.path, write.item.target
-            if not is_safe_link(self.tree, self.protection, destination, path, target):
-                self.summary.skip(path, Reason.UNSAFE_LINK)
-                continue
             with self._writing(write.item):
-                placed = place_link(self.tree, destination + path, target, write.expected)
-                self._record(write, placed, link_fingerprint(target))
+                if is_safe_link(tree, self.protection, destination, path, target):
+                    placed = place_link(tree, destination + path, target, write.expected)
+                    self._record(write, placed)
+                else:
+                    self.summary.skip(path, Reason.UNSAFE_LINK)
 
-    def _record(self, write: PlannedWrite, placed: bool, fingerprint: str) -> None:
+    def _record(self, write: PlannedWrite, fingerprint: str | None) -> None:
         item = write.item
-        if placed:
+        if fingerprint is not None:
             self.summary.wrote_on_host(item.path, item.size_bytes)
             self.bases.record_out(item.path, fingerprint, write.replaced)
         else:

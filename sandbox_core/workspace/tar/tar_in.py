@@ -3,7 +3,7 @@
 import hashlib
 import io
 import stat
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ from tarfile import TarInfo
 from anyio import to_thread
 
 from sandbox_core.api.copies import Copied
+from sandbox_core.api.hosted import OfferUpload
 from sandbox_core.api.trees import MAX_BATCH_BYTES, MAX_MTIME_NS, Part, PathStatus
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import FirecellError
@@ -26,7 +27,7 @@ from sandbox_core.workspace.limits import EntryCounter, over_limit
 from sandbox_core.workspace.paths import Parts, below, can_name
 from sandbox_core.workspace.secrets import holds_private_key, is_secret
 from sandbox_core.workspace.selection import Selection
-from sandbox_core.workspace.streaming import Read, Uploader, read_parts
+from sandbox_core.workspace.streaming import Read, read_parts
 from sandbox_core.workspace.summary import CopySummary, Reason
 from sandbox_core.workspace.tar.reader import TarReader
 
@@ -47,26 +48,20 @@ async def find_destination(guest: GuestTree, destination: str) -> PathStatus:
     return found
 
 
-async def unpack(
-    guest: GuestTree,
-    path: str,
-    exclude: Sequence[str],
-    chunks: AsyncIterator[bytes],
-    overwrite: bool = False,
-) -> Copied:
-    found, summary = await find_destination(guest, path), CopySummary(ignore_progress)
-    selection = await to_thread.run_sync(lambda: Selection((), exclude=exclude))
-    destination = GuestDestination(guest, found, summary, overwrite)
-    async with destination.receiving(NO_HOST_PATH) as uploader:
+async def unpack(guest: GuestTree, request: OfferUpload, chunks: AsyncIterator[bytes]) -> Copied:
+    found = await find_destination(guest, request.destination)
+    summary = CopySummary(ignore_progress)
+    selection = await to_thread.run_sync(lambda: Selection((), exclude=request.exclude))
+    destination = GuestDestination(guest, found, summary, request.overwrite)
+    async with destination.receiving(NO_HOST_PATH):
         # In batches, since most of them will come again.
         await destination.look(destination.recorded())
-        await _Unpacking(uploader, TarReader(chunks), selection, destination, summary).run()
+        await _Unpacking(TarReader(chunks), selection, destination, summary).run()
     return summary.copied()
 
 
 @dataclass
 class _Unpacking:
-    uploader: Uploader
     reader: TarReader
     selection: Selection
     destination: GuestDestination
@@ -93,7 +88,7 @@ class _Unpacking:
                 await self.destination.look([path])
                 await self._add(member, path)
         await self._add_indexes()
-        await self.uploader.flush()
+        await self.destination.flush()
         for git_directory in self._is_taken:
             if (*git_directory, "HEAD") in self._sent:  # Otherwise it only added to a repository.
                 await self.destination.clear_repository(git_directory, kept=self._sent)
@@ -132,12 +127,12 @@ class _Unpacking:
     async def _add(self, member: TarInfo, path: Parts) -> None:
         if member.isdir():
             if self.destination.needs_directory(path):
-                await self.uploader.add(self.destination.part(path, kind="directory"))
+                await self.destination.send(path, self.destination.part(path, kind="directory"))
         elif member.issym():
             self._links.add(path)
             fingerprint = link_fingerprint(member.linkname)
             if link := self._part(path, fingerprint, kind="link", target=member.linkname):
-                await self.uploader.add(link, partial(self.destination.wrote, path, fingerprint, 0))
+                await self.destination.send(path, link, fingerprint)
         elif git_layout.is_index(path):
             held_bytes = sum(len(index) for _, index in self._indexes.values())
             if held_bytes + member.size > git_index.MAX_INDEX_BYTES:
@@ -191,9 +186,8 @@ class _Unpacking:
         async for offset_bytes, data, last in read_parts(read):
             digest.update(data)
             sent = fingerprint or file_fingerprint(digest.hexdigest(), executable)
-            wrote = partial(self.destination.wrote, path, sent, offset_bytes + len(data))
             fields = {"offset_bytes": offset_bytes, "data": data, "last": last}
-            await self.uploader.add(like.model_copy(update=fields), wrote if last else None)
+            await self.destination.send(path, like.model_copy(update=fields), sent)
 
     async def _add_indexes(self) -> None:
         for path, (member, given) in self._indexes.items():

@@ -3,7 +3,7 @@
 import hashlib
 import tarfile
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 from anyio import to_thread
 
 from sandbox_core.api.copies import CopiedOut
+from sandbox_core.api.hosted import OfferDownload
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace import limits
@@ -18,7 +19,6 @@ from sandbox_core.workspace.compare.records import NO_HOST_PATH, BaseRecords
 from sandbox_core.workspace.compare.three_way import file_fingerprint, link_fingerprint
 from sandbox_core.workspace.copy_out.links import end_of_link
 from sandbox_core.workspace.copy_out.scan import GuestEntry, GuestScan, find_source
-from sandbox_core.workspace.git.layout import git_directory_of
 from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.paths import Parts, is_safe, joined
 from sandbox_core.workspace.protection import ProtectionByName
@@ -56,7 +56,7 @@ class TarArchive:
             self._record(link, link_fingerprint(link.target))
         await self.scan.confirm()
         yield bytes(2 * tarfile.BLOCKSIZE)
-        await self.bases.save(self.scan.guest, CopySummary(ignore_progress))
+        await self.bases.save(CopySummary(ignore_progress))
 
     def _of_kind(self, kind: str) -> Iterator[GuestEntry]:
         return (item for item in self.items if item.kind == kind)
@@ -77,9 +77,10 @@ def _header(item: GuestEntry) -> bytes:
 
 
 async def plan(
-    guest: GuestTree, source: str, exclude: Sequence[str], changed_only: bool, progress: Progress
+    guest: GuestTree, request: OfferDownload, progress: Progress = ignore_progress
 ) -> TarArchive:
-    (root, entry), summary = await find_source(guest, source), CopySummary(progress)
+    root, entry = await find_source(guest, request.source)
+    summary, changed_only = CopySummary(progress), request.changed_only
     is_tree = entry.kind == "directory"
     if not is_tree:
         root, name = str(PurePosixPath(root).parent), PurePosixPath(root).name
@@ -90,11 +91,11 @@ async def plan(
                 "unasked. Copy it to another name in the machine first.",
             )
         items = [GuestEntry.of((name,), entry)]
-    bases = BaseRecords(await guest.records(), root, NO_HOST_PATH)
+    bases = await BaseRecords.load(guest, root, NO_HOST_PATH)
     scan = GuestScan(guest, root, _PROTECTION, (), summary)
     if is_tree:
         known = await to_thread.run_sync(_copied_in, bases) if changed_only else set()
-        selection = await to_thread.run_sync(lambda: Selection((), exclude=exclude, known=known))
+        selection = await to_thread.run_sync(Selection, (), (), request.exclude, known)
         items = await scan.walk(selection, Scope(), honour_gitignore=changed_only)
         for path in await to_thread.run_sync(lambda: list(scan.gone(known))):
             summary.deleted(path)
@@ -103,14 +104,21 @@ async def plan(
         found = await scan.fingerprints(items, lambda path: bases.of(path).copied_in)
         items = await to_thread.run_sync(_changed, items, found, bases)
     items = await to_thread.run_sync(_safe, items, directories, summary)
-    items = await _readable(scan, items, summary)
+    # Asked now, since a stream that has begun has no way to say what it leaves out.
+    starts = scan.starts((item for item in items if item.kind == "file"), max_bytes=0)
+    unreadable = {file.path async for file, first in starts if first.problem is not None}
+    for item in items:
+        if item.path in unreadable:
+            summary.skip(item.path, Reason.UNREADABLE)
+        elif item.kind != "directory":
+            summary.wrote(item.size_bytes)
+    items = [item for item in items if item.path not in unreadable]
     limits.check_size(summary.size_bytes)
     return TarArchive(scan, items, summary.copied_out(), bases, changed_only)
 
 
 def _copied_in(bases: BaseRecords) -> set[Parts]:
-    known = (path for path in bases.known() if git_directory_of(path) is None)
-    return {path for path in known if bases.of(path).copied_in}
+    return {path for path in bases.project_files() if bases.of(path).copied_in}
 
 
 def _changed(
@@ -135,17 +143,3 @@ def _safe(
         else:
             summary.skip(item.path, reason, item.kind == "directory")
     return sorted(kept, key=lambda item: item.path)
-
-
-async def _readable(
-    scan: GuestScan, items: list[GuestEntry], summary: CopySummary
-) -> list[GuestEntry]:
-    """Asked now, since a stream that has begun has no way to say what it leaves out."""
-    starts = scan.starts((item for item in items if item.kind == "file"), max_bytes=0)
-    unreadable = {file.path async for file, first in starts if first.problem is not None}
-    for item in items:
-        if item.path in unreadable:
-            summary.skip(item.path, Reason.UNREADABLE)
-        elif item.kind != "directory":
-            summary.wrote(item.size_bytes)
-    return [item for item in items if item.path not in unreadable]

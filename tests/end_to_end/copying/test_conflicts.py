@@ -7,6 +7,7 @@ import pytest
 
 from sandbox_core.api.base import MODEL
 from sandbox_core.api.copies import CopyIn, CopyOut
+from sandbox_core.api.hosted import OfferDownload, OfferUpload
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.rpc.client import SocketHost
@@ -195,7 +196,8 @@ async def test_an_archive_is_held_to_the_same_rules(project, shared_home):
         async def chunks():
             yield packed.getvalue()
 
-        return await tar_in.unpack(guest, project.name, [], chunks(), **options)
+        request = OfferUpload(machine=guest.machine, destination=project.name, **options)
+        return await tar_in.unpack(guest, request, chunks())
 
     guest = GuestTree(SocketHost(shared_home.home), "local", MODEL, project.machine.name, "agent")
     project.write({"a": "0", "b": "0", ".npmrc": "0", ".aws/config": "0"})
@@ -209,7 +211,8 @@ async def test_an_archive_is_held_to_the_same_rules(project, shared_home):
     assert (await upload()).conflicts == [".git/", "a"]
     assert await project.run("git log -1 --format=%s --name-only; cat a b") == "machine\n\na\nmh"
 
-    packing = await tar_out.plan(guest, project.name, [], True, ignore_progress)
+    download = OfferDownload(machine=guest.machine, source=project.name, changed_only=True)
+    packing = await tar_out.plan(guest, download)
     assert b"".join([chunk async for chunk in packing.stream()])
     project.write({"a": "merged"})
     assert (await upload()).conflicts == [".git/"]

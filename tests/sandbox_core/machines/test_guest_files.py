@@ -4,11 +4,13 @@ import tracemalloc
 
 import pytest
 
-from sandbox_core.api.trees import Span
+from sandbox_core.api.trees import GetFiles, ListDirectories, Span
 from sandbox_core.guest.agent.codec import Frame, ProtocolError
 from sandbox_core.machines.guest_files import GuestFiles
 
 pytestmark = pytest.mark.anyio
+WHERE = {"machine": "m", "user": "agent"}
+LIST = ListDirectories(**WHERE, paths=["/"])
 
 
 class Answering:
@@ -27,13 +29,13 @@ def guest(fields, payload=b""):
 
 
 async def test_a_listing_full_of_faults_is_refused_at_the_first():
-    assert len((await guest({"sizes": [2]}, b"{}").list_directories(["/"])).listings) == 1
+    assert len((await guest({"sizes": [2]}, b"{}").do(LIST)).listings) == 1
     payload = b'{"entries":[%s{}]}' % (b"{}," * 600_000)
     hostile = guest({"sizes": [len(payload)]}, payload)
     tracemalloc.start()
     try:
         with pytest.raises(ProtocolError):
-            await hostile.list_directories(["/"])
+            await hostile.do(LIST)
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
@@ -41,7 +43,8 @@ async def test_a_listing_full_of_faults_is_refused_at_the_first():
 
 async def test_more_than_was_asked_for_is_refused():
     answer = guest({"pieces": [{"data_bytes": 3}]}, b"abc")
-    assert (await answer.get([Span(path="f", length_bytes=3)])).pieces[0].data == b"abc"
+    fitting = GetFiles(**WHERE, spans=[Span(path="f", length_bytes=3)])
+    assert (await answer.do(fitting)).pieces[0].data == b"abc"
     for spans in ([Span(path="f", length_bytes=2)], [Span(path="f", length_bytes=3)] * 2):
         with pytest.raises(ProtocolError):
-            await answer.get(spans)
+            await answer.do(GetFiles(**WHERE, spans=spans))

@@ -22,7 +22,7 @@ class ScriptedGuest:
     def __init__(self, workspace):
         self.tree = {}
         self.script = {}
-        self.baseline = trees.Baseline(records={})
+        self.stored = trees.CopyRecords(records={})
         self.requests = []
         self.workspace = Workspace(self, workspace, [workspace / "state" / "firecell"])
 
@@ -69,12 +69,12 @@ class ScriptedGuest:
                 return trees.Digests(digests=digests)
             case trees.GetFiles(spans=spans):
                 return trees.Pieces(pieces=[self._piece(span) for span in spans])
-            case trees.GetBaseline():
-                return self.baseline
-            case trees.UpdateBaseline():
-                self.baseline = trees.Baseline(
-                    records=updated(self.baseline.records, request.records),
-                    deliveries=updated(self.baseline.deliveries, request.deliveries),
+            case trees.GetRecords():
+                return self.stored
+            case trees.UpdateRecords():
+                self.stored = trees.CopyRecords(
+                    records=updated(self.stored.records, request.records),
+                    deliveries=updated(self.stored.deliveries, request.deliveries),
                 )
         return Result()
 

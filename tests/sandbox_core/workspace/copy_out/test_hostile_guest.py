@@ -253,9 +253,9 @@ async def test_an_unreadable_directory_is_not_taken_for_a_deletion(guest):
     assert (result.deleted, result.skipped) == (["b"], ["sub/ (unreadable)"])
 
 
-async def test_a_full_baseline_costs_a_note(guest):
+async def test_a_full_record_costs_a_note(guest):
     async def refuse(request, answer):
         raise FirecellError("limit_reached", "Full.")
 
-    guest.tree, guest.script["update_baseline"] = {"a": b""}, refuse
+    guest.tree, guest.script["update_records"] = {"a": b""}, refuse
     assert "could not be recorded" in (await guest.copy_out()).notes[0]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from sandbox_core.api import trees
 from sandbox_core.api.base import MODEL
-from sandbox_core.concurrency.progress import ignore_progress
+from sandbox_core.api.hosted import OfferDownload, OfferUpload
 from sandbox_core.errors import FirecellError
 from sandbox_core.workspace import streaming
 from sandbox_core.workspace.guest_tree import GuestTree
@@ -53,11 +53,12 @@ def tree_of(guest):
 
 
 async def unpack(guest, data, exclude=()):
-    return await tar_in.unpack(tree_of(guest), "/guest/in", exclude, chunks_of(data))
+    request = OfferUpload(machine="m", destination="/guest/in", exclude=exclude)
+    return await tar_in.unpack(tree_of(guest), request, chunks_of(data))
 
 
 async def pack(guest, source="/guest"):
-    packing = await tar_out.plan(tree_of(guest), source, [], False, ignore_progress)
+    packing = await tar_out.plan(tree_of(guest), OfferDownload(machine="m", source=source))
     data = b"".join([chunk async for chunk in packing.stream()])
     with tarfile.open(fileobj=io.BytesIO(data)) as tar:
         return packing.account, {

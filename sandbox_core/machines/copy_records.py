@@ -9,23 +9,36 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from sandbox_core.api.trees import MAX_BASELINE_BYTES
+from sandbox_core.api.trees import CopyRecords
+from sandbox_core.engines.bundle import BASELINE, DELIVERIES, Bundle
 from sandbox_core.errors import FirecellError
 
+_MAX_FILE_BYTES = 16 * 1024 * 1024
+_Changes = Mapping[str, str | None]
 
-def read(file: Path) -> dict[str, str]:
+
+def read(bundle: Bundle) -> CopyRecords:
+    return CopyRecords(records=_read(bundle / BASELINE), deliveries=_read(bundle / DELIVERIES))
+
+
+def update(bundle: Bundle, records: _Changes, deliveries: _Changes) -> None:
+    _update(bundle / DELIVERIES, deliveries)
+    _update(bundle / BASELINE, records)
+
+
+def _read(file: Path) -> dict[str, str]:
     try:
         return dict(json.loads(file.read_bytes()))
     except FileNotFoundError:
         return {}
 
 
-def update(file: Path, changes: Mapping[str, str | None]) -> None:
+def _update(file: Path, changes: _Changes) -> None:
     if not changes:
         return
-    records = {key: value for key, value in {**read(file), **changes}.items() if value is not None}
-    content = json.dumps(records, separators=(",", ":")).encode()
-    if len(content) > MAX_BASELINE_BYTES:
+    kept = {key: value for key, value in {**_read(file), **changes}.items() if value is not None}
+    content = json.dumps(kept, separators=(",", ":")).encode()
+    if len(content) > _MAX_FILE_BYTES:
         raise FirecellError(
             "limit_reached",
             "Too many files have been copied for this machine to keep track of. Copy fewer, by "
