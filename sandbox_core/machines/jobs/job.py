@@ -318,7 +318,9 @@ class Job:
             note = self.delay or "Another call has suspended the machine. read_job wakes it."
             return replace(outcome, note=note)
         try:
-            if not (life.state in FINISHED and self.row.undo_bundle):
+            awaits_rollback = life.state in FINISHED and self.row.undo_bundle
+            # Asking would count as a use, and end a pause that came after this call began.
+            if not awaits_rollback and life.state is not State.HELD_PAUSED:
                 report = await self._supervisor.ask(lambda a: a.read(self.name), while_held=True)
                 outcome = self._with_what_the_host_saw(Outcome.of(report))
         except RefusedError:

@@ -45,8 +45,10 @@ class ScriptedGuest:
         self.refusal = None
         self.rollbacks = 0
 
-    async def ask(self, request, **_):
+    async def ask(self, request, wake=True, **_):
         await anyio.lowlevel.checkpoint()
+        if wake and self.lifecycle.can(Event.FREEZE):
+            self.lifecycle.apply(Event.FREEZE)
         if self.lifecycle.state in FINISHED | {State.STOPPED}:
             raise self.lifecycle.error()
         return await request(self)
@@ -100,7 +102,7 @@ class ScriptedGuest:
 async def a_daemon(store, guest, is_stopping=False):
     """Leaving the block is as sudden for its jobs as the death of a daemon."""
     async with anyio.create_task_group() as tasks:
-        background, disk = Background(tasks), SimpleNamespace(is_low=False)
+        background, disk = Background(tasks), Mock(is_low=False)
         background.is_stopping = is_stopping
         life = guest.lifecycle = Lifecycle(MACHINE, store, Mock(), disk)
         network = SimpleNamespace(guest_setup=AsyncMock(), gateway=Mock(monitor=TrafficMonitor()))
@@ -288,5 +290,26 @@ def test_an_abandoned_job_is_killed_unless_the_daemon_is_stopping(play, is_stopp
             jobs.abandon(job)
             guest.exit_codes[job.name] = 0
             assert (await end_of(job)).end.exit_code == exit_code
+
+    play(scene)
+
+
+@pytest.mark.parametrize(
+    ("events", "output", "with_room"),
+    [([Event.HOLD], b"out", State.RUNNING), ([Event.HOLD, Event.PAUSE], b"", State.PAUSED)],
+)
+def test_a_call_that_stops_waiting_does_not_undo_the_pause_of_a_held_machine(
+    play, events, output, with_room
+):
+    async def scene(store, guest):
+        async with a_daemon(store, guest) as jobs:
+            job = await start(jobs, "sleep")
+            await until(job, lambda: job.started)
+            for event in events:
+                guest.lifecycle.apply(event)
+            so_far = await job.so_far()
+            guest.lifecycle.apply(Event.RELEASE)
+        assert (so_far.stdout.head, guest.lifecycle.state) == (output, with_room)
+        assert "disk is too full" in so_far.note
 
     play(scene)
