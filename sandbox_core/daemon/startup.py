@@ -33,7 +33,6 @@ from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
 from sandbox_core.machines.capacity import Capacity
 from sandbox_core.machines.host_network import HostNetwork
-from sandbox_core.machines.machine import MachineFactory
 from sandbox_core.machines.provisioning.pool import Pool
 from sandbox_core.machines.provisioning.provisioner import Provisioner
 from sandbox_core.machines.provisioning.readiness import Readiness
@@ -89,19 +88,10 @@ class Daemon:
         self._issuer = SecretIssuer(
             LeaseJournal(home.leases), partial(_provider_client, proxy, policies)
         )
-        factory = MachineFactory(
-            auditor=auditor,
-            engines=engines,
-            background=background,
-            capacity=capacity,
-            issuer=self._issuer,
-            meter=meter,
-            network=self.network,
-            policies=policies,
-            saved_states=saved_states,
-            store=store,
+        self.registry = registry = Registry(
+            *(auditor, engines, background, capacity, self._issuer, meter, self.network),
+            *(policies, saved_states, store),
         )
-        self.registry = registry = Registry(factory.build, self.network, capacity, meter, store)
         self._chores = MachineChores(registry, meter, background)
         self.reports = HostReports(
             registry, saved_states, meter, self._pool, self.readiness, capacity, auditor
@@ -112,16 +102,9 @@ class Daemon:
             *(auditor, engines, capacity, home, meter, policies, proxy, registry, saved_states),
             *(store, tenant_calls, self.holdings, self.network, self.provisioner, self.reports),
         )
-        self.dispatcher = Dispatcher(
-            lambda tenant, progress, caller: Call(
-                tenant, progress, caller, policies, registry, meter
-            ),
-            bound,
-            policies,
-            auditor,
-            tenant_calls,
-            str(home.log),
-        )
+        new_call = partial(Call, _policies=policies, _registry=registry, _meter=meter)
+        log = str(home.log)
+        self.dispatcher = Dispatcher(new_call, bound, policies, auditor, tenant_calls, log)
 
     async def adopt(self) -> None:
         """Take over what the store names, and remove every other bundle."""

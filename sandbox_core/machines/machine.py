@@ -1,4 +1,4 @@
-"""One machine, and how it is put together from its parts."""
+"""One machine: its parts, and how it is shown to callers."""
 
 import time
 from collections.abc import Container
@@ -10,18 +10,10 @@ import anyio
 from sandbox_core.api import Caller
 from sandbox_core.api.machines import ListedMachine, MachineInfo, RunningJob
 from sandbox_core.api.reports import ShownMachine
-from sandbox_core.audit.auditor import Auditor
-from sandbox_core.concurrency.tasks import Background
-from sandbox_core.credentials.issuer import SecretIssuer
 from sandbox_core.engines.bundle import Bundle, Size
 from sandbox_core.engines.catalog import Boundary
-from sandbox_core.engines.engines import Engines
 from sandbox_core.machines import lifetimes
-from sandbox_core.machines.capacity import Capacity
-from sandbox_core.machines.host_network import HostNetwork
-from sandbox_core.machines.jobs.credentials import CredentialBroker
 from sandbox_core.machines.jobs.jobs import Jobs
-from sandbox_core.machines.jobs.records import JobRecords
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.machine_network import MachineNetwork
 from sandbox_core.machines.refusals import moving
@@ -30,9 +22,6 @@ from sandbox_core.machines.saver import Saver
 from sandbox_core.machines.state import HELD
 from sandbox_core.machines.supervisor import Supervisor
 from sandbox_core.store import tables
-from sandbox_core.store.store import Store
-from sandbox_core.tenants.meter import Meter
-from sandbox_core.tenants.policies import Policies
 
 
 @dataclass
@@ -133,39 +122,3 @@ class Machine:
             ancestor_id=next((each for each in row.ancestors.split() if each in ids_shown), None),
             created_at=datetime.fromtimestamp(int(row.created_at), UTC),
         )
-
-
-@dataclass(frozen=True)
-class MachineFactory:
-    auditor: Auditor
-    engines: Engines
-    background: Background
-    capacity: Capacity
-    issuer: SecretIssuer
-    meter: Meter
-    network: HostNetwork
-    policies: Policies
-    saved_states: SavedStates
-    store: Store
-
-    def build(self, row: tables.MachineRow) -> Machine:
-        """It has no guest yet."""
-        disk, background = self.capacity.disk, self.background
-        life = Lifecycle(row, self.store, self.auditor, disk)
-        supervisor = Supervisor(
-            life,
-            self.engines,
-            self.capacity,
-            self.saved_states,
-            self.policies,
-            self.meter,
-            self.store,
-            background,
-        )
-        saver = Saver(life, supervisor, self.engines, disk)
-        network = self.network.add(life, supervisor)
-        broker = CredentialBroker(life, network, self.issuer, background)
-        records = JobRecords(row, self.store, self.meter, disk)
-        jobs = Jobs(life, supervisor, saver, network, broker, records, background)
-        calls = OpenCalls(row.name)
-        return Machine(life, supervisor, saver, network, jobs, calls, self.saved_states)

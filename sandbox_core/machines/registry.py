@@ -1,9 +1,9 @@
-"""The machines of a home, by tenant and name."""
+"""The machines of a home, by tenant and name, and how each is put together from its parts."""
 
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -15,18 +15,30 @@ from anyio import to_thread
 from policies.limits import Limits
 from policies.network.permissions import NetworkPermissions
 from sandbox_core.api import Caller, Request
+from sandbox_core.audit.auditor import Auditor
 from sandbox_core.concurrency.keyed_lock import KeyedLock
+from sandbox_core.concurrency.tasks import Background
+from sandbox_core.credentials.issuer import SecretIssuer
 from sandbox_core.engines.bundle import Size
+from sandbox_core.engines.engines import Engines
 from sandbox_core.engines.guests import Guest
 from sandbox_core.machines.capacity import Capacity
 from sandbox_core.machines.host_network import HostNetwork
-from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.jobs.credentials import CredentialBroker
+from sandbox_core.machines.jobs.jobs import Jobs
+from sandbox_core.machines.jobs.records import JobRecords
+from sandbox_core.machines.lifecycle import Lifecycle
+from sandbox_core.machines.machine import Machine, OpenCalls
 from sandbox_core.machines.naming import Wanted, name_taken
 from sandbox_core.machines.refusals import made_and_destroyed, no_such_machine, reused_request_id
+from sandbox_core.machines.saved_states import SavedStates
+from sandbox_core.machines.saver import Saver
+from sandbox_core.machines.supervisor import Supervisor
 from sandbox_core.network.dns import FakeIpTable
 from sandbox_core.store import tables
 from sandbox_core.store.store import Store
 from sandbox_core.tenants.meter import Meter
+from sandbox_core.tenants.policies import Policies
 
 _T = TypeVar("_T")
 
@@ -83,10 +95,15 @@ class Birth(NamedTuple):
 
 @dataclass(eq=False)
 class Registry:
-    _build: Callable[[tables.MachineRow], Machine]
-    _network: HostNetwork
+    _auditor: Auditor
+    _engines: Engines
+    _background: Background
     _capacity: Capacity
+    _issuer: SecretIssuer
     _meter: Meter
+    _network: HostNetwork
+    _policies: Policies
+    _saved_states: SavedStates
     _store: Store
 
     def __post_init__(self) -> None:
@@ -214,7 +231,20 @@ class Registry:
         return machines
 
     def enter(self, row: tables.MachineRow) -> Machine:
-        machine = self._tenants.setdefault(row.tenant, {})[row.name] = self._build(row)
+        """It has no guest yet."""
+        engines, capacity, states = self._engines, self._capacity, self._saved_states
+        meter, store, background = self._meter, self._store, self._background
+        life = Lifecycle(row, store, self._auditor, capacity.disk)
+        supervisor = Supervisor(
+            life, engines, capacity, states, self._policies, meter, store, background
+        )
+        saver = Saver(life, supervisor, engines, capacity.disk)
+        network = self._network.add(life, supervisor)
+        broker = CredentialBroker(life, network, self._issuer, background)
+        records = JobRecords(row, store, meter, capacity.disk)
+        jobs = Jobs(life, supervisor, saver, network, broker, records, background)
+        machine = Machine(life, supervisor, saver, network, jobs, OpenCalls(row.name), states)
+        self._tenants.setdefault(row.tenant, {})[row.name] = machine
         return machine
 
     async def destroy(self, machine: Machine, reason: str) -> None:
@@ -232,7 +262,7 @@ class Registry:
                 with anyio.CancelScope(shield=True):
                     await machine.supervisor.destroy()
                     for row in machine.checkpoints():
-                        await machine.saved_states.remove(row)
+                        await self._saved_states.remove(row)
                     await machine.jobs.discard_undo()
             finally:
                 del names[name]

@@ -37,9 +37,6 @@ class SavedStates:
     def of(self, tenant: str, machine_id: str | None) -> list[SavedRow]:
         return [row for row in self._rows if (row.tenant, row.machine_id) == (tenant, machine_id)]
 
-    def all_of(self, tenant: str) -> list[SavedRow]:
-        return [row for row in self._rows if row.tenant == tenant]
-
     def rows(self) -> Sequence[SavedRow]:
         return self._rows
 

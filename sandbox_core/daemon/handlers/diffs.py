@@ -22,10 +22,9 @@ from sandbox_core.guest.agent.summary import classify, summarize
 from sandbox_core.guest.channel import UnresponsiveError
 from sandbox_core.guest.client import Agent
 from sandbox_core.machines.capacity import Capacity
-from sandbox_core.machines.file_changes import INCOMPLETE, show_changes
 from sandbox_core.machines.guest_files import Asker, GuestFiles
 from sandbox_core.machines.machine import Machine
-from sandbox_core.machines.sanitizing import sanitize_in_thread
+from sandbox_core.machines.sanitizing import INCOMPLETE, sanitize_in_thread, show_changes
 
 _MAX_LINES = 60
 _MAX_CHANGES_BYTES = 64 * 1024 * 1024

@@ -18,13 +18,10 @@ from sandbox_core.machines.sanitizing import sanitize_in_thread
 _WINDOW_BYTES = 64 * 1024
 
 
-async def _files(call: Call, machine: str, user: str) -> GuestFiles:
-    return GuestFiles((await call.use(machine, user)).supervisor, user)
-
-
 @handlers.add
 async def read_file(call: Call, request: ReadFile) -> FileText:
-    files = await _files(call, request.machine, request.user)
+    machine = await call.use(request.machine, request.user)
+    files = GuestFiles(machine.supervisor, request.user)
     skip_lines = (request.start_line or 1) - 1
     window = await files.read(request.path, request.offset_bytes or 0, _WINDOW_BYTES, skip_lines)
     notes = []
@@ -38,7 +35,7 @@ async def read_file(call: Call, request: ReadFile) -> FileText:
     if not window.data and window.size_bytes:
         notes.append("The file ends before that point.")
     at_end = len(window.data) < _WINDOW_BYTES
-    secrets, before = list(call.find(request.machine).lifecycle.secrets), b""
+    secrets, before = list(machine.lifecycle.secrets), b""
     if secrets and request.offset_bytes:  # It may lie in the middle of one.
         start = max(0, window.offset_bytes - _WINDOW_BYTES)
         before = (await files.read(request.path, start, window.offset_bytes - start)).data
@@ -79,16 +76,16 @@ async def _as_image(files: GuestFiles, path: str, start: Window) -> FileText | N
 @handlers.add
 async def write_file(call: Call, request: WriteFile) -> FileSize:
     content = request.content()
-    files = await _files(call, request.machine, request.user)
-    with call.find(request.machine).jobs.outside_rollback():
-        await files.write(request.path, content)
+    machine = await call.use(request.machine, request.user)
+    with machine.jobs.outside_rollback():
+        await GuestFiles(machine.supervisor, request.user).write(request.path, content)
     return FileSize(size_bytes=len(content))
 
 
 @handlers.add
 async def edit_file(call: Call, request: EditFile) -> FileSize:
-    files = await _files(call, request.machine, request.user)
-    machine = call.find(request.machine)
+    machine = await call.use(request.machine, request.user)
+    files = GuestFiles(machine.supervisor, request.user)
     # Edits that a model sends together take turns, so that none is refused because of another.
     async with machine.editing:
         before = await files.read_whole(request.path, MAX_FILE_BYTES)

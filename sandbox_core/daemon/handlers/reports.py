@@ -53,7 +53,7 @@ class HostReports:
         return DaemonStatus(
             machines=len(self.registry.machines()),
             pooled=len(self.pool.guests()),
-            readiness=self.readiness.step,
+            readiness=self.readiness.host.step,
             awake_memory_mib=self.capacity.awake_mib(),
             max_awake_memory_mib=self.capacity.max_awake_mib,
             audit_is_failing=self.auditor.is_failing,
@@ -64,7 +64,8 @@ class HostReports:
         return with_machines | self.meter.tenants(month) | self.saved_states.tenants()
 
     def usage(self, tenant: str, month: str, policy: Policy | None) -> api.Usage:
-        machines, saved = self.registry.machines(tenant), self.saved_states.all_of(tenant)
+        machines = self.registry.machines(tenant)
+        saved = [row for row in self.saved_states.rows() if row.tenant == tenant]
         now = api.Holdings(
             machines=len(machines),
             awake_machines=len(self.registry.awake(tenant)),

@@ -64,9 +64,7 @@ class DiskWatch:
         self._forget_old_writes()
         guests = {each: g for each in self._registry.awake() if (g := each.supervisor.guest)}
         uses = await to_thread.run_sync(_disk_uses, guests)
-        written = {
-            machine: self._charge(machine, guests[machine], uses[machine]) for machine in uses
-        }
+        written = {each: self._charge(each, guests[each], uses[each]) for each in uses}
         totals = Counter[str]()
         for machine, account in self._accounts.items():
             totals[machine.row.tenant] += round(account.written_bytes)

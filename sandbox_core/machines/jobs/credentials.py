@@ -53,14 +53,8 @@ class JobCredentials:
         """`env` if the guest has any secret itself."""
         return min((lease.credential.delivery for lease in self.leases), default=None)
 
-    def names(self) -> list[str]:
-        return [lease.name for lease in self.leases]
-
     def used(self) -> list[str]:
         return [lease.name for lease in self.leases if lease.was_used]
-
-    def secret_variables(self) -> list[str]:
-        return [name for lease in self.leases for name in lease.variables]
 
     def end_after(self, timeout_s: float) -> None:
         for lease in self.leases:

@@ -94,7 +94,7 @@ class Job:
     async def accept(self, command: Command, who: str) -> None:
         """Unless this raises, `run` must follow."""
         self._command, self.started = command, False
-        trail, leased = self._life.trail, self.credentials.names() or None
+        trail, leased = self._life.trail, [lease.name for lease in self.credentials.leases] or None
         fields = {"user": command.user, "command": command.command, "credentials": leased}
         trail.record("job_started", who=who, job=self.name, **fields)
         for name in self.credentials.used():  # The guest has these, so no later use can be seen.

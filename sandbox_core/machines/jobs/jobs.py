@@ -232,7 +232,7 @@ def _command(request: Exec, setup: GuestSetup, credentials: JobCredentials) -> C
         shell=request.shell,
         setup=setup,
         leased=credentials.variables,
-        secret_variables=credentials.secret_variables(),
+        secret_variables=[name for lease in credentials.leases for name in lease.variables],
         attached=isinstance(request, Attach),
         size=request.size if isinstance(request, Attach) else None,
     )

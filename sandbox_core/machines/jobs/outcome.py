@@ -10,8 +10,7 @@ from pydantic import BaseModel
 from policies.output import Capture, Mask, Page, clean_line, show_streams
 from sandbox_core.api.jobs import NO_TRAFFIC, Effects, Gap, JobResult, JobStatus, Traffic
 from sandbox_core.guest.client import JobEnd, JobReport
-from sandbox_core.machines.file_changes import INCOMPLETE, show_changes
-from sandbox_core.machines.sanitizing import sanitize_in_thread
+from sandbox_core.machines.sanitizing import INCOMPLETE, sanitize_in_thread, show_changes
 
 Offsets = tuple[int | None, int | None]
 
@@ -138,7 +137,7 @@ class Outcome:
         notes = [self.note] if self.note else []
         notes += self.more_notes
         notes += [_DENIED] if self.traffic.hosts_denied else []
-        effects = Effects(**dict(self.traffic))
+        effects = dict(self.traffic)
         if self.end is not None:
             notes += [_EXHAUSTED[resource] for resource in dict.fromkeys(self.end.exhausted)]
             left = []
@@ -150,9 +149,7 @@ class Outcome:
             files, changes = show_changes(self.end.files.model_dump(exclude={"complete"}), secrets)
             report += changes
             notes += [] if self.end.files.complete else [INCOMPLETE]
-            effects = Effects(
-                **dict(self.traffic), files=files, processes_left=left, more_processes_left=more
-            )
+            effects.update(files=files, processes_left=left, more_processes_left=more)
         return JobResult(
             job=job,
             status=self.status,
@@ -165,7 +162,7 @@ class Outcome:
             stdout_gap=_gap(stdout, self.stdout),
             stderr_gap=_gap(stderr, self.stderr),
             sanitized=report.as_dict(),
-            effects=effects,
+            effects=Effects(**effects),
             rolled_back=self.rolled_back,
             notes=notes,
         )

@@ -101,7 +101,7 @@ class Readiness:
         self._cache = cache
         self._config = config
         self._engines = engines
-        self._host = Preparation(
+        self.host = Preparation(
             self._prepare,
             background,
             "firecell is still setting up, which happens once and takes a minute or two.",
@@ -115,27 +115,23 @@ class Readiness:
         )
 
     @property
-    def step(self) -> str:
-        return self._host.step
-
-    @property
     def ready(self) -> Ready | None:
-        return self._host.result
+        return self.host.result
 
     def start(self, image: str = base.NAME) -> None:
         """Also for when the cache has been cleared."""
-        self._host.start()
+        self.host.start()
         if image == full.NAME:
             self._full.start()
 
     async def wait(self, tenant: str, image: str, progress: Progress) -> Ready:
         if image == base.NAME:
-            return await self._host.wait(progress)
+            return await self.host.wait(progress)
         if image == full.NAME:
             disk = await self._full.wait(progress)
         else:
             disk = await to_thread.run_sync(custom.find, self._home, tenant, image)
-        ready = await self._host.wait(progress)
+        ready = await self.host.wait(progress)
         kit = replace(ready.kit, image=image, image_disk=disk)
         return Ready(kit, await to_thread.run_sync(kit.identity), ready.engine)
 

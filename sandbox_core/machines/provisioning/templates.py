@@ -8,6 +8,7 @@ import hashlib
 import logging
 import os
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 
 import anyio
@@ -193,9 +194,9 @@ class Templates:
             if key in self._rows and self._rows[key].used_at != template.used_at:
                 self._rows[key] = self._rows[key]._replace(used_at=template.used_at)
                 await self._store.run(tables.put_template, self._rows[key])
-        kept: dict[str, int] = {}
+        kept = Counter[str]()
         for row in sorted(self._rows.values(), key=lambda row: -row.used_at):
-            kept[row.tenant] = kept.get(row.tenant, 0) + 1
+            kept[row.tenant] += 1
             idle_s = now - self._templates.get(row.key, row).used_at
             too_many = kept[row.tenant] > MAX_TEMPLATES_PER_TENANT
             if idle_s > (_IN_USE_FOR_S if too_many else UNUSED_FOR_S):
