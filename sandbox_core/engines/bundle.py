@@ -32,7 +32,7 @@ GIB = 1024 * MIB
 # The one directory in which an engine's process can make files.
 SOCKETS = "sockets"
 # What copies have recorded of the machine's files, and of the files that they wrote on a host.
-BASELINE = "baseline.json"
+COPY_RECORDS = "baseline.json"
 DELIVERIES = "deliveries.json"
 
 BIRTH = "birth"
@@ -40,7 +40,7 @@ MANIFEST = "manifest.json"
 _REMOVE_TIMEOUT_S = 120
 
 _LAYOUTS = [each.layout for each in CAPABILITIES.values()]
-_NAMES = {MANIFEST, BASELINE, DELIVERIES}.union(*(names for each in _LAYOUTS for names in each))
+_NAMES = {MANIFEST, COPY_RECORDS, DELIVERIES}.union(*(names for each in _LAYOUTS for names in each))
 # All that a bundle can hold, apart from what belongs to a running process.
 CONTENT_PATHS = _NAMES | {f"{BIRTH}/{name}" for name in _NAMES}
 # Those of a machine's own bundle that cannot be shared, since its guest will write to them.
@@ -118,7 +118,7 @@ class Bundle:
         """Make a bundle that shares what `other` boots from, and has nothing else yet."""
         self.create(manifest)
         self.link_from(other, *manifest.capabilities.layout.boot)
-        for name in (BASELINE, DELIVERIES):
+        for name in (COPY_RECORDS, DELIVERIES):
             with suppress(FileNotFoundError):
                 self.link_from(other, name)
 

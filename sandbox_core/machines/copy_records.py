@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sandbox_core.api.trees import CopyRecords
-from sandbox_core.engines.bundle import BASELINE, DELIVERIES, Bundle
+from sandbox_core.engines.bundle import COPY_RECORDS, DELIVERIES, Bundle
 from sandbox_core.errors import FirecellError
 
 _MAX_FILE_BYTES = 16 * 1024 * 1024
@@ -18,12 +18,12 @@ _Changes = Mapping[str, str | None]
 
 
 def read(bundle: Bundle) -> CopyRecords:
-    return CopyRecords(records=_read(bundle / BASELINE), deliveries=_read(bundle / DELIVERIES))
+    return CopyRecords(records=_read(bundle / COPY_RECORDS), deliveries=_read(bundle / DELIVERIES))
 
 
 def update(bundle: Bundle, records: _Changes, deliveries: _Changes) -> None:
     _update(bundle / DELIVERIES, deliveries)
-    _update(bundle / BASELINE, records)
+    _update(bundle / COPY_RECORDS, records)
 
 
 def _read(file: Path) -> dict[str, str]:
