@@ -48,10 +48,47 @@ def holds_user_home(directory: Path) -> bool:
 
 
 @dataclass(frozen=True)
+class _Place:
+    """An attribute of a home that is a path within it."""
+
+    relative: str
+
+    def __get__(self, home: "Home", owner: type) -> Path:
+        return home.path / self.relative
+
+
+@dataclass(frozen=True)
 class Home:
     """The state of one daemon. Whoever can enter it controls every machine in it."""
 
     path: Path
+
+    config = _Place("config.toml")
+    store = _Place("store.sqlite3")
+    socket = _Place("daemon.sock")
+    lock = _Place("daemon.lock")
+    log = _Place("daemon.log")
+    # What the host's package manager printed.
+    setup_log = _Place("setup.log")
+    # Room that is kept for when the disk is full.
+    reserve = _Place("reserve")
+    bundles = _Place("bundles")
+    # Copies of cached files, made when the cache is on another filesystem.
+    imports = _Place("imports")
+    accounts = _Place("accounts.sqlite3")
+    audit = _Place("audit")
+    leases = _Place("leases")
+    ingress_port = _Place("ingress.port")
+    ssh_key = _Place("ssh.key")
+    policies = _Place("policies")
+    # Outside `policies`, which the operator's tools may empty or replace.
+    last_good_policies = _Place("last-good-policies")
+    # What the coordinator of a cluster keeps, with its copy of each node's audit log.
+    coordinator = _Place("front")
+    coordinator_socket = _Place("front/front.sock")
+    node_audits = _Place("front/audit")
+    # What the daemon keeps as a node of a cluster.
+    node = _Place("node")
 
     @classmethod
     def from_environment(cls) -> "Home":
@@ -73,95 +110,8 @@ class Home:
                 "Set FIRECELL_HOME to a directory of your own.",
             ) from error
 
-    @property
-    def config(self) -> Path:
-        return self.path / "config.toml"
-
-    @property
-    def store(self) -> Path:
-        return self.path / "store.sqlite3"
-
-    @property
-    def socket(self) -> Path:
-        return self.path / "daemon.sock"
-
-    @property
-    def lock(self) -> Path:
-        return self.path / "daemon.lock"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "daemon.log"
-
-    @property
-    def setup_log(self) -> Path:
-        """What the host's package manager printed."""
-        return self.path / "setup.log"
-
-    @property
-    def reserve(self) -> Path:
-        """Room that is kept for when the disk is full."""
-        return self.path / "reserve"
-
-    @property
-    def bundles(self) -> Path:
-        return self.path / "bundles"
-
-    @property
-    def imports(self) -> Path:
-        """Copies of cached files, made when the cache is on another filesystem."""
-        return self.path / "imports"
-
-    @property
-    def accounts(self) -> Path:
-        return self.path / "accounts.sqlite3"
-
-    @property
-    def audit(self) -> Path:
-        return self.path / "audit"
-
-    @property
-    def leases(self) -> Path:
-        return self.path / "leases"
-
-    @property
-    def ingress_port(self) -> Path:
-        return self.path / "ingress.port"
-
-    @property
-    def ssh_key(self) -> Path:
-        return self.path / "ssh.key"
-
-    @property
-    def policies(self) -> Path:
-        return self.path / "policies"
-
-    @property
-    def last_good_policies(self) -> Path:
-        """Outside `policies`, which the operator's tools may empty or replace."""
-        return self.path / "last-good-policies"
-
-    @property
-    def coordinator(self) -> Path:
-        """What the coordinator of a cluster keeps."""
-        return self.path / "front"
-
-    @property
-    def coordinator_socket(self) -> Path:
-        return self.coordinator / "front.sock"
-
     def is_coordinator(self) -> bool:
         return self.coordinator.is_dir()
-
-    @property
-    def node_audits(self) -> Path:
-        """The coordinator's copy of each node's audit log."""
-        return self.coordinator / "audit"
-
-    @property
-    def node(self) -> Path:
-        """What the daemon keeps as a node of a cluster."""
-        return self.path / "node"
 
     @property
     def given(self) -> "Home":

@@ -2,12 +2,12 @@
 #
 # It needs KubeRay 1.6 or later, hosts with KVM and the label firecell=node, an image with
 # firecell[cluster], the packages that `firecell setup` installs, and ray[default] and wget for
-# KubeRay's probes. It also needs a claim `firecell-front`, and:
+# KubeRay's probes. It also needs a claim `firecell-coordinator`, and:
 #   kubectl create secret generic firecell-ray --from-literal=auth_token="$(openssl rand -hex 32)"
 #
 # The daemons are not in Ray's pods, which KubeRay replaces when the head is lost. The two share the
 # host's network and the home. A daemon's container takes its VMMs with it, so drain a node first.
-# The front is in one of Ray's pods, so here losing the head also stops all calls until that is back.
+# The coordinator is in one of Ray's pods, so here losing the head stops all calls until that is back.
 
 apiVersion: apps/v1
 kind: DaemonSet
@@ -94,23 +94,23 @@ spec:
           volumes:
             - name: state
               hostPath: {path: /var/lib/firecell, type: DirectoryOrCreate}
-    - groupName: front
+    - groupName: coordinator
       replicas: 1
       minReplicas: 1
       maxReplicas: 1
       rayStartParams: {num-cpus: "0"}
       template:
         metadata:
-          labels: {app: firecell-front}
+          labels: {app: firecell-coordinator}
         spec:
-          # The front's driver needs the raylet beside it, and its sockets.
+          # The coordinator's driver needs the raylet beside it, and its sockets.
           shareProcessNamespace: true
           containers:
             - name: ray
               image: registry.example.com/firecell:0.1.0
               volumeMounts:
                 - {name: ray, mountPath: /tmp/ray}
-            - name: front
+            - name: coordinator
               image: registry.example.com/firecell:0.1.0
               command:
                 - firecell
@@ -129,7 +129,7 @@ spec:
           volumes:
             - {name: ray, emptyDir: {}}
             - name: state
-              persistentVolumeClaim: {claimName: firecell-front}
+              persistentVolumeClaim: {claimName: firecell-coordinator}
 ---
 # Put a proxy that adds TLS in front of this.
 apiVersion: v1
@@ -137,6 +137,6 @@ kind: Service
 metadata:
   name: firecell
 spec:
-  selector: {app: firecell-front}
+  selector: {app: firecell-coordinator}
   ports:
     - {port: 8765}

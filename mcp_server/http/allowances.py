@@ -49,7 +49,7 @@ class Allowances:
             with suppress(FirecellError):  # The daemon says so, where it matters.
                 await self._policies.current(tenant)
             self._read_at[tenant] = time.monotonic()
-        buckets, now = self._buckets_of(principal, "requests"), time.monotonic()
+        buckets = self._buckets_of(principal, "requests", now := time.monotonic())
         if wait_s := max(bucket.wait_s(now) for bucket in buckets):
             raise try_later(
                 f"This request is refused by limits.requests_per_s = {buckets[-1].per_s}"
@@ -61,7 +61,7 @@ class Allowances:
 
     def spend_bytes(self, principal: Principal, size_bytes: int, most_debt_bytes: int) -> None:
         """Apart from the rate of requests, so that large bodies never keep out small ones."""
-        buckets, now = self._buckets_of(principal, "bytes"), time.monotonic()
+        buckets = self._buckets_of(principal, "bytes", now := time.monotonic())
         for bucket in buckets:
             if (wait_s := bucket.wait_s(now)) * bucket.per_s * BYTES_PER_REQUEST > most_debt_bytes:
                 raise try_later(
@@ -87,18 +87,13 @@ class Allowances:
                 f"Too much is under way: the limit is {rule}{_of_which(principal)}. Wait for some "
                 "to end."
             )
-        keys = [(account, kind) for account in accounts]
+        keys = Counter((account, kind) for account in accounts)
         self._held.update(keys)
         try:
             yield
         finally:
-            for key in keys:
-                self._held[key] -= 1
-                if not self._held[key]:
-                    del self._held[key]
+            self._held -= keys
 
-    def _buckets_of(self, principal: Principal, kind: str) -> list[Bucket]:
+    def _buckets_of(self, principal: Principal, kind: str, now: float) -> list[Bucket]:
         rates = shares(principal, self._policies.limits(principal.tenant).requests_per_s)
-        return [
-            self._buckets.of((key, kind), rate, time.monotonic()) for key, rate in rates.items()
-        ]
+        return [self._buckets.of((key, kind), rate, now) for key, rate in rates.items()]

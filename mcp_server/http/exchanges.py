@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from http import HTTPStatus
 from itertools import islice
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
@@ -65,16 +65,23 @@ async def read_json_body(
 
 async def until_hung_up(http: Request, work: Callable[[], Awaitable[_T]]) -> _T:
     """Raises ClientDisconnect, having cancelled `work`, which must not read the body."""
+
+    async def watch() -> NoReturn:
+        while (await http.receive())["type"] != "http.disconnect":
+            pass
+        raise ClientDisconnect
+
+    return await watched(work, watch)
+
+
+async def watched(
+    work: Callable[[], Awaitable[_T]], watch: Callable[[], Awaitable[NoReturn]]
+) -> _T:
+    """The result of `work`, unless `watch` raises first, which cancels it."""
     results: list[_T] = []
 
     async def run() -> None:
         results.append(await work())
 
-    async def watch() -> None:
-        while (await http.receive())["type"] != "http.disconnect":
-            pass
-
     await first_of(run, watch)
-    if not results:
-        raise ClientDisconnect
     return results[0]

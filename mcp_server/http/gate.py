@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mcp_server.http.metrics import Metrics
+from mcp_server.http.monitoring import Metrics
 from mcp_server.http.problems import HttpError, error_response
 from sandbox_core.errors import FirecellError, HostFaultError
 
@@ -40,10 +40,9 @@ class Gate:
         self._names = {urlsplit(url).hostname, *_LOOPBACK_NAMES}
         self._metrics = metrics
         self._under_way: set[anyio.CancelScope] = set()
-        is_https = url.startswith("https:")
-        self._headers = _HEADERS | (
-            {"Strict-Transport-Security": "max-age=31536000"} if is_https else {}
-        )
+        self._headers = dict(_HEADERS)
+        if url.startswith("https:"):
+            self._headers["Strict-Transport-Security"] = "max-age=31536000"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, started = _Exchange(receive, send, self._headers), time.monotonic()

@@ -9,7 +9,7 @@ from pydantic.json_schema import models_json_schema
 
 from mcp_server.http import transfers
 from mcp_server.http.copies import BYTES, TAR
-from mcp_server.mcp.schemas import description_of, flat_schema
+from mcp_server.mcp.tools import description_of, flat_schema
 from policies.names import MAX_NAME_CHARS, NAME_PATTERN
 from sandbox_core.api import hosted
 from sandbox_core.api.catalog import ROUTES, RestRoute
@@ -29,13 +29,8 @@ def _binary(media_type: str) -> dict[str, Any]:
 
 
 def _responses(status: int, content: dict[str, Any]) -> dict[str, Any]:
-    return {
-        str(status): {"description": "Done.", "content": content},
-        "default": {
-            "description": "What failed, and what to do next.",
-            "content": _json(ErrorBody),
-        },
-    }
+    failure = {"description": "What failed, and what to do next.", "content": _json(ErrorBody)}
+    return {str(status): {"description": "Done.", "content": content}, "default": failure}
 
 
 def _operation(route: RestRoute) -> dict[str, Any]:
@@ -44,22 +39,17 @@ def _operation(route: RestRoute) -> dict[str, Any]:
     for name in fields.keys() & _NAMES:  # Tools leave this out, to spare a model's context.
         fields[name] |= {"pattern": f"^{NAME_PATTERN}$", "maxLength": MAX_NAME_CHARS}
     in_query = [] if route.has_json_body else route.other_names
+    parameters = [
+        *({"name": n, "in": "path", "required": True} for n in route.path_names),
+        *({"name": n, "in": "query", "required": n in required} for n in in_query),
+    ]
     is_download = route.request is hosted.DownloadFile
+    answer = _binary(BYTES) if is_download else _json(route.request.result_type())
     operation = {
         "operationId": route.name or route.request.operation,
         "description": description_of(route.request),
-        "parameters": [
-            {"name": n, "in": "path", "required": True, "schema": fields[n]}
-            for n in route.path_names
-        ]
-        + [
-            {"name": n, "in": "query", "required": n in required, "schema": fields[n]}
-            for n in in_query
-        ],
-        "responses": _responses(
-            route.status.value,
-            _binary(BYTES) if is_download else _json(route.request.result_type()),
-        ),
+        "parameters": [each | {"schema": fields[each["name"]]} for each in parameters],
+        "responses": _responses(route.status.value, answer),
     }
     if route.request is hosted.UploadFile:
         operation["requestBody"] = {"required": True, "content": _binary(BYTES)}

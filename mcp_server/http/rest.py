@@ -52,12 +52,8 @@ class Rest:
 
 def _arguments(route: RestRoute, http: Request, body: bytes) -> dict[str, Any]:
     try:
-        query = parse_qsl(
-            http.scope["query_string"].decode(),
-            True,
-            errors="strict",
-            max_num_fields=_MAX_QUERY_FIELDS,
-        )
+        text = http.scope["query_string"].decode()
+        query = parse_qsl(text, True, errors="strict", max_num_fields=_MAX_QUERY_FIELDS)
     except ValueError:
         raise _bad("The query must be a few arguments, in percent-encoded UTF-8.") from None
     if len(dict(query)) < len(query):
@@ -75,11 +71,8 @@ def _from_json(http: Request, body: bytes) -> dict[str, Any]:
         return {}
     # Which no form, and no request that a browser sends unasked, can claim.
     if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise HttpError(
-            HTTPStatus.UNSUPPORTED_MEDIA_TYPE,
-            "invalid_argument",
-            "Send the header `Content-Type: application/json`.",
-        )
+        message = "Send the header `Content-Type: application/json`."
+        raise HttpError(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "invalid_argument", message)
     try:
         arguments = pydantic_core.from_json(body, allow_inf_nan=False)
     except ValueError as error:

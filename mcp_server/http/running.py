@@ -13,6 +13,7 @@ import httpx2
 import uvicorn
 from starlette.types import ASGIApp
 
+from mcp_server.http.admission import Admission
 from mcp_server.http.allowances import Allowances
 from mcp_server.http.app import make_app
 from mcp_server.http.auth.accounts import open_accounts
@@ -87,11 +88,10 @@ async def _run(home: Home, settings: Settings, listener: CappedListener, address
             httpx2.AsyncClient() as http,
         ):
             issuer = Issuer(settings.oauth, http) if settings.oauth else None
+            admission = Admission(settings, accounts, issuer, Allowances(policies))
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(auditor.run)
-                gate = make_app(
-                    settings, host, accounts, issuer, Allowances(policies), auditor, tasks
-                )
+                gate = make_app(admission, host, auditor, tasks)
                 server = make_http_server(gate, listener, settings.tls)
                 tasks.start_soon(_stop_on_signal, signals, server, gate)
                 fields = {"url": settings.url, "listen": str(address)}

@@ -7,11 +7,11 @@ from mcp_server.http.admission import Admission
 from mcp_server.http.allowances import Allowances
 from mcp_server.http.auth.principal import Principal
 from mcp_server.http.copies import Copies
-from mcp_server.http.metrics import Metrics
+from mcp_server.http.monitoring import Metrics
 from mcp_server.http.problems import for_tenant
 from mcp_server.http.tokens import Tokens
 from sandbox_core.api import Host, hosted
-from sandbox_core.api.base import MODEL, Caller, Request, Result, ResultT
+from sandbox_core.api.base import MODEL, Caller, Request, ResultT
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import HostFaultError
 
@@ -33,10 +33,13 @@ class TenantHost:
         progress: Progress = ignore_progress,
         caller: Caller = MODEL,
     ) -> ResultT:
-        results: list[Result] = []
-
-        async def work() -> None:
-            results.append(await self._carry_out(tenant, request, progress, caller))
+        async def work() -> Any:
+            match request:
+                case hosted.OfferUpload() | hosted.OfferDownload():
+                    return await self.copies.offer(self.principal, request, progress)
+                case hosted.CreateToken() | hosted.RevokeToken():
+                    return await self.tokens.manage(self.principal, request)
+            return await self.host.call(tenant, request, progress, caller)
 
         try:
             with (
@@ -44,17 +47,6 @@ class TenantHost:
                 self.allowances.hold(self.principal, "calls"),
             ):
                 # Here too, since on the older protocol a call outlives the request that made it.
-                await self.admission.until_revoked(self.principal, work)
+                return cast(ResultT, await self.admission.until_revoked(self.principal, work))
         except HostFaultError as fault:
             raise for_tenant(fault) from None
-        return cast(ResultT, results[0])
-
-    async def _carry_out(
-        self, tenant: str, request: Request[Any], progress: Progress, caller: Caller
-    ) -> Result:
-        match request:
-            case hosted.OfferUpload() | hosted.OfferDownload():
-                return await self.copies.offer(self.principal, request, progress)
-            case hosted.CreateToken() | hosted.RevokeToken():
-                return await self.tokens.manage(self.principal, request)
-        return cast(Result, await self.host.call(tenant, request, progress, caller))

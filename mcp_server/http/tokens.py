@@ -32,18 +32,16 @@ class Tokens:
             principal.caller.check_tool(request.operation)
             with anyio.CancelScope(shield=True):  # So that none is made without its record.
                 if isinstance(request, hosted.CreateToken):
-                    result: Result = await self._create_token(principal, request)
+                    result = await self._create(principal, request)
                 else:
-                    result = await self._revoke_token(principal, request)
+                    result = await self._revoke(principal, request)
         except FirecellError as error:
             if self.auditor.has_room(principal.tenant):
                 self._record(principal, "call", operation=request.operation, outcome=error.code)
             raise
         return result
 
-    async def _create_token(
-        self, principal: Principal, request: hosted.CreateToken
-    ) -> hosted.NewToken:
+    async def _create(self, principal: Principal, request: hosted.CreateToken) -> Result:
         self.auditor.check_room(principal.tenant)
         identity = await self.host.call(
             principal.tenant, IdentifyMachine(machine=request.machine), caller=principal.caller
@@ -64,7 +62,7 @@ class Tokens:
         expires_at = datetime.fromtimestamp(int(token.expires_at), UTC)
         return hosted.NewToken(id=token.id, token=secret, expires_at=expires_at)
 
-    async def _revoke_token(self, principal: Principal, request: hosted.RevokeToken) -> Result:
+    async def _revoke(self, principal: Principal, request: hosted.RevokeToken) -> Result:
         token = await self.accounts.by_id(request.id)
         if token is None or token.tenant != principal.tenant or token.machine_id is None:
             raise FirecellError(

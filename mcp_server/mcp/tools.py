@@ -1,11 +1,12 @@
-"""What a model is told of the server, and of each tool in the catalog."""
+"""What a model is told of the server and of each tool, in a form that every client passes on."""
 
+import inspect
 from collections.abc import Mapping
-from typing import get_args
+from typing import Any, get_args
 
 from mcp import types
+from pydantic import BaseModel
 
-from mcp_server.mcp.schemas import description_of, flat_schema
 from sandbox_core.api.catalog import Hint, Tool
 from sandbox_core.api.machines import ListMachines
 
@@ -52,3 +53,27 @@ def definitions(tools: Mapping[str, Tool]) -> list[types.Tool]:
         )
         for name in names
     ]
+
+
+def description_of(model: type[BaseModel]) -> str:
+    paragraphs = inspect.cleandoc(model.__doc__ or "").split("\n\n")
+    return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
+
+
+def flat_schema(model: type[BaseModel]) -> dict[str, Any]:
+    """No `$ref`, `anyOf` or titles. An optional argument is one that can be left out."""
+    schema = model.model_json_schema()
+    return {
+        "type": "object",
+        "properties": {name: _flatten(each) for name, each in schema["properties"].items()},
+        "required": schema.get("required", []),
+        "additionalProperties": False,
+    }
+
+
+def _flatten(field: dict[str, Any]) -> dict[str, Any]:
+    flat = {key: value for key, value in field.items() if key not in ("anyOf", "title", "default")}
+    if "anyOf" in field:
+        (only,) = (option for option in field["anyOf"] if option != {"type": "null"})
+        return {**only, **flat}
+    return flat

@@ -46,13 +46,13 @@ class ReadAttached(_Step[OutputChunk], operation="read_attached"):
     stderr_offset: _Offset
 
 
-class InputState(Result):
+class InputWritten(Result):
     ready: bool
     """If not, the job has yet to read it: repeat the request before sending more."""
     open: bool
 
 
-class WriteAttached(_Step[InputState], operation="write_attached"):
+class WriteAttached(_Step[InputWritten], operation="write_attached"):
     offset: _Offset
     data: Annotated[Data, Field(max_length=MAX_INPUT_BYTES)]
     close: bool

@@ -93,16 +93,9 @@ class Accounts:
     ) -> tuple[str, Token]:
         """The secret, which cannot be had again, and its row."""
         secret = PREFIX + secrets.token_urlsafe(32)
-        token = Token(
-            secrets.token_hex(8),
-            tenant,
-            time.time(),
-            expires_at,
-            machine,
-            machine_id,
-            None if tools is None else tuple(dict.fromkeys(tools)),
-            parent_id,
-        )
+        names = None if tools is None else tuple(dict.fromkeys(tools))
+        token_id, now = secrets.token_hex(8), time.time()
+        token = Token(token_id, tenant, now, expires_at, machine, machine_id, names, parent_id)
         await self._store.run(_add, token, _sha256(secret))
         await self._store.flush()
         return secret, token

@@ -26,21 +26,16 @@ _POLICY = (
 )
 
 
-class Console:
-    def __init__(self, admission: Admission) -> None:
-        """Blocks."""
-        self._admission = admission
-        files = resources.files(__name__)
-        self._files = {name: (files / name).read_bytes() for name in ("index.html", *ASSETS)}
+def read(name: str) -> bytes:
+    """Blocks."""
+    return (resources.files(__name__) / name).read_bytes()
 
-    async def page(self, http: Request) -> Response:
-        """Without a token it is a 401, whose body is the page that asks for one."""
-        status, headers = HTTPStatus.OK, {"Content-Security-Policy": _POLICY}
-        try:
-            await self._admission.identify(http)
-        except HttpError as error:
-            status, headers = error.status, {**headers, **(error.headers or {})}
-        return Response(self._files["index.html"], status, headers, "text/html")
 
-    async def asset(self, name: str, http: Request) -> Response:
-        return Response(self._files[name], media_type=ASSETS[name])
+async def page(admission: Admission, html: bytes, http: Request) -> Response:
+    """Without a token it is a 401, whose body is the page that asks for one."""
+    status, headers = HTTPStatus.OK, {"Content-Security-Policy": _POLICY}
+    try:
+        await admission.identify(http)
+    except HttpError as error:
+        status, headers = error.status, {**headers, **(error.headers or {})}
+    return Response(html, status, headers, "text/html")

@@ -30,7 +30,7 @@ async def read_attached(call: Call, request: api.ReadAttached) -> api.OutputChun
 
 
 @handlers.add
-async def write_attached(call: Call, request: api.WriteAttached) -> api.InputState:
+async def write_attached(call: Call, request: api.WriteAttached) -> api.InputWritten:
     supervisor = _supervisor(call, request.machine)
     running = call.look_at(request.machine).jobs.running()
     if request.data and any(job.name == request.job and job.row.as_root for job in running):
@@ -40,7 +40,7 @@ async def write_attached(call: Call, request: api.WriteAttached) -> api.InputSta
             request.job, request.offset, request.data, request.close, POLL_S
         )
     )
-    return api.InputState(ready=state.ready, open=state.open)
+    return api.InputWritten(ready=state.ready, open=state.open)
 
 
 @handlers.add

@@ -4,7 +4,7 @@ import anyio
 import pytest
 from mcp import types
 
-from mcp_server.http.mcp_sessions import MAX_SESSIONS_PER_NARROWED_TOKEN
+from mcp_server.http.mcp_endpoint import MAX_SESSIONS_PER_NARROWED_TOKEN
 from tests.support.homes import until
 from tests.support.hosted import SMALL, audit, new_token, set_policy
 
