@@ -4,18 +4,15 @@ from typing import Annotated
 
 import typer
 
-from mcp_server.cli.machine.operator import Operator, tell, tell_notes, tell_progress
+from mcp_server.cli.operator import Operator, tell_notes
 from mcp_server.cli.shared import AsJson, Yes, check_name, command_group, find_home
-from mcp_server.cli.tables import print_table
-from mcp_server.cli.terminal import confirm_removal
+from mcp_server.cli.terminal import confirm_removal, print_table, tell, tell_progress
 from policies.names import LOCAL_TENANT
 from sandbox_core.api import cluster as api
 from sandbox_core.errors import FirecellError
 
 commands = command_group()
 _Node = Annotated[str, typer.Argument(help="As `status` names it.", callback=check_name)]
-
-_HEADINGS = ("node", "address", "state", "backend", "machines", "snapshots", "awake MiB")
 
 
 def _coordinator() -> Operator:
@@ -37,17 +34,18 @@ def status(as_json: AsJson = False) -> None:
         print(status.model_dump_json())
     else:
         rows = [
-            (
-                *(each.node, each.address, each.state, each.backend or ""),
-                *(str(len(each.machines)), str(len(each.snapshots))),
-                f"{each.awake_memory_mib} of {each.max_awake_memory_mib}",
-            )
+            {
+                "node": each.node,
+                "address": each.address,
+                "state": each.state,
+                "backend": each.backend or "",
+                "machines": len(each.machines),
+                "snapshots": len(each.snapshots),
+                "awake MiB": f"{each.awake_memory_mib} of {each.max_awake_memory_mib}",
+            }
             for each in status.nodes
         ]
-        if rows:
-            print_table(_HEADINGS, rows)
-        else:
-            print("There are no nodes. Run `firecell daemon start` on each of Ray's hosts.")
+        print_table(rows, "There are no nodes. Run `firecell daemon start` on each of Ray's hosts.")
         tell_notes(status)
     if not status.ray_is_reachable or any(each.state == "unreachable" for each in status.nodes):
         raise typer.Exit(1)
@@ -84,7 +82,7 @@ def forget(node: _Node, yes: Yes = False) -> None:
     """Give up a node that will not return, and free the names and quota of its machines."""
     coordinator = _coordinator()
     for each in coordinator.call(api.GetCluster()).nodes:
-        if not yes and each.node == node and each.state == "unreachable":
-            confirm_removal(f"Forget {node}, with its {len(each.machines)} machine(s)?")
+        if each.node == node and each.state == "unreachable":
+            confirm_removal(f"Forget {node}, with its {len(each.machines)} machine(s)?", yes)
     coordinator.call(api.ForgetNode(name=node))
     print(f"Forgot the node {node}.")

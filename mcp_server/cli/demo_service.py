@@ -100,13 +100,8 @@ def open_service(home: Home) -> Iterator[ExampleApi]:
     ca_file.write_text(authority.certificate_pem, encoding="ascii")
     secret_file.write_text(secrets.token_hex(16), encoding="ascii")
     with _serving(service, authority) as api_port, _serving(service, None) as oauth_port:
-        policy = _POLICY.format(
-            host=HOST,
-            ca_file=_quoted(ca_file),
-            secret_file=_quoted(secret_file),
-            api_port=api_port,
-            oauth_port=oauth_port,
-        )
+        paths = {"ca_file": _quoted(ca_file), "secret_file": _quoted(secret_file)}
+        policy = _POLICY.format(host=HOST, api_port=api_port, oauth_port=oauth_port, **paths)
         home.policy(LOCAL_TENANT).write_text(policy, encoding="utf-8")
         yield service
 

@@ -2,9 +2,9 @@
 
 import json
 
-from mcp_server.cli.machine.operator import operator_for
+from mcp_server.cli.operator import operator_for
 from mcp_server.cli.shared import AsJson, Tenant, command_group
-from mcp_server.cli.tables import print_table
+from mcp_server.cli.terminal import print_table
 from sandbox_core.api.saving import DeleteSavedState, ListSnapshots, SaveSnapshot
 
 commands = command_group()
@@ -17,14 +17,18 @@ def list_snapshots(tenant: Tenant = "local", as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps({"snapshots": [each.model_dump(mode="json") for each in snapshots]}))
         return
-    if not snapshots:
-        print("There are no snapshots.")
-        return
-    rows = []
-    for each in snapshots:
-        sizes = (str(each.vcpus), f"{each.memory_mib} MiB", f"{each.size_bytes / 2**20:.0f} MiB")
-        rows.append((each.name, each.image, *sizes, f"{each.created_at:%Y-%m-%d %H:%M} UTC"))
-    print_table(("name", "image", "vcpus", "memory", "stored", "created"), rows)
+    rows = [
+        {
+            "name": each.name,
+            "image": each.image,
+            "vcpus": each.vcpus,
+            "memory": f"{each.memory_mib} MiB",
+            "stored": f"{each.size_bytes / 2**20:.0f} MiB",
+            "created": f"{each.created_at:%Y-%m-%d %H:%M} UTC",
+        }
+        for each in snapshots
+    ]
+    print_table(rows, "There are no snapshots.")
 
 
 @commands.command("save")

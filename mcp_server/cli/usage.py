@@ -2,13 +2,11 @@
 
 import json
 
-from mcp_server.cli.machine.operator import Operator
-from mcp_server.cli.tables import print_table
+from mcp_server.cli.operator import Operator
+from mcp_server.cli.terminal import print_table
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.reports import GetUsage, ListUsage
 from sandbox_core.home import Home
-
-_HEADINGS = ("tenant", "machines", "machine-h", "vCPU-h", "GiB-h", "created", "commands", "sent")
 
 
 def print_usage(home: Home, tenant: str | None, month: str | None, *, as_json: bool) -> None:
@@ -19,19 +17,20 @@ def print_usage(home: Home, tenant: str | None, month: str | None, *, as_json: b
         usages = [operator.call(GetUsage.parse({"month": month}))]
     if as_json:
         print(json.dumps({"tenants": [each.model_dump(exclude={"notes"}) for each in usages]}))
-    elif not usages:
-        print("No tenant has used anything in that month.")
-    else:
+        return
+    if usages:
         print(f"{usages[0].month} (UTC). `machines` is how many there are now.")
-        rows = [
-            (
-                each.tenant,
-                str(each.now.machines),
-                *(f"{h:.2f}" for h in (each.machine_hours, each.vcpu_hours, each.memory_gib_hours)),
-                str(each.machines_created),
-                str(each.commands),
-                f"{each.uploaded_bytes / 2**20:.1f} MiB",
-            )
-            for each in usages
-        ]
-        print_table(_HEADINGS, rows)
+    rows = [
+        {
+            "tenant": each.tenant,
+            "machines": each.now.machines,
+            "machine-h": f"{each.machine_hours:.2f}",
+            "vCPU-h": f"{each.vcpu_hours:.2f}",
+            "GiB-h": f"{each.memory_gib_hours:.2f}",
+            "created": each.machines_created,
+            "commands": each.commands,
+            "sent": f"{each.uploaded_bytes / 2**20:.1f} MiB",
+        }
+        for each in usages
+    ]
+    print_table(rows, "No tenant has used anything in that month.")

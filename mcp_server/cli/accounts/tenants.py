@@ -4,32 +4,47 @@ import difflib
 import hashlib
 import json
 import os
+import sqlite3
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
-from mcp_server.cli.accounts.access import with_accounts
-from mcp_server.cli.identity import put_on_record
-from mcp_server.cli.machine.operator import Operator, tell
-from mcp_server.cli.policy.checking import read_checked
-from mcp_server.cli.policy.current import cannot_write, write_policy
+from mcp_server.cli.operator import Operator, put_on_record
+from mcp_server.cli.policy.files import cannot_write, read_checked, write_policy
 from mcp_server.cli.shared import AsJson, TenantName, Yes, command_group, find_home
-from mcp_server.cli.tables import print_table
-from mcp_server.cli.terminal import confirm, confirm_removal, has_terminal
-from mcp_server.http.auth.accounts import Accounts
+from mcp_server.cli.terminal import confirm, confirm_removal, has_terminal, print_table, tell
+from mcp_server.http.auth.accounts import Accounts, open_accounts
 from policies.names import LOCAL_TENANT
 from policies.network import advice
 from policies.policy import SHIPPED_NAMES
 from policies.toml_file import BadFileError
 from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.reports import ListUsage
+from sandbox_core.concurrency import clock
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.tenants.policy_file import PolicyFile, parse_policy, tenants_with_a_policy
 
+_T = TypeVar("_T")
 commands = command_group()
+
+
+def with_accounts(home: Home, work: Callable[[Accounts], Awaitable[_T]]) -> _T:
+    """For a command that is not async."""
+
+    async def run() -> _T:
+        async with open_accounts(home) as accounts:
+            return await work(accounts)
+
+    try:
+        return clock.run(run)
+    except sqlite3.Error as error:
+        raise FirecellError(
+            "not_ready", f"Cannot use {home.accounts}: {error}. Check the disk, and try again."
+        ) from error
 
 
 def known_tenants(home: Home) -> set[str]:
@@ -80,8 +95,9 @@ def list_tenants(as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps({"tenants": tenants}))
     else:
-        rows = [["standard" if v is None else str(v) for v in each.values()] for each in tenants]
-        print_table(("tenant", "machines", "tokens", "policy"), rows)
+        for each in tenants:
+            each["policy"] = each.pop("policy_file") or "standard"
+        print_table(tenants)
 
 
 @commands.command("set-policy")
@@ -129,10 +145,7 @@ def set_policy(
 
 
 @commands.command("remove")
-def remove_tenant(
-    tenant: TenantName,
-    yes: Yes = False,
-) -> None:
+def remove_tenant(tenant: TenantName, yes: Yes = False) -> None:
     """Remove a tenant with its tokens, machines, snapshots, policy and usage."""
     home = find_home()
     if tenant == LOCAL_TENANT:
@@ -144,8 +157,7 @@ def remove_tenant(
         raise FirecellError(
             "not_found", f"There is no tenant {tenant}. See `firecell tenant list`."
         )
-    if not yes:
-        confirm_removal(f"Remove {tenant}, with its tokens, snapshots and {machines} machine(s)?")
+    confirm_removal(f"Remove {tenant}, with its tokens, snapshots and {machines} machine(s)?", yes)
     # Its way in goes first and its policy last, so that it never has more than it had.
     with_accounts(home, lambda accounts: accounts.remove_tenant(tenant))
     Operator(home, tenant).call(RemoveTenant())

@@ -6,10 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from mcp_server.cli.accounts.access import with_accounts
-from mcp_server.cli.accounts.tenants import known_tenants, tell_if_new
-from mcp_server.cli.identity import put_on_record
-from mcp_server.cli.machine.operator import Operator, tell
+from mcp_server.cli.accounts.tenants import known_tenants, tell_if_new, with_accounts
+from mcp_server.cli.operator import Operator, put_on_record
 from mcp_server.cli.shared import (
     AnyTenant,
     AsJson,
@@ -18,7 +16,7 @@ from mcp_server.cli.shared import (
     find_home,
     parse_duration_s,
 )
-from mcp_server.cli.tables import print_table
+from mcp_server.cli.terminal import print_table, tell
 from mcp_server.http.auth.accounts import PREFIX, Accounts, Token
 from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.api.hosted import check_tools
@@ -46,10 +44,8 @@ def create_token(
     if lifetime_s > _MAX_LIFETIME_DAYS * 86400:
         raise typer.BadParameter(f"give at most {_MAX_LIFETIME_DAYS}d", param_hint="--lifetime")
     home = find_home()
-    tools = tool or None
     try:
-        if tools is not None:
-            check_tools(tools)
+        tools = check_tools(tool) if tool else None
     except ValueError as error:
         raise FirecellError("invalid_argument", f"With --tool, {error}.") from None
     machine_id = None
@@ -78,20 +74,18 @@ def list_tokens(tenant: AnyTenant = None, as_json: AsJson = False) -> None:
     tokens = [t for t in with_accounts(home, Accounts.tokens) if tenant in (None, t.tenant)]
     if as_json:
         print(json.dumps({"tokens": list(map(_shown, tokens))}))
-    elif not tokens:
-        print("There are no tokens.")
-    else:
-        rows = [
-            (
-                t.id,
-                t.tenant,
-                t.machine or "any",
-                " ".join(t.tools or ["all"]),
-                timestamp(t.expires_at),
-            )
-            for t in tokens
-        ]
-        print_table(("id", "tenant", "machine", "tools", "expires"), rows)
+        return
+    rows = [
+        {
+            "id": each.id,
+            "tenant": each.tenant,
+            "machine": each.machine or "any",
+            "tools": " ".join(each.tools or ["all"]),
+            "expires": timestamp(each.expires_at),
+        }
+        for each in tokens
+    ]
+    print_table(rows, "There are no tokens.")
 
 
 def _shown(token: Token) -> dict[str, Any]:

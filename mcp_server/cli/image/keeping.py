@@ -2,14 +2,12 @@
 
 import json
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from mcp_server.cli.shared import AsJson, Tenant, Yes, check_name, command_group, find_home
-from mcp_server.cli.tables import print_table
-from mcp_server.cli.terminal import confirm_removal
+from mcp_server.cli.terminal import confirm_removal, print_table
 from policies.names import LOCAL_TENANT
 from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.progress import Progress
@@ -30,30 +28,23 @@ def list_images(tenant: Tenant = LOCAL_TENANT, as_json: AsJson = False) -> None:
     cache, mirror = cache_directory(), load_config(home).debian_mirror
     disks = {image.NAME: cache / image.entry(mirror) / base.DISK for image in (base, full)}
     disks |= {name: custom.disk(home, tenant, name) for name in custom.names(home, tenant)}
-    images = [_describe(name, disk) for name, disk in disks.items()]
+    images: list[dict[str, Any]] = []
+    rows = []
+    for name, disk in disks.items():
+        try:
+            status = disk.stat()
+        except FileNotFoundError:
+            images.append({"name": name, "size_bytes": None, "created_at": None})
+            rows.append({"name": name, "size": "-", "created": "on first use"})
+            continue
+        size_bytes, made = status.st_size, datetime.fromtimestamp(int(status.st_mtime), UTC)
+        images.append({"name": name, "size_bytes": size_bytes, "created_at": made.isoformat()})
+        size = f"{size_bytes / 2**20:.0f} MiB"
+        rows.append({"name": name, "size": size, "created": f"{made:%Y-%m-%d %H:%M} UTC"})
     if as_json:
         print(json.dumps({"images": images}))
-        return
-    rows = [
-        (each["name"], "-", "on first use")
-        if each["size_bytes"] is None
-        else (
-            each["name"],
-            f"{each['size_bytes'] / 2**20:.0f} MiB",
-            f"{datetime.fromisoformat(each['created_at']):%Y-%m-%d %H:%M} UTC",
-        )
-        for each in images
-    ]
-    print_table(("name", "size", "created"), rows)
-
-
-def _describe(name: str, disk: Path) -> dict[str, Any]:
-    try:
-        status = disk.stat()
-    except FileNotFoundError:
-        return {"name": name, "size_bytes": None, "created_at": None}
-    created_at = datetime.fromtimestamp(int(status.st_mtime), UTC)
-    return {"name": name, "size_bytes": status.st_size, "created_at": created_at.isoformat()}
+    else:
+        print_table(rows)
 
 
 @commands.command()
@@ -61,8 +52,7 @@ def remove(name: ImageName, yes: Yes = False, tenant: Tenant = LOCAL_TENANT) -> 
     """Remove an image. Machines and snapshots that came from it are not affected."""
     refuse_built_in(name)
     disk = custom.find(find_home(), tenant, name)
-    if not yes:
-        confirm_removal(f"Remove the image {name}?")
+    confirm_removal(f"Remove the image {name}?", yes)
     disk.unlink(missing_ok=True)
     print(f"Removed the image {name}.")
 

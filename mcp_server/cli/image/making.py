@@ -11,8 +11,8 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,10 +25,11 @@ from anyio import to_thread
 from mcp_server.cli.image import keeping, scripts
 from mcp_server.cli.image.keeping import ImageName, commands
 from mcp_server.cli.machine.attachment import AttachedJob, Sink, Source, no_input
-from mcp_server.cli.machine.operator import Operator, operator_for, tell, tell_progress
 from mcp_server.cli.machine.running import show_result
 from mcp_server.cli.machine.standard_streams import STDERR, Outlet
+from mcp_server.cli.operator import Operator, operator_for
 from mcp_server.cli.shared import Tenant
+from mcp_server.cli.terminal import tell, tell_progress
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.attached import MAX_INPUT_BYTES
 from sandbox_core.api.machines import CreateService, DestroyMachine, MachineInfo
@@ -70,9 +71,8 @@ class _NewImage:
                 f"There is already an image `{self.name}`. Choose another name, or add --replace.",
             )
 
-    @contextmanager
-    def drafting(self) -> Iterator[Path]:
-        """Yields where to put the new disk, in a directory that is free to use."""
+    def make(self, work: Callable[[Path], Awaitable[None]]) -> None:
+        """`work` is told where to put the new disk, in a directory that it is free to use."""
         self.operator.home.create()
         self.disk.parent.mkdir(parents=True, exist_ok=True)
         for old in self.disk.parent.glob(f"{_DRAFT_PREFIX}*"):
@@ -81,19 +81,19 @@ class _NewImage:
                     shutil.rmtree(old)
         with tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=self.disk.parent) as directory:
             draft = Path(directory, "disk")
-            yield draft
+            clock.run(_until_signalled, partial(work, draft))
             self.check()
             os.replace(draft, self.disk)
             sync_path(self.disk.parent)
         print(f"Made the image {self.name}.")
 
 
+@dataclass(frozen=True)
 class _Workshop:
     """A machine that no model can see, since it is a service."""
 
-    def __init__(self, operator: Operator, info: MachineInfo) -> None:
-        self._operator = operator
-        self.info = info
+    operator: Operator
+    info: MachineInfo
 
     async def run(
         self,
@@ -104,7 +104,7 @@ class _Workshop:
         stdout: Sink | None = None,
     ) -> None:
         arguments = {"machine": self.info.machine, "command": command, "env": env, "user": "root"}
-        attachment = await AttachedJob.start(self._operator, arguments)
+        attachment = await AttachedJob.start(self.operator, arguments)
         with closing(Outlet(STDERR)) as log:
             result = await attachment.run(stdin, stdout or log.write, log.write)
         if code := show_result(result, is_in_a_line=log.is_in_a_line):
@@ -115,12 +115,8 @@ class _Workshop:
 
     async def receive(self, source: Path, destination: str) -> None:
         async with await anyio.open_file(source, "rb") as file:
-            await self.run(
-                "Copying into the machine",
-                scripts.RECEIVE,
-                {"FILE": destination},
-                lambda: file.read(MAX_INPUT_BYTES),
-            )
+            read = partial(file.read, MAX_INPUT_BYTES)
+            await self.run("Copying into the machine", scripts.RECEIVE, {"FILE": destination}, read)
 
     async def pack(self, root: str, disk: Path, max_gib: int) -> None:
         tell("Packing the image")
@@ -205,8 +201,7 @@ def build(
                 await machine.run("The script", scripts.RUN_SETUP_SCRIPT, {})
             await machine.pack("/", draft, _MAX_BUILT_GIB)
 
-    with target.drafting() as draft:
-        clock.run(_until_signalled, partial(make, draft))
+    target.make(make)
 
 
 @commands.command("import")
@@ -228,7 +223,9 @@ def import_image(
     target.check()
     packages.install(packages.unmet([packages.SKOPEO]), tell, target.operator.home.setup_log)
 
-    async def make(draft: Path, layout: Path) -> None:
+    async def make(draft: Path) -> None:
+        layout = draft.with_name("layout")
+        await to_thread.run_sync(layout.mkdir)
         await oci.fetch(source, layout, tell_progress, insecure=insecure)
         files = await to_thread.run_sync(lambda: [p for p in layout.rglob("*") if p.is_file()])
         async with _workshop(target.operator, request) as machine:
@@ -238,7 +235,4 @@ def import_image(
             await machine.run("Unpacking", scripts.UNPACK, {"TAG": oci.TAG})
             await machine.pack(scripts.UNPACKED, draft, machine.info.disk_gib)
 
-    with target.drafting() as draft:
-        layout = draft.with_name("layout")
-        layout.mkdir()
-        clock.run(_until_signalled, partial(make, draft, layout))
+    target.make(make)

@@ -50,6 +50,6 @@ def install(
         raise typer.BadParameter("give either --ssh or --url")
     if workspace is not None and url is not None:
         raise typer.BadParameter("a server on HTTP has no workspace, so leave out --workspace")
-    from mcp_server.cli.install.running import run_install
+    from mcp_server.cli.install.registering import run_install
 
     run_install(client, ssh, url, workspace, print_only=print_only)

@@ -9,19 +9,11 @@ from pathlib import Path
 
 from mcp_server.cli.editing import jsonc, toml
 from mcp_server.cli.editing.documents import Document, Syntax
-from mcp_server.cli.install.targets import Http, Target
+from mcp_server.cli.install.targets import Target
 from mcp_server.mcp import PROJECT_VARIABLE
 
 SERVER_NAME = "firecell"
 TOKEN_VARIABLE = "FIRECELL_TOKEN"  # noqa: S105
-
-
-@dataclass(frozen=True)
-class AddCommand:
-    program: str
-    arguments: Callable[[Document], list[str]]
-    # Whether it can be let loose on a file with this text.
-    suits: Callable[[str], bool] = lambda _: True
 
 
 @dataclass(frozen=True)
@@ -30,7 +22,9 @@ class Client:
     config: Callable[[], Path]
     # What follows the URL in an entry. None if its file cannot name a server on HTTP.
     authorization: Document | None
-    command: AddCommand | None = None
+    # Its own command to add an entry, and whether that can be let loose on a file with this text.
+    add_command: Callable[[Document], list[str]] | None = None
+    command_suits: Callable[[str], bool] = lambda _: True
     syntax: Syntax = jsonc
     servers_key: str = "mcpServers"
     names_transport: bool = True
@@ -42,9 +36,9 @@ class Client:
 
     def entry(self, target: Target) -> Document:
         entry: Document
-        if isinstance(target, Http):
+        if isinstance(target, str):
             assert self.authorization is not None
-            transport, entry = "http", {"url": target.url, **self.authorization}
+            transport, entry = "http", {"url": target, **self.authorization}
         else:
             transport, entry = "stdio", {"command": target.command, "args": target.args}
             if env := target.default_env | target.env:
@@ -87,27 +81,27 @@ def _env_flags(entry: Document) -> list[str]:
     return [f"--env={name}={value}" for name, value in entry.get("env", {}).items()]
 
 
-def _claude_arguments(entry: Document) -> list[str]:
-    return ["mcp", "add-json", "--scope", "user", SERVER_NAME, json.dumps(entry)]
+def _claude_command(entry: Document) -> list[str]:
+    return ["claude", "mcp", "add-json", "--scope", "user", SERVER_NAME, json.dumps(entry)]
 
 
-def _codex_arguments(entry: Document) -> list[str]:
-    add = ["mcp", "add", SERVER_NAME]
+def _codex_command(entry: Document) -> list[str]:
+    add = ["codex", "mcp", "add", SERVER_NAME]
     if "url" in entry:
         return [*add, "--url", entry["url"], "--bearer-token-env-var", TOKEN_VARIABLE]
     return [*add, *_env_flags(entry), "--", entry["command"], *entry["args"]]
 
 
-def _gemini_arguments(entry: Document) -> list[str]:
-    add = ["mcp", "add", "--scope", "user", "--transport", entry["type"]]
+def _gemini_command(entry: Document) -> list[str]:
+    add = ["gemini", "mcp", "add", "--scope", "user", "--transport", entry["type"]]
     if "url" in entry:
         header = f"Authorization: {entry['headers']['Authorization']}"
         return [*add, "--header", header, SERVER_NAME, entry["url"]]
     return [*add, *_env_flags(entry), SERVER_NAME, entry["command"], "--", *entry["args"]]
 
 
-def _vscode_arguments(entry: Document) -> list[str]:
-    return ["--add-mcp", json.dumps({"name": SERVER_NAME, **entry})]
+def _vscode_command(entry: Document) -> list[str]:
+    return ["code", "--add-mcp", json.dumps({"name": SERVER_NAME, **entry})]
 
 
 CLIENTS = {
@@ -115,7 +109,7 @@ CLIENTS = {
         "Claude Code",
         lambda: _directory("CLAUDE_CONFIG_DIR") / ".claude.json",
         _bearer(TOKEN_VARIABLE),
-        AddCommand("claude", _claude_arguments),
+        _claude_command,
         holds_state=True,
     ),
     "claude-desktop": Client("Claude Desktop", _claude_desktop_config, None, names_transport=False),
@@ -123,7 +117,7 @@ CLIENTS = {
         "Codex",
         lambda: _directory("CODEX_HOME", ".codex") / "config.toml",
         {"bearer_token_env_var": TOKEN_VARIABLE},
-        AddCommand("codex", _codex_arguments),
+        _codex_command,
         syntax=toml,
         servers_key="mcp_servers",
         names_transport=False,
@@ -140,15 +134,17 @@ CLIENTS = {
         "Gemini CLI",
         lambda: _directory("GEMINI_CLI_HOME") / ".gemini" / "settings.json",
         _bearer(TOKEN_VARIABLE),
+        _gemini_command,
         # It saves the servers as it loaded them, with their secrets in place of their variables.
-        AddCommand("gemini", _gemini_arguments, suits=lambda text: "$" not in text),
+        command_suits=lambda text: "$" not in text,
     ),
     "vscode": Client(
         "VS Code",
         lambda: _applications_directory() / "Code" / "User" / "mcp.json",
         _bearer(f"env:{TOKEN_VARIABLE}"),
+        _vscode_command,
         # It writes the whole file anew, without the comments.
-        AddCommand("code", _vscode_arguments, suits=lambda text: not jsonc.comments(text)),
+        command_suits=lambda text: not jsonc.comments(text),
         servers_key="servers",
     ),
 }

@@ -6,15 +6,78 @@ edit of the file does the rest, and either happens whole or does not happen.
 """
 
 import os
+import sys
 from collections.abc import Collection
 from pathlib import Path
 
 from mcp_server.cli.editing import documents
 from mcp_server.cli.editing.documents import Document
 from mcp_server.cli.editing.files import ConfigFile
-from mcp_server.cli.install import entries, programs
-from mcp_server.cli.install.clients import SERVER_NAME, TOKEN_VARIABLE, Client
+from mcp_server.cli.install import entries, programs, targets
+from mcp_server.cli.install.clients import CLIENTS, SERVER_NAME, TOKEN_VARIABLE, Client
+from mcp_server.cli.install.targets import Stdio
 from sandbox_core.errors import FirecellError
+
+
+def run_install(
+    name: str, ssh: str | None, url: str | None, workspace: str | None, *, print_only: bool
+) -> None:
+    client = CLIENTS[name]
+    target = _choose_target(name, client, ssh, url, workspace)
+    entry = client.entry(target)
+    if not targets.can_run_machines():
+        _tell(f"{targets.NEEDS_LINUX} They will run on the host that you named.")
+    if print_only:
+        # The file is not read, so that no secret in it can be shown.
+        _tell(f"For {client.config()}:")
+        print(client.syntax.put("", (client.servers_key,), {SERVER_NAME: entry}), end="")
+    else:
+        defaults = target.default_env.keys() - target.env if isinstance(target, Stdio) else ()
+        print(register(client, entry, defaults), flush=True)
+        kept = servers_in(client, ConfigFile.read(client.config()))[SERVER_NAME]
+        for variable in sorted(defaults):
+            if kept["env"].get(variable) != (ours := entry["env"][variable]):
+                _tell(
+                    f"The entry keeps its own setting for {variable}, which in this shell would be "
+                    f"{ours!r}. To use that, take the setting out of the entry and repeat this."
+                )
+        _tell(f"If {client.title} is running, restart it.")
+    if url is not None:
+        unset = "" if os.environ.get(TOKEN_VARIABLE) else " It is not set here."
+        _tell(
+            f"Start {client.title} with a token in {TOKEN_VARIABLE}, unless the entry has its "
+            f"own.{unset} `firecell token create TENANT` makes one, on the server."
+        )
+    elif ssh is not None:
+        _tell("ssh must be able to log in there with no question. Try it once by hand.")
+
+
+def _choose_target(
+    name: str, client: Client, ssh: str | None, url: str | None, workspace: str | None
+) -> targets.Target:
+    if ssh is not None:
+        return targets.over_ssh(ssh, workspace)
+    if url is not None:
+        if client.authorization is None:
+            raise FirecellError(
+                "invalid_argument",
+                f"The config of {client.title} cannot name a server on HTTP. Use --ssh USER@HOST.",
+            )
+        return targets.over_http(url)
+    if not targets.can_run_machines():
+        ways = ["--ssh USER@HOST"]
+        if client.authorization is not None:
+            ways.append("--url https://firecell.example.com/mcp")
+        raise FirecellError(
+            "not_ready",
+            f"{targets.NEEDS_LINUX} Set firecell up on one, and register that:"
+            + "".join(f"\n  firecell install {name} {way}" for way in ways),
+        )
+    return targets.on_this_host(workspace)
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr)
 
 
 def register(client: Client, entry: Document, defaults: Collection[str]) -> str:
@@ -24,26 +87,22 @@ def register(client: Client, entry: Document, defaults: Collection[str]) -> str:
     content = _with_entry(client, file, entry, defaults)
     if content == file.content:
         return f"firecell is already registered in {file.path}."
-    is_new = SERVER_NAME not in client.syntax.load(file.text()).get(client.servers_key, {})
-    how, command = "", client.command
-    if (
-        is_new
-        and command is not None
-        and command.suits(file.text())
-        and (program := programs.find_program(command.program))
-    ):
-        file = _run_guarded(client, file, program, command.arguments(entry))
-        # No command has a flag for everything.
-        content, how = _with_entry(client, file, entry, defaults), f", with {program}"
+    is_new = SERVER_NAME not in servers_in(client, file)
+    how = ""
+    if is_new and client.add_command is not None and client.command_suits(file.text()):
+        name, *arguments = client.add_command(entry)
+        if program := programs.find_program(name):
+            file = _run_guarded(client, file, program, arguments)
+            # No command has a flag for everything.
+            content, how = _with_entry(client, file, entry, defaults), f", with {program}"
     if content != file.content:
         file.replace(content)
     return f"{'Registered' if is_new else 'Updated'} firecell in {file.path}{how}."
 
 
-def registered(client: Client) -> Document:
-    document = client.syntax.load(ConfigFile.read(client.config()).text())
-    entry: Document = document[client.servers_key][SERVER_NAME]
-    return entry
+def servers_in(client: Client, file: ConfigFile) -> Document:
+    servers: Document = client.syntax.load(file.text()).get(client.servers_key, {})
+    return servers
 
 
 def _with_entry(
@@ -84,10 +143,7 @@ def _is_intact(client: Client, before: ConfigFile, after: ConfigFile) -> bool:
     try:
         if client.holds_state:
             # Only the servers can be compared, and to undo the rest would lose a session's state.
-            old, new = (
-                client.syntax.load(file.text()).get(client.servers_key, {})
-                for file in (before, after)
-            )
+            old, new = servers_in(client, before), servers_in(client, after)
             return all(new.get(name) == server for name, server in old.items())
         return documents.only_adds(client.syntax, before.text(), after.text())
     except ValueError:

@@ -54,12 +54,8 @@ class Stdio:
                 )
 
 
-@dataclass(frozen=True)
-class Http:
-    url: str
-
-
-Target = Stdio | Http
+# A text is the URL of a `firecell serve`.
+Target = Stdio | str
 
 
 def can_run_machines() -> bool:
@@ -126,7 +122,7 @@ def _remote_path(path: str) -> str:
     return shlex.quote(re.sub(r"^~", ".", path))
 
 
-def over_http(url: str) -> Http:
+def over_http(url: str) -> str:
     # Neither error repeats the URL, in case a secret was put in it.
     found = _URL.fullmatch(url)
     if found is None or not 0 < int(found["port"] or 443) < 65536:
@@ -139,4 +135,4 @@ def over_http(url: str) -> Http:
             "invalid_argument",
             "With http:// the token would cross the network in the clear. Use https://, or --ssh.",
         )
-    return Http(url.rstrip("/") + ("/mcp" if found["path"] in (None, "/") else ""))
+    return url.rstrip("/") + ("/mcp" if found["path"] in (None, "/") else "")

@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 import anyio
 
-from mcp_server.cli.machine.operator import Operator, tell_notes
+from mcp_server.cli.operator import Operator, tell_notes
 from sandbox_core.api.attached import (
     Attach,
     ReadAttached,
@@ -15,6 +16,7 @@ from sandbox_core.api.attached import (
     WriteAttached,
 )
 from sandbox_core.api.jobs import JobResult, ReadJob, SendToJob
+from sandbox_core.concurrency.tasks import all_of, first_of
 from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.guest.agent.protocol import ATTACHMENT_LEASE_S
 
@@ -47,8 +49,9 @@ class AttachedJob:
 
     async def run(self, stdin: Source, stdout: Sink, stderr: Sink) -> JobResult:
         """Until the command ends. If this fails or is cancelled, it is killed."""
+        feed = partial(all_of, partial(self._write, stdin), self._keep_lease)
         try:
-            await self._pump(stdin, stdout, stderr)
+            await first_of(feed, partial(self._read, stdout, stderr))
         except HostFaultError:
             raise  # A call would start a daemon that has just been stopped. The lease ends the job.
         except BaseException as error:
@@ -69,16 +72,6 @@ class AttachedJob:
     async def resize(self, size: TerminalSize | None) -> None:
         with suppress(FirecellError):
             await self._ask(TendAttached(**self._job, size=size))
-
-    async def _pump(self, stdin: Source, stdout: Sink, stderr: Sink) -> None:
-        try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._write, stdin)
-                tasks.start_soon(self._keep_lease)
-                await self._read(stdout, stderr)
-                tasks.cancel_scope.cancel()
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
 
     async def _read(self, stdout: Sink, stderr: Sink) -> None:
         stdout_offset = stderr_offset = 0

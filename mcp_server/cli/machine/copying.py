@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from mcp_server.cli.identity import as_operator
 from mcp_server.cli.machine.group import User, commands
-from mcp_server.cli.machine.operator import Operator, operator_for, tell, tell_notes, tell_progress
+from mcp_server.cli.operator import Operator, as_operator, operator_for, tell_notes
 from mcp_server.cli.shared import AsJson, Tenant
+from mcp_server.cli.terminal import tell, tell_progress
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.api.trees import StatPath

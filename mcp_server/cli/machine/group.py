@@ -6,7 +6,7 @@ from typing import Annotated
 import anyio
 import typer
 
-from mcp_server.cli.identity import as_operator
+from mcp_server.cli.operator import as_operator
 from mcp_server.cli.shared import command_group, find_home
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.reports import GetOverview

@@ -6,10 +6,9 @@ from typing import Annotated
 import typer
 
 from mcp_server.cli.machine.group import MachineName, commands
-from mcp_server.cli.machine.operator import Operator, operator_for, tell, tell_notes, tell_progress
+from mcp_server.cli.operator import Operator, operator_for, tell_notes
 from mcp_server.cli.shared import AsJson, Tenant, Yes, parse_duration_s
-from mcp_server.cli.tables import print_table
-from mcp_server.cli.terminal import confirm_removal
+from mcp_server.cli.terminal import confirm_removal, print_table, tell, tell_progress
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.machines import (
     CreateMachine,
@@ -97,22 +96,19 @@ def list_machines(tenant: Tenant = LOCAL_TENANT, as_json: AsJson = False) -> Non
     if as_json:
         print(json.dumps({"machines": [each.model_dump(mode="json") for each in machines]}))
         return
-    if not machines:
-        print("There are no machines.")
-        return
     rows = [
-        (
-            each.machine,
-            "service" if each.service else "isolated",
-            each.image,
-            each.state,
-            " ".join(each.egress) or "-",
-            " ".join(each.networks) or "-",
-            f"{each.expires_at:%Y-%m-%d %H:%M} UTC" if each.expires_at else "never",
-        )
+        {
+            "name": each.machine,
+            "kind": "service" if each.service else "isolated",
+            "image": each.image,
+            "state": each.state,
+            "egress": " ".join(each.egress) or "-",
+            "networks": " ".join(each.networks) or "-",
+            "expires": f"{each.expires_at:%Y-%m-%d %H:%M} UTC" if each.expires_at else "never",
+        }
         for each in machines
     ]
-    print_table(("name", "kind", "image", "state", "egress", "networks", "expires"), rows)
+    print_table(rows, "There are no machines.")
 
 
 @commands.command()
@@ -130,14 +126,9 @@ def extend(
 
 
 @commands.command()
-def remove(
-    machine: MachineName,
-    yes: Yes = False,
-    tenant: Tenant = LOCAL_TENANT,
-) -> None:
+def remove(machine: MachineName, yes: Yes = False, tenant: Tenant = LOCAL_TENANT) -> None:
     """Destroy a machine with its processes and files."""
     request = DestroyMachine.parse({"machine": machine})
-    if not yes:
-        confirm_removal(f"Destroy {machine} with its processes and files?")
+    confirm_removal(f"Destroy {machine} with its processes and files?", yes)
     operator_for(tenant).call(request)
     print(f"Removed the machine {machine}.")

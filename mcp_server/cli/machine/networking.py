@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from mcp_server.cli.machine.group import MachineName, commands
-from mcp_server.cli.machine.operator import operator_for, print_list, tell, tell_notes
+from mcp_server.cli.operator import operator_for, tell_notes
 from mcp_server.cli.shared import Tenant
+from mcp_server.cli.terminal import print_list, tell
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.networks import ExposePort, SetEgress, SetNetworks
 

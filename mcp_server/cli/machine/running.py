@@ -7,6 +7,7 @@ import termios
 import tty
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import anyio
@@ -16,9 +17,10 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from mcp_server.cli.machine.attachment import AttachedJob, Source, no_input
 from mcp_server.cli.machine.group import MachineName, User, commands
-from mcp_server.cli.machine.operator import Operator, operator_for, tell, tell_notes
 from mcp_server.cli.machine.standard_streams import STDERR, STDIN, STDOUT, Outlet, read_stdin
+from mcp_server.cli.operator import Operator, operator_for, tell_notes
 from mcp_server.cli.shared import Tenant
+from mcp_server.cli.terminal import tell
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.attached import TerminalSize
 from sandbox_core.api.jobs import Effects, JobResult
@@ -70,16 +72,12 @@ def connect(
         raise FirecellError(
             "invalid_argument", "`connect` needs a terminal. Use `firecell machine exec`."
         )
-    arguments = {
-        "machine": machine,
-        "command": " ".join(command or ()) or 'exec "$SHELL" -i',
-        "user": user,
-    }
+    line = " ".join(command or ()) or 'exec "$SHELL" -i'
     terminal = {"interactive": True, "size": _terminal_size(), "env": _TERMINAL_ENV}
+    arguments = {"machine": machine, "command": line, "user": user, **terminal}
+    session = _Session(operator_for(tenant), arguments)
     with _restoring_terminal(), closing(Outlet(STDOUT, full_screen=True)) as screen:
-        end = clock.run(
-            _Session(operator_for(tenant), arguments | terminal).run, None, screen, screen
-        )
+        end = clock.run(session.run, None, screen, screen)
     raise typer.Exit(_exit_code(end, screen))
 
 
@@ -110,17 +108,15 @@ _End = JobResult | FirecellError | int
 """A number is the code to exit with, for a command that was given up."""
 
 
+@dataclass(repr=False)
 class _Session:
     """Runs one command, and passes on what this process's signals mean."""
 
-    def __init__(
-        self, operator: Operator, arguments: Mapping[str, Any], hang_up_grace_s: float = 0
-    ) -> None:
-        self._operator = operator
-        self._arguments = arguments
-        self._hang_up_grace_s = hang_up_grace_s
-        self._attachment: AttachedJob | None = None
-        self._end: _End = _NO_EXIT_CODE
+    operator: Operator
+    arguments: Mapping[str, Any]
+    hang_up_grace_s: float = 0
+    _attachment: AttachedJob | None = None
+    _end: _End = _NO_EXIT_CODE
 
     async def run(self, stdin: Source | None, stdout: Outlet, stderr: Outlet) -> _End:
         """With no `stdin`, it has the person's keyboard."""
@@ -128,7 +124,7 @@ class _Session:
             with anyio.open_signal_receiver(*_SIGNALS) as signals:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self._follow, signals, tasks)
-                    self._attachment = await AttachedJob.start(self._operator, self._arguments)
+                    self._attachment = await AttachedJob.start(self.operator, self.arguments)
                     stdin = stdin or await tasks.start(_read_keys, tasks.cancel_scope)
                     self._end = await _outcome(self._attachment, stdin, stdout, stderr)
                     tasks.cancel_scope.cancel()
@@ -141,13 +137,13 @@ class _Session:
         async for number in signals:
             interrupts += number == signal.SIGINT
             if number == signal.SIGWINCH:
-                if self._attachment is not None and "size" in self._arguments:
+                if self._attachment is not None and "size" in self.arguments:
                     tasks.start_soon(self._attachment.resize, _terminal_size())
             elif self._attachment and number == signal.SIGINT and interrupts < _INTERRUPTS_TO_KILL:
                 tasks.start_soon(self._attachment.signal, "INT")
             else:
                 self._end = 128 + number
-                grace_s = self._hang_up_grace_s if number == signal.SIGHUP else 0
+                grace_s = self.hang_up_grace_s if number == signal.SIGHUP else 0
                 tasks.cancel_scope.deadline = anyio.current_time() + grace_s
 
 

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from mcp_server.cli.machine.group import MachineName, commands
-from mcp_server.cli.machine.operator import operator_for, print_list, tell_notes, tell_progress
+from mcp_server.cli.operator import operator_for, tell_notes
 from mcp_server.cli.shared import AsJson, Tenant, Yes
-from mcp_server.cli.terminal import confirm_removal
+from mcp_server.cli.terminal import confirm_removal, print_list, tell_progress
 from policies.names import LOCAL_TENANT
 from sandbox_core.api import saving
 
@@ -69,8 +69,7 @@ def checkpoint(
         print_list(operator.find(machine).checkpoints, f"{machine} has no checkpoints.")
     elif restore:
         request = saving.RestoreCheckpoint.parse(arguments)
-        if not yes:
-            confirm_removal(f"Lose all that {machine} has done since {name}?")
+        confirm_removal(f"Lose all that {machine} has done since {name}?", yes)
         tell_notes(operator.call(request))
         print(f"Restored {machine} to {name}.")
     elif remove:
@@ -90,11 +89,8 @@ def suspend(
     tenant: Tenant = LOCAL_TENANT,
 ) -> None:
     """Stop a machine's processes where they are. Any use wakes it."""
-    _show(
-        operator_for(tenant).call(
-            saving.SuspendMachine.parse({"machine": machine, "hibernate": hibernate})
-        )
-    )
+    request = saving.SuspendMachine.parse({"machine": machine, "hibernate": hibernate})
+    _show(operator_for(tenant).call(request))
 
 
 @commands.command()

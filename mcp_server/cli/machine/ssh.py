@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from mcp_server.cli.machine.group import User, commands
-from mcp_server.cli.machine.operator import operator_for
 from mcp_server.cli.machine.running import run_command
+from mcp_server.cli.operator import operator_for
 from mcp_server.cli.shared import Tenant
 from policies.names import LOCAL_TENANT
 from sandbox_core.errors import FirecellError

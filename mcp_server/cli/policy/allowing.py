@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from mcp_server.cli.editing import documents, toml
-from mcp_server.cli.identity import put_on_record
-from mcp_server.cli.policy.current import cannot_write, read_current, write_policy
+from mcp_server.cli.operator import put_on_record
+from mcp_server.cli.policy.files import cannot_write, read_current, write_policy
 from mcp_server.cli.policy.verdicts import with_entries
 from mcp_server.cli.terminal import confirm, has_terminal
 from policies.names import LOCAL_TENANT
@@ -47,9 +47,8 @@ def allow_entries(home: Home, tenant: str, texts: Sequence[str]) -> None:
         _save(home, tenant, current, content)
     except OSError as error:
         raise cannot_write(current.file.path, error) from error
-    put_on_record(
-        home, "policy_set", tenant, allowed=added, sha256=hashlib.sha256(content).hexdigest()
-    )
+    sha256 = hashlib.sha256(content).hexdigest()
+    put_on_record(home, "policy_set", tenant, allowed=added, sha256=sha256)
     print(f"Added {', '.join(added)} to egress.allow. Machines can now ask for it.")
 
 

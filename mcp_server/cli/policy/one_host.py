@@ -5,20 +5,16 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 from mcp_server.cli.policy import verdicts
-from mcp_server.cli.policy.current import origin_of, read_current
-from mcp_server.cli.policy.layout import print_rows, show_rule
-from mcp_server.cli.policy.targets import Target, parse_target
-from mcp_server.cli.policy.this_host import read_settings, show_source
-from mcp_server.cli.policy.verdicts import Verdict
+from mcp_server.cli.policy.files import origin_of
+from mcp_server.cli.policy.layout import print_rows, show_rule, show_source
+from mcp_server.cli.policy.verdicts import Target, Verdict
 from policies.network.allowlist import Allowlist
 from policies.network.hosts import is_address, parse_pattern
 from policies.network.permissions import allow_command
 from policies.network.presets import PRESET_NAMES
 from policies.network.route import EgressRoute
-from policies.policy import Policy
-from sandbox_core.concurrency import clock
-from sandbox_core.home import Home
-from sandbox_core.network.host_settings import HostSettings, with_file_hosts
+from policies.policy import Policy, Version
+from sandbox_core.network.host_settings import HostSettings
 
 
 @dataclass
@@ -39,13 +35,10 @@ class _Report:
     notes: list[str] = field(default_factory=list)
 
 
-def explain_host(home: Home, tenant: str, text: str, method: str | None, *, as_json: bool) -> bool:
+def explain_host(
+    current: Version, settings: HostSettings, tenant: str, target: Target, *, as_json: bool
+) -> bool:
     """Returns whether a machine could be allowed to reach it."""
-    target = parse_target(text, method)
-    current = read_current(home, tenant)
-    settings = read_settings(home)
-    if verdicts.depends_on_file_hosts(current.policy, settings.presets, target):
-        settings = clock.run(with_file_hosts, settings)
     report = _report(current.policy, settings, target, tenant)
     if as_json:
         print(json.dumps(asdict(report)))
@@ -128,26 +121,20 @@ def _print(report: _Report, origin: str) -> None:
     if report.request:
         subject = f"{report.request} at {subject}"
     print(f"{subject} {'can be allowed' if report.allowed else 'is refused'}.")
-    protocols = "any over TCP" if report.any_protocol else "HTTP only"
+    usual = "any inside TLS" if report.tls == "passed through" else "HTTP only"
+    protocols = "any over TCP" if report.any_protocol else usual
+    presets = [f"{name}, read-only: {url}" for name, urls in report.presets.items() for url in urls]
     print_rows(
         {
             "policy": [origin],
             "why": [report.refused_by],
             "to allow": [report.command],
             "entry": [report.entry],
-            "presets": [
-                f"{name}, read-only: {source}"
-                for name, sources in report.presets.items()
-                for source in sources
-            ],
+            "presets": presets,
             "rules": report.rules,
             "TLS": [report.tls],
-            "protocols": [report.tls and ("any inside TLS" if _is_opaque(report) else protocols)],
+            "protocols": [report.tls and protocols],
             "pin": [report.pin],
             "notes": report.notes,
         }
     )
-
-
-def _is_opaque(report: _Report) -> bool:
-    return report.tls == "passed through" and not report.any_protocol

@@ -3,25 +3,29 @@
 import json
 from typing import Any
 
-from mcp_server.cli.policy.checking import check_on_this_host
-from mcp_server.cli.policy.current import origin_of, read_current
-from mcp_server.cli.policy.layout import print_rows, show_credential, show_rule
-from mcp_server.cli.policy.this_host import read_settings, show_proxy, show_source
+from mcp_server.cli.policy.files import check_on_this_host, origin_of
+from mcp_server.cli.policy.layout import (
+    print_rows,
+    show_credential,
+    show_proxy,
+    show_rule,
+    show_source,
+)
 from policies.network import advice
 from policies.network.allowlist import Allowlist
 from policies.network.presets import PRESET_NAMES
 from policies.policy import Policy, Version
 from policies.toml_file import BadFileError
-from sandbox_core.concurrency import clock
-from sandbox_core.home import Home
-from sandbox_core.network.host_settings import HostSettings, UpstreamProxy, with_file_hosts
+from sandbox_core.network.host_settings import HostSettings
 
 
-def explain_policy(home: Home, tenant: str, *, as_json: bool) -> None:
-    current = read_current(home, tenant)
-    settings = clock.run(with_file_hosts, read_settings(home))
+def explain_policy(current: Version, settings: HostSettings, tenant: str, *, as_json: bool) -> None:
     presets, proxy = _presets(current.policy, settings), _upstream_proxy(settings)
-    warnings = _warnings(current)
+    warnings = list(advice.warnings(current.policy))
+    try:
+        check_on_this_host(current.file)
+    except BadFileError as error:
+        warnings.append(str(error))
     if as_json:
         report = {
             "tenant": tenant,
@@ -44,15 +48,6 @@ def explain_policy(home: Home, tenant: str, *, as_json: bool) -> None:
             "warnings": warnings,
         }
     )
-
-
-def _warnings(current: Version) -> list[str]:
-    warnings = list(advice.warnings(current.policy))
-    try:
-        check_on_this_host(current.file)
-    except BadFileError as error:
-        warnings.append(str(error))
-    return warnings
 
 
 def _policy_rows(policy: Policy) -> dict[str, list[str]]:
@@ -89,12 +84,9 @@ def _preset_lines(allowed: bool, sources: list[str], problem: str | None) -> lis
 
 
 def _upstream_proxy(settings: HostSettings) -> dict[str, Any]:
-    def shown(proxy: object) -> str | None:
-        return show_proxy(proxy) if isinstance(proxy, UpstreamProxy) else None
-
     return {
-        "https": shown(settings.proxies.for_the_rest),
-        "http": shown(settings.proxies.for_plain_http),
+        "https": show_proxy(settings.proxies.for_the_rest),
+        "http": show_proxy(settings.proxies.for_plain_http),
         "no_proxy": list(settings.proxies.exemptions),
         "problem": settings.problems.get("proxy"),
     }

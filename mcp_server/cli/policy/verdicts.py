@@ -1,17 +1,60 @@
 """What a policy decides for one target, found by asking `Access` as the proxy would. No I/O."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address
+from urllib.parse import quote
 
-from mcp_server.cli.policy.targets import Target
 from policies.network.access import Access
 from policies.network.addresses import address_class
-from policies.network.hosts import Pattern, is_address
+from policies.network.hosts import BadHostError, Pattern, is_address, parse_pattern
 from policies.network.permissions import NetworkPermissions
 from policies.network.presets import PRESET_NAMES, Presets, Source
-from policies.network.route import DeniedError, EgressRoute
+from policies.network.route import DeniedError, EgressRoute, RequestSummary
 from policies.policy import Policy
+from sandbox_core.errors import FirecellError
+
+_PARTS = re.compile(
+    r"(?P<origin>(?:(?P<scheme>[^:/?#]*)://)?[^/?#]*)(?P<path>[^?#]*)\??(?P<query>[^#]*)"
+)
+# As a client sends it: escapes are kept, and only what cannot go in a request is encoded.
+_AS_TYPED = "".join(map(chr, range(0x21, 0x7F)))
+
+
+@dataclass(frozen=True)
+class Target:
+    host: str
+    port: int
+    plain_http: bool
+    # None if the question is only about connecting.
+    ask: RequestSummary | None
+
+
+def parse_target(text: str, method: str | None) -> Target:
+    parts = _PARTS.match(text.strip())
+    assert parts is not None
+    try:
+        if parts["origin"].startswith("@"):
+            raise BadHostError("is a preset", "Leave it out to see what each preset comes to")
+        pattern = parse_pattern(parts["origin"])
+        if pattern.host.startswith("*"):
+            raise BadHostError("is a wildcard", "Name one host")
+    except BadHostError as error:
+        raise FirecellError("invalid_argument", f"The host {error}.") from None
+    if method is not None and not re.fullmatch(r"[A-Za-z][A-Za-z-]*", method):
+        raise FirecellError("invalid_argument", "--method is not an HTTP method. Try GET or POST.")
+    scheme = (parts["scheme"] or "").lower()
+    plain_http = scheme in ("http", "ws") or (not scheme and pattern.port == 80)
+    websocket = scheme in ("ws", "wss")
+    ask = None
+    if method or websocket or (parts["path"] and scheme in ("", "http", "https")):
+        path = quote(parts["path"] or "/", safe=_AS_TYPED, errors="surrogateescape")
+        tls = not plain_http if scheme else None
+        ask = RequestSummary(
+            (method or "GET").upper(), path, parts["query"], websocket=websocket, tls=tls
+        )
+    return Target(pattern.host, pattern.port or (80 if plain_http else 443), plain_http, ask)
 
 
 @dataclass(frozen=True)

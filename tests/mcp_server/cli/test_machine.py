@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from mcp_server.cli.machine.operator import Operator
 from mcp_server.cli.machine.running import show_result
+from mcp_server.cli.operator import Operator
 from sandbox_core.api.jobs import JobResult
 from sandbox_core.api.machines import MachineInfo
 from sandbox_core.api.networks import EgressResult, NetworksResult

@@ -1,24 +1,54 @@
-"""`firecell policy check`."""
+"""Reading, checking and writing a tenant's policy file."""
 
 import difflib
-import json
 import os
 import ssl
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel
 
+from mcp_server.cli.editing.files import replace_file
 from policies.edits import check_edit
 from policies.names import LOCAL_TENANT
-from policies.network import advice
 from policies.network.tables import mistake
 from policies.policy import Version
 from policies.toml_file import BadFileError, TomlFile
 from sandbox_core.credentials import catalogue
+from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
+from sandbox_core.system.files import sync_path
 from sandbox_core.tenants.policy_file import PolicyFile, load_policy
+
+
+def read_current(home: Home, tenant: str) -> Version:
+    """Raises FirecellError unless it is the file itself that is in force."""
+    file = PolicyFile(home, tenant)
+    try:
+        return file.check()
+    except BadFileError as error:
+        kept = f" Until then its last good version applies, which is kept in {file.copy}."
+        has_copy = file.copy.exists() and file.copy.stat().st_size
+        raise FirecellError("not_ready", f"{error}{kept if has_copy else ''}") from None
+
+
+def write_policy(path: Path, content: bytes) -> None:
+    replace_file(path, content)
+    sync_path(path.resolve().parent)
+
+
+def cannot_write(path: Path, error: OSError) -> FirecellError:
+    return FirecellError(
+        "not_ready",
+        f"Cannot write {path}: {error.strerror}. Run this as a user who may write the file and "
+        "its directory.",
+    )
+
+
+def origin_of(version: Version) -> str:
+    if version.content is None:
+        return f"the shipped standard, since there is no {version.file.path}"
+    return f"{version.file.path}, which extends {version.extends}"
 
 
 def _holds_certificates(path: Path) -> Path:
@@ -75,24 +105,3 @@ def read_checked(path: Path, tenant: str) -> Version:
     check_edit(version, None)
     check_on_this_host(version.file)
     return version
-
-
-def check_file(home: Home, path: Path, tenant: str, *, as_json: bool) -> bool:
-    try:
-        policy = read_checked(path, tenant).policy
-        if os.path.realpath(path) == os.path.realpath(home.policy(tenant)):
-            PolicyFile(home, tenant).check()
-    except BadFileError as error:
-        if as_json:
-            place = {"line": error.line, "key": error.key or None}
-            print(json.dumps({"ok": False, **place, "error": str(error)}))
-        else:
-            print(f"firecell: {error}", file=sys.stderr)
-        return False
-    warnings = list(advice.warnings(policy))
-    if as_json:
-        resolved = policy.model_dump(mode="json")
-        print(json.dumps({"ok": True, "warnings": warnings, "policy": resolved}))
-    else:
-        print(f"{path} is valid.", *(f"warning: {each}" for each in warnings), sep="\n")
-    return True

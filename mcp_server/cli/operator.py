@@ -1,18 +1,34 @@
-"""Calls to the daemon, made as the person at this host's command line."""
+"""The person at this host's command line, as the daemon and the audit log know them."""
 
-import functools
-import sys
+import os
 from dataclasses import dataclass
+from typing import Any
 
-from mcp_server.cli.identity import as_operator
 from mcp_server.cli.shared import find_home
+from mcp_server.cli.terminal import tell
+from sandbox_core.api import Caller
 from sandbox_core.api.base import Request, Result, ResultT
 from sandbox_core.api.machines import ListedMachine, ListMachines
+from sandbox_core.audit.log import AuditLog
 from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.rpc.client import SocketHost
+
+
+def as_operator() -> Caller:
+    name = os.environ.get("SUDO_USER") or os.environ.get("USER") or os.geteuid()
+    return Caller(operator=True, who=f"cli:{name}")
+
+
+def put_on_record(home: Home, event: str, tenant: str, **fields: Any) -> None:
+    try:
+        AuditLog(home.audit).record(event, tenant=tenant, who=as_operator().who, **fields)
+    except OSError as error:
+        raise FirecellError(
+            "not_ready", f"That was done, but is not in the audit log: {error}. Check the disk."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -39,25 +55,6 @@ def operator_for(tenant: str) -> Operator:
     return Operator(find_home(), tenant)
 
 
-def tell(message: str) -> None:
-    """On stderr, so that stdout holds only the result."""
-    print(f"firecell: {message}", file=sys.stderr, flush=True)
-
-
-def print_list(items: list[str], when_empty: str) -> None:
-    if items:
-        print(*items, sep="\n", flush=True)
-    else:
-        tell(when_empty)
-
-
 def tell_notes(result: Result) -> None:
     for note in result.notes:
         tell(note)
-
-
-async def tell_progress(message: str) -> None:
-    _tell_unless_just_told(message)
-
-
-_tell_unless_just_told = functools.lru_cache(maxsize=1)(tell)
