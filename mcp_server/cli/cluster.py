@@ -64,9 +64,8 @@ def drain(node: _Node, as_json: AsJson = False) -> None:
         tell_notes(drained)
         for name, why in drained.left.items():
             tell(f"{name} is still there. {why}")
-        print(
-            f"{node} takes no new machines. Moved: {len(drained.moved)}. Left: {len(drained.left)}."
-        )
+        moved, left = len(drained.moved), len(drained.left)
+        print(f"{node} takes no new machines. Moved: {moved}. Left: {left}.")
     raise typer.Exit(1 if drained.left else 0)
 
 

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from mcp_server.http import console, openapi, transfers
+from mcp_server.http import console, openapi, rest, transfers
 from mcp_server.http.admission import METADATA_PATH, Admission
 from mcp_server.http.auth.principal import Principal
 from mcp_server.http.copies import Copies
@@ -20,9 +20,7 @@ from mcp_server.http.gate import Gate
 from mcp_server.http.mcp_endpoint import McpEndpoint
 from mcp_server.http.monitoring import Health, Metrics
 from mcp_server.http.problems import HttpError
-from mcp_server.http.rest import Rest
 from mcp_server.http.tenant_host import TenantHost
-from mcp_server.http.tokens import Tokens
 from sandbox_core.api import Host
 from sandbox_core.api.catalog import ROUTES
 from sandbox_core.audit.auditor import Auditor
@@ -35,9 +33,8 @@ def make_app(admission: Admission, host: Host, auditor: Auditor, tasks: TaskGrou
     settings, allowances = admission.settings, admission.allowances
     metrics = Metrics()
     copies = Copies(host, transfers.Transfers(settings.url), admission, allowances)
-    tokens = Tokens(host, admission.accounts, auditor, settings.no_auth)
-    host_for = partial(TenantHost, host, copies, tokens, admission, allowances, metrics)
-    rest, mcp = Rest(host_for, copies, allowances), McpEndpoint(host_for, allowances, tasks)
+    host_for = partial(TenantHost, host, copies, auditor, admission, metrics)
+    mcp = McpEndpoint(host_for, allowances, tasks)
 
     def with_token(answer: Callable[[Request, Send, Principal], Awaitable[None]]) -> Endpoint:
         async def endpoint(http: Request, send: Send) -> None:
@@ -48,7 +45,7 @@ def make_app(admission: Admission, host: Host, auditor: Auditor, tasks: TaskGrou
 
     paths = defaultdict[str, dict[str, Endpoint]](dict)
     for route in ROUTES:
-        paths[route.path][route.method] = with_token(partial(rest.answer, route))
+        paths[route.path][route.method] = with_token(partial(rest.answer, host_for, route))
     paths["/mcp"] = dict.fromkeys(("POST", "DELETE"), with_token(mcp.answer))
     paths["/mcp"]["GET"] = with_token(_no_stream)
     paths["/metrics"]["GET"] = with_token(partial(metrics.scrape, host))

@@ -1,7 +1,6 @@
 """MCP over Streamable HTTP, for the stateless revision and for those with a handshake."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
@@ -24,9 +23,9 @@ from mcp_server.http.exchanges import (
     max_json_bytes,
     read_json_body,
 )
+from mcp_server.http.tenant_host import HostFor
 from mcp_server.mcp.server import Context, McpCaller, make_server
 from mcp_server.mcp.tools import HOSTED_INSTRUCTIONS
-from sandbox_core.api import Host
 from sandbox_core.api.catalog import HOSTED_TOOLS
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 
@@ -42,9 +41,7 @@ _HEADER = "mcp-session-id"
 class McpEndpoint:
     """Each tenant's sessions are apart, so that none can use up another's."""
 
-    def __init__(
-        self, host_for: Callable[[Principal], Host], allowances: Allowances, tasks: TaskGroup
-    ) -> None:
+    def __init__(self, host_for: HostFor, allowances: Allowances, tasks: TaskGroup) -> None:
         def client_of(context: Context) -> McpCaller:
             """By the request that carried this message, never by what opened its session."""
             assert context.request is not None

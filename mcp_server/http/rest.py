@@ -1,7 +1,7 @@
 """Carrying out a REST route."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qsl
@@ -10,44 +10,35 @@ import pydantic_core
 from starlette.requests import Request
 from starlette.types import Send
 
-from mcp_server.http.allowances import Allowances
 from mcp_server.http.auth.principal import Principal
-from mcp_server.http.copies import Copies
 from mcp_server.http.exchanges import max_json_bytes, read_json_body, until_hung_up
 from mcp_server.http.problems import HttpError, json_response
-from sandbox_core.api import Host, hosted
+from mcp_server.http.tenant_host import HostFor
+from sandbox_core.api import hosted
 from sandbox_core.api.catalog import RestRoute
 from sandbox_core.errors import FirecellError
 
 _MAX_QUERY_FIELDS = 32
 
 
-@dataclass(frozen=True)
-class Rest:
-    host_for: Callable[[Principal], Host]
-    copies: Copies
-    allowances: Allowances
-
-    async def answer(
-        self, route: RestRoute, http: Request, send: Send, principal: Principal
-    ) -> None:
-        # The console says which machine it shows, since the name may be another's by now.
-        meant = {"meant_machine_id": http.headers.get("Firecell-Machine-Id")}
-        principal = replace(principal, caller=principal.caller.model_copy(update=meant))
-        body = b""
-        if route.has_json_body:
-            most_bytes = max_json_bytes(route.request.operation)
-            body = await read_json_body(http, self.allowances, principal, most_bytes)
-        request = route.request.parse(_arguments(route, http, body))
-        if isinstance(request, hosted.UploadFile):
-            return await self.copies.upload_file(request, http, send, principal)
-        if isinstance(request, hosted.DownloadFile):
-            return await self.copies.download_file(request, http, send, principal)
-        host = self.host_for(principal)
-        result = await until_hung_up(
-            http, lambda: host.call(principal.tenant, request, caller=principal.caller)
-        )
-        return await json_response(result, route.status)(http.scope, http.receive, send)
+async def answer(
+    host_for: HostFor, route: RestRoute, http: Request, send: Send, principal: Principal
+) -> None:
+    # The console says which machine it shows, since the name may be another's by now.
+    meant = {"meant_machine_id": http.headers.get("Firecell-Machine-Id")}
+    principal = replace(principal, caller=principal.caller.model_copy(update=meant))
+    host, body = host_for(principal), b""
+    if route.has_json_body:
+        most_bytes = max_json_bytes(route.request.operation)
+        body = await read_json_body(http, host.admission.allowances, principal, most_bytes)
+    request = route.request.parse(_arguments(route, http, body))
+    if isinstance(request, hosted.UploadFile):
+        return await host.copies.upload_file(request, http, send, principal)
+    if isinstance(request, hosted.DownloadFile):
+        return await host.copies.download_file(request, http, send, principal)
+    call = partial(host.call, principal.tenant, request, caller=principal.caller)
+    result = await until_hung_up(http, call)
+    return await json_response(result, route.status)(http.scope, http.receive, send)
 
 
 def _arguments(route: RestRoute, http: Request, body: bytes) -> dict[str, Any]:

@@ -90,13 +90,11 @@ def _tls(flags: Flags) -> ssl.SSLContext | None:
 
 
 def _oauth(flags: Flags, url: str) -> OAuthSettings | None:
-    if flags.oauth_issuer is None:
+    if (issuer := flags.oauth_issuer) is None:
         if flags.oauth_jwks_url or flags.oauth_audience:
             raise _bad("The other OAuth flags need --oauth-issuer.")
         return None
-    if not all(map(is_safe_url, filter(None, (flags.oauth_issuer, flags.oauth_jwks_url)))):
+    if not all(map(is_safe_url, filter(None, (issuer, flags.oauth_jwks_url)))):
         raise _bad("--oauth-issuer and --oauth-jwks-url must be https:// URLs, unless on loopback.")
     audiences = (flags.oauth_audience,) if flags.oauth_audience else (f"{url}/mcp", url, f"{url}/")
-    return OAuthSettings(
-        flags.oauth_issuer, audiences, flags.oauth_tenant_claim, flags.oauth_jwks_url
-    )
+    return OAuthSettings(issuer, audiences, flags.oauth_tenant_claim, flags.oauth_jwks_url)

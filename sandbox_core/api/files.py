@@ -1,6 +1,5 @@
 """Reading and writing one file in a machine."""
 
-import binascii
 from base64 import b64decode
 from typing import Annotated, Self
 
@@ -78,7 +77,7 @@ class WriteFile(Request[FileSize], operation="write_file"):
             return (self.text or "").encode()
         try:
             return b64decode("".join(self.base64.split()), validate=True)
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise ValueError("`base64` is not standard, padded base64") from None
 
 

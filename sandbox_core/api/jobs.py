@@ -26,8 +26,6 @@ MAX_STDIN_BYTES = 1024 * 1024
 # Linux passes at most 128 KiB in one argument or variable.
 _MAX_COMMAND_BYTES = 100_000
 _MAX_ENV_BYTES = 50_000
-# The guest's agent holds this much input for a job.
-MAX_STDIN_BYTES = 1024 * 1024
 _MAX_WAIT_S = 3600
 _MAX_CREDENTIALS = 8
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from policies.names import LOCAL_TENANT, NAME_RULE, is_name
 from sandbox_core.api import jobs, machines, networks, saving, trees
-from sandbox_core.client.transport import Transport
+from sandbox_core.client.transport import ClientTransport
 from sandbox_core.client.waiting import clean_up, run_to_end
 from sandbox_core.errors import FirecellError
 
@@ -37,7 +37,7 @@ class ExecResult:
 class AsyncMachine:
     """One machine. Leaving it as a context manager destroys it."""
 
-    def __init__(self, transport: Transport, name: str) -> None:
+    def __init__(self, transport: ClientTransport, name: str) -> None:
         """Get one from AsyncFirecell, or by forking."""
         self._transport = transport
         self.name = name
@@ -195,7 +195,7 @@ class AsyncFirecell:
         await self._transport.call(saving.DeleteSavedState.parse({"name": name}))
 
 
-def _transport_to(url: str | None, token: str | None, tenant: str) -> Transport:
+def _transport_to(url: str | None, token: str | None, tenant: str) -> ClientTransport:
     # Imported here, since only Linux has what the local one needs.
     if url is not None:
         from sandbox_core.client.remote import RemoteTransport

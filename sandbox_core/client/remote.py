@@ -64,10 +64,8 @@ class RemoteTransport:
         options: dict[str, Any] = {"json" if route.has_json_body else "params": arguments}
         body = bytearray()
         try:
-            if self._trust is None:
-                self._trust = await to_thread.run_sync(httpx2.create_ssl_context)
-            trust = self._trust
-            assert trust is not None
+            if (trust := self._trust) is None:
+                trust = self._trust = await to_thread.run_sync(httpx2.create_ssl_context)
             async with (
                 httpx2.AsyncClient(headers=self._headers, timeout=_TIMEOUT, verify=trust) as http,
                 http.stream(route.method, url, content=content, **options) as response,

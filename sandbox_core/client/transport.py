@@ -9,7 +9,7 @@ from sandbox_core.errors import FirecellError
 MAX_READ_BYTES = 256 * 1024 * 1024
 
 
-class Transport(Protocol):
+class ClientTransport(Protocol):
     """It holds no connection, so there is nothing to close. Each method raises FirecellError."""
 
     async def call(self, request: Request[ResultT]) -> ResultT: ...

@@ -7,7 +7,7 @@ from contextlib import suppress
 import anyio
 
 from sandbox_core.api.jobs import Exec, JobResult, ReadJob, SendToJob
-from sandbox_core.client.transport import Transport
+from sandbox_core.client.transport import ClientTransport
 from sandbox_core.errors import FirecellError, HostFaultError
 
 # An outage is sat out for as long as the command may run, within these bounds.
@@ -19,7 +19,7 @@ _RETRY_S = 1
 _FIRST_WAIT_S = 1
 
 
-async def run_to_end(transport: Transport, request: Exec) -> JobResult:
+async def run_to_end(transport: ClientTransport, request: Exec) -> JobResult:
     """Only cancelling kills the command. After any error it is left to its own `timeout_s`."""
     # With an id, the call is safe to repeat, and a broken connection does not end the job.
     request = request.model_copy(
@@ -57,7 +57,7 @@ def _may_pass(error: FirecellError) -> bool:
 
 
 async def _patiently(
-    transport: Transport,
+    transport: ClientTransport,
     request: Exec | ReadJob,
     is_worth_retrying: Callable[[FirecellError], bool],
     patience_s: float,
@@ -73,7 +73,7 @@ async def _patiently(
         await anyio.sleep(_RETRY_S)
 
 
-async def _kill(transport: Transport, request: Exec, job: str | None) -> None:
+async def _kill(transport: ClientTransport, request: Exec, job: str | None) -> None:
     if job is None:
         # Repeating the request gives the job's name, but would start one that never arrived. So
         # its id is first offered to a command that does nothing, which is refused if it is taken.

@@ -24,9 +24,8 @@ from anyio import to_thread
 
 from mcp_server.cli.image import keeping, scripts
 from mcp_server.cli.image.keeping import ImageName, commands
-from mcp_server.cli.machine.attachment import AttachedJob, Sink, Source, no_input
+from mcp_server.cli.machine.attachment import STDERR, AttachedJob, Outlet, Sink, Source, no_input
 from mcp_server.cli.machine.running import show_result
-from mcp_server.cli.machine.standard_streams import STDERR, Outlet
 from mcp_server.cli.operator import Operator, operator_for
 from mcp_server.cli.shared import Tenant
 from mcp_server.cli.terminal import tell, tell_progress

@@ -16,6 +16,7 @@ from sandbox_core.install.checks import require_supported_host
 
 NEEDS_LINUX = "Machines need an x86-64 Linux host, and this is not one."
 
+_OUR_VARIABLES = ("FIRECELL_HOME", "FIRECELL_CACHE")
 # They move the user's git settings, which say where the hooks are that a copy must not write.
 _GIT_VARIABLES = ("XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
 
@@ -73,9 +74,7 @@ def on_this_host(workspace: str | None) -> Stdio:
         name: Path(value).absolute() for name in _GIT_VARIABLES if (value := os.environ.get(name))
     }
     defaults = {name: str(path) for name, path in places.items()}
-    env = {
-        name: defaults[name] for name in ("FIRECELL_HOME", "FIRECELL_CACHE") if os.environ.get(name)
-    }
+    env = {name: defaults[name] for name in _OUR_VARIABLES if os.environ.get(name)}
     if backend := os.environ.get("FIRECELL_BACKEND"):
         if backend not in ("auto", "firecracker", "qemu"):
             raise FirecellError(

@@ -1,14 +1,19 @@
 """A command in a machine, with its streams joined to the caller's."""
 
+import os
+import select
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
 import anyio
+from anyio import to_thread
 
 from mcp_server.cli.operator import Operator, tell_notes
+from policies.shield import Shield
 from sandbox_core.api.attached import (
+    MAX_INPUT_BYTES,
     Attach,
     ReadAttached,
     TendAttached,
@@ -27,6 +32,8 @@ Sink = Callable[[bytes], Awaitable[None]]
 # The most that a job may have. A person who tires of waiting presses Ctrl-C.
 _TIMEOUT_S = 86400
 _KILL_WAIT_S = 10
+# They are shared with other processes, so they stay blocking.
+STDIN, STDOUT, STDERR = 0, 1, 2
 
 
 async def no_input() -> bytes:
@@ -103,3 +110,47 @@ class AttachedJob:
         while True:
             await anyio.sleep(ATTACHMENT_LEASE_S / 4)
             await self.resize(None)
+
+
+async def read_stdin() -> bytes:
+    with suppress(PermissionError):  # A file, which cannot be waited for, and need not be.
+        await anyio.wait_readable(STDIN)
+    try:
+        return os.read(STDIN, MAX_INPUT_BYTES)
+    except OSError:  # Its terminal has gone.
+        return b""
+
+
+class Outlet:
+    """A pipe or a file gets every byte, and a terminal only what is safe for it."""
+
+    def __init__(
+        self, descriptor: int, *, full_screen: bool = False, may_break: bool = False
+    ) -> None:
+        """If it `may_break`, what its reader does not stay for is dropped."""
+        self._may_break = may_break
+        self._descriptor = descriptor
+        self._shield = Shield(full_screen=full_screen) if os.isatty(descriptor) else None
+        self.is_in_a_line = False
+
+    async def write(self, data: bytes) -> None:
+        self.is_in_a_line = not data.endswith(b"\n")
+        safe = self._shield.feed(data) if self._shield else data
+        await to_thread.run_sync(self._write_all, safe, abandon_on_cancel=True)
+
+    def close(self) -> None:
+        if self._shield is not None:
+            with suppress(OSError):
+                self._write_all(self._shield.finish())
+
+    def _write_all(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(self._descriptor, rest) :]
+            except BrokenPipeError:
+                if not self._may_break:
+                    raise
+                return
+            except BlockingIOError:  # Whoever shares it has made it non-blocking.
+                select.select([], [self._descriptor], [])

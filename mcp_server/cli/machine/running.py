@@ -15,9 +15,17 @@ import anyio.lowlevel
 import typer
 from anyio.abc import TaskGroup, TaskStatus
 
-from mcp_server.cli.machine.attachment import AttachedJob, Source, no_input
+from mcp_server.cli.machine.attachment import (
+    STDERR,
+    STDIN,
+    STDOUT,
+    AttachedJob,
+    Outlet,
+    Source,
+    no_input,
+    read_stdin,
+)
 from mcp_server.cli.machine.group import MachineName, User, commands
-from mcp_server.cli.machine.standard_streams import STDERR, STDIN, STDOUT, Outlet, read_stdin
 from mcp_server.cli.operator import Operator, operator_for, tell_notes
 from mcp_server.cli.shared import Tenant
 from mcp_server.cli.terminal import tell

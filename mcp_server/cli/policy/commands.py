@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from mcp_server.cli.policy.allowing import allow_entries
+from mcp_server.cli.policy.explaining import explain_host, explain_policy
 from mcp_server.cli.policy.files import read_checked, read_current
-from mcp_server.cli.policy.one_host import explain_host
-from mcp_server.cli.policy.overview import explain_policy
 from mcp_server.cli.policy.verdicts import depends_on_file_hosts, parse_target
 from mcp_server.cli.shared import AsJson, Tenant, command_group, find_home
 from mcp_server.cli.terminal import tell

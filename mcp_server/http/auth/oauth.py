@@ -22,15 +22,9 @@ logger = logging.getLogger(__name__)
 
 # None that is keyed by a shared secret, for which a public key could be passed off.
 ALGORITHMS = (
-    "RS256",
-    "RS384",
-    "RS512",
-    "PS256",
-    "PS384",
-    "PS512",
-    "ES256",
-    "ES384",
-    "ES512",
+    *("RS256", "RS384", "RS512"),
+    *("PS256", "PS384", "PS512"),
+    *("ES256", "ES384", "ES512"),
     "EdDSA",
 )
 KEYS_FRESH_S = 300
