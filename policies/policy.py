@@ -75,26 +75,17 @@ def _has_a_value(value: object) -> bool:
 
 def resolve(file: TomlFile, shipped: Mapping[str, Table], *, local: bool) -> Policy:
     """Lay a file over the policy that it extends, one of `shipped`. Raises BadFileError."""
-    document = file.validate(_Document, _with_inherited(file, shipped, local))
-    return Policy(**{name: getattr(document, name) for name in Policy.model_fields})
-
-
-def _with_inherited(file: TomlFile, shipped: Mapping[str, Table], local: bool) -> Table:
-    parent = file.validate(_Header).extends
-    inherited = _merge(shipped["standard"], shipped[parent])
+    inherited = _merge(shipped["standard"], shipped[file.validate(_Header).extends])
     if not local:
         inherited = _merge(inherited, _UNLESS_LOCAL)
-    inherited["limits"] = dict(inherited["limits"])
-    _fit_default_lifetime(inherited["limits"], file.table.get("limits"))
-    return _merge(inherited, file.table)
-
-
-def _fit_default_lifetime(inherited: Table, own: object) -> None:
-    """Lower the inherited default to a file's own maximum, so that one line is enough to set it."""
-    max_s = own.get("max_lifetime_s") if isinstance(own, dict) else None
-    # Any other maximum is about to be refused, and must not get the default blamed with it.
-    if type(max_s) is int and max_s > 0:
-        inherited["default_lifetime_s"] = min(inherited["default_lifetime_s"], max_s)
+    # The inherited default is lowered to the file's own maximum, so that one line can set that.
+    # A maximum that is about to be refused must not get the default blamed with it.
+    match file.table:
+        case {"limits": {"max_lifetime_s": max_s}} if type(max_s) is int and max_s > 0:
+            default_s = min(inherited["limits"]["default_lifetime_s"], max_s)
+            inherited = _merge(inherited, {"limits": {"default_lifetime_s": default_s}})
+    document = file.validate(_Document, _merge(inherited, file.table))
+    return Policy(**{name: getattr(document, name) for name in Policy.model_fields})
 
 
 def _merge(base: Table, override: Table) -> Table:

@@ -59,10 +59,12 @@ _MODES_SET_BY_DEFAULT = (7, 25)
 
 # A setting is known by the sequence that resets it.
 _RESET_ATTRIBUTES = "\x1b[0m"
+_SET_ATTRIBUTES = "\x1b[1m"  # It stands for any of them.
 _RESET_CURSOR_STYLE = "\x1b[0 q"
 _RESET_REGION = "\x1b[r"
 _RESET_TABS = "\x1b[3g" + "".join(f"\x1b[{n}G\x1bH" for n in range(9, _MAX_TAB_COLUMN, 8))
 _RESETS = {
+    _SET_ATTRIBUTES: _RESET_ATTRIBUTES,
     "\x0e": "\x0f",
     "\x1b(0": "\x1b(B",
     "\x1b)0": "\x1b)B",
@@ -147,7 +149,7 @@ class Shield:
         kept = list(filter(_SAFE_ATTRIBUTE.fullmatch, _ATTRIBUTE.findall(parameters + ";")))
         if not kept:
             return ""
-        self._changes.note_attributes(plain=not kept[-1].strip("0;"))
+        self._changes.note(_SET_ATTRIBUTES if kept[-1].strip("0;") else _RESET_ATTRIBUTES)
         return f"\x1b[{''.join(kept)[:-1]}m"
 
     def _admit_modes(self, parameters: str, final: str) -> str:
@@ -175,12 +177,6 @@ class _Changes:
             self._saved |= self._owed & _SAVED_WITH_CURSOR
         elif control in _RESTORES_CURSOR:
             self._owed |= self._saved
-
-    def note_attributes(self, *, plain: bool) -> None:
-        if plain:
-            self._owed.discard(_RESET_ATTRIBUTES)
-        else:
-            self._owed.add(_RESET_ATTRIBUTES)
 
     def undo(self) -> str:
         # Leaving the alternate screen restores a saved cursor, so it precedes the other resets.

@@ -30,6 +30,7 @@ _BARE_KEY = r"[A-Za-z0-9_-]+"
 # Before Python 3.14, tomllib gives the position of an error only as part of its message.
 _POSITION = re.compile(r" \(at line (\d+), column (\d+)\)$")
 
+_TOO_COMPLEX = ("holds a value too long or too deeply nested", "Simplify it")
 _EXPECTED_TYPES = {
     "bool_type": "true or false",
     "int_type": "a whole number",
@@ -82,7 +83,7 @@ class TomlFile:
         try:
             as_json = json.dumps(self.table if table is None else table, default=str)
         except (ValueError, RecursionError) as error:
-            raise _too_complex(self.path) from error
+            raise BadFileError(self.path, *_TOO_COMPLEX) from error
         try:
             return model.model_validate_json(as_json, strict=True)
         except ValidationError as error:
@@ -110,11 +111,7 @@ def parse(path: Path, content: bytes) -> TomlFile:
     except tomllib.TOMLDecodeError as error:
         raise _syntax_error(path, text, str(error)) from error
     except (ValueError, RecursionError) as error:
-        raise _too_complex(path) from error
-
-
-def _too_complex(path: Path) -> BadFileError:
-    return BadFileError(path, "holds a value too long or too deeply nested", "Simplify it")
+        raise BadFileError(path, *_TOO_COMPLEX) from error
 
 
 def _syntax_error(path: Path, text: str, message: str) -> BadFileError:
@@ -201,7 +198,7 @@ def _explain(mistake: ErrorDetails, model: type[BaseModel]) -> tuple[str, str]:
     if kind == "missing":
         return "missing", "Add this key"
     if kind == "json_invalid":
-        return "holds a value too long or too deeply nested", "Simplify it"
+        return _TOO_COMPLEX
     if kind in _EXPECTED_TYPES:
         found = _FOUND_TYPES.get(type(mistake["input"]), "this")
         unquoted = found == "text" and kind in ("bool_type", "int_type", "float_type")

@@ -54,43 +54,32 @@ def _is_statement(found: Any) -> bool:
     )
 
 
-_RoleArn = Annotated[
-    str,
-    matching(
-        r"arn:[a-z-]+:iam::\d{12}:role/[!-~]+",
-        "is not a role's ARN",
-        "Write one such as arn:aws:iam::123456789012:role/agent",
-    ),
-]
-_PolicyArn = Annotated[
-    str,
-    matching(
-        r"arn:[a-z-]+:iam::(\d{12}|aws):policy/[!-~]+",
-        "is not a managed policy's ARN",
-        "Write one such as arn:aws:iam::aws:policy/ReadOnlyAccess",
-    ),
-]
-_Region = Annotated[
-    str, matching(r"[a-z0-9]+(-[a-z0-9]+)*", "is not a region", "Write one such as eu-west-1")
-]
-_ExternalId = Annotated[
-    str,
-    matching(
-        r"[\w+=,.@:/-]{2,1224}",
-        "is not an external ID",
-        "Use 2 to 1224 letters, digits and characters of _+=,.@:/-",
-    ),
-]
+_ROLE_ARN = matching(
+    r"arn:[a-z-]+:iam::\d{12}:role/[!-~]+",
+    "is not a role's ARN",
+    "Write one such as arn:aws:iam::123456789012:role/agent",
+)
+_POLICY_ARN = matching(
+    r"arn:[a-z-]+:iam::(\d{12}|aws):policy/[!-~]+",
+    "is not a managed policy's ARN",
+    "Write one such as arn:aws:iam::aws:policy/ReadOnlyAccess",
+)
+_REGION = matching(r"[a-z0-9]+(-[a-z0-9]+)*", "is not a region", "Write one such as eu-west-1")
+_EXTERNAL_ID = matching(
+    r"[\w+=,.@:/-]{2,1224}",
+    "is not an external ID",
+    "Use 2 to 1224 letters, digits and characters of _+=,.@:/-",
+)
 
 
 class AwsSts(Credential):
     provider: Literal["aws_sts"]
-    role_arn: _RoleArn
-    region: _Region
+    role_arn: Annotated[str, _ROLE_ARN]
+    region: Annotated[str, _REGION]
     policy: Annotated[str, BeforeValidator(_policy)] | None = None
-    policy_arns: tuple[_PolicyArn, ...] = Field((), max_length=10)
+    policy_arns: tuple[Annotated[str, _POLICY_ARN], ...] = Field((), max_length=10)
     duration_s: int | None = Field(None, ge=MIN_DURATION_S, le=MAX_DURATION_S)
-    external_id: _ExternalId | None = None
+    external_id: Annotated[str, _EXTERNAL_ID] | None = None
     sts_url: UrlWithoutQuery | None = None
     # Of the host's AWS configuration.
     profile: str | None = Field(None, min_length=1)

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from policies.credentials.endpoints import plain_path
 from policies.credentials.sources import BaseUrl, SecretSource
 from policies.credentials.tables import Credential
+from policies.network.paths import plain_path
 from policies.network.tables import matching, mistake
 
 _PUBLIC_API = "https://api.github.com"
@@ -20,7 +20,7 @@ _REPOSITORY = matching(
 )
 
 # Each gives a token, a key or a person access that lasts. Only the end of a path is matched: a
-# repository is also /repositories/ID, and Enterprise Server puts /api/v3 in front.
+# repository is also /repositories/ID, and Enterprise Server puts /api/v3 before it.
 _MINTING = re.compile(
     r"""/(
         actions/runners/(registration-token|remove-token|generate-jitconfig)

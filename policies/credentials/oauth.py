@@ -5,9 +5,9 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from policies.credentials.endpoints import plain_path
 from policies.credentials.sources import ProviderUrl, SecretSource
 from policies.credentials.tables import Credential
+from policies.network.paths import plain_path
 from policies.network.tables import matching
 
 # RFC 6749, section 3.3.

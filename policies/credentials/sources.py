@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, model_validator
 
 from policies.network.tables import AbsolutePath, Table, matching, mistake
+from policies.urls import is_safe_url
 
 COMMAND_FORM = 'Write ["program", "argument"]; no shell is involved'
 
-_LOOPBACK = re.compile(r"localhost|::1|127(\.[0-9]{1,3}){3}")
 _VARIABLE = matching(r"[A-Za-z_]\w*", "is not a variable's name", "Give the name alone, with no $")
 
 
@@ -33,10 +33,9 @@ def _provider_url(text: str) -> str:
         raise mistake("is not a web URL", "Write one in ASCII, such as https://auth.example.com")
     if "@" in url.netloc:
         raise mistake("holds a user name or password", "Remove it")
-    if url.scheme == "http" and not _LOOPBACK.fullmatch(url.hostname or ""):
-        raise mistake(
-            "would send secrets unencrypted", "Use https, or http to this host's loopback"
-        )
+    if not is_safe_url(text):
+        remedy = "Use https, or http to this host's loopback"
+        raise mistake("would send secrets unencrypted", remedy)
     return text
 
 

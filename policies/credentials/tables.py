@@ -14,19 +14,12 @@ TOKEN = "token"  # noqa: S105
 Delivery = Literal["proxy", "env"]
 
 # The proxy writes these itself, or a server would keep what is in them.
-_NOT_FOR_SECRETS = (
-    "connection",
-    "content-length",
-    "cookie",
-    "host",
-    "transfer-encoding",
-    "upgrade",
-)
+_NO_SECRETS = ("connection", "content-length", "cookie", "host", "transfer-encoding", "upgrade")
 
 
 def _header(text: str) -> str:
     name = text.strip().lower()
-    if not re.fullmatch(r"[a-z0-9-]+", name) or name in _NOT_FOR_SECRETS:
+    if not re.fullmatch(r"[a-z0-9-]+", name) or name in _NO_SECRETS:
         raise mistake("is not a header that can carry a secret", "Name one such as X-Api-Key")
     return name
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator
 
-from policies.credentials.endpoints import plain_path
 from policies.credentials.sources import BaseUrl, SecretSource
 from policies.credentials.tables import Credential
+from policies.network.paths import plain_path
 from policies.network.tables import matching, mistake
 
 # For a secret that is itself a Vault token. A namespace may follow /v1. Vault takes several

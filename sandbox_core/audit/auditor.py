@@ -10,10 +10,10 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import anyio
-import anyio.lowlevel
 from anyio import to_thread
 
 from policies.output import Mask
@@ -36,8 +36,6 @@ _RETRY_S = 1
 _SYNC_EVERY_S = 1
 _DAY_S = 24 * 3600
 _MIB = 1024 * 1024
-
-_T = TypeVar("_T")
 
 
 class _Event(NamedTuple):
@@ -127,9 +125,9 @@ class Auditor:
         """Whether all that was waiting has been written."""
         async with self._writing:
             while batch := self._waiting[:_BATCH_EVENTS]:
-                await anyio.lowlevel.checkpoint_if_cancelled()
                 try:
-                    sizes = await self._in_thread(self._write, batch)
+                    # Once begun it is not cancelled, or what was written could be written again.
+                    sizes = await to_thread.run_sync(self._write, batch, limiter=self._thread)
                 except OSError as error:
                     logger.error("Could not write the audit log: %s", error)
                     self.is_failing = True
@@ -141,11 +139,11 @@ class Auditor:
 
     async def _sync(self) -> None:
         if self._unsynced:
-            self._unsynced = False
             try:
-                await self._in_thread(self.log.sync)
+                await to_thread.run_sync(self.log.sync, limiter=self._thread)
             except OSError as error:
                 logger.error("Could not sync the audit log: %s", error)
+            self._unsynced = False
 
     async def finish(self) -> None:
         if await self.flush():
@@ -153,7 +151,8 @@ class Auditor:
 
     async def prune(self, *, days: int, max_mib: int) -> None:
         before = time.time() - days * _DAY_S
-        await self._in_thread(lambda: self.log.prune(before=before, max_bytes=max_mib * _MIB))
+        prune = partial(self.log.prune, before=before, max_bytes=max_mib * _MIB)
+        await to_thread.run_sync(prune, limiter=self._thread)
 
     def _budgets_of(self, tenant: str, source: str | None) -> list[Bucket]:
         per_s, now = self._mib_per_day(tenant) * _MIB / _DAY_S, time.monotonic()
@@ -168,11 +167,6 @@ class Auditor:
                     budget.spend(size_bytes, time.monotonic())
         for tenant in [each for each in self._lost if self._backlog_kib[each] < MAX_BACKLOG_KIB]:
             self.record("records_lost", {"tenant": tenant, "count": self._lost.pop(tenant)})
-
-    async def _in_thread(self, work: Callable[..., _T], *arguments: Any) -> _T:
-        with anyio.CancelScope(shield=True):  # Or what was written could be written again.
-            result = await to_thread.run_sync(work, *arguments, limiter=self._thread)
-        return result
 
     def _write(self, batch: list[_Event]) -> list[int]:
         masks = {secrets: Mask(secrets) for secrets in {e.secrets for e in batch} if secrets}

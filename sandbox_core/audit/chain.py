@@ -67,7 +67,8 @@ def verify(lines: Iterable[bytes], anchor: str | None = None) -> tuple[int, Head
         if record is None:
             raise BrokenChainError(f"The line after record {head.seq} is not a record.")
         found = _SEAL.fullmatch(line[-_SEAL_BYTES:])
-        if not found or found[1].decode() != _hash_of(line):
+        digest = hashlib.sha256(line[:-_SEAL_BYTES] + b"}").hexdigest()
+        if not found or found[1].decode() != digest:
             raise BrokenChainError(f"Record {record['seq']} has been changed.")
         before = Head(record["seq"] - 1, record["prev"])
         if not count:
@@ -89,7 +90,3 @@ def verify(lines: Iterable[bytes], anchor: str | None = None) -> tuple[int, Head
             "removed that record."
         )
     return count, head
-
-
-def _hash_of(line: bytes) -> str:
-    return hashlib.sha256(line[:-_SEAL_BYTES] + b"}").hexdigest()

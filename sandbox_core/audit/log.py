@@ -121,10 +121,10 @@ class AuditLog:
         needle, found = f'"machine_id":"{machine_id}"'.encode(), list[Record]()
         for path in reversed(self.segments()[-_MAX_SEARCHED_SEGMENTS:]):
             try:
-                data = path.read_bytes() if path.stat().st_mtime >= since else None
+                if path.stat().st_mtime < since:
+                    break
+                data = path.read_bytes()
             except FileNotFoundError:
-                data = None
-            if data is None:
                 break
             end = data.rfind(b"\n")
             while end > 0 and (at := data.rfind(needle, 0, end)) >= 0:

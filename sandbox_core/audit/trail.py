@@ -60,11 +60,6 @@ class Trail:
                 self.record(event, **dict(fields), count=count)
 
     async def wait_for_room(self) -> None:
-        while not self._has_room():  # noqa: ASYNC110 (it comes with time)
-            await anyio.sleep(_POLL_S)
-
-    def _has_room(self) -> bool:
-        is_in_debt = self._budget.wait_s(time.monotonic()) > 0
-        return not is_in_debt and self._auditor.has_room(
-            self._whose["tenant"], self._whose["machine_id"]
-        )
+        whose = self._whose["tenant"], self._whose["machine_id"]
+        while self._budget.wait_s(time.monotonic()) or not self._auditor.has_room(*whose):  # noqa: ASYNC110
+            await anyio.sleep(_POLL_S)  # Room comes with time, so there is nothing else to wait on.

@@ -27,6 +27,7 @@ _FIRST_RETRY_S = 5
 _LAST_RETRY_S = 600
 _RENEW_BEFORE_S = 60
 _MAX_ERROR_CHARS = 400
+_IN_AN_ORDER = {"credential", "settings", "tenant", "machine", "job", "timeout_s"}
 NOT_SECRET = {"database", "host", "port", "user", "username"}
 
 _T = TypeVar("_T")
@@ -37,10 +38,6 @@ class Issued:
     record: LeaseRecord
     fields: dict[str, str] = field(repr=False)
     renew_at: float | None
-
-    @property
-    def is_expired(self) -> bool:
-        return _is_expired(self.record)
 
     @property
     def is_due(self) -> bool:
@@ -76,7 +73,7 @@ class SecretIssuer:
         return [
             record
             for record in self._issued.values()
-            if record.in_guest and record.machine_id == machine_id and not _is_expired(record)
+            if record.in_guest and record.machine_id == machine_id and not record.is_expired
         ]
 
     async def mint(self, wanted: LeaseRecord, fields: Collection[str]) -> Issued:
@@ -130,7 +127,7 @@ class SecretIssuer:
     async def _try(self, pending: _PendingRevocation) -> None:
         record, lease = pending.record, pending.record.lease
         pending.next_try = anyio.current_time() + PROVIDER_TIMEOUT_S
-        if not _is_expired(record):
+        if not record.is_expired:
             if lease is None:
                 return
             try:
@@ -157,28 +154,13 @@ class SecretIssuer:
             with anyio.fail_after(PROVIDER_TIMEOUT_S):
                 provider = await to_thread.run_sync(catalogue.load, record.provider)
                 async with await self._client_for(record.tenant) as http:
-                    answers.append(await call(provider, _order(record, http)))
+                    order = Order(**record.model_dump(include=_IN_AN_ORDER), http=http)
+                    answers.append(await call(provider, order))
         except Exception as error:
             message = _describe(error, record)
         if answers:  # Even if the client then failed to close, or a lease would be lost.
             return answers[0]
         raise ProviderError(clean_line(message, _MAX_ERROR_CHARS)[0])
-
-
-def _is_expired(record: LeaseRecord) -> bool:
-    return record.expires_at is not None and record.expires_at <= time.time()
-
-
-def _order(record: LeaseRecord, http: httpx2.AsyncClient) -> Order:
-    return Order(
-        credential=record.credential,
-        settings=record.settings,
-        tenant=record.tenant,
-        machine=record.machine,
-        job=record.job,
-        timeout_s=record.timeout_s,
-        http=http,
-    )
 
 
 def _describe(error: Exception, record: LeaseRecord) -> str:
@@ -187,16 +169,20 @@ def _describe(error: Exception, record: LeaseRecord) -> str:
     if isinstance(error, TimeoutError):
         return f"Its provider did not answer within {PROVIDER_TIMEOUT_S} s. Try again."
     if isinstance(error, httpx2.TransportError):
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, ssl.SSLCertVerificationError):
-            cause = cause.__cause__ or cause.__context__
-        if cause is not None:
+        if is_untrusted(error):
             return "Its provider's certificate is not trusted. The operator sets upstream.ca_file."
         return "Its provider could not be reached. Try again, or tell the operator."
     # Only where it happened: the message could quote a secret.
     where = "".join(traceback.format_tb(error.__traceback__))
     logger.error("The provider of %s raised %s\n%s", record.credential, type(error).__name__, where)
     return "Its provider met a fault. The operator can see where in the daemon's log."
+
+
+def is_untrusted(error: BaseException | None) -> bool:
+    """Whether an error of httpx is down to the server's certificate."""
+    while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def _check(secret: Secret, record: LeaseRecord, fields: Collection[str]) -> None:

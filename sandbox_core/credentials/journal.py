@@ -5,6 +5,7 @@ A lease can be the secret itself, so this is kept apart from the store, for its 
 
 import logging
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +35,18 @@ class LeaseRecord(BaseModel):
     lease: str | None = Field(None, repr=False)
     expires_at: float | None = None
 
+    @property
+    def is_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= time.time()
+
 
 class LeaseJournal:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 
     def load(self) -> list[LeaseRecord]:
-        for draft in self._directory.glob("*.draft"):
-            draft.replace(draft.with_suffix(".json"))  # If it is whole, it is worth having.
         records = []
-        for path in self._directory.glob("*.json"):
+        for path in self._directory.glob("*"):
             try:
                 records.append(LeaseRecord.model_validate_json(path.read_bytes()))
             except (OSError, ValidationError):
@@ -52,14 +55,13 @@ class LeaseJournal:
 
     def add(self, record: LeaseRecord) -> None:
         self._directory.mkdir(mode=0o700, exist_ok=True)
-        draft = self._directory / f"{record.id}.draft"
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        # In place, since a draft that a crash had left would be worth reading too.
+        path = self._directory / f"{record.id}.json"
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(record.model_dump_json().encode())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(draft.with_suffix(".json"))
+        sync_path(path)
         sync_path(self._directory)
 
     def remove(self, record: LeaseRecord) -> None:
-        for suffix in (".json", ".draft"):
-            (self._directory / f"{record.id}{suffix}").unlink(missing_ok=True)
+        for path in self._directory.glob(f"{record.id}.*"):
+            path.unlink(missing_ok=True)

@@ -84,7 +84,7 @@ class Lease:
         try:
             self._issued.append(await self._issuer.mint(last.record, self.credential.secret_fields))
         except ProviderError:
-            if last.is_expired:
+            if last.record.is_expired:
                 raise
         finally:
             self._renewed_at = anyio.current_time()

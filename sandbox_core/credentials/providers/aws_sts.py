@@ -3,7 +3,6 @@
 botocore is slow to import. Only the catalogue imports this module, in a thread, on first use.
 """
 
-import json
 import logging
 import math
 import re
@@ -21,6 +20,7 @@ from botocore.session import Session
 
 from policies.credentials.aws import MIN_DURATION_S, AwsSts
 from sandbox_core.credentials.provider import Order, ProviderError, Secret
+from sandbox_core.credentials.providers.reading import read_settings
 
 # It would log this host's session token, and what a credential_process printed.
 logging.getLogger("botocore").setLevel(logging.CRITICAL)
@@ -54,7 +54,7 @@ _REMEDIES = {
 
 class AwsStsProvider:
     async def mint(self, order: Order) -> Secret:
-        table = AwsSts.model_validate_json(json.dumps(dict(order.settings)))
+        table = read_settings(order, AwsSts)
         form = urlencode(_parameters(table, order)).encode()
         # Finding keys can run a program or ask a server, which the deadline must not wait for.
         headers = await to_thread.run_sync(_sign, table, form, abandon_on_cancel=True)

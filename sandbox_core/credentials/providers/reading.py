@@ -31,7 +31,13 @@ async def read_secret(source: SecretSource, what: str) -> str:
     if source.from_file is not None:
         text = await to_thread.run_sync(_read_file, source.from_file, what, abandon_on_cancel=True)
     elif source.from_env is not None:
-        text = _read_variable(source.from_env, what)
+        if source.from_env not in os.environ:
+            raise ProviderError(
+                f"The variable with its {what} is not set for the daemon. Have the operator set "
+                "the one that from_env names where the daemon is started, and run "
+                "`firecell daemon stop`."
+            )
+        text = os.environ[source.from_env]
     else:
         assert source.from_command is not None
         text = await _run(source.from_command, what)
@@ -67,21 +73,9 @@ def _read_file(path: Path, what: str) -> str:
         raise unusable("is not UTF-8 text") from None
 
 
-def _read_variable(name: str, what: str) -> str:
-    if name not in os.environ:
-        raise ProviderError(
-            f"The variable with its {what} is not set for the daemon. Have the operator set the "
-            "one that from_env names where the daemon is started, and run `firecell daemon stop`."
-        )
-    return os.environ[name]
-
-
 async def _run(command: tuple[str, ...], what: str) -> str:
     printed = await capture_program(
-        command,
-        environment=os.environ,
-        timeout_s=COMMAND_TIMEOUT_S,
-        max_bytes=MAX_SECRET_BYTES,
+        command, environment=os.environ, timeout_s=COMMAND_TIMEOUT_S, max_bytes=MAX_SECRET_BYTES
     )
     if printed is None:
         raise ProviderError(

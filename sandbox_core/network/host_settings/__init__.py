@@ -7,8 +7,7 @@ tokens end up in `authorization` fields, and in nothing that is printed or given
 from sandbox_core.network.host_settings.cache import SettingsCache
 from sandbox_core.network.host_settings.file_hosts import with_file_hosts
 from sandbox_core.network.host_settings.reading import read_host_settings, record_environment
-from sandbox_core.network.host_settings.settings import HostSettings
-from sandbox_core.network.host_settings.upstream import UpstreamProxy
+from sandbox_core.network.host_settings.settings import HostSettings, UpstreamProxy
 
 __all__ = [
     "HostSettings",

@@ -7,8 +7,7 @@ from dataclasses import replace
 import anyio
 
 from sandbox_core.network.host_settings.file_hosts import with_file_hosts
-from sandbox_core.network.host_settings.settings import HostSettings
-from sandbox_core.network.host_settings.upstream import Proxies
+from sandbox_core.network.host_settings.settings import HostSettings, Proxies
 
 FRESH_S = 300
 RETRY_S = 10

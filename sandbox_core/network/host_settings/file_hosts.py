@@ -10,6 +10,7 @@ import httpx2
 from anyio import to_thread
 
 from policies.network.presets import Source
+from sandbox_core.credentials.issuer import is_untrusted
 from sandbox_core.network.host_settings.links import IndexPage, source_for_link
 from sandbox_core.network.host_settings.managers import narrowest_first
 from sandbox_core.network.host_settings.settings import HostSettings
@@ -30,6 +31,7 @@ _HEADERS = {
     "Accept-Encoding": "identity",
     "User-Agent": "firecell",
 }
+_UNTRUSTED = "its certificate is not trusted (SSL_CERT_FILE can name its CA)"
 _OFF_LIMITS = "it leads to an address that guests may not reach"
 
 
@@ -81,8 +83,10 @@ class _Lookup:
             cause = str(error)
         except TimeoutError:
             cause = f"it took over {LOOKUP_S} s"
+        except httpx2.ProxyError:
+            cause = "the host's proxy refused the connection"
         except (OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL) as error:
-            cause = _describe(error)
+            cause = _UNTRUSTED if is_untrusted(error) else "the connection failed"
         self.problem = (
             f"Could not learn where the index at {self.index.authority} keeps its files, so "
             f"downloads may be refused: {cause}. Check that pip works on the host, then run "
@@ -179,13 +183,3 @@ class _Lookup:
             if self.uplink.obstacle(address, source) is None:
                 return str(address)
         raise _LookupError(_OFF_LIMITS if found else "the name of a file host does not resolve")
-
-
-def _describe(error: BaseException | None) -> str:
-    if isinstance(error, httpx2.ProxyError):
-        return "the host's proxy refused the connection"
-    while error is not None:
-        if isinstance(error, ssl.SSLCertVerificationError):
-            return "its certificate is not trusted (SSL_CERT_FILE can name its CA)"
-        error = error.__cause__ or error.__context__
-    return "the connection failed"

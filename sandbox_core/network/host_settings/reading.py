@@ -6,6 +6,7 @@ setup`, which a person runs in their own shell, records those that matter for th
 
 import json
 import os
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -18,9 +19,8 @@ from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
 from sandbox_core.network.host_settings import apt, npm, pip
 from sandbox_core.network.host_settings.managers import PresetSettings, narrowest_first, read_text
-from sandbox_core.network.host_settings.settings import HostSettings
-from sandbox_core.network.host_settings.upstream import Proxies, read_proxies
-from sandbox_core.network.host_settings.urls import SettingError
+from sandbox_core.network.host_settings.settings import HostSettings, Proxies, UpstreamProxy
+from sandbox_core.network.host_settings.urls import SettingError, parse_url
 from sandbox_core.system.files import replace_whole
 
 _RECORD = "environment.json"
@@ -79,10 +79,11 @@ async def read_host_settings(home: Home, cache: Cache, config: Config) -> HostSe
         tasks.start_soon(read, "@npm", lambda: npm.read_npm(config.npm_registry, environment))
         tasks.start_soon(read, "@pip", lambda: pip.read_pip(config.pip_index, environment))
 
-    proxies = read_proxies(config, environment)
+    proxies = _read_proxies(config, environment)
     presets = {preset: narrowest_first(each.sources) for preset, each in found.items()}
     problems = {preset: each.problems for preset, each in found.items()}
-    problems["proxy"] = proxies.problems
+    both = proxies.for_the_rest, proxies.for_plain_http
+    problems["proxy"] = [proxy for proxy in both if isinstance(proxy, str)]
     ca_paths = [*map(environment.get, _CA_FILES), *environment.get("SSL_CERT_DIR", "").split(":")]
     ca_paths += [each.ca_path for each in found.values()]
     return HostSettings(
@@ -92,4 +93,35 @@ async def read_host_settings(home: Home, cache: Cache, config: Config) -> HostSe
         proxies=proxies,
         ca_paths=tuple(filter(None, ca_paths)),
         pip=found["@pip"],
+    )
+
+
+def _read_proxies(config: Config, environment: dict[str, str]) -> Proxies:
+    def first(*names: str) -> tuple[str, str]:
+        # Lower case wins, as in curl and Python.
+        spellings = (spelling for name in names for spelling in (name, name.upper()))
+        values = ((name, environment.get(name, "").strip()) for name in spellings)
+        return next(((name, value) for name, value in values if value), ("", ""))
+
+    no_proxy = first("no_proxy")[1] if config.no_proxy is None else config.no_proxy
+    exemptions = tuple(no_proxy.lower().replace(",", " ").split())
+    if config.upstream_proxy is not None:
+        proxy = _parse_proxy("upstream_proxy", config.upstream_proxy)
+        return Proxies(proxy, proxy, exemptions)
+    plain, rest = first("http_proxy"), first("https_proxy", "all_proxy")
+    return Proxies(_parse_proxy(*plain), _parse_proxy(*rest), exemptions)
+
+
+def _parse_proxy(name: str, value: str) -> UpstreamProxy | str | None:
+    if not value:
+        return None
+    with suppress(SettingError):
+        url = parse_url(value if "://" in value else f"http://{value}")
+        # An @ after the host is a password with a bare slash, whose user would pass for the host.
+        if not url.tls and not re.search(r"[/?#].*@", value.split("://", 1)[-1]):
+            return UpstreamProxy(url.host, url.port, url.authorization)
+    return (
+        f"The host's {name} is not of the form http://[user:password@]host:port, the only kind "
+        'of proxy that firecell can use. Set `upstream_proxy` in config.toml to one, or to "" '
+        "to connect directly."
     )

@@ -13,8 +13,8 @@ from http import HTTPStatus
 from typing import TypeVar
 from urllib.parse import parse_qsl
 
-from policies.credentials.endpoints import plain_path
 from policies.credentials.tables import Credential
+from policies.network.paths import plain_path
 from policies.network.route import DeniedError, EgressRoute, RequestSummary
 from sandbox_core.credentials.issuer import MAX_FIELD_CHARS
 from sandbox_core.credentials.lease import Lease, new_placeholder

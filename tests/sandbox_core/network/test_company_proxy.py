@@ -1,7 +1,7 @@
 import pytest
 
 from sandbox_core.network.host_settings import UpstreamProxy
-from sandbox_core.network.host_settings.upstream import Proxies
+from sandbox_core.network.host_settings.settings import Proxies
 from tests.sandbox_core.network.rig import API, NO_NAME, OTHER, either_scheme, rule
 from tests.sandbox_core.network.sockets import OK, echo
 

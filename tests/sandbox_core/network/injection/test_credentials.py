@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from sandbox_core.credentials import issuer
+from sandbox_core.credentials import issuer, journal
 from tests.sandbox_core.network.fake_provider import REAL, STARS, basic, sent, table
 from tests.sandbox_core.network.rig import API, MIB, OTHER, RESET, rule
 from tests.sandbox_core.network.sockets import CUT, chunk, request
@@ -145,6 +145,7 @@ def test_a_secret_is_renewed_before_it_expires(rig, new_lease, provider, monkeyp
         time = classmethod(lambda cls: cls.now)
 
     monkeypatch.setattr(issuer, "time", Clock)
+    monkeypatch.setattr(journal, "time", Clock)
     server, lease = rig.serve(API), new_lease()
     statuses = []
     for Clock.now, provider.is_down in ((49, False), (51, False), (120, True), (152, True)):
