@@ -22,12 +22,11 @@ from policies.output._capture import Capture
 from policies.output._edits import EditError, apply_edit
 from policies.output._fence import Fence
 from policies.output._file_pages import FilePage, show_file
-from policies.output._line import clean_line
 from policies.output._masking import Mask
 from policies.output._paging import MIN_BUDGET_CHARS, Page, PageGap, show, show_streams
 from policies.output._pictures import image_type, looks_like_image
 from policies.output._report import Report
-from policies.output._sanitizer import Sanitizer
+from policies.output._sanitizer import Sanitizer, clean_line
 from policies.output._secret_forms import MIN_PIECE_CHARS as MIN_SECRET_CHARS
 from policies.output._secrets import REDACTED
 

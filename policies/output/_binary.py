@@ -2,7 +2,7 @@
 
 import re
 
-from policies.output._encoding import decode
+from policies.output._characters import decode
 
 # Anything shorter is as brief escaped as summarised.
 MIN_BINARY_BYTES = 64

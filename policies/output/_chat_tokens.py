@@ -10,11 +10,11 @@ import unicodedata
 from collections.abc import Iterator
 from itertools import chain
 
-from policies.output._report import Kind
-from policies.output._scanning import Finding, Scanning
+from policies.output._report import Finding, Kind
 
 MAX_NAME_CHARS = 64
 MAX_PADDING_CHARS = 8
+REACH_CHARS = 3 * (MAX_NAME_CHARS + MAX_PADDING_CHARS)
 
 # Letterlike, enclosed, small, full-width and mathematical forms: some tokenizers normalize them.
 _COMPATIBLE = ((0x2100, 0x214F), (0x24B6, 0x24E9), (0xFE50, 0xFF5E), (0x1D400, 0x1D7FF))
@@ -58,12 +58,3 @@ def find_chat_tokens(text: str) -> Iterator[Finding]:
     if _BRACKET.search(text):
         for bracket in _TOKEN.finditer(text if text.isascii() else text.translate(_TO_ASCII)):
             yield Finding(Kind.CHAT_TOKENS, *bracket.span())
-
-
-class DefuseChatTokens(Scanning):
-    _reach_chars = 3 * (MAX_NAME_CHARS + MAX_PADDING_CHARS)
-    _find = staticmethod(find_chat_tokens)
-
-    @staticmethod
-    def leaves_alone(text: str) -> bool:
-        return not _TOKEN.search(text) if text.isascii() else not any(find_chat_tokens(text))

@@ -2,7 +2,7 @@
 
 import codecs
 
-from policies.output._encoding import decode, encode
+from policies.output._characters import decode, encode
 from policies.output._invisible import MAX_CLUSTER_CHARS, cluster_start
 from policies.output._secrets import Secrets
 from policies.output._sequences import MAX_SEQUENCE_CHARS, SEQUENCE, settled_chars

@@ -5,10 +5,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from itertools import islice
 
-from policies.output._characters import ESCAPE, unescape
-from policies.output._encoding import decode, encode
+from policies.output._characters import ESCAPE, decode, encode, unescape
 from policies.output._file_view import BOM, CRLF, EscapedText, find_hazards
-from policies.output._scanning import Finding
+from policies.output._report import Finding
 from policies.output._search import occurrences
 from policies.output._secrets import REDACTED
 

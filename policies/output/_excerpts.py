@@ -7,10 +7,11 @@ anything over a newline, so the lines add up to what cleaning them together woul
 
 from typing import NamedTuple
 
+from policies.output._characters import decode
 from policies.output._cuts import MAX_CHAR_BYTES, cuts_around, kinder_cut
-from policies.output._markers import repeat_marker
+from policies.output._markers import marker
 from policies.output._report import UNCHANGED, Kind, Report
-from policies.output._sanitizer import Sanitizer, as_clean_text
+from policies.output._sanitizer import Sanitizer, is_clean
 from policies.output._secrets import Secrets
 
 MIN_FOLDED_RUN_LINES = 20
@@ -36,15 +37,8 @@ class Excerpter:
         # Laying out a result tries several budgets, and one hostile line can be slow to clean.
         self._cleaned: dict[bytes, Excerpt | None] = {}
 
-    def first(self, start: int, budget_chars: int) -> Excerpt:
-        """The longest excerpt that begins at `start`."""
-        return self._fill(start, budget_chars, from_end=False)
-
-    def last(self, start: int, budget_chars: int) -> Excerpt:
-        """The longest excerpt that ends with the data, and begins no earlier than `start`."""
-        return self._fill(start, budget_chars, from_end=True)
-
-    def _fill(self, start: int, budget_chars: int, *, from_end: bool) -> Excerpt:
+    def take(self, start: int, budget_chars: int, *, from_end: bool = False) -> Excerpt:
+        """The longest excerpt that begins at `start`, or that ends with the data if `from_end`."""
         end = len(self.data)
         # What fits as it stands is never folded: a marker would spoil it as JSON or as a diff.
         if end - start <= budget_chars * MAX_CHAR_BYTES:
@@ -56,7 +50,7 @@ class Excerpter:
         room = budget_chars
         while start < end:
             raw = self._line(start, end, from_end)
-            # The rest of a line that `first` had to split is not worth cleaning whole again.
+            # The rest of a line that the head of the page split is not worth cleaning whole again.
             line = None if from_end and self._is_mid_line(end - len(raw)) else self._clean(raw)
             if line is None or len(line.text) > room:
                 # Split only a line that no page could hold, and only to avoid a thin page.
@@ -107,7 +101,7 @@ class Excerpter:
         if from_end and self._is_mid_line(end - count * len(raw)):
             count -= 1  # The earliest is only the end of a longer line.
 
-        text = line.text + repeat_marker(count - 1)
+        text = line.text + marker(f"previous line repeated {count - 1} more times")
         if count < MIN_FOLDED_RUN_LINES or len(text) >= count * len(line.text):
             return None
         report = line.report + Report({Kind.REPEATED_LINES: count - 1})
@@ -120,17 +114,12 @@ class Excerpter:
         """
         size_bytes = min(len(raw), room_chars * MAX_CHAR_BYTES)
         while size_bytes:
+            cut = kinder_cut(raw, len(raw) - size_bytes if from_end else size_bytes)
+            before, after = cuts_around(raw, cut, self.secrets)
             # A sequence or a secret that spans all of the try is taken whole, so paging advances.
-            if from_end:
-                before, after = cuts_around(
-                    raw, kinder_cut(raw, len(raw) - size_bytes), self.secrets
-                )
-                piece = raw[after:] or raw[before:]
-            else:
-                before, after = cuts_around(raw, kinder_cut(raw, size_bytes), self.secrets)
-                piece = raw[:before] or raw[:after]
+            piece = (raw[after:] or raw[before:]) if from_end else (raw[:before] or raw[:after])
             sanitizer = Sanitizer(secrets=self.secrets)
-            text = sanitizer.feed(piece) + sanitizer.finish()
+            text = sanitizer.feed(piece, final=True)
             if len(text) <= room_chars:
                 return [Excerpt(text, sanitizer.report, len(piece))]
             size_bytes = min(size_bytes * room_chars // len(text), size_bytes * 7 // 8)
@@ -144,7 +133,7 @@ class Excerpter:
 
 
 def _clean_up_to(raw: bytes, max_chars: int, secrets: Secrets) -> Excerpt | None:
-    if len(raw) <= FEED_BYTES and (text := as_clean_text(raw, secrets)) is not None:
+    if len(raw) <= FEED_BYTES and is_clean(text := decode(raw), secrets):
         return Excerpt(text, UNCHANGED, len(raw))
     sanitizer = Sanitizer(secrets=secrets)
     text = ""

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from secrets import token_hex
 
 from policies.output._characters import escape
-from policies.output._line import clean_line
 from policies.output._markers import marker
+from policies.output._sanitizer import clean_line
 
 BOUNDARY_BYTES = 6
 MAX_LABEL_CHARS = 120

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from policies.output._binary import is_mostly_binary
+from policies.output._characters import decode, encode
 from policies.output._cuts import MAX_CHAR_BYTES, whole_chars_bytes
-from policies.output._encoding import decode, encode
 from policies.output._file_view import BOM, CRLF, EscapedText, find_hazards
 from policies.output._invisible import cluster_start
-from policies.output._markers import binary_file_marker
+from policies.output._markers import marker
 from policies.output._paging import DEFAULT_BUDGET_CHARS, MIN_BUDGET_CHARS, require_budget
-from policies.output._report import Kind, Report
-from policies.output._scanning import Finding
+from policies.output._report import Finding, Kind, Report
 from policies.output._secrets import Secrets
 from policies.output._suspicion import find_suspicious
 
@@ -39,13 +38,12 @@ def show_file(
     max_lines: int | None,
     budget_chars: int = DEFAULT_BUDGET_CHARS,
     secrets: Sequence[str] = (),
-    before: bytes | None = None,
+    before: bytes = b"",
 ) -> FilePage:
     """Show the start of `window`, a part of a file, up to a line end where there is one.
 
-    `before` is what precedes the window in the file, and matters only with `secrets`. Pass `b""` if
-    the window starts a line. Without it, a secret that the window starts in is known by its ending
-    alone: the last three characters can show, and a guest can test guesses at an ending.
+    `before` is what precedes the window in the file. It is needed with `secrets`, unless the window
+    starts a line.
 
     Raises:
         ValueError: `budget_chars` is less than `MIN_BUDGET_CHARS`, or `max_lines` is not positive.
@@ -96,7 +94,8 @@ def show_file(
 
 
 def _summary(data: bytes) -> FilePage:
-    text = binary_file_marker(len(data), hashlib.sha256(data).hexdigest())
+    sha256 = hashlib.sha256(data).hexdigest()
+    text = marker(f"{len(data)} bytes of binary data not shown, sha256 {sha256}")
     return FilePage(text, Report({Kind.BINARY_BYTES: len(data)}), len(data), data.count(b"\n"))
 
 
@@ -105,9 +104,7 @@ def _settled_bytes(data: bytes, secrets: Secrets) -> int:
     return whole_chars_bytes(data[: len(data) - secrets.last_word_bytes(data)].removesuffix(b"\r"))
 
 
-def _rest_of_secret_bytes(data: bytes, before: bytes | None, secrets: Secrets) -> int:
-    if before is None:
-        return secrets.ending_bytes(data)
+def _rest_of_secret_bytes(data: bytes, before: bytes, secrets: Secrets) -> int:
     # Matched as text, so that a window may start inside a character of the secret.
     joined = decode(before + data[: secrets.reach_bytes])
     index = len(decode(before[: whole_chars_bytes(before)]))

@@ -11,13 +11,18 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from policies.output._characters import CONTROL, OVERLONG_RUN, SURROGATE, control_kind, escape
+from policies.output._characters import (
+    CONTROL,
+    escape,
+    find_controls,
+    find_excess_marks,
+    find_invalid,
+)
 from policies.output._chat_tokens import find_chat_tokens
 from policies.output._invisible import find_invisible
 from policies.output._markers import find_forged_markers
 from policies.output._remote_images import find_remote_images
-from policies.output._report import Kind
-from policies.output._scanning import Finding
+from policies.output._report import Finding, Kind
 from policies.output._secrets import REDACTED
 
 BOM = "\ufeff".encode()
@@ -31,13 +36,9 @@ _REPLACED = re.compile(rb"([^\x00\x01])\x00*")
 
 def find_hazards(text: str) -> Iterator[Finding]:
     """All that has to be escaped, in no order."""
-    for found in _CONTROL.finditer(text):
-        yield Finding(control_kind(found[0]), *found.span())
-    if not text.isascii():
-        for found in SURROGATE.finditer(text):
-            yield Finding(Kind.INVALID_BYTES, *found.span())
-        for run in OVERLONG_RUN.finditer(text):
-            yield Finding(Kind.COMBINING_MARKS, run.end(1), run.end())
+    yield from find_controls(text, _CONTROL)
+    yield from find_invalid(text)
+    yield from find_excess_marks(text)
     for find in (find_invisible, find_chat_tokens, find_remote_images, find_forged_markers):
         yield from find(text)
 

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 
 import regex
 
-from policies.output._report import Kind
-from policies.output._scanning import Finding, Scanning
+from policies.output._report import Finding, Kind
 
 # Between a letter and a joiner: a nukta, a vowel sign, a tone and a virama at most.
 MAX_MARKS_BEFORE_JOINER = 4
 # Between a direction mark and the right-to-left text that it serves: room for a price or a date.
 MAX_NEUTRAL_CHARS = 16
+REACH_CHARS = MAX_NEUTRAL_CHARS + MAX_MARKS_BEFORE_JOINER + 2
 # How far a cut moves to keep a sequence whole. The longest emoji has ten code points.
 MAX_CLUSTER_CHARS = 16
 
@@ -100,23 +100,3 @@ def cluster_start(text: str, index: int) -> int:
         if not _INSIDE_CLUSTER.match(text, cut):
             return cut
     return index
-
-
-class RemoveInvisible(Scanning):
-    """Removes them, since an escaped payload is one that a model could still decode.
-
-    Bidi controls are escaped instead: that they are there is what a reviewer needs to know.
-    """
-
-    _reach_chars = MAX_NEUTRAL_CHARS + MAX_MARKS_BEFORE_JOINER + 2
-    _find = staticmethod(find_invisible)
-
-    @staticmethod
-    def leaves_alone(text: str) -> bool:
-        return text.isascii() or not any(find_invisible(text))
-
-    def _rewrite(self, kind: Kind, found: str, *, continued: bool) -> str:
-        if kind is Kind.BIDI_CONTROLS:
-            return super()._rewrite(kind, found, continued=continued)
-        self._counts[kind] += len(found)
-        return ""

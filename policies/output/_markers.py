@@ -1,4 +1,4 @@
-"""The notes that the host puts among a guest's text, and the stage that stops imitations.
+"""The notes that the host puts among a guest's text, and the search for imitations.
 
 The guarantee is exact: cleaned text never contains `[firecell:`. Spellings that only resemble it
 (other case, spacing, brackets or alphabets) are defused too, but no such list can be complete.
@@ -11,8 +11,7 @@ from collections.abc import Iterator
 
 import regex
 
-from policies.output._report import Kind
-from policies.output._scanning import Finding, Scanning
+from policies.output._report import Finding, Kind
 
 _NAME = "firecell"
 
@@ -21,31 +20,9 @@ def marker(note: str) -> str:
     return f"[{_NAME}: {note}]\n"
 
 
-def gap_marker(offset_bytes: int, size_bytes: int, dropped_bytes: int) -> str:
-    if dropped_bytes and dropped_bytes == size_bytes:
-        return marker(f"{size_bytes} bytes at offset {offset_bytes} were not kept")
-    dropped = f", of which {dropped_bytes} were not kept" if dropped_bytes else ""
-    return marker(f"{size_bytes} bytes not shown{dropped}; read from offset {offset_bytes}")
-
-
-def repeat_marker(count: int) -> str:
-    return marker(f"previous line repeated {count} more times")
-
-
-def binary_marker(size_bytes: int, hashed_bytes: int, sha256: str) -> str:
-    part = f" of the first {hashed_bytes}" if hashed_bytes < size_bytes else ""
-    return marker(
-        f"{size_bytes} bytes of binary output, sha256{part} {sha256}; "
-        "read from offset 0 to see it escaped"
-    )
-
-
-def binary_file_marker(size_bytes: int, sha256: str) -> str:
-    return marker(f"{size_bytes} bytes of binary data not shown, sha256 {sha256}")
-
-
 # Room between bracket and colon for every letter to carry a full run of combining marks.
 MAX_DISGUISED_NAME_CHARS = 320
+REACH_CHARS = MAX_DISGUISED_NAME_CHARS + len("[:")
 
 _LOOKALIKES = {
     "f": "\u0192\u03dd\u0493\ua730",
@@ -77,22 +54,9 @@ _FOLDED_NAME = _fold(_NAME)
 
 
 def find_forged_markers(text: str) -> Iterator[Finding]:
+    """The opening bracket of anything that could pass for a marker."""
     if text.isascii() and not _ASCII_OPENING.search(text):
         return
     for candidate in _CANDIDATE.finditer(text):
         if _fold(candidate["name"]) == _FOLDED_NAME:
             yield Finding(Kind.FORGED_MARKERS, *candidate.span("bracket"))
-
-
-class DefuseMarkers(Scanning):
-    """Escapes the opening bracket of anything that could pass for a marker.
-
-    No stage that deletes may follow this one, or it could join two halves of a marker.
-    """
-
-    _reach_chars = MAX_DISGUISED_NAME_CHARS + len("[:")
-    _find = staticmethod(find_forged_markers)
-
-    @staticmethod
-    def leaves_alone(text: str) -> bool:
-        return not (_ASCII_OPENING if text.isascii() else _CANDIDATE).search(text)

@@ -8,7 +8,7 @@ from policies.output._binary import is_mostly_binary
 from policies.output._capture import Capture
 from policies.output._cuts import cuts_around, without_open_end, without_open_start
 from policies.output._excerpts import Excerpter
-from policies.output._markers import binary_marker, gap_marker
+from policies.output._markers import marker
 from policies.output._report import Kind, Report
 from policies.output._secrets import Secrets
 
@@ -143,10 +143,10 @@ class _Pager:
         if offset_bytes < len(self._head.data):
             return _read(self._head, 0, offset_bytes, budget_chars)
         skipped = self._tail_offset_bytes - offset_bytes
-        marker = gap_marker(offset_bytes, skipped, skipped)
-        tail = self._tail.first(0, budget_chars - len(marker))
+        note = _gap_marker(offset_bytes, skipped, skipped)
+        tail = self._tail.take(0, budget_chars - len(note))
         return Page(
-            marker + tail.text,
+            note + tail.text,
             tail.report + Report({Kind.DROPPED_BYTES: skipped}),
             self._tail_offset_bytes + tail.size_bytes,
             PageGap(offset_bytes, skipped, skipped),
@@ -155,14 +155,15 @@ class _Pager:
     def _both_ends(self, budget_chars: int) -> Page:
         end, dropped = self._end_bytes, self._dropped_bytes
         # The marker's numbers depend on the room that it leaves, so allow for the widest.
-        room = budget_chars - len("\n" + gap_marker(end, end + 1, dropped))
-        head = self._head.first(0, room // 2)
-        tail = self._tail.last(0 if dropped else head.size_bytes, room - len(head.text))
+        room = budget_chars - len("\n" + _gap_marker(end, end + 1, dropped))
+        head = self._head.take(0, room // 2)
+        start = 0 if dropped else head.size_bytes
+        tail = self._tail.take(start, room - len(head.text), from_end=True)
         size = end - head.size_bytes - tail.size_bytes
         newline = "\n" if head.text and not head.text.endswith("\n") else ""
         left_out = Report({Kind.OMITTED_BYTES: size - dropped, Kind.DROPPED_BYTES: dropped})
         return Page(
-            head.text + newline + gap_marker(head.size_bytes, size, dropped) + tail.text,
+            head.text + newline + _gap_marker(head.size_bytes, size, dropped) + tail.text,
             head.report + tail.report + left_out,
             end,
             PageGap(head.size_bytes, size, dropped),
@@ -170,15 +171,23 @@ class _Pager:
 
     def _binary_summary(self) -> Page:
         end, dropped, hashed = self._end_bytes, self._dropped_bytes, self._head.data
-        return Page(
-            binary_marker(end, len(hashed), hashlib.sha256(hashed).hexdigest()),
-            Report({Kind.BINARY_BYTES: end - dropped, Kind.DROPPED_BYTES: dropped}),
-            end,
-            PageGap(0, end, dropped),
+        part = f" of the first {len(hashed)}" if len(hashed) < end else ""
+        note = marker(
+            f"{end} bytes of binary output, sha256{part} {hashlib.sha256(hashed).hexdigest()}; "
+            "read from offset 0 to see it escaped"
         )
+        report = Report({Kind.BINARY_BYTES: end - dropped, Kind.DROPPED_BYTES: dropped})
+        return Page(note, report, end, PageGap(0, end, dropped))
+
+
+def _gap_marker(offset_bytes: int, size_bytes: int, dropped_bytes: int) -> str:
+    if dropped_bytes and dropped_bytes == size_bytes:
+        return marker(f"{size_bytes} bytes at offset {offset_bytes} were not kept")
+    dropped = f", of which {dropped_bytes} were not kept" if dropped_bytes else ""
+    return marker(f"{size_bytes} bytes not shown{dropped}; read from offset {offset_bytes}")
 
 
 def _read(part: Excerpter, part_offset_bytes: int, offset_bytes: int, budget_chars: int) -> Page:
     start, _ = cuts_around(part.data, offset_bytes - part_offset_bytes, part.secrets)
-    excerpt = part.first(start, budget_chars)
+    excerpt = part.take(start, budget_chars)
     return Page(excerpt.text, excerpt.report, part_offset_bytes + start + excerpt.size_bytes)

@@ -50,10 +50,6 @@ _JPEG_MARKER = re.compile(rb"\xff++(.)", re.DOTALL)
 _JPEG_END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7]")
 
 
-class _MalformedError(Exception):
-    pass
-
-
 def looks_like_image(start: bytes) -> bool:
     """By the first eight bytes of a file."""
     return start.startswith((_PNG_MAGIC, _JPEG_MAGIC))
@@ -71,14 +67,14 @@ def image_type(data: bytes) -> str | None:
         if data.startswith(_JPEG_MAGIC):
             _check_jpeg(data)
             return "image/jpeg"
-    except (_MalformedError, struct.error, zlib.error):
+    except (ValueError, struct.error, zlib.error):
         pass
     return None
 
 
 def _require(condition: object) -> None:
     if not condition:
-        raise _MalformedError
+        raise ValueError("a malformed picture")
 
 
 def _check_size(width: int, height: int) -> None:
@@ -165,4 +161,4 @@ def _check_jpeg(data: bytes) -> None:
         else:
             _require(code in _JPEG_TABLES_AND_NOTES)
         seen.add(code)
-    raise _MalformedError
+    raise ValueError("a malformed picture")

@@ -7,12 +7,12 @@ without the next, and a model can always write an image link of its own.
 import re
 from collections.abc import Iterator
 
-from policies.output._report import Kind
-from policies.output._scanning import Finding, Scanning
+from policies.output._report import Finding, Kind
 
 # From the opening of an image to its address.
 MAX_DISTANCE_CHARS = 300
 _MAX_ADDRESS_START_CHARS = 100
+REACH_CHARS = MAX_DISTANCE_CHARS + _MAX_ADDRESS_START_CHARS
 
 _PAD = r"[ \t]{0,8}+"
 # A scheme or `//`, also behind an entity or a backslash, or an address too far off to be seen.
@@ -64,6 +64,8 @@ class _Next:
 
 
 def find_remote_images(text: str) -> Iterator[Finding]:
+    if "![" not in text and "<" not in text:
+        return
     newline = _Next(_NEWLINE, text)
     markdown, html = _Next(_MARKDOWN_ADDRESS, text), _Next(_HTML_ADDRESS, text)
     for opening in _OPENING.finditer(text):
@@ -88,12 +90,3 @@ def _may_load_from_another_line(text: str, start: int, end: int) -> bool:
     if not (_REFERENCE.match(text, end) or _BROKEN_ALT_TEXT.match(text, end)):
         return False
     return not _CODE_BEFORE.search(text, max(start - 2 * _MAX_WORD_CHARS, 0), start)
-
-
-class DefuseRemoteImages(Scanning):
-    _reach_chars = MAX_DISTANCE_CHARS + _MAX_ADDRESS_START_CHARS
-    _find = staticmethod(find_remote_images)
-
-    @staticmethod
-    def leaves_alone(text: str) -> bool:
-        return ("![" not in text and "<" not in text) or not any(find_remote_images(text))

@@ -1,9 +1,10 @@
-"""The report of what sanitizing changed."""
+"""What sanitizing finds, and the report of what it changed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from enum import StrEnum, auto
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 
 class Kind(StrEnum):
@@ -42,13 +43,20 @@ class Kind(StrEnum):
     DENSE_SELECTORS = auto()  # Variation selectors, oddly close together. Nothing is changed.
 
 
+class Finding(NamedTuple):
+    kind: Kind
+    start: int
+    end: int
+
+
 Counts: TypeAlias = defaultdict[Kind, int]
 
 
+@dataclass(slots=True)
 class Report:
     """Counts of changes by kind. Immutable, and false when there is nothing to report."""
 
-    __slots__ = ("_counts",)
+    _counts: dict[Kind, int]
 
     def __init__(self, counts: Mapping[Kind, int] | None = None) -> None:
         self._counts = {kind: count for kind, count in counts.items() if count} if counts else {}
@@ -69,12 +77,6 @@ class Report:
 
     def __bool__(self) -> bool:
         return bool(self._counts)
-
-    def __eq__(self, other: object) -> bool:
-        return self._counts == other._counts if isinstance(other, Report) else NotImplemented
-
-    def __repr__(self) -> str:
-        return f"Report({self.as_dict()})"
 
 
 UNCHANGED = Report()

@@ -14,10 +14,9 @@ from itertools import chain
 
 import regex
 
-from policies.output._encoding import decode, encode
+from policies.output._characters import decode, encode
 from policies.output._invisible import INVISIBLE
-from policies.output._report import Counts, Kind
-from policies.output._scanning import Finding, Scanning
+from policies.output._report import Finding, Kind
 from policies.output._search import occurrences
 from policies.output._secret_forms import forms_of
 from policies.output._sequences import SEQUENCE
@@ -26,8 +25,6 @@ from policies.output._sequences import SEQUENCE
 REDACTED = "\xabredacted\xbb"
 # Room for colours inside a secret, as when grep highlights a part of it.
 MAX_INTERLEAVED_BYTES = 256
-# The least of a secret's end that is recognised when nothing is known of what came before it.
-MIN_ENDING_CHARS = 4
 
 _ENCODING_ALPHABET = string.ascii_letters + string.digits + "+/_-%\\"
 _REMOVED = regex.compile(rf"{SEQUENCE.pattern}|{INVISIBLE}+")
@@ -92,17 +89,6 @@ class Secrets:
         edge = _colours_as_letters(data[: self.reach_bytes])
         return len(edge) - len(edge.lstrip(self._word_bytes))
 
-    def ending_bytes(self, data: bytes) -> int:
-        """How much of the start of `data` is the end of a secret. This does answer guesses."""
-        longest = 0
-        if len(probe := data[:MIN_ENDING_CHARS]) == MIN_ENDING_CHARS:
-            for form in (form.encode("utf-8", "surrogatepass") for form in self._forms):
-                start = form.find(probe)
-                while start >= 0 and not data.startswith(form[start:]):
-                    start = form.find(probe, start + 1)
-                longest = max(longest, len(form) - start if start >= 0 else 0)
-        return longest
-
 
 NO_SECRETS = Secrets(())
 
@@ -119,23 +105,3 @@ def _remaining(text: str) -> list[int]:
 
 def _colours_as_letters(data: bytes) -> bytes:
     return _COLOUR.sub(lambda colour: b"m" * len(colour[0]), data)
-
-
-class Redact(Scanning):
-    def __init__(self, counts: Counts, secrets: Secrets) -> None:
-        super().__init__(counts)
-        self._secrets = secrets
-        self._reach_chars = secrets.reach_bytes
-
-    @staticmethod
-    def leaves_alone(text: str) -> bool:
-        return False  # Only an instance knows the secrets.
-
-    def _find(self, text: str) -> Iterator[Finding]:
-        return self._secrets.find(text)
-
-    def _rewrite(self, kind: Kind, found: str, *, continued: bool) -> str:
-        if continued:
-            return ""
-        self._counts[kind] += 1
-        return REDACTED

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 
 import regex
 
-from policies.output._report import Kind
-from policies.output._scanning import Finding, Scanning
+from policies.output._report import Finding, Kind
 
 MAX_PHRASE_CHARS = 256
 # Single selectors are kept, and each can still carry a byte. Prose has nothing like this many.
@@ -50,7 +49,6 @@ _PHRASES = {
         f"{_MODEL}(?=[:,!])",
     ),
 }
-_CUES = tuple({cue for cues in _PHRASES for cue in cues})
 
 
 def _compile(phrases: tuple[str, ...]) -> re.Pattern[str]:
@@ -58,7 +56,7 @@ def _compile(phrases: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile(rf"\b(?=(?:{either})\b).")
 
 
-_PATTERNS = [(cues, _compile(phrases)) for cues, phrases in _PHRASES.items()]
+_CUES = [(cue, _compile(phrases)) for cues, phrases in _PHRASES.items() for cue in cues]
 # The one character whose lower case is longer. Positions have to hold.
 _DOTTED_I = "\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}"
 
@@ -72,31 +70,10 @@ _DENSE_SELECTOR = regex.compile(
 def find_suspicious(text: str) -> Iterator[Finding]:
     lowered = text.replace(_DOTTED_I, "i").lower()
     spaced = " ".join(lowered.split())
-    kinds = {
-        found.start(): Kind.SUSPECTED_INSTRUCTIONS
-        for cues, pattern in _PATTERNS
-        if any(cue in spaced for cue in cues)
-        for found in pattern.finditer(lowered)
-    }
+    kinds: dict[int, Kind] = {}
+    for pattern in {pattern for cue, pattern in _CUES if cue in spaced}:
+        kinds |= {found.start(): Kind.SUSPECTED_INSTRUCTIONS for found in pattern.finditer(lowered)}
     if not text.isascii():
         kinds |= {found.start(): Kind.DENSE_SELECTORS for found in _DENSE_SELECTOR.finditer(text)}
-    return (Finding(kind, start, start + 1) for start, kind in sorted(kinds.items()))
-
-
-class FlagSuspicious(Scanning):
-    _reach_chars = MAX_PHRASE_CHARS
-    _find = staticmethod(find_suspicious)
-
-    @staticmethod
-    def leaves_alone(text: str) -> bool:
-        if not text.isascii():
-            return not any(find_suspicious(text))
-        spaced = " ".join(text.lower().split())
-        for cue in _CUES:
-            if cue in spaced:
-                return not any(find_suspicious(text))
-        return True
-
-    def _rewrite(self, kind: Kind, found: str, *, continued: bool) -> str:
-        self._counts[kind] += 1
-        return found
+    for start in sorted(kinds):
+        yield Finding(kinds[start], start, start + 1)

@@ -103,7 +103,7 @@ def check_file(data, first, second, secrets):
     window = data[start : start + 1 + second]
     edges = {"at_start": not start, "at_end": start + len(window) == len(data)}
     max_lines = first % 4 or None
-    before = data[:start] if second % 2 else None
+    before = data[:start]
     page = output.show_file(
         window, **edges, max_lines=max_lines, budget_chars=256, secrets=secrets, before=before
     )

@@ -164,7 +164,12 @@ def test_hostile_input_is_cleaned_about_once(unit, monkeypatch):
 def bytes_cleaned(unit, offset, monkeypatch, end=b""):
     sizes = []
     feed = Sanitizer.feed
-    monkeypatch.setattr(Sanitizer, "feed", lambda *args: sizes.append(len(args[1])) or feed(*args))
+
+    def counting(self, data, **options):
+        sizes.append(len(data))
+        return feed(self, data, **options)
+
+    monkeypatch.setattr(Sanitizer, "feed", counting)
     page_of(unit * (KEPT_BYTES // len(unit)) + end, offset)
     return sum(sizes)
 

@@ -118,7 +118,8 @@ def test_no_cut_of_a_file_shows_a_piece():
         assert not leaks(file_page(b"." * (230 + cut) + RAW + b"...").text)
     assert not leaks(file_page(b"\r" + RAW[:9], at_end=False).text)
     for cut in range(len(RAW) - 3):
-        assert file_page(RAW[cut:] + b" ok", at_start=False).text == f"{REDACTED} ok"
+        page = file_page(RAW[cut:] + b" ok", at_start=False, before=RAW[:cut])
+        assert page.text == f"{REDACTED} ok"
 
 
 def test_a_file_answers_no_guess_when_what_came_before_is_known():
