@@ -43,10 +43,6 @@ class ClosedError(Exception):
     """The channel was closed on our side. The request may or may not have been carried out."""
 
 
-class _ConnectionBrokeError(Exception):
-    pass
-
-
 class _Conversation:
     """One connection, from `SYNC` until it breaks. Whoever waits takes a turn at reading it."""
 
@@ -96,7 +92,7 @@ class _Conversation:
     async def _submit(self, fields: Fields, payload: bytes) -> list[Frame]:
         """Send a request, and return the list into which its answer will be put."""
         if len(self._unanswered) >= _MAX_UNANSWERED:
-            await self.end(_ConnectionBrokeError())
+            await self.end(ConnectionError())
         request_id = next(self._ids)
         data = encode(Frame({**fields, "id": request_id}, payload))
         answer: list[Frame] = []
@@ -112,7 +108,7 @@ class _Conversation:
             await self._stream.send(opening + data)
         except BaseException as error:
             # Part of a frame may have gone out, and only a new conversation undoes that.
-            await self.end(_ConnectionBrokeError())
+            await self.end(ConnectionError())
             if not isinstance(error, anyio.BrokenResourceError | anyio.ClosedResourceError):
                 raise
 
@@ -121,7 +117,7 @@ class _Conversation:
         try:
             self._take(await self._stream.receive(_RECEIVE_BYTES))
         except (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError):
-            await self.end(_ConnectionBrokeError())
+            await self.end(ConnectionError())
         except ProtocolError as error:
             await self.end(error)
         finally:
@@ -183,7 +179,7 @@ class Channel:
                 try:
                     conversation = await self._current()
                     return await conversation.ask(fields(), payload)
-                except (_ConnectionBrokeError, ConnectionError):
+                except ConnectionError:
                     await anyio.sleep(delay_s)
                     delay_s = min(2 * delay_s, _MAX_REDIAL_S)
         raise UnresponsiveError(f"it did not answer for {timeout_s:g} s")

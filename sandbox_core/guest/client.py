@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from anyio.abc import ByteStream
 from pydantic import BaseModel, Field, ValidationError
@@ -32,8 +32,6 @@ _Kept = tuple[
     Count,
 ]
 _Model = TypeVar("_Model", bound=BaseModel)
-
-
 _Lines = Annotated[list[tuple[_Path, Count]], Field(max_length=protocol.MAX_EFFECT_LINES)]
 _Signature = Annotated[int, Field(ge=-(2**63), lt=2**63)] | None
 
@@ -165,21 +163,21 @@ class Agent:
 
     async def hold_timeouts(self) -> None:
         """Until the clock is next set. On KVM a guest's own time runs on while it is paused."""
-        await self._ask({"op": "hold_timeouts"})
+        await self._ask("hold_timeouts")
 
     async def ping(self, timeout_s: float = ANSWER_TIMEOUT_S) -> None:
-        await self._ask({"op": "ping"}, timeout_s=timeout_s)
+        await self._ask("ping", answer_s=timeout_s)
 
     async def is_idle(self) -> bool:
         """Whether no command has a process left."""
-        return (await self._ask({"op": "is_idle"})).fields.get("idle") is True
+        return (await self._ask("is_idle")).fields.get("idle") is True
 
     async def freeze(self, mark: str, keep_marks: Sequence[str], *, sync: bool) -> list[str]:
         """Stop every process until `refresh`, mark the journal, and return the jobs' names."""
-        fields = {"op": "freeze", "mark": mark, "keep_marks": keep_marks, "sync": sync}
-        return validate(
-            _Frozen, (await self._ask(fields, timeout_s=_CATCH_UP_TIMEOUT_S)).fields
-        ).jobs
+        answer = await self._ask(
+            "freeze", answer_s=_CATCH_UP_TIMEOUT_S, mark=mark, keep_marks=keep_marks, sync=sync
+        )
+        return validate(_Frozen, answer.fields).jobs
 
     async def refresh(
         self,
@@ -198,14 +196,13 @@ class Agent:
             "boot_id": str(uuid.uuid4()),
         }
         self.clock_is_wrong = True
-        fields = {"op": "refresh", "identity": identity, "drop_connections": drop_connections}
         seed = secrets.token_bytes(_SEED_BYTES)
-        answer = await self._ask({**fields, "allow_root": allow_root}, seed)
+        fields: Fields = {"identity": identity, "drop_connections": drop_connections}
+        answer = await self._ask("refresh", seed, allow_root=allow_root, **fields)
         return validate(_Refreshed, answer.fields).allow_root
 
     async def changes(self, mark: str, skip: int) -> ChangesPage:
-        fields = {"op": "changes", "mark": mark, "skip": skip}
-        answer = await self._ask(fields, timeout_s=_CATCH_UP_TIMEOUT_S)
+        answer = await self._ask("changes", answer_s=_CATCH_UP_TIMEOUT_S, mark=mark, skip=skip)
         try:
             changes = json.loads(answer.payload)
         except (ValueError, RecursionError):
@@ -215,26 +212,26 @@ class Agent:
     async def start(self, job: str, command: Command, wait_s: float) -> JobReport:
         """Start the job unless it exists, then as `wait`."""
         forget, self._to_forget = self._to_forget, []
-        fields = {
-            "op": "start",
-            "job": job,
-            "command": command.command,
-            "user": command.user,
-            "cwd": command.cwd,
-            "env": command.env or {},
-            "lent": command.leased or {},
-            "secret_variables": list(command.secret_variables),
-            "shell": command.shell,
-            "interactive": command.interactive,
-            "attached": command.attached,
-            "size": command.size,
-            "durable": self.is_durable,
-            "timeout_s": command.timeout_s,
-            "wait_s": wait_s,
-            "forget": forget,
-            "setup": None if command.setup == self._setup else command.setup,
-        }
-        answer = await self._ask(fields, command.stdin, wait_s=wait_s)
+        answer = await self._ask(
+            "start",
+            command.stdin,
+            job=job,
+            command=command.command,
+            user=command.user,
+            cwd=command.cwd,
+            env=command.env or {},
+            lent=command.leased or {},
+            secret_variables=list(command.secret_variables),
+            shell=command.shell,
+            interactive=command.interactive,
+            attached=command.attached,
+            size=command.size,
+            durable=self.is_durable,
+            timeout_s=command.timeout_s,
+            wait_s=wait_s,
+            forget=forget,
+            setup=None if command.setup == self._setup else command.setup,
+        )
         self._setup = command.setup
         return _report(answer)
 
@@ -242,51 +239,47 @@ class Agent:
         self, job: str, wait_s: float, quiet_after_bytes: int | None = None
     ) -> JobReport:
         """The report has output only if the job has ended."""
-        fields = {
-            "op": "wait",
-            "job": job,
-            "wait_s": wait_s,
-            "quiet_after_bytes": quiet_after_bytes,
-        }
-        return _report(await self._ask(fields, wait_s=wait_s))
+        answer = await self._ask(
+            "wait", job=job, wait_s=wait_s, quiet_after_bytes=quiet_after_bytes
+        )
+        return _report(answer)
 
     async def read(self, job: str) -> JobReport:
-        return _report(await self._ask({"op": "read", "job": job}))
+        return _report(await self._ask("read", job=job))
 
     async def signal(self, job: str, signal: str, once: str | None = None) -> None:
-        await self._ask({"op": "signal", "job": job, "signal": signal, "once": once})
+        await self._ask("signal", job=job, signal=signal, once=once)
 
     async def write_stdin(self, job: str, data: bytes, close: bool, once: str) -> None:
-        await self._ask({"op": "write_stdin", "job": job, "close": close, "once": once}, data)
+        await self._ask("write_stdin", data, job=job, close=close, once=once)
 
     async def read_attached(
         self, job: str, offsets: tuple[int, int], wait_s: float
     ) -> tuple[bytes, bytes, bool]:
         """stdout and stderr from those offsets on, and whether that is the last of them."""
-        fields = {"op": "read_attached", "job": job, "offsets": offsets, "wait_s": wait_s}
-        answer = await self._ask(fields, wait_s=wait_s)
+        answer = await self._ask("read_attached", job=job, offsets=offsets, wait_s=wait_s)
         said = validate(_OutputAnswer, answer.fields)
         return answer.payload[: said.stdout_bytes], answer.payload[said.stdout_bytes :], said.ended
 
     async def write_attached(
         self, job: str, offset: int, data: bytes, close: bool, wait_s: float
     ) -> InputState:
-        fields = {"op": "write_attached", "job": job, "offset": offset, "close": close}
-        answer = await self._ask({**fields, "wait_s": wait_s}, data, wait_s=wait_s)
+        answer = await self._ask(
+            "write_attached", data, job=job, offset=offset, close=close, wait_s=wait_s
+        )
         return validate(InputState, answer.fields)
 
     async def tend_attached(self, job: str, size: tuple[int, int] | None) -> None:
-        await self._ask({"op": "tend_attached", "job": job, "size": size})
+        await self._ask("tend_attached", job=job, size=size)
 
     async def connect(self, port: int, token: bytes, *, localhost: bool) -> None:
         """Have it join a server to the gateway. With `localhost`, also one that listens there."""
-        await self._ask({"op": "connect", "port": port, "localhost": localhost}, token)
+        await self._ask("connect", token, port=port, localhost=localhost)
 
     async def files(self, fields: Fields, payload: bytes, timeout_s: float) -> Frame:
         """The answer is the caller's to validate."""
-        fields = {**fields, "op": "files", "timeout_s": real_seconds(timeout_s)}
-        fields["durable"] = self.is_durable
-        return await self._ask(fields, payload, wait_s=timeout_s)
+        fields = {**fields, "timeout_s": real_seconds(timeout_s), "durable": self.is_durable}
+        return await self._ask("files", payload, answer_s=timeout_s + ANSWER_TIMEOUT_S, **fields)
 
     def forget(self, job: str) -> None:
         """Let the agent drop an ended job. Word goes with the next start, which saves a trip."""
@@ -296,28 +289,31 @@ class Agent:
         await self._channel.aclose()
 
     async def _ask(
-        self,
-        fields: Fields,
-        payload: bytes = b"",
-        *,
-        wait_s: float = 0,
-        timeout_s: float = ANSWER_TIMEOUT_S,
+        self, op: str, payload: bytes = b"", /, *, answer_s: float = ANSWER_TIMEOUT_S, **fields: Any
     ) -> Frame:
+        """The agent has `answer_s` to answer, beyond any `wait_s` among the fields."""
         self.notice_sleep()
         sets_clock = self.clock_is_wrong
+        fields["op"] = op
         if "wait_s" in fields:
-            fields = {**fields, "wait_s": real_seconds(wait_s)}
+            answer_s += fields["wait_s"]
+            fields["wait_s"] = real_seconds(fields["wait_s"])
 
         def attempt() -> Fields:
             return {**fields, "time_ns": time.time_ns()} if sets_clock else fields
 
         self.requests_under_way += 1
         try:
-            answer = await self._channel.ask(attempt, payload, timeout_s=wait_s + timeout_s)
+            answer = await self._channel.ask(attempt, payload, timeout_s=answer_s)
         finally:
             self.requests_under_way -= 1
         self.clock_is_wrong &= not sets_clock
-        return _accepted(answer)
+        if "refused" in answer.fields:
+            refusal = validate(_Refusal, answer.fields["refused"])
+            raise protocol.RefusedError(refusal.reason, refusal.detail)
+        if not isinstance(answer.fields.get("ok"), dict):
+            raise ProtocolError("an answer that is neither yes nor no")
+        return Frame(answer.fields["ok"], answer.payload)
 
 
 def _epoch_s() -> float:
@@ -328,15 +324,6 @@ def _epoch_s() -> float:
 def new_once() -> str:
     """Make it before the first attempt, and use it for each repeat."""
     return secrets.token_hex(8)
-
-
-def _accepted(answer: Frame) -> Frame:
-    if "refused" in answer.fields:
-        refusal = validate(_Refusal, answer.fields["refused"])
-        raise protocol.RefusedError(refusal.reason, refusal.detail)
-    if not isinstance(answer.fields.get("ok"), dict):
-        raise ProtocolError("an answer that is neither yes nor no")
-    return Frame(answer.fields["ok"], answer.payload)
 
 
 def validate(model: type[_Model], fields: object) -> _Model:

@@ -57,9 +57,11 @@ class _Waiting:
 
 
 class JobAttachment:
-    def __init__(self, loop: Loop, job: GuestJob, on_detached: Callable[[], None]) -> None:
+    """It outlives its job, until the reader has had the last of its output."""
+
+    def __init__(self, loop: Loop, job: GuestJob, on_detached: Callable[[], object]) -> None:
         self._loop = loop
-        self._job = job
+        self.job = job
         self._on_detached = on_detached
         self._unread = (_Unread(job.stdout), _Unread(job.stderr))
         self._written_bytes = 0
@@ -84,18 +86,18 @@ class JobAttachment:
         self._wake_reader_if_news()
 
     def _wake_reader_if_news(self) -> None:
-        if self._job.end is not None or any(unread.data for unread in self._unread):
+        if self.job.end is not None or any(unread.data for unread in self._unread):
             self._reader.wake()
 
     def _answer_reader(self, request: HostRequest) -> None:
         stdout, stderr = (unread.data[:MAX_UNREAD_BYTES] for unread in self._unread)
         is_all = len(stdout + stderr) == sum(len(unread.data) for unread in self._unread)
-        fields = {"stdout_bytes": len(stdout), "ended": is_all and self._job.end is not None}
+        fields = {"stdout_bytes": len(stdout), "ended": is_all and self.job.end is not None}
         request.answer(fields, bytes(stdout + stderr))
 
     def write(self, request: HostRequest) -> None:
         """The answer says whether the job is ready for more. If not, repeat the request."""
-        fields, stdin = request.fields, self._job.stdin
+        fields, stdin = request.fields, self.job.stdin
         if fields["offset"] > self._written_bytes:
             raise RefusedError("not_attached")
         if fields["offset"] == self._written_bytes and stdin.is_open:
@@ -106,39 +108,13 @@ class JobAttachment:
             self._writer.wake()
 
     def _answer_writer(self, request: HostRequest) -> None:
-        request.answer({"ready": self._job.stdin.is_empty, "open": self._job.stdin.is_open})
-
-    def resize(self, rows: int, columns: int) -> None:
-        self._job.resize(rows, columns)
+        request.answer({"ready": self.job.stdin.is_empty, "open": self.job.stdin.is_open})
 
     def _detach(self) -> None:
         self._on_detached()
-        self._job.listeners.remove(self._wake_reader_if_news)
+        self.job.listeners.remove(self._wake_reader_if_news)
         for unread in self._unread:
             unread.detach()
-        if self._job.end is None:
-            self._job.stdin.close()
-            self._job.send(signal.SIGHUP)
-
-
-class Attachments:
-    """One outlives its job, until the reader has had the last of its output."""
-
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._by_job: dict[str, JobAttachment] = {}
-
-    def attach(self, name: str, job: GuestJob) -> None:
-        self._by_job[name] = JobAttachment(self._loop, job, lambda: self._remove(name))
-
-    def _remove(self, name: str) -> None:
-        del self._by_job[name]
-
-    def all(self) -> list[JobAttachment]:
-        return list(self._by_job.values())
-
-    def renewed(self, name: str) -> JobAttachment:
-        if name not in self._by_job:
-            raise RefusedError("not_attached")
-        self._by_job[name].renew()
-        return self._by_job[name]
+        if self.job.end is None:
+            self.job.stdin.close()
+            self.job.send(signal.SIGHUP)

@@ -25,11 +25,8 @@ _THRASH_REFAULTS = 100
 
 
 def _write(path: str, text: str) -> None:
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
-        os.write(descriptor, text.encode())
-    finally:
-        os.close(descriptor)
+    with open(path, "wb", buffering=0) as file:
+        file.write(text.encode())
 
 
 def _read(path: str, max_bytes: int = -1) -> bytes:

@@ -12,6 +12,8 @@ from . import libc, setup
 from .cgroups import Cgroup
 from .protocol import HOMES, USER_IDS, RefusedError
 from .root import Root
+from .shells import SCRIPT, STATE_DESCRIPTOR, ShellRun, ShellState
+from .transport import HostRequest
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Root must not run what `agent` can write.
@@ -30,7 +32,6 @@ _ROWS_AND_COLUMNS = (50, 200)
 _TIOCGPTN = 0x80045430
 _TIOCSPTLCK = 0x40045431
 
-
 _spare_pipes: list[tuple[int, int]] = []
 
 
@@ -43,16 +44,13 @@ class Child(NamedTuple):
     stderr: int | None
 
 
-def default_environment(root: Root, user: str) -> dict[str, str]:
+def default_state(root: Root, user: str) -> ShellState:
+    """The directory is the image's, unless that is closed to the user."""
     who = {"HOME": HOMES[user], "USER": user, "LOGNAME": user, "SHELL": root.bash}
-    return {"PATH": _PATHS[user], **_DEFAULTS, **root.image.env, **who, **setup.ENVIRONMENT}
-
-
-def default_cwd(root: Root, user: str) -> str:
-    """The image's, unless it is closed to the user."""
+    environment = {"PATH": _PATHS[user], **_DEFAULTS, **root.image.env, **who, **setup.ENVIRONMENT}
     with root, _as_real_user(USER_IDS[user]):
         cwd = root.image.cwd
-        return cwd if cwd and _can_enter(cwd) else HOMES[user]
+        return ShellState(cwd if cwd and _can_enter(cwd) else HOMES[user], environment)
 
 
 @contextmanager
@@ -78,39 +76,40 @@ def resize_terminal(master: int, rows: int, columns: int) -> None:
 
 
 def start_command(
-    root: Root,
-    cgroup: Cgroup,
-    arguments: tuple[str, ...],
-    *,
-    user: str,
-    cwd: str,
-    environment: dict[str, str],
-    with_stdin: bool,
-    interactive: bool,
-    size: tuple[int, int] | None,
-    descriptors: dict[int, int],
+    root: Root, cgroup: Cgroup, request: HostRequest, state: ShellState, shell: ShellRun | None
 ) -> Child:
-    """`arguments` are a script for bash, and then its own arguments. `size` is the terminal's."""
+    fields = request.fields
+    uid = USER_IDS[fields["user"]]
+    cwd = os.path.join(HOMES[fields["user"]], fields["cwd"]) if fields["cwd"] else state.cwd
+    environment = state.environment | fields["env"] | fields["lent"]
+    argv, descriptors = [root.bash, "-c", "--", fields["command"], "bash"], {}
+    if shell is not None:
+        argv = [root.bash, "-c", "--", SCRIPT, "bash", fields["command"]]
+        descriptors[STATE_DESCRIPTOR] = shell.descriptor
     ours: list[int] = []
     theirs: list[int] = []
     terminal = None
     stdin: int | None
     try:
-        if interactive:
-            master, terminal = _open_terminal(root, USER_IDS[user], ours, theirs)
-            resize_terminal(master, *(size or _ROWS_AND_COLUMNS))
+        if fields["interactive"]:
+            master, terminal = _open_terminal(root, uid, ours, theirs)
+            resize_terminal(master, *(fields["size"] or _ROWS_AND_COLUMNS))
             ours.append(os.dup(master))
             stdin, stdout, stderr = ours[-1], master, None
         else:
             stdout, child_stdout = _pipe(ours, theirs, agent_reads=True)
             stderr, child_stderr = _pipe(ours, theirs, agent_reads=True)
-            stdin, child_stdin = (
-                _pipe(ours, theirs, agent_reads=False) if with_stdin else (None, root.null)
-            )
+            stdin, child_stdin = None, root.null
+            if request.payload or fields["attached"]:
+                stdin, child_stdin = _pipe(ours, theirs, agent_reads=False)
             descriptors = {0: child_stdin, 1: child_stdout, 2: child_stderr, **descriptors}
-        argv = (root.bash, "-c", "--", arguments[0], "bash", *arguments[1:])
-        with root, _as_real_user(USER_IDS[user]):
-            pid = _spawn(argv, environment, cwd, cgroup, descriptors, terminal)
+        with root, _as_real_user(uid):
+            try:
+                pid = libc.spawn(argv, environment, cwd, cgroup.descriptor, descriptors, terminal)
+            except OSError as error:
+                if not _can_enter(cwd):
+                    raise RefusedError("bad_cwd", f"{cwd}: {error.strerror}") from None
+                raise RefusedError("cannot_start", f"{argv[0]}: {error.strerror}") from None
     except BaseException:
         theirs += ours
         raise
@@ -152,26 +151,3 @@ def _open_terminal(root: Root, uid: int, ours: list[int], theirs: list[int]) -> 
     theirs.append(os.open(str(number), flags, dir_fd=root.terminals))
     os.fchown(theirs[-1], uid, -1)
     return master, f"/dev/pts/{number}"
-
-
-def _spawn(
-    argv: tuple[str, ...],
-    environment: dict[str, str],
-    cwd: str,
-    cgroup: Cgroup,
-    descriptors: dict[int, int],
-    terminal: str | None,
-) -> int:
-    try:
-        return libc.spawn(
-            argv,
-            environment,
-            cwd=cwd,
-            cgroup=cgroup.descriptor,
-            descriptors=descriptors,
-            terminal=terminal,
-        )
-    except OSError as error:
-        if not _can_enter(cwd):
-            raise RefusedError("bad_cwd", f"{cwd}: {error.strerror}") from None
-        raise RefusedError("cannot_start", f"{argv[0]}: {error.strerror}") from None

@@ -3,7 +3,6 @@
 Their other ends have gone without a word, so a program that only reads would wait for ever.
 """
 
-import os
 import socket
 import struct
 from collections.abc import Iterator
@@ -43,12 +42,9 @@ def drop_outside_connections() -> None:
 def _has_tcp_sockets() -> bool:
     """Much cheaper to ask, and mostly enough."""
     for path, none in (("sockstat", b"TCP: inuse 0 "), ("sockstat6", b"TCP6: inuse 0\n")):
-        descriptor = os.open(f"/proc/net/{path}", os.O_RDONLY)
-        try:
-            if none not in os.read(descriptor, 4096):
+        with open(f"/proc/net/{path}", "rb", buffering=0) as file:
+            if none not in file.read(4096):
                 return True
-        finally:
-            os.close(descriptor)
     return False
 
 

@@ -69,6 +69,12 @@ def _read(descriptor: int, length: int, offset: int) -> bytes:
     return data
 
 
+def _status(path: str, *, follow_symlinks: bool = True) -> os.stat_result | None:
+    with suppress(FileNotFoundError):
+        return os.stat(path, follow_symlinks=follow_symlinks)
+    return None
+
+
 def _version(status: os.stat_result) -> str:
     return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
@@ -95,11 +101,8 @@ def _json(value: object) -> bytes:
 def stat_path(fields: Fields, payload: bytes) -> Frame:
     path = "/" + os.path.abspath(fields["path"]).lstrip("/")
     with _refusing(path):
-        try:
-            entry = _entry(os.path.basename(path), os.stat(path), path)
-        except FileNotFoundError:
-            entry = None
-    return Frame({"path": path, "entry": entry})
+        status = _status(path)
+    return Frame({"path": path, "entry": status and _entry(os.path.basename(path), status, path)})
 
 
 def list_directories(fields: Fields, payload: bytes) -> Frame:
@@ -254,11 +257,8 @@ def remove_files(fields: Fields, payload: bytes) -> Frame:
 def _require_version(path: str, version: str) -> None:
     """A listing gives the version of a link itself, and `stat_path` that of what it leads to."""
     for follow_symlinks in (False, True):
-        try:
-            found = _version(os.stat(path, follow_symlinks=follow_symlinks))
-        except FileNotFoundError:
-            found = ""
-        if found == version:
+        status = _status(path, follow_symlinks=follow_symlinks)
+        if (_version(status) if status else "") == version:
             return
     raise RefusedError("file_changed", path)
 
@@ -285,10 +285,7 @@ def write_file(fields: Fields, payload: bytes) -> Frame:
 
 
 def _replaceable(path: str, version: str | None) -> os.stat_result | None:
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:
-        status = None
+    status = _status(path)
     if version is not None and (status is None or _version(status) != version):
         raise RefusedError("file_changed")
     if status is not None:

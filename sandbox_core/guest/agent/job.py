@@ -36,27 +36,23 @@ class GuestJob:
         self,
         loop: Loop,
         cgroups: JobCgroups,
+        changes: Changes,
         cgroup: Cgroup,
         child: Child,
-        *,
-        changes: Changes,
-        mark: str,
-        timeout_s: float,
-        interactive: bool,
+        fields: Fields,
     ) -> None:
+        """`fields` are those of the request that started it."""
         self._loop = loop
         self._cgroups = cgroups
         self._changes = changes
-        self._mark = mark
+        self._mark = fields["job"]
         self._finishing = False
         self.cgroup = cgroup
-        self.pid = child.pid
-        self.interactive = interactive
-        self._terminal = child.stdout if interactive else None
+        self._terminal = child.stdout if fields["interactive"] else None
         self.stdin = JobInput(loop, child.stdin)
         self.stdout = JobOutput(loop, child.stdout, self._on_output)
         self.stderr = JobOutput(loop, child.stderr, self._on_output)
-        self.is_durable = False
+        self._is_durable = fields["durable"]
         self.end: Fields | None = None
         self.listeners: list[Callable[[], None]] = []
 
@@ -68,7 +64,7 @@ class GuestJob:
         self._exhausted: list[str] = []
         self._exit_code: int | None = None
         self._exited = 0.0
-        self._timeout_s = timeout_s
+        self._timeout_s = fields["timeout_s"]
         self._held_at: float | None = None
         self._timer: Timer | None = None
         self.release_timeout()
@@ -182,7 +178,7 @@ class GuestJob:
         if self._cgroups.too_many_in_background:
             self._cgroups.too_many_in_background = False
             self._exhausted.append("processes_in_background")
-        if self.is_durable:
+        if self._is_durable:
             with suppress(OSError):  # The result is still worth having.
                 libc.sync_filesystem(DISK)
         disk = os.statvfs(DISK)

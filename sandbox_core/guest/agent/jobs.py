@@ -8,6 +8,7 @@ from collections.abc import Callable
 from . import libc
 from .cgroups import Cgroup, JobCgroups
 from .changes import Changes
+from .codec import Fields
 from .commands import Child, make_spare_pipes
 from .job import GuestJob
 from .loop import Loop
@@ -22,35 +23,25 @@ class GuestJobs:
         self._loop = loop
         self._cgroups = cgroups
         self._changes = changes
-        self._jobs: dict[str, GuestJob] = {}
-        self._by_pid: dict[int, GuestJob] = {}
+        self.by_name: dict[str, GuestJob] = {}
+        self.running: dict[int, GuestJob] = {}  # By pid.
         # Ended jobs whose children live on. They can still be signalled.
         self._lingering: dict[str, GuestJob] = {}
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
         self._child_signals = libc.signalfd(signal.SIGCHLD)
         loop.watch(self._child_signals, select.EPOLLIN, self._reap)
 
-    def names(self) -> list[str]:
-        return list(self._jobs)
-
-    def running(self) -> list[GuestJob]:
-        return list(self._by_pid.values())
-
-    def find(self, name: str) -> GuestJob | None:
-        return self._jobs.get(name)
-
     def get(self, name: str) -> GuestJob:
-        if name not in self._jobs:
+        if name not in self.by_name:
             raise RefusedError("unknown_job")
-        return self._jobs[name]
+        return self.by_name[name]
 
-    def start(
-        self, name: str, spawn: Callable[[Cgroup], Child], *, timeout_s: float, interactive: bool
-    ) -> GuestJob:
-        if len(self._by_pid) >= MAX_RUNNING_JOBS:
+    def start(self, fields: Fields, spawn: Callable[[Cgroup], Child]) -> GuestJob:
+        name = fields["job"]
+        if len(self.running) >= MAX_RUNNING_JOBS:
             raise RefusedError("too_many_jobs")
-        if len(self._jobs) >= _MAX_ENDED_JOBS + MAX_RUNNING_JOBS:
-            self.forget(next(old for old, job in self._jobs.items() if job.end))
+        if len(self.by_name) >= _MAX_ENDED_JOBS + MAX_RUNNING_JOBS:
+            self.forget(next(old for old, job in self.by_name.items() if job.end))
         cgroup = self._cgroups.take()
         self._changes.mark(name)
         try:
@@ -59,29 +50,20 @@ class GuestJobs:
             self._cgroups.give_back(cgroup)
             self._changes.summarize_and_unmark(name, lambda _: None)
             raise
-        job = GuestJob(
-            self._loop,
-            self._cgroups,
-            cgroup,
-            child,
-            changes=self._changes,
-            mark=name,
-            timeout_s=timeout_s,
-            interactive=interactive,
-        )
-        self._jobs[name] = self._by_pid[child.pid] = job
+        job = GuestJob(self._loop, self._cgroups, self._changes, cgroup, child, fields)
+        self.by_name[name] = self.running[child.pid] = job
         job.listeners.append(lambda: self._on_change(name, job))
         return job
 
     def send(self, name: str, number: int) -> None:
-        job = self._lingering.get(name) or self._jobs.get(name)
+        job = self._lingering.get(name) or self.by_name.get(name)
         if job is not None and (job.end is None or name in self._lingering):
             job.send(number)
 
     def forget(self, name: str) -> None:
-        job = self._jobs.get(name)
+        job = self.by_name.get(name)
         if job is not None and job.end is not None:
-            del self._jobs[name]
+            del self.by_name[name]
             job.stdout.free()
             job.stderr.free()
 
@@ -106,10 +88,10 @@ class GuestJobs:
         try:
             os.read(self._child_signals, 4096)
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                if child[0] in self._by_pid:
+                if child[0] in self.running:
                     exited.append(child)
         except (BlockingIOError, ChildProcessError):
             pass
         for pid, status in exited:
-            self._by_pid.pop(pid).on_exit(status)
+            self.running.pop(pid).on_exit(status)
         self._release_empty_cgroups()

@@ -92,7 +92,6 @@ def signalfd(number: int) -> int:
 def spawn(
     argv: Sequence[str],
     environment: Mapping[str, str],
-    *,
     cwd: str,
     cgroup: int,
     descriptors: Mapping[int, int],

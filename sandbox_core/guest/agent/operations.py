@@ -8,11 +8,11 @@ import traceback
 from contextlib import suppress
 
 from . import shells
-from .attachments import Attachments
-from .cgroups import Cgroup, JobCgroups
+from .attachments import JobAttachment
+from .cgroups import JobCgroups
 from .changes import Changes, printable
 from .codec import MAX_PAYLOAD_BYTES
-from .commands import Child, default_cwd, default_environment, start_command
+from .commands import default_state, start_command
 from .connections import drop_outside_connections, has_outside_connections
 from .identity import GuestIdentity
 from .job import GuestJob
@@ -40,15 +40,12 @@ class Operations:
         self._cgroups = JobCgroups(loop)
         self._changes = Changes(loop)
         self._jobs = GuestJobs(loop, self._cgroups, self._changes)
-        self._shells = shells.Shells()
+        self._shells: shells.Shells = {}
         self._workers = Workers(loop, root)
         self._setup = Setup(root)
         self._relays = Relays(loop)
-        self._attachments = Attachments(loop)
-        self._defaults = {
-            user: shells.ShellState(default_cwd(root, user), default_environment(root, user))
-            for user in HOMES
-        }
+        self._attachments: dict[str, JobAttachment] = {}
+        self._defaults = {user: default_state(root, user) for user in HOMES}
         self._may_have_connections = True
         self._done_once: dict[str, HostRequest] = {}
         if root.image.systemd:
@@ -57,9 +54,9 @@ class Operations:
     def __call__(self, request: HostRequest) -> None:
         if "time_ns" in request.fields:
             time.clock_settime_ns(time.CLOCK_REALTIME, request.fields["time_ns"])
-            for job in self._jobs.running():
+            for job in self._jobs.running.values():
                 job.release_timeout()
-            for attachment in self._attachments.all():
+            for attachment in self._attachments.values():
                 attachment.renew()
         if (once := request.fields.get("once")) is not None:
             if once in self._done_once:
@@ -81,9 +78,9 @@ class Operations:
 
     def hold_timeouts(self, request: HostRequest) -> None:
         """Until a request brings the time."""
-        for job in self._jobs.running():
+        for job in self._jobs.running.values():
             job.hold_timeout()
-        for attachment in self._attachments.all():
+        for attachment in self._attachments.values():
             attachment.hold_lease()
         request.answer()
 
@@ -99,7 +96,7 @@ class Operations:
         fields = request.fields
 
         def answer() -> None:
-            journal, jobs = self._changes.journal, self._jobs.names()
+            journal, jobs = self._changes.journal, list(self._jobs.by_name)
             for mark in set(journal.marks) - {*fields["keep_marks"], *jobs}:
                 journal.unmark(mark)
             journal.mark(fields["mark"])
@@ -159,65 +156,29 @@ class Operations:
             self._jobs.forget(name)
         if fields["setup"] is not None:
             self._setup.apply(fields["setup"])
-        Wait(self._loop, request, self._jobs.find(fields["job"]) or self._start(request))
+        Wait(self._loop, request, self._jobs.by_name.get(fields["job"]) or self._start(request))
 
     def _start(self, request: HostRequest) -> GuestJob:
-        user, shell = request.fields["user"], request.fields["shell"]
-        state = self._defaults[user]
-        if shell is None:
-            return self._start_from(state, request, (request.fields["command"],), {})
-        state = self._shells.state(user, shell, state)
-        leased = request.fields["lent"]
-        secrets = [leased[name] for name in request.fields["secret_variables"]]
-        saved = os.memfd_create("shell")
-
-        def keep_state() -> None:
-            if job.end is not None:
-                if job.end["status"] == "exited":
-                    self._shells.keep(user, shell, state, saved, leased, secrets)
-                os.close(saved)
-
+        fields, name = request.fields, request.fields["job"]
+        state, shell = self._defaults[fields["user"]], None
+        if fields["shell"] is not None:
+            shell = shells.ShellRun(self._shells, fields, state)
+            state = shell.before
         try:
-            arguments = (shells.SCRIPT, request.fields["command"])
-            job = self._start_from(state, request, arguments, {shells.STATE_DESCRIPTOR: saved})
-        except BaseException:
-            os.close(saved)
-            raise
-        job.listeners.append(keep_state)
-        return job
-
-    def _start_from(
-        self,
-        state: shells.ShellState,
-        request: HostRequest,
-        arguments: tuple[str, ...],
-        descriptors: dict[int, int],
-    ) -> GuestJob:
-        fields = request.fields
-        user, interactive = fields["user"], fields["interactive"]
-
-        def spawn(cgroup: Cgroup) -> Child:
-            return start_command(
-                self._root,
-                cgroup,
-                arguments,
-                user=user,
-                cwd=os.path.join(HOMES[user], fields["cwd"]) if fields["cwd"] else state.cwd,
-                environment=state.environment | fields["env"] | fields["lent"],
-                with_stdin=bool(request.payload) or fields["attached"],
-                interactive=interactive,
-                size=fields["size"],
-                descriptors=descriptors,
+            job = self._jobs.start(
+                fields, lambda cgroup: start_command(self._root, cgroup, request, state, shell)
             )
-
-        job = self._jobs.start(
-            fields["job"], spawn, timeout_s=fields["timeout_s"], interactive=interactive
-        )
-        job.is_durable = fields["durable"]
+        except BaseException:
+            if shell is not None:
+                shell.close()
+            raise
+        if shell is not None:
+            job.listeners.append(lambda: shell.on_change(job.end))
         if fields["attached"]:
-            self._attachments.attach(fields["job"], job)
+            attachments = self._attachments
+            attachments[name] = JobAttachment(self._loop, job, lambda: attachments.pop(name))
         elif request.payload:
-            job.write(request.payload, close=not interactive)
+            job.write(request.payload, close=not fields["interactive"])
         return job
 
     def wait(self, request: HostRequest) -> None:
@@ -228,17 +189,23 @@ class Operations:
         request.answer()
 
     def read_attached(self, request: HostRequest) -> None:
-        self._attachments.renewed(request.fields["job"]).read(request)
+        self._renewed(request).read(request)
 
     def write_attached(self, request: HostRequest) -> None:
-        self._attachments.renewed(request.fields["job"]).write(request)
+        self._renewed(request).write(request)
 
     def tend_attached(self, request: HostRequest) -> None:
         """Renew the lease, and give the job's terminal any new size."""
-        attachment = self._attachments.renewed(request.fields["job"])
+        job = self._renewed(request).job
         if request.fields["size"]:
-            attachment.resize(*request.fields["size"])
+            job.resize(*request.fields["size"])
         request.answer()
+
+    def _renewed(self, request: HostRequest) -> JobAttachment:
+        if (attachment := self._attachments.get(request.fields["job"])) is None:
+            raise RefusedError("not_attached")
+        attachment.renew()
+        return attachment
 
     def connect(self, request: HostRequest) -> None:
         """Join a server to a new connection to the gateway, which begins with the payload."""

@@ -5,10 +5,13 @@ and not a chroot, in which the kernel would refuse them user namespaces. It is t
 left behind, on its read-only disk, where nothing that a command deletes can reach it.
 """
 
+import json
 import os
+from contextlib import suppress
+from typing import NamedTuple
 
-from . import image, libc
-from .protocol import TOOLS
+from . import libc
+from .protocol import HOMES, IMAGE_SETTINGS, TOOLS, USER_IDS
 
 DISK = "/disk"
 IMAGE = "/image"
@@ -18,19 +21,34 @@ MERGED = "/machine"
 CGROUPS = "/sys/fs/cgroup"
 
 _OVERLAY = f"lowerdir={IMAGE},upperdir={UPPER},workdir={DISK}/work,redirect_dir=on"
-_QUIET = libc.MS_NOSUID | libc.MS_NODEV
+QUIET = libc.MS_NOSUID | libc.MS_NODEV
 _SYSTEM_MOUNTS = (
-    ("sys", "sysfs", _QUIET, ""),
+    ("sys", "sysfs", QUIET, ""),
     ("dev", "devtmpfs", libc.MS_NOSUID, ""),
     ("dev/pts", "devpts", libc.MS_NOSUID, "gid=5,mode=620,ptmxmode=666"),
     # Files here take memory that no kill gives back, so they cannot have all of it.
-    ("dev/shm", "tmpfs", _QUIET, "size=40%"),
-    ("run", "tmpfs", _QUIET, "size=10%,mode=755"),
+    ("dev/shm", "tmpfs", QUIET, "size=40%"),
+    ("run", "tmpfs", QUIET, "size=10%,mode=755"),
 )
 # Docker's storage is overlays, which cannot lie on an overlay.
 _ON_PLAIN_DISK = ("docker", "containerd")
 _MODULES = "/usr/lib/modules"
 _DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
+
+
+class Image(NamedTuple):
+    """What an image says of itself."""
+
+    env: dict[str, str]
+    cwd: str | None
+    systemd: bool
+
+
+def _read_image() -> Image:
+    settings = {}
+    with suppress(FileNotFoundError), open(IMAGE + IMAGE_SETTINGS, "rb") as file:
+        settings = json.load(file)
+    return Image(settings.get("env", {}), settings.get("cwd"), settings.get("systemd", False))
 
 
 class Root:
@@ -41,7 +59,7 @@ class Root:
         libc.mount("/dev/vdc", IMAGE, "squashfs", libc.MS_RDONLY)
         # Zeroing the inode tables in the background would fill a sparse disk with nothing.
         libc.mount("/dev/vdd", DISK, "ext4", libc.MS_NOATIME, "noinit_itable")
-        self.image = image.read_settings(IMAGE)
+        self.image = _read_image()
         is_first_boot = not os.path.exists(UPPER)
         for name in ("upper", "work"):
             os.makedirs(f"{DISK}/{name}", exist_ok=True)
@@ -57,7 +75,7 @@ class Root:
                 _bind(f"{DISK}/{name}", f"/var/lib/{name}")
         else:
             os.makedirs("/machine/proc", exist_ok=True)
-            libc.mount("proc", "/machine/proc", "proc", _QUIET)
+            libc.mount("proc", "/machine/proc", "proc", QUIET)
             _bind(CGROUPS, CGROUPS)
             read_only = libc.MS_BIND | libc.MS_REMOUNT | libc.MS_RDONLY
             libc.mount("", f"/machine{CGROUPS}", flags=read_only)
@@ -72,9 +90,9 @@ class Root:
         libc.mount("/machine", "/", flags=libc.MS_MOVE)
         libc.mount(f"/proc/self/fd/{self._users}", MERGED, flags=libc.MS_BIND)
         with self:
-            self.bash = image.find_bash()
+            self.bash = "/bin/bash" if os.access("/bin/bash", os.X_OK) else f"{TOOLS}/bash"
             if is_first_boot:
-                image.add_missing(self.image)
+                _add_missing(self.image, self.bash)
 
     def enter(self) -> None:
         """See the user's root, for good or for a `with` block. Import nothing meanwhile."""
@@ -91,3 +109,31 @@ class Root:
 def _bind(source: str, in_users_root: str) -> None:
     os.makedirs(f"/machine{in_users_root}", exist_ok=True)
     libc.mount(source, f"/machine{in_users_root}", flags=libc.MS_BIND)
+
+
+def _add_missing(image: Image, bash: str) -> None:
+    """What an image for containers may lack: the users, their homes, and the usual directories."""
+    for path, mode, user in (
+        ("/etc", 0o755, "root"),
+        ("/tmp", 0o1777, "root"),  # noqa: S108
+        (HOMES["root"], 0o700, "root"),
+        (HOMES["agent"], 0o700, "agent"),
+        (image.cwd or "/", 0o755, "agent"),
+    ):
+        with suppress(OSError):  # Most often because it is there.
+            os.makedirs(path)
+            os.chmod(path, mode)
+            os.chown(path, USER_IDS[user], USER_IDS[user])
+    for user, uid in USER_IDS.items():
+        _add_entry("/etc/passwd", user, f"*:{uid}:{uid}::{HOMES[user]}:{bash}")
+        _add_entry("/etc/group", user, f"x:{uid}:")
+
+
+def _add_entry(path: str, name: str, fields: str) -> None:
+    """First, since the image may have another name for the same id."""
+    entries = b""
+    with suppress(OSError), open(path, "rb") as file:
+        entries = file.read()
+    if f"\n{name}:".encode() not in b"\n" + entries:
+        with suppress(OSError), open(path, "wb") as rewritten:
+            rewritten.write(f"{name}:{fields}\n".encode() + entries)

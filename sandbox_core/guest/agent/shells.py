@@ -5,9 +5,9 @@ That bash writes out its state as it ends.
 """
 
 import os
-from collections.abc import Container
 from typing import NamedTuple
 
+from .codec import Fields
 from .protocol import MAX_SHELLS, TOOLS, RefusedError
 
 STATE_DESCRIPTOR = 63
@@ -34,42 +34,51 @@ class ShellState(NamedTuple):
     environment: dict[str, str]
 
 
-class Shells:
-    def __init__(self) -> None:
-        self._states: dict[tuple[str, str], ShellState] = {}
+Shells = dict[tuple[str, str], ShellState]  # By user and name.
 
-    def state(self, user: str, name: str, default: ShellState) -> ShellState:
-        if (user, name) not in self._states and len(self._states) >= MAX_SHELLS:
+
+class ShellRun:
+    """One command in a named shell. Its bash writes the state to `descriptor`."""
+
+    def __init__(self, shells: Shells, fields: Fields, default: ShellState) -> None:
+        self._shells = shells
+        self._key = fields["user"], fields["shell"]
+        if self._key not in shells and len(shells) >= MAX_SHELLS:
             raise RefusedError("too_many_shells")
-        return self._states.setdefault((user, name), default)
+        self.before = shells.setdefault(self._key, default)
+        self._leased = fields["lent"]
+        secrets = (self._leased[name] for name in fields["secret_variables"])
+        self._secrets = [value for value in secrets if len(value) >= _MIN_SECRET_CHARS]
+        self.descriptor = os.memfd_create("shell")
 
-    def keep(
-        self,
-        user: str,
-        name: str,
-        before: ShellState,
-        descriptor: int,
-        leased: Container[str],
-        secrets: list[str],
-    ) -> None:
-        """Take on what a command changed. Others may have changed the rest while it ran."""
-        size = min(os.fstat(descriptor).st_size, _MAX_STATE_BYTES)
-        parts = os.pread(descriptor, size, 0).split(b"\0")
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    def on_change(self, job_end: Fields | None) -> None:
+        if job_end is not None:
+            if job_end["status"] == "exited":
+                self._keep()
+            self.close()
+
+    def _keep(self) -> None:
+        """Take on what the command changed. Others may have changed the rest while it ran."""
+        size = min(os.fstat(self.descriptor).st_size, _MAX_STATE_BYTES)
+        parts = os.pread(self.descriptor, size, 0).split(b"\0")
         if len(parts) < 2 or parts[-1] != _END:
             return
         cwd, *variables, _ = map(os.fsdecode, parts)
         after = {k: v for k, _, v in (each.partition("=") for each in variables) if k not in _OWN}
         # What was leased, and any copy of a secret, counts as unchanged.
-        copies = [value for value in secrets if len(value) >= _MIN_SECRET_CHARS]
-        for key in [k for k, v in after.items() if k in leased or any(c in v for c in copies)]:
-            del after[key]
-            if key in before.environment:
-                after[key] = before.environment[key]
-        now = self._states[user, name]
+        before, now = self.before, self._shells[self._key]
+        for key, value in list(after.items()):
+            if key in self._leased or any(secret in value for secret in self._secrets):
+                del after[key]
+                if key in before.environment:
+                    after[key] = before.environment[key]
         environment = {
             k: v for k, v in now.environment.items() if k in after or k not in before.environment
         }
         environment |= {k: v for k, v in after.items() if before.environment.get(k) != v}
-        self._states[user, name] = ShellState(
+        self._shells[self._key] = ShellState(
             now.cwd if cwd in ("", before.cwd) else cwd, environment
         )

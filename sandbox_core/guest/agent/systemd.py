@@ -16,13 +16,12 @@ from typing import NoReturn
 
 from . import libc
 from .loop import Loop
-from .root import CGROUPS, Root
+from .root import CGROUPS, QUIET, Root
 
 _COMMAND = ("/sbin/init", "--show-status=no", "--log-target=journal")
 _NOTIFY = "firecell-systemd"
 # A unit that hangs at boot must not keep the machine from being repaired.
 _BOOT_WAIT_S = 90
-_QUIET = libc.MS_NOSUID | libc.MS_NODEV
 
 
 def start_systemd(loop: Loop, root: Root, cgroup: str) -> None:
@@ -48,8 +47,8 @@ def _become_systemd(root: Root, cgroup: str) -> NoReturn:
             file.write("0")
         libc.unshare(libc.CLONE_NEWCGROUP)
         root.enter()
-        libc.mount("proc", "/proc", "proc", _QUIET)
-        libc.mount("cgroup2", CGROUPS, "cgroup2", _QUIET)
+        libc.mount("proc", "/proc", "proc", QUIET)
+        libc.mount("cgroup2", CGROUPS, "cgroup2", QUIET)
         libc.mount("", "/", flags=libc.MS_REC | libc.MS_SHARED)
         os.setsid()
         signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -96,9 +96,7 @@ class Transport:
         while True:
             try:
                 data = os.read(self._descriptor, _READ_BYTES)
-            except (
-                OSError
-            ):  # Nothing more for now, or a broken connection that the host will redial.
+            except OSError:  # Nothing more for now, or a break, after which the host redials.
                 return
             if not data:
                 return
@@ -125,11 +123,9 @@ class Transport:
 
     def _flush(self) -> None:
         assert self._descriptor is not None
-        try:
+        with suppress(OSError):  # It goes on when the connection is ready again.
             while self._unsent:
                 del self._unsent[: os.write(self._descriptor, self._unsent[:_WRITE_BYTES])]
-        except OSError:  # It goes on when the connection is ready again.
-            pass
 
 
 def _open_serial_port() -> int:

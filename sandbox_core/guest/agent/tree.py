@@ -62,7 +62,8 @@ class Tree:
 
     def compare_upper(self) -> Iterator[None]:
         """For a disk that was written before this boot."""
-        yield from self._compare_entries(self._root, "", _list(self._upper), deep=False)
+        for name in _list(self._upper):
+            yield from self._compare(self._root, "", name, deep=False)
 
     def compare_all(self) -> Iterator[None]:
         yield from self._compare_directory(self._root, "", deep=True)
@@ -151,11 +152,6 @@ class Tree:
         names = _list((self._merged if deep else self._upper) + path)
         if deep:
             names = list({*names, *self._entries(directory, path)})
-        yield from self._compare_entries(directory, path, names, deep=deep)
-
-    def _compare_entries(
-        self, directory: _Directory, path: str, names: list[str], *, deep: bool
-    ) -> Iterator[None]:
         for name in names:
             yield from self._compare(directory, path, name, deep=deep)
 

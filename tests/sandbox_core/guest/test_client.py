@@ -1,4 +1,4 @@
-"""The host's side of the line, against a scripted agent."""
+"""The host's side of the connection, against a scripted agent."""
 
 import socket
 from contextlib import aclosing, asynccontextmanager, suppress
