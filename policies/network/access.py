@@ -69,9 +69,7 @@ class Access:
         if not entries and not sources:
             raise self._denial(host, port)
         rules, pin = self._rules_for(host, port), self._pin(host, port)
-        credentials = tuple(
-            each for each in self.policy.credentials.values() if each.is_for(host, port)
-        )
+        credentials = tuple(c for c in self.policy.credentials.values() if c.is_for(host, port))
         return EgressRoute(host, port, entries, sources, rules, pin, credentials)
 
     def reaches_some_of(self, entry: str) -> bool:

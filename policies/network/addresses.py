@@ -9,6 +9,14 @@ from typing import Literal
 
 AddressClass = Literal["public", "private", "loopback", "link-local", "metadata", "reserved"]
 
+# Reserved, and so never routed on the internet, which is why some networks use them inside.
+_BORROWED = (
+    "192.0.2.0/24",  # Documentation
+    "198.18.0.0/15",  # Benchmarking, and the fake IPs that guests are given
+    "198.51.100.0/24",  # Documentation
+    "203.0.113.0/24",  # Documentation
+    "240.0.0.0/4",  # Unassigned, and broadcast
+)
 # The first match wins, so each range comes before any that holds it.
 _TABLE: dict[AddressClass, tuple[str, ...]] = {
     "metadata": (
@@ -38,15 +46,11 @@ _TABLE: dict[AddressClass, tuple[str, ...]] = {
         "fc00::/7",
     ),
     "reserved": (
+        *_BORROWED,
         "0.0.0.0/8",  # Linux takes 0.0.0.0 for the host itself
         "192.0.0.0/24",  # Protocol assignments
-        "192.0.2.0/24",  # Documentation
         "192.88.99.0/24",  # 6to4 relays
-        "198.18.0.0/15",  # Benchmarking, and the fake IPs that guests are given
-        "198.51.100.0/24",  # Documentation
-        "203.0.113.0/24",  # Documentation
         "224.0.0.0/4",  # Multicast
-        "240.0.0.0/4",  # Unassigned, and broadcast
         "2001::/23",  # Protocol assignments, with Teredo and benchmarking
         "2001:db8::/32",  # Documentation
         "2002::/16",  # 6to4
@@ -56,17 +60,6 @@ _TABLE: dict[AddressClass, tuple[str, ...]] = {
     "public": ("0.0.0.0/0", "2000::/3"),
 }
 _RANGES = [(ip_network(text), kind) for kind, texts in _TABLE.items() for text in texts]
-# Reserved, and so never routed on the internet, which is why some networks use them inside.
-_BORROWED = [
-    ip_network(text)
-    for text in (
-        "192.0.2.0/24",
-        "198.18.0.0/15",
-        "198.51.100.0/24",
-        "203.0.113.0/24",
-        "240.0.0.0/4",
-    )
-]
 
 
 def address_class(address: IPv4Address | IPv6Address) -> AddressClass:
@@ -76,4 +69,5 @@ def address_class(address: IPv4Address | IPv6Address) -> AddressClass:
 
 def is_internal(address: IPv4Address | IPv6Address) -> bool:
     """Whether it is of a kind that a company's own servers have."""
-    return address_class(address) == "private" or any(address in each for each in _BORROWED)
+    is_borrowed = any(address in ip_network(text) for text in _BORROWED)
+    return is_borrowed or address_class(address) == "private"

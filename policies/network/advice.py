@@ -60,10 +60,7 @@ def _about_rules(rules: Sequence[Rule], entries: Sequence[Pattern]) -> Iterator[
             )
         # A rule with a slip in its host or port leaves the intended one unlimited.
         ruled = parse_pattern(rule.host)
-        if str(ruled) != "*" and not any(
-            _share_a_host(ruled, entry) and (ruled.port is None or entry.matches_port(ruled.port))
-            for entry in entries
-        ):
+        if str(ruled) != "*" and not any(_applies(rule, entry) for entry in entries):
             yield f"egress.rules[{number}] limits {rule.host}, which egress.allow does not name."
         elif rule.is_limited and ruled.port in WEB_PORTS:
             (other,) = set(WEB_PORTS) - {ruled.port}
@@ -98,17 +95,16 @@ def _about_credential(
                 "A credential opens no egress."
             )
         for number, rule in enumerate(rules):
-            ruled = parse_pattern(rule.host)
-            if (
-                rule.passthrough
-                and credential.delivery == "proxy"
-                and _share_a_host(ruled, host)
-                and (ruled.port is None or host.matches_port(ruled.port))
-            ):
+            if rule.passthrough and credential.delivery == "proxy" and _applies(rule, host):
                 yield (
                     f"egress.rules[{number}] does not pass {host} through: credentials.{name} is "
                     "for it, so the proxy ends its TLS regardless."
                 )
+
+
+def _applies(rule: Rule, entry: Pattern) -> bool:
+    ruled = parse_pattern(rule.host)
+    return _share_a_host(ruled, entry) and (ruled.port is None or entry.matches_port(ruled.port))
 
 
 def _share_a_host(one: Pattern, other: Pattern) -> bool:

@@ -95,14 +95,9 @@ def granted(presets: Presets, logins: Collection[str]) -> Presets:
 
 GITHUB = (
     Source("github.com", 443, tls=True, serves_git=True),
-    *(
-        Source(host, 443, tls=True)
-        for host in (
-            "api.github.com",
-            "codeload.github.com",
-            "raw.githubusercontent.com",
-            "objects.githubusercontent.com",
-            "release-assets.githubusercontent.com",
-        )
-    ),
+    Source("api.github.com", 443, tls=True),
+    Source("codeload.github.com", 443, tls=True),
+    Source("raw.githubusercontent.com", 443, tls=True),
+    Source("objects.githubusercontent.com", 443, tls=True),
+    Source("release-assets.githubusercontent.com", 443, tls=True),
 )

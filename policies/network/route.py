@@ -86,12 +86,8 @@ class EgressRoute:
                 "Keep to those, with no dot segment, override header or body on a read, or ask "
                 "the operator.",
             )
-        source = self._source(summary)
-        if (
-            source
-            and source.withheld_login
-            and source.needs_token(f"{summary.path}?{summary.query}")
-        ):
+        source, target = self._source(summary), f"{summary.path}?{summary.query}"
+        if source and source.withheld_login and source.needs_token(target):
             raise lacks_login(source)
         if source is None and not self.entries:
             if not self._sources_by_scheme(summary):
@@ -104,10 +100,8 @@ class EgressRoute:
                 f"Keep to downloads. For more, add {Pattern.of(self.host, self.port)} itself with "
                 "set_egress, which may need the operator.",
             )
-        if summary.websocket and not (
-            self.entries
-            and (self._only_by_star or any(r.websocket or r.passthrough for r in rules))
-        ):
+        may_upgrade = self._only_by_star or any(r.websocket or r.passthrough for r in rules)
+        if summary.websocket and not (self.entries and may_upgrade):
             raise DeniedError(
                 "no rule in egress.rules allows WebSocket to this host",
                 "Ask the operator for one with websocket = true.",
@@ -117,15 +111,12 @@ class EgressRoute:
     def _source(self, summary: RequestSummary) -> Source | None:
         if summary.overrides or summary.websocket or paths.is_ambiguous(summary.path):
             return None
-        return max(
-            (
-                s
-                for s in self._sources_by_scheme(summary)
-                if s.admits(summary.method, summary.path, summary.query, has_body=summary.has_body)
-            ),
-            key=lambda source: len(source.path_prefix),
-            default=None,
-        )
+        admitting = [
+            source
+            for source in self._sources_by_scheme(summary)
+            if source.admits(summary.method, summary.path, summary.query, has_body=summary.has_body)
+        ]
+        return max(admitting, key=lambda source: len(source.path_prefix), default=None)
 
     def _sources_by_scheme(self, summary: RequestSummary) -> list[Source]:
         """Plain HTTP to a mirror's TLS port would otherwise have its token sent in the clear."""

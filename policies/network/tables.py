@@ -55,12 +55,6 @@ def _one_host(text: str) -> object:
     return pattern
 
 
-def _method(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z][A-Za-z-]*", text.strip()):
-        raise mistake("is not an HTTP method", "Write one in each entry, such as GET")
-    return text.strip().upper()
-
-
 def _path(text: str) -> str:
     text = text.strip()
     if not re.fullmatch(r"/[!-~]*", text) or "?" in text or paths.is_ambiguous(text):
@@ -106,6 +100,9 @@ def _distinct_hosts(written: Any, read: Callable[[Any], dict[str, str]]) -> dict
     return pins
 
 
+_METHOD = matching(
+    r"[A-Za-z][A-Za-z-]*", "is not an HTTP method", "Write one in each entry, such as GET"
+)
 HostPattern = Annotated[str, _read_by(parse_pattern)]
 PinTarget = Annotated[str, _read_by(_one_host), BeforeValidator(_not_split_at_dots)]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
@@ -118,7 +115,7 @@ class Table(BaseModel):
 class RequestLimits(Table):
     """None is no limit, and an empty list matches nothing."""
 
-    methods: tuple[Annotated[str, AfterValidator(_method)], ...] | None = None
+    methods: tuple[Annotated[str, _METHOD, AfterValidator(str.upper)], ...] | None = None
     paths: tuple[Annotated[str, AfterValidator(_path)], ...] | None = None
 
     @property

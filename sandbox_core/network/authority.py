@@ -16,13 +16,14 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from policies.network.hosts import is_address, parse_host
 from sandbox_core.errors import FirecellError
 from sandbox_core.system.files import create_once, sync_path
+from sandbox_core.system.tls import new_key_and_certificate, server_context
 
 AUTHORITY_LIFETIME = timedelta(days=20 * 365 + 5)
 LEAF_LIFETIME = timedelta(days=30)
@@ -56,15 +57,12 @@ class Authority:
         if key.public_key() != certificate.public_key():
             raise ValueError("the key is not the certificate's")
         certificate.verify_directly_issued_by(certificate)
-        identifier = certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier).value
+        key_id = certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier).value
 
         self.certificate_pem = certificate.public_bytes(serialization.Encoding.PEM).decode()
-        self._key = key
-        self._subject = certificate.subject
+        self._issuer = certificate.subject, key
         # Copied, since one worked out afresh might not be the one that guests have.
-        self._identifier = x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(
-            identifier
-        )
+        self._key_id = x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(key_id)
         self._clock = clock
         # Never held while minting, so that the event loop can take it.
         self._lock = threading.Lock()
@@ -75,7 +73,7 @@ class Authority:
         """Load the authority at `path`, making it if there is none. Blocks."""
         try:
             if not path.exists():
-                _create(path, _new_authority(datetime.fromtimestamp(clock(), UTC)))
+                _create(path, datetime.fromtimestamp(clock(), UTC))
             pem = path.read_bytes()
         except OSError as error:
             raise FirecellError(
@@ -124,51 +122,33 @@ class Authority:
         return datetime.fromtimestamp(self._clock(), UTC)
 
     def _new_leaf(self, host: str, now: datetime) -> bytes:
-        key = ec.generate_private_key(ec.SECP256R1())
         subject = [_ORGANIZATION]
         if len(host) <= _MAX_COMMON_NAME_CHARS:
             subject.append(x509.NameAttribute(NameOID.COMMON_NAME, host))
         name = x509.IPAddress(IPv4Address(host)) if is_address(host) else x509.DNSName(host)
-        certificate = (
-            _draft(x509.Name(subject), key, now, LEAF_LIFETIME)
-            .issuer_name(self._subject)
-            .add_extension(self._identifier, critical=False)
-            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(_key_usage(signs_certificates=False), critical=True)
-            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-            .add_extension(x509.SubjectAlternativeName([name]), critical=False)
-            .sign(self._key, hashes.SHA256())
-        )
-        return _pem(key, certificate)
+        extensions = [
+            self._key_id,
+            x509.BasicConstraints(ca=False, path_length=None),
+            _key_usage(signs_certificates=False),
+            x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
+            x509.SubjectAlternativeName([name]),
+        ]
+        validity = now - BACKDATING, now + LEAF_LIFETIME
+        return new_key_and_certificate(x509.Name(subject), validity, extensions, self._issuer)
 
 
-def _new_authority(now: datetime) -> bytes:
-    key = ec.generate_private_key(ec.SECP256R1())
+def _create(path: Path, now: datetime) -> None:
     # Guests can read this. It is random because trust stores look an issuer up by its name.
     common_name = x509.NameAttribute(NameOID.COMMON_NAME, f"firecell {secrets.token_hex(8)}")
-    subject = x509.Name([_ORGANIZATION, common_name])
-    certificate = (
-        _draft(subject, key, now, AUTHORITY_LIFETIME)
-        .issuer_name(subject)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .add_extension(_key_usage(signs_certificates=True), critical=True)
-        .sign(key, hashes.SHA256())
+    pem = new_key_and_certificate(
+        x509.Name([_ORGANIZATION, common_name]),
+        (now - BACKDATING, now + AUTHORITY_LIFETIME),
+        [x509.BasicConstraints(ca=True, path_length=0), _key_usage(signs_certificates=True)],
     )
-    return _pem(key, certificate)
-
-
-def _draft(
-    subject: x509.Name, key: ec.EllipticCurvePrivateKey, now: datetime, lifetime: timedelta
-) -> x509.CertificateBuilder:
-    return (
-        x509.CertificateBuilder()
-        .subject_name(subject)
-        .public_key(key.public_key())
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(now - BACKDATING)
-        .not_valid_after(now + lifetime)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-    )
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    create_once(path, pem)  # Another caller may have just made one, which then stands.
+    sync_path(path.parent)
+    sync_path(path.parent.parent)
 
 
 def _key_usage(*, signs_certificates: bool) -> x509.KeyUsage:
@@ -185,28 +165,12 @@ def _key_usage(*, signs_certificates: bool) -> x509.KeyUsage:
     )
 
 
-def _pem(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> bytes:
-    private = key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    return private + certificate.public_bytes(serialization.Encoding.PEM)
-
-
-def _create(path: Path, pem: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    create_once(path, pem)  # Another caller may have just made one, which then stands.
-    sync_path(path.parent)
-    sync_path(path.parent.parent)
-
-
 def _server_context(pem: bytes) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    context.options |= ssl.OP_NO_RENEGOTIATION
-    context.set_alpn_protocols(["http/1.1"])
     # Python loads keys only from a path, and this one leads to no disk.
     with os.fdopen(os.memfd_create("firecell-leaf"), "wb") as file:
+        path = Path(f"/proc/self/fd/{file.fileno()}")
         file.write(pem)
         file.flush()
-        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        context = server_context(path, path)
+    context.options |= ssl.OP_NO_RENEGOTIATION
     return context

@@ -1,8 +1,10 @@
 """Reads the server name from the start of a TLS stream (RFC 8446 4.1.2, RFC 6066 3). No I/O.
 
 A hello may be passed on to a server with another parser, so anything that two parsers could read
-differently is refused.
+differently is refused. OpenSSL cannot do this for us: it lets trailing messages through.
 """
+
+import io
 
 from policies.network.hosts import BadHostError, parse_host
 
@@ -109,20 +111,15 @@ def _extensions(block: bytes) -> dict[int, bytes]:
     return extensions
 
 
-class _Reader:
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        self._offset = 0
-
+class _Reader(io.BytesIO):
     @property
     def at_end(self) -> bool:
-        return self._offset == len(self._data)
+        return self.tell() == len(self.getvalue())
 
     def take(self, size_bytes: int) -> bytes:
-        start, self._offset = self._offset, self._offset + size_bytes
-        if self._offset > len(self._data):
+        if len(data := self.read(size_bytes)) < size_bytes:
             raise BadHelloError("the TLS hello has a field that is cut short")
-        return self._data[start : self._offset]
+        return data
 
     def number(self, size_bytes: int) -> int:
         return int.from_bytes(self.take(size_bytes), "big")

@@ -13,9 +13,9 @@ from anyio import to_thread
 from policies.network.hosts import Pattern
 from policies.network.presets import Source
 from policies.network.route import DeniedError, EgressRoute
-from sandbox_core.network.host_settings import HostSettings, UpstreamProxy
+from sandbox_core.network.host_settings import UpstreamProxy
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.http_heads import MAX_RESPONSE_HEAD_BYTES
+from sandbox_core.network.messages import MAX_RESPONSE_HEAD_BYTES
 from sandbox_core.network.streams import Flow, TcpStream
 from sandbox_core.network.uplink import Address, Uplink
 
@@ -28,17 +28,6 @@ _LOOKUPS_AT_ONCE = 8
 
 def server_name(route: EgressRoute, source: Source | None) -> str:
     return (source and source.real_host) or route.host
-
-
-def proxy_for(
-    settings: HostSettings, route: EgressRoute, source: Source | None, *, plain_http: bool
-) -> UpstreamProxy | None:
-    if route.pin is not None or (source and source.real_host):
-        return None
-    try:
-        return settings.proxy_for(route.host, route.port, plain_http=plain_http)
-    except OSError as error:
-        raise OutageError("this host's proxy setting is unusable; see `firecell doctor`") from error
 
 
 class UpstreamDialer:
@@ -109,10 +98,9 @@ async def open_tunnel(stream: TcpStream, proxy: UpstreamProxy, host: str, port: 
     parser = h11.Connection(h11.CLIENT, MAX_RESPONSE_HEAD_BYTES)
     target = f"{host}:{port}".encode()
     headers = [(b"Host", target), *proxy_headers(proxy)]
+    request = h11.Request(method="CONNECT", target=target, headers=headers)
     try:
-        await stream.send(
-            parser.send(h11.Request(method="CONNECT", target=target, headers=headers))
-        )
+        await stream.send(parser.send(request))
         parser.send(h11.EndOfMessage())
         while not isinstance(event := parser.next_event(), h11.Response):
             if event is h11.NEED_DATA:

@@ -23,19 +23,18 @@ from sandbox_core.credentials.lease import Lease
 from sandbox_core.network import client_hello, dialer
 from sandbox_core.network.dialer import DIAL_TIMEOUT_S, UpstreamDialer
 from sandbox_core.network.host_settings import HostSettings, UpstreamProxy
-from sandbox_core.network.http import OutageError, ReadBody, UpstreamRequest, relay_http
-from sandbox_core.network.http_heads import (
+from sandbox_core.network.http import OutageError, ReadBody, Relay, RequestError, UpstreamRequest
+from sandbox_core.network.injection.leases import Leases
+from sandbox_core.network.injection.signing_in import sign_in
+from sandbox_core.network.messages import (
     BadRequestError,
     Headers,
     RequestHead,
     host_header,
     without,
 )
-from sandbox_core.network.injection.leases import Leases
-from sandbox_core.network.injection.signing_in import sign_in
-from sandbox_core.network.streams import Stream, TlsStream
+from sandbox_core.network.streams import Stream, TlsStream, tunnel
 from sandbox_core.network.traffic import TrafficMonitor
-from sandbox_core.network.tunnels import tunnel
 
 HANDSHAKE_TIMEOUT_S = 60
 # On a web port the client speaks first. After this long, the server gets its chance.
@@ -43,6 +42,7 @@ CLIENT_FIRST_S = 1
 # How long a client may be silent on another port, where only HTTP is allowed.
 SILENCE_S = 5
 _REQUEST_LINE = re.compile(rb"[A-Z-]+ \S+ HTTP/1\.[01]\r?\n")
+_UNUSABLE_PROXY = "this host's proxy setting is unusable; see `firecell doctor`"
 _OTHER_PROTOCOLS = "For another protocol, ask the operator for a rule with passthrough = true."
 
 
@@ -118,7 +118,7 @@ class EgressConnection:
         line, is_whole, _ = start.partition(b"\n")
         if is_whole and b" HTTP/" not in line:
             raise DeniedError("only HTTP is allowed on this port", _OTHER_PROTOCOLS)
-        return await relay_http(self._guest, self)
+        return await Relay(self._guest, self).run()
 
     async def _first_bytes(self) -> bytes:
         """What the guest says first. Empty if the server speaks before it, as in SSH."""
@@ -183,8 +183,9 @@ class EgressConnection:
             )
         summary = replace(head.summary, tls=self._terminated)
         source = route.admit(summary)
-        host = host_header(route.host, head.port if head.host else _odd_port(route))
-        head = replace(head, summary=summary, headers=[host, *head.headers])
+        port = head.port if head.host else Pattern.of(route.host, route.port).port
+        headers = [host_header(route.host, port), *head.headers]
+        head = replace(head, summary=summary, headers=headers)
         use = self._context.leases.use_of(route, head)
         self._summary, self._source = summary, source
         if use.lease is not None:
@@ -192,9 +193,7 @@ class EgressConnection:
         upstream = await sign_in(route, source, self._context.leases, use, head, read_body)
         if use.lease is not None:
             use.lease.was_used = True
-            self._context.monitor.credential_used(
-                use.lease.name, use.lease.job, self._label, summary
-            )
+            self._context.monitor.credential_used(use.lease, self._label, summary)
         self._context.monitor.allowed(self._label, summary.method)
         proxy = None if self._terminated else self._proxy(plain_http=True)
         upstream = replace(upstream, server=(_is_mirror(source), proxy))
@@ -209,8 +208,13 @@ class EgressConnection:
         return replace(upstream, target=origin.encode() + upstream.target, headers=headers)
 
     def _proxy(self, *, plain_http: bool) -> UpstreamProxy | None:
-        settings = self._context.settings()
-        return dialer.proxy_for(settings, self._route, self._source, plain_http=plain_http)
+        route, settings = self._route, self._context.settings()
+        if route.pin is not None or (self._source and self._source.real_host):
+            return None
+        try:
+            return settings.proxy_for(route.host, route.port, plain_http=plain_http)
+        except OSError as error:
+            raise OutageError(_UNUSABLE_PROXY) from error
 
     async def connect(self) -> Stream:
         """With TLS if the guest's has been terminated, so that the server is always verified."""
@@ -246,15 +250,13 @@ class EgressConnection:
         is_signed_in = self._route.credentials or _signs_in(self._source)
         return without(headers, [b"set-cookie"]) if is_signed_in else headers
 
-    def explain(self, error: Exception) -> tuple[HTTPStatus, str]:
+    def explain(self, error: RequestError) -> tuple[HTTPStatus, str]:
         if isinstance(error, OutageError):
             self._context.monitor.failed(self._label, str(error))
             return HTTPStatus.BAD_GATEWAY, f"{self._label} is allowed, but {error}."
         status = HTTPStatus.FORBIDDEN
         if isinstance(error, BadRequestError):
             status, error = HTTPStatus.BAD_REQUEST, DeniedError(str(error), _OTHER_PROTOCOLS)
-        if not isinstance(error, DeniedError):
-            raise error
         self._context.monitor.denied(self._label, error)
         return status, f"denied for {self._label}: {error.rule}."
 
@@ -265,10 +267,6 @@ def _is_mirror(source: Source | None) -> bool:
 
 def _signs_in(source: Source | None) -> bool:
     return source is not None and source.signs_in
-
-
-def _odd_port(route: EgressRoute) -> int | None:
-    return None if route.port in WEB_PORTS else route.port
 
 
 async def _verify(server: TlsStream) -> None:

@@ -5,6 +5,7 @@ and no upload allowance.
 """
 
 import logging
+import operator
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -18,9 +19,9 @@ from policies.names import is_name
 from policies.network.access import Access
 from policies.network.hosts import Pattern
 from policies.network.permissions import NetworkPermissions
-from policies.network.presets import Presets
 from policies.network.route import DeniedError, EgressRoute
 from policies.policy import Policy
+from sandbox_core.audit.trail import Trail
 from sandbox_core.concurrency.tasks import first_of
 from sandbox_core.engines.listeners import Listeners
 from sandbox_core.guest.agent.protocol import HOST_ADDRESS
@@ -32,17 +33,19 @@ from sandbox_core.network.http import OutageError
 from sandbox_core.network.injection.leases import Leases
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.reverse import ReverseConnections
-from sandbox_core.network.streams import FairScheduler, Flow, Stream, TcpStream, reset_on_close
-from sandbox_core.network.traffic import Recorder, TrafficMonitor
-from sandbox_core.network.tunnels import tunnel
+from sandbox_core.network.streams import (
+    FairScheduler,
+    Flow,
+    Stream,
+    TcpStream,
+    reset_on_close,
+    tunnel,
+)
+from sandbox_core.network.traffic import TrafficMonitor
 
 logger = logging.getLogger(__name__)
 
 _MIB = 1024 * 1024
-_NOT_A_PEER = (
-    "not a service on one of this machine's networks",
-    "See `peers` and `networks` in list_machines, and call set_networks.",
-)
 
 
 class Peer(Protocol):
@@ -68,18 +71,18 @@ class Owner(Protocol):
 
 class Gateway:
     def __init__(
-        self, proxy: Proxy, owner: Owner, uploaded_bytes: int, recorder: Recorder | None = None
+        self, proxy: Proxy, owner: Owner, uploaded_bytes: int, trail: Trail | None = None
     ) -> None:
         self._proxy = proxy
         self._owner = owner
         self.uploaded_bytes = uploaded_bytes
-        self.monitor = TrafficMonitor(recorder)
+        self.monitor = TrafficMonitor(trail)
         self.reverse_connections = ReverseConnections()
         self.fake_ips = dns.FakeIpTable()
         self.leases = Leases()
         self._scheduler = FairScheduler()
         self._open = OpenConnections()
-        self._known: tuple[Access, NetworkPermissions, Presets] | None = None
+        self._known: tuple[tuple[object, ...], Access] | None = None
         self._context = EgressContext(
             UpstreamDialer(proxy.uplink),
             self.monitor,
@@ -195,9 +198,8 @@ class Gateway:
 
     def _stream(self, accepted: socket.socket, on_traffic: Callable[[], None]) -> TcpStream:
         on_traffic()  # A flow tells of none in the first moments, which may be all that it lasts.
-        return TcpStream(
-            accepted, Flow(self._scheduler, self._policy().egress.idle_timeout_s, on_traffic)
-        )
+        flow = Flow(self._scheduler, self._policy().egress.idle_timeout_s, on_traffic)
+        return TcpStream(accepted, flow)
 
     async def _to_upstream(self, accepted: socket.socket, route: EgressRoute) -> None:
         self._meter(len(route.host))  # Under a wildcard, the name itself can carry data out.
@@ -248,7 +250,10 @@ class Gateway:
         policy = self._owner.policy()
         on_offer = (entry.partition(":")[0] for entry in policy.egress.allow) if policy else ()
         if is_name(host) and host not in (*self._named_hosts(), *on_offer):
-            error = DeniedError(*_NOT_A_PEER)
+            error = DeniedError(
+                "not a service on one of this machine's networks",
+                "See `peers` and `networks` in list_machines, and call set_networks.",
+            )
         self.monitor.denied(str(Pattern.of(host, port)), error)
 
     def _policy(self) -> Policy:
@@ -257,15 +262,8 @@ class Gateway:
         return policy
 
     def _access(self) -> Access:
-        owner, policy, presets = self._owner, self._policy(), self._proxy.settings.current.presets
-        if self._known is not None:
-            access, permissions, known_presets = self._known
-            if (
-                access.policy is policy
-                and permissions is owner.permissions
-                and known_presets is presets
-            ):
-                return access
-        access = Access(policy, owner.permissions, presets, owner.tenant, owner.name)
-        self._known = access, owner.permissions, presets
-        return access
+        owner = self._owner
+        inputs = self._policy(), owner.permissions, self._proxy.settings.current.presets
+        if self._known is None or not all(map(operator.is_, inputs, self._known[0])):
+            self._known = inputs, Access(*inputs, owner.tenant, owner.name)
+        return self._known[1]

@@ -12,17 +12,23 @@ from typing import Protocol
 import anyio
 import h11
 
+from policies.network.route import DeniedError
 from sandbox_core.concurrency.tasks import all_of
-from sandbox_core.network import http_heads as heads
-from sandbox_core.network.http_heads import BadRequestError, Headers, RequestHead
-from sandbox_core.network.responses import Body, UpstreamResponse
-from sandbox_core.network.streams import CHUNK_BYTES, Stream
-from sandbox_core.network.tunnels import tunnel
+from sandbox_core.network import messages
+from sandbox_core.network.messages import (
+    BadRequestError,
+    Body,
+    Headers,
+    RequestHead,
+    UpstreamResponse,
+)
+from sandbox_core.network.streams import CHUNK_BYTES, Stream, tunnel
 
 # One chunk can hold thousands of tiny messages.
 _EVENTS_PER_TURN = 16
 # Some servers drop a client that closes its half. One that answers this soon is never told.
 HALF_CLOSE_DELAY_S = 1
+_MALFORMED = "a request must be valid HTTP/1, with a head under 32 KiB"
 _NO_BODY = (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
 MAX_HELD_BODY_BYTES = 1024 * 1024
 # Checking a body is slower than passing it on, so less is done in each turn.
@@ -34,6 +40,10 @@ ReadBody = Callable[[], Awaitable[bytes]]
 
 class OutageError(Exception):
     """A server that was allowed could not be used. The message is the host's own."""
+
+
+# What a client is told of. Any other error is its own doing or a fault of ours, and cuts it off.
+RequestError = BadRequestError | DeniedError | OutageError
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,9 @@ class UpstreamRequest:
     # For every text in the head or the trailers of any answer.
     scrub: Callable[[bytes], bytes] = bytes
 
+    def scrubbed(self, headers: Headers) -> Headers:
+        return [(self.scrub(name), self.scrub(value)) for name, value in headers]
+
 
 class RelayHooks(Protocol):
     """Decides on each request of one connection."""
@@ -61,15 +74,14 @@ class RelayHooks(Protocol):
 
     def response_headers(self, headers: Headers) -> Headers: ...
 
-    def explain(self, error: Exception) -> tuple[HTTPStatus, str]:
-        """The answer to a request that failed. Raises `error` again if it is a fault of ours."""
+    def explain(self, error: RequestError) -> tuple[HTTPStatus, str]: ...
 
 
+@dataclass
 class _Side:
-    def __init__(self, stream: Stream, parser: h11.Connection) -> None:
-        self.stream = stream
-        self.parser = parser
-        self._events = 0
+    stream: Stream
+    parser: h11.Connection
+    _events: int = 0
 
     async def next_event(self, max_bytes: int = CHUNK_BYTES) -> object:
         self._events += 1
@@ -97,19 +109,10 @@ class _Side:
         return self.stream
 
 
-async def relay_http(client: Stream, hooks: RelayHooks) -> None:
-    """Until the client is done, or is refused. The caller still has to close `client`."""
-    relay = _Relay(client, hooks)
-    try:
-        await relay.run()
-    finally:
-        relay.hang_up()
-
-
-class _Relay:
+class Relay:
     def __init__(self, client: Stream, hooks: RelayHooks) -> None:
         self._hooks = hooks
-        self._client = _Side(client, h11.Connection(h11.SERVER, heads.MAX_REQUEST_HEAD_BYTES))
+        self._client = _Side(client, h11.Connection(h11.SERVER, messages.MAX_REQUEST_HEAD_BYTES))
         self._server: _Side | None = None
         self._server_key: Hashable = None
         self._held_body: bytes | None = None
@@ -118,31 +121,27 @@ class _Relay:
         self._has_body = False
 
     async def run(self) -> None:
+        """Until the client is done, or is refused. The caller still has to close the client."""
         try:
             while await self._exchange() and self._client.can_go_again():
                 self._client.parser.start_next_cycle()
-        except Exception as error:
-            if isinstance(error, OSError):  # The client's own. A server's is an OutageError.
-                raise
-            if isinstance(error, h11.RemoteProtocolError):
-                if self._client.parser.trailing_data[1]:  # It has hung up halfway.
-                    return
-                error = BadRequestError("a request must be valid HTTP/1, with a head under 32 KiB")
-            status, text = self._hooks.explain(error)
-            if self._client.parser.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
-                return  # Too late for words. The reset tells the client that it lacks something.
-            self.hang_up()
-            await self._answer(status, text)
-        await self._client.stream.finish()
+            await self._client.stream.finish()
+        except h11.RemoteProtocolError:
+            if not self._client.parser.trailing_data[1]:  # Or else it has hung up halfway.
+                await self._refuse(BadRequestError(_MALFORMED))
+        except (BadRequestError, DeniedError, OutageError) as error:
+            await self._refuse(error)
+        finally:
+            self._hang_up()
 
     async def _exchange(self) -> bool:
         self._method, self._held_body, self._trailers = b"", None, []
         # In small steps, since h11 checks its limit only on a head that is not yet whole.
-        request = await self._client.next_event(heads.MAX_REQUEST_HEAD_BYTES // 8)
+        request = await self._client.next_event(messages.MAX_REQUEST_HEAD_BYTES // 8)
         if not isinstance(request, h11.Request):
             return False
         self._method = request.method
-        head = heads.read_head(request)
+        head = messages.read_head(request)
         self._has_body = head.summary.has_body
         upstream = await self._hooks.admit(head, self._hold_body)
         server = await self._server_for(upstream)
@@ -157,7 +156,7 @@ class _Relay:
         if server.can_go_again() and not server.parser.trailing_data[0]:
             server.parser.start_next_cycle()
         else:
-            self.hang_up()
+            self._hang_up()
         return True
 
     async def _hold_body(self) -> bytes:
@@ -172,12 +171,11 @@ class _Relay:
         return self._held_body
 
     async def _server_for(self, upstream: UpstreamRequest) -> _Side:
-        if self._server and not (
-            self._server_key == upstream.server and self._server.stream.is_quiet()
-        ):
-            self.hang_up()
+        is_same = self._server_key == upstream.server
+        if self._server and not (is_same and self._server.stream.is_quiet()):
+            self._hang_up()
         if self._server is None:
-            parser = h11.Connection(h11.CLIENT, heads.MAX_RESPONSE_HEAD_BYTES)
+            parser = h11.Connection(h11.CLIENT, messages.MAX_RESPONSE_HEAD_BYTES)
             self._server = _Side(await self._hooks.connect(), parser)
             self._server_key = upstream.server
         return self._server
@@ -233,11 +231,11 @@ class _Relay:
                 return False
         assert isinstance(event, h11.Response)
         has_body = self._method != b"HEAD" and event.status_code not in _NO_BODY
-        ends_by_closing = has_body and not heads.is_framed(event)
+        ends_by_closing = has_body and not messages.is_framed(event)
         response = UpstreamResponse(
             event.status_code,
             event.reason,
-            self._hooks.response_headers(heads.end_to_end(event)),
+            self._hooks.response_headers(messages.end_to_end(event)),
             self._body(server, ends_by_closing=ends_by_closing) if has_body else None,
         )
         for step in upstream.steps:
@@ -246,7 +244,7 @@ class _Relay:
         # A client that is not told would send its next request where its body is expected, or to a
         # connection that is about to be closed.
         is_last = self._client.parser.they_are_waiting_for_100_continue or (
-            is_early and (ends_by_closing or heads.will_close(event))
+            is_early and (ends_by_closing or messages.will_close(event))
         )
         await self._pass_response(response, upstream, is_last=is_last)
         return not is_last or event.status_code < HTTPStatus.MULTIPLE_CHOICES
@@ -263,23 +261,21 @@ class _Relay:
     async def _pass_interim(
         self, event: h11.InformationalResponse, upstream: UpstreamRequest
     ) -> None:
-        headers = _scrubbed(self._hooks.response_headers(heads.end_to_end(event)), upstream)
+        headers = upstream.scrubbed(self._hooks.response_headers(messages.end_to_end(event)))
         if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
-            if not heads.is_websocket(event):
+            if not messages.is_websocket(event):
                 raise OutageError("the server switched to a protocol that was not asked for")
-            headers += heads.WEBSOCKET
+            headers += messages.WEBSOCKET
         elif self._client.parser.their_http_version == b"1.0":
             return
-        await self._client.send(
-            h11.InformationalResponse(
-                status_code=event.status_code, headers=headers, reason=upstream.scrub(event.reason)
-            )
-        )
+        status, reason = event.status_code, upstream.scrub(event.reason)
+        interim = h11.InformationalResponse(status_code=status, headers=headers, reason=reason)
+        await self._client.send(interim)
 
     async def _pass_response(
         self, response: UpstreamResponse, upstream: UpstreamRequest, *, is_last: bool
     ) -> None:
-        client, headers = self._client, _scrubbed(response.headers, upstream)
+        client, headers = self._client, upstream.scrubbed(response.headers)
         headers += [(b"Connection", b"close")] if is_last else []
         reason = upstream.scrub(response.reason)
         await client.send(h11.Response(status_code=response.status, headers=headers, reason=reason))
@@ -291,32 +287,32 @@ class _Relay:
                     await client.stream.flow.take_turn()
         # One may be all that tells of a failure. Clients look only for those that were announced.
         is_chunked = response.length_bytes is None and client.parser.their_http_version != b"1.0"
-        announced = heads.tokens(headers, b"trailer") if is_chunked else []
+        announced = messages.tokens(headers, b"trailer") if is_chunked else []
         kept = self._hooks.response_headers(self._trailers) if self._trailers else []
         trailers = [pair for pair in kept if pair[0].lower() in announced]
-        await client.send(h11.EndOfMessage(headers=_scrubbed(trailers, upstream)))
+        await client.send(h11.EndOfMessage(headers=upstream.scrubbed(trailers)))
 
-    async def _answer(self, status: HTTPStatus, text: str) -> None:
+    async def _refuse(self, error: RequestError) -> None:
+        status, text = self._hooks.explain(error)
+        if self._client.parser.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+            return  # Too late for words. The reset tells the client that it lacks something.
+        self._hang_up()
         body = f"firecell: {text}\n".encode()
         headers = [
             ("Content-Type", "text/plain; charset=utf-8"),
             ("Content-Length", str(len(body))),
             ("Connection", "close"),
         ]
-        await self._client.send(
-            h11.Response(status_code=status, headers=headers, reason=status.phrase)
-        )
+        response = h11.Response(status_code=status, headers=headers, reason=status.phrase)
+        await self._client.send(response)
         if self._method != b"HEAD":
             await self._client.send(h11.Data(body))
         await self._client.send(h11.EndOfMessage())
+        await self._client.stream.finish()
 
-    def hang_up(self) -> None:
+    def _hang_up(self) -> None:
         server, self._server = self._server, None
         if server is not None:
             if server.parser.our_state is not h11.SEND_BODY:  # Half a body ends in a reset.
                 server.stream.linger()
             server.stream.close()
-
-
-def _scrubbed(headers: Headers, upstream: UpstreamRequest) -> Headers:
-    return [(upstream.scrub(name), upstream.scrub(value)) for name, value in headers]

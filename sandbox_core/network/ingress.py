@@ -11,6 +11,7 @@ import socket
 import ssl
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from typing import Protocol
@@ -22,8 +23,8 @@ from sandbox_core.concurrency.tasks import Work, all_of
 from sandbox_core.config import IngressSite
 from sandbox_core.network.connections import OpenConnections, accept, accept_each
 from sandbox_core.network.gateway import Peer
-from sandbox_core.network.http import OutageError, ReadBody, UpstreamRequest, relay_http
-from sandbox_core.network.http_heads import (
+from sandbox_core.network.http import OutageError, ReadBody, Relay, RequestError, UpstreamRequest
+from sandbox_core.network.messages import (
     BadRequestError,
     Headers,
     RequestHead,
@@ -130,49 +131,44 @@ class IngressProxy:
                 if self._tls is not None:
                     stream = TlsStream(stream, self._tls, None)
                     await stream.handshake()
-                await relay_http(stream, connection)
+                await Relay(stream, connection).run()
         finally:
             self._connections.pop(connection, None)
 
     def _drop_oldest_unidentified(self) -> bool:
         """So that those who know no name cannot keep out those who do."""
-        oldest = next(
-            (connection for connection in self._connections if connection.server is None), None
-        )
+        oldest = next((each for each in self._connections if each.machine is None), None)
         if oldest is not None:
             del self._connections[oldest]
             oldest.flow.scope.cancel()
         return oldest is not None
 
 
-class _NotExposedError(Exception):
+class _NotExposedError(BadRequestError):
     pass
 
 
+@dataclass(eq=False)
 class _IngressConnection:
     """The relay's hooks for one connection. A client may ask for another port with each request."""
 
-    def __init__(
-        self,
-        find: Find,
-        scheduler: FairScheduler,
-        site: IngressSite | None,
-        others: Iterable["_IngressConnection"],
-    ) -> None:
-        self._find = find
-        self._site = site
-        self._others = others
+    _find: Find
+    _scheduler: FairScheduler
+    _site: IngressSite | None
+    _others: Iterable["_IngressConnection"]
+
+    def __post_init__(self) -> None:
         self._label = ""
         self._target: tuple[ExposedMachine, int] | None = None
-        self.flow = Flow(scheduler, FIRST_REQUEST_TIMEOUT_S, self._on_traffic)
+        self.flow = Flow(self._scheduler, FIRST_REQUEST_TIMEOUT_S, self._on_traffic)
 
     @property
-    def server(self) -> ExposedMachine | None:
+    def machine(self) -> ExposedMachine | None:
         return self._target and self._target[0]
 
     def _on_traffic(self) -> None:
-        if self._target is not None:
-            self._target[0].on_traffic()
+        if self.machine is not None:
+            self.machine.on_traffic()
 
     def is_allowed(self) -> bool:
         return self._target is None or self._find(self._label) == self._target
@@ -182,17 +178,15 @@ class _IngressConnection:
         target, self._target = self._find(self._label), None
         if target is None or domain != (self._site.domain if self._site else "localhost"):
             raise _NotExposedError
-        of_tenant = [
-            v.server for v in self._others if v.server and v.server.tenant == target[0].tenant
-        ]
+        machine, in_use = target[0], [each.machine for each in self._others if each.machine]
         if (
-            len(of_tenant) >= MAX_CONNECTIONS_PER_TENANT
-            or of_tenant.count(target[0]) >= MAX_CONNECTIONS_PER_MACHINE
+            sum(each.tenant == machine.tenant for each in in_use) >= MAX_CONNECTIONS_PER_TENANT
+            or in_use.count(machine) >= MAX_CONNECTIONS_PER_MACHINE
         ):
             raise OutageError("this machine has all the connections that it may have")
         self._target = target
         self.flow.set_idle_timeout(_IDLE_TIMEOUT_S)
-        await target[0].wake()
+        await machine.wake()
         headers = [host_header(f"{self._label}.{domain}", head.port), *head.headers]
         if self._site is not None:
             headers = [*without(headers, [b"x-forwarded-proto"]), (b"X-Forwarded-Proto", b"https")]
@@ -200,27 +194,22 @@ class _IngressConnection:
 
     async def connect(self) -> Stream:
         assert self._target is not None
-        server, port = self._target
-        return await server.connect(port, self.flow, localhost=True)
+        machine, port = self._target
+        return await machine.connect(port, self.flow, localhost=True)
 
     def response_headers(self, headers: Headers) -> Headers:
         """A cookie for the whole domain would go to other ports, and a referrer gives the name."""
-        return [
-            (
-                name,
-                _COOKIE_DOMAIN.sub(b"", value).strip() if name.lower() == b"set-cookie" else value,
-            )
-            for name, value in without(headers, [b"referrer-policy"])
-        ] + [(b"Referrer-Policy", b"same-origin")]
+        kept = [
+            (name, _COOKIE_DOMAIN.sub(b"", text).strip() if name.lower() == b"set-cookie" else text)
+            for name, text in without(headers, [b"referrer-policy"])
+        ]
+        return [*kept, (b"Referrer-Policy", b"same-origin")]
 
-    def explain(self, error: Exception) -> tuple[HTTPStatus, str]:
+    def explain(self, error: RequestError) -> tuple[HTTPStatus, str]:
         if isinstance(error, _NotExposedError):
             return HTTPStatus.NOT_FOUND, "no port is exposed under this name."
-        if isinstance(error, BadRequestError):
-            return HTTPStatus.BAD_REQUEST, f"{error}."
-        if isinstance(error, OutageError):
-            return HTTPStatus.BAD_GATEWAY, f"{error}."
-        raise error
+        is_outage = isinstance(error, OutageError)
+        return HTTPStatus.BAD_GATEWAY if is_outage else HTTPStatus.BAD_REQUEST, f"{error}."
 
 
 def _listen_on_loopback(port_file: Path) -> list[socket.socket]:

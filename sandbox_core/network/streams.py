@@ -17,6 +17,8 @@ from contextlib import suppress
 import anyio
 import anyio.lowlevel
 
+from sandbox_core.concurrency.tasks import all_of
+
 CHUNK_BYTES = 128 * 1024
 # How long a peer that is being seen off may be silent, and how long it may go on sending.
 _FINISH_SILENCE_S = 2
@@ -269,3 +271,21 @@ class TlsStream(Stream):
 
 def reset_on_close(connected: socket.socket) -> None:
     connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+
+
+async def tunnel(one: Stream, other: Stream) -> None:
+    """Copy each into the other, until both directions have ended. One can outlast the other."""
+    await all_of(lambda: _copy(one, other), lambda: _copy(other, one))
+    one.linger()
+    other.linger()
+
+
+async def _copy(source: Stream, sink: Stream) -> None:
+    while data := await source.receive():
+        try:
+            await sink.send(data)
+        except ConnectionError:
+            # Its last words may be on their way. The other direction brings them, and the end.
+            return
+    with suppress(OSError):
+        await sink.send_eof()

@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
 
 from policies.network.route import DeniedError, RequestSummary
 from sandbox_core.api.jobs import NO_TRAFFIC, Denial, Traffic
+from sandbox_core.audit.trail import Trail
+from sandbox_core.credentials.lease import Lease
 
 MAX_LISTED_HOSTS = 20
 MAX_LISTED_DENIALS = 5
@@ -27,9 +28,8 @@ class TrafficStats:
 
     def explain(self, host: str, error: DeniedError) -> None:
         if len(self._denials) < MAX_LISTED_DENIALS:
-            self._denials[host, error.rule] = Denial(
-                host=host, rule=error.rule, remedy=error.remedy
-            )
+            denial = Denial(host=host, rule=error.rule, remedy=error.remedy)
+            self._denials[host, error.rule] = denial
 
     def traffic(self) -> Traffic:
         if not any(self._hosts.values()):
@@ -49,22 +49,14 @@ def _fitting(lengths: Iterable[int], max_chars: int) -> int:
     return max(1, sum(total <= max_chars for total in itertools.accumulate(lengths)))
 
 
-class Recorder(Protocol):
-    def egress(self, host: str, decision: str, **details: str | None) -> None: ...
-
-    def credential_used(self, name: str, job: str, host: str, method: str, path: str) -> None: ...
-
-    async def wait_for_room(self) -> None: ...
-
-
 class TrafficMonitor:
     """The host cannot tell which process opened a connection, so every running job is told.
 
-    The recorder is told whether or not a job runs.
+    The audit trail is told whether or not a job runs.
     """
 
-    def __init__(self, recorder: Recorder | None = None) -> None:
-        self._recorder = recorder
+    def __init__(self, trail: Trail | None = None) -> None:
+        self._trail = trail
         self._collecting: set[TrafficStats] = set()
 
     @contextmanager
@@ -77,33 +69,32 @@ class TrafficMonitor:
 
     async def wait_for_room(self) -> None:
         """Before each decision, so that none is made which could not be recorded."""
-        if self._recorder:
-            await self._recorder.wait_for_room()
+        if self._trail:
+            await self._trail.wait_for_room()
 
     def allowed(self, host: str, method: str | None = None) -> None:
         """A request, or without a `method` a tunnel."""
-        if self._recorder:
-            self._recorder.egress(host, "allowed", method=method and method[:_MAX_METHOD_CHARS])
+        if self._trail:
+            self._trail.egress(host, "allowed", method=method and method[:_MAX_METHOD_CHARS])
 
-    def credential_used(self, name: str, job: str, host: str, summary: RequestSummary) -> None:
-        if self._recorder:
-            self._recorder.credential_used(
-                name, job, host, summary.method[:_MAX_METHOD_CHARS], summary.path
-            )
+    def credential_used(self, lease: Lease, host: str, summary: RequestSummary) -> None:
+        if self._trail:
+            method = summary.method[:_MAX_METHOD_CHARS]
+            self._trail.credential_used(lease.name, lease.job, host, method, summary.path)
 
     def reached(self, host: str) -> None:
         for stats in self._collecting:
             stats.add("reached", host)
 
     def denied(self, host: str, error: DeniedError) -> None:
-        if self._recorder:
-            self._recorder.egress(host, "denied", reason=error.rule)
+        if self._trail:
+            self._trail.egress(host, "denied", reason=error.rule)
         for stats in self._collecting:
             stats.add("denied", host)
             stats.explain(host, error)
 
     def failed(self, host: str, why: str) -> None:
-        if self._recorder:
-            self._recorder.egress(host, "failed", reason=why)
+        if self._trail:
+            self._trail.egress(host, "failed", reason=why)
         for stats in self._collecting:
             stats.add("failed", f"{host}: {why}")

@@ -1,7 +1,7 @@
 """Fuzzes the answers to a guest's DNS. Run it with scripts/soak.
 
 Nothing is raised, dnspython reads every reply, only the clean name that was asked for is resolved,
-and the table of stand-ins stays one-to-one.
+and the table of fake IPs stays one-to-one.
 """
 
 import re

@@ -8,8 +8,8 @@ import botocore.session
 import h11
 from botocore.config import Config
 
-from sandbox_core.network.http_heads import host_header, read_head
 from sandbox_core.network.injection import sigv4
+from sandbox_core.network.messages import host_header, read_head
 
 PLACEHOLDER = "firecell_" + "0123456789abcdef" * 2
 DUMMY = {"access_key_id": PLACEHOLDER, "secret_access_key": "dummy"}

@@ -28,8 +28,7 @@ from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.machine_network import MachineNetwork
 from sandbox_core.network.connections import accept, accept_each
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.streams import FairScheduler
-from sandbox_core.network.tunnels import tunnel
+from sandbox_core.network.streams import FairScheduler, tunnel
 from sandbox_core.rpc.protocol import CallMessage
 from sandbox_core.rpc.server import answer
 

@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, unquote_plus
 
 from policies.credentials.tables import Credential
 from policies.network.route import DeniedError, RequestSummary
-from sandbox_core.network.http_heads import Headers, tokens
 from sandbox_core.network.injection import placeholders
+from sandbox_core.network.messages import Headers, tokens
 
 _MAX_NAME_BYTES = 256
 
@@ -64,9 +64,8 @@ class KeyGuard:
     def __init__(self, credentials: tuple[Credential, ...]) -> None:
         self._credentials = credentials
         self._own = {_plain(name) for each in credentials for name in each.headers}
-        self._harmless = {
-            _plain(name) for each in credentials for name in each.not_keys
-        } - self._own
+        not_keys = {_plain(name) for each in credentials for name in each.not_keys}
+        self._harmless = not_keys - self._own
         # The name of the form's field that is going by, or None once its value has begun.
         self._name: bytes | None = b""
 

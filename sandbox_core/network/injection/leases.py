@@ -9,10 +9,10 @@ from policies.policy import Policy
 from sandbox_core.credentials.lease import Lease
 from sandbox_core.credentials.provider import ProviderError
 from sandbox_core.network.http import OutageError, ReadBody
-from sandbox_core.network.http_heads import Headers, RequestHead, without
 from sandbox_core.network.injection import placeholders, sigv4
 from sandbox_core.network.injection.foreign_keys import KeyGuard
 from sandbox_core.network.injection.registries import Registries, RegistryToken
+from sandbox_core.network.messages import Headers, RequestHead, without
 
 _AGAIN = "Name the credential in `credentials` of the exec that needs it, and use its variable."
 
@@ -58,8 +58,8 @@ class Leases:
             raise DeniedError("a request can carry only one credential", "Send one.")
         if route.credentials:
             KeyGuard(route.credentials).check_head(head.summary, head.headers)
-        if route.credentials and head.summary.websocket:
-            raise DeniedError("a credential's host takes no WebSocket", "Use plain requests.")
+            if head.summary.websocket:
+                raise DeniedError("a credential's host takes no WebSocket", "Use plain requests.")
         return uses.pop() if uses else Use()
 
     def secrets_for(self, route: EgressRoute, use: Use) -> set[str]:
@@ -79,9 +79,8 @@ class Leases:
     ) -> Use:
         token = self.registries.tokens.get(placeholder)
         if token is not None:
-            if header != "authorization" or not any(
-                each in route.credentials for each in token.credentials
-            ):
+            is_its_registry = any(each in route.credentials for each in token.credentials)
+            if header != "authorization" or not is_its_registry:
                 raise DeniedError(
                     "a registry's token goes only to that registry", "Send it in Authorization."
                 )
@@ -96,11 +95,8 @@ class Leases:
     def _check(
         self, route: EgressRoute, head: RequestHead, lease: Lease, header: str | None
     ) -> None:
-        credential, summary, whose = (
-            lease.credential,
-            head.summary,
-            f"the credential `{lease.name}`",
-        )
+        credential, summary = lease.credential, head.summary
+        whose = f"the credential `{lease.name}`"
         if not credential.is_for(route.host, route.port):
             raise DeniedError(
                 f"{whose} is not for this host", f"Use it only with {', '.join(credential.hosts)}."

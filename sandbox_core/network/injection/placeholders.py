@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 from policies.credentials.aws import AwsSts
 from policies.credentials.tables import Credential
 from sandbox_core.credentials.lease import PLACEHOLDER
-from sandbox_core.network.http_heads import Headers
+from sandbox_core.network.messages import Headers
 
 # The other half of Basic auth, which some servers would take for the key if it could be anything.
 _FILLERS = {

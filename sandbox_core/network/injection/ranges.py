@@ -20,8 +20,15 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from policies.network.route import DeniedError
 from policies.output import Mask
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.http_heads import Headers, values, without
-from sandbox_core.network.responses import CONTENT_CHECKSUMS, Body, UpstreamResponse, body_of
+from sandbox_core.network.messages import (
+    CONTENT_CHECKSUMS,
+    Body,
+    Headers,
+    UpstreamResponse,
+    body_of,
+    values,
+    without,
+)
 from sandbox_core.network.streams import CHUNK_BYTES
 
 MAX_RANGES = 256
@@ -130,11 +137,8 @@ class Ranges:
             boundary = secrets.token_hex(16).encode()
             kind = (b"Content-Type", b"multipart/byteranges; boundary=" + boundary)
             headers = [*response.headers_for(None, b"content-type", *untrue), kind]
-            return replace(
-                response,
-                headers=headers,
-                body=self._multipart(boundary, wanted, part, parts, reader),
-            )
+            body = self._multipart(boundary, wanted, part, parts, reader)
+            return replace(response, headers=headers, body=body)
         if not spans:
             raise OutageError(_BAD_PART)
         ((start, stop),) = spans

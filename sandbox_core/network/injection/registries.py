@@ -20,7 +20,7 @@ from sandbox_core.credentials.issuer import MAX_FIELD_CHARS
 from sandbox_core.credentials.lease import Lease, new_placeholder
 from sandbox_core.network.host_settings.urls import SettingError, parse_url
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.responses import CONTENT_CHECKSUMS, UpstreamResponse, body_of, read_ahead
+from sandbox_core.network.messages import CONTENT_CHECKSUMS, UpstreamResponse, body_of, read_ahead
 
 _MAX_REALMS = 32
 _MAX_TOKENS = 256
@@ -57,9 +57,8 @@ class Registries:
 
     def is_exchange(self, route: EgressRoute, summary: RequestSummary, lease: Lease | None) -> bool:
         """Whether it fetches a token. Raises DeniedError if the guest could get the real one."""
-        path, credentials = self._realms.get(
-            (route.host, route.port, plain_path(summary.path)), ("", ())
-        )
+        place = route.host, route.port, plain_path(summary.path)
+        path, credentials = self._realms.get(place, ("", ()))
         asked = parse_qsl(summary.query.replace(";", "&"))
         if not any(each in route.credentials for each in credentials):
             if lease and any(name == "scope" and _SCOPE.search(value) for name, value in asked):
@@ -70,10 +69,8 @@ class Registries:
                     "registry to the credential's `hosts`.",
                 )
             return False
-        is_plain = (summary.method, summary.path) == ("GET", path) and not (
-            summary.has_body or summary.overrides
-        )
-        if is_plain and all(name in _PARAMETERS for name, _ in asked):
+        is_plain = (summary.method, summary.path) == ("GET", path) and not summary.has_body
+        if is_plain and not summary.overrides and all(name in _PARAMETERS for name, _ in asked):
             return True
         if lease is not None:
             raise DeniedError(
@@ -86,10 +83,9 @@ class Registries:
         self, route: EgressRoute, summary: RequestSummary, response: UpstreamResponse
     ) -> UpstreamResponse:
         """Only the registry says where its tokens come from. A file there could hold anyone's."""
-        is_challenge = response.status == HTTPStatus.UNAUTHORIZED and summary.path.startswith(
-            "/v2/"
-        )
-        if is_challenge and (found := _REALM.match(response.header(b"www-authenticate"))):
+        if response.status != HTTPStatus.UNAUTHORIZED or not summary.path.startswith("/v2/"):
+            return response
+        if found := _REALM.match(response.header(b"www-authenticate")):
             with suppress(SettingError):
                 realm = parse_url(found[1].decode("ascii"))
                 place = realm.host, realm.port, plain_path(realm.path)
@@ -100,28 +96,20 @@ class Registries:
         self, route: EgressRoute, lease: Lease | None, response: UpstreamResponse
     ) -> UpstreamResponse:
         """The answer to such a fetch, with a placeholder for its token. Raises OutageError."""
-        if (
-            response.body is None
-            or not HTTPStatus.OK <= response.status < HTTPStatus.MULTIPLE_CHOICES
-        ):
+        is_success = HTTPStatus.OK <= response.status < HTTPStatus.MULTIPLE_CHOICES
+        if response.body is None or not is_success:
             return response
+        start = await read_ahead(response.body, _MAX_GRANT_BYTES)
         try:
-            grant = json.loads(
-                (await read_ahead(response.body, _MAX_GRANT_BYTES))[:_MAX_GRANT_BYTES]
-            )
+            grant = json.loads(start[:_MAX_GRANT_BYTES])
             value = next(filter(None, map(grant.get, _TOKEN_FIELDS)), "")
             is_token = len(value) <= MAX_FIELD_CHARS and re.fullmatch(r"[!-~]+", value)
         except (ValueError, AttributeError, TypeError, RecursionError):
             is_token = False
         if not is_token:
             raise OutageError("the registry's answer holds no token that can be used")
-        placeholder = new_placeholder()
-        _remember(
-            self.tokens,
-            placeholder.encode(),
-            RegistryToken(value, lease, route.credentials),
-            _MAX_TOKENS,
-        )
+        placeholder, token = new_placeholder(), RegistryToken(value, lease, route.credentials)
+        _remember(self.tokens, placeholder.encode(), token, _MAX_TOKENS)
         plain = {name: grant[name] for name in _PLAIN_FIELDS if name in grant}
         body = json.dumps(dict.fromkeys(_TOKEN_FIELDS, placeholder) | plain).encode()
         headers = response.headers_for(len(body), *CONTENT_CHECKSUMS)

@@ -14,14 +14,17 @@ import anyio.lowlevel
 
 from policies.output import Mask
 from sandbox_core.network.http import OutageError
-from sandbox_core.network.http_heads import Headers, RequestHead, tokens, without
 from sandbox_core.network.injection import ranges
-from sandbox_core.network.responses import (
+from sandbox_core.network.messages import (
     CONTENT_CHECKSUMS,
     Body,
+    Headers,
+    RequestHead,
     UpstreamResponse,
     body_of,
     read_ahead,
+    tokens,
+    without,
 )
 from sandbox_core.network.streams import CHUNK_BYTES
 
@@ -60,16 +63,12 @@ class Scrubber:
 
     async def response(self, response: UpstreamResponse) -> UpstreamResponse:
         """With a clean body. The caller masks its head. Raises OutageError."""
-        if response.body is not None:
-            return await self._with_clean_body(response, response.body)
-        if not self._has_range:
-            return response
-        # The checksum of a short range would give its bytes away.
-        return replace(
-            response, headers=response.headers_for(response.length_bytes, *CONTENT_CHECKSUMS)
-        )
-
-    async def _with_clean_body(self, response: UpstreamResponse, body: Body) -> UpstreamResponse:
+        if (body := response.body) is None:
+            if not self._has_range:
+                return response
+            # The checksum of a short range would give its bytes away.
+            headers = response.headers_for(response.length_bytes, *CONTENT_CHECKSUMS)
+            return replace(response, headers=headers)
         codings = [c for c in tokens(response.headers, b"content-encoding") if c != b"identity"]
         is_compressed = self._decompresses and bool(codings)
         if self._ranges is not None and not is_compressed and self._ranges.can_cut(response):
@@ -79,11 +78,8 @@ class Scrubber:
             and bool(response.header(b"content-range"))
             and response.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
         )
-        if (
-            self._decompresses
-            and is_partial
-            and (self._ranges or ranges.is_cut_otherwise(response))
-        ):
+        is_cut = is_partial and (self._ranges or ranges.is_cut_otherwise(response))
+        if self._decompresses and is_cut:
             raise OutageError(_UNREADABLE)
         if is_compressed:
             if codings not in ([b"gzip"], [b"x-gzip"], [b"deflate"]):

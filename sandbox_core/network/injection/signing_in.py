@@ -9,12 +9,11 @@ from policies.network.presets import Source
 from policies.network.route import DeniedError, EgressRoute, lacks_login
 from policies.output import Mask
 from sandbox_core.network.http import ReadBody, UpstreamRequest
-from sandbox_core.network.http_heads import Headers, RequestHead, values, without
 from sandbox_core.network.injection.foreign_keys import KeyGuard, is_form
 from sandbox_core.network.injection.leases import Leases, Use, prepare
 from sandbox_core.network.injection.ranges import RANGE_HEADERS
 from sandbox_core.network.injection.scrubbing import Scrubber
-from sandbox_core.network.responses import UpstreamResponse
+from sandbox_core.network.messages import Headers, RequestHead, UpstreamResponse, values, without
 
 _WANTS_A_LOGIN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
@@ -52,9 +51,8 @@ async def sign_in(
         scrubber = Scrubber(mask, head, decompresses=not leases.is_only_for_aws(route, use))
         headers, scrub = scrubber.request_headers(headers), mask.whole
         steps.append(scrubber.response)
-    check_body = (
-        KeyGuard(route.credentials).check_form if route.credentials and is_form(headers) else None
-    )
+    has_form_to_check = route.credentials and is_form(headers)
+    check_body = KeyGuard(route.credentials).check_form if has_form_to_check else None
     return UpstreamRequest(None, target, put_secret(headers), check_body, steps, scrub)
 
 

@@ -13,11 +13,10 @@ import posixpath
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from policies.network.route import DeniedError
-from sandbox_core.network.http_heads import Headers, RequestHead, values, without
+from sandbox_core.network.messages import Headers, RequestHead, values, without
 
 _ALGORITHM = b"AWS4-HMAC-SHA256"
 _AUTHORIZATION = re.compile(
@@ -54,37 +53,27 @@ _BY_FORM = (b"redshift", b"sts")
 _WHO_AM_I = [(b"Action", b"GetCallerIdentity"), (b"Version", b"2011-06-15")]
 
 
-@dataclass(frozen=True)
-class _Claim:
-    """What the guest's signature says of itself."""
-
-    region: bytes
-    service: bytes
-    names: frozenset[bytes]
-
-
 def needs_body(head: RequestHead) -> bool:
     """Whether the signature covers a body whose hash the request does not state.
 
     Or else whether only the body shows that the request mints no credential.
     """
     try:
-        service = _claim(head.headers).service.lower()
+        service = _claim(head.headers)["service"].lower()
     except DeniedError:
         return False  # `sign_again` says why, which the body's size must not hide.
-    return head.summary.has_body and (
-        service in _BY_FORM or not values(head.headers, _PAYLOAD_HEADER)
-    )
+    states_hash = values(head.headers, _PAYLOAD_HEADER)
+    return head.summary.has_body and (service in _BY_FORM or not states_hash)
 
 
 def sign_again(
     head: RequestHead, headers: Headers, body: bytes | None, fields: Mapping[str, str]
 ) -> Headers:
     """`headers` are those that will go out, with `Host`. Raises DeniedError."""
-    claim = _claim(headers)
+    region, service, claimed = _claim(headers).group("region", "service", "names")
     path, _, query = head.target.partition(b"?")
     parameters = _parameters(query)
-    if _mints(claim.service.lower(), path, parameters, headers, body):
+    if _mints(service.lower(), path, parameters, headers, body):
         raise DeniedError(
             "an AWS credential may not be used where it could be traded for another",
             "Use it directly, or ask the operator for a credential for that service.",
@@ -99,19 +88,19 @@ def sign_again(
     if payload is None:
         assert body is not None or not head.summary.has_body
         payload = _digest(body or b"")
-        if claim.service in _S3:  # S3 insists on the header.
+        if service in _S3:  # S3 insists on the header.
             headers.append((_PAYLOAD_HEADER, payload))
-    signed = _signed_headers(headers, claim.names)
+    signed = _signed_headers(headers, set(claimed.lower().split(b";")))
     names = b";".join(signed)
     request = (
         head.summary.method.encode(),
-        _s3_path(path) if claim.service in _S3 else _normal_path(path),
+        _s3_path(path) if service in _S3 else _normal_path(path),
         b"&".join(b"=".join(pair) for pair in parameters),
         b"".join(b"%s:%s\n" % pair for pair in signed.items()),
         names,
         payload,
     )
-    steps = (now[:8], claim.region, claim.service, b"aws4_request")
+    steps = (now[:8], region, service, b"aws4_request")
     scope, key = b"/".join(steps), b"AWS4" + fields["secret_access_key"].encode()
     for step in (*steps, b"\n".join((_ALGORITHM, now, scope, _digest(b"\n".join(request))))):
         key = hmac.digest(key, step, "sha256")
@@ -120,7 +109,8 @@ def sign_again(
     return [*headers, (b"Authorization", authorization)]
 
 
-def _claim(headers: Headers) -> _Claim:
+def _claim(headers: Headers) -> re.Match[bytes]:
+    """What the guest's signature says of itself."""
     stated = values(headers, b"authorization")
     if any(value.startswith(b"AWS4-ECDSA-") for value in stated):
         raise DeniedError(
@@ -131,8 +121,7 @@ def _claim(headers: Headers) -> _Claim:
             "an AWS credential needs one Authorization header, with a SigV4 signature",
             "Use an AWS SDK or CLI, or curl --aws-sigv4.",
         )
-    names = frozenset(found["names"].lower().split(b";"))
-    return _Claim(found["region"], found["service"], names)
+    return found
 
 
 def _stated_payload(headers: Headers) -> bytes | None:
@@ -169,7 +158,7 @@ def _mints(
     return service in _MINTING_SERVICES
 
 
-def _signed_headers(headers: Headers, claimed: frozenset[bytes]) -> dict[bytes, bytes]:
+def _signed_headers(headers: Headers, claimed: set[bytes]) -> dict[bytes, bytes]:
     stated: dict[bytes, list[bytes]] = {}
     for written, value in headers:
         name = written.lower()

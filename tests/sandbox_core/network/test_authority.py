@@ -168,9 +168,9 @@ def test_a_path_that_cannot_be_opened_is_reported(path):
 def test_no_key_shows_and_minting_leaves_nothing_behind(authority, path, monkeypatch):
     sources, load = [], ssl.SSLContext.load_cert_chain
 
-    def watched(context, source):
+    def watched(context, source, *key, **options):
         sources.append((source, os.readlink(source)))
-        load(context, source)
+        load(context, source, *key, **options)
 
     monkeypatch.setattr(ssl.SSLContext, "load_cert_chain", watched)
     context = authority.context_for("example.com")

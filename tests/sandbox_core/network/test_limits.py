@@ -7,8 +7,8 @@ import pytest
 from policies.network.presets import Source
 from policies.network.route import EgressRoute
 from sandbox_core.network import egress
-from sandbox_core.network.gateway import Gateway
-from sandbox_core.network.http_heads import MAX_REQUEST_HEAD_BYTES, MAX_RESPONSE_HEAD_BYTES
+from sandbox_core.network.messages import MAX_REQUEST_HEAD_BYTES, MAX_RESPONSE_HEAD_BYTES
+from sandbox_core.network.traffic import TrafficMonitor
 from tests.sandbox_core.network.rig import API, MIB, OTHER, RESET, either_scheme, rule
 from tests.sandbox_core.network.sockets import CUT, DEADLINE_S, UPGRADE, echo, request
 
@@ -96,7 +96,7 @@ def test_a_connection_to_a_private_mirror_is_cut_with_its_preset(rig):
 
 
 @pytest.mark.parametrize(
-    "where", [(EgressRoute, "admit"), (Gateway, "_meter")], ids=["rules", "meter"]
+    "where", [(EgressRoute, "admit"), (TrafficMonitor, "allowed")], ids=["rules", "audit"]
 )
 def test_a_fault_cuts_that_connection_and_nothing_gets_out(rig, faults, monkeypatch, where):
     server = rig.serve(API)

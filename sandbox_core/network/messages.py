@@ -1,7 +1,7 @@
-"""The heads of HTTP messages, from what was received to what is sent on. No I/O."""
+"""HTTP messages, from what was received to what is sent on. No I/O."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
 
 import h11
 
@@ -9,6 +9,7 @@ from policies.network.hosts import BadHostError, parse_authority
 from policies.network.route import RequestSummary
 
 Headers = list[tuple[bytes, bytes]]
+Body = AsyncIterator[bytes]
 
 MAX_REQUEST_HEAD_BYTES = 32 * 1024
 MAX_RESPONSE_HEAD_BYTES = 128 * 1024
@@ -24,6 +25,8 @@ _OVERRIDES = frozenset(
 # Behind a shared reverse proxy, these can choose the site in place of `Host`.
 _OTHER_HOSTS = frozenset({b"x-forwarded-host", b"x-host", b"x-http-host-override", b"forwarded"})
 WEBSOCKET: Headers = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+# Of the bytes that were sent, and so untrue of any others.
+CONTENT_CHECKSUMS = (b"content-md5", b"content-digest", b"x-ms-content-crc64", b"x-amz-checksum-")
 
 
 class BadRequestError(Exception):
@@ -39,6 +42,31 @@ class RequestHead:
     port: int | None
     # Without `Host`, and without those that were meant for the proxy alone.
     headers: Headers
+
+
+@dataclass(frozen=True)
+class UpstreamResponse:
+    """On its way to the client. Each step that changes it wraps its body."""
+
+    status: int
+    reason: bytes
+    headers: Headers = field(repr=False)
+    # None where HTTP allows none, as after HEAD. It raises OutageError instead of ending early.
+    body: Body | None
+
+    def header(self, name: bytes) -> bytes:
+        return b", ".join(values(self.headers, name))
+
+    @property
+    def length_bytes(self) -> int | None:
+        length = self.header(b"content-length")
+        return int(length) if length and not self.header(b"transfer-encoding") else None
+
+    def headers_for(self, length_bytes: int | None, *untrue: bytes) -> Headers:
+        """For another body, without those whose names start as one of `untrue` does."""
+        unwanted = (b"content-length", b"transfer-encoding", *untrue)
+        kept = [pair for pair in self.headers if not pair[0].lower().startswith(unwanted)]
+        return kept if length_bytes is None else [*kept, (b"Content-Length", b"%d" % length_bytes)]
 
 
 def read_head(request: h11.Request) -> RequestHead:
@@ -80,9 +108,7 @@ def _among(names: Iterable[bytes], known: frozenset[bytes]) -> list[bytes]:
 
 
 def is_websocket(message: h11.Request | h11.InformationalResponse) -> bool:
-    return [value.lower() for name, value in message.headers if name == b"upgrade"] == [
-        b"websocket"
-    ]
+    return [value.lower() for value in values(message.headers, b"upgrade")] == [b"websocket"]
 
 
 def end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
@@ -117,3 +143,20 @@ def without(headers: Iterable[tuple[bytes, bytes]], names: Iterable[bytes]) -> H
 def host_header(host: str, port: int | None) -> tuple[bytes, bytes]:
     """Made from the parsed values, so that the server sees what was checked."""
     return b"Host", (host if port is None else f"{host}:{port}").encode()
+
+
+async def body_of(start: bytes, rest: Body | None = None) -> Body:
+    yield start
+    if rest is not None:
+        async for data in rest:
+            yield data
+
+
+async def read_ahead(body: Body, limit_bytes: int) -> bytes:
+    """All of it, or else more than the limit. The rest can still be read."""
+    held = bytearray()
+    async for data in body:
+        held += data
+        if len(held) > limit_bytes:
+            break
+    return bytes(held)
