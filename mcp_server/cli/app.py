@@ -69,7 +69,7 @@ def setup(
 def doctor(as_json: AsJson = False) -> None:
     """Check this host, try a boot and a restore, and give a fix for each fault."""
     home = find_home()
-    from mcp_server.cli.doctor import run_doctor
+    from mcp_server.cli.setup import run_doctor
 
     raise typer.Exit(0 if run_doctor(home, as_json=as_json) else 1)
 

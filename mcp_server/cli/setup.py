@@ -1,5 +1,7 @@
-"""`firecell setup`."""
+"""`firecell setup` and `firecell doctor`."""
 
+import dataclasses
+import json
 import shlex
 import sys
 import time
@@ -10,13 +12,14 @@ from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.home import Home
 from sandbox_core.install import setup
+from sandbox_core.install.doctor import diagnose
 
 EMULATION_WARNING = (
     "Machines will be emulated by QEMU: slower than on KVM, and without its hardware boundary."
 )
 
 
-def timed_progress() -> Progress:
+def _timed_progress() -> Progress:
     started = time.monotonic()
 
     async def show(message: str) -> None:
@@ -26,9 +29,8 @@ def timed_progress() -> Progress:
 
 
 def run_setup(home: Home, *, with_full_image: bool = False) -> None:
-    choice = clock.run(
-        partial(setup.set_up, with_full_image=with_full_image), home, timed_progress()
-    )
+    set_up = partial(setup.set_up, with_full_image=with_full_image)
+    choice = clock.run(set_up, home, _timed_progress())
     if choice.boundary == "emulated":
         print(f"Ready. {choice.reason}\n{EMULATION_WARNING}", flush=True)
     else:
@@ -40,3 +42,17 @@ def print_next_steps() -> None:
     command = [str(script.absolute())] if script.name == "firecell" else ["firecell"]
     print("\nTo use it from Claude Code (--help lists other clients):")
     print(f"  {shlex.join(command)} install claude-code")
+
+
+def run_doctor(home: Home, *, as_json: bool) -> bool:
+    """Returns whether machines can run."""
+    diagnosis = clock.run(diagnose, home, _timed_progress())
+    if as_json:
+        print(json.dumps({"ok": diagnosis.ok, **dataclasses.asdict(diagnosis)}))
+        return diagnosis.ok
+    for check in diagnosis.checks:
+        mark = "FAIL" if not check.ok else "note" if check.fix else "ok"
+        print(f"{mark:<5}{check.name}: {check.detail}")
+        if check.fix:
+            print("     " + check.fix.replace("\n", "\n     "))
+    return diagnosis.ok

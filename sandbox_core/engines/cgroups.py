@@ -94,9 +94,6 @@ class Cgroups:
         }
 
 
-NO_CGROUPS = Cgroups()
-
-
 def _name(bundle: Bundle) -> str:
     return f"firecell-{bundle.name}"
 

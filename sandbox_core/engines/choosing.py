@@ -16,12 +16,7 @@ from sandbox_core.engines.catalog import CAPABILITIES, Boundary, EngineName
 from sandbox_core.engines.engine import Engine
 from sandbox_core.engines.engines import Engines
 from sandbox_core.engines.errors import EngineError
-from sandbox_core.engines.guests import (
-    GUEST_FAULTS,
-    Guest,
-    describe_fault,
-    remove_bundles,
-)
+from sandbox_core.engines.guests import GUEST_FAULTS, Guest, describe_fault, remove_bundles
 from sandbox_core.engines.vmm.firecracker_release import fetch_release
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.client import Command
@@ -38,7 +33,6 @@ _TRIAL_COMMAND_S = 30
 _FAILURE_STANDS_S = 3600
 _TRIAL_LOCK_WAIT_S = 600
 _TRIAL_LOCK_POLL_S = 0.2
-_PACKAGES: dict[EngineName, list[packages.Requirement]] = {"qemu": [packages.QEMU]}
 
 
 @dataclass(frozen=True)
@@ -54,13 +48,13 @@ class Choice:
 
     @property
     def requirements(self) -> list[packages.Requirement]:
-        return _PACKAGES.get(self.engine, [])
+        return [packages.QEMU] if self.engine == "qemu" else []
 
 
 def certain_requirements(config: Config) -> list[packages.Requirement]:
     """Blocks. Those of the engine that this host will use, if that is known before any trial."""
     emulates = config.backend == "qemu" or (config.backend == "auto" and kvm_obstacle() is not None)
-    return _PACKAGES["qemu"] if emulates else []
+    return [packages.QEMU] if emulates else []
 
 
 async def choose(

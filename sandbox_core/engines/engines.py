@@ -16,8 +16,8 @@ from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.guests import GUEST_FAULTS, Guest, describe_fault, destroyed_on_failure
 from sandbox_core.engines.launcher import Launcher
 from sandbox_core.engines.process import GuestProcess
-from sandbox_core.engines.vmm.firecracker import Firecracker, FirecrackerGuest
-from sandbox_core.engines.vmm.qemu import Qemu, QemuGuest
+from sandbox_core.engines.vmm.firecracker import Firecracker
+from sandbox_core.engines.vmm.qemu import Qemu
 from sandbox_core.engines.vmm.spare_memory import SpareMemory
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # One failure may be the host's, and giving up costs a machine its processes.
 _RESTORE_TRIES = 2
+_KINDS: dict[EngineName, type[Firecracker | Qemu]] = {"firecracker": Firecracker, "qemu": Qemu}
 
 
 class Engines:
@@ -43,22 +44,10 @@ class Engines:
     async def get(self, name: EngineName) -> Engine:
         """Raises `not_ready` if it is not installed."""
         if name not in self._found:
-            shared = self._home, self._launcher, self._spares
-            match name:
-                case "firecracker":
-                    self._found[name] = await Firecracker.installed(
-                        *shared, self.cache, self.config
-                    )
-                case "qemu":
-                    self._found[name] = await Qemu.installed(*shared)
+            self._found[name] = await _KINDS[name].installed(
+                self._home, self._launcher, self._spares, self.cache, self.config
+            )
         return self._found[name]
-
-    def _adopted(self, process: GuestProcess, manifest: Manifest) -> Guest:
-        match manifest.backend:
-            case "firecracker":
-                return FirecrackerGuest(process, manifest, self._spares)
-            case "qemu":
-                return QemuGuest(process, manifest, self._spares)
 
     def bundle(self, name: str) -> Bundle:
         return Bundle(self._home.bundles / name)
@@ -84,7 +73,7 @@ class Engines:
         if not process.alive:
             await process.kill()  # For its cgroups.
             return None
-        guest = self._adopted(process, manifest)
+        guest = _KINDS[manifest.backend].guest_class(process, manifest, self._spares)
         guest.paused = guest.stale = True  # That daemon may have died during a save.
         try:
             await process.adopt(self._launcher)
@@ -138,11 +127,11 @@ async def open_engines(
 
     Only a daemon's guests are put in cgroups.
     """
-    limits = cgroups.NO_CGROUPS
+    limits = cgroups.Cgroups()
     if warden:
         limits = await to_thread.run_sync(cgroups.find, home.path, config.disk_mib_per_s)
         logger.info("Limits on guests: %s", ", ".join(limits.controllers) or "none; see `doctor`")
-    async with aclosing(Launcher(limits, warden, keeps_spare=bool(warden))) as launcher:
+    async with aclosing(Launcher(limits, warden)) as launcher:
         yield Engines(home, cache, config, launcher)
 
 

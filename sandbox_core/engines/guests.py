@@ -20,6 +20,8 @@ from sandbox_core.guest.client import Agent
 from sandbox_core.guest.remounting import remount_root
 from sandbox_core.home import Home
 
+CONTROL_TIMEOUT_S = 10
+
 _MAX_FAULT_CHARS = 1000
 # The disk goes on filling meanwhile.
 _HOLD_TIMEOUTS_S = 0.1
@@ -126,11 +128,13 @@ class Guest(ABC):
         if self.agent.requests_under_way:  # They would meet their deadlines meanwhile.
             await self.hang_up()
         self.paused = self.agent.clock_is_wrong = True
-        await self._pause()
+        with self.process.step("pause", CONTROL_TIMEOUT_S):
+            await self._pause()
 
     async def resume(self) -> None:
         """Unlike `settle`, this leaves its clock wrong and its frozen processes frozen."""
-        await self._resume()
+        with self.process.step("resume", CONTROL_TIMEOUT_S):
+            await self._resume()
         self.paused = False
 
     async def hold(self) -> None:
@@ -152,7 +156,7 @@ class Guest(ABC):
 
         If it has, a change of state that waits for the agent fails now.
         """
-        with suppress(EngineError):
+        with suppress(EngineError), self.process.step("tell its state", CONTROL_TIMEOUT_S):
             if await self._is_stalled():
                 for scope in self._waits:
                     scope.cancel()

@@ -8,11 +8,12 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass
 
 import anyio
 from anyio import abc
 
-from sandbox_core.engines.cgroups import NO_CGROUPS, Cgroups
+from sandbox_core.engines.cgroups import Cgroups
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.launch_plan import LISTEN_AGAIN, MAX_MESSAGE_BYTES, NEW_SLOT, Plan
 from sandbox_core.engines.listeners import Listeners
@@ -29,12 +30,12 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return ours, theirs
 
 
+@dataclass
 class Slot:
     """A process that waits in new namespaces to become an engine. It ends if the slot is closed."""
 
-    def __init__(self, connection: socket.socket, for_listeners: socket.socket) -> None:
-        self._connection = connection
-        self._for_listeners = for_listeners
+    _connection: socket.socket
+    _for_listeners: socket.socket
 
     async def process(self) -> Process:
         """Call once. The caller owns the result."""
@@ -78,17 +79,10 @@ def _failure(message: bytes) -> EngineError:
 
 
 class Launcher:
-    def __init__(
-        self,
-        cgroups: Cgroups = NO_CGROUPS,
-        warden: Sequence[str] = (),
-        *,
-        keeps_spare: bool = False,
-    ) -> None:
+    def __init__(self, cgroups: Cgroups, warden: Sequence[str]) -> None:
         """`warden` is a command that looks after the guests if we die, or call `leave`."""
         self.cgroups = cgroups
         self._warden = warden
-        self._keeps_spare = keeps_spare
         self._spare: Slot | None = None
         self._lock = anyio.Lock()
         self._running: tuple[abc.Process, socket.socket] | None = None
@@ -103,8 +97,8 @@ class Launcher:
         with closing(slot or await self._new_slot()) as slot:
             slot.hand_over(listeners)
             yield slot
-        # The next one's namespaces are made while this guest starts.
-        if self._keeps_spare and self._spare is None:
+        # In a daemon, the next one's namespaces are made while this guest starts.
+        if self._warden and self._spare is None:
             spare = await self._new_slot()
             if self._spare is None:
                 self._spare = spare
@@ -159,8 +153,7 @@ class Launcher:
                     env={k: v for k, v in os.environ.items() if k in _INHERITED_VARIABLES},
                     start_new_session=True,
                 )
-                self._running = process, ours
-        assert self._running is not None
+            self._running = process, ours
         return self._running[1]
 
     async def leave(self) -> None:

@@ -23,10 +23,6 @@ def sources() -> dict[str, bytes]:
     return {"__main__.py": b"from agent.main import main\n\nmain()\n", **files}
 
 
-def entry(files: Mapping[str, bytes]) -> str:
-    return entry_name("agent", *files, *files.values())
-
-
 async def ensure(cache: Cache, files: Mapping[str, bytes], progress: Progress) -> Path:
     """`files` is a Python program; its `__main__.py` becomes the guest's first process."""
 
@@ -36,7 +32,7 @@ async def ensure(cache: Cache, files: Mapping[str, bytes], progress: Progress) -
         await debian.pack_disk(archive, directory / DISK)
         archive.unlink()
 
-    return await cache.ensure(entry(files), build, progress)
+    return await cache.ensure(entry_name("agent", *files, *files.values()), build, progress)
 
 
 def _write_archive(archive: Path, files: Mapping[str, bytes]) -> None:

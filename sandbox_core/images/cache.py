@@ -16,6 +16,7 @@ import anyio
 from anyio import to_thread
 
 from sandbox_core.concurrency.progress import Progress
+from sandbox_core.concurrency.tasks import finish_in_thread
 from sandbox_core.errors import FirecellError
 from sandbox_core.system.files import sync_directory, sync_path
 from sandbox_core.system.locks import try_lock
@@ -80,8 +81,7 @@ class Cache:
             await build(staging)
             await to_thread.run_sync(_publish, staging, self.path / name)
         finally:
-            with anyio.CancelScope(shield=True):
-                await to_thread.run_sync(self._remove_unfinished, name)
+            await finish_in_thread(self._remove_unfinished, name)
         return self.path / name
 
     def _remove_unfinished(self, name: str) -> None:

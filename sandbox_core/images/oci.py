@@ -5,7 +5,6 @@ import json
 import os
 import re
 import stat
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -91,14 +90,18 @@ async def fetch(source: str, layout: Path, progress: Progress, *, insecure: bool
         origin = await to_thread.run_sync(_locate, source)
         if missing := unmet([SKOPEO]):
             raise FirecellError("not_ready", f"Install this, then try again:\n{describe(missing)}")
-        work = await to_thread.run_sync(_make_work, layout)
+        # Private, so that nobody else can reach what the jail's user makes in it.
+        parent = await anyio.Path(layout).absolute()
+        work = Path(await anyio.mkdtemp(prefix=".fetch-", dir=str(parent)))
         try:
             with anyio.move_on_after(FETCH_TIMEOUT_S) as deadline:
                 await _fetch(origin, work, progress, insecure)
                 await to_thread.run_sync(adopt, work / "layout", layout)
         finally:
+            # Unlike `shutil.rmtree`, these cope with any depth and any modes that an archive left.
             with anyio.CancelScope(shield=True):
-                await _remove(work)
+                for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+                    await run_program([*command, work], timeout_s=_CLEAN_UP_TIMEOUT_S)
     except OSError as error:
         raise FirecellError(
             "not_ready",
@@ -145,7 +148,12 @@ async def _fetch(origin: Path | str, work: Path, progress: Progress, insecure: b
         options = (verify, "--src-authfile=/auth.json", "--retry-times=2")
         if reasons := await _copy(jail, progress, *options, f"docker://{origin}"):
             raise _failure(reasons, "not_ready", "Check the reference and the network.")
-    await _check_platform(offline)
+    # skopeo chooses from an index, but copies a lone image whatever it was built for.
+    succeeded, said = await _run(offline, _INSPECT)
+    if not succeeded:
+        raise _failure([said], "invalid_argument", "Give a container image.")
+    if said != _PLATFORM:
+        raise FirecellError("invalid_argument", f"The image is for {said}. {_OTHER_PLATFORM}")
 
 
 async def _copy_archive(jail: Jail, progress: Progress) -> list[str]:
@@ -173,15 +181,6 @@ async def _copy(jail: Jail, progress: Progress, *source: str) -> list[str]:
     return [] if succeeded else [reason]
 
 
-async def _check_platform(jail: Jail) -> None:
-    """skopeo chooses from an index, but copies a lone image whatever it was built for."""
-    succeeded, said = await _run(jail, _INSPECT)
-    if not succeeded:
-        raise _failure([said], "invalid_argument", "Give a container image.")
-    if said != _PLATFORM:
-        raise FirecellError("invalid_argument", f"The image is for {said}. {_OTHER_PLATFORM}")
-
-
 async def _run(
     jail: Jail, command: Sequence[str], on_line: Progress = ignore_progress
 ) -> tuple[bool, str]:
@@ -207,11 +206,6 @@ def _failure(reasons: Sequence[str], code: ErrorCode, remedy: str) -> FirecellEr
 
 def _clean(text: str) -> str:
     return clean_line(text, _MAX_REASON_CHARS)[0]
-
-
-def _make_work(layout: Path) -> Path:
-    """Private, so that nobody else can reach what the jail's user makes in it."""
-    return Path(tempfile.mkdtemp(prefix=".fetch-", dir=layout.absolute()))
 
 
 def _prepare(work: Path) -> Jail:
@@ -311,9 +305,3 @@ def adopt(fetched: Path, layout: Path) -> None:
 
 def _malformed(why: str) -> FirecellError:
     return FirecellError("invalid_argument", f"The fetched layout {why}. Use another image.")
-
-
-async def _remove(work: Path) -> None:
-    """Unlike `shutil.rmtree`, these cope with any depth and any modes that an archive leaves."""
-    for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
-        await run_program([*command, work], timeout_s=_CLEAN_UP_TIMEOUT_S)

@@ -3,7 +3,6 @@
 import os
 import shutil
 import tarfile
-import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ import anyio
 from anyio import to_thread
 
 from policies.output import clean_line
+from sandbox_core.concurrency.tasks import finish_in_thread
 from sandbox_core.errors import FirecellError
 from sandbox_core.images.debian import SQFSTAR_OPTIONS
 from sandbox_core.system.files import require_room, sync_path
@@ -35,7 +35,7 @@ async def packing(disk: Path, max_bytes: int) -> AsyncIterator[Callable[[bytes],
     """
     try:
         # The directory is private, so nobody can run the draft whatever mode sqfstar gives it.
-        staging = Path(await to_thread.run_sync(tempfile.mkdtemp, "", ".packing-", disk.parent))
+        staging = Path(await anyio.mkdtemp(prefix=".packing-", dir=str(disk.parent)))
         try:
             draft = staging / "disk"
             await to_thread.run_sync(_create, draft)
@@ -47,8 +47,7 @@ async def packing(disk: Path, max_bytes: int) -> AsyncIterator[Callable[[bytes],
             await to_thread.run_sync(_seal, draft)
             await to_thread.run_sync(_publish, draft, disk)
         finally:
-            with anyio.CancelScope(shield=True):
-                await to_thread.run_sync(shutil.rmtree, staging)
+            await finish_in_thread(shutil.rmtree, staging)
     except OSError as error:
         raise FirecellError(
             "not_ready",

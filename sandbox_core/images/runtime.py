@@ -5,6 +5,7 @@ It is the same for every image, so an image needs no kernel, no Python and no sh
 
 import lzma
 import re
+import stat
 import tarfile
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from sandbox_core.concurrency.progress import Progress
 from sandbox_core.errors import FirecellError
 from sandbox_core.images import debian
 from sandbox_core.images.cache import Cache, entry_name
-from sandbox_core.images.cpio import pack_cpio
 from sandbox_core.system import architecture
 
 KERNEL = "kernel"
@@ -76,10 +76,27 @@ def _write_boot_files(archive: Path, directory: Path) -> None:
         for number, path in enumerate(_load_order(_read(tar, f"{modules}modules.dep").decode())):
             # Unpacked here, because a guest may be emulated and would be slow at it.
             files[f"modules/{number:02}.ko"] = lzma.decompress(_read(tar, modules + path))
-        (directory / INITRAMFS).write_bytes(pack_cpio(("dev", "modules", "runtime"), files))
-        (directory / KERNEL).write_bytes(
-            _unpack_kernel(_read(tar, _only(tar, r"\./boot/vmlinuz-.*")))
-        )
+        (directory / INITRAMFS).write_bytes(_pack_initramfs(files))
+        kernel = _read(tar, _only(tar, r"\./boot/vmlinuz-.*"))
+        (directory / KERNEL).write_bytes(_unpack_kernel(kernel))
+
+
+def _pack_initramfs(files: dict[str, bytes]) -> bytes:
+    """A cpio archive in which everything belongs to root and is executable.
+
+    https://docs.kernel.org/driver-api/early-userspace/buffer-format.html
+    """
+    members = [(name, stat.S_IFDIR, b"") for name in ("dev", "modules", "runtime")]
+    members += [(name, stat.S_IFREG, content) for name, content in files.items()]
+    members.append(("TRAILER!!!", 0, b""))
+    archive = bytearray()
+    for inode, (name, kind, content) in enumerate(members, start=1):
+        fields = (inode, kind | 0o755, 0, 0, 1, 0, len(content), 0, 0, 0, 0, len(name) + 1, 0)
+        header = "070701" + "".join(f"{field:08x}" for field in fields) + name + "\0"
+        for part in (header.encode("ascii"), content):
+            archive += part
+            archive += bytes(-len(archive) % 4)
+    return bytes(archive)
 
 
 def _only(tar: tarfile.TarFile, pattern: str) -> str:

@@ -107,12 +107,9 @@ def _check_programs(also: Sequence[Requirement], root: Path) -> Check:
     missing = missing_packages(also, root=root)
     if not missing:
         return Check("programs", True, "all are installed")
-    return Check(
-        "programs",
-        False,
-        f"missing {', '.join(item.program for item in missing)}",
-        f"Run `firecell setup`, or install:\n{describe(missing)}",
-    )
+    detail = f"missing {', '.join(item.program for item in missing)}"
+    fix = f"Run `firecell setup`, or install:\n{describe(missing)}"
+    return Check("programs", False, detail, fix)
 
 
 def _check_tun(root: Path) -> Check:
@@ -125,17 +122,12 @@ def _check_tun(root: Path) -> Check:
             "Run `sudo chmod 0666 /dev/net/tun`. That is its usual mode, and a safe one, since "
             "making an interface also takes CAP_NET_ADMIN; some hosts leave it at 0600."
         )
-    return Check(
-        "tun",
-        False,
-        f"/dev/net/tun cannot be opened: {error.strerror}",
-        f"{fix} A container needs `--device /dev/net/tun`.",
-    )
+    detail = f"/dev/net/tun cannot be opened: {error.strerror}"
+    return Check("tun", False, detail, f"{fix} A container needs `--device /dev/net/tun`.")
 
 
 def _check_user_namespaces(root: Path) -> Check:
     name = "user namespaces"
-    timeout_s = PROBE_TIMEOUT_S
     try:
         probe = subprocess.run(
             [sys.executable, "-I", "-S", "-c", NAMESPACE_PROBE],
@@ -143,10 +135,10 @@ def _check_user_namespaces(root: Path) -> Check:
             capture_output=True,
             encoding="utf-8",
             errors="replace",
-            timeout=timeout_s,
+            timeout=PROBE_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        detail = f"a trial took over {timeout_s:.0f} s"
+        detail = f"a trial took over {PROBE_TIMEOUT_S:.0f} s"
         return Check(name, False, detail, "Try again when the host is less busy.")
     except OSError as error:
         detail = f"a trial could not start: {error.strerror}"

@@ -5,8 +5,10 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from sandbox_core.system.files import opened
 
 _POLL_S = 0.005
 
@@ -14,17 +16,12 @@ _POLL_S = 0.005
 @contextmanager
 def try_lock(path: Path) -> Iterator[bool]:
     """Yield whether the lock on `path` was taken. It is held until the block ends."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        try:
+    with opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
+        taken = False
+        with suppress(BlockingIOError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            taken = False
-        else:
             taken = True
         yield taken
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ https://docs.kernel.org/admin-guide/mm/pagemap.html
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from sandbox_core.system.files import PAGE_BYTES, require_room
@@ -26,7 +25,7 @@ def copy_private_pages(pid: int, mapped: Path, target: Path) -> None:
         Path(f"/proc/{pid}/mem").open("rb", buffering=0) as memory,
         target.open("r+b") as output,
     ):
-        for address, offset, length in _mappings(pid, mapped):
+        for offset, address, length in _mappings(pid, mapped):
             first, count = address // PAGE_BYTES, length // PAGE_BYTES
             entries = _read(pagemap.fileno(), count * _ENTRY_BYTES, first * _ENTRY_BYTES)
             private = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_IS_PRIVATE)
@@ -51,24 +50,18 @@ def _read(descriptor: int, length: int, offset: int) -> bytes:
 
 
 def _mappings(pid: int, mapped: Path) -> list[tuple[int, int, int]]:
-    """The address, file offset and length of each part, which together cover the file once."""
-    status = mapped.stat()
-    parts = sorted(_private_mappings(pid, status.st_ino, mapped.name), key=lambda part: part[1])
-    covered = 0
-    for _, offset, length in parts:
-        if offset != covered:
-            break
-        covered += length
-    else:
-        if covered == status.st_size:
-            return parts
-    raise LookupError(f"the process does not map {mapped.name} whole")
-
-
-def _private_mappings(pid: int, inode: int, name: str) -> Iterator[tuple[int, int, int]]:
+    """The file offset, address and length of each part, which together cover the file once."""
+    status, parts = mapped.stat(), []
     for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
-        span, permissions, offset, _, number, *path = line.split(maxsplit=5)
+        span, permissions, offset, _, inode, *path = line.split(maxsplit=5)
         # The device is left out of it, since btrfs and overlayfs report two different ones.
-        if permissions == b"rw-p" and int(number) == inode and name.encode() in b"".join(path):
+        is_the_file = int(inode) == status.st_ino and mapped.name.encode() in b"".join(path)
+        if is_the_file and permissions == b"rw-p":
             start, end = (int(address, 16) for address in span.split(b"-"))
-            yield start, int(offset, 16), end - start
+            parts.append((int(offset, 16), start, end - start))
+    parts.sort()
+    starts = [offset for offset, _, _ in parts]
+    ends = [offset + length for offset, _, length in parts]
+    if [*starts, status.st_size] != [0, *ends]:
+        raise LookupError(f"the process does not map {mapped.name} whole")
+    return parts

@@ -5,6 +5,7 @@ import stat
 from pathlib import Path
 
 from policies.toml_file import BadFileError
+from sandbox_core.system.files import opened
 
 # Room for thousands of host names, yet small enough to read on every tool call.
 MAX_FILE_BYTES = 256 * 1024
@@ -14,14 +15,11 @@ def read_if_present(path: Path) -> bytes | None:
     """Return the file's bytes, or None only if it is really absent. Raises BadFileError."""
     try:
         # Without O_NONBLOCK, opening a FIFO waits for a writer.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
+        with opened(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY) as descriptor:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 raise BadFileError(path, "not a regular file", "Put a TOML file in its place")
             with open(descriptor, "rb", closefd=False) as file:
                 content = file.read(MAX_FILE_BYTES + 1)
-        finally:
-            os.close(descriptor)
     except FileNotFoundError as error:
         for step in (path, *path.parents):
             if os.path.exists(step):

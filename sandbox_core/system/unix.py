@@ -6,39 +6,35 @@ A socket address holds 107 bytes, so paths are reached through /proc/self/fd ins
 import os
 import socket
 import struct
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from anyio.abc import SocketAttribute, UNIXSocketStream
 
+from sandbox_core.system.files import opened
+
 _BACKLOG = 512
 
 
-async def connect(path: Path) -> UNIXSocketStream:
+def _connected(path: Path) -> socket.socket:
     """Connect to the socket at `path`, and never to one that a link there points at.
 
     A jailed VMM controls the directory of its sockets. Following a link would let it aim the
     daemon at any socket on the host.
     """
-    descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-    client = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    try:
-        client.connect(f"/proc/self/fd/{descriptor}")
-        return await UNIXSocketStream.from_socket(client)
-    except BaseException:
-        client.close()
-        raise
-    finally:
-        os.close(descriptor)
+    with opened(path, os.O_PATH | os.O_NOFOLLOW) as target, socket.socket(socket.AF_UNIX) as client:
+        client.setblocking(False)
+        client.connect(f"/proc/self/fd/{target}")
+        return client.dup()
+
+
+async def connect(path: Path) -> UNIXSocketStream:
+    return await UNIXSocketStream.from_socket(_connected(path))
 
 
 def is_listening(path: Path) -> bool:
     """Blocks."""
-    with suppress(OSError), socket.socket(socket.AF_UNIX) as client, ExitStack() as stack:
-        descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-        stack.callback(os.close, descriptor)
-        client.setblocking(False)
-        client.connect(f"/proc/self/fd/{descriptor}")
+    with suppress(OSError), _connected(path):
         return True
     return False
 
@@ -46,17 +42,9 @@ def is_listening(path: Path) -> bool:
 def listen(path: Path) -> socket.socket:
     """Listen at `path`, in place of any socket that was left there."""
     path.unlink(missing_ok=True)
-    directory = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
-    server = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-    try:
-        server.bind(f"/proc/self/fd/{directory}/{path.name}")
-        server.listen(_BACKLOG)
-    except BaseException:
-        server.close()
-        raise
-    finally:
-        os.close(directory)
-    return server
+    with opened(path.parent, os.O_PATH | os.O_DIRECTORY) as directory:
+        address = f"/proc/self/fd/{directory}/{path.name}"
+        return socket.create_server(address, family=socket.AF_UNIX, backlog=_BACKLOG)
 
 
 def peer_pid(stream: UNIXSocketStream) -> int:

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from anyio import to_thread
 
@@ -37,10 +37,9 @@ _Guest = TypeVar("_Guest", bound=VmmGuest)
 
 @dataclass
 class VmmEngine(Engine, Generic[_Guest]):
-    spares: SpareMemory
+    guest_class: ClassVar[type[_Guest]]
 
-    @abstractmethod
-    def _guest(self, process: GuestProcess, manifest: Manifest) -> _Guest: ...
+    spares: SpareMemory
 
     @abstractmethod
     def _plan(self, guest: _Guest, uid: int, restoring: bool) -> Plan:
@@ -52,7 +51,7 @@ class VmmEngine(Engine, Generic[_Guest]):
 
     def new_guest(self, manifest: Manifest) -> _Guest:
         """With no files and no process yet."""
-        return self._guest(GuestProcess(self.unused_bundle()), manifest)
+        return self.guest_class(GuestProcess(self.unused_bundle()), manifest, self.spares)
 
     async def start(self, guest: _Guest, *, restoring: bool) -> None:
         """Run its VMM on the files in its bundle. The agent answers some time later."""

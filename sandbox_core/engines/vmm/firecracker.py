@@ -4,21 +4,20 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import anyio
 from anyio import to_thread
 from anyio.abc import ByteStream
 
 from sandbox_core.config import Config
-from sandbox_core.engines.bundle import MIB, SOCKETS, Bundle, Manifest, Size
+from sandbox_core.engines.bundle import MIB, SOCKETS, Bundle, Size
 from sandbox_core.engines.launch_plan import GUEST_MAC, TAP, Plan
 from sandbox_core.engines.launcher import Launcher
-from sandbox_core.engines.process import START_TIMEOUT_S, GuestProcess
+from sandbox_core.engines.process import START_TIMEOUT_S
 from sandbox_core.engines.vmm import files, firecracker_api, jail
 from sandbox_core.engines.vmm.engine import KERNEL_ARGUMENTS, VmmEngine
 from sandbox_core.engines.vmm.firecracker_release import Binaries, find_release
-from sandbox_core.engines.vmm.guest import CONTROL_TIMEOUT_S, VmmGuest
+from sandbox_core.engines.vmm.guest import VmmGuest
 from sandbox_core.engines.vmm.jail import JAIL
 from sandbox_core.engines.vmm.spare_memory import SpareMemory
 from sandbox_core.errors import FirecellError
@@ -58,19 +57,15 @@ class FirecrackerGuest(VmmGuest):
             raise
         return stream
 
-    async def request(
-        self, method: Literal["PUT", "PATCH"], path: str, body: dict[str, object]
-    ) -> None:
+    async def request(self, method: str, path: str, body: dict[str, object]) -> None:
         async with await self.connect("api") as stream:
             await firecracker_api.request(stream, method, path, body)
 
     async def _pause(self) -> None:
-        with self.process.step("pause", CONTROL_TIMEOUT_S):
-            await self.request("PATCH", "/vm", {"state": "Paused"})
+        await self.request("PATCH", "/vm", {"state": "Paused"})
 
     async def _resume(self) -> None:
-        with self.process.step("resume", CONTROL_TIMEOUT_S):
-            await self.request("PATCH", "/vm", {"state": "Resumed"})
+        await self.request("PATCH", "/vm", {"state": "Resumed"})
 
     async def _save(self, target: Bundle) -> None:
         # Firecracker writes into a memory file of the right size in place. So this one gathers
@@ -107,6 +102,7 @@ class FirecrackerGuest(VmmGuest):
 @dataclass
 class Firecracker(VmmEngine[FirecrackerGuest]):
     name = "firecracker"
+    guest_class = FirecrackerGuest
 
     binaries: Binaries
     diff_snapshots: bool
@@ -120,8 +116,7 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
         if binaries is None:
             raise FirecellError("not_ready", "Firecracker is not installed. Run `firecell setup`.")
         allow_old = config.unsafe_allow_old_firecracker
-        command: list[str | Path] = [binaries.firecracker, "--version"]
-        output = await run_program(command, timeout_s=START_TIMEOUT_S)
+        output = await run_program([binaries.firecracker, "--version"], timeout_s=START_TIMEOUT_S)
         found = re.search(r"Firecracker v((\d+)\.(\d+)\S*)", output)
         if not found or ((int(found[2]), int(found[3])) < _OLDEST_SAFE_VERSION and not allow_old):
             raise FirecellError(
@@ -138,9 +133,6 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
         requests = self.boot_requests(Size(vcpus=1, memory_mib=1, disk_gib=1), JAIL)
         return repr((self.version, requests))
 
-    def _guest(self, process: GuestProcess, manifest: Manifest) -> FirecrackerGuest:
-        return FirecrackerGuest(process, manifest, self.spares)
-
     def _plan(self, guest: FirecrackerGuest, uid: int, restoring: bool) -> Plan:
         bundle, size, binaries = guest.bundle, guest.manifest.size, self.binaries
         if self.diff_snapshots:
@@ -156,7 +148,14 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
 
     async def _load(self, guest: FirecrackerGuest, restoring: bool) -> None:
         if restoring:
-            await guest.request("PUT", "/snapshot/load", self._load_request(guest.inside))
+            memory = {"backend_type": "File", "backend_path": str(guest.inside / files.MEMORY)}
+            body: dict[str, object] = {
+                "snapshot_path": str(guest.inside / files.STATE),
+                "mem_backend": memory,
+                # Later releases prefer the name `track_dirty_pages`, and accept both.
+                "enable_diff_snapshots": self.diff_snapshots,
+            }
+            await guest.request("PUT", "/snapshot/load", body)
         else:
             for path, body in self.boot_requests(guest.manifest.size, guest.inside).items():
                 await guest.request("PUT", path, body)
@@ -192,12 +191,4 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
             },
             "/vsock": {"guest_cid": 3, "uds_path": str(directory / SOCKETS / "agent")},
             "/actions": {"action_type": "InstanceStart"},
-        }
-
-    def _load_request(self, directory: Path) -> dict[str, object]:
-        return {
-            "snapshot_path": str(directory / files.STATE),
-            "mem_backend": {"backend_type": "File", "backend_path": str(directory / files.MEMORY)},
-            # Later releases prefer the name `track_dirty_pages`, and accept both.
-            "enable_diff_snapshots": self.diff_snapshots,
         }

@@ -5,8 +5,6 @@ jailer, and changes the host's firewall.
 """
 
 import json
-from collections.abc import Mapping
-from typing import Literal
 
 import h11
 from anyio.abc import ByteStream
@@ -16,9 +14,7 @@ from sandbox_core.engines.errors import EngineError
 _MAX_RESPONSE_BYTES = 64 * 1024
 
 
-async def request(
-    stream: ByteStream, method: Literal["PUT", "PATCH"], path: str, body: Mapping[str, object]
-) -> None:
+async def request(stream: ByteStream, method: str, path: str, body: dict[str, object]) -> None:
     """Make one request that succeeds with no content. The caller sets the deadline."""
     content = json.dumps(body).encode()
     headers = [

@@ -63,9 +63,8 @@ class _FetchError(Exception):
 
 
 def _entry_name(release: Release) -> str:
-    return entry_name(
-        f"firecracker-{release.version}", release.archive_sha256, release.firecracker_sha256
-    )
+    hashes = release.archive_sha256, release.firecracker_sha256
+    return entry_name(f"firecracker-{release.version}", *hashes)
 
 
 def find_release(cache: Cache, release: Release = PINNED) -> Binaries | None:

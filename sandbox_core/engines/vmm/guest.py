@@ -19,7 +19,6 @@ from sandbox_core.engines.vmm.spare_memory import SpareMemory
 from sandbox_core.system import unix
 from sandbox_core.system.files import drop_zero_pages
 
-CONTROL_TIMEOUT_S = 10
 SAVE_TIMEOUT_S = 300
 
 _SOCKET_POLL_S = 0.001

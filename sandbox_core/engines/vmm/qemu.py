@@ -14,14 +14,14 @@ from anyio import DelimiterNotFound, to_thread
 from anyio.abc import ByteStream, UNIXSocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from sandbox_core.engines.bundle import SOCKETS, Bundle, Manifest, Size
+from sandbox_core.engines.bundle import SOCKETS, Bundle, Size
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.launch_plan import EXTRA_DESCRIPTOR, GUEST_MAC, TAP_DESCRIPTOR, Bind, Plan
 from sandbox_core.engines.launcher import Launcher
-from sandbox_core.engines.process import START_TIMEOUT_S, GuestProcess
+from sandbox_core.engines.process import START_TIMEOUT_S
 from sandbox_core.engines.vmm import files, jail
 from sandbox_core.engines.vmm.engine import KERNEL_ARGUMENTS, VmmEngine
-from sandbox_core.engines.vmm.guest import CONTROL_TIMEOUT_S, VmmGuest
+from sandbox_core.engines.vmm.guest import VmmGuest
 from sandbox_core.engines.vmm.jail import JAIL
 from sandbox_core.engines.vmm.spare_memory import SpareMemory
 from sandbox_core.home import Home
@@ -62,16 +62,13 @@ class QemuGuest(VmmGuest):
         return await self.connect("agent")
 
     async def _pause(self) -> None:
-        with self.process.step("pause", CONTROL_TIMEOUT_S):
-            await self.execute("stop")
+        await self.execute("stop")
 
     async def _resume(self) -> None:
-        with self.process.step("resume", CONTROL_TIMEOUT_S):
-            await self.execute("cont")
+        await self.execute("cont")
 
     async def _is_stalled(self) -> bool:
-        with self.process.step("tell its state", CONTROL_TIMEOUT_S):
-            state = await self.execute("query-status")
+        state = await self.execute("query-status")
         return isinstance(state, dict) and state.get("status") == "io-error"
 
     async def _save(self, target: Bundle) -> None:
@@ -89,9 +86,9 @@ class QemuGuest(VmmGuest):
         except LookupError as error:
             raise EngineError(str(error)) from error
 
-    async def execute(self, command: str, **arguments: object) -> object:
+    async def execute(self, command: str) -> object:
         async with self._monitor() as monitor:
-            return await monitor.execute(command, **arguments)
+            return await monitor.execute(command)
 
     @asynccontextmanager
     async def _monitor(self) -> AsyncIterator["Monitor"]:
@@ -105,12 +102,15 @@ class QemuGuest(VmmGuest):
 @dataclass
 class Qemu(VmmEngine[QemuGuest]):
     name = "qemu"
+    guest_class = QemuGuest
 
     program: Path
     cpu: str = architecture.QEMU_CPU
 
     @classmethod
-    async def installed(cls, home: Home, launcher: Launcher, spares: SpareMemory) -> "Qemu":
+    async def installed(
+        cls, home: Home, launcher: Launcher, spares: SpareMemory, *_: object
+    ) -> "Qemu":
         program = require_program(architecture.QEMU_PROGRAM).resolve()
         output = await run_program([program, "--version"], timeout_s=START_TIMEOUT_S)
         found = re.search(r"version (\S+)", output)
@@ -119,9 +119,6 @@ class Qemu(VmmEngine[QemuGuest]):
     def fingerprint(self) -> str:
         command = self.command(Size(vcpus=1, memory_mib=1, disk_gib=1), JAIL, restoring=True)
         return repr((self.version, command, _KERNEL_ARGUMENTS))
-
-    def _guest(self, process: GuestProcess, manifest: Manifest) -> QemuGuest:
-        return QemuGuest(process, manifest, self.spares)
 
     def _plan(self, guest: QemuGuest, uid: int, restoring: bool) -> Plan:
         options = [*system_software(), "--seccomp", str(EXTRA_DESCRIPTOR)]
@@ -163,10 +160,8 @@ class Qemu(VmmEngine[QemuGuest]):
         ]
         for number, name in enumerate(files.DISKS):
             drive = f"id=disk{number},file={directory / name},if=none,format=raw,file.locking=off"
-            argv += [
-                "-drive",
-                f"{drive},{'discard=unmap' if name == files.DISK else 'readonly=on'}",
-            ]
+            access = "discard=unmap" if name == files.DISK else "readonly=on"
+            argv += ["-drive", f"{drive},{access}"]
             argv += ["-device", f"virtio-blk-device,drive=disk{number}"]
         argv += [
             *("-netdev", f"tap,id=net,fd={TAP_DESCRIPTOR}"),

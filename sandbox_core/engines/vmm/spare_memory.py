@@ -10,8 +10,8 @@ import shutil
 import time
 from collections import deque
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 from anyio import to_thread
@@ -20,7 +20,7 @@ from sandbox_core.concurrency.tasks import finish_in_thread
 from sandbox_core.engines.bundle import GIB, MIB, Bundle
 from sandbox_core.engines.vmm.files import MEMORY
 from sandbox_core.home import Home
-from sandbox_core.system.files import clone_open
+from sandbox_core.system.files import clone_open, opened
 
 MAX_SPARES = 4
 IDLE_S = 30 * 60
@@ -33,16 +33,12 @@ _LOOK_S = 1
 _Key = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class _Spare:
+class _Spare(NamedTuple):
     # Held open, so that no other file can get its inode's number.
     base: int
     copy: int
     made_at: float
-
-    def close(self) -> None:
-        os.close(self.base)
-        os.close(self.copy)
+    descriptors: ExitStack
 
 
 def _key(file: Path | int) -> _Key:
@@ -70,10 +66,8 @@ class SpareMemory:
     def copy(self, source: Bundle, target: Bundle) -> None:
         """Blocks. Give `target` a copy of the memory of `source`."""
         if (spare := self._spares.pop(_key(source / MEMORY), None)) is not None:
-            with ExitStack() as stack, suppress(OSError):
-                stack.callback(spare.close)
-                # Only with a directory does Python make the call that follows this link.
-                stack.callback(os.close, directory := os.open(target.path, os.O_PATH))
+            # Only with a directory does Python make the call that follows this link.
+            with spare.descriptors, suppress(OSError), opened(target.path, os.O_PATH) as directory:
                 os.link(f"/proc/self/fd/{spare.copy}", MEMORY, dst_dir_fd=directory)
                 return
         target.clone_from(source, MEMORY)
@@ -97,27 +91,20 @@ class SpareMemory:
 
     def _make(self, bundle: Bundle) -> None:
         with ExitStack() as stack:
-            stack.callback(os.close, base := os.open(bundle / MEMORY, os.O_RDONLY))
+            base = stack.enter_context(opened(bundle / MEMORY, os.O_RDONLY))
             if _key(base) in self._spares or not self._has_room(os.fstat(base).st_blocks * 512):
                 return
-            stack.callback(
-                os.close, copy := os.open(self._home.path, os.O_TMPFILE | os.O_RDWR, 0o600)
-            )
+            copy = stack.enter_context(opened(self._home.path, os.O_TMPFILE | os.O_RDWR))
             clone_open(base, copy)
-            self._spares[_key(base)] = _Spare(base, copy, time.monotonic())
-            stack.pop_all()
+            self._spares[_key(base)] = _Spare(base, copy, time.monotonic(), stack.pop_all())
 
     def _keep_at_most(self, count: int) -> None:
         """And none that is old, or whose base has been removed."""
-        keys = list(self._spares)
-        for position, key in enumerate(reversed(keys)):
-            if (spare := self._spares.get(key)) is None:
-                continue
+        for position, (key, spare) in enumerate(reversed(self._spares.copy().items())):
             with suppress(OSError):  # It has just been taken.
-                is_of_use = (
-                    os.fstat(spare.base).st_nlink and time.monotonic() < spare.made_at + IDLE_S
-                )
-                if position < count and is_of_use and self._has_room(0):
+                is_fresh = time.monotonic() < spare.made_at + IDLE_S
+                has_base = os.fstat(spare.base).st_nlink > 0
+                if position < count and is_fresh and has_base and self._has_room(0):
                     continue
             if (dropped := self._spares.pop(key, None)) is not None:
-                dropped.close()
+                dropped.descriptors.close()
