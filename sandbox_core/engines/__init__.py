@@ -4,6 +4,6 @@ The interface is `Engine`, which starts guests, `Guest`, which is one of them, a
 `catalog`. `Engines` chooses among a host's engines. They all share bundles, and the launcher,
 which gives each guest's process its namespaces, network and cgroups.
 
-To add an engine, implement those two classes, describe it in the catalog, and have `Engines`
-find it. `vmm` has Firecracker and QEMU, and all that only virtual machines need.
+To add an engine, implement those two classes, describe it in the catalog, and add it to the
+table in `engines`. `vmm` has Firecracker and QEMU, and all that only virtual machines need.
 """

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from sandbox_core.engines.catalog import CAPABILITIES, Capabilities, EngineName
 from sandbox_core.images.kit import file_identity
@@ -52,18 +52,14 @@ _CLAIM_S = 2 * 3600
 _claimed_at: dict[Path, float] = {}
 
 
-class Size(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Size(BaseModel, frozen=True):
     vcpus: int
     memory_mib: int
     disk_gib: int
 
 
-class Manifest(BaseModel):
+class Manifest(BaseModel, frozen=True):
     """What a guest is, and what its memory was saved by. Stored, so fields can only be added."""
-
-    model_config = ConfigDict(frozen=True)
 
     format: Literal[1] = 1
     image: str

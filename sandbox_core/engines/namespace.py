@@ -1,8 +1,8 @@
 """The inside of an engine's network namespace. This runs in children of the launcher.
 
-The namespace has one link, the tap, and nothing is routed out of it. Every address counts as its
-own, and every TCP connection to one is handed to a single listener, which the daemon holds. With
-no daemon there is no listener, and the kernel refuses each connection.
+The namespace has one interface, the tap, and nothing is routed out of it. Every address counts as
+its own, and every TCP connection to one is handed to a single listener, which the daemon holds.
+With no daemon there is no listener, and the kernel refuses each connection.
 """
 
 import fcntl
@@ -40,11 +40,11 @@ def make_tap() -> int:
         with suppress(OSError):
             Path("/proc/sys/net", setting).write_text("1", encoding="ascii")
     index = socket.if_nametoindex(TAP)
-    with IPRoute(groups=0) as links:
-        links.link("set", index=index, address=TAP_MAC, state="up")
-        links.addr("add", index=index, address=HOST_ADDRESS, prefixlen=PREFIX_LENGTH)
+    with IPRoute(groups=0) as netlink:
+        netlink.link("set", index=index, address=TAP_MAC, state="up")
+        netlink.addr("add", index=index, address=HOST_ADDRESS, prefixlen=PREFIX_LENGTH)
         # In the main table, where the tap's own narrower route still leads to the guest.
-        links.route("add", dst="0.0.0.0/0", type="local", scope="host", oif=index, table=254)
+        netlink.route("add", dst="0.0.0.0/0", type="local", scope="host", oif=index, table=254)
     return tap
 
 

@@ -11,6 +11,7 @@ import zlib
 from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 import httpx2
@@ -47,8 +48,7 @@ PINNED = Release(
 )
 
 
-@dataclass(frozen=True)
-class Binaries:
+class Binaries(NamedTuple):
     firecracker: Path
     jailer: Path
 
@@ -111,9 +111,8 @@ def _make_client() -> httpx2.AsyncClient:
 
 
 async def _download(url: str) -> bytes:
-    client = await to_thread.run_sync(_make_client)
     try:
-        async with client:
+        async with await to_thread.run_sync(_make_client) as client:
             with anyio.fail_after(DOWNLOAD_TIMEOUT_S):
                 return await _follow_redirects(client, client.build_request("GET", url))
     except TimeoutError as error:
@@ -156,7 +155,7 @@ def _unpack(archive: bytes, release: Release, target: Binaries) -> None:
         raise _FetchError(f"the archive cannot be read ({error})") from error
     _verify("its firecracker", firecracker, release.firecracker_sha256)
     # Names and modes are ours. The archive supplies only contents.
-    for path, content in ((target.firecracker, firecracker), (target.jailer, jailer)):
+    for path, content in zip(target, (firecracker, jailer), strict=True):
         path.write_bytes(content)
         path.chmod(0o755)
 

@@ -14,6 +14,7 @@ from anyio import DelimiterNotFound, to_thread
 from anyio.abc import ByteStream, UNIXSocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from sandbox_core.config import Config
 from sandbox_core.engines.bundle import SOCKETS, Bundle, Size
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.launch_plan import EXTRA_DESCRIPTOR, GUEST_MAC, TAP_DESCRIPTOR, Bind, Plan
@@ -25,6 +26,7 @@ from sandbox_core.engines.vmm.guest import VmmGuest
 from sandbox_core.engines.vmm.jail import JAIL
 from sandbox_core.engines.vmm.spare_memory import SpareMemory
 from sandbox_core.home import Home
+from sandbox_core.images.cache import Cache
 from sandbox_core.system import architecture, unix
 from sandbox_core.system.jailed import system_software
 from sandbox_core.system.private_pages import copy_private_pages
@@ -109,7 +111,7 @@ class Qemu(VmmEngine[QemuGuest]):
 
     @classmethod
     async def installed(
-        cls, home: Home, launcher: Launcher, spares: SpareMemory, *_: object
+        cls, home: Home, launcher: Launcher, spares: SpareMemory, cache: Cache, config: Config
     ) -> "Qemu":
         program = require_program(architecture.QEMU_PROGRAM).resolve()
         output = await run_program([program, "--version"], timeout_s=START_TIMEOUT_S)

@@ -216,7 +216,7 @@ async def test_the_vmm_is_jailed(bench):
             assert os.statvfs(each).f_flag & os.ST_RDONLY
 
 
-async def test_the_guest_has_a_link_to_its_namespace_and_no_further(bench):
+async def test_the_guest_reaches_its_namespace_and_no_further(bench):
     guest = await bench.start()
     (vmm,) = processes.vmms(guest.bundle.path)
     routes = Path(f"/proc/{vmm.pid}/net/route").read_text().splitlines()[1:]
