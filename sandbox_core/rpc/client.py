@@ -1,5 +1,7 @@
 """The `Host` on the other side of the daemon's socket."""
 
+from typing import Any
+
 import anyio
 from anyio.abc import UNIXSocketStream
 from pydantic import ValidationError
@@ -51,7 +53,8 @@ async def exchange(
     caller: Caller = MODEL,
 ) -> ResultT:
     try:
-        return await ask(SocketConnection(stream), tenant, request, progress, caller)
+        reply = await ask(SocketConnection(stream), tenant, request, progress, caller)
+        return reply.result_of(request)
     except ValidationError:
         raise HostFaultError(
             "not_ready",
@@ -72,11 +75,11 @@ async def exchange(
 async def ask(
     connection: CallConnection,
     tenant: str,
-    request: Request[ResultT],
+    request: Request[Any],
     progress: Progress,
     caller: Caller,
-) -> ResultT:
-    """Raises the call's FirecellError, a ValidationError, or one of HUNG_UP."""
+) -> Reply:
+    """Returns the last reply, after which the connection can take another call."""
     call = CallMessage(
         version=VERSION,
         tenant=tenant,
@@ -89,8 +92,7 @@ async def ask(
     while True:
         with anyio.fail_after(_SILENCE_TIMEOUT_S):
             reply = await connection.receive(Reply)
-        reply.raise_error()
-        if reply.result is not None:
-            return request.result_type().model_validate(reply.result)
+        if reply.result is not None or reply.error is not None:
+            return reply
         if reply.progress is not None:
             await progress(reply.progress)

@@ -12,7 +12,7 @@ from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 from pydantic import BaseModel
 
-from sandbox_core.api.base import MODEL, Caller
+from sandbox_core.api.base import MODEL, Caller, Request, ResultT
 from sandbox_core.errors import (
     ApprovalNeededError,
     ErrorCode,
@@ -66,11 +66,13 @@ class Reply(BaseModel):
             to_approve=error.entries if isinstance(error, ApprovalNeededError) else (),
         )
 
-    def raise_error(self) -> None:
+    def result_of(self, request: Request[ResultT]) -> ResultT:
+        """Raises the call's FirecellError, or a ValidationError."""
         if self.error is not None and self.to_approve:
             raise ApprovalNeededError(self.error[1], self.to_approve)
         if self.error is not None:
             raise _ERROR_KINDS.get(self.error_kind, FirecellError)(*self.error)
+        return request.result_type().model_validate(self.result)
 
 
 class CallConnection(Protocol):

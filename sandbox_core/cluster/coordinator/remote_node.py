@@ -177,43 +177,21 @@ class RemoteNode:
             self._calls.add(scope)
             try:
                 connection = await self._connection()
-                return await self._ask(connection, tenant, request, progress, caller)
+                try:
+                    reply = await ask(connection, tenant, request, progress, caller)
+                except BaseException:  # Or the next caller would get this call's replies.
+                    connection.close()
+                    raise
+                self._idle.append((connection, anyio.current_time()))
+                if len(self._idle) > MAX_IDLE_CONNECTIONS:
+                    self._idle.pop(0)[0].close()
+                return reply.result_of(request)
             except (OSError, OutageError, ValidationError) as error:
                 cause = repr(error) if isinstance(error, OSError | OutageError) else "bad answer"
                 raise NodeLostError(was_sent=connection is not None, cause=cause) from None
             finally:
                 self._calls.remove(scope)
         raise NodeLostError(was_sent=connection is not None, cause="Ray says that it has died")
-
-    async def _ask(
-        self,
-        connection: NodeConnection,
-        tenant: str,
-        request: Request[ResultT],
-        progress: Progress,
-        caller: Caller,
-    ) -> ResultT:
-        # A connection with replies to this call still to come would give them to the next caller.
-        is_in_progress = has_ended = False
-
-        async def tell_progress(message: str) -> None:
-            nonlocal is_in_progress
-            is_in_progress = True
-            await progress(message)
-            is_in_progress = False
-
-        try:
-            result = await ask(connection, tenant, request, tell_progress, caller)
-            has_ended = True
-        except FirecellError:
-            has_ended = not is_in_progress
-            raise
-        finally:
-            if has_ended and len(self._idle) < MAX_IDLE_CONNECTIONS:
-                self._idle.append((connection, anyio.current_time()))
-            else:
-                connection.close()
-        return result
 
     async def _connection(self) -> NodeConnection:
         while self._idle:

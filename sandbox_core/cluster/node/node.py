@@ -6,7 +6,7 @@ import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import ip_address
 from typing import Any
 
@@ -17,20 +17,17 @@ from pydantic import BaseModel, Field, ValidationError
 from sandbox_core.api import Caller, Request
 from sandbox_core.api.machines import CreateMachine
 from sandbox_core.api.saving import Checkpoint, Fork, SaveSnapshot
+from sandbox_core.cluster.connection import ConnectRequest, NodeDialer
 from sandbox_core.cluster.identity import TlsIdentity
-from sandbox_core.cluster.messages import (
-    LABEL_MARK,
-    ClusterView,
-    Contact,
-    NodeRequest,
-)
+from sandbox_core.cluster.messages import LABEL_MARK, ClusterView, Contact, JoinCluster, NodeRequest
 from sandbox_core.cluster.node.server import NodeServer
-from sandbox_core.cluster.node.services import RemoteService
+from sandbox_core.daemon.call import Call
 from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.home import Home
 from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.saved_states import SavedStates
+from sandbox_core.network.streams import Flow, Stream
 from sandbox_core.system.addresses import Address
 from sandbox_core.system.files import replace_whole
 from sandbox_core.tenants.policy_file import PolicyFile
@@ -46,6 +43,28 @@ class Membership(BaseModel, validate_by_name=True, serialize_by_alias=True):
     coordinator_certificate: str = Field(alias="front_certificate")
     address: str
     view: ClusterView = ClusterView()
+
+
+@dataclass(frozen=True)
+class RemoteService:
+    """A service on another node. Equal to another for as long as a connection to it can go on."""
+
+    machine_id: str
+    node: str
+    joined: tuple[str, ...] = field(compare=False)
+    dialer: NodeDialer = field(compare=False)
+
+    def networks(self) -> list[str]:
+        return list(self.joined)
+
+    def on_traffic(self) -> None:
+        """Its own node sees that."""
+
+    async def connect(self, port: int, flow: Flow, *, localhost: bool) -> Stream:
+        request = ConnectRequest(
+            purpose="service", key=self.machine_id, port=port, networks=self.joined
+        )
+        return await self.dialer.open_tunnel(request, flow)
 
 
 @dataclass(eq=False)
@@ -84,7 +103,8 @@ class Node:
         """Once the machines have been adopted."""
         if self._member is not None:
             try:
-                await self.join(self._member[1].coordinator_certificate, None)
+                async with self.changing:
+                    await self._join(self._member[1].coordinator_certificate, None)
             except FirecellError as error:  # The coordinator has it join again, at its new address.
                 logger.warning("%s", error.message)
 
@@ -109,14 +129,14 @@ class Node:
             if caller.grant is not None:
                 self.claims.remove(caller.grant.claim)
 
-    async def join(self, coordinator_certificate: str, ip: str | None) -> Contact:
-        """With no `ip`, it listens where it last did."""
+    async def join(self, call: Call, request: JoinCluster) -> Contact:
         async with self.changing:
             with anyio.CancelScope(shield=True):
-                contact = await self._join(coordinator_certificate, ip)
+                contact = await self._join(request.coordinator_certificate, request.ip_address)
         return contact
 
     async def _join(self, coordinator_certificate: str, ip: str | None) -> Contact:
+        """With no `ip`, it listens where it last did."""
         before = await to_thread.run_sync(self._read)
         if before is not None and before.coordinator_certificate != coordinator_certificate:
             # That one may have none of the policies that bind this node's machines now.

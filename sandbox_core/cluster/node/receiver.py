@@ -1,23 +1,25 @@
 """What this node fetches from others. `sender` has the steps."""
 
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from sqlite3 import Connection
 
+import anyio
 from anyio import to_thread
 from pydantic import ValidationError
 
+from sandbox_core.api import Result
+from sandbox_core.api.saving import Forks
+from sandbox_core.cluster import messages
 from sandbox_core.cluster.connection import ConnectRequest
-from sandbox_core.cluster.identity import TlsIdentity
-from sandbox_core.cluster.messages import Contact
+from sandbox_core.cluster.inventory import Platform
 from sandbox_core.cluster.node import sparse, transfer
-from sandbox_core.cluster.node.sender import platform_of
+from sandbox_core.cluster.node.node import Node
 from sandbox_core.cluster.node.transfer import TransferHeader, TransferRows
 from sandbox_core.concurrency.keyed_lock import KeyedLock
-from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import Background
+from sandbox_core.daemon.call import Call
 from sandbox_core.engines.bundle import Bundle
 from sandbox_core.engines.guests import remove_bundle
 from sandbox_core.errors import FirecellError, HostFullError
@@ -25,15 +27,26 @@ from sandbox_core.home import Home
 from sandbox_core.images import base
 from sandbox_core.machines.host_disk import HostDisk, is_for_want_of_room
 from sandbox_core.machines.host_network import HostNetwork
+from sandbox_core.machines.naming import Wanted
+from sandbox_core.machines.provisioning.provisioner import Provisioner
 from sandbox_core.machines.provisioning.readiness import Readiness
-from sandbox_core.machines.registry import Registry
+from sandbox_core.machines.registry import Birth, Registry
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.network.http import OutageError
 from sandbox_core.store import handovers, tables
 from sandbox_core.store.store import Store
-from sandbox_core.store.tables import JobRow, MachineRow
+from sandbox_core.store.tables import JobRow
+from sandbox_core.system.architecture import cpu_model
 
 logger = logging.getLogger(__name__)
+
+
+def platform_of(readiness: Readiness) -> Platform | None:
+    """Blocks the first time."""
+    if (ready := readiness.ready) is None:
+        return None
+    engine = ready.engine
+    return Platform(backend=engine.name, vmm_version=engine.version, cpu=cpu_model())
 
 
 @dataclass(frozen=True)
@@ -49,12 +62,14 @@ class Fetched:
 
 @dataclass(eq=False)
 class TransferReceiver:
+    _node: Node
     _home: Home
     _store: Store
     _registry: Registry
     _saved_states: SavedStates
     _network: HostNetwork
     _readiness: Readiness
+    _provisioner: Provisioner
     _disk: HostDisk
     _background: Background
 
@@ -69,17 +84,16 @@ class TransferReceiver:
         stored = await self._store.run(handovers.former_nodes)
         self.former_nodes = {machine_id: names.split() for machine_id, names in stored.items()}
 
-    async def fetch(
-        self, tenant: str, progress: Progress, identity: TlsIdentity, source: Contact, ticket: str
-    ) -> None:
+    async def fetch(self, call: Call, request: messages.FetchTransfer) -> Result:
+        ticket, source = request.ticket, request.source
         self._disk.check()
-        kit = (await self._readiness.wait(tenant, base.NAME, progress)).kit
-        dialer = await to_thread.run_sync(identity.dialer, source)
+        kit = (await self._readiness.wait(call.tenant, base.NAME, call.progress)).kit
+        dialer = await to_thread.run_sync(self._node.identity.dialer, source)
         try:
-            request = ConnectRequest(purpose="transfer", key=ticket)
-            with closing(await dialer.dial(request)) as connection:
+            connection = await dialer.dial(ConnectRequest(purpose="transfer", key=ticket))
+            with closing(connection):
                 header, jobs = await transfer.receive_rows(connection)
-                await self._check(header, tenant)
+                await self._check(header, call.tenant)
                 bundles = await transfer.receive_files(connection, self._home, header, kit.files)
                 self.fetched[ticket] = Fetched(header.rows, jobs, bundles)
         except (sparse.DamagedError, ValidationError):
@@ -89,6 +103,7 @@ class TransferReceiver:
                 raise HostFullError("limit_reached", "The host's disk is too full.") from None
             logger.warning("Could not fetch from %s: %r", source.name, error)
             raise _failed("the connection between them failed") from None
+        return Result()
 
     async def _check(self, header: TransferHeader, tenant: str) -> None:
         platform = await to_thread.run_sync(platform_of, self._readiness)
@@ -107,48 +122,57 @@ class TransferReceiver:
             if fetched.rows.with_bundles()[0].tenant == tenant:
                 await self.discard(ticket)
 
-    async def commit(self, ticket: str) -> bool:
-        """The caller shields this. What is not committed now never can be."""
-        async with self._committing.hold(ticket):
-            if (fetched := self.fetched.pop(ticket, None)) is None:
-                return await self._store.run(handovers.is_committed, ticket)
-            if fetched.rows.machine is None:
-                await self._save(fetched, lambda db: None)
-            else:
-                await self._commit_machine(ticket, fetched, fetched.rows.machine)
-            await self._store.flush()
-            return True
-
-    async def _save(self, fetched: Fetched, first: Callable[[Connection], None]) -> None:
-        def transaction(db: Connection) -> None:
-            first(db)
-            for row in fetched.rows.saved:
-                tables.add_saved_state(db, row)
-
+    async def start_forks(self, call: Call, request: messages.StartForks) -> Forks:
+        grant, limits = call.caller.grant, await call.limits()
+        if grant is None or not (fetched := self.fetched.pop(request.ticket, None)):
+            raise FirecellError("not_ready", "The host of the forks has restarted. Try again.")
         try:
-            await self._store.run(transaction)
-        except BaseException:
+            parent, (saved,) = fetched.rows.machine, fetched.bundles
+            assert parent is not None
+            size = fetched.rows.manifests()[0].size
+            with self._registry.reserve(call.tenant, Wanted.granted(grant), size, limits) as names:
+                guests = await self._provisioner.guests_from(saved, names, call.progress)
+                birth = Birth.by_fork(parent, saved.name, fetched.jobs, call.caller.who)
+                await self._registry.add(call.tenant, guests, birth, None)
+        finally:
             await fetched.discard()
-            raise
-        self._saved_states.enter(fetched.rows.saved)
+        return Forks(machines=names, parent=parent.name)
 
-    async def _commit_machine(self, ticket: str, fetched: Fetched, row: MachineRow) -> None:
-        rows = fetched.rows
+    async def commit(self, call: Call, request: messages.CommitTransfer) -> messages.Committed:
+        """What is not committed now never can be."""
+        with anyio.CancelScope(shield=True):
+            async with self._committing.hold(request.ticket):
+                if (fetched := self.fetched.pop(request.ticket, None)) is None:
+                    is_committed = await self._store.run(handovers.is_committed, request.ticket)
+                    return messages.Committed(is_committed=is_committed)
+                await self._commit(request.ticket, fetched)
+                await self._store.flush()
+        return messages.Committed(is_committed=True)
+
+    async def _commit(self, ticket: str, fetched: Fetched) -> None:
+        rows, row = fetched.rows, fetched.rows.machine
 
         def add(db: Connection) -> None:
-            tables.add_machines(db, [row], fetched.jobs, None)
+            if row is not None:
+                tables.add_machines(db, [row], fetched.jobs, None)
+                handovers.add_commit(db, ticket, row.id, " ".join(rows.former_nodes))
             for port in rows.ports:
                 tables.add_port(db, port)
-            handovers.add_commit(db, ticket, row.id, " ".join(rows.former_nodes))
+            for saved in rows.saved:
+                tables.add_saved_state(db, saved)
 
         with ExitStack() as stack:
             try:
-                size = rows.manifests()[0].size
-                stack.enter_context(self._registry.holding(row.tenant, [row.name], size))
-            except FirecellError:
+                if row is not None:
+                    size = rows.manifests()[0].size
+                    stack.enter_context(self._registry.holding(row.tenant, [row.name], size))
+                await self._store.run(add)
+            except BaseException:
                 await fetched.discard()
                 raise
-            await self._save(fetched, add)
+            self._saved_states.enter(rows.saved)
+            if row is None:
+                return
             machine = self._registry.enter(row)
         self.former_nodes[row.id] = rows.former_nodes
         for port in rows.ports:

@@ -1,40 +1,36 @@
 """What a node tells its coordinator: what it has, what has been used, and its audit log."""
 
 import math
-from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
 from anyio import to_thread
 
-from sandbox_core.api.daemon import DaemonStatus
 from sandbox_core.audit.log import AuditLog, Position
 from sandbox_core.cluster.inventory import Inventory, InventoryMachine
-from sandbox_core.cluster.messages import AuditPiece, ReadAudit, SyncReport
-from sandbox_core.cluster.node.receiver import TransferReceiver
-from sandbox_core.cluster.node.sender import TransferSender, platform_of
+from sandbox_core.cluster.messages import AuditPiece, ReadAudit, Sync, SyncReport
+from sandbox_core.cluster.node.node import Node
+from sandbox_core.cluster.node.receiver import TransferReceiver, platform_of
+from sandbox_core.cluster.node.sender import TransferSender
+from sandbox_core.cluster.node.tenant_configs import ReceivedConfigs
+from sandbox_core.daemon.call import Call
+from sandbox_core.daemon.handlers.reports import HostReports
 from sandbox_core.home import Home
 from sandbox_core.images import custom
 from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.machine import Machine
-from sandbox_core.machines.provisioning.readiness import Readiness
-from sandbox_core.machines.registry import Registry
-from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.store.tables import UsageRow
-from sandbox_core.tenants.meter import Meter
 
 _MAX_AUDIT_PIECE_BYTES = 1024 * 1024
 
 
 @dataclass(eq=False)
 class SyncReports:
+    _node: Node
+    _configs: ReceivedConfigs
     _home: Home
-    _registry: Registry
-    _saved_states: SavedStates
+    _host: HostReports
     _network: HostNetwork
-    _readiness: Readiness
-    _meter: Meter
-    _status: Callable[[], DaemonStatus]
     _sender: TransferSender
     _receiver: TransferReceiver
 
@@ -42,21 +38,37 @@ class SyncReports:
         self._told_inventory: Inventory | None = None
         self._told_usage: set[UsageRow] = set()
 
-    async def next(self, claims: Collection[str], refused: list[str], *, whole: bool) -> SyncReport:
+    async def sync(self, call: Call, request: Sync) -> SyncReport:
+        states, accept = self._host.saved_states, self._configs.accept
+        async with self._node.changing:
+            self._node.check_member()
+            # First, since the rest may need the room.
+            for row in [row for row in states.rows() if row.bundle in request.deleted]:
+                await states.remove(row)
+            refused = [t for t, config in request.configs.items() if not await accept(t, config)]
+            if request.view is not None:
+                await self._node.take_view(request.view)
+            self._host.meter.machine_s_elsewhere = request.machine_s_elsewhere
+            return await self._report(refused, whole=request.whole)
+
+    async def read_audit(self, call: Call, request: ReadAudit) -> AuditPiece:
+        return await to_thread.run_sync(read_audit, self._host.auditor.log, request)
+
+    async def _report(self, refused: list[str], *, whole: bool) -> SyncReport:
         platform, images = await to_thread.run_sync(
-            lambda: (platform_of(self._readiness), custom.of_all_tenants(self._home))
+            lambda: (platform_of(self._host.readiness), custom.of_all_tenants(self._home))
         )
         # With no wait from here on, so that all of it is of one moment.
-        status, usage = self._status(), self._meter.rows()
+        status, usage = self._host.status(), self._host.meter.rows()
         inventory = Inventory(
-            machines=[self._describe(machine) for machine in self._registry.machines()],
+            machines=[self._describe(machine) for machine in self._host.registry.machines()],
             snapshots=[
                 row._replace(jobs="", egress_ceiling="")
-                for row in self._saved_states.rows()
+                for row in self._host.saved_states.rows()
                 if row.machine_id is None
             ],
             images=images,
-            claims=list(claims),
+            claims=list(self._node.claims),
             tickets=[*self._sender.offers, *self._receiver.fetched],
             handovers=self._sender.rows(),
             platform=platform,

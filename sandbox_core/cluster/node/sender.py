@@ -12,11 +12,16 @@ from dataclasses import dataclass
 import anyio
 from anyio import to_thread
 
-from sandbox_core.cluster.inventory import Platform
+from sandbox_core.api import Result
+from sandbox_core.cluster import messages
 from sandbox_core.cluster.node import transfer
-from sandbox_core.cluster.node.transfer import TransferHeader, TransferRows
+from sandbox_core.cluster.node.node import Node
+from sandbox_core.cluster.node.receiver import TransferReceiver, platform_of
+from sandbox_core.cluster.node.transfer import Offer, TransferHeader, TransferRows
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.tasks import Background
+from sandbox_core.daemon.call import Call
+from sandbox_core.daemon.handlers.saving import parent_of_forks
 from sandbox_core.engines.bundle import Bundle
 from sandbox_core.engines.guests import remove_bundle
 from sandbox_core.errors import FirecellError
@@ -24,43 +29,30 @@ from sandbox_core.home import Home
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.provisioning.readiness import Readiness
 from sandbox_core.machines.registry import Registry
+from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.state import FINISHED, GONE, Event, State
 from sandbox_core.store import handovers, tables
 from sandbox_core.store.store import Store
-from sandbox_core.store.tables import JobRow, SavedRow
-from sandbox_core.system.architecture import cpu_model
+from sandbox_core.store.tables import JobRow
 
 # Meanwhile its machine runs on, and not even a cut of its egress can reach it.
 _CALLS_END_S = 5
 _POLL_S = 0.02
 
 
-def platform_of(readiness: Readiness) -> Platform | None:
-    """Blocks the first time."""
-    if (ready := readiness.ready) is None:
-        return None
-    engine = ready.engine
-    return Platform(backend=engine.name, vmm_version=engine.version, cpu=cpu_model())
-
-
-@dataclass(frozen=True)
-class Offer:
-    header: TransferHeader
-    jobs: list[JobRow]
-    # The machine that would leave.
-    machine: Machine | None
-
-
 @dataclass(eq=False)
 class TransferSender:
+    offers: dict[str, Offer]
+    _node: Node
+    _receiver: TransferReceiver
     _home: Home
     _store: Store
     _registry: Registry
+    _saved_states: SavedStates
     _readiness: Readiness
     _background: Background
 
     def __post_init__(self) -> None:
-        self.offers: dict[str, Offer] = {}
         # Only what is in the store.
         self._handed_over: dict[str, tuple[Machine, str]] = {}
         self._deciding = KeyedLock[str]()
@@ -93,19 +85,29 @@ class TransferSender:
         )
         self.offers[ticket] = Offer(header, jobs, machine)
 
-    async def offer_snapshot(self, ticket: str, row: SavedRow) -> None:
-        await self._offer(ticket, TransferRows(saved=[row]), [])
+    async def offer(self, call: Call, request: messages.OfferTransfer) -> messages.Offered:
+        if request.kind == "machine":
+            return await self._offer_machine(request.ticket, call.look_at(request.name))
+        row = self._saved_states.get(call.tenant, None, request.name)
+        await self._offer(request.ticket, TransferRows(saved=[row]), [])
+        return messages.Offered()
 
-    async def offer_forks(self, ticket: str, parent: Machine) -> None:
+    async def offer_forks(self, call: Call, request: messages.OfferForks) -> Result:
+        parent = await parent_of_forks(call, request.machine)
         saved, jobs = await parent.save_for_forks()
         try:
             row = parent.latest_row()._replace(bundle=saved.name)
-            await self._offer(ticket, TransferRows(machine=row), jobs)
+            await self._offer(request.ticket, TransferRows(machine=row), jobs)
         except BaseException:
             await remove_bundle(saved)
             raise
+        return Result()
 
-    async def offer_machine(self, ticket: str, machine: Machine, former_nodes: list[str]) -> None:
+    async def _offer_machine(self, ticket: str, machine: Machine) -> messages.Offered:
+        here, earlier = (
+            self._node.identity.name,
+            self._receiver.former_nodes.get(machine.row.id, []),
+        )
         was_running = machine.lifecycle.state is State.RUNNING
         machine.calls.check_open()
         machine.calls.is_closed = True
@@ -119,13 +121,14 @@ class TransferSender:
                     for port, label in machine.network.ports.items()
                 ],
                 saved=machine.checkpoints(),
-                former_nodes=former_nodes,
+                former_nodes=[*(name for name in earlier if name != here), here],
                 was_running=was_running,
             )
             await self._offer(ticket, rows, jobs, machine)
         except BaseException:
             self._keep(machine, wake=was_running)
             raise
+        return messages.Offered(was_running=was_running)
 
     async def _hibernate(self, machine: Machine) -> None:
         with anyio.move_on_after(_CALLS_END_S):
@@ -146,34 +149,37 @@ class TransferSender:
         if wake and machine.lifecycle.state not in FINISHED:
             self._background.start_soon(machine.supervisor.wake)
 
-    async def hand_over(self, ticket: str, node: str) -> None:
-        """The caller shields this."""
-        async with self._deciding.hold(ticket):
-            offer = self.offers.get(ticket)
+    async def hand_over(self, call: Call, request: messages.HandOver) -> Result:
+        async with self._deciding.hold(request.ticket):
+            offer = self.offers.get(request.ticket)
             if offer is None or offer.machine is None or offer.machine.lifecycle.state in GONE:
                 raise FirecellError("not_ready", "It has expired, or its daemon has restarted.")
-            row = handovers.HandoverRow(ticket, offer.machine.row.id, node)
-            await self._store.run(handovers.add_handover, row)
-            await self._store.flush()
-            self._handed_over[ticket] = offer.machine, node
+            row = handovers.HandoverRow(request.ticket, offer.machine.row.id, request.node)
+            with anyio.CancelScope(shield=True):
+                await self._store.run(handovers.add_handover, row)
+                await self._store.flush()
+            self._handed_over[request.ticket] = offer.machine, request.node
+        return Result()
 
-    async def end(self, ticket: str, *, is_committed: bool | None) -> None:
-        """The caller shields this."""
-        async with self._deciding.hold(ticket):
-            machine, node = self._handed_over.get(ticket, (None, ""))
-            # If it has expired, its row has gone with it.
-            if machine is not None and machine.lifecycle.state not in GONE:
-                if is_committed is None:
-                    return
-                if is_committed:
-                    await self._registry.remove(machine, "machine_moved", to_node=node)
-                else:
-                    await self._store.run(handovers.remove_handover, ticket)
-                    self._keep(machine, wake=False)
-            self._handed_over.pop(ticket, None)
-            await self._withdraw(ticket)
+    async def end(self, call: Call, request: messages.EndTransfer) -> Result:
+        with anyio.CancelScope(shield=True):
+            async with self._deciding.hold(request.ticket):
+                await self._end(request.ticket, request.is_committed)
+            await self._receiver.discard(request.ticket)
+        return Result()
 
-    async def _withdraw(self, ticket: str) -> None:
+    async def _end(self, ticket: str, is_committed: bool | None) -> None:
+        machine, node = self._handed_over.get(ticket, (None, ""))
+        # If it has expired, its row has gone with it.
+        if machine is not None and machine.lifecycle.state not in GONE:
+            if is_committed is None:
+                return
+            if is_committed:
+                await self._registry.remove(machine, "machine_moved", to_node=node)
+            else:
+                await self._store.run(handovers.remove_handover, ticket)
+                self._keep(machine, wake=False)
+        self._handed_over.pop(ticket, None)
         if (offer := self.offers.pop(ticket, None)) is None:
             return
         rows = offer.header.rows

@@ -10,7 +10,7 @@ from functools import partial
 import anyio
 from anyio import to_thread
 
-from sandbox_core.api import Host
+from sandbox_core.api import Host, Result
 from sandbox_core.cluster.connection import (
     HANDSHAKE_TIMEOUT_S,
     IDLE_TIMEOUT_S,
@@ -20,9 +20,10 @@ from sandbox_core.cluster.connection import (
     NodeConnection,
 )
 from sandbox_core.cluster.identity import TlsIdentity
+from sandbox_core.cluster.messages import WakePort
 from sandbox_core.cluster.node import transfer
-from sandbox_core.cluster.node.sender import TransferSender
 from sandbox_core.concurrency.tasks import Background
+from sandbox_core.daemon.call import Call
 from sandbox_core.home import Home
 from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.machine_network import MachineNetwork
@@ -45,7 +46,7 @@ class NodeServer:
     _home: Home
     _network: HostNetwork
     _host: Host
-    _sender: TransferSender
+    _offers: dict[str, transfer.Offer]
     _background: Background
 
     def __post_init__(self) -> None:
@@ -93,10 +94,9 @@ class NodeServer:
             await self._tunnel(connection, find, localhost=True)
         elif request.purpose == "service" and is_node:
             await self._tunnel(connection, partial(self._find_service, request), localhost=False)
-        elif request.purpose == "transfer" and is_node and request.key in self._sender.offers:
-            offer = self._sender.offers[request.key]
+        elif request.purpose == "transfer" and is_node and (offer := self._offers.get(request.key)):
             await _reply(connection)
-            await transfer.send(connection, self._home, offer.header, offer.jobs)
+            await transfer.send(connection, self._home, offer)
         else:
             await _reply(connection, "its node refused")
 
@@ -126,6 +126,14 @@ class NodeServer:
         network = self._network.find_service(request.key)
         is_peer = network is not None and not set(network.networks()).isdisjoint(request.networks)
         return (network, request.port) if network and is_peer else None
+
+    async def wake_port(self, call: Call, request: WakePort) -> Result:
+        try:
+            if (found := self._network.find_exposed(request.label)) is not None:
+                await found[0].wake()
+        except OutageError as error:
+            return Result(notes=[str(error)])
+        return Result()
 
     async def _tunnel(
         self,

@@ -69,24 +69,11 @@ def summarize(path: Path) -> Summary:
 
 @functools.lru_cache(_REMEMBERED_FILES)
 def _summarize(version: _FileVersion) -> Summary:
-    tally = _Tally(version.size_bytes)
+    digest, chunks_bytes = hashlib.sha256(version.size_bytes.to_bytes(8)), 0
     for chunk in chunks(version.path):
-        tally.add(chunk)
-    return tally.summary()
-
-
-class _Tally:
-    def __init__(self, size_bytes: int) -> None:
-        self._size_bytes = size_bytes
-        self._hash = hashlib.sha256(size_bytes.to_bytes(8))
-        self.chunks_bytes = 0
-
-    def add(self, chunk: bytes) -> None:
-        self._hash.update(chunk)
-        self.chunks_bytes += len(chunk)
-
-    def summary(self) -> Summary:
-        return Summary(self._size_bytes, self.chunks_bytes, self._hash.hexdigest())
+        digest.update(chunk)
+        chunks_bytes += len(chunk)
+    return Summary(version.size_bytes, chunks_bytes, digest.hexdigest())
 
 
 class DamagedError(Exception):
@@ -98,14 +85,16 @@ class Writer:
 
     def __init__(self, path: Path, expected: Summary) -> None:
         self._expected = expected
-        self._tally = _Tally(expected.size_bytes)
+        self._digest = hashlib.sha256(expected.size_bytes.to_bytes(8))
+        self._left_bytes = expected.chunks_bytes
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
 
     def write(self, chunk: bytes) -> None:
-        self._tally.add(chunk)
+        self._digest.update(chunk)
+        self._left_bytes -= len(chunk)
         rest = memoryview(chunk)
         while rest:
-            if len(rest) < _RUN.size or self._tally.chunks_bytes > self._expected.chunks_bytes:
+            if len(rest) < _RUN.size or self._left_bytes < 0:
                 raise DamagedError
             offset, length = _RUN.unpack_from(rest)
             run, rest = rest[_RUN.size : _RUN.size + length], rest[_RUN.size + length :]
@@ -116,7 +105,7 @@ class Writer:
                 run, offset = run[written:], offset + written
 
     def finish(self) -> None:
-        if self._tally.summary() != self._expected:
+        if self._left_bytes or self._digest.hexdigest() != self._expected.sha256:
             raise DamagedError
         os.ftruncate(self._descriptor, self._expected.size_bytes)
 

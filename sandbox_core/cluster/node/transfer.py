@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -27,6 +28,7 @@ from sandbox_core.engines.bundle import (
     link_or_import,
 )
 from sandbox_core.home import Home
+from sandbox_core.machines.machine import Machine
 from sandbox_core.store.tables import JobRow, MachineRow, PortRow, SavedRow, load_jobs
 from sandbox_core.system.files import require_room, sync_directory, sync_path
 
@@ -110,6 +112,14 @@ class _FileRequest(BaseModel):
     path: str
 
 
+@dataclass(frozen=True)
+class Offer:
+    header: TransferHeader
+    jobs: list[JobRow]
+    # The machine that would leave.
+    machine: Machine | None
+
+
 def list_files(home: Home, rows: TransferRows) -> dict[str, dict[str, sparse.Summary]]:
     """Blocks, for as long as it takes to hash the files."""
     contents = {}
@@ -121,17 +131,15 @@ def list_files(home: Home, rows: TransferRows) -> dict[str, dict[str, sparse.Sum
     return contents
 
 
-async def send(
-    connection: NodeConnection, home: Home, header: TransferHeader, jobs: Sequence[JobRow]
-) -> None:
+async def send(connection: NodeConnection, home: Home, offer: Offer) -> None:
     """Until the receiver hangs up. Raises OSError."""
-    for message in (header, *(_JobMessage(row=row) for row in jobs)):
+    for message in (offer.header, *(_JobMessage(row=row) for row in offer.jobs)):
         with anyio.fail_after(FRAME_TIMEOUT_S):
             await connection.send(message)
     while True:
         with anyio.fail_after(_FILE_REQUEST_TIMEOUT_S):
             wanted = await connection.receive(_FileRequest)
-        if wanted.path not in header.contents.get(wanted.bundle, ()):
+        if wanted.path not in offer.header.contents.get(wanted.bundle, ()):
             return
         with closing(sparse.chunks(home.bundles / wanted.bundle / wanted.path)) as chunks:
             chunk = None
@@ -144,9 +152,8 @@ async def send(
 async def receive_rows(connection: NodeConnection) -> tuple[TransferHeader, list[JobRow]]:
     with anyio.fail_after(FRAME_TIMEOUT_S):
         header = await connection.receive(TransferHeader)
-        return header, [
-            (await connection.receive(_JobMessage)).row for _ in range(header.job_count)
-        ]
+        jobs = [await connection.receive(_JobMessage) for _ in range(header.job_count)]
+    return header, [job.row for job in jobs]
 
 
 async def receive_files(

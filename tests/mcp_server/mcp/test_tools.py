@@ -7,7 +7,6 @@ from sandbox_core.api import REQUESTS, cluster, jobs
 from sandbox_core.api.catalog import TOOLS
 from sandbox_core.cluster import messages
 from sandbox_core.cluster.coordinator.startup import handlers as coordinator_handlers
-from sandbox_core.cluster.node.handlers import handlers as node_handlers
 from sandbox_core.daemon.startup import handlers
 from sandbox_core.guest.agent.protocol import MAX_PENDING_STDIN_BYTES
 
@@ -38,13 +37,11 @@ def test_every_request_has_its_operation():
         cluster.UndrainNode,
         cluster.ForgetNode,
     }
-    assert (
-        set(REQUESTS.values())
-        == {*handlers.by_request, *node_handlers.by_request} | only_at_a_coordinator
-    )
+    # The tests of a node send it each of these.
+    for_nodes = {each for each in REQUESTS.values() if each.__module__ == messages.__name__}
+    assert set(REQUESTS.values()) - for_nodes == {*handlers.by_request} | only_at_a_coordinator
     # The coordinator passes any other on to the node of its machine.
     unplaced = {each for each in REQUESTS.values() if "machine" not in each.model_fields}
-    for_nodes = {each for each in unplaced if each.__module__ == messages.__name__}
     assert unplaced - for_nodes <= set(coordinator_handlers.by_request)
 
 

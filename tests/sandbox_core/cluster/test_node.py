@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import anyio
 import pytest
 
-from sandbox_core.api import Caller
+from sandbox_core.api import REQUESTS, Caller
 from sandbox_core.api.jobs import Exec
 from sandbox_core.api.machines import CreateMachine, ListMachines
 from sandbox_core.api.reports import GetUsage
@@ -105,6 +105,30 @@ async def test_only_the_operator_sends_what_is_meant_for_a_node(sandbox, node):
     assert not (await ask(sandbox, request)).has_diverged
     with pytest.raises(FirecellError, match="Only the operator"):
         await SocketHost(sandbox.home).call("local", request)
+
+
+async def test_a_node_answers_each_of_its_requests_about_what_it_does_not_have(node):
+    tried = {messages.JoinCluster, messages.Sync, messages.ReadAudit}  # By the tests above.
+
+    async def tell(request):
+        tried.add(type(request))
+        return await node.tell("local", request)
+
+    await sync(node, nodes=[node.contact])
+    for request, why in (
+        (messages.OfferTransfer(ticket="t", kind="machine", name="absent"), "absent"),
+        (messages.OfferTransfer(ticket="t", kind="snapshot", name="absent"), "absent"),
+        (messages.OfferForks(ticket="t", machine="absent"), "absent"),
+        (messages.FetchTransfer(ticket="t", source=node.contact), "could not be copied"),
+        (messages.StartForks(ticket="t"), "has restarted"),
+        (messages.HandOver(ticket="t", node="other"), "has expired"),
+    ):
+        with pytest.raises(FirecellError, match=why):
+            await tell(request)
+    assert not (await tell(messages.CommitTransfer(ticket="t"))).is_committed
+    for request in (messages.EndTransfer(ticket="t"), messages.WakePort(label="absent")):
+        assert (await tell(request)).notes == []
+    assert tried == {each for each in REQUESTS.values() if each.__module__ == messages.__name__}
 
 
 async def test_a_coordinator_calls_no_node_that_shows_another_certificate(

@@ -1,4 +1,4 @@
-"""A front and a daemon of different releases, with a real daemon on one side."""
+"""A client and a daemon of different releases, with a real daemon on one side."""
 
 import json
 
@@ -38,7 +38,7 @@ async def send(home, call):
         {"arguments": ["of another shape"]},
     ],
 )
-async def test_a_later_front_works_until_it_needs_what_is_new(shared_home, change):
+async def test_a_later_client_works_until_it_needs_what_is_new(shared_home, change):
     assert "machines" in (await send(shared_home.home, CALL | {"a_later_hint": 1}))["result"]
     assert (await send(shared_home.home, CALL | change))["error"] == [
         "not_ready",
