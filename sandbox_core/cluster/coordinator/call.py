@@ -14,7 +14,7 @@ from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNo
 from sandbox_core.cluster.coordinator.syncer import Syncer
 from sandbox_core.daemon.call import BaseCall, Handlers
 from sandbox_core.errors import FirecellError, HostFullError, MovingError
-from sandbox_core.machines.refusals import moving
+from sandbox_core.machines.refusals import moving, no_such_machine
 
 # Under the minute after which some MCP clients give up on a call.
 _MIGRATION_WAIT_S = 40
@@ -29,9 +29,9 @@ handlers = Handlers()
 @dataclass(eq=False)
 class CoordinatorCall(BaseCall):
     directory: Directory
-    _claims: OpenClaims
-    _syncer: Syncer
-    _migrator: Migrator
+    claims: OpenClaims
+    syncer: Syncer
+    migrator: Migrator
 
     def with_policy_notes(self, result: ResultT) -> ResultT:
         """A node is only ever given the last good policy, so it has none to make."""
@@ -41,18 +41,19 @@ class CoordinatorCall(BaseCall):
     def find(self, name: str) -> Placed:
         if (placed := self.directory.find(self.tenant, name, self.caller)) is not None:
             return placed
-        for claim in self._claims.of(self.tenant) if self.caller.machine_id is None else ():
+        for claim in self.claims.of(self.tenant) if self.caller.machine_id is None else ():
             node = self.directory.nodes.get(claim.node)
             if name in claim.machines and node is not None and not node.is_reachable:
                 raise NodeLostError(was_sent=False)
-        raise self.directory.not_found(self.tenant, name, self.caller)
+        visible = self.directory.visible(self.tenant, self.caller)
+        raise no_such_machine(name, [each.machine.name for each in visible])
 
     async def on_machine(self, name: str, attempt: Callable[[Placed], Awaitable[_T]]) -> _T:
         """Wherever it is. If it is migrating, wait for that and try there."""
         deadline = anyio.current_time() + _MIGRATION_WAIT_S
         while anyio.current_time() < deadline:
             placed = self.find(name)
-            if (migration := self._migrator.migrations.get(placed.machine.id)) is not None:
+            if (migration := self.migrator.migrations.get(placed.machine.id)) is not None:
                 await self.progress("The machine is being moved to another host")
                 with anyio.move_on_at(deadline):
                     await migration.wait()
@@ -62,7 +63,7 @@ class CoordinatorCall(BaseCall):
             try:
                 return await attempt(placed)
             except MovingError:
-                if placed.machine.id not in self._migrator.migrations:
+                if placed.machine.id not in self.migrator.migrations:
                     await anyio.sleep(_MIGRATION_POLL_S)
             except FirecellError as error:
                 if error.code != "not_found" or not self._has_left(placed):
@@ -77,7 +78,7 @@ class CoordinatorCall(BaseCall):
         self, node: RemoteNode, request: Request[ResultT], grant: Grant | None = None
     ) -> ResultT:
         self.is_on_record = False
-        await self._syncer.prepare(node, self.tenant)
+        await self.syncer.prepare(node, self.tenant)
         caller = self.caller if grant is None else self.caller.model_copy(update={"grant": grant})
         self.is_on_record = request.audited
         try:
@@ -92,7 +93,7 @@ class CoordinatorCall(BaseCall):
         """When it ends, the directory has what it made."""
         grant = Grant(claim=claim.id, names=tuple(claim.machines), saved_bytes=saved_bytes)
         try:
-            async with self._claims.around_call(claim):
+            async with self.claims.around_call(claim):
                 result = await self.send(node, request, grant)
         except FirecellError as error:
             if not isinstance(error, NodeLostError):

@@ -1,6 +1,7 @@
-"""Where each machine and snapshot is, by the nodes' last inventories."""
+"""Where each machine and snapshot is, and what has been used, by the nodes' last reports."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from sandbox_core.cluster.coordinator.remote_node import RemoteNode
 from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.engines.bundle import Size
 from sandbox_core.errors import FirecellError
-from sandbox_core.machines.refusals import no_such_machine, no_such_saved_state
-from sandbox_core.store.tables import SavedRow
+from sandbox_core.machines.refusals import no_such_saved_state
+from sandbox_core.store.tables import SavedRow, UsageRow
+from sandbox_core.tenants.meter import Counter, this_month
 
 
 class Placed(NamedTuple):
@@ -32,6 +34,35 @@ class Snapshot(NamedTuple):
     nodes: list[RemoteNode]
 
 
+class ClusterUsage:
+    """Summed over the nodes, also those that are away or forgotten."""
+
+    def __init__(self) -> None:
+        # By tenant, month and counter, and then by node.
+        self._amounts = defaultdict[tuple[str, str, str], dict[str, float]](dict)
+
+    def take(self, node: str, rows: Iterable[UsageRow]) -> None:
+        for tenant, month, counter, amount in rows:
+            self._amounts[tenant, month, counter][node] = amount
+
+    def amount(self, tenant: str, month: str, counter: Counter) -> float:
+        return sum(self._amounts.get((tenant, month, counter), {}).values())
+
+    def machine_s_beside(self, tenant: str, node: str) -> float:
+        by_node = self._amounts.get((tenant, this_month(), "machine_s"), {})
+        return sum(amount for name, amount in by_node.items() if name != node)
+
+    def tenants(self, month: str) -> set[str]:
+        return {tenant for tenant, each, _ in self._amounts if each == month}
+
+    def nodes(self, tenant: str) -> set[str]:
+        return {node for key, each in self._amounts.items() if key[0] == tenant for node in each}
+
+    def forget(self, tenant: str) -> None:
+        for key in [key for key in self._amounts if key[0] == tenant]:
+            del self._amounts[key]
+
+
 class Directory:
     def __init__(self) -> None:
         self.nodes: dict[str, RemoteNode] = {}
@@ -39,6 +70,7 @@ class Directory:
         self.deleted_snapshots: dict[str, float] = {}
         # Of all of Ray's hosts, with a daemon or not.
         self.ip_addresses: list[str] = []
+        self.usage = ClusterUsage()
         self.listeners: list[Callable[[], None]] = []
 
     def announce_change(self) -> None:
@@ -87,9 +119,6 @@ class Directory:
                 "its own node; `firecell cluster status --json` shows where they are.",
             )
         return found[0] if found else None
-
-    def not_found(self, tenant: str, name: str, caller: Caller) -> FirecellError:
-        return no_such_machine(name, [each.machine.name for each in self.visible(tenant, caller)])
 
     def is_reachable(self, placed: Placed) -> bool:
         """One that has been handed over is stuck until the node that it went to has answered."""

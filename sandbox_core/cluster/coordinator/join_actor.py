@@ -3,12 +3,12 @@
 import ipaddress
 
 import anyio
+from pydantic import BaseModel
 from pyroute2 import IPRoute
 
 from policies.names import LOCAL_TENANT
 from policies.network.addresses import address_class
 from sandbox_core.api import Caller
-from sandbox_core.cluster.coordinator.ray_messages import JoinResult
 from sandbox_core.cluster.messages import Contact, JoinCluster
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
@@ -16,6 +16,13 @@ from sandbox_core.rpc import control
 from sandbox_core.rpc.client import exchange
 
 NO_DAEMON = "No daemon runs there."
+
+
+class JoinResult(BaseModel):
+    # The daemon that has joined, or why none did.
+    outcome: Contact | str
+    # The host's public ones, on all its interfaces.
+    ip_addresses: list[str] = []
 
 
 class JoinActor:

@@ -1,4 +1,7 @@
-"""The client of the Ray driver, a process that is started again whenever it has ended or hung."""
+"""The client of the Ray driver, a process that is started again whenever it has ended or hung.
+
+Each question is a line of JSON, and so is its answer.
+"""
 
 import os
 import sys
@@ -11,9 +14,10 @@ import anyio
 from anyio import to_thread
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
+from pydantic import BaseModel
 
 from policies.output import clean_line
-from sandbox_core.cluster.coordinator.ray_messages import RayAnswer, RayQuestion
+from sandbox_core.cluster.coordinator.join_actor import JoinResult
 from sandbox_core.rpc.protocol import HUNG_UP, MAX_MESSAGE_BYTES
 
 _DRIVER = "sandbox_core.cluster.coordinator.ray_driver"
@@ -26,6 +30,28 @@ _SETTINGS = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+
+# vCPUs, and memory in MiB.
+Load = tuple[int, int]
+
+
+class RayQuestion(BaseModel):
+    # Of the awake machines, by Ray's id for their host. Ray is made to count them first.
+    loads: dict[str, Load]
+    # The hosts on which to have a daemon join.
+    join: list[str] = []
+    # If set, Ray is asked for room for this: among the first list of hosts, then the next.
+    wanted: Load | None = None
+    among: list[list[str]] = []
+
+
+class RayAnswer(BaseModel):
+    # With one, the driver ends.
+    problem: str | None = None
+    # The IP address of each living host, by its id.
+    hosts: dict[str, str] = {}
+    joined: dict[str, JoinResult] = {}
+    placed_on: str | None = None
 
 
 class RayLostError(Exception):
@@ -52,9 +78,8 @@ class RayClient:
             except TimeoutError:
                 self._problem = "It does not answer."
             except (*HUNG_UP, anyio.ClosedResourceError):
-                self._problem = (
-                    f"Its driver has ended. {await to_thread.run_sync(self._last_words)}"
-                )
+                last_words = await to_thread.run_sync(self._last_words)
+                self._problem = f"Its driver has ended. {last_words}"
             else:
                 answer, self._timeout_s = RayAnswer.model_validate_json(line), _ANSWER_TIMEOUT_S
                 self._problem = answer.problem
@@ -64,9 +89,8 @@ class RayClient:
 
     def _last_words(self) -> str:
         with suppress(OSError):
-            return clean_line(
-                b" ".join(self._log.read_bytes()[-_QUOTED_BYTES:].split()), _QUOTED_BYTES
-            )[0]
+            words = self._log.read_bytes()[-_QUOTED_BYTES:].split()
+            return clean_line(b" ".join(words), _QUOTED_BYTES)[0]
         return ""
 
 

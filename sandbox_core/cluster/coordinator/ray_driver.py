@@ -26,14 +26,8 @@ from ray.util.placement_group import (
 )
 
 from policies.output import clean_line
-from sandbox_core.cluster.coordinator.join_actor import NO_DAEMON, JoinActor
-from sandbox_core.cluster.coordinator.ray_messages import (
-    JoinResult,
-    Load,
-    RayAnswer,
-    RayHost,
-    RayQuestion,
-)
+from sandbox_core.cluster.coordinator.join_actor import NO_DAEMON, JoinActor, JoinResult
+from sandbox_core.cluster.coordinator.ray_client import Load, RayAnswer, RayQuestion
 from sandbox_core.machines.capacity import DEFAULT_OVERCOMMIT
 
 # Most machines are idle most of the time.
@@ -134,15 +128,12 @@ class _Joins:
         # With its deadline.
         self._awaited: dict[str, tuple[Any, float]] = {}
 
-    def begin(self, host: RayHost) -> None:
-        if host.id not in self._actors:
-            options = self._actor.options(label_selector={_NODE_LABEL: host.id})
-            self._actors[host.id] = options.remote()
-        if host.id not in self._awaited:
-            awaited = self._actors[host.id].join.remote(
-                self._coordinator_certificate, host.ip_address
-            )
-            self._awaited[host.id] = awaited, time.monotonic() + _JOIN_TIMEOUT_S
+    def begin(self, host: str, ip: str) -> None:
+        if host not in self._actors:
+            self._actors[host] = self._actor.options(label_selector={_NODE_LABEL: host}).remote()
+        if host not in self._awaited:
+            awaited = self._actors[host].join.remote(self._coordinator_certificate, ip)
+            self._awaited[host] = awaited, time.monotonic() + _JOIN_TIMEOUT_S
 
     def ended(self, alive: set[str]) -> dict[str, JoinResult]:
         for host in self._actors.keys() - alive:
@@ -174,14 +165,14 @@ def _ip_address(host: str) -> str:
         return socket.gethostbyname(host)
 
 
-def _hosts() -> list[RayHost]:
-    hosts = []
+def _living_hosts() -> dict[str, str]:
+    hosts = {}
     for each in ray.nodes():  # type: ignore[no-untyped-call]
-        try:
-            address = _ip_address(each["NodeManagerAddress"])
-        except OSError:  # The name of one that has gone.
-            address = ""
-        hosts.append(RayHost(id=each["NodeID"], ip_address=address, is_alive=each["Alive"]))
+        if each["Alive"]:
+            try:
+                hosts[each["NodeID"]] = _ip_address(each["NodeManagerAddress"])
+            except OSError:  # The name of one that has just gone.
+                hosts[each["NodeID"]] = ""
     return hosts
 
 
@@ -189,11 +180,10 @@ def _answer(question: RayQuestion, reservations: _Reservations, joins: _Joins) -
     reservations.follow(question.loads)
     if question.wanted is not None:
         return RayAnswer(placed_on=reservations.place(question.wanted, question.among))
-    hosts = _hosts()
-    joined = joins.ended({host.id for host in hosts if host.is_alive})
-    for host in hosts:
-        if host.is_alive and host.id in question.join and host.id not in joined:
-            joins.begin(host)
+    hosts = _living_hosts()
+    joined = joins.ended(set(hosts))
+    for host in (hosts.keys() & question.join) - joined.keys():
+        joins.begin(host, hosts[host])
     return RayAnswer(hosts=hosts, joined=joined)
 
 

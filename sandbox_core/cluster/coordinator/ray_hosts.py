@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +11,15 @@ import anyio
 from sandbox_core.cluster.coordinator.directory import Directory
 from sandbox_core.cluster.coordinator.join_actor import NO_DAEMON
 from sandbox_core.cluster.coordinator.members import Members
-from sandbox_core.cluster.coordinator.ray_client import RayClient, RayLostError, open_ray
-from sandbox_core.cluster.coordinator.ray_messages import Load, RayAnswer, RayQuestion
+from sandbox_core.cluster.coordinator.ray_client import (
+    Load,
+    RayAnswer,
+    RayClient,
+    RayLostError,
+    RayQuestion,
+    open_ray,
+)
+from sandbox_core.cluster.coordinator.remote_node import RemoteNode
 from sandbox_core.cluster.messages import Contact
 
 logger = logging.getLogger(__name__)
@@ -41,7 +47,7 @@ class RayHosts:
         # These three are by Ray's id for a living host. The first has the name of its node.
         self._nodes: dict[str, str] = {}
         self._join_at: dict[str, float] = {}
-        self._failures: dict[str, str] = {}
+        self.failures: dict[str, str] = {}
         # Those of each host's other interfaces.
         self._other_addresses: dict[str, list[str]] = {}
         self._news = anyio.Event()
@@ -54,23 +60,26 @@ class RayHosts:
     def is_connected(self) -> bool:
         return self._ray is not None
 
-    def refusals(self) -> list[str]:
-        return list(self._failures.values())
-
     def ids(self) -> dict[str, str]:
         """Ray's id for the host of each node, by that node's name."""
         return {name: host for host, name in self._nodes.items()}
 
-    async def ask(self, question: Callable[[], RayQuestion]) -> RayAnswer | None:
-        """It is made when its turn has come. None if Ray cannot be reached."""
+    async def place(
+        self, wanted: Load, among: Callable[[], list[list[RemoteNode]]]
+    ) -> RemoteNode | None:
+        """Ray chooses among the first list of nodes that has room. Raises RayLostError."""
         async with self._asking:
+            if self._ray is None:
+                raise RayLostError
+            ids = self.ids()
+            lists = [{ids[n.name]: n for n in nodes if n.name in ids} for nodes in among()]
+            question = RayQuestion(loads=self._loads(), wanted=wanted, among=list(map(list, lists)))
             # Shielded, or each caller who gives up would cost everybody the driver.
-            with anyio.CancelScope(shield=True), suppress(RayLostError):
-                if self._ray is not None:
-                    return await self._ray.ask(question())
-        return None
+            with anyio.CancelScope(shield=True):
+                host = (await self._ray.ask(question)).placed_on
+        return next((each[host] for each in lists if host in each), None)
 
-    def loads(self) -> dict[str, Load]:
+    def _loads(self) -> dict[str, Load]:
         hosts, nodes = self.ids(), self._directory.nodes.values()
         return {hosts[node.name]: node.awake[1:] for node in nodes if node.name in hosts}
 
@@ -113,31 +122,24 @@ class RayHosts:
                 await anyio.sleep(_LOOK_GAP_S)
             self._news = anyio.Event()
             async with self._asking:
-                answer = await ray.ask(RayQuestion(loads=self.loads(), join=self._to_join()))
+                answer = await ray.ask(RayQuestion(loads=self._loads(), join=self._to_join()))
 
     async def _take(self, answer: RayAnswer, patience_ends: float) -> None:
-        alive = {host.id for host in answer.hosts if host.is_alive}
+        alive = answer.hosts.keys()
         for host in self._nodes.keys() - alive:
             if node := self._directory.nodes.get(self._nodes.pop(host)):
                 node.doubt()
         self._join_at = {host: self._join_at.get(host, -math.inf) for host in alive}
-        self._failures = {host: why for host, why in self._failures.items() if host in alive}
-        for each in answer.hosts:
-            if each.id in answer.joined:
-                await self._take_join(each.id, each.ip_address, answer.joined[each.id].outcome)
+        self.failures = {host: why for host, why in self.failures.items() if host in alive}
+        self._other_addresses = {h: each for h, each in self._other_addresses.items() if h in alive}
+        for host, result in answer.joined.items():
+            await self._take_join(host, answer.hosts[host], result.outcome)
+            if result.ip_addresses:
+                self._other_addresses[host] = result.ip_addresses
         is_all_tried = -math.inf not in (self._join_at[h] for h in alive - self._nodes.keys())
         if is_all_tried or anyio.current_time() > patience_ends:
             self.has_tried.set()
-        self._take_addresses(answer, alive)
-
-    def _take_addresses(self, answer: RayAnswer, alive: set[str]) -> None:
-        told = {
-            host: each.ip_addresses for host, each in answer.joined.items() if each.ip_addresses
-        }
-        others = self._other_addresses | told
-        self._other_addresses = {host: each for host, each in others.items() if host in alive}
-        own = {host.ip_address for host in answer.hosts if host.is_alive} - {""}
-        addresses = sorted(own.union(*self._other_addresses.values()))
+        addresses = sorted(set(answer.hosts.values()).union(*self._other_addresses.values()) - {""})
         # Not before, or a part of the list would replace the whole one that each node has.
         if self.has_tried.is_set() and addresses != self._directory.ip_addresses:
             self._directory.ip_addresses = addresses
@@ -148,13 +150,13 @@ class RayHosts:
         refusal = await self._members.add(result) if isinstance(result, Contact) else result
         if refusal is None and isinstance(result, Contact):
             self._nodes[host] = result.name
-            self._failures.pop(host, None)
+            self.failures.pop(host, None)
             return
         wait_s = _JOIN_AGAIN_S if refusal == NO_DAEMON else _JOIN_AFTER_FAILURE_S
         self._join_at[host] = anyio.current_time() + wait_s
         failure = f"Ray's host at {ip_address} has no node. {refusal}"
-        if failure != self._failures.get(host):
-            self._failures[host] = failure
+        if failure != self.failures.get(host):
+            self.failures[host] = failure
             logger.log(logging.INFO if refusal == NO_DAEMON else logging.WARNING, "%s", failure)
 
     def _to_join(self) -> list[str]:

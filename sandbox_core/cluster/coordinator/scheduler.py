@@ -4,13 +4,9 @@ from collections.abc import Awaitable, Callable, Container, Sequence
 from typing import TypeVar
 
 from sandbox_core.cluster.coordinator.directory import Directory
+from sandbox_core.cluster.coordinator.ray_client import Load, RayLostError
 from sandbox_core.cluster.coordinator.ray_hosts import RayHosts
-from sandbox_core.cluster.coordinator.ray_messages import Load, RayQuestion
-from sandbox_core.cluster.coordinator.remote_node import (
-    NodeLostError,
-    NotHereError,
-    RemoteNode,
-)
+from sandbox_core.cluster.coordinator.remote_node import NodeLostError, NotHereError, RemoteNode
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.errors import FirecellError, HostFullError
 
@@ -92,18 +88,11 @@ class Scheduler:
         raise failure
 
     async def _place(self, wanted: Load, among: Callable[[], list[list[RemoteNode]]]) -> RemoteNode:
-        """Ray chooses among the first list of nodes that has room. Raises HostFullError."""
-        offered: dict[str | None, RemoteNode] = {}
-
-        def question() -> RayQuestion:
-            hosts = self._ray.ids()
-            lists = [{hosts[n.name]: n for n in nodes if n.name in hosts} for nodes in among()]
-            offered.update(pair for each in lists for pair in each.items())
-            return RayQuestion(loads=self._ray.loads(), wanted=wanted, among=list(map(list, lists)))
-
-        if (answer := await self._ray.ask(question)) is None:
-            raise _no_ray()
-        if (node := offered.get(answer.placed_on)) is None:
+        try:
+            node = await self._ray.place(wanted, among)
+        except RayLostError:
+            raise _no_ray() from None
+        if node is None:
             raise HostFullError(
                 "limit_reached",
                 "No host of the cluster that can run this has room for it. Destroy or hibernate "

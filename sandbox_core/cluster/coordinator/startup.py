@@ -26,8 +26,6 @@ from sandbox_core.cluster.coordinator.ports import find_exposed, serve_exposed
 from sandbox_core.cluster.coordinator.ray_hosts import RayHosts
 from sandbox_core.cluster.coordinator.scheduler import Scheduler
 from sandbox_core.cluster.coordinator.syncer import INTERVAL_S, Syncer
-from sandbox_core.cluster.coordinator.tenant_configs import TenantConfigs
-from sandbox_core.cluster.coordinator.usage import ClusterUsage
 from sandbox_core.cluster.identity import TlsIdentity
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import Background
@@ -60,11 +58,10 @@ async def _start(
     auditor: Auditor,
     background: Background,
 ) -> tuple[Dispatcher, RayHosts]:
-    directory, usage, tenant_calls = Directory(), ClusterUsage(), TenantCalls()
-    claims, configs = OpenClaims(directory, store), TenantConfigs(home, policies)
-    find = partial(find_exposed, directory)
+    directory, tenant_calls = Directory(), TenantCalls()
+    claims, find = OpenClaims(directory, store), partial(find_exposed, directory)
     ingress = IngressProxy(home.coordinator / "ingress.port", find, config.ingress)
-    syncer = Syncer(directory, claims, usage, configs, policies, ingress, store)
+    syncer = Syncer(directory, claims, home, policies, ingress, store)
     migrator = Migrator(directory, syncer, tenant_calls, background)
     members = Members(
         identity, home.node_audits, directory, claims, syncer, migrator, store, auditor, background
@@ -78,7 +75,7 @@ async def _start(
         await policies.follow()
         for tenant in {each for node in directory.nodes.values() for each in node.tenants}:
             with suppress(FirecellError), tenant_calls.call(tenant):
-                await configs.current(tenant)
+                await syncer.config(tenant)
 
     def new_call(tenant: str, progress: Progress, caller: Caller) -> CoordinatorCall:
         caller = caller.model_copy(update={"grant": None})  # Only the coordinator gives one.
@@ -89,7 +86,7 @@ async def _start(
     await claims.load()
     directory.deleted_snapshots = await store.run(records.deleted_snapshots)
     for name, row in await store.run(records.usage):
-        usage.take(name, [row])
+        directory.usage.take(name, [row])
     await members.load()
     # Before any node is sent a view, which would lack the rest of these.
     await follow_tenants()
@@ -102,10 +99,9 @@ async def _start(
     background.repeat(ingress.follow_certificate, _SELDOM_S)
     background.repeat(partial(_prune, home, config, directory, store, auditor), _SELDOM_S)
     await members.start()
-    bound = handlers.bind(
-        *(auditor, claims, configs, home, ingress, members, migrator, policies, ray, store),
-        *(Scheduler(directory, ray), syncer, tenant_calls, usage),
-    )
+    scheduler = Scheduler(directory, ray)
+    parts = auditor, home, ingress, members, policies, ray, scheduler, store, tenant_calls
+    bound = handlers.bind(*parts)
     bound[Request] = forward
     log_name = "the log of `firecell serve`"
     return Dispatcher(new_call, bound, policies, auditor, tenant_calls, log_name), ray

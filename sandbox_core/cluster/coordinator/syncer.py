@@ -2,9 +2,11 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from sqlite3 import Connection
 
 import anyio
+from anyio import to_thread
 
 from policies.names import LOCAL_TENANT
 from sandbox_core.cluster.coordinator import records
@@ -16,16 +18,17 @@ from sandbox_core.cluster.coordinator.remote_node import (
     RemoteNode,
     SyncRound,
 )
-from sandbox_core.cluster.coordinator.tenant_configs import TenantConfigs
-from sandbox_core.cluster.coordinator.usage import ClusterUsage
 from sandbox_core.cluster.messages import (
     LABEL_MARK,
     ClusterView,
     PlacedService,
     Sync,
     SyncReport,
+    TenantConfig,
 )
 from sandbox_core.errors import FirecellError
+from sandbox_core.home import Home
+from sandbox_core.network.authority import Authority
 from sandbox_core.network.ingress import IngressProxy
 from sandbox_core.store.store import Store
 from sandbox_core.tenants.policies import Policies
@@ -39,15 +42,33 @@ INTERVAL_S = 1
 class Syncer:
     _directory: Directory
     _claims: OpenClaims
-    _usage: ClusterUsage
-    _configs: TenantConfigs
+    _home: Home
     _policies: Policies
     _ingress: IngressProxy
     _store: Store
 
     def __post_init__(self) -> None:
-        # It is replaced only when it changes.
+        # The view, and each tenant's config, is replaced only when it changes.
         self._view = ClusterView()
+        self._configs: dict[str, TenantConfig] = {}
+
+    async def config(self, tenant: str) -> TenantConfig | None:
+        """None if it has had no usable policy. Each node then keeps what it was last given."""
+        policy, _ = await self._policies.if_any(tenant, hosted=False)
+        if policy is None or self._policies.latest(tenant) is None:
+            return None
+        source, config = self._policies.source(tenant), self._configs.get(tenant)
+        if config is None:
+            authority = await to_thread.run_sync(_read_authority, self._home.authority(tenant))
+            self._configs.setdefault(tenant, TenantConfig(policy=source, authority=authority))
+        elif config.policy != source:
+            self._configs[tenant] = config.model_copy(update={"policy": source})
+        return self._configs[tenant]
+
+    async def forget_config(self, tenant: str) -> None:
+        await to_thread.run_sync(self._home.authority(tenant).unlink, True)
+        self._configs.pop(tenant, None)
+        self._policies.forget(tenant)
 
     def update_view(self) -> None:
         nodes = self._directory.nodes.values()
@@ -75,7 +96,7 @@ class Syncer:
     async def prepare(self, node: RemoteNode, tenant: str) -> None:
         """Before a call, so that an edit to the policy binds it. Raises NodeLostError."""
         if node.is_reachable:
-            config = await self._configs.current(tenant)
+            config = await self.config(tenant)
             if node.configs.get(tenant) is config and node.view is self._view:
                 return
             node.new_tenants.add(tenant)
@@ -129,7 +150,7 @@ class Syncer:
         for tenant in report.refused_tenants:
             node.configs.pop(tenant, None)
         node.view, node.status, node.refused_tenants = view, report.status, report.refused_tenants
-        self._usage.take(node.name, report.usage)
+        self._directory.usage.take(node.name, report.usage)
         if report.inventory is not None:
             node.take(report.inventory)
             self._directory.announce_change()
@@ -138,13 +159,14 @@ class Syncer:
         return True
 
     def _request(self, node: RemoteNode, *, whole: bool) -> Sync:
-        latest, deleted = self._configs.latest, self._directory.deleted_snapshots
+        latest, usage = self._configs, self._directory.usage
+        deleted = self._directory.deleted_snapshots
         tenants = (node.tenants | node.new_tenants) & latest.keys()
         return Sync(
             whole=whole,
             configs={t: latest[t] for t in tenants if node.configs.get(t) is not latest[t]},
             view=None if node.view is self._view else self._view,
-            machine_s_elsewhere={t: self._usage.machine_s_beside(t, node.name) for t in tenants},
+            machine_s_elsewhere={t: usage.machine_s_beside(t, node.name) for t in tenants},
             deleted=[row.bundle for row in node.inventory.snapshots if row.bundle in deleted],
         )
 
@@ -172,6 +194,11 @@ class Syncer:
         if report.inventory is not None or report.usage or ended:
             await self._store.run(transaction)
             self._claims.drop(ended)
+
+
+def _read_authority(path: Path) -> bytes:
+    Authority.open(path)
+    return path.read_bytes()
 
 
 async def _exchange(node: RemoteNode, request: Sync) -> SyncReport:

@@ -9,13 +9,11 @@ from sandbox_core.api import machines as api
 from sandbox_core.api.saving import Fork, Forks
 from sandbox_core.cluster import messages
 from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
-from sandbox_core.cluster.coordinator.claims import Claim, OpenClaims
+from sandbox_core.cluster.coordinator.claims import Claim
 from sandbox_core.cluster.coordinator.directory import Placed, Snapshot
 from sandbox_core.cluster.coordinator.handlers.reports import describe
-from sandbox_core.cluster.coordinator.migrator import Migrator
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode, or_elsewhere
 from sandbox_core.cluster.coordinator.scheduler import Scheduler
-from sandbox_core.cluster.coordinator.syncer import Syncer
 from sandbox_core.daemon.handlers.machines import check_may_make_service, size_wanted, snapshot_size
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.engines.catalog import CAPABILITIES
@@ -28,18 +26,13 @@ from sandbox_core.machines.registry import Retry
 
 @handlers.add
 async def create(
-    call: CoordinatorCall,
-    request: api.CreateMachine | api.CreateService,
-    claims: OpenClaims,
-    scheduler: Scheduler,
-    migrator: Migrator,
-    syncer: Syncer,
+    call: CoordinatorCall, request: api.CreateMachine | api.CreateService, scheduler: Scheduler
 ) -> api.MachineInfo:
     if isinstance(request, api.CreateService):
         check_may_make_service(call.caller)
     call.caller.check_whole_tenant("create another")
     retry = Retry.of(request.request_id, request, call.caller)
-    async with claims.made_before(call.tenant, retry) as earlier:
+    async with call.claims.made_before(call.tenant, retry) as earlier:
         if earlier:
             for listed in await describe(call, earlier):
                 return api.MachineInfo.model_validate(dict(listed))
@@ -50,13 +43,13 @@ async def create(
         else:
             snapshot = call.directory.snapshot(call.tenant, request.from_snapshot)
             size = snapshot_size(request, snapshot.row, limits)
-        with _claiming(call, claims, request, size, limits, retry) as claim_on:
+        with _claiming(call, request, size, limits, retry) as claim_on:
 
             async def attempt(node: RemoteNode) -> api.MachineInfo:
                 with or_elsewhere():
-                    await syncer.prepare_to_take(node, call.tenant)
+                    await call.syncer.prepare_to_take(node, call.tenant)
                     if snapshot is not None:
-                        await migrator.copy(snapshot, node, call.progress)
+                        await call.migrator.copy(snapshot, node, call.progress)
                 made = await call.send_claimed(node, request, claim_on(node))
                 return call.with_policy_notes(made)
 
@@ -64,7 +57,10 @@ async def create(
             if snapshot is None:
                 nodes = _able_to_boot(call, nodes, request.image, limits)
                 return await scheduler.on_some_node(nodes, size, 1, attempt)
-            nodes, near = _able_to_restore(nodes, snapshot), partial(migrator.nodes_with, snapshot)
+            nodes, near = (
+                _able_to_restore(nodes, snapshot),
+                partial(call.migrator.nodes_with, snapshot),
+            )
             return await scheduler.on_some_node(nodes, size, 1, attempt, near)
 
 
@@ -101,29 +97,23 @@ def _able_to_restore(nodes: list[RemoteNode], snapshot: Snapshot) -> list[Remote
 
 
 @handlers.add
-async def fork(
-    call: CoordinatorCall,
-    request: Fork,
-    claims: OpenClaims,
-    scheduler: Scheduler,
-    migrator: Migrator,
-) -> Forks:
+async def fork(call: CoordinatorCall, request: Fork, scheduler: Scheduler) -> Forks:
     retry = Retry.of(request.request_id, request, call.caller)
 
     async def fork_from(parent: Placed) -> Forks:
         source, machine = parent
         size, limits = machine.manifest.size, await call.limits()
-        with _claiming(call, claims, request, size, limits, retry) as claim_on:
+        with _claiming(call, request, size, limits, retry) as claim_on:
             if not source.is_drained:
                 with suppress(HostFullError), source.counting([size] * request.count):
                     return await call.send_claimed(source, request, claim_on(source))
 
             async def attempt(node: RemoteNode) -> Forks:
-                with migrator.ticket() as ticket:
+                with call.migrator.ticket() as ticket:
                     offer = messages.OfferForks(ticket=ticket, machine=machine.name)
                     notes = (await call.send(source, offer)).notes
                     with or_elsewhere():
-                        await migrator.fetch(call.tenant, ticket, source, node)
+                        await call.migrator.fetch(call.tenant, ticket, source, node)
                     start = messages.StartForks(ticket=ticket)
                     forks = await call.send_claimed(node, start, claim_on(node))
                 return forks.model_copy(update={"notes": notes})
@@ -131,7 +121,7 @@ async def fork(
             nodes = await scheduler.targets(machine.manifest, source)
             return await scheduler.on_some_node(nodes, size, request.count, attempt)
 
-    async with claims.made_before(call.tenant, retry) as earlier:
+    async with call.claims.made_before(call.tenant, retry) as earlier:
         if earlier:
             return Forks(machines=[each.machine.name for each in earlier], parent=request.machine)
         return await call.on_machine(request.machine, fork_from)
@@ -140,7 +130,6 @@ async def fork(
 @contextmanager
 def _claiming(
     call: CoordinatorCall,
-    claims: OpenClaims,
     request: api.CreateMachine | Fork,
     size: Size,
     limits: Limits,
@@ -148,8 +137,8 @@ def _claiming(
 ) -> Iterator[Callable[[RemoteNode], Claim]]:
     """Hold names and room in the quotas. It never waits, so it cannot race."""
     taken = call.directory.sizes(call.tenant)
-    for claim in claims.of(call.tenant):
+    for claim in call.claims.of(call.tenant):
         taken |= claim.machines
     machines = dict.fromkeys(Wanted.of(request, call.caller).choose(taken, size, limits), size)
-    with claims.before_placing(Claim(tenant=call.tenant, machines=machines)):
+    with call.claims.before_placing(Claim(tenant=call.tenant, machines=machines)):
         yield lambda node: Claim(tenant=call.tenant, node=node.name, machines=machines, retry=retry)

@@ -11,15 +11,11 @@ from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.saving import ResumeMachine
 from sandbox_core.cluster.coordinator import records
 from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
-from sandbox_core.cluster.coordinator.claims import OpenClaims
 from sandbox_core.cluster.coordinator.directory import Placed, Snapshot
 from sandbox_core.cluster.coordinator.members import Members
-from sandbox_core.cluster.coordinator.migrator import Migrator
 from sandbox_core.cluster.coordinator.ray_hosts import RayHosts
 from sandbox_core.cluster.coordinator.remote_node import RemoteNode, or_elsewhere, refresh_all
 from sandbox_core.cluster.coordinator.scheduler import Scheduler
-from sandbox_core.cluster.coordinator.tenant_configs import TenantConfigs
-from sandbox_core.cluster.coordinator.usage import ClusterUsage
 from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.engines.bundle import Manifest
@@ -44,7 +40,7 @@ async def get_cluster(
     call.caller.check_operator()
     await refresh_all(call.directory.reachable())
     problem = ray.problem
-    notes = [f"Ray cannot be reached: {problem}"] if problem else ray.refusals()
+    notes = [f"Ray cannot be reached: {problem}"] if problem else list(ray.failures.values())
     notes += [
         f"{node.name} cannot use the policy of {tenant}. Its daemon's log says why."
         for node in call.directory.reachable()
@@ -96,7 +92,6 @@ async def drain_node(
     call: CoordinatorCall,
     request: api.DrainNode,
     scheduler: Scheduler,
-    migrator: Migrator,
     policies: Policies,
     store: Store,
 ) -> api.Drained:
@@ -124,7 +119,7 @@ async def drain_node(
         name = f"{machine.tenant}/{machine.name}"
 
         async def attempt(target: RemoteNode) -> None:
-            if await migrator.migrate(Placed(node, machine), target):
+            if await call.migrator.migrate(Placed(node, machine), target):
                 try:
                     await target.tell(machine.tenant, ResumeMachine(machine=machine.name))
                 except FirecellError as error:
@@ -144,7 +139,7 @@ async def drain_node(
     async def copy(snapshot: Snapshot, target: RemoteNode) -> None:
         """So that the node can go for good."""
         with or_elsewhere():
-            await migrator.copy(snapshot, target, call.progress)
+            await call.migrator.copy(snapshot, target, call.progress)
 
     await all_of(*(partial(migrate, each) for each in node.inventory.machines))
     others = [each for each in call.directory.reachable() if not each.is_drained]
@@ -183,18 +178,14 @@ async def forget_node(call: CoordinatorCall, request: api.ForgetNode, members: M
 
 @handlers.add
 async def remove_tenant(
-    call: CoordinatorCall,
-    request: RemoveTenant,
-    tenant_calls: TenantCalls,
-    usage: ClusterUsage,
-    claims: OpenClaims,
-    configs: TenantConfigs,
-    store: Store,
+    call: CoordinatorCall, request: RemoveTenant, tenant_calls: TenantCalls, store: Store
 ) -> Result:
     call.caller.check_operator()
     tenant = call.tenant
     async with tenant_calls.barring(tenant):
-        knowing = usage.nodes(tenant) | {claim.node for claim in claims.of(tenant)}
+        knowing = call.directory.usage.nodes(tenant) | {
+            claim.node for claim in call.claims.of(tenant)
+        }
         for node in call.directory.nodes.values():
             # Or its machines would come back, to be a later tenant's of this name.
             if not node.is_reachable and (tenant in node.tenants or node.name in knowing):
@@ -203,13 +194,13 @@ async def remove_tenant(
                     f"The node {node.name} has something of this tenant's, and cannot be reached. "
                     "Run this again when it is back, or after `firecell cluster forget`.",
                 )
-        await configs.forget(tenant)
+        await call.syncer.forget_config(tenant)
         for node in call.directory.reachable():
             await node.call(tenant, request, call.progress, call.caller)
             await node.refresh()
         for node in call.directory.nodes.values():
             node.configs.pop(tenant, None)
             node.new_tenants.discard(tenant)
-        usage.forget(tenant)
+        call.directory.usage.forget(tenant)
         await store.run(tables.remove_tenant, tenant)
     return Result()

@@ -17,7 +17,6 @@ from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
 from sandbox_core.cluster.coordinator.directory import Directory, Placed
 from sandbox_core.cluster.coordinator.members import Members
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode, refresh_all
-from sandbox_core.cluster.coordinator.usage import ClusterUsage
 from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.daemon.handlers.machines import machine_list
@@ -128,9 +127,7 @@ async def get_machine(
     return machines.ListedMachine.model_validate(dict(last_known))
 
 
-def _usage(
-    directory: Directory, usage: ClusterUsage, tenant: str, month: str, policy: Policy | None
-) -> api.Usage:
+def _usage(directory: Directory, tenant: str, month: str, policy: Policy | None) -> api.Usage:
     placed, saved = directory.machines(tenant), directory.saved_states(tenant)
     now = api.Holdings(
         machines=len(placed),
@@ -139,38 +136,36 @@ def _usage(
         saved_states=len(saved),
         saved_bytes=sum(size_bytes for size_bytes, _ in saved.values()),
     )
-    return usage_from(tenant, month, partial(usage.amount, tenant, month), now, policy)
+    return usage_from(tenant, month, partial(directory.usage.amount, tenant, month), now, policy)
 
 
 @handlers.add
-async def get_usage(call: CoordinatorCall, request: api.GetUsage, usage: ClusterUsage) -> api.Usage:
+async def get_usage(call: CoordinatorCall, request: api.GetUsage) -> api.Usage:
     call.caller.check_whole_tenant("see the tenant's usage")
     policy, _ = await call.policy_if_any()
     # Not at once, or a tenant could keep every node busy by asking.
     await refresh_all(call.directory.nodes_of(call.tenant), at_once=False)
-    return _usage(call.directory, usage, call.tenant, request.month or this_month(), policy)
+    return _usage(call.directory, call.tenant, request.month or this_month(), policy)
 
 
 @handlers.add
 async def list_usage(
-    call: CoordinatorCall, request: api.ListUsage, usage: ClusterUsage, policies: Policies
+    call: CoordinatorCall, request: api.ListUsage, policies: Policies
 ) -> api.UsageList:
     call.caller.check_operator()
     month, usages = request.month or this_month(), []
     await refresh_all(call.directory.reachable())
-    tenants = usage.tenants(month)
+    tenants = call.directory.usage.tenants(month)
     for node in call.directory.nodes.values():
         tenants |= {*node.machines, *(row.tenant for row in node.inventory.snapshots)}
     for tenant in sorted(tenants):
         policy, _ = await policies.if_any(tenant, hosted=False)
-        usages.append(_usage(call.directory, usage, tenant, month, policy))
+        usages.append(_usage(call.directory, tenant, month, policy))
     return api.UsageList(tenants=usages)
 
 
 @handlers.add
-async def get_overview(
-    call: CoordinatorCall, request: api.GetOverview, usage: ClusterUsage
-) -> api.Overview:
+async def get_overview(call: CoordinatorCall, request: api.GetOverview) -> api.Overview:
     policy, notes = await call.policy_if_any()
     shown = await describe(call, call.directory.visible(call.tenant, call.caller))
     joinable = set(policy.networks.allow if policy else ())
@@ -185,7 +180,7 @@ async def get_overview(
     ]
     used = None
     if call.caller.machine_id is None:
-        used = _usage(call.directory, usage, call.tenant, this_month(), policy)
+        used = _usage(call.directory, call.tenant, this_month(), policy)
     return api.Overview(
         tenant=call.tenant, machines=shown, services=services, usage=used, notes=notes
     )

@@ -9,7 +9,7 @@ from sandbox_core.api import Request, Result
 from sandbox_core.api import saving as api
 from sandbox_core.cluster.coordinator import records
 from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
-from sandbox_core.cluster.coordinator.claims import Claim, OpenClaims
+from sandbox_core.cluster.coordinator.claims import Claim
 from sandbox_core.cluster.coordinator.directory import Placed
 from sandbox_core.cluster.coordinator.handlers.forwarding import forward_and_refresh
 from sandbox_core.cluster.coordinator.remote_node import AS_COORDINATOR, refresh_all
@@ -20,10 +20,7 @@ from sandbox_core.store.store import Store
 
 @handlers.add
 async def save(
-    call: CoordinatorCall,
-    request: api.Checkpoint | api.SaveSnapshot,
-    claims: OpenClaims,
-    store: Store,
+    call: CoordinatorCall, request: api.Checkpoint | api.SaveSnapshot, store: Store
 ) -> Result:
     is_snapshot = isinstance(request, api.SaveSnapshot)
 
@@ -31,7 +28,7 @@ async def save(
         node, limits = placed.node, await call.limits()
         key = ("" if is_snapshot else placed.machine.id, request.name)
         saved = call.directory.saved_states(call.tenant)
-        keys = {*saved, *filter(None, (c.saved_state for c in claims.of(call.tenant)))}
+        keys = {*saved, *filter(None, (c.saved_state for c in call.claims.of(call.tenant)))}
         if is_snapshot:
             call.caller.check_whole_tenant("save a snapshot")
         if key in keys:
