@@ -22,6 +22,7 @@ HANDSHAKE_TIMEOUT_S = 10
 IDLE_TIMEOUT_S = 120
 UNREACHABLE = "the machine's host cannot be reached"
 
+_FRAME_TIMEOUT_S = 60
 # A tunnel's reply waits for its machine to wake.
 _TUNNEL_REPLY_TIMEOUT_S = 120
 # Well within what a node takes of connections that have yet to show a certificate.
@@ -46,7 +47,7 @@ class ConnectReply(BaseModel):
 
 
 class NodeConnection:
-    """Owns its socket. Every failure is an OSError, and the caller sets the deadlines."""
+    """Owns its socket. Every failure is an OSError, also when a frame takes too long."""
 
     def __init__(
         self, connected: socket.socket, context: ssl.SSLContext, flow: Flow | None = None
@@ -56,13 +57,15 @@ class NodeConnection:
         self.stream = TlsStream(TcpStream(connected, self.flow), context, server_name)
 
     async def send_frame(self, data: bytes) -> None:
-        await self.stream.send(_LENGTH.pack(len(data)) + data)
+        with anyio.fail_after(_FRAME_TIMEOUT_S):
+            await self.stream.send(_LENGTH.pack(len(data)) + data)
 
-    async def receive_frame(self) -> bytes:
-        (size_bytes,) = _LENGTH.unpack(await self._receive_exactly(_LENGTH.size))
-        if size_bytes > MAX_MESSAGE_BYTES:
-            raise ConnectionAbortedError("a frame is too large")
-        return await self._receive_exactly(size_bytes)
+    async def receive_frame(self, timeout_s: float = _FRAME_TIMEOUT_S) -> bytes:
+        with anyio.fail_after(timeout_s):
+            (size_bytes,) = _LENGTH.unpack(await self._receive_exactly(_LENGTH.size))
+            if size_bytes > MAX_MESSAGE_BYTES:
+                raise ConnectionAbortedError("a frame is too large")
+            return await self._receive_exactly(size_bytes)
 
     async def _receive_exactly(self, size_bytes: int) -> bytes:
         data = bytearray()
@@ -75,8 +78,8 @@ class NodeConnection:
     async def send(self, message: BaseModel) -> None:
         await self.send_frame(message.model_dump_json().encode())
 
-    async def receive(self, kind: type[Message]) -> Message:
-        return kind.model_validate_json(await self.receive_frame())
+    async def receive(self, kind: type[Message], timeout_s: float = _FRAME_TIMEOUT_S) -> Message:
+        return kind.model_validate_json(await self.receive_frame(timeout_s))
 
     async def wait_for_more(self) -> None:
         await self.stream.peek()
@@ -104,8 +107,8 @@ class NodeDialer:
                     connection = NodeConnection(connected, self._context, flow)
                     await connection.stream.handshake()
                     await connection.send(request)
-            with anyio.fail_after(_TUNNEL_REPLY_TIMEOUT_S if flow else HANDSHAKE_TIMEOUT_S):
-                reply = await connection.receive(ConnectReply)
+            timeout_s = _TUNNEL_REPLY_TIMEOUT_S if flow else HANDSHAKE_TIMEOUT_S
+            reply = await connection.receive(ConnectReply, timeout_s)
             if reply.refusal is not None:
                 raise OutageError(reply.refusal)
             unless_returned.pop_all()

@@ -1,4 +1,9 @@
-"""Finding, starting and stopping the daemon of a home."""
+"""Finding, starting and stopping the daemon of a home.
+
+Any client starts the daemon if none is running, and it would then have that client's cgroup, as
+would its machines. So the daemon's unit names the systemd slice that holds the operator's limits
+in FIRECELL_SLICE, and the home remembers.
+"""
 
 import os
 import signal
@@ -11,14 +16,18 @@ from anyio.abc import UNIXSocketStream
 
 from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.home import Home, cache_directory
-from sandbox_core.rpc import slices
 from sandbox_core.system import unix
+from sandbox_core.system.files import replace_whole
 from sandbox_core.system.locks import try_lock
 from sandbox_core.system.process import Process
+from sandbox_core.system.programs import find_program
 
 _START_TIMEOUT_S = 40
 _STOP_TIMEOUT_S = 900
 _POLL_S = 0.02
+_SLICE_RECORD = "daemon.slice"
+# As in the daemon's unit. It hibernates its machines when it is told to stop.
+_SCOPE_PROPERTIES = ("Delegate=yes", "TasksMax=infinity", "TimeoutStopSec=15min")
 
 
 async def connect(home: Home) -> UNIXSocketStream | None:
@@ -71,7 +80,7 @@ async def _spawn(home: Home) -> None:
     """Return when the daemon listens, or has left to another. Only a failure prints anything."""
     # By these paths, which are absolute: the daemon does not share our directory.
     paths = {"FIRECELL_HOME": str(home.path), "FIRECELL_CACHE": str(cache_directory())}
-    launcher = await to_thread.run_sync(slices.launcher, home)
+    launcher = await to_thread.run_sync(_in_slice, home)
     started = await anyio.run_process(
         # -P keeps a package in the current directory from standing in for one of ours.
         [*launcher, sys.executable, "-P", "-m", "sandbox_core"],
@@ -84,8 +93,34 @@ async def _spawn(home: Home) -> None:
     )
     if started.stdout or started.returncode != 0:
         why = started.stdout.decode(errors="replace").strip() or f"See {home.log}."
-        why += f" {slices.remedy(home)}" if launcher else ""
+        why += f" {_slice_remedy(home)}" if launcher else ""
         raise HostFaultError("not_ready", f"The daemon could not start. {why}")
+
+
+def _in_slice(home: Home) -> list[str]:
+    """Blocks. The words to put before the daemon's command, if any."""
+    record = home.path / _SLICE_RECORD
+    try:
+        name = record.read_text("utf-8", "replace").strip() if record.exists() else None
+        if own := os.environ.get("FIRECELL_SLICE"):
+            if own != name:
+                replace_whole(record, f"{own}\n".encode())
+            return []
+    except OSError as error:
+        raise HostFaultError("not_ready", f"Cannot use {record}: {error.strerror}.") from error
+    if name is None:
+        return []
+    if (program := find_program("systemd-run")) is None:
+        raise HostFaultError("not_ready", f"systemd-run is not installed. {_slice_remedy(home)}")
+    properties = [f"--property={each}" for each in _SCOPE_PROPERTIES]
+    return [str(program), "--scope", "--quiet", "--collect", f"--slice={name}", *properties, "--"]
+
+
+def _slice_remedy(home: Home) -> str:
+    return (
+        "This home's daemon belongs in a systemd slice: run `systemctl restart firecell-daemon`, "
+        f"or remove {home.path / _SLICE_RECORD} to do without its limits."
+    )
 
 
 def find_daemon(home: Home) -> Process | None:

@@ -3,13 +3,12 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import anyio
 from anyio.abc import ByteStream, SocketListener, TaskStatus
 from pydantic import ValidationError
 
-from sandbox_core.api import REQUESTS, Host, Request
+from sandbox_core.api import REQUESTS, Host
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.rpc.protocol import (
@@ -99,20 +98,12 @@ async def answer(connection: CallConnection, host: Host, call: CallMessage) -> b
 
 
 async def _carry_out(host: Host, call: CallMessage, progress: Progress) -> Reply:
+    # Its sender has validated it, so what we do not know of is from a later release.
+    kind = REQUESTS.get(call.operation)
+    if call.version != VERSION or kind is None or call.arguments.keys() - kind.model_fields.keys():
+        return Reply.of_error(HostFaultError("not_ready", OTHER_RELEASE))
     try:
-        result = await host.call(call.tenant, _request_in(call), progress, call.caller)
+        result = await host.call(call.tenant, kind.parse(call.arguments), progress, call.caller)
     except FirecellError as error:
         return Reply.of_error(error)
     return Reply(result=result.model_dump(mode="json"))
-
-
-def _request_in(call: CallMessage) -> Request[Any]:
-    """Its sender has validated it, so what we do not know of is from a later release."""
-    kind = REQUESTS.get(call.operation)
-    if (
-        call.version != VERSION
-        or kind is None
-        or not call.arguments.keys() <= kind.model_fields.keys()
-    ):
-        raise HostFaultError("not_ready", OTHER_RELEASE)
-    return kind.parse(call.arguments)

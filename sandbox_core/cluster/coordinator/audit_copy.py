@@ -26,18 +26,16 @@ class AuditCopy:
         self._log = AuditLog(directory)
         self._node = node
         self._copying = anyio.Lock()
-        self._next: ReadAudit | None = None
         self._first_segment = ""
 
     async def catch_up(self) -> None:
         """Raises FirecellError or OSError."""
         async with self._copying:
             while True:
-                request = self._next = self._next or await to_thread.run_sync(self._end)
+                request = await to_thread.run_sync(self._end)
                 piece = await self._node.tell(LOCAL_TENANT, request)
                 is_news = piece.data or piece.has_diverged
                 if is_news or piece.first_segment != self._first_segment:
-                    self._next = None
                     await to_thread.run_sync(self._take, request, piece)
                 if not is_news:
                     return

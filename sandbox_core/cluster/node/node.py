@@ -173,11 +173,10 @@ class Node:
         tenants = {machine.row.tenant for machine in machines} | self._saved_states.tenants()
 
         def own_policies() -> list[str]:
-            own = (
-                TlsIdentity.open(home.coordinator, "coordinator") if home.is_coordinator() else None
-            )
-            if own is not None and own.certificate == coordinator_certificate:
-                return []
+            if home.is_coordinator():
+                own = TlsIdentity.open(home.coordinator, "coordinator")
+                if own.certificate == coordinator_certificate:
+                    return []
             files = [PolicyFile(home, tenant) for tenant in sorted(tenants)]
             return [str(path) for file in files for path in (file.path, file.copy) if path.exists()]
 

@@ -117,8 +117,7 @@ class NodeServer:
     async def _answer_calls(self, connection: NodeConnection) -> None:
         await _reply(connection)
         while True:
-            with anyio.fail_after(IDLE_TIMEOUT_S):
-                call = await connection.receive(CallMessage)
+            call = await connection.receive(CallMessage, IDLE_TIMEOUT_S)
             if not await answer(connection, self._host, call):
                 return
 
@@ -163,7 +162,6 @@ class NodeServer:
 
 
 async def _reply(connection: NodeConnection, refusal: str | None = None) -> None:
-    with anyio.fail_after(HANDSHAKE_TIMEOUT_S):
-        await connection.send(ConnectReply(refusal=refusal))
+    await connection.send(ConnectReply(refusal=refusal))
     if refusal is not None:
         await connection.stream.finish()

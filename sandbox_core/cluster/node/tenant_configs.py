@@ -48,10 +48,7 @@ class ReceivedConfigs:
         return True
 
     async def _put_in_force(self, tenant: str, config: TenantConfig) -> None:
-        authority = self._home.given.authority(tenant)
-        # In this order, since `load` goes by the authority, and a missing policy means `standard`.
-        await to_thread.run_sync(_put_policy, self._home.given, tenant, config.policy)
-        is_new = await to_thread.run_sync(_put, authority, config.authority)
+        is_new = await to_thread.run_sync(_store, self._home.given, tenant, config)
         self._tenants.add(tenant)
         if is_new:
             await self._proxy.reopen(tenant)
@@ -64,11 +61,13 @@ class ReceivedConfigs:
         await to_thread.run_sync(PolicyFile(self._home.given, tenant).remove)
 
 
-def _put_policy(given: Home, tenant: str, content: bytes) -> None:
-    """The coordinator has judged the edit already."""
+def _store(given: Home, tenant: str, config: TenantConfig) -> bool:
+    """Whether the authority has changed."""
     file = PolicyFile(given, tenant)
-    with file.replacing():
-        _put(file.path, content)
+    with file.replacing():  # The coordinator has judged the edit already.
+        _put(file.path, config.policy)
+    # Last, since `load` goes by the authority, and a missing policy means `standard`.
+    return _put(given.authority(tenant), config.authority)
 
 
 def _put(path: Path, content: bytes) -> bool:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import anyio
 from anyio import to_thread
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -31,8 +30,6 @@ from sandbox_core.home import Home
 from sandbox_core.machines.machine import Machine
 from sandbox_core.store.tables import JobRow, MachineRow, PortRow, SavedRow, load_jobs
 from sandbox_core.system.files import require_room, sync_directory, sync_path
-
-FRAME_TIMEOUT_S = 60
 
 # Meanwhile the receiver may hash its own images.
 _FILE_REQUEST_TIMEOUT_S = 600
@@ -133,27 +130,22 @@ def list_files(home: Home, rows: TransferRows) -> dict[str, dict[str, sparse.Sum
 
 async def send(connection: NodeConnection, home: Home, offer: Offer) -> None:
     """Until the receiver hangs up. Raises OSError."""
-    for message in (offer.header, *(_JobMessage(row=row) for row in offer.jobs)):
-        with anyio.fail_after(FRAME_TIMEOUT_S):
-            await connection.send(message)
+    await connection.send(offer.header)
+    for row in offer.jobs:
+        await connection.send(_JobMessage(row=row))
     while True:
-        with anyio.fail_after(_FILE_REQUEST_TIMEOUT_S):
-            wanted = await connection.receive(_FileRequest)
+        wanted = await connection.receive(_FileRequest, _FILE_REQUEST_TIMEOUT_S)
         if wanted.path not in offer.header.contents.get(wanted.bundle, ()):
             return
         with closing(sparse.chunks(home.bundles / wanted.bundle / wanted.path)) as chunks:
-            chunk = None
-            while chunk != b"":  # Which marks the end.
-                chunk = await to_thread.run_sync(next, chunks, b"")
-                with anyio.fail_after(FRAME_TIMEOUT_S):
-                    await connection.send_frame(chunk)
+            while chunk := await to_thread.run_sync(next, chunks, b""):
+                await connection.send_frame(chunk)
+        await connection.send_frame(b"")  # Which marks the end.
 
 
 async def receive_rows(connection: NodeConnection) -> tuple[TransferHeader, list[JobRow]]:
-    with anyio.fail_after(FRAME_TIMEOUT_S):
-        header = await connection.receive(TransferHeader)
-        jobs = [await connection.receive(_JobMessage) for _ in range(header.job_count)]
-    return header, [job.row for job in jobs]
+    header = await connection.receive(TransferHeader)
+    return header, [(await connection.receive(_JobMessage)).row for _ in range(header.job_count)]
 
 
 async def receive_files(
@@ -196,14 +188,10 @@ async def _receive_file(
 ) -> None:
     await to_thread.run_sync(require_room, target.parent, summary.chunks_bytes)
     with closing(await finish_in_thread(sparse.Writer, target, summary)) as writer:
-        with anyio.fail_after(FRAME_TIMEOUT_S):
-            await connection.send(wanted)
-        while True:
-            with anyio.fail_after(FRAME_TIMEOUT_S):
-                chunk = await connection.receive_frame()
-            if not chunk:
-                return await to_thread.run_sync(writer.finish)
+        await connection.send(wanted)
+        while chunk := await connection.receive_frame():
             await to_thread.run_sync(writer.write, chunk)
+        await to_thread.run_sync(writer.finish)
 
 
 def _link(home: Home, own: dict[sparse.Summary, Path], summary: sparse.Summary, to: Path) -> bool:
