@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import reference
+from tests.support import reference, state_diagram
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [
@@ -20,6 +20,17 @@ def prose(page):
 def test_the_tool_reference_is_current():
     stored = (CHECKOUT / "docs" / "reference.md").read_text()
     assert stored == reference.page() + "\n", "run scripts/write-reference"
+
+
+def test_the_diagram_of_states_is_current():
+    assert state_diagram.PAGE.read_text() == state_diagram.page(), "run scripts/write-reference"
+
+
+def test_the_files_on_an_execs_way_exist():
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", state_diagram.PAGE.read_text())
+    roots = (CHECKOUT, CHECKOUT / "sandbox_core")
+    assert named
+    assert [name for name in named if not any((root / name).exists() for root in roots)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
