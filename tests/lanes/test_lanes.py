@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from sandbox_core.concurrency.clock import loop_options
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.engines.vmm.firecracker_release import fetch_release
 from sandbox_core.errors import FirecellError
@@ -65,6 +66,12 @@ def run_here(command, environment):
 def assert_passed(code, output):
     assert code == 0
     assert re.search(r"\b[1-9]\d* passed", output)
+
+
+@pytest.fixture(scope="module")
+def anyio_backend():
+    """An outer machine that emulates busy guests can be slow to answer."""
+    return "asyncio", loop_options(4)
 
 
 @pytest.fixture(scope="module")
