@@ -11,7 +11,8 @@ from policies.output._report import Finding, Kind
 # No language needs more: https://www.unicode.org/reports/tr15/#Stream_Safe_Text_Format
 MAX_COMBINING_RUN_CHARS = 30
 
-_SURROGATES = re.compile(r"[\ud800-\udfff]+")
+SURROGATE = re.compile(r"[\ud800-\udfff]")
+_SURROGATES = re.compile(f"{SURROGATE.pattern}+")
 # C0 without tab and newline, DEL, C1, and the line and paragraph separators.
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 _LINE_BREAKS = frozenset("\n\v\f\r\x85\u2028\u2029")

@@ -22,7 +22,6 @@ from policies.output._terminal import Terminal, has_controls
 
 DEFAULT_LINE_CHARS = 300
 
-_INVALID = Scan(_characters.find_invalid)
 _LAYOUT = Scan(partial(_characters.find_controls, pattern=re.compile(r"[\t\n]")))
 # Deleting characters can join two harmless halves into something that matters, such as a marker. So
 # every stage that deletes comes before every stage that looks for a spelling. Secrets are looked
@@ -47,6 +46,13 @@ def _redacting(secrets: Secrets) -> list[Scan]:
     return [Scan(secrets.find, secrets.reach_bytes)] if secrets else []
 
 
+def _replace_invalid(text: str, counts: Counts) -> str:
+    """Not a `Scan`, since binary output has a finding every few bytes, and this is far quicker."""
+    text, count = _characters.SURROGATE.subn("\N{REPLACEMENT CHARACTER}", text)
+    counts[Kind.INVALID_BYTES] += count
+    return text
+
+
 class Sanitizer:
     """Cleans one stream, in bounded memory. The result does not depend on the chunking.
 
@@ -58,14 +64,13 @@ class Sanitizer:
         self._counts: Counts = defaultdict(int)
         scans = (*_DELETING, *_redacting(Secrets.of(secrets)), *_ESCAPING)
         self._stages: list[Scanner | Terminal] = [
-            Scanner(_INVALID, self._counts),
             Terminal(self._counts),
             *(Scanner(scan, self._counts) for scan in scans),
         ]
 
     def feed(self, data: bytes, *, final: bool = False) -> str:
         """Return the text that `data` settles; with `final`, all that is left."""
-        text = self._decoder.decode(data, final)
+        text = _replace_invalid(self._decoder.decode(data, final), self._counts)
         for stage in self._stages:
             text = stage.feed(text, final=final)
         return text
@@ -81,10 +86,10 @@ class Sanitizer:
 
 def is_clean(text: str, secrets: Secrets) -> bool:
     """Whether no stage would change or report `text`. Much quicker than running them."""
-    if has_controls(text):
+    if has_controls(text) or (not text.isascii() and _characters.SURROGATE.search(text)):
         return False
-    # ASCII has nothing that is invalid or to be deleted.
-    for scan in _ESCAPING if text.isascii() else (_INVALID, *_DELETING, *_ESCAPING):
+    # ASCII has nothing that is to be deleted.
+    for scan in _ESCAPING if text.isascii() else (*_DELETING, *_ESCAPING):
         for _ in scan.find(text):
             return False
     return not (secrets and any(secrets.find(text)))
@@ -113,7 +118,8 @@ def clean_line(
 
 def _as_one_line(text: str, secrets: Secrets) -> tuple[str, Report]:
     counts: Counts = defaultdict(int)
-    for scan in (_INVALID, *_DELETING, *_redacting(secrets), _LAYOUT, *_ESCAPING):
+    text = _replace_invalid(text, counts)
+    for scan in (*_DELETING, *_redacting(secrets), _LAYOUT, *_ESCAPING):
         text = Scanner(scan, counts).feed(text, final=True)
     return text, Report(counts)
 

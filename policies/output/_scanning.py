@@ -63,6 +63,4 @@ class Scanner:
         self._counts[kind] += len(found)
         if kind in _REMOVED:
             return ""
-        if kind is Kind.INVALID_BYTES:
-            return "\N{REPLACEMENT CHARACTER}" * len(found)
         return found if kind in _ONLY_REPORTED else "".join(map(escape, found))
