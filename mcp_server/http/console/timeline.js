@@ -57,11 +57,11 @@ function item({ record, end, network }, runningJobs) {
 
 function command(start, end, isRunning) {
   const outcome = end ? ending(end) : [mark(isRunning ? "running" : "end unknown", "info")];
-  const lent = (start.credentials ?? []).map((name) => mark(`lent ${name}`, "key"));
+  const leased = (start.credentials ?? []).map((name) => mark(`leased ${name}`, "key"));
   const cut = start.is_cut && mark("cut short here; the audit log has it whole", "warn");
   return [
     element("pre", "command", start.command),
-    element("div", "line", outcome, start.user === "root" && mark("root", "warn"), lent, cut),
+    element("div", "line", outcome, start.user === "root" && mark("root", "warn"), leased, cut),
     end?.files && element("ul", "files", fileLines(end.files)),
   ];
 }

@@ -170,7 +170,7 @@ def test_a_timeline_has_egress_credentials_and_rollbacks(page):
     assert "exit 1 rolled back" in undone
     assert "/home/agent/app" in undone
     assert f"denied {DOCS}" in denied
-    for part in ("lent api", f"used api GET {API}/issues/7", f"allowed GET {API}", "issue.txt"):
+    for part in ("leased api", f"used api GET {API}/issues/7", f"allowed GET {API}", "issue.txt"):
         assert part in fetched
 
 
