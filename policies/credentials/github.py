@@ -3,12 +3,12 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from policies.credentials.sources import BaseUrl, SecretSource
 from policies.credentials.tables import Credential
 from policies.network.paths import plain_path
-from policies.network.tables import matching, mistake
+from policies.network.tables import matching, mistake, requiring
 
 _PUBLIC_API = "https://api.github.com"
 # Release assets are uploaded to the third, and the last serves single files. GitHub's other
@@ -17,6 +17,9 @@ _PUBLIC_HOSTS = ("github.com", "api.github.com", "uploads.github.com", "raw.gith
 _MAX_REPOSITORIES = 500
 _REPOSITORY = matching(
     r"[\w.-]+", "is not a repository's name", "Give the name alone, without its owner"
+)
+_NOT_EMPTY = requiring(
+    bool, "is empty, which would grant all that the app has", "Name what is needed"
 )
 
 # Each gives a token, a key or a person access that lasts. Only the end of a path is matched: a
@@ -42,23 +45,15 @@ def _app_id(written: Any) -> str:
     return str(written).strip()
 
 
-def _not_empty(scope: Any) -> Any:
-    if not scope:
-        raise mistake("is empty, which would grant all that the app has", "Name what is needed")
-    return scope
-
-
 class GitHubApp(Credential):
     provider: Literal["github_app"]
     app_id: Annotated[str, BeforeValidator(_app_id)]
     installation_id: int = Field(ge=1)
     private_key: SecretSource
     repositories: Annotated[
-        tuple[Annotated[str, _REPOSITORY], ...],
-        Field(max_length=_MAX_REPOSITORIES),
-        AfterValidator(_not_empty),
+        tuple[Annotated[str, _REPOSITORY], ...], Field(max_length=_MAX_REPOSITORIES), _NOT_EMPTY
     ]
-    permissions: Annotated[dict[str, Literal["read", "write", "admin"]], AfterValidator(_not_empty)]
+    permissions: Annotated[dict[str, Literal["read", "write", "admin"]], _NOT_EMPTY]
     api_url: BaseUrl = _PUBLIC_API
     # GitHub puts it in the links to a private file or archive, and takes it for nothing else.
     not_keys: tuple[str, ...] = Field(("token",), exclude=True)

@@ -4,7 +4,7 @@ import difflib
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ValidationError, WrapValidator, model_validator
+from pydantic import ValidationError, WrapValidator, model_validator
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from policies.credentials.aws import AwsSts
@@ -14,7 +14,7 @@ from policies.credentials.sources import COMMAND_FORM, SecretSource
 from policies.credentials.tables import Credential
 from policies.credentials.vault import Vault
 from policies.names import NAME_RULE, is_name
-from policies.network.tables import mistake
+from policies.network.tables import mistake, requiring
 from policies.toml_file import Key, suggest_key
 
 # Keys that people reach for to write a secret into the file.
@@ -116,12 +116,5 @@ def _closest(word: str, choices: list[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(word.lower(), choices, 1, cutoff)), None)
 
 
-def _name(text: str) -> str:
-    if not is_name(text):
-        raise mistake("is not a credential's name", f"Use {NAME_RULE}")
-    return text
-
-
-Credentials = dict[
-    Annotated[str, AfterValidator(_name)], Annotated[Credential, WrapValidator(_by_provider)]
-]
+_NAME = requiring(is_name, "is not a credential's name", f"Use {NAME_RULE}")
+Credentials = dict[Annotated[str, _NAME], Annotated[Credential, WrapValidator(_by_provider)]]

@@ -3,10 +3,10 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from policies.network.hosts import parse_pattern
-from policies.network.tables import HostPattern, RequestLimits, mistake
+from policies.network.tables import HostPattern, LowerCase, RequestLimits, mistake, requiring
 
 # The field of a secret that has only one.
 TOKEN = "token"  # noqa: S105
@@ -15,19 +15,16 @@ Delivery = Literal["proxy", "env"]
 
 # The proxy writes these itself, or a server would keep what is in them.
 _NO_SECRETS = ("connection", "content-length", "cookie", "host", "transfer-encoding", "upgrade")
-
-
-def _header(text: str) -> str:
-    name = text.strip().lower()
-    if not re.fullmatch(r"[a-z0-9-]+", name) or name in _NO_SECRETS:
-        raise mistake("is not a header that can carry a secret", "Name one such as X-Api-Key")
-    return name
-
-
-def _not_everyone(text: str) -> str:
-    if text.startswith("*") and text.count(".") < 2:
-        raise mistake("would send the secret to strangers", "Name the hosts that it is for")
-    return text
+_HEADER = requiring(
+    lambda name: re.fullmatch(r"[a-z0-9-]+", name) and name not in _NO_SECRETS,
+    "is not a header that can carry a secret",
+    "Name one such as X-Api-Key",
+)
+_NOT_EVERYONE = requiring(
+    lambda host: not host.startswith("*") or host.count(".") >= 2,
+    "would send the secret to strangers",
+    "Name the hosts that it is for",
+)
 
 
 class Credential(RequestLimits):
@@ -36,10 +33,8 @@ class Credential(RequestLimits):
     provider: str
     # The variable for a secret with one field, or else the field for each variable.
     env: str | dict[str, str]
-    hosts: tuple[Annotated[HostPattern, AfterValidator(_not_everyone)], ...] = ()
-    headers: tuple[Annotated[str, AfterValidator(_header)], ...] = Field(
-        ("authorization",), min_length=1
-    )
+    hosts: tuple[Annotated[HostPattern, _NOT_EVERYONE], ...] = ()
+    headers: tuple[Annotated[LowerCase, _HEADER], ...] = Field(("authorization",), min_length=1)
     # The name that goes with it in Basic auth.
     user: str | None = Field(None, pattern=r"^[!-9;-~]+$")
     # Headers and parameters that are named like a key, and that mean something else on its hosts.

@@ -27,6 +27,15 @@ def mistake(cause: str, remedy: str) -> PydanticCustomError:
     return PydanticCustomError("bad_value", "{cause}", {"cause": cause, "remedy": remedy})
 
 
+def requiring(is_valid: Callable[[Any], object], cause: str, remedy: str) -> AfterValidator:
+    def check(value: object) -> object:
+        if not is_valid(value):
+            raise mistake(cause, remedy)
+        return value
+
+    return AfterValidator(check)
+
+
 def matching(pattern: str, cause: str, remedy: str) -> AfterValidator:
     """For text of one form. White space around it is dropped."""
 
@@ -65,24 +74,6 @@ def _path(text: str) -> str:
     return text
 
 
-def _network_name(text: str) -> str:
-    if not is_name(name := text.strip().lower()):
-        raise mistake("is not a network's name", f"Use {NAME_RULE}")
-    return name
-
-
-def _mirror_preset(text: str) -> str:
-    if (name := text.strip().lower()) not in MIRROR_PRESETS:
-        raise mistake("is not a preset that signs in", f"Choose from {', '.join(MIRROR_PRESETS)}")
-    return name
-
-
-def _absolute(path: Path) -> Path:
-    if not path.is_absolute():
-        raise mistake("must be an absolute path", "Start it with /")
-    return path
-
-
 def _not_split_at_dots(value: object) -> object:
     if isinstance(value, dict):
         raise mistake(
@@ -103,9 +94,17 @@ def _distinct_hosts(written: Any, read: Callable[[Any], dict[str, str]]) -> dict
 _METHOD = matching(
     r"[A-Za-z][A-Za-z-]*", "is not an HTTP method", "Write one in each entry, such as GET"
 )
+_ABSOLUTE = requiring(Path.is_absolute, "must be an absolute path", "Start it with /")
+_NETWORK_NAME = requiring(is_name, "is not a network's name", f"Use {NAME_RULE}")
+_MIRROR_PRESET = requiring(
+    lambda name: name in MIRROR_PRESETS,
+    "is not a preset that signs in",
+    f"Choose from {', '.join(MIRROR_PRESETS)}",
+)
 HostPattern = Annotated[str, _read_by(parse_pattern)]
 PinTarget = Annotated[str, _read_by(_one_host), BeforeValidator(_not_split_at_dots)]
-AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
+AbsolutePath = Annotated[Path, _ABSOLUTE]
+LowerCase = Annotated[str, AfterValidator(lambda text: text.strip().lower())]
 
 
 class Table(BaseModel):
@@ -161,11 +160,11 @@ class Ingress(Table):
 
 
 class Networks(Table):
-    allow: tuple[Annotated[str, AfterValidator(_network_name)], ...]
+    allow: tuple[Annotated[LowerCase, _NETWORK_NAME], ...]
 
 
 class Upstream(Table):
     ca_file: AbsolutePath | None = None
     pin: Annotated[dict[HostPattern, PinTarget], WrapValidator(_distinct_hosts)]
     # The presets for which the proxy signs in as this host does.
-    mirror_logins: tuple[Annotated[str, AfterValidator(_mirror_preset)], ...]
+    mirror_logins: tuple[Annotated[LowerCase, _MIRROR_PRESET], ...]
