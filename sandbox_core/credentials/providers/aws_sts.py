@@ -6,12 +6,10 @@ botocore is slow to import. Only the catalogue imports this module, in a thread,
 import logging
 import math
 import re
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
+from contextlib import suppress
 from urllib.parse import urlencode
 from xml.etree import ElementTree
 
-import httpx2
 from anyio import to_thread
 from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
@@ -20,6 +18,7 @@ from botocore.session import Session
 
 from policies.credentials.aws import MIN_DURATION_S, AwsSts
 from sandbox_core.credentials.provider import Order, ProviderError, Secret
+from sandbox_core.credentials.providers.http import ProviderResponse, send
 from sandbox_core.credentials.providers.reading import read_settings
 
 # It would log this host's session token, and what a credential_process printed.
@@ -58,12 +57,12 @@ class AwsStsProvider:
         form = urlencode(_parameters(table, order)).encode()
         # Finding keys can run a program or ask a server, which the deadline must not wait for.
         headers = await to_thread.run_sync(_sign, table, form, abandon_on_cancel=True)
-        headers["Accept-Encoding"] = "identity"
-        async with order.http.stream("POST", table.endpoint, headers=headers, content=form) as sent:
-            answer = await _read(sent)
-        if sent.status_code != httpx2.codes.OK:
-            raise _refusal(sent.status_code, answer)
-        return _secret(answer, sent.headers.get("Date"))
+        headers["Accept"] = "*/*"  # Not JSON, which `send` asks for: the answer is read as XML.
+        response = await send(order, "POST", table.endpoint, headers, content=form)
+        answer = _xml(response.content)
+        if response.status != 200:
+            raise _refusal(response.status, answer)
+        return _secret(response, answer)
 
     async def revoke(self, order: Order, lease: str) -> None:
         """There is never a lease."""
@@ -109,42 +108,31 @@ def _sign(table: AwsSts, form: bytes) -> dict[str, str]:
     return dict(request.headers.items())
 
 
-async def _read(response: httpx2.Response) -> ElementTree.Element:
+def _xml(content: bytes) -> ElementTree.Element:
     """What is too long, or is not plain XML, is an empty element."""
-    body, nothing = bytearray(), ElementTree.Element("nothing")
-    async for piece in response.aiter_raw():
-        body += piece
-        if len(body) > MAX_ANSWER_BYTES:
-            return nothing
-    try:
-        text = body.decode()
+    with suppress(ValueError, ElementTree.ParseError):
         # With no DTD there are no entities to expand.
-        return nothing if "<!DOCTYPE" in text else ElementTree.fromstring(text)  # noqa: S314
-    except (ValueError, ElementTree.ParseError):
-        return nothing
+        if len(content) <= MAX_ANSWER_BYTES and "<!DOCTYPE" not in (text := content.decode()):
+            return ElementTree.fromstring(text)  # noqa: S314
+    return ElementTree.Element("nothing")
 
 
 def _refusal(status: int, answer: ElementTree.Element) -> ProviderError:
     code = answer.findtext(".//{*}Code", "")
     if code in _REMEDIES:
         return ProviderError(f"AWS STS answered {status} ({code}). {_REMEDIES[code]}")
-    is_passing = status >= httpx2.codes.INTERNAL_SERVER_ERROR or status == 429
+    is_passing = status >= 500 or status == 429
     remedy = _TRY_AGAIN if is_passing else "Have the operator check role_arn, region and sts_url."
     return ProviderError(f"AWS STS answered {status}. {remedy}")
 
 
-def _secret(answer: ElementTree.Element, date: str | None) -> Secret:
+def _secret(response: ProviderResponse, answer: ElementTree.Element) -> Secret:
     def text(element: str) -> str:
         return answer.findtext(f".//{{*}}Credentials/{{*}}{element}", "").strip()
 
     fields = {name: text(element) for name, element in _ELEMENTS.items()}
-    try:
-        # By STS's own clock, from which this host's may differ by minutes.
-        now = parsedate_to_datetime(date) if date else datetime.now(UTC)
-        lifetime_s = (datetime.fromisoformat(text("Expiration")) - now).total_seconds()
-    except (ValueError, TypeError, OverflowError):
-        lifetime_s = 0
-    if lifetime_s <= 0 or not all(fields.values()):
+    lifetime_s = response.seconds_until(text("Expiration"))
+    if lifetime_s is None or not all(fields.values()):
         raise ProviderError(
             "AWS STS answered with no usable keys. Have the operator check sts_url."
         )

@@ -5,8 +5,6 @@ https://docs.github.com/en/rest/apps/apps#create-an-installation-access-token-fo
 
 import json
 import time
-from datetime import datetime
-from email.utils import parsedate_to_datetime
 
 import anyio
 import jwt.api_jws
@@ -18,7 +16,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from policies.credentials.github import GitHubApp
 from policies.credentials.tables import TOKEN
 from sandbox_core.credentials.provider import Order, ProviderError, Secret
-from sandbox_core.credentials.providers.http import ProviderResponse, seconds, send
+from sandbox_core.credentials.providers.http import ProviderResponse, send
 from sandbox_core.credentials.providers.reading import read_secret, read_settings
 
 _TOKEN_LIFETIME_S = 3600
@@ -60,8 +58,10 @@ class GitHubAppProvider:
             raise ProviderError(
                 f"GitHub did not accept its own new token within {REPLICATION_S} s. Try again."
             )
-        lease = f"{token} {minted_at}"
-        return Secret(fields={TOKEN: token}, lifetime_s=_lifetime_s(response), lease=lease)
+        # Never by this host's clock: a token wrongly taken for expired would not be revoked.
+        expires_at = response.body.get("expires_at") if "Date" in response.headers else None
+        lifetime_s = response.seconds_until(expires_at) or _TOKEN_LIFETIME_S
+        return Secret(fields={TOKEN: token}, lifetime_s=lifetime_s, lease=f"{token} {minted_at}")
 
     async def revoke(self, order: Order, lease: str) -> None:
         token, _, minted_at = lease.partition(" ")
@@ -108,13 +108,3 @@ def _jwt(app_id: str, pem: str) -> str:
     }
     # Not `jwt.encode`, which refuses the number that an App ID is sent as.
     return jwt.api_jws.encode(json.dumps(claims).encode(), key, "RS256")
-
-
-def _lifetime_s(response: ProviderResponse) -> float:
-    """By the server's clock alone, since ours may differ."""
-    try:
-        expires_at = datetime.fromisoformat(response.body["expires_at"])
-        left = expires_at - parsedate_to_datetime(response.headers["Date"])
-    except (KeyError, TypeError, ValueError):
-        return _TOKEN_LIFETIME_S
-    return seconds(left.total_seconds()) or _TOKEN_LIFETIME_S

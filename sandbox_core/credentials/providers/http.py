@@ -2,7 +2,10 @@
 
 import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx2
@@ -18,12 +21,22 @@ _MAX_LIFETIME_S = 100 * 365 * 86400
 class ProviderResponse:
     status: int
     headers: httpx2.Headers = field(repr=False)
+    content: bytes = field(repr=False)
     # Empty unless it was a JSON object.
     body: dict[str, Any] = field(repr=False)
 
     @property
     def is_success(self) -> bool:
         return 200 <= self.status < 300
+
+    def seconds_until(self, moment: Any) -> float | None:
+        """Of a time in ISO 8601, by the server's clock, from which ours may differ by minutes."""
+        try:
+            date = self.headers.get("Date")
+            now = parsedate_to_datetime(date) if date else datetime.now(UTC)
+            return seconds((datetime.fromisoformat(moment) - now).total_seconds())
+        except (ValueError, TypeError, OverflowError):
+            return None
 
     def refusal(
         self, server: str, checks: Mapping[int, str], codes: Collection[str] = ()
@@ -50,7 +63,7 @@ class ProviderResponse:
 async def send(
     order: Order, method: str, url: str, headers: Mapping[str, str], **content: Any
 ) -> ProviderResponse:
-    """`content` is httpx's `json` or `data`."""
+    """`content` is httpx's `json`, `data` or `content`."""
     # Compressed, a small answer could expand to any size.
     headers = {"Accept": "application/json", "Accept-Encoding": "identity", **headers}
     received = bytearray()
@@ -62,11 +75,11 @@ async def send(
                     raise ProviderError(
                         "Its provider's answer is too long. Have the operator check its URL."
                     )
-    try:
-        body = json.loads(received)
-    except (ValueError, RecursionError):
-        body = None
-    return ProviderResponse(sent.status_code, sent.headers, body if isinstance(body, dict) else {})
+    body = {}
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(received), dict):
+            body = parsed
+    return ProviderResponse(sent.status_code, sent.headers, bytes(received), body)
 
 
 def seconds(value: object) -> float | None:

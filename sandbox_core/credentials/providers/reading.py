@@ -11,6 +11,7 @@ from anyio import to_thread
 from policies.credentials.sources import SecretSource
 from policies.credentials.tables import Credential
 from sandbox_core.credentials.provider import Order, ProviderError
+from sandbox_core.system.files import opened
 from sandbox_core.system.programs import capture_program
 
 MAX_SECRET_BYTES = 64 * 1024
@@ -53,14 +54,11 @@ def _read_file(path: Path, what: str) -> str:
 
     try:
         # Without O_NONBLOCK, opening a FIFO waits for a writer.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
+        with opened(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY) as descriptor:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 raise unusable("is not a regular file")
             with open(descriptor, "rb", closefd=False) as file:
                 content = file.read(MAX_SECRET_BYTES + 1)
-        finally:
-            os.close(descriptor)
     except OSError as error:
         raise unusable(f"cannot be read ({error.strerror})") from None
     except ValueError:
