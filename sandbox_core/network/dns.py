@@ -41,8 +41,7 @@ _REPLY_FLAGS = dns.flags.QR.value | dns.flags.RA.value
 _UNSERVED_DOMAINS = (".in-addr.arpa", ".ip6.arpa")
 
 # Some programs take an address that ends in .0 or .255 for a network or a broadcast.
-_SLOTS_PER_BLOCK = 254
-_SLOTS = FAKE_IP_RANGE.num_addresses // 256 * _SLOTS_PER_BLOCK
+_UNUSED_ENDINGS = (0, 255)
 
 
 class _Question(NamedTuple):
@@ -118,27 +117,24 @@ class FakeIpTable:
     """
 
     def __init__(self) -> None:
-        self._slots: OrderedDict[str, int] = OrderedDict()
+        # An address is kept as its offset in the range.
+        self._offsets: OrderedDict[str, int] = OrderedDict()
         self._names: dict[int, str] = {}
 
     def address(self, name: str) -> IPv4Address:
-        if name in self._slots:
-            self._slots.move_to_end(name)
-        else:
-            slot = _first_choice(name)
-            while slot in self._names:
-                slot = (slot + 1) % _SLOTS
-            self._slots[name], self._names[slot] = slot, name
-            if len(self._slots) > MAX_FAKE_IPS:
-                del self._names[self._slots.popitem(last=False)[1]]
-        block, place = divmod(self._slots[name], _SLOTS_PER_BLOCK)
-        return FAKE_IP_RANGE[block * 256 + place + 1]
+        if name not in self._offsets:
+            offset = _first_choice(name)
+            while offset in self._names or offset % 256 in _UNUSED_ENDINGS:
+                offset = (offset + 1) % FAKE_IP_RANGE.num_addresses
+            self._offsets[name], self._names[offset] = offset, name
+            if len(self._offsets) > MAX_FAKE_IPS:
+                del self._names[self._offsets.popitem(last=False)[1]]
+        self._offsets.move_to_end(name)
+        return FAKE_IP_RANGE[self._offsets[name]]
 
     def name(self, address: IPv4Address) -> str | None:
-        slot = _slot_of(address)
-        name = None if slot is None else self._names.get(slot)
-        if name is not None:
-            self._slots.move_to_end(name)
+        if name := self._names.get(int(address) - int(FAKE_IP_RANGE.network_address)):
+            self._offsets.move_to_end(name)
         return name
 
     def recover(self, address: IPv4Address, candidates: Iterable[str]) -> str | None:
@@ -146,10 +142,9 @@ class FakeIpTable:
 
         If two candidates fit, neither is taken: a guess could send one's password to the other.
         """
-        name, slot = self.name(address), _slot_of(address)
-        if name is not None or slot is None:
+        if name := self.name(address):
             return name
-        fitting = {candidate for candidate in candidates if _first_choice(candidate) == slot}
+        fitting = {each for each in candidates if FAKE_IP_RANGE[_first_choice(each)] == address}
         if len(fitting) != 1:
             return None
         name = fitting.pop()
@@ -159,17 +154,12 @@ class FakeIpTable:
 
     def copy(self) -> "FakeIpTable":
         other = FakeIpTable()
-        other._slots, other._names = self._slots.copy(), self._names.copy()
+        other._offsets, other._names = self._offsets.copy(), self._names.copy()
         return other
 
 
 def _first_choice(name: str) -> int:
     """Saved guests hold addresses made this way, so it must never change."""
-    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big") % _SLOTS
-
-
-def _slot_of(address: IPv4Address) -> int | None:
-    block, last = divmod(int(address) - int(FAKE_IP_RANGE.network_address), 256)
-    if address not in FAKE_IP_RANGE or last in (0, 255):
-        return None
-    return block * _SLOTS_PER_BLOCK + last - 1
+    number = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big")
+    block, place = divmod(number, 256 - len(_UNUSED_ENDINGS))
+    return (block * 256 + place + 1) % FAKE_IP_RANGE.num_addresses

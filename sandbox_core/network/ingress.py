@@ -233,14 +233,11 @@ def _listen_on_loopback(port_file: Path) -> list[socket.socket]:
 
 
 def _bind(port: int, bound: ExitStack) -> list[socket.socket]:
-    listeners = [bound.enter_context(socket.create_server(("127.0.0.1", port)))]
+    ipv4 = bound.enter_context(Address("127.0.0.1", port).listen())
     # Browsers try IPv6 first. Whoever else listened there would learn the names.
     try:
-        address = ("::1", listeners[0].getsockname()[1])
-        listeners.append(bound.enter_context(socket.create_server(address, family=socket.AF_INET6)))
+        return [ipv4, bound.enter_context(Address("::1", ipv4.getsockname()[1]).listen())]
     except OSError as error:
         if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
             raise
-    for listener in listeners:
-        listener.setblocking(False)
-    return listeners
+        return [ipv4]
