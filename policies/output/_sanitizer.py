@@ -37,6 +37,8 @@ _ESCAPING = (
     Scan(_remote_images.find_remote_images, _remote_images.REACH_CHARS),
     Scan(_markers.find_forged_markers, _markers.REACH_CHARS),
 )
+# No stage removes or escapes these: tab, newline, and printable ASCII but for `<` and `[`.
+_PLAIN = re.compile(r"[\t\n -;=-Z\\-~]*+")
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _ELLIPSIS = "\N{HORIZONTAL ELLIPSIS}"
@@ -86,6 +88,8 @@ class Sanitizer:
 
 def is_clean(text: str, secrets: Secrets) -> bool:
     """Whether no stage would change or report `text`. Much quicker than running them."""
+    if _PLAIN.fullmatch(text):
+        return not (any(find_suspicious(text)) or (secrets and any(secrets.find(text))))
     if has_controls(text) or (not text.isascii() and _characters.SURROGATE.search(text)):
         return False
     # ASCII has nothing that is to be deleted.
