@@ -160,7 +160,7 @@ class HostScan:
         if is_secret(self.source + path, is_directory=True):
             reason = Reason.SECRET
         try:
-            checkout = Checkout.at(self.tree.path.joinpath(*self.source, *path))
+            checkout = Checkout(self.tree.path.joinpath(*self.source, *path))
         except GitError:
             checkout = None
         if checkout is None or not checkout.belongs_here(self.tree.path):

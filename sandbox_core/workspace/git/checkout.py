@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,34 +30,24 @@ class Tracked(NamedTuple):
     """Git does not look at the file, as outside a sparse checkout."""
 
 
-@dataclass(frozen=True, eq=False)
 class Checkout:
     """Paths are from the top of the work tree."""
 
-    git: Git
-    own_directory: Path
-    common_directory: Path
-    """Differs from its own in a linked worktree."""
-    object_format: str
-    settings: list[Setting]
-    index: list[Tracked]
-    object_ids: dict[Parts, str]
-    """Of each tracked file, and an empty one for each directory above one."""
-
-    @classmethod
-    def at(cls, top: Path) -> "Checkout":
+    def __init__(self, top: Path) -> None:
         """Raises GitError."""
-        git = Git(top)
-        own, common, object_format = (
+        self.git = git = Git(top)
+        own, common, self.object_format = (
             git.ask("rev-parse", option).removesuffix("\n")
             for option in ("--absolute-git-dir", "--git-common-dir", "--show-object-format")
         )
+        # The two differ in a linked worktree.
+        self.own_directory, self.common_directory = _real(own), _real(top / common)
         listed = git.fields("config", "--list", "--show-scope", "-z")
-        settings = [_setting(*each) for each in zip(listed[::2], listed[1::2], strict=True)]
-        index = [_tracked(each) for each in git.fields("ls-files", "--stage", "-v", "-z")]
-        ids = {each.path[:depth]: "" for each in index for depth in range(1, len(each.path))}
-        ids |= {each.path: each.object_id for each in index}
-        return cls(git, _real(own), _real(top / common), object_format, settings, index, ids)
+        self.settings = [_setting(*each) for each in zip(listed[::2], listed[1::2], strict=True)]
+        self.index = [_tracked(each) for each in git.fields("ls-files", "--stage", "-v", "-z")]
+        above = {each.path[:depth]: "" for each in self.index for depth in range(1, len(each.path))}
+        self.object_ids = above | {each.path: each.object_id for each in self.index}
+        """Of each tracked file, and an empty one for each directory above one."""
 
     def belongs_here(self, workspace: Path) -> bool:
         """A `.git` may point anywhere. A repository outside the workspace must point back."""
@@ -122,7 +111,7 @@ def enclosing_checkout(directory: Path) -> Checkout | None:
         return None
     path = directory.relative_to(top).parts
     try:
-        checkout = Checkout.at(top)
+        checkout = Checkout(top)
         is_outside = path not in checkout.object_ids and checkout.ignored([path])
     except GitError:
         return None

@@ -8,7 +8,7 @@ import os
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from sandbox_core.workspace.paths import Parts, fold
 
@@ -44,15 +44,11 @@ MAX_SCRUBBED_BYTES = 16 * 1024 * 1024
 Scrubber = Callable[[bytes], bytes]
 
 
-@dataclass(frozen=True)
-class Statement:
+class Statement(NamedTuple):
     header: str
     section: str
     key: str
     value: str | None
-
-    def __str__(self) -> str:
-        return self.key if self.value is None else f"{self.key} = {self.value}"
 
 
 def settings(config: bytes) -> Iterator[Statement]:
@@ -89,13 +85,13 @@ def scrub_config(config: bytes) -> bytes:
     """Return `config` itself if there is nothing to take out. Comments may hold old tokens."""
     lines, header = [], ""
     changed = re.search(rb"[#;]", config) is not None
-    for setting in settings(config):
-        if setting.section not in _KEPT_SECTIONS or _DROPPED_KEY.search(setting.key):
+    for its_header, section, key, value in settings(config):
+        if section not in _KEPT_SECTIONS or _DROPPED_KEY.search(key):
             changed = True
             continue
-        if setting.header != header:
-            lines.append(header := setting.header)
-        lines.append(f"\t{setting}")
+        if its_header != header:
+            lines.append(header := its_header)
+        lines.append(f"\t{key}" if value is None else f"\t{key} = {value}")
     kept = os.fsencode("\n".join(lines) + "\n")
     return scrub_urls(kept if changed or scrub_urls(kept) != kept else config)
 

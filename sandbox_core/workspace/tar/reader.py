@@ -7,6 +7,7 @@ and reads an extended header of any size into memory.
 import tarfile
 import zlib
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from tarfile import BLOCKSIZE, TarInfo
 
 import anyio.lowlevel
@@ -71,13 +72,11 @@ class TarReader:
                 if rest.count(0) < len(rest):
                     raise _bad("goes on after its end, so it is damaged")
             return None
-        try:
+        with suppress(tarfile.TarError, ValueError):
             member = TarInfo.frombuf(block, "utf-8", "surrogateescape")
-        except (tarfile.TarError, ValueError):
-            raise _bad("is not a tar archive") from None
-        if member.size < 0:
-            raise _bad("is not a tar archive")
-        return member
+            if member.size >= 0:
+                return member
+        raise _bad("is not a tar archive")
 
     def _begin(self, member: TarInfo, extended: dict[str, str]) -> TarInfo:
         if member.issparse() or any(name.startswith("GNU.sparse") for name in extended):
@@ -127,10 +126,10 @@ async def _unpacked(stream: LimitedReader) -> AsyncIterator[bytes]:
     gzip = zlib.decompressobj(wbits=_GZIP_WBITS)
     while data or not gzip.eof:
         await anyio.lowlevel.checkpoint()
-        if gzip.eof and not (data := data.lstrip(b"\0")):  # Tapes and `tar -z` to a pipe pad.
-            data = await stream.read(_CHUNK_BYTES)
-            continue
         if gzip.eof:
+            if not (data := data.lstrip(b"\0")):  # Tapes and `tar -z` to a pipe pad.
+                data = await stream.read(_CHUNK_BYTES)
+                continue
             gzip = zlib.decompressobj(wbits=_GZIP_WBITS)
         try:
             plain = gzip.decompress(data, _CHUNK_BYTES)
@@ -139,6 +138,5 @@ async def _unpacked(stream: LimitedReader) -> AsyncIterator[bytes]:
         if not (data or plain or gzip.eof):
             raise _bad("ends too soon")
         yield plain
-        data = (gzip.unused_data if gzip.eof else gzip.unconsumed_tail) or await stream.read(
-            _CHUNK_BYTES
-        )
+        rest = gzip.unused_data if gzip.eof else gzip.unconsumed_tail
+        data = rest or await stream.read(_CHUNK_BYTES)
