@@ -136,19 +136,23 @@ class Limits(BaseModel):
             )
 
     def check_persistent(self) -> None:
-        if not self.allow_persistent:
-            raise _switched_off("A persistent machine", "allow_persistent", "Give it a lifetime_s")
+        self._require("allow_persistent", "A persistent machine", "Give it a lifetime_s")
 
     def check_root(self) -> None:
-        if not self.allow_root:
-            raise _switched_off("Acting as root", "allow_root", 'Use the user "agent"')
+        self._require("allow_root", "Acting as root", 'Use the user "agent"')
 
     def check_emulated(self) -> None:
-        if not self.allow_emulated:
-            raise _switched_off(
-                "An emulated machine, which has no hardware boundary,",
-                "allow_emulated",
-                "Use a host where KVM works (`firecell doctor` explains this one)",
+        self._require(
+            "allow_emulated",
+            "An emulated machine, which has no hardware boundary,",
+            "Use a host where KVM works (`firecell doctor` explains this one)",
+        )
+
+    def _require(self, rule: str, what: str, alternative: str) -> None:
+        if not getattr(self, rule):
+            raise Refusal(
+                f"{what} is refused by limits.{rule} = false. "
+                f"{alternative}, or ask the operator to set that rule to true."
             )
 
 
@@ -162,13 +166,6 @@ def _check_at_most(*requests: tuple[str, int, int]) -> None:
     ]
     if refusals:
         raise Refusal(" ".join(refusals))
-
-
-def _switched_off(what: str, rule: str, alternative: str) -> Refusal:
-    return Refusal(
-        f"{what} is refused by limits.{rule} = false. "
-        f"{alternative}, or ask the operator to set that rule to true."
-    )
 
 
 def _machines(count: int) -> str:

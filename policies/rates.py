@@ -15,24 +15,20 @@ class Bucket:
         self.per_s = per_s
         self._burst = burst
         self._level = burst
-        self._filled_at_s = now_s
+        self._spent_at_s = now_s
 
     def wait_s(self, now_s: float) -> float:
         """How long until there is one to spend."""
-        self._fill(now_s)
-        return max(0, 1 - self._level) / self.per_s
+        return max(0, 1 - self._level_at(now_s)) / self.per_s
 
     def is_full(self, now_s: float) -> bool:
-        self._fill(now_s)
-        return self._level == self._burst
+        return self._level_at(now_s) == self._burst
 
     def spend(self, amount: float, now_s: float) -> None:
-        self._fill(now_s)
-        self._level -= amount
+        self._level, self._spent_at_s = self._level_at(now_s) - amount, now_s
 
-    def _fill(self, now_s: float) -> None:
-        self._level = min(self._burst, self._level + (now_s - self._filled_at_s) * self.per_s)
-        self._filled_at_s = now_s
+    def _level_at(self, now_s: float) -> float:
+        return min(self._burst, self._level + (now_s - self._spent_at_s) * self.per_s)
 
 
 class Buckets:
