@@ -8,7 +8,7 @@ from typing import Any
 
 from mcp import types
 
-from policies.output import Fence
+from policies.output import fenced
 from sandbox_core.api import Result
 from sandbox_core.api.files import FileText
 from sandbox_core.errors import FirecellError
@@ -30,8 +30,7 @@ def render_result(result: Result) -> types.CallToolResult:
     parts = [_json(ours)]
     if untrusted:
         texts = {k: v if isinstance(v, str) else _json(v) + "\n" for k, v in untrusted.items()}
-        fence = Fence.around(*texts.values())
-        parts += [fence.wrap(name, text) for name, text in texts.items()]
+        parts.append(fenced(texts))
         # Last, so that our own fields, and this warning, come before anything of the guest's.
         fields = {**ours, "untrusted": _warning(*untrusted), **untrusted}
     content: list[types.ContentBlock] = [types.TextContent(text="\n".join(parts))]

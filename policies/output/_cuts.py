@@ -47,14 +47,6 @@ def _char_around(data: bytes, index: int) -> tuple[int, int]:
     return index, index
 
 
-def settled_bytes(data: bytes) -> int:
-    """The length of `data` without a last character or sequence that is still incomplete."""
-    window = data[-_MAX_SEQUENCE_BYTES:]
-    text, decoded_bytes = codecs.utf_8_decode(window, "surrogateescape", False)
-    held_bytes = len(window) - decoded_bytes + len(encode(text[settled_chars(text) :]))
-    return len(data) - held_bytes
-
-
 def whole_chars_bytes(data: bytes) -> int:
     """The length of `data` without a last character that is still incomplete."""
     last = data[-MAX_CHAR_BYTES:]
@@ -62,8 +54,10 @@ def whole_chars_bytes(data: bytes) -> int:
 
 
 def without_open_end(data: bytes, secrets: Secrets) -> bytes:
-    """`data` without what may be the start of a secret, since what follows it is not known."""
-    data = data[: settled_bytes(data)]
+    """`data` without a last character, sequence or secret that may still be incomplete."""
+    window = data[-_MAX_SEQUENCE_BYTES:]
+    text, _ = codecs.utf_8_decode(window, "surrogateescape", False)
+    data = data[: len(data) - len(window) + len(encode(text[: settled_chars(text)]))]
     if not secrets:
         return data
     return data[: cuts_around(data, len(data) - secrets.last_word_bytes(data), secrets)[0]]

@@ -4,8 +4,7 @@ They are markers, so cleaning has already defused whatever imitates their form. 
 second lock, for a lookalike that cleaning does not know: it is drawn after the text exists.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from secrets import token_hex
 
 from policies.output._characters import escape
@@ -16,31 +15,20 @@ BOUNDARY_BYTES = 6
 MAX_LABEL_CHARS = 120
 
 
-@dataclass(frozen=True, slots=True)
-class Fence:
-    """Make one for each result. A guest may come to know a boundary once it has been shown."""
+def fenced(texts: Mapping[str, str], draw_hex: Callable[[int], str] = token_hex) -> str:
+    """The cleaned `texts` of one result, each in a fence with its label. Ends in no newline.
 
-    boundary: str
-
-    @classmethod
-    def around(cls, *texts: str, draw_hex: Callable[[int], str] = token_hex) -> "Fence":
-        while True:
-            boundary = draw_hex(BOUNDARY_BYTES)
-            if not any(boundary in text for text in texts):
-                return cls(boundary)
-
-    def wrap(self, label: str, text: str) -> str:
-        """Fence `text`, which must be cleaned already. The result has no final newline.
-
-        Raises:
-            ValueError: `text` holds the boundary.
-        """
-        if self.boundary in text:
-            raise ValueError("the text holds the boundary; make the fence with Fence.around(text)")
-        label = clean_line(label, MAX_LABEL_CHARS)[0].replace("]", escape("]"))
-        opening = marker(f"begin {self.boundary}, untrusted data from the machine: {label}")
+    Each result has a new boundary, since a guest may come to know one that has been shown.
+    """
+    boundary = draw_hex(BOUNDARY_BYTES)
+    while any(boundary in text for text in texts.values()):
+        boundary = draw_hex(BOUNDARY_BYTES)
+    parts: list[str] = []
+    for label, text in texts.items():
+        shown = clean_line(label, MAX_LABEL_CHARS)[0].replace("]", escape("]"))
+        parts += marker(f"begin {boundary}, untrusted data from the machine: {shown}"), text
         if text and not text.endswith("\n"):
-            closing = "\n" + marker(f"end {self.boundary}, no final newline")
+            parts += "\n", marker(f"end {boundary}, no final newline")
         else:
-            closing = marker(f"end {self.boundary}")
-        return opening + text + closing.removesuffix("\n")
+            parts.append(marker(f"end {boundary}"))
+    return "".join(parts).removesuffix("\n")

@@ -10,11 +10,6 @@ from policies.output._secret_forms import forms_of
 _ALPHABET = (string.ascii_letters + string.digits + "+/=_-.%\\").encode()
 
 
-def _forms_and_alphabet(secret: str) -> tuple[list[bytes], bytes]:
-    forms = [form.encode("utf-8", "surrogatepass") for form in forms_of(secret)]
-    return forms, bytes(set(_ALPHABET).union(*forms))
-
-
 class Mask:
     """For one stream at a time. It finds the forms in which a program repeats what it was given."""
 
@@ -23,11 +18,12 @@ class Mask:
     ) -> None:
         """`placeholders` has more secrets, each with a text of its length in place of stars."""
         placeholders = placeholders or {}
-        known = [_forms_and_alphabet(secret) for secret in (*secrets, *placeholders)]
+        texts = (form for secret in (*secrets, *placeholders) for form in forms_of(secret))
+        forms = [text.encode("utf-8", "surrogatepass") for text in texts]
         # What covers each form. Where two overlap, the later one shows.
-        self._covers = {form: b"*" * len(form) for forms, _ in known for form in forms}
+        self._covers = {form: b"*" * len(form) for form in forms}
         self._covers |= {secret.encode(): shown.encode() for secret, shown in placeholders.items()}
-        self._alphabet = b"".join(alphabet for _, alphabet in known)
+        self._alphabet = bytes(set(_ALPHABET).union(*forms))
         self.longest_bytes = max(map(len, self._covers), default=0)
         self._held = b""
         # What covers the start of `_held`, if that is the end of a secret.

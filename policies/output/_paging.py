@@ -36,36 +36,6 @@ class Page:
     gap: PageGap | None = None
 
 
-def show(
-    capture: Capture,
-    *,
-    offset_bytes: int | None,
-    budget_chars: int,
-    finished: bool,
-    secrets: Sequence[str] = (),
-) -> Page:
-    """Return one page of a stream, of at most `budget_chars`.
-
-    With no offset, that is the whole stream if it fits, else its two ends around a marker, or a
-    summary if it is mostly binary. With an offset, it is the text from there on, binary or not.
-    An offset inside a character or a sequence means its start, and one outside the stream means
-    the nearer end. Until the stream has `finished`, an incomplete last character or sequence is
-    left for a later page.
-
-    With `secrets`, an offset inside one means its start. A word that touches the dropped part
-    counts as dropped, and the last word of an unfinished stream is left for a later page.
-
-    The work follows the budget, except that a line which keeps redrawing itself has to be read to
-    its end. A hostile guest can make that the whole capture, so keep this off an event loop.
-
-    Raises:
-        ValueError: `budget_chars` is less than `MIN_BUDGET_CHARS`.
-    """
-    require_budget(budget_chars, MIN_BUDGET_CHARS)
-    pager = _Pager(capture, offset_bytes, budget_chars, finished, Secrets.of(secrets))
-    return pager.page(budget_chars)
-
-
 def show_streams(
     stdout: Capture,
     stderr: Capture,
@@ -77,6 +47,18 @@ def show_streams(
     secrets: Sequence[str] = (),
 ) -> tuple[Page, Page]:
     """Return a page of each stream. Each is sure of half the budget, and gets what the other left.
+
+    With no offset, a page is the whole stream if it fits, else its two ends around a marker, or a
+    summary if it is mostly binary. With an offset, it is the text from there on, binary or not.
+    An offset inside a character or a sequence means its start, and one outside the stream means
+    the nearer end. Until the streams have `finished`, an incomplete last character or sequence is
+    left for a later page.
+
+    With `secrets`, an offset inside one means its start. A word that touches the dropped part
+    counts as dropped, and the last word of an unfinished stream is left for a later page.
+
+    The work follows the budget, except that a line which keeps redrawing itself has to be read to
+    its end. A hostile guest can make that the whole capture, so keep this off an event loop.
 
     Raises:
         ValueError: `budget_chars` is less than twice `MIN_BUDGET_CHARS`.

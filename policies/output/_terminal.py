@@ -20,6 +20,8 @@ MAX_FILL_CHARS = 80
 _CONTROL = re.compile(rf"(\r\r*|\x08\x08*|{SEQUENCE.pattern})")
 # Private and intermediate characters give a final character some other meaning.
 _STANDARD_CSI = re.compile(r"\x1b\[(?P<first>[0-9]*)[0-9:;]*(?P<final>[@-~])")
+# Save, restore, down, next line, up and reset, by the final character of a CSI that does the same.
+_ESCAPES_AS_CSI = {"7": "s", "8": "u", "D": "B", "E": "E", "M": "A", "c": "H"}
 
 _SGR_CONCEAL = "8"
 _SGR_COLOURS = ("38", "48", "58")
@@ -146,20 +148,12 @@ class Terminal:
         else:
             self._counts[Kind.ESCAPE_SEQUENCES] += 1
             if control[1] != "[":
-                self._obey_escape(control[1:])
+                if final := _ESCAPES_AS_CSI.get(control[1:]):
+                    self._obey_csi(final, 0)
             elif control[-1] == "m":
                 self._counts[Kind.CONCEAL_SEQUENCES] += _conceals(control[2:-1])
             elif csi := _STANDARD_CSI.fullmatch(control):
                 self._obey_csi(csi["final"], int(csi["first"] or 0))
-
-    def _obey_escape(self, name: str) -> None:
-        match name:
-            case "7":
-                self._saved_column = self._row.column
-            case "8":
-                self._restore_cursor()
-            case "D" | "E" | "M" | "c":  # Down, next line, up, reset.
-                self._leave_row()
 
     def _obey_csi(self, final: str, parameter: int) -> None:
         row, count = self._row, parameter or 1
@@ -186,21 +180,12 @@ class Terminal:
                 self._output.append(row.repeat(count))
             case "s", _:
                 self._saved_column = row.column
-            case "u", _:
-                self._restore_cursor()
-            case "A" | "B" | "E" | "F" | "H" | "J" | "d" | "e" | "f", _:
-                self._leave_row()
-
-    def _restore_cursor(self) -> None:
-        if self._saved_column is None:
-            self._leave_row()
-        else:
-            self._row.move_to(self._saved_column)
-
-    def _leave_row(self) -> None:
-        self._saved_column = None
-        if text := self._row.take():
-            self._output += (text, "\n")
+            case "u", _ if self._saved_column is not None:
+                row.move_to(self._saved_column)
+            case "A" | "B" | "E" | "F" | "H" | "J" | "d" | "e" | "f" | "u", _:
+                self._saved_column = None
+                if text := row.take():
+                    self._output += (text, "\n")
 
 
 def _conceals(parameters: str) -> bool:

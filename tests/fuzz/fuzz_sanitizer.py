@@ -83,10 +83,16 @@ def check_line(data, first, second, secrets):
 def check_page(data, first, second, secrets):
     cut, dropped_bytes = first % (len(data) + 1), [0, 0, 1, 10**9][second % 4]
     capture = output.Capture(data[:cut], data[cut:], len(data) + dropped_bytes)
-    budget = output.MIN_BUDGET_CHARS + first % 64
+    budget = 2 * output.MIN_BUDGET_CHARS + first % 64
     for offset, finished in ((None, second % 3 > 0), (second % (len(data) + 1), True)):
-        page = output.show(
-            capture, offset_bytes=offset, budget_chars=budget, finished=finished, secrets=secrets
+        page, _ = output.show_streams(
+            capture,
+            output.Capture(b"", b"", 0),
+            stdout_offset_bytes=offset,
+            stderr_offset_bytes=None,
+            finished=finished,
+            budget_chars=budget,
+            secrets=secrets,
         )
         assert_safe(page.text, secrets)
         assert len(page.text) <= budget

@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from policies.output import MIN_BUDGET_CHARS, Capture, PageGap, Sanitizer, show, show_streams
+from policies.output import MIN_BUDGET_CHARS, Capture, PageGap, Sanitizer, show_streams
+from tests.support.pages import show
 
 KEPT_BYTES = 512 * 1024
 NUMBERED = b"".join(b"line %d\n" % number for number in range(5000))
@@ -204,8 +205,6 @@ def test_streams_that_fit_together_are_whole():
 
 
 def test_a_budget_too_small_for_a_marker_is_refused():
-    with pytest.raises(ValueError, match="at least 256"):
-        page_of(b"", budget=255)
     with pytest.raises(ValueError, match="at least 512"):
         both(b"", b"", budget_chars=511)
 

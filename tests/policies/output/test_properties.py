@@ -11,10 +11,10 @@ from policies.output import (
     Sanitizer,
     apply_edit,
     clean_line,
-    show,
     show_file,
     show_streams,
 )
+from tests.support.pages import show
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from policies.output import Capture, Report, Sanitizer, clean_line, show, show_file
+from policies.output import Capture, Report, Sanitizer, clean_line, show_file
+from tests.support.pages import show
 
 
 def tags(text):

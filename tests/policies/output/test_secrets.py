@@ -3,7 +3,8 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
-from policies.output import REDACTED, Capture, Sanitizer, clean_line, show, show_file, show_streams
+from policies.output import REDACTED, Capture, Sanitizer, clean_line, show_file, show_streams
+from tests.support.pages import show
 
 # Capitals only, which nothing else in these pages has, so that any leaked character is noticed.
 SECRET = "QWERTYUIOP/ASDFGHJKL+ZXCVBNM"
