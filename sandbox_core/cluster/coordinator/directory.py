@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from sandbox_core.api import Caller
-from sandbox_core.cluster.coordinator.remote_node import RemoteNode
+from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
 from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.engines.bundle import Size
 from sandbox_core.errors import FirecellError
@@ -32,6 +32,11 @@ class Snapshot(NamedTuple):
     row: SavedRow
     # Those that have a copy.
     nodes: list[RemoteNode]
+
+    def sources(self) -> list[RemoteNode]:
+        if not (reachable := [node for node in self.nodes if node.is_reachable]):
+            raise NodeLostError(was_sent=False)
+        return reachable
 
 
 class ClusterUsage:

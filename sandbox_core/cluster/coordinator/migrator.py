@@ -3,7 +3,8 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 import anyio
 
@@ -20,17 +21,10 @@ from sandbox_core.cluster.coordinator.syncer import Syncer
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.errors import FirecellError
+from sandbox_core.machines.provisioning.shared_work import SharedWork
 from sandbox_core.tenants.calls import TenantCalls
 
-_PROGRESS_INTERVAL_S = 5
-
-
-@dataclass
-class _Copy:
-    """It goes on if its caller gives up, or a large one might never be seen to its end."""
-
-    ended: anyio.Event = field(default_factory=anyio.Event)
-    failure: Exception | None = None
+_COPYING = "Copying the snapshot to another host"
 
 
 @dataclass(eq=False)
@@ -42,7 +36,7 @@ class Migrator:
 
     def __post_init__(self) -> None:
         self._tickets: set[str] = set()
-        self._copies: dict[tuple[str, str], _Copy] = {}
+        self._copies = SharedWork[tuple[str, str]](self._background, _COPYING)
         # By machine id. Each is set when that migration has ended, in whatever way.
         self.migrations: dict[str, anyio.Event] = {}
 
@@ -85,41 +79,24 @@ class Migrator:
         return {
             node
             for node in self._directory.nodes.values()
-            if (bundle, node.name) in self._copies or node.has_snapshot(bundle)
+            if (bundle, node.name) in self._copies.under_way or node.has_snapshot(bundle)
         }
 
     async def copy(self, snapshot: Snapshot, target: RemoteNode, progress: Progress) -> None:
-        key = (snapshot.row.bundle, target.name)
-        if target.has_snapshot(snapshot.row.bundle):
-            return
-        if (copy := self._copies.get(key)) is None:
-            copy = self._copies[key] = _Copy()
-            self._background.start_soon(self._copy, key, snapshot, target)
-        while not copy.ended.is_set():
-            await progress("Copying the snapshot to another host")
-            with anyio.move_on_after(_PROGRESS_INTERVAL_S):
-                await copy.ended.wait()
-        if copy.failure is not None:
-            raise copy.failure
+        if not target.has_snapshot(snapshot.row.bundle):
+            key = (snapshot.row.bundle, target.name)
+            await self._copies.do(key, partial(self._copy, snapshot, target), progress)
 
-    async def _copy(self, key: tuple[str, str], snapshot: Snapshot, target: RemoteNode) -> None:
-        row, sources = snapshot.row, [node for node in snapshot.nodes if node.is_reachable]
-        try:
-            if not sources:
-                raise NodeLostError(was_sent=False)
-            source = secrets.choice(sources)
-            with self._tenant_calls.call(row.tenant), self.ticket() as ticket:
-                offer = messages.OfferTransfer(ticket=ticket, kind="snapshot", name=row.name)
-                await source.tell(row.tenant, offer)
-                await self.fetch(row.tenant, ticket, source, target)
-                outcome = await target.tell(row.tenant, messages.CommitTransfer(ticket=ticket))
-                if not outcome.is_committed:
-                    raise _target_restarted()
-            await target.refresh()
-        except Exception as error:
-            self._copies[key].failure = error
-        finally:
-            self._copies.pop(key).ended.set()
+    async def _copy(self, snapshot: Snapshot, target: RemoteNode) -> None:
+        row, source = snapshot.row, secrets.choice(snapshot.sources())
+        with self._tenant_calls.call(row.tenant), self.ticket() as ticket:
+            offer = messages.OfferTransfer(ticket=ticket, kind="snapshot", name=row.name)
+            await source.tell(row.tenant, offer)
+            await self.fetch(row.tenant, ticket, source, target)
+            outcome = await target.tell(row.tenant, messages.CommitTransfer(ticket=ticket))
+            if not outcome.is_committed:
+                raise _target_restarted()
+        await target.refresh()
 
     async def migrate(self, placed: Placed, target: RemoteNode) -> bool:
         """Returns whether it was running, in which case it is now waking.

@@ -21,8 +21,8 @@ from sandbox_core.images import base, custom
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.naming import Wanted
-from sandbox_core.machines.provisioning.provisioner import GuestSpec, Provisioner
-from sandbox_core.machines.provisioning.templates import TEMPLATE_MARK
+from sandbox_core.machines.provisioning.provisioner import Provisioner
+from sandbox_core.machines.provisioning.templates import TEMPLATE_MARK, GuestSpec
 from sandbox_core.machines.registry import Birth, Registry, Retry
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.network.proxy import Proxy

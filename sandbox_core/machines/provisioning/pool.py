@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from sandbox_core.engines.guests import Guest
+from sandbox_core.engines.guests import Guest, destroyed_on_failure
 from sandbox_core.machines.provisioning.templates import Template, warm_up
 
 logger = logging.getLogger(__name__)
@@ -82,11 +82,8 @@ class Pool:
                 await dead.destroy()
             while len(stock.guests) < self._size:
                 guest = await stock.template.restore()
-                try:
+                async with destroyed_on_failure(guest):
                     await warm_up(guest, stock.template.setup)
-                except BaseException:
-                    await guest.destroy()
-                    raise
                 stock.guests.append(guest)
         except Exception as error:
             # The next create restores for itself, and reports the cause if it lasts.

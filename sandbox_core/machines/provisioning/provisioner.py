@@ -5,33 +5,24 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import anyio
 
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import all_of
-from sandbox_core.engines.bundle import Bundle, Size
+from sandbox_core.engines.bundle import Bundle
 from sandbox_core.engines.catalog import Boundary
 from sandbox_core.engines.engines import Engines, could_not_start
 from sandbox_core.engines.guests import GUEST_FAULTS, Guest, describe_fault, destroyed_on_failure
 from sandbox_core.errors import FirecellError
-from sandbox_core.guest.client import GuestSetup
 from sandbox_core.images import base
 from sandbox_core.machines.provisioning.pool import Pool
 from sandbox_core.machines.provisioning.readiness import Readiness
-from sandbox_core.machines.provisioning.templates import Template, Templates
+from sandbox_core.machines.provisioning.templates import GuestSpec, Template, Templates
 
 logger = logging.getLogger(__name__)
 
 _TEMPLATE_FAULTS = (*GUEST_FAULTS, FileNotFoundError, PermissionError)
-
-
-class GuestSpec(NamedTuple):
-    tenant: str
-    image: str
-    size: Size
-    setup: GuestSetup
 
 
 @dataclass(eq=False)
@@ -68,7 +59,7 @@ class Provisioner:
     async def _template(self, spec: GuestSpec, progress: Progress) -> Template:
         async def get() -> Template:
             ready = await self._readiness.wait(spec.tenant, spec.image, progress)
-            return await self._templates.get(spec.tenant, ready, spec.size, spec.setup, progress)
+            return await self._templates.get(spec, ready, progress)
 
         try:
             return await get()

@@ -9,7 +9,9 @@ import logging
 import os
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import anyio
 from anyio import to_thread
@@ -25,6 +27,7 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.guest.client import Command, GuestSetup
 from sandbox_core.home import Home
 from sandbox_core.machines.provisioning.readiness import Ready
+from sandbox_core.machines.provisioning.shared_work import SharedWork
 from sandbox_core.store import tables
 from sandbox_core.store.store import Store
 from sandbox_core.system.process import host_boot
@@ -36,10 +39,16 @@ UNUSED_FOR_S = 7 * 24 * 3600
 # One used this lately may be in the middle of a restore.
 _IN_USE_FOR_S = 120
 _WARM_UP_WAIT_S = 60
-_PROGRESS_INTERVAL_S = 5
 _BOOTING = "Booting the first machine of this image and size; later ones start at once"
 # In the journal of changes, so that setting a guest up is not counted as a change to it.
 TEMPLATE_MARK = "template"
+
+
+class GuestSpec(NamedTuple):
+    tenant: str
+    image: str
+    size: Size
+    setup: GuestSetup
 
 
 @dataclass
@@ -69,24 +78,14 @@ async def warm_up(guest: Guest, setup: GuestSetup | None = None, command: str = 
         raise EngineError(f"the guest cannot run `{command}`")
 
 
-@dataclass
-class _Build:
-    """It goes on if its caller gives up, or a slow boot might never be seen to its end."""
-
-    tenant: str
-    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    ended: anyio.Event = field(default_factory=anyio.Event)
-    failure: Exception | None = None
-
-
 class Templates:
     def __init__(self, home: Home, store: Store, background: Background) -> None:
-        self._background = background
         self._home = home
         self._store = store
         self._rows: dict[str, tables.TemplateRow] = {}
+        # Those of the rows that have been used since the daemon started.
         self._templates: dict[str, Template] = {}
-        self._builds: dict[str, _Build] = {}
+        self._builds = SharedWork[tuple[str, str]](background, _BOOTING)
         # Boots take turns, and each tenant has one place in the queue, however much it asks for.
         self._tenant_booting = KeyedLock[str]()
         self._booting = anyio.CapacityLimiter(os.cpu_count() or 1)
@@ -106,59 +105,43 @@ class Templates:
                 await self._store.run(tables.remove_template, row.key)
         return {row.bundle for row in self._rows.values()}
 
-    async def get(
-        self, tenant: str, ready: Ready, size: Size, setup: GuestSetup, progress: Progress
-    ) -> Template:
-        inputs = (tenant, ready.kit_identity, size.model_dump_json(), ready.engine.fingerprint())
+    async def get(self, spec: GuestSpec, ready: Ready, progress: Progress) -> Template:
+        tenant, size, engine = spec.tenant, spec.size, ready.engine
+        inputs = (tenant, ready.kit_identity, size.model_dump_json(), engine.fingerprint())
         key = hashlib.sha256(repr(inputs).encode()).hexdigest()
-        while key not in self._rows:
-            build = self._builds.get(key) or self._begin(key, tenant, ready, size, setup)
-            while not build.ended.is_set():
-                await progress(_BOOTING)
-                with anyio.move_on_after(_PROGRESS_INTERVAL_S):
-                    await build.ended.wait()
-            if build.failure is not None:
-                raise build.failure
-        if key not in self._templates:
-            bundle = Bundle(self._home.bundles / self._rows[key].bundle)
-            manifest = await to_thread.run_sync(ready.engine.manifest, ready.kit.image, size)
-            self._templates.setdefault(key, Template(key, tenant, bundle, manifest, ready.engine))
-        self._templates[key].used_at = time.time()
-        self._templates[key].setup = setup
-        return self._templates[key]
+        while key not in self._templates:
+            if key not in self._rows:
+                self._check_room(tenant, key)
+                build = partial(self._build_in_turn, key, spec, ready)
+                await self._builds.do((tenant, key), build, progress)
+            manifest = await to_thread.run_sync(engine.manifest, ready.kit.image, size)
+            if (row := self._rows.get(key)) is not None:  # It may have been evicted meanwhile.
+                bundle = Bundle(self._home.bundles / row.bundle)
+                self._templates.setdefault(key, Template(key, tenant, bundle, manifest, engine))
+        template = self._templates[key]
+        template.used_at, template.setup = time.time(), spec.setup
+        return template
 
-    def _begin(self, key: str, tenant: str, ready: Ready, size: Size, setup: GuestSetup) -> _Build:
-        if sum(each.tenant == tenant for each in self._builds.values()) >= MAX_TEMPLATES_PER_TENANT:
+    def _check_room(self, tenant: str, key: str) -> None:
+        booting = {each for whose, each in self._builds.under_way if whose == tenant}
+        if len(booting | {key}) > MAX_TEMPLATES_PER_TENANT:
             raise FirecellError(
                 "not_ready", "Machines of too many new sizes are booting at once. Call again."
             )
-        build = self._builds[key] = _Build(tenant)
 
-        async def run() -> None:
-            try:
-                with build.scope:
-                    async with self._tenant_booting.hold(tenant), self._booting:
-                        await self._build(key, tenant, ready, size, setup)
-            except Exception as error:
-                build.failure = error
-            finally:
-                del self._builds[key]
-                build.ended.set()
+    async def _build_in_turn(self, key: str, spec: GuestSpec, ready: Ready) -> None:
+        async with self._tenant_booting.hold(spec.tenant), self._booting:
+            await self._build(key, spec, ready)
 
-        self._background.start_soon(run)
-        return build
-
-    async def _build(
-        self, key: str, tenant: str, ready: Ready, size: Size, setup: GuestSetup
-    ) -> None:
-        guest = await ready.engine.boot(ready.kit, size)
+    async def _build(self, key: str, spec: GuestSpec, ready: Ready) -> None:
+        guest = await ready.engine.boot(ready.kit, spec.size)
         bundle = ready.engine.unused_bundle()
         try:
-            await warm_up(guest, setup, "sync")
+            await warm_up(guest, spec.setup, "sync")
             await guest.freeze(TEMPLATE_MARK, [], sync=False)
             await guest.settle()
             await guest.save_as_template(bundle)
-            row = tables.TemplateRow(key, tenant, bundle.name, self._host_boot, time.time())
+            row = tables.TemplateRow(key, spec.tenant, bundle.name, self._host_boot, time.time())
             await self._store.run(tables.put_template, row)
             self._rows[key] = row
         except BaseException:
@@ -181,9 +164,10 @@ class Templates:
             await self.discard(template.key)
 
     async def forget(self, tenant: str) -> None:
-        for build in [each for each in self._builds.values() if each.tenant == tenant]:
-            build.scope.cancel()
-            await build.ended.wait()
+        for (whose, _), build in list(self._builds.under_way.items()):
+            if whose == tenant:
+                build.scope.cancel()
+                await build.ended.wait()
         for row in list(self._rows.values()):
             if row.tenant == tenant:
                 await self.discard(row.key)

@@ -8,7 +8,8 @@ import pytest
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.machines.provisioning.pool import Pool
-from sandbox_core.machines.provisioning.provisioner import GuestSpec, Provisioner
+from sandbox_core.machines.provisioning.provisioner import Provisioner
+from sandbox_core.machines.provisioning.templates import GuestSpec
 
 pytestmark = pytest.mark.anyio
 

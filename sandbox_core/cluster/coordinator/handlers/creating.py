@@ -12,7 +12,7 @@ from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
 from sandbox_core.cluster.coordinator.claims import Claim
 from sandbox_core.cluster.coordinator.directory import Placed, Snapshot
 from sandbox_core.cluster.coordinator.handlers.reports import describe
-from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode, or_elsewhere
+from sandbox_core.cluster.coordinator.remote_node import RemoteNode, or_elsewhere
 from sandbox_core.cluster.coordinator.scheduler import Scheduler
 from sandbox_core.daemon.handlers.machines import check_may_make_service, size_wanted, snapshot_size
 from sandbox_core.engines.bundle import Manifest, Size
@@ -89,9 +89,7 @@ def _able_to_boot(
 
 
 def _able_to_restore(nodes: list[RemoteNode], snapshot: Snapshot) -> list[RemoteNode]:
-    sources = [node for node in snapshot.nodes if node.is_reachable]
-    if not sources:
-        raise NodeLostError(was_sent=False)
+    sources = snapshot.sources()
     manifest = Manifest.model_validate_json(snapshot.row.manifest)
     return [node for node in nodes if node in sources or node.can_take(manifest, sources[0])]
 
