@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from sandbox_core.audit import chain
 from sandbox_core.audit.chain import Head, Record
-from sandbox_core.system.files import sync_path
+from sandbox_core.system.files import opened, sync_path
 from sandbox_core.system.locks import wait_for_lock
 from sandbox_core.system.logs import timestamp
 
@@ -156,8 +156,7 @@ class AuditLog:
             line, head = chain.seal(event, head)
             lines.append(line)
         data, self._tip = memoryview(b"".join(lines)), None
-        descriptor = os.open(segment, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
+        with opened(segment, os.O_WRONLY | os.O_APPEND | os.O_CREAT) as descriptor:
             size_bytes = os.fstat(descriptor).st_size
             try:
                 while data:
@@ -166,8 +165,6 @@ class AuditLog:
                 os.ftruncate(descriptor, size_bytes)
                 raise
             status = os.fstat(descriptor)
-        finally:
-            os.close(descriptor)
         self._tip = _Tip(segment, status.st_size, head, status.st_mtime)
         self._last_written = head
         return list(map(len, lines))

@@ -7,8 +7,7 @@ from sandbox_core.api.base import Name
 from sandbox_core.api.machines import MachineState
 from sandbox_core.engines.bundle import Manifest
 from sandbox_core.engines.catalog import EngineName
-from sandbox_core.store.handovers import HandoverRow
-from sandbox_core.store.tables import SavedRow
+from sandbox_core.store.tables import HandoverRow, SavedRow
 
 
 class Platform(BaseModel, frozen=True):

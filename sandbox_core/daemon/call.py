@@ -14,6 +14,7 @@ from sandbox_core.audit.trail import Trail
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.machine import Machine
+from sandbox_core.machines.refusals import moving
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.state import GONE
 from sandbox_core.tenants.meter import Meter
@@ -107,13 +108,13 @@ class Call(BaseCall):
         return self._registry.get(self.tenant, name, self.caller)
 
     def find(self, name: str) -> Machine:
-        if self._machine is None:
-            self.look_at(name).calls.check_open()
+        if self._machine is None and self.look_at(name).is_leaving:
+            raise moving(name)
         return self._machine or self.be_about(self.look_at(name))
 
     def be_about(self, machine: Machine) -> Machine:
         machine.lifecycle.touch()
-        machine.calls.count += 1
+        machine.open_calls += 1
         self._machine = machine
         return machine
 
@@ -139,4 +140,4 @@ class Call(BaseCall):
 
     def close(self) -> None:
         if self._machine is not None:
-            self._machine.calls.count -= 1
+            self._machine.open_calls -= 1

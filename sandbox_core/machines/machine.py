@@ -16,7 +16,6 @@ from sandbox_core.machines import lifetimes
 from sandbox_core.machines.jobs.jobs import Jobs
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.machine_network import MachineNetwork
-from sandbox_core.machines.refusals import moving
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.saver import Saver
 from sandbox_core.machines.state import HELD
@@ -24,30 +23,19 @@ from sandbox_core.machines.supervisor import Supervisor
 from sandbox_core.store import tables
 
 
-@dataclass
-class OpenCalls:
-    """The calls that may change a machine. A migration closes this, and waits for them to end."""
-
-    _name: str
-    count: int = 0
-    is_closed: bool = False
-
-    def check_open(self) -> None:
-        if self.is_closed:
-            raise moving(self._name)
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Machine:
     lifecycle: Lifecycle
     supervisor: Supervisor
     saver: Saver
     network: MachineNetwork
     jobs: Jobs
-    calls: OpenCalls
     saved_states: SavedStates
     editing: anyio.Lock = field(default_factory=anyio.Lock)
     diffing: anyio.Lock = field(default_factory=anyio.Lock)
+    # The calls that may change it. A migration lets no more begin, and waits for them to end.
+    open_calls: int = 0
+    is_leaving: bool = False
 
     @property
     def row(self) -> tables.MachineRow:

@@ -28,7 +28,7 @@ from sandbox_core.machines.jobs.credentials import CredentialBroker
 from sandbox_core.machines.jobs.jobs import Jobs
 from sandbox_core.machines.jobs.records import JobRecords
 from sandbox_core.machines.lifecycle import Lifecycle
-from sandbox_core.machines.machine import Machine, OpenCalls
+from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.naming import Wanted, name_taken
 from sandbox_core.machines.refusals import made_and_destroyed, no_such_machine, reused_request_id
 from sandbox_core.machines.saved_states import SavedStates
@@ -243,7 +243,7 @@ class Registry:
         broker = CredentialBroker(life, network, self._issuer, background)
         records = JobRecords(row, store, meter, capacity.disk)
         jobs = Jobs(life, supervisor, saver, network, broker, records, background)
-        machine = Machine(life, supervisor, saver, network, jobs, OpenCalls(row.name), states)
+        machine = Machine(life, supervisor, saver, network, jobs, states)
         self._tenants.setdefault(row.tenant, {})[row.name] = machine
         return machine
 

@@ -25,23 +25,20 @@ class SavedStates:
     def __init__(self, home: Home, store: Store) -> None:
         self._home = home
         self._store = store
-        self._rows: list[SavedRow] = []
+        self.rows: list[SavedRow] = []
         # Those on their way into the store hold their name and their share of the quota.
         self._pending: list[SavedRow] = []
 
     async def load(self) -> set[str]:
         """Return the bundles to keep."""
-        self._rows = await self._store.run(tables.saved_states)
-        return {row.bundle for row in self._rows}
+        self.rows = await self._store.run(tables.saved_states)
+        return {row.bundle for row in self.rows}
 
     def of(self, tenant: str, machine_id: str | None) -> list[SavedRow]:
-        return [row for row in self._rows if (row.tenant, row.machine_id) == (tenant, machine_id)]
-
-    def rows(self) -> Sequence[SavedRow]:
-        return self._rows
+        return [row for row in self.rows if (row.tenant, row.machine_id) == (tenant, machine_id)]
 
     def tenants(self) -> set[str]:
-        return {row.tenant for row in self._rows}
+        return {row.tenant for row in self.rows}
 
     def get(self, tenant: str, machine_id: str | None, name: str) -> SavedRow:
         rows = self.of(tenant, machine_id)
@@ -54,7 +51,7 @@ class SavedStates:
         return Bundle(self._home.bundles / row.bundle)
 
     def check_room(self, row: SavedRow, limits: Limits, grant: Grant | None) -> None:
-        rows = [each for each in self._rows + self._pending if each.tenant == row.tenant]
+        rows = [each for each in self.rows + self._pending if each.tenant == row.tenant]
         if any((each.machine_id, each.name) == (row.machine_id, row.name) for each in rows):
             raise saved_state_exists(_kind(row.machine_id), row.name)
         elsewhere_bytes = grant.saved_bytes if grant else 0
@@ -65,7 +62,7 @@ class SavedStates:
 
     def enter(self, rows: Sequence[SavedRow]) -> None:
         """Those that have come from another node, once they are in the store."""
-        self._rows += rows
+        self.rows += rows
 
     async def publish(self, row: SavedRow, limits: Limits, grant: Grant | None) -> None:
         """Its bundle must be whole and on disk. If this raises, that is the caller's to remove."""
@@ -75,7 +72,7 @@ class SavedStates:
             await self._store.run(tables.add_saved_state, row)
         finally:
             self._pending.remove(row)
-        self._rows.append(row)
+        self.rows.append(row)
         await self._store.flush()
 
     async def forget(self, tenant: str) -> None:
@@ -83,8 +80,8 @@ class SavedStates:
             await self.remove(row)
 
     async def remove(self, row: SavedRow) -> None:
-        if row in self._rows:
-            self._rows.remove(row)
+        if row in self.rows:
+            self.rows.remove(row)
             with anyio.CancelScope(shield=True):
                 await self._store.forget_then_free(
                     lambda db: tables.remove_saved_state(db, row.bundle),

@@ -216,9 +216,13 @@ class JobRow(NamedTuple):
     output: bytes | None = None
 
 
-def running_jobs(db: Connection, machine_id: str) -> list[JobRow]:
+def running_jobs(db: Connection, machine_id: str) -> list[tuple[JobRow, bool]]:
+    """Each with whether the guest has forgotten nothing since, so that it has it if it got it."""
+    query = "SELECT name FROM uninterrupted_jobs WHERE machine_id = ?"
+    uninterrupted = {name for (name,) in db.execute(query, (machine_id,))}
     query = "SELECT * FROM jobs WHERE machine_id = ? AND outcome IS NULL ORDER BY rowid"
-    return [JobRow(*row) for row in db.execute(query, (machine_id,))]
+    rows = [JobRow(*row) for row in db.execute(query, (machine_id,))]
+    return [(row, row.name in uninterrupted) for row in rows]
 
 
 def all_jobs(db: Connection, machine_id: str) -> list[JobRow]:
@@ -247,12 +251,6 @@ def accept_job(db: Connection, row: JobRow) -> None:
     """It takes the place of any job with its `request_id`."""
     put_job(db, row)
     _insert(db, "uninterrupted_jobs", (row.machine_id, row.name))
-
-
-def uninterrupted_jobs(db: Connection, machine_id: str) -> set[str]:
-    """Those since which the guest has forgotten nothing. If it lacks one, it never got it."""
-    query = "SELECT name FROM uninterrupted_jobs WHERE machine_id = ?"
-    return {name for (name,) in db.execute(query, (machine_id,))}
 
 
 def interrupt_jobs(db: Connection, machine_id: str) -> None:
@@ -300,3 +298,41 @@ def prune_jobs(db: Connection, machine_id: str) -> None:
             db.execute("DELETE FROM jobs WHERE rowid = ?", (rowid,))
         elif size_bytes and total_bytes > MAX_KEPT_OUTPUT_BYTES:
             db.execute("UPDATE jobs SET output = NULL WHERE rowid = ?", (rowid,))
+
+
+class HandoverRow(NamedTuple):
+    """`node` may have committed the machine's transfer, so it must not wake here."""
+
+    ticket: str
+    machine_id: str
+    node: str
+
+
+def handovers(db: Connection) -> list[HandoverRow]:
+    return [HandoverRow(*row) for row in db.execute("SELECT * FROM departures")]
+
+
+def add_handover(db: Connection, row: HandoverRow) -> None:
+    _insert(db, "departures", row)
+
+
+def remove_handover(db: Connection, ticket: str) -> None:
+    db.execute("DELETE FROM departures WHERE ticket = ?", (ticket,))
+
+
+def add_commit(db: Connection, ticket: str, machine_id: str, former_nodes: str) -> None:
+    """It outlives the machine, since the node that it left may ask long afterwards."""
+    _insert(db, "arrivals", (ticket, machine_id, former_nodes))
+
+
+def is_committed(db: Connection, ticket: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM arrivals WHERE ticket = ?", (ticket,)).fetchone())
+
+
+def former_nodes(db: Connection) -> dict[str, str]:
+    """By the id of each machine that has migrated here. Their names are joined by spaces."""
+    query = (
+        "SELECT machine_id, former_nodes FROM arrivals JOIN machines ON id = machine_id "
+        "ORDER BY arrivals.rowid"
+    )
+    return dict(db.execute(query))

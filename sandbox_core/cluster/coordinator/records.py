@@ -4,9 +4,9 @@ It has each node's last inventory, so that a coordinator which starts while a no
 knows that node's names and what they count for.
 """
 
-from collections.abc import Iterable
 from sqlite3 import Connection
 
+from sandbox_core.cluster.messages import SyncReport
 from sandbox_core.store.tables import RequestRow, UsageRow
 
 # As with the daemon's store, a step that has been released is never changed.
@@ -57,10 +57,6 @@ def put_node(db: Connection, name: str, contact: str) -> None:
     )
 
 
-def set_inventory(db: Connection, node: str, inventory: str) -> None:
-    db.execute("UPDATE nodes SET inventory = ? WHERE name = ?", (inventory, node))
-
-
 def set_drained(db: Connection, node: str, is_drained: bool) -> None:
     db.execute("UPDATE nodes SET is_drained = ? WHERE name = ?", (is_drained, node))
 
@@ -93,9 +89,17 @@ def usage(db: Connection) -> list[tuple[str, UsageRow]]:
     return [(node, UsageRow(*rest)) for node, *rest in db.execute("SELECT * FROM usage")]
 
 
-def put_usage(db: Connection, node: str, rows: Iterable[UsageRow]) -> None:
+def put_report(
+    db: Connection, node: str, report: SyncReport, ended: dict[str, RequestRow | None]
+) -> None:
+    """With the claims that it ends, by id, and what each has made."""
+    if report.inventory is not None:
+        inventory = report.inventory.model_dump_json()
+        db.execute("UPDATE nodes SET inventory = ? WHERE name = ?", (inventory, node))
     query = "INSERT OR REPLACE INTO usage VALUES (?, ?, ?, ?, ?)"
-    db.executemany(query, [(node, *row) for row in rows])
+    db.executemany(query, [(node, *row) for row in report.usage])
+    for claim_id, made in ended.items():
+        end_claim(db, claim_id, made)
 
 
 def deleted_snapshots(db: Connection) -> dict[str, float]:

@@ -3,14 +3,13 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from sqlite3 import Connection
 
 import anyio
 from anyio import to_thread
 
 from policies.names import LOCAL_TENANT
 from sandbox_core.cluster.coordinator import records
-from sandbox_core.cluster.coordinator.claims import Claim, OpenClaims
+from sandbox_core.cluster.coordinator.claims import OpenClaims
 from sandbox_core.cluster.coordinator.directory import Directory, Placed, real
 from sandbox_core.cluster.coordinator.remote_node import (
     SYNC_TIMEOUT_S,
@@ -155,7 +154,11 @@ class Syncer:
             node.take(report.inventory)
             self._directory.announce_change()
         self._note(node, None)
-        await self._save(node, report, [c for c in ended if c.id not in node.inventory.claims])
+        ended = [claim for claim in ended if claim.id not in node.inventory.claims]
+        if report.inventory is not None or report.usage or ended:
+            made = {claim.id: claim.made(node) for claim in ended}
+            await self._store.run(records.put_report, node.name, report, made)
+            self._claims.drop(ended)
         return True
 
     def _request(self, node: RemoteNode, *, whole: bool) -> Sync:
@@ -180,20 +183,6 @@ class Syncer:
         if node.is_reachable != (problem is None):
             node.is_reachable = problem is None
             self._directory.announce_change()
-
-    async def _save(self, node: RemoteNode, report: SyncReport, ended: list[Claim]) -> None:
-        made = [(claim.id, claim.made(node)) for claim in ended]
-
-        def transaction(db: Connection) -> None:
-            if report.inventory is not None:
-                records.set_inventory(db, node.name, report.inventory.model_dump_json())
-            records.put_usage(db, node.name, report.usage)
-            for claim_id, request in made:
-                records.end_claim(db, claim_id, request)
-
-        if report.inventory is not None or report.usage or ended:
-            await self._store.run(transaction)
-            self._claims.drop(ended)
 
 
 def _read_authority(path: Path) -> bytes:

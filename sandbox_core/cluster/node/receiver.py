@@ -33,7 +33,7 @@ from sandbox_core.machines.provisioning.readiness import Readiness
 from sandbox_core.machines.registry import Birth, Registry
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.network.http import OutageError
-from sandbox_core.store import handovers, tables
+from sandbox_core.store import tables
 from sandbox_core.store.store import Store
 from sandbox_core.store.tables import JobRow
 from sandbox_core.system.architecture import cpu_model
@@ -43,7 +43,7 @@ logger = logging.getLogger(__name__)
 
 def platform_of(readiness: Readiness) -> Platform | None:
     """Blocks the first time."""
-    if (ready := readiness.ready) is None:
+    if (ready := readiness.host.result) is None:
         return None
     engine = ready.engine
     return Platform(backend=engine.name, vmm_version=engine.version, cpu=cpu_model())
@@ -81,7 +81,7 @@ class TransferReceiver:
         self._committing = KeyedLock[str]()
 
     async def load(self) -> None:
-        stored = await self._store.run(handovers.former_nodes)
+        stored = await self._store.run(tables.former_nodes)
         self.former_nodes = {machine_id: names.split() for machine_id, names in stored.items()}
 
     async def fetch(self, call: Call, request: messages.FetchTransfer) -> Result:
@@ -143,7 +143,7 @@ class TransferReceiver:
         with anyio.CancelScope(shield=True):
             async with self._committing.hold(request.ticket):
                 if (fetched := self.fetched.pop(request.ticket, None)) is None:
-                    is_committed = await self._store.run(handovers.is_committed, request.ticket)
+                    is_committed = await self._store.run(tables.is_committed, request.ticket)
                     return messages.Committed(is_committed=is_committed)
                 await self._commit(request.ticket, fetched)
                 await self._store.flush()
@@ -155,7 +155,7 @@ class TransferReceiver:
         def add(db: Connection) -> None:
             if row is not None:
                 tables.add_machines(db, [row], fetched.jobs, None)
-                handovers.add_commit(db, ticket, row.id, " ".join(rows.former_nodes))
+                tables.add_commit(db, ticket, row.id, " ".join(rows.former_nodes))
             for port in rows.ports:
                 tables.add_port(db, port)
             for saved in rows.saved:

@@ -43,7 +43,7 @@ class SyncReports:
         async with self._node.changing:
             self._node.check_member()
             # First, since the rest may need the room.
-            for row in [row for row in states.rows() if row.bundle in request.deleted]:
+            for row in [row for row in states.rows if row.bundle in request.deleted]:
                 await states.remove(row)
             refused = [t for t, config in request.configs.items() if not await accept(t, config)]
             if request.view is not None:
@@ -64,7 +64,7 @@ class SyncReports:
             machines=[self._describe(machine) for machine in self._host.registry.machines()],
             snapshots=[
                 row._replace(jobs="", egress_ceiling="")
-                for row in self._host.saved_states.rows()
+                for row in self._host.saved_states.rows
                 if row.machine_id is None
             ],
             images=images,

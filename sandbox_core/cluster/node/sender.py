@@ -28,10 +28,11 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.provisioning.readiness import Readiness
+from sandbox_core.machines.refusals import moving
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.state import FINISHED, GONE, Event, State
-from sandbox_core.store import handovers, tables
+from sandbox_core.store import tables
 from sandbox_core.store.store import Store
 from sandbox_core.store.tables import JobRow
 
@@ -59,15 +60,15 @@ class TransferSender:
 
     async def load(self) -> None:
         machines = {machine.row.id: machine for machine in self._registry.machines()}
-        for ticket, machine_id, node in await self._store.run(handovers.rows):
+        for ticket, machine_id, node in await self._store.run(tables.handovers):
             machine = machines[machine_id]
-            machine.calls.is_closed = True
+            machine.is_leaving = True
             machine.lifecycle.apply(Event.MIGRATE)
             self._handed_over[ticket] = machine, node
 
-    def rows(self) -> list[handovers.HandoverRow]:
+    def rows(self) -> list[tables.HandoverRow]:
         return [
-            handovers.HandoverRow(ticket, machine.row.id, node)
+            tables.HandoverRow(ticket, machine.row.id, node)
             for ticket, (machine, node) in self._handed_over.items()
             if machine.lifecycle.state not in GONE
         ]
@@ -104,13 +105,12 @@ class TransferSender:
         return Result()
 
     async def _offer_machine(self, ticket: str, machine: Machine) -> messages.Offered:
-        here, earlier = (
-            self._node.identity.name,
-            self._receiver.former_nodes.get(machine.row.id, []),
-        )
+        here = self._node.identity.name
+        earlier = self._receiver.former_nodes.get(machine.row.id, [])
         was_running = machine.lifecycle.state is State.RUNNING
-        machine.calls.check_open()
-        machine.calls.is_closed = True
+        if machine.is_leaving:
+            raise moving(machine.row.name)
+        machine.is_leaving = True
         try:
             await self._hibernate(machine)
             jobs = await self._store.run(tables.all_jobs, machine.row.id)
@@ -132,9 +132,9 @@ class TransferSender:
 
     async def _hibernate(self, machine: Machine) -> None:
         with anyio.move_on_after(_CALLS_END_S):
-            while machine.calls.count:  # noqa: ASYNC110 (no call should pay for an event)
+            while machine.open_calls:  # noqa: ASYNC110 (no call should pay for an event)
                 await anyio.sleep(_POLL_S)
-        if machine.calls.count:
+        if machine.open_calls:
             raise FirecellError("not_ready", "A call to it is still under way. Try again.")
         with machine.jobs.copying():
             async with machine.supervisor.locked():
@@ -144,7 +144,7 @@ class TransferSender:
                 machine.lifecycle.apply(Event.MIGRATE)
 
     def _keep(self, machine: Machine, *, wake: bool) -> None:
-        machine.calls.is_closed = False
+        machine.is_leaving = False
         machine.lifecycle.call_off_migration()
         if wake and machine.lifecycle.state not in FINISHED:
             self._background.start_soon(machine.supervisor.wake)
@@ -154,9 +154,9 @@ class TransferSender:
             offer = self.offers.get(request.ticket)
             if offer is None or offer.machine is None or offer.machine.lifecycle.state in GONE:
                 raise FirecellError("not_ready", "It has expired, or its daemon has restarted.")
-            row = handovers.HandoverRow(request.ticket, offer.machine.row.id, request.node)
+            row = tables.HandoverRow(request.ticket, offer.machine.row.id, request.node)
             with anyio.CancelScope(shield=True):
-                await self._store.run(handovers.add_handover, row)
+                await self._store.run(tables.add_handover, row)
                 await self._store.flush()
             self._handed_over[request.ticket] = offer.machine, request.node
         return Result()
@@ -177,7 +177,7 @@ class TransferSender:
             if is_committed:
                 await self._registry.remove(machine, "machine_moved", to_node=node)
             else:
-                await self._store.run(handovers.remove_handover, ticket)
+                await self._store.run(tables.remove_handover, ticket)
                 self._keep(machine, wake=False)
         self._handed_over.pop(ticket, None)
         if (offer := self.offers.pop(ticket, None)) is None:

@@ -1,15 +1,7 @@
 """Reading, writing and editing one file."""
 
 from policies import output
-from sandbox_core.api.files import (
-    MAX_FILE_BYTES,
-    MAX_IMAGE_BYTES,
-    EditFile,
-    FileSize,
-    FileText,
-    ReadFile,
-    WriteFile,
-)
+from sandbox_core.api import files as api
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.guest_files import GuestFiles, Window
@@ -19,7 +11,7 @@ _WINDOW_BYTES = 64 * 1024
 
 
 @handlers.add
-async def read_file(call: Call, request: ReadFile) -> FileText:
+async def read_file(call: Call, request: api.ReadFile) -> api.FileText:
     machine = await call.use(request.machine, request.user)
     files = GuestFiles(machine.supervisor, request.user)
     skip_lines = (request.start_line or 1) - 1
@@ -30,7 +22,7 @@ async def read_file(call: Call, request: ReadFile) -> FileText:
             return image
         notes.append(
             "This is not shown as an image, which must be a whole PNG or JPEG of at most "
-            f"{MAX_IMAGE_BYTES} bytes and 8000 pixels a side."
+            f"{api.MAX_IMAGE_BYTES} bytes and 8000 pixels a side."
         )
     if not window.data and window.size_bytes:
         notes.append("The file ends before that point.")
@@ -51,7 +43,7 @@ async def read_file(call: Call, request: ReadFile) -> FileText:
     )
     more = not at_end or page.consumed_bytes < len(window.data)
     at_line_start = window.data[: page.consumed_bytes].endswith(b"\n") and not request.offset_bytes
-    return FileText(
+    return api.FileText(
         text=page.text,
         # Files in /proc claim to be empty.
         size_bytes=window.size_bytes
@@ -63,32 +55,34 @@ async def read_file(call: Call, request: ReadFile) -> FileText:
     )
 
 
-async def _as_image(files: GuestFiles, path: str, start: Window) -> FileText | None:
-    if start.size_bytes > MAX_IMAGE_BYTES:
+async def _as_image(files: GuestFiles, path: str, start: Window) -> api.FileText | None:
+    if start.size_bytes > api.MAX_IMAGE_BYTES:
         return None
-    data = (await files.read_whole(path, MAX_IMAGE_BYTES)).data
+    data = (await files.read_whole(path, api.MAX_IMAGE_BYTES)).data
     media_type = await sanitize_in_thread(output.image_type, data)
     if media_type is None:
         return None
-    return FileText(text="", size_bytes=len(data), sanitized={}, media_type=media_type, image=data)
+    return api.FileText(
+        text="", size_bytes=len(data), sanitized={}, media_type=media_type, image=data
+    )
 
 
 @handlers.add
-async def write_file(call: Call, request: WriteFile) -> FileSize:
+async def write_file(call: Call, request: api.WriteFile) -> api.FileSize:
     content = request.content()
     machine = await call.use(request.machine, request.user)
     with machine.jobs.outside_rollback():
         await GuestFiles(machine.supervisor, request.user).write(request.path, content)
-    return FileSize(size_bytes=len(content))
+    return api.FileSize(size_bytes=len(content))
 
 
 @handlers.add
-async def edit_file(call: Call, request: EditFile) -> FileSize:
+async def edit_file(call: Call, request: api.EditFile) -> api.FileSize:
     machine = await call.use(request.machine, request.user)
     files = GuestFiles(machine.supervisor, request.user)
     # Edits that a model sends together take turns, so that none is refused because of another.
     async with machine.editing:
-        before = await files.read_whole(request.path, MAX_FILE_BYTES)
+        before = await files.read_whole(request.path, api.MAX_FILE_BYTES)
         try:
             after = await sanitize_in_thread(
                 output.apply_edit, before.data, request.old, request.new
@@ -97,4 +91,4 @@ async def edit_file(call: Call, request: EditFile) -> FileSize:
             raise FirecellError("invalid_argument", str(error)) from None
         with machine.jobs.outside_rollback():
             await files.write(request.path, after, before.version)
-    return FileSize(size_bytes=len(after))
+    return api.FileSize(size_bytes=len(after))

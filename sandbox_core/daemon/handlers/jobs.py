@@ -95,7 +95,7 @@ async def _wait(
 ) -> None:
     """Until the job ends or `wait_s` is up, or, if it has a terminal, until it waits for input."""
     life, began = machine.lifecycle, anyio.current_time()
-    while job.outcome is None and not (machine.calls.is_closed and job.started):
+    while job.outcome is None and not (machine.is_leaving and job.started):
         can_answer = job.started or life.state in SUSPENDED or job.delay
         left_s = began + wait_s - anyio.current_time() if can_answer else math.inf
         if left_s <= 0:

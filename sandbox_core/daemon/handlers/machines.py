@@ -38,9 +38,7 @@ async def create_machine(
     provisioner: Provisioner,
     proxy: Proxy,
 ) -> api.MachineInfo:
-    if isinstance(request, api.CreateService):
-        check_may_make_service(call.caller)
-    call.caller.check_whole_tenant("create another")
+    check_may_create(request, call.caller)
     retry = Retry.of(request.request_id, request, call.caller)
     async with registry.made_before(call.tenant, retry) as earlier:
         if earlier:
@@ -89,9 +87,10 @@ def _lifetime_s(request: api.CreateMachine, limits: Limits) -> float:
     return lifetimes.NEVER
 
 
-def check_may_make_service(caller: Caller) -> None:
-    if not caller.operator:
+def check_may_create(request: api.CreateMachine, caller: Caller) -> None:
+    if isinstance(request, api.CreateService) and not caller.operator:
         raise Refusal("Only the operator can make a service: `firecell machine new --service`.")
+    caller.check_whole_tenant("create another")
 
 
 def _permissions(

@@ -1,7 +1,7 @@
 """Status, usage, and what the console shows."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from policies.policy import Policy
 from sandbox_core.api import reports as api
 from sandbox_core.api.daemon import DaemonStatus, GetStatus
 from sandbox_core.audit.auditor import Auditor
-from sandbox_core.audit.chain import Record
+from sandbox_core.audit.log import AuditLog
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.machines.capacity import Capacity
 from sandbox_core.machines.naming import total_size
@@ -25,7 +25,7 @@ from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.tenants.meter import Counter, Meter, this_month
 from sandbox_core.tenants.policies import Policies
 
-MAX_TIMELINE_RECORDS = 500
+_MAX_TIMELINE_RECORDS = 500
 # Cleaning is slow, and a tenant chooses how much there is to clean.
 _MAX_TIMELINE_CHARS = 400_000
 _MAX_SHOWN_LINES = 40
@@ -34,7 +34,7 @@ _MAX_SHOWN_COMMAND_CHARS = 8192
 # Gaps in `seq` would tell a tenant how busy the others are, and a node is named after its host.
 _NOT_SHOWN = {"seq", "prev", "tenant", "machine", "machine_id", "from_node", "to_node"}
 # A file's time comes from a coarser clock than a machine's birth does.
-CLOCK_SLACK_S = 2
+_CLOCK_SLACK_S = 2
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class HostReports:
 
     def usage(self, tenant: str, month: str, policy: Policy | None) -> api.Usage:
         machines = self.registry.machines(tenant)
-        saved = [row for row in self.saved_states.rows() if row.tenant == tenant]
+        saved = [row for row in self.saved_states.rows if row.tenant == tenant]
         now = api.Holdings(
             machines=len(machines),
             awake_machines=len(self.registry.awake(tenant)),
@@ -146,20 +146,27 @@ async def get_overview(
 
 @handlers.add
 async def get_timeline(call: Call, request: api.GetTimeline, reports: HostReports) -> api.Timeline:
-    row, log = call.look_at(request.machine).row, reports.auditor.log
-    since = max(row.created_at, request.read_at) - CLOCK_SLACK_S
-
-    def find() -> list[Record]:
-        return log.latest(row.id, after=request.after, since=since, most=MAX_TIMELINE_RECORDS)
-
+    row, logs = call.look_at(request.machine).row, [reports.auditor.log]
     async with reports.reading:
-        return await sanitize_in_thread(timeline, row.id, find)
+        return await sanitize_in_thread(timeline, request, row.id, row.created_at, logs)
 
 
-def timeline(machine_id: str, find: Callable[[], list[Record]]) -> api.Timeline:
-    """Blocks."""
+def timeline(
+    request: api.GetTimeline, machine_id: str, created_at: float, logs: Sequence[AuditLog]
+) -> api.Timeline:
+    """Blocks. `logs` are those of each host that the machine has been on."""
     read_at, records, chars = time.time(), [], 0
-    for record in reversed(find()):
+    latest = partial(AuditLog.latest, machine_id=machine_id, most=_MAX_TIMELINE_RECORDS)
+    if len(logs) == 1:
+        since = max(created_at, request.read_at) - _CLOCK_SLACK_S
+        found = latest(logs[0], after=request.after, since=since)
+    else:  # The record that the caller has last seen must be found again, in any of them.
+        since = created_at - _CLOCK_SLACK_S
+        found = [record for log in logs for record in latest(log, after="", since=since)]
+        found.sort(key=lambda record: record["time"])
+    for record in reversed(found[-_MAX_TIMELINE_RECORDS:]):
+        if record["hash"] == request.after:
+            break
         kept = {name: value for name, value in record.items() if name not in _NOT_SHOWN}
         if len(kept.get("command", "")) > _MAX_SHOWN_COMMAND_CHARS:
             kept |= {"command": kept["command"][:_MAX_SHOWN_COMMAND_CHARS], "is_cut": True}

@@ -10,7 +10,7 @@ from anyio import to_thread
 from sandbox_core.api import Result
 from sandbox_core.api import trees as api
 from sandbox_core.audit.auditor import Auditor
-from sandbox_core.daemon.call import Call, handlers
+from sandbox_core.daemon.call import BaseCall, Call, handlers
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.client import Agent
 from sandbox_core.machines import copy_records
@@ -49,7 +49,7 @@ async def begin_copy(call: Call, request: api.BeginCopy) -> api.Begun:
 
 
 @handlers.add
-async def end_copy(call: Call, request: api.EndCopy, auditor: Auditor) -> Result:
+async def end_copy(call: BaseCall, request: api.EndCopy, auditor: Auditor) -> Result:
     """Also for a machine that has been destroyed meanwhile."""
     whose = {"tenant": call.tenant, "who": call.caller.who}
     auditor.record("copy_ended", whose | request.model_dump())

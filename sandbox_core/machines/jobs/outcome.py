@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import TypeAdapter
+from pydantic_core import from_json, to_json
 
 from policies.output import Capture, Mask, Page, clean_line, show_streams
 from sandbox_core.api.jobs import NO_TRAFFIC, Effects, Gap, JobResult, JobStatus, Traffic
@@ -33,22 +34,10 @@ _DENIED = (
 )
 
 
-class _Stored(BaseModel):
-    """Stored, so fields can only be added."""
-
-    status: JobStatus
-    end: JobEnd | None
-    duration_ms: int
-    note: str | None
-    rolled_back: bool
-    traffic: Traffic
-    more_notes: tuple[str, ...]
-    # For stdout and then stderr: the bytes in its head, in its tail, and in all.
-    sizes: list[tuple[int, int, int]]
-
-
 @dataclass(frozen=True)
 class Outcome:
+    """Stored, so fields can only be added."""
+
     status: JobStatus
     end: JobEnd | None = None
     duration_ms: int = 0
@@ -103,20 +92,20 @@ class Outcome:
         return fields
 
     def dump(self) -> tuple[str, bytes]:
-        streams = (self.stdout, self.stderr)
-        sizes = [(len(each.head), len(each.tail), each.size_bytes) for each in streams]
-        stored = _Stored.model_validate(vars(self) | {"sizes": sizes})
-        return stored.model_dump_json(), b"".join(each.head + each.tail for each in streams)
+        """Its output goes apart, and the rest has the bytes in each head, tail and stream."""
+        fields = dict(vars(self))
+        streams = fields.pop("stdout"), fields.pop("stderr")
+        fields["sizes"] = [(len(each.head), len(each.tail), each.size_bytes) for each in streams]
+        return to_json(fields).decode(), b"".join(each.head + each.tail for each in streams)
 
     @classmethod
     def load(cls, text: str, output: bytes | None) -> "Outcome":
-        fields = dict(_Stored.model_validate_json(text))
         kept = io.BytesIO(output or b"")  # Once it has been pruned, all of it counts as dropped.
         stdout, stderr = (
             Capture(kept.read(head_bytes), kept.read(tail_bytes), size_bytes)
-            for head_bytes, tail_bytes, size_bytes in fields.pop("sizes")
+            for head_bytes, tail_bytes, size_bytes in from_json(text)["sizes"]
         )
-        return cls(stdout=stdout, stderr=stderr, **fields)
+        return replace(_OUTCOMES.validate_json(text), stdout=stdout, stderr=stderr)
 
     async def result(self, job: str, offsets: Offsets, secrets: Sequence[str]) -> JobResult:
         """The one way from a job's raw output to a caller."""
@@ -166,6 +155,9 @@ class Outcome:
             rolled_back=self.rolled_back,
             notes=notes,
         )
+
+
+_OUTCOMES = TypeAdapter(Outcome)
 
 
 def gap_in(capture: Capture, start: int, end: int) -> Gap:

@@ -38,9 +38,7 @@ class JobRecords:
 
     async def unfinished(self) -> list[tuple[JobRow, bool]]:
         """Each with whether it may never have reached the guest."""
-        rows = await self._store.run(tables.running_jobs, self._machine_id)
-        uninterrupted = await self._store.run(tables.uninterrupted_jobs, self._machine_id)
-        return [(row, row.name in uninterrupted) for row in rows]
+        return await self._store.run(tables.running_jobs, self._machine_id)
 
     async def accept(self, row: JobRow) -> None:
         await self._store.run(tables.accept_job, row)

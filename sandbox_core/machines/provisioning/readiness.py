@@ -114,10 +114,6 @@ class Readiness:
             "firecell setup --image full",
         )
 
-    @property
-    def ready(self) -> Ready | None:
-        return self.host.result
-
     def start(self, image: str = base.NAME) -> None:
         """Also for when the cache has been cleared."""
         self.host.start()

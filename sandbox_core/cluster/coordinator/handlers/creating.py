@@ -14,7 +14,7 @@ from sandbox_core.cluster.coordinator.directory import Placed, Snapshot
 from sandbox_core.cluster.coordinator.handlers.reports import describe
 from sandbox_core.cluster.coordinator.remote_node import RemoteNode, or_elsewhere
 from sandbox_core.cluster.coordinator.scheduler import Scheduler
-from sandbox_core.daemon.handlers.machines import check_may_make_service, size_wanted, snapshot_size
+from sandbox_core.daemon.handlers.machines import check_may_create, size_wanted, snapshot_size
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.engines.catalog import CAPABILITIES
 from sandbox_core.errors import FirecellError, HostFullError
@@ -28,9 +28,7 @@ from sandbox_core.machines.registry import Retry
 async def create(
     call: CoordinatorCall, request: api.CreateMachine | api.CreateService, scheduler: Scheduler
 ) -> api.MachineInfo:
-    if isinstance(request, api.CreateService):
-        check_may_make_service(call.caller)
-    call.caller.check_whole_tenant("create another")
+    check_may_create(request, call.caller)
     retry = Retry.of(request.request_id, request, call.caller)
     async with call.claims.made_before(call.tenant, retry) as earlier:
         if earlier:
@@ -57,10 +55,8 @@ async def create(
             if snapshot is None:
                 nodes = _able_to_boot(call, nodes, request.image, limits)
                 return await scheduler.on_some_node(nodes, size, 1, attempt)
-            nodes, near = (
-                _able_to_restore(nodes, snapshot),
-                partial(call.migrator.nodes_with, snapshot),
-            )
+            nodes = _able_to_restore(nodes, snapshot)
+            near = partial(call.migrator.nodes_with, snapshot)
             return await scheduler.on_some_node(nodes, size, 1, attempt, near)
 
 

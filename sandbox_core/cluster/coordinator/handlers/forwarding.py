@@ -3,58 +3,50 @@
 from contextlib import suppress
 from typing import Any
 
-from sandbox_core.api import Request, Result, machines, networks, trees
+from sandbox_core.api import Request, Result, trees
+from sandbox_core.api.machines import DestroyMachine, ExtendMachine
+from sandbox_core.api.networks import ExposePort, SetEgress, SetNetworks
+from sandbox_core.api.saving import DeleteSavedState
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
 from sandbox_core.cluster.coordinator.directory import Placed
 from sandbox_core.cluster.coordinator.remote_node import refresh_all
+from sandbox_core.daemon.handlers.trees import end_copy as record_end_of_copy
 from sandbox_core.errors import FirecellError
 from sandbox_core.machines.host_network import open_ingress
 from sandbox_core.network.ingress import IngressProxy
+
+# These change an inventory in a way that the very next call can depend on.
+_CHANGES = DestroyMachine | ExtendMachine | DeleteSavedState | ExposePort | SetNetworks
 
 
 async def forward(call: CoordinatorCall, request: Request[Any]) -> Result:
     if (name := getattr(request, "machine", None)) is None:
         raise FirecellError("invalid_argument", "A cluster does not take this request.")
-    result: Result = await call.on_machine(name, lambda placed: call.send(placed.node, request))
-    return result
-
-
-@handlers.add
-async def change(
-    call: CoordinatorCall,
-    request: machines.DestroyMachine | machines.ExtendMachine | networks.SetNetworks,
-) -> Result:
-    return await forward_and_refresh(call, request.machine, request)
-
-
-async def forward_and_refresh(call: CoordinatorCall, name: str, request: Request[Any]) -> Result:
-    """For what changes an inventory in a way that the very next call can depend on."""
 
     async def attempt(placed: Placed) -> Result:
         result: Result = await call.send(placed.node, request)
-        await placed.node.refresh()
-        if placed.machine.permissions.service:
-            await refresh_all(call.directory.nodes_of(call.tenant))
+        if isinstance(request, _CHANGES):
+            await placed.node.refresh()
+            if placed.machine.permissions.service:
+                await refresh_all(call.directory.nodes_of(call.tenant))
         return result
 
     return await call.on_machine(name, attempt)
 
 
 @handlers.add
-async def set_egress(call: CoordinatorCall, request: networks.SetEgress) -> Result:
+async def set_egress(call: CoordinatorCall, request: SetEgress) -> Result:
     return call.with_policy_notes(await forward(call, request))
 
 
 @handlers.add
-async def expose_port(
-    call: CoordinatorCall, request: networks.ExposePort, ingress: IngressProxy
-) -> Result:
+async def expose_port(call: CoordinatorCall, request: ExposePort, ingress: IngressProxy) -> Result:
     call.find(request.machine)
     if not request.close and (await call.policy()).ingress.allow:
         await open_ingress(ingress)
         call.directory.announce_change()
-    return await forward_and_refresh(call, request.machine, request)
+    return await forward(call, request)
 
 
 @handlers.add
@@ -62,6 +54,4 @@ async def end_copy(call: CoordinatorCall, request: trees.EndCopy, auditor: Audit
     """In its node's log, for its timeline, unless the machine or that node has gone meanwhile."""
     with suppress(FirecellError):
         return await call.send(call.find(request.machine).node, request)
-    whose = {"tenant": call.tenant, "who": call.caller.who}
-    auditor.record("copy_ended", whose | request.model_dump())
-    return Result()
+    return await record_end_of_copy(call, request, auditor)

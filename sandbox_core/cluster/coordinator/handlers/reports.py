@@ -11,7 +11,6 @@ import anyio
 from policies.policy import Policy
 from sandbox_core.api import daemon, machines
 from sandbox_core.api import reports as api
-from sandbox_core.audit.chain import Record
 from sandbox_core.audit.log import AuditLog
 from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
 from sandbox_core.cluster.coordinator.directory import Directory, Placed
@@ -20,12 +19,7 @@ from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNo
 from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.daemon.handlers.machines import machine_list
-from sandbox_core.daemon.handlers.reports import (
-    CLOCK_SLACK_S,
-    MAX_TIMELINE_RECORDS,
-    timeline,
-    usage_from,
-)
+from sandbox_core.daemon.handlers.reports import timeline, usage_from
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home
 from sandbox_core.machines import lifetimes
@@ -195,26 +189,9 @@ async def get_timeline(
     if node.is_reachable:
         with anyio.move_on_after(_ANSWER_WAIT_S), suppress(FirecellError, OSError):
             await members.audit_copies[node.name].catch_up()
-    names = {*machine.former_nodes, node.name}
-    logs = [AuditLog(home.node_audits / name) for name in names]
-    # With several, the record that the caller has last seen must be found again, in any of them.
-    after, read_at = ("", 0.0) if machine.former_nodes else (request.after, request.read_at)
-    since = max(machine.created_at, read_at) - CLOCK_SLACK_S
-
-    def find() -> list[Record]:
-        found = [
-            record
-            for log in logs
-            for record in log.latest(
-                machine.id, after=after, since=since, most=MAX_TIMELINE_RECORDS
-            )
-        ]
-        found.sort(key=lambda record: record["time"])
-        seen = next((at for at, each in enumerate(found) if each["hash"] == request.after), -1)
-        return found[seen + 1 :][-MAX_TIMELINE_RECORDS:]
-
+    logs = [AuditLog(home.node_audits / name) for name in {*machine.former_nodes, node.name}]
     async with members.reading_audit_copies:
-        return await sanitize_in_thread(timeline, machine.id, find)
+        return await sanitize_in_thread(timeline, request, machine.id, machine.created_at, logs)
 
 
 @handlers.add

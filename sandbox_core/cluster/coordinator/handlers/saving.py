@@ -11,7 +11,7 @@ from sandbox_core.cluster.coordinator import records
 from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
 from sandbox_core.cluster.coordinator.claims import Claim
 from sandbox_core.cluster.coordinator.directory import Placed
-from sandbox_core.cluster.coordinator.handlers.forwarding import forward_and_refresh
+from sandbox_core.cluster.coordinator.handlers.forwarding import forward
 from sandbox_core.cluster.coordinator.remote_node import AS_COORDINATOR, refresh_all
 from sandbox_core.daemon.handlers.saving import snapshot_info
 from sandbox_core.machines.refusals import saved_state_exists
@@ -60,7 +60,7 @@ async def delete_saved_state(
     call: CoordinatorCall, request: api.DeleteSavedState, store: Store
 ) -> Result:
     if request.machine is not None:
-        return await forward_and_refresh(call, request.machine, request)
+        return await forward(call, request)
     call.caller.check_whole_tenant("delete a snapshot")
     now = time.time()
     row, nodes = call.directory.snapshot(call.tenant, request.name)
