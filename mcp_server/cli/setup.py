@@ -32,7 +32,7 @@ def run_setup(home: Home, *, with_full_image: bool = False) -> None:
     set_up = partial(setup.set_up, with_full_image=with_full_image)
     choice = clock.run(set_up, home, _timed_progress())
     if choice.boundary == "emulated":
-        print(f"Ready. {choice.reason}\n{EMULATION_WARNING}", flush=True)
+        print(f"Ready. {EMULATION_WARNING}\nWhy: {choice.reason}", flush=True)
     else:
         print(f"Ready. {choice.reason} Machines will run on {choice.engine.title()}.", flush=True)
 

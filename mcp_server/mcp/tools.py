@@ -11,15 +11,15 @@ from sandbox_core.api.catalog import Hint, Tool
 from sandbox_core.api.machines import ListMachines
 
 _INSTRUCTIONS = """\
-firecell gives you Linux microVMs in which to run anything without risk to the host.
+firecell gives you Linux microVMs in which to run code apart from the host.
 
 1. create_isolated_machine, once for each task. Keep the name that it returns.
 2. copy_in brings files {origin}.
 3. exec runs bash. Files and background processes stay from one call to the next. A long command \
 returns `running`: follow it with read_job, and type into it or stop it with send_to_job. \
 read_file, write_file and edit_file work on one file.
-4. Be bold, since anything can be undone. exec with rollback="on_failure" undoes a command that \
-fails, and "always" is a dry run. checkpoint and restore_checkpoint undo many steps. \
+4. Be bold, since any change in a machine can be undone. exec with rollback="on_failure" undoes a \
+command that fails, and "always" is a dry run. checkpoint and restore_checkpoint undo many steps. \
 fork_before_risky_op makes live copies, for attempts side by side. diff_machine shows what changed.
 5. copy_out with changed_only brings your changes back.
 6. destroy_machine when the task is done. A machine outlives this conversation until it expires; \

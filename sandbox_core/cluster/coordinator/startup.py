@@ -168,4 +168,6 @@ def _check(ray_address: str) -> None:
             "invalid_argument", "--cluster must be the address of Ray's head, as 10.0.0.1:6379."
         )
     if importlib.util.find_spec("ray") is None:
-        raise FirecellError("not_ready", "A cluster needs Ray: pip install 'firecell[cluster]'.")
+        raise FirecellError(
+            "not_ready", "Install firecell with its extra `cluster`, which has Ray."
+        )

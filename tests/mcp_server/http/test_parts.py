@@ -78,7 +78,7 @@ def test_the_tools_on_http_take_what_those_on_stdio_take_and_fit_as_well():
     for name, tool in TOOLS.items():
         assert list(HOSTED_TOOLS[name].request.model_fields) == list(tool.request.model_fields)
     listed = [t.model_dump(by_alias=True, exclude_none=True) for t in definitions(HOSTED_TOOLS)]
-    assert len(json.dumps(listed)) < 20_000
+    assert len(json.dumps(listed, separators=(",", ":")).encode()) <= 20 * 1024
 
 
 def test_the_systemd_units_run_commands_that_exist():

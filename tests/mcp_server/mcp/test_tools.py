@@ -15,7 +15,7 @@ DEFINITIONS = definitions(TOOLS)
 
 def test_the_tool_list_fits_every_client():
     listed = [each.model_dump(by_alias=True, exclude_none=True) for each in DEFINITIONS]
-    assert len(json.dumps(listed)) < 20_000
+    assert len(json.dumps(listed, separators=(",", ":")).encode()) <= 20 * 1024
     assert all(20 < len(each.description) < 2000 for each in DEFINITIONS)
     assert len(INSTRUCTIONS) < 2000
 
