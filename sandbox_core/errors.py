@@ -27,6 +27,10 @@ class FirecellError(Exception):
         return f"{self.code}: {self.message}"
 
 
+def invalid_argument(message: str) -> FirecellError:
+    return FirecellError("invalid_argument", message)
+
+
 class ApprovalNeededError(FirecellError):
     """A denial that a person may lift. If they do, call again with `entries` as approved."""
 

@@ -7,7 +7,7 @@ from typing import Annotated, Generic
 
 from pydantic import Field
 
-from sandbox_core.api.base import Data, MachineName, Name, Request, Result, ResultT
+from sandbox_core.api.base import Data, MachineRequest, Name, Result, ResultT
 from sandbox_core.api.jobs import Exec
 
 MAX_INPUT_BYTES = 256 * 1024
@@ -24,12 +24,11 @@ class Attach(Exec, operation="attach"):
     size: TerminalSize | None = None
 
 
-class _Step(Request[ResultT], Generic[ResultT]):
+class _Step(MachineRequest[ResultT], Generic[ResultT]):
     """Safe to repeat."""
 
     audited = False
 
-    machine: MachineName
     job: Name
 
 

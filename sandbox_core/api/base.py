@@ -21,7 +21,7 @@ from pydantic_core import ErrorDetails
 from policies.names import NAME_RULE, is_name
 from policies.output import clean_line
 from sandbox_core.concurrency.progress import Progress, ignore_progress
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 
 _MAX_REPORTED_PROBLEMS = 5
 
@@ -36,7 +36,7 @@ def check_tenant(tenant: str) -> None:
     try:
         check_name(tenant)
     except ValueError as error:
-        raise FirecellError("invalid_argument", f"Bad tenant name: {error}.") from None
+        raise invalid_argument(f"Bad tenant name: {error}.") from None
 
 
 def _check_no_nul(text: str) -> str:
@@ -58,6 +58,7 @@ NoNul = AfterValidator(_check_no_nul)
 Name = Annotated[str, AfterValidator(check_name)]
 MachineName = Annotated[Name, Field(description="The machine's name.")]
 GuestPath = Annotated[str, Field(min_length=1), NoNul, at_most_bytes(4095, "use a shorter path")]
+FilePath = Annotated[GuestPath, Field(description="Absolute, or from the user's home.")]
 User = Annotated[Literal["agent", "root"], Field(description="Default: agent.")]
 # Bytes, which are base64 in JSON.
 Data = Annotated[
@@ -134,7 +135,7 @@ class Request(BaseModel, Generic[ResultT]):
             return cls.model_validate(given)
         except ValidationError as error:
             problems = [cls._explain(each) for each in error.errors()[:_MAX_REPORTED_PROBLEMS]]
-            raise FirecellError("invalid_argument", " ".join(problems)) from None
+            raise invalid_argument(" ".join(problems)) from None
 
     @classmethod
     def _explain(cls, problem: ErrorDetails) -> str:
@@ -147,6 +148,10 @@ class Request(BaseModel, Generic[ResultT]):
             return f"`{where}` is required."
         what = problem["msg"].removeprefix("Value error, ")
         return f"{f'`{where}`' if where else 'The call'} is not valid: {what}."
+
+
+class MachineRequest(Request[ResultT], Generic[ResultT]):
+    machine: MachineName
 
 
 class Grant(BaseModel):

@@ -4,21 +4,14 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from sandbox_core.api.base import (
-    GuestPath,
-    MachineName,
-    NoNul,
-    Request,
-    Result,
-    User,
-    at_most_bytes,
-)
+from sandbox_core.api.base import FilePath, GuestPath, MachineRequest, Result, User
 from sandbox_core.api.catalog import tool
 
 MAX_PATTERNS = 100
 MAX_PATTERN_CHARS = 500
 
-_HostPath = Annotated[str, Field(min_length=1), NoNul, at_most_bytes(4095, "use a shorter path")]
+# A path on the host has the same limits.
+_HostPath = GuestPath
 Patterns = Annotated[
     list[Annotated[str, Field(max_length=MAX_PATTERN_CHARS)]], Field(max_length=MAX_PATTERNS)
 ]
@@ -57,12 +50,11 @@ class CopiedOut(_Copied):
 
 
 @tool("Copy into a machine", "destructive", "idempotent")
-class CopyIn(Request[Copied], operation="copy_in", in_daemon=False):
+class CopyIn(MachineRequest[Copied], operation="copy_in", in_daemon=False):
     """Copy a file or directory from the host's workspace into a machine. What was changed in the
     machine is kept, and listed in `conflicts`. Skips what git ignores, and untracked secrets.
     """
 
-    machine: MachineName
     source: _HostPath = Field(description="In the workspace; `.` is all of it.")
     destination: GuestPath = Field(
         description="The path that source gets, not its parent. Absolute, or from the user's home."
@@ -74,14 +66,13 @@ class CopyIn(Request[Copied], operation="copy_in", in_daemon=False):
 
 
 @tool("Copy out of a machine", "destructive", "idempotent")
-class CopyOut(Request[CopiedOut], operation="copy_out", in_daemon=False):
+class CopyOut(MachineRequest[CopiedOut], operation="copy_out", in_daemon=False):
     """Copy a file or directory from a machine into the host's workspace. To get a fix back, reverse
     the copy_in with changed_only. A host file that is not as a copy left it is kept, and listed
     in `conflicts`. Never deletes, or writes .git, secrets, or agent, editor or CI settings.
     """
 
-    machine: MachineName
-    source: GuestPath = Field(description="Absolute, or from the user's home.")
+    source: FilePath
     destination: _HostPath = Field(
         description="The path in the workspace that source gets, not its parent."
     )

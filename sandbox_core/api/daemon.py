@@ -1,6 +1,6 @@
 """For the operator and the servers. These are not tools, and no route leads straight to them."""
 
-from sandbox_core.api.base import MachineName, Request, Result
+from sandbox_core.api.base import MachineRequest, Request, Result
 from sandbox_core.api.trees import MachineIdentity
 
 
@@ -18,10 +18,8 @@ class GetStatus(Request[DaemonStatus], operation="get_status"):
     audited = False
 
 
-class IdentifyMachine(Request[MachineIdentity], operation="identify_machine"):
+class IdentifyMachine(MachineRequest[MachineIdentity], operation="identify_machine"):
     audited = False
-
-    machine: MachineName
 
 
 class RemoveTenant(Request[Result], operation="remove_tenant"):

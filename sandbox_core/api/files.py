@@ -1,18 +1,16 @@
 """Reading and writing one file in a machine."""
 
 from base64 import b64decode
-from typing import Annotated, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
-from sandbox_core.api.base import Data, GuestPath, MachineName, Request, Result, User
+from sandbox_core.api.base import Data, FilePath, MachineRequest, Result, User
 from sandbox_core.api.catalog import MACHINE, route, tool
 
 MAX_FILE_BYTES = 8 * 1024 * 1024
 # Under the 5 MB that model APIs accept once it is base64.
 MAX_IMAGE_BYTES = 3_500_000
-
-_Path = Annotated[GuestPath, Field(description="Absolute, or from the user's home.")]
 
 
 class FileText(Result):
@@ -30,13 +28,12 @@ class FileText(Result):
 
 @tool("Read a file", "read_only", "idempotent")
 @route("GET", f"{MACHINE}/text")
-class ReadFile(Request[FileText], operation="read_file"):
+class ReadFile(MachineRequest[FileText], operation="read_file"):
     """Read about 10,000 characters of a file in a machine, or see a PNG or JPEG. Hidden characters
     are shown as escapes, which edit_file understands.
     """
 
-    machine: MachineName
-    path: _Path
+    path: FilePath
     start_line: int | None = Field(None, ge=1, lt=2**53, description="From 1.")
     max_lines: int | None = Field(None, ge=1, description="Default: as many as fit.")
     offset_bytes: int | None = Field(None, ge=0, lt=2**53, description="Instead of start_line.")
@@ -55,11 +52,10 @@ class FileSize(Result):
 
 @tool("Write a file", "destructive", "idempotent")
 @route("PUT", f"{MACHINE}/text")
-class WriteFile(Request[FileSize], operation="write_file"):
+class WriteFile(MachineRequest[FileSize], operation="write_file"):
     """Make or replace a file in a machine, all at once, with any missing parents. Up to 8 MiB."""
 
-    machine: MachineName
-    path: _Path
+    path: FilePath
     text: str | None = Field(None, description="Written as UTF-8, exactly as given.")
     base64: str | None = Field(None, description="Instead of text, for bytes.")
     user: User = "agent"
@@ -83,13 +79,12 @@ class WriteFile(Request[FileSize], operation="write_file"):
 
 @tool("Edit a file", "destructive")
 @route("PATCH", f"{MACHINE}/text")
-class EditFile(Request[FileSize], operation="edit_file"):
+class EditFile(MachineRequest[FileSize], operation="edit_file"):
     """Replace one piece of a file in a machine, and keep every other byte. Refused unless `old` is
     found exactly once.
     """
 
-    machine: MachineName
-    path: _Path
+    path: FilePath
     old: str = Field(min_length=1, max_length=2**20, description="As read_file showed it.")
     new: str = Field(max_length=2**20, description="What to put in its place.")
     user: User = "agent"

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from sandbox_core.api.base import GuestPath, MachineName, Request, Result, User
+from sandbox_core.api.base import FilePath, GuestPath, MachineRequest, Request, Result, User
 from sandbox_core.api.catalog import MACHINE, TOOLS, route, tool
 from sandbox_core.api.copies import Copied, CopiedOut, Patterns
 from sandbox_core.api.files import FileSize
@@ -17,7 +17,6 @@ METRICS = "metrics"
 
 # These are on stdio's tools too, so that one call works on both.
 _Label = Annotated[str, Field(max_length=4096, description="Your own path. Not used.")]
-_Path = Annotated[GuestPath, Field(description="Absolute, or from the user's home.")]
 
 
 class ErrorDetail(BaseModel):
@@ -36,13 +35,12 @@ class UploadOffer(Copied):
 
 @tool("Copy into a machine", "destructive", "idempotent", only_hosted=True)
 @route("POST", f"{MACHINE}/copy-in")
-class OfferUpload(Request[UploadOffer], operation="copy_in", in_daemon=False):
+class OfferUpload(MachineRequest[UploadOffer], operation="copy_in", in_daemon=False):
     """Get a `transfer_url` to which to PUT a tar archive, plain or gzipped, once and within five
     minutes. It is unpacked in a machine, but for secrets, and for files that were changed there,
     which are listed in `conflicts`. For one small file, use write_file.
     """
 
-    machine: MachineName
     source: _Label = "."
     destination: GuestPath = Field(
         description="The directory to unpack in. Absolute, or from the user's home."
@@ -60,13 +58,12 @@ class DownloadOffer(CopiedOut):
 
 @tool("Copy out of a machine", "idempotent", only_hosted=True)
 @route("POST", f"{MACHINE}/copy-out")
-class OfferDownload(Request[DownloadOffer], operation="copy_out", in_daemon=False):
+class OfferDownload(MachineRequest[DownloadOffer], operation="copy_out", in_daemon=False):
     """Get a `transfer_url` from which to GET a file, or what is in a directory, as a tar archive,
     once and within five minutes. Leaves out .git, secrets, and agent, editor or CI settings.
     """
 
-    machine: MachineName
-    source: _Path
+    source: FilePath
     destination: _Label = "."
     changed_only: bool = Field(
         False, description="Only what changed since copy_in and is not ignored; lists `deleted`."
@@ -77,20 +74,18 @@ class OfferDownload(Request[DownloadOffer], operation="copy_out", in_daemon=Fals
 
 
 @route("PUT", f"{MACHINE}/file", takes_bytes=True)
-class UploadFile(Request[FileSize], operation="upload_file", in_daemon=False):
+class UploadFile(MachineRequest[FileSize], operation="upload_file", in_daemon=False):
     """Make or replace a file with the body, all at once. Needs the tool copy_in."""
 
-    machine: MachineName
-    path: _Path
+    path: FilePath
     user: User = "agent"
 
 
 @route("GET", f"{MACHINE}/file")
-class DownloadFile(Request[Result], operation="download_file", in_daemon=False):
+class DownloadFile(MachineRequest[Result], operation="download_file", in_daemon=False):
     """Get a file's bytes, which are not sanitized. Needs the tool copy_out."""
 
-    machine: MachineName
-    path: _Path
+    path: FilePath
     user: User = "agent"
 
 
@@ -109,12 +104,11 @@ class NewToken(Result):
 
 
 @route("POST", f"{MACHINE}/tokens", status=HTTPStatus.CREATED)
-class CreateToken(Request[NewToken], operation="create_token", in_daemon=False):
+class CreateToken(MachineRequest[NewToken], operation="create_token", in_daemon=False):
     """Make a token that sees only this machine and its forks. It never outlives your own token,
     which must not be limited itself.
     """
 
-    machine: MachineName
     tools: Annotated[list[str], AfterValidator(check_tools)] | None = Field(
         None, max_length=100, description="The only tools that it may use. Default: all."
     )

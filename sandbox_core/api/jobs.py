@@ -7,10 +7,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 
 from sandbox_core.api.base import (
     GuestPath,
-    MachineName,
+    MachineRequest,
     Name,
     NoNul,
-    Request,
     RequestId,
     Result,
     User,
@@ -114,7 +113,7 @@ class JobResult(Result):
 
 @tool("Run a command", "destructive", "open_world")
 @route("POST", f"{MACHINE}/exec")
-class Exec(Request[JobResult], operation="exec"):
+class Exec(MachineRequest[JobResult], operation="exec"):
     """Run a bash command in a machine. A command that fails is a normal result: check `status`
     and `exit_code`. `effects` lists the files that changed and the hosts reached or denied.
     One that outlasts `wait_s` returns `running` and goes on: follow it with
@@ -122,7 +121,6 @@ class Exec(Request[JobResult], operation="exec"):
     leave a server running, end the command with `>log 2>&1 &`.
     """
 
-    machine: MachineName
     command: Annotated[
         str, NoNul, at_most_bytes(_MAX_COMMAND_BYTES, "put it in a file and run that")
     ] = Field(min_length=1, description="Run by `bash -c`. May have many lines.")
@@ -165,13 +163,12 @@ class Exec(Request[JobResult], operation="exec"):
 
 @tool("Read a job", "read_only", "idempotent")
 @route("GET", f"{MACHINE}/jobs/{{job}}")
-class ReadJob(Request[JobResult], operation="read_job"):
+class ReadJob(MachineRequest[JobResult], operation="read_job"):
     """Wait for a job to end, and get its result. Without offsets, you get the head and tail of its
     output. With them, one page from there: pass the last `next_stdout_offset` for what is new, or
     a gap's `offset` for what was left out.
     """
 
-    machine: MachineName
     job: _JobName
     wait_s: float = Field(45, ge=0, le=_MAX_WAIT_S, description="Default 45; 0 looks at once.")
     stdout_offset: int | None = Field(None, ge=0, lt=2**53, description="In bytes.")
@@ -180,12 +177,11 @@ class ReadJob(Request[JobResult], operation="read_job"):
 
 @tool("Send to a job", "destructive", "open_world")
 @route("POST", f"{MACHINE}/jobs/{{job}}")
-class SendToJob(Request[JobResult], operation="send_to_job"):
+class SendToJob(MachineRequest[JobResult], operation="send_to_job"):
     """Type into an interactive job and get what it prints in reply, or signal any job. A signal
     also reaches what a finished job left running.
     """
 
-    machine: MachineName
     job: _JobName
     stdin: _Stdin = Field("", description="End a line with a newline.")
     close_stdin: bool = Field(False, description="Then end its input, as Ctrl-D does.")

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from sandbox_core.api.base import MachineName, Name, Request, RequestId, Result
+from sandbox_core.api.base import MachineRequest, Name, Request, RequestId, Result
 from sandbox_core.api.catalog import MACHINE, route, tool
 from sandbox_core.api.networks import Entries
 
@@ -121,10 +121,8 @@ class ListMachines(Request[MachineList], operation="list_machines"):
 
 
 @route("GET", MACHINE)
-class GetMachine(Request[ListedMachine], operation="get_machine"):
+class GetMachine(MachineRequest[ListedMachine], operation="get_machine"):
     """One machine, as list_machines gives it."""
-
-    machine: MachineName
 
     def tool_needed(self) -> str:
         return ListMachines.operation
@@ -140,16 +138,13 @@ class Extended(MachineResult):
 
 @tool("Extend a machine", "destructive")
 @route("POST", f"{MACHINE}/extend")
-class ExtendMachine(Request[Extended], operation="extend_machine"):
+class ExtendMachine(MachineRequest[Extended], operation="extend_machine"):
     """Set when a machine expires, within limits.max_lifetime_s of its birth."""
 
-    machine: MachineName
     lifetime_s: int = Field(ge=1, description="From now.")
 
 
 @tool("Destroy a machine", "destructive", "idempotent")
 @route("DELETE", MACHINE)
-class DestroyMachine(Request[MachineResult], operation="destroy_machine"):
+class DestroyMachine(MachineRequest[MachineResult], operation="destroy_machine"):
     """Destroy a machine with its processes and files, for good. Do this when the task is done."""
-
-    machine: MachineName

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from policies.network.allowlist import parse_entry
 from policies.network.hosts import BadHostError
-from sandbox_core.api.base import MachineName, Name, Request, Result
+from sandbox_core.api.base import MachineRequest, Name, Result
 from sandbox_core.api.catalog import MACHINE, route, tool
 
 _MAX_ENTRIES = 100
@@ -34,12 +34,11 @@ class EgressResult(Result):
 
 @tool("Set egress", "destructive", "idempotent", "open_world")
 @route("PUT", f"{MACHINE}/egress")
-class SetEgress(Request[EgressResult], operation="set_egress"):
+class SetEgress(MachineRequest[EgressResult], operation="set_egress"):
     """Set the hosts that a machine may reach, at once. Allow only what the task needs, within
     `egress_ceiling` in list_machines; for more, the user may be asked.
     """
 
-    machine: MachineName
     allow: Entries = Field(
         description="Replaces the list; [] cuts all. Each is a read-only preset (@pip, @npm, @apt, "
         "@github), example.com or *.example.com (ports 80 and 443), host:port, or *."
@@ -54,12 +53,11 @@ class NetworksResult(Result):
 
 @tool("Set networks", "destructive", "idempotent")
 @route("PUT", f"{MACHINE}/networks")
-class SetNetworks(Request[NetworksResult], operation="set_networks"):
+class SetNetworks(MachineRequest[NetworksResult], operation="set_networks"):
     """Join networks on which the operator runs services, such as a database. The machine reaches
     each of its `peers` by that name. Your own machines never reach each other.
     """
 
-    machine: MachineName
     networks: list[Annotated[Name, BeforeValidator(_tidy)]] = Field(
         max_length=_MAX_NETWORKS, description="Replaces the list. See `networks` in list_machines."
     )
@@ -73,9 +71,8 @@ class PortResult(Result):
 
 @tool("Expose a port", "idempotent")
 @route("POST", f"{MACHINE}/ports")
-class ExposePort(Request[PortResult], operation="expose_port"):
+class ExposePort(MachineRequest[PortResult], operation="expose_port"):
     """Get a URL at which the user can open an HTTP or WebSocket server that runs in a machine."""
 
-    machine: MachineName
     port: int = Field(ge=1, le=65535, description="The server's. It may listen on localhost.")
     close: bool = Field(False, description="Withdraw the URL.")

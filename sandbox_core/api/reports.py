@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from sandbox_core.api.base import MachineName, Request, Result
+from sandbox_core.api.base import MachineRequest, Request, Result
 from sandbox_core.api.catalog import route
 from sandbox_core.api.machines import ListedMachine, MachineState
 
@@ -99,10 +99,9 @@ class Timeline(Result):
 
 
 @route("GET", "/console/machines/{machine}/timeline")
-class GetTimeline(Request[Timeline], operation="get_timeline"):
+class GetTimeline(MachineRequest[Timeline], operation="get_timeline"):
     audited = False
 
-    machine: MachineName
     # The last record's `hash` and the `read_at` of an earlier result, to get only what is new.
     after: str = Field("", max_length=64)
     read_at: float = 0

@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 from pydantic import BaseModel, Field
 
-from sandbox_core.api.base import GuestPath, MachineName, Name, Request, RequestId, Result
+from sandbox_core.api.base import GuestPath, MachineRequest, Name, Request, RequestId, Result
 from sandbox_core.api.catalog import MACHINE, route, tool
 from sandbox_core.api.jobs import FileChanges
 from sandbox_core.api.machines import ListMachines, MachineState
@@ -20,13 +20,12 @@ class Forks(Result):
 
 @tool("Fork a machine")
 @route("POST", f"{MACHINE}/forks", status=HTTPStatus.CREATED)
-class Fork(Request[Forks], operation="fork_before_risky_op"):
+class Fork(MachineRequest[Forks], operation="fork_before_risky_op"):
     """Make live copies of a machine, with its files, memory and running processes, in a moment.
     Try something risky in a copy, or several attempts side by side; the original does not change.
     Destroy the copies that you do not keep.
     """
 
-    machine: MachineName
     name: Name | None = Field(None, description="For the copy. Several get `-1`, `-2` and so on.")
     count: int = Field(1, ge=1, le=1000, description="Default 1.")
     request_id: RequestId | None = None
@@ -39,23 +38,21 @@ class CheckpointResult(Result):
 
 @tool("Save a checkpoint")
 @route("POST", f"{MACHINE}/checkpoints", status=HTTPStatus.CREATED)
-class Checkpoint(Request[CheckpointResult], operation="checkpoint"):
+class Checkpoint(MachineRequest[CheckpointResult], operation="checkpoint"):
     """Save a machine as it is now, files, memory and processes, so that restore_checkpoint can go
     back to it. The machine runs on. To undo one command, exec's `rollback` is simpler.
     """
 
-    machine: MachineName
     name: Name = Field(description=_NEW_NAME)
 
 
 @tool("Restore a checkpoint", "destructive", "idempotent")
 @route("POST", f"{MACHINE}/checkpoints/{{name}}/restore")
-class RestoreCheckpoint(Request[CheckpointResult], operation="restore_checkpoint"):
+class RestoreCheckpoint(MachineRequest[CheckpointResult], operation="restore_checkpoint"):
     """Put a machine back as it was at a checkpoint, even one that has crashed. All that it did
     since is lost, but every checkpoint stays and can be restored again.
     """
 
-    machine: MachineName
     name: Name = Field(description="The checkpoint.")
 
 
@@ -69,12 +66,11 @@ class Diff(Result):
 
 @tool("Show what changed", "read_only", "idempotent")
 @route("GET", f"{MACHINE}/diff")
-class DiffMachine(Request[Diff], operation="diff_machine"):
+class DiffMachine(MachineRequest[Diff], operation="diff_machine"):
     """List the files that were added, modified or deleted in a machine. With `path`, also get a
     unified patch of that file or directory.
     """
 
-    machine: MachineName
     since: Name | None = Field(None, description="A checkpoint. Default: its creation or fork.")
     path: GuestPath | None = Field(None, description="Absolute, or from /home/agent.")
 
@@ -85,12 +81,11 @@ class SavedResult(Result):
 
 @tool("Save a snapshot")
 @route("POST", f"{MACHINE}/snapshots", status=HTTPStatus.CREATED)
-class SaveSnapshot(Request[SavedResult], operation="save_snapshot"):
+class SaveSnapshot(MachineRequest[SavedResult], operation="save_snapshot"):
     """Save a machine as a starting point that outlives it: install a toolchain once, then pass
     `from_snapshot` to create_isolated_machine. It stays until delete_saved_state.
     """
 
-    machine: MachineName
     name: Name = Field(description=_NEW_NAME)
 
 
@@ -111,17 +106,14 @@ class Suspended(Result):
 
 @tool("Suspend a machine", "idempotent")
 @route("POST", f"{MACHINE}/suspend")
-class SuspendMachine(Request[Suspended], operation="suspend_machine"):
+class SuspendMachine(MachineRequest[Suspended], operation="suspend_machine"):
     """Stop a machine's processes where they are. Any later use wakes it. It still expires."""
 
-    machine: MachineName
     hibernate: bool = Field(False, description="Save it to disk, so that it takes no memory.")
 
 
-class ResumeMachine(Request[Suspended], operation="resume_machine"):
+class ResumeMachine(MachineRequest[Suspended], operation="resume_machine"):
     """Not a tool: any use wakes a machine."""
-
-    machine: MachineName
 
 
 class SnapshotInfo(BaseModel):
