@@ -8,9 +8,9 @@ import typer
 from typer.core import TyperGroup
 
 from mcp_server.cli import install
-from mcp_server.cli.shared import AnyTenant, AsJson, Tenant, find_home
+from mcp_server.cli.shared import AsJson, Tenant, find_home
 
-# By name: the module that has a group's `commands`, and its line in the help.
+# By name: the module that has its `commands`, be they one or many, and its line in the help.
 _GROUPS = {
     "daemon": ("daemon", "The process that owns the machines."),
     "snapshot": ("snapshots", "Saved machines that new ones can start from."),
@@ -19,6 +19,7 @@ _GROUPS = {
     "policy": ("policy.commands", "The ceiling on what machines may do."),
     "token": ("accounts.tokens", "Bearer tokens for `firecell serve`."),
     "tenant": ("accounts.tenants", "Those who have machines and a policy of their own."),
+    "usage": ("usage", "Show what each tenant has used in a month, and what it holds now."),
     "audit": ("audit", "Show the audit log, oldest first."),
     "cluster": ("cluster", "The nodes behind `firecell serve --cluster`. Run these in its home."),
 }
@@ -154,16 +155,3 @@ def serve(
         cluster=cluster,
     )
     running.serve(home, flags)
-
-
-@app.command()
-def usage(
-    tenant: AnyTenant = None,
-    month: Annotated[str | None, typer.Option(help="As 2030-01, in UTC. Default: this.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show what each tenant has used in a month, and what it holds now."""
-    home = find_home()
-    from mcp_server.cli.usage import print_usage
-
-    print_usage(home, tenant, month, as_json=as_json)

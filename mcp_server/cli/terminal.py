@@ -5,7 +5,7 @@ import sys
 import termios
 from collections.abc import Mapping, Sequence
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument
 
 
 def tell(message: str) -> None:
@@ -58,6 +58,6 @@ def confirm_removal(question: str, yes: bool) -> None:
     if yes:
         return
     if not has_terminal():
-        raise FirecellError("invalid_argument", "There is no terminal to ask on. Add --yes.")
+        raise invalid_argument("There is no terminal to ask on. Add --yes.")
     if not confirm(question):
-        raise FirecellError("invalid_argument", "Nothing was changed. To go ahead, answer y.")
+        raise invalid_argument("Nothing was changed. To go ahead, answer y.")

@@ -1,16 +1,26 @@
 """`firecell usage`."""
 
 import json
+from typing import Annotated
 
-from mcp_server.cli.operator import Operator
+import typer
+
+from mcp_server.cli.operator import operator_for
+from mcp_server.cli.shared import AnyTenant, AsJson, command_group
 from mcp_server.cli.terminal import print_table
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.reports import GetUsage, ListUsage
-from sandbox_core.home import Home
+
+commands = command_group()
 
 
-def print_usage(home: Home, tenant: str | None, month: str | None, *, as_json: bool) -> None:
-    operator = Operator(home, tenant or LOCAL_TENANT)
+@commands.command()
+def usage(
+    tenant: AnyTenant = None,
+    month: Annotated[str | None, typer.Option(help="As 2030-01, in UTC. Default: this.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    operator = operator_for(tenant or LOCAL_TENANT)
     if tenant is None:
         usages = operator.call(ListUsage.parse({"month": month})).tenants
     else:

@@ -16,7 +16,7 @@ from mcp_server.http.problems import HttpError, json_response
 from mcp_server.http.tenant_host import HostFor
 from sandbox_core.api import hosted
 from sandbox_core.api.catalog import RestRoute
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument
 
 _MAX_QUERY_FIELDS = 32
 
@@ -46,14 +46,16 @@ def _arguments(route: RestRoute, http: Request, body: bytes) -> dict[str, Any]:
         text = http.scope["query_string"].decode()
         query = parse_qsl(text, True, errors="strict", max_num_fields=_MAX_QUERY_FIELDS)
     except ValueError:
-        raise _bad("The query must be a few arguments, in percent-encoded UTF-8.") from None
+        raise invalid_argument(
+            "The query must be a few arguments, in percent-encoded UTF-8."
+        ) from None
     if len(dict(query)) < len(query):
-        raise _bad("Give each argument once.")
+        raise invalid_argument("Give each argument once.")
     if query and route.has_json_body:
-        raise _bad("This route takes its arguments as a JSON body, and no query.")
+        raise invalid_argument("This route takes its arguments as a JSON body, and no query.")
     given = _from_json(http, body) if route.has_json_body else dict(query)
     if misplaced := given.keys() & {"machine", *route.path_names}:
-        raise _bad(f"`{min(misplaced)}` belongs in the path. See /v1/openapi.json.")
+        raise invalid_argument(f"`{min(misplaced)}` belongs in the path. See /v1/openapi.json.")
     return given | http.path_params
 
 
@@ -67,11 +69,7 @@ def _from_json(http: Request, body: bytes) -> dict[str, Any]:
     try:
         arguments = pydantic_core.from_json(body, allow_inf_nan=False)
     except ValueError as error:
-        raise _bad(f"The body is not JSON: {error}.") from None
+        raise invalid_argument(f"The body is not JSON: {error}.") from None
     if not isinstance(arguments, dict):
-        raise _bad("The body must be a JSON object of arguments.")
+        raise invalid_argument("The body must be a JSON object of arguments.")
     return arguments
-
-
-def _bad(message: str) -> FirecellError:
-    return FirecellError("invalid_argument", message)

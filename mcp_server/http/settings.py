@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from mcp_server.http.auth.oauth import OAuthSettings
 from policies.urls import is_safe_url
 from sandbox_core.config import IngressSite
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument
 from sandbox_core.system.addresses import Address
 from sandbox_core.system.tls import server_context
 
@@ -34,9 +34,9 @@ class Flags:
         try:
             address = Address.parse(self.listen)
         except ValueError as error:
-            raise _bad(f"--listen {error}.") from None
+            raise invalid_argument(f"--listen {error}.") from None
         if self.no_auth and (not address.is_loopback or self.public_url or self.oauth_issuer):
-            raise _bad(
+            raise invalid_argument(
                 "--no-auth works only on loopback, with no --public-url or OAuth. Listen on "
                 "127.0.0.1, or leave it out and run `firecell token create`."
             )
@@ -60,20 +60,18 @@ class Settings:
         here = bound._replace(host="127.0.0.1") if bound.host in ("0.0.0.0", "::") else bound  # noqa: S104
         url = _origin(flags.public_url or f"{'https' if tls else 'http'}://{here}")
         if site is not None and f".{urlsplit(url).hostname}".endswith(f".{site.domain}"):
-            raise _bad(
+            raise invalid_argument(
                 f"--public-url is within {site.domain}, where guests serve their own pages. Give "
                 "one of the two another domain."
             )
         return cls(url, tls, flags.no_auth, _oauth(flags, url), flags.cluster)
 
 
-def _bad(message: str) -> FirecellError:
-    return FirecellError("invalid_argument", message)
-
-
 def _origin(url: str) -> str:
     if (found := _ORIGIN.fullmatch(url.lower())) is None:
-        raise _bad("--public-url must be like https://firecell.example.com, with no path.")
+        raise invalid_argument(
+            "--public-url must be like https://firecell.example.com, with no path."
+        )
     scheme, host, port = found.groups()
     return f"{scheme}://{host}" + ("" if port in (None, _DEFAULT_PORTS[scheme]) else f":{port}")
 
@@ -82,19 +80,21 @@ def _tls(flags: Flags) -> ssl.SSLContext | None:
     if flags.tls_cert is None and flags.tls_key is None:
         return None
     if flags.tls_cert is None or flags.tls_key is None:
-        raise _bad("Give both --tls-cert and --tls-key, or neither.")
+        raise invalid_argument("Give both --tls-cert and --tls-key, or neither.")
     try:
         return server_context(flags.tls_cert, flags.tls_key)
     except OSError as error:
-        raise _bad(f"{error}.") from None
+        raise invalid_argument(f"{error}.") from None
 
 
 def _oauth(flags: Flags, url: str) -> OAuthSettings | None:
     if (issuer := flags.oauth_issuer) is None:
         if flags.oauth_jwks_url or flags.oauth_audience:
-            raise _bad("The other OAuth flags need --oauth-issuer.")
+            raise invalid_argument("The other OAuth flags need --oauth-issuer.")
         return None
     if not all(map(is_safe_url, filter(None, (issuer, flags.oauth_jwks_url)))):
-        raise _bad("--oauth-issuer and --oauth-jwks-url must be https:// URLs, unless on loopback.")
+        raise invalid_argument(
+            "--oauth-issuer and --oauth-jwks-url must be https:// URLs, unless on loopback."
+        )
     audiences = (flags.oauth_audience,) if flags.oauth_audience else (f"{url}/mcp", url, f"{url}/")
     return OAuthSettings(issuer, audiences, flags.oauth_tenant_claim, flags.oauth_jwks_url)

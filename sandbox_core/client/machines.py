@@ -9,7 +9,7 @@ from policies.names import LOCAL_TENANT, NAME_RULE, is_name
 from sandbox_core.api import jobs, machines, networks, saving, trees
 from sandbox_core.client.transport import ClientTransport
 from sandbox_core.client.waiting import clean_up, run_to_end
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 
 User = Literal["agent", "root"]
 
@@ -101,9 +101,7 @@ class AsyncMachine:
         try:
             content = data.encode() if isinstance(data, str) else bytes(memoryview(data))
         except (TypeError, UnicodeError):
-            raise FirecellError(
-                "invalid_argument", "`data` must be bytes, or valid text."
-            ) from None
+            raise invalid_argument("`data` must be bytes, or valid text.") from None
         await self._transport.write(self.name, path, user, content)
 
     async def fork(self, name: str | None = None) -> "AsyncMachine":
@@ -144,11 +142,9 @@ class AsyncFirecell:
     ) -> None:
         """With a `url`, a `firecell serve` and the tenant of `token`. Without, this host."""
         if (token if url is None else tenant) is not None:
-            raise FirecellError(
-                "invalid_argument", "Give `token` only with `url`, and `tenant` only without it."
-            )
+            raise invalid_argument("Give `token` only with `url`, and `tenant` only without it.")
         if tenant is not None and not is_name(tenant):
-            raise FirecellError("invalid_argument", f"For `tenant`, use {NAME_RULE}.")
+            raise invalid_argument(f"For `tenant`, use {NAME_RULE}.")
         self._transport = _transport_to(url, token, tenant or LOCAL_TENANT)
 
     async def create(

@@ -13,7 +13,7 @@ from sandbox_core.api.base import Request, ResultT, User
 from sandbox_core.api.catalog import ROUTES, RestRoute
 from sandbox_core.api.hosted import DownloadFile, ErrorBody, UploadFile
 from sandbox_core.client.transport import check_read_size
-from sandbox_core.errors import ErrorCode, FirecellError, HostFaultError
+from sandbox_core.errors import ErrorCode, FirecellError, HostFaultError, invalid_argument
 
 # REST sends no progress, and a large fork or a tenant's first boot can be silent for minutes.
 _TIMEOUT = httpx2.Timeout(600, connect=30)
@@ -32,13 +32,12 @@ def _route_for(request: Request[Any]) -> RestRoute:
 class RemoteTransport:
     def __init__(self, url: str, token: str | None) -> None:
         if not re.fullmatch(r"https?://[^\s/@?#]+/?", url) or not is_safe_url(url):
-            raise FirecellError(
-                "invalid_argument",
+            raise invalid_argument(
                 "`url` must be like https://firecell.example.com, with no path. Plain http:// is "
-                "only for loopback.",
+                "only for loopback."
             )
         if token is not None and not re.fullmatch(r"[!-~]+", token := token.strip()):
-            raise FirecellError("invalid_argument", "`token` is empty, or is not a token.")
+            raise invalid_argument("`token` is empty, or is not a token.")
         self._url = url.rstrip("/")
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._trust: ssl.SSLContext | None = None

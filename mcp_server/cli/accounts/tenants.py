@@ -24,7 +24,7 @@ from policies.toml_file import BadFileError
 from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.reports import ListUsage
 from sandbox_core.concurrency import clock
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 from sandbox_core.home import Home
 from sandbox_core.tenants.policy_file import PolicyFile, parse_policy, tenants_with_a_policy
 
@@ -119,7 +119,7 @@ def set_policy(
         try:
             checked = read_checked(source, tenant)
         except BadFileError as error:
-            raise FirecellError("invalid_argument", f"{error} Nothing was changed.") from None
+            raise invalid_argument(f"{error} Nothing was changed.") from None
     content = checked.content
     assert content is not None
     # As with `policy allow`: an agent with a shell must not find a command that lifts its own.
@@ -149,9 +149,7 @@ def remove_tenant(tenant: TenantName, yes: Yes = False) -> None:
     """Remove a tenant with its tokens, machines, snapshots, policy and usage."""
     home = find_home()
     if tenant == LOCAL_TENANT:
-        raise FirecellError(
-            "invalid_argument", "The tenant local is this host's own. Remove its machines instead."
-        )
+        raise invalid_argument("The tenant local is this host's own. Remove its machines instead.")
     machines = _machines_by_tenant(home).get(tenant)
     if machines is None:
         raise FirecellError(

@@ -20,7 +20,7 @@ from mcp_server.cli.terminal import print_table, tell
 from mcp_server.http.auth.accounts import PREFIX, Accounts, Token
 from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.api.hosted import check_tools
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 from sandbox_core.system.logs import timestamp
 
 commands = command_group()
@@ -47,7 +47,7 @@ def create_token(
     try:
         tools = check_tools(tool) if tool else None
     except ValueError as error:
-        raise FirecellError("invalid_argument", f"With --tool, {error}.") from None
+        raise invalid_argument(f"With --tool, {error}.") from None
     machine_id = None
     if machine is not None:
         asked = IdentifyMachine.parse({"machine": machine})

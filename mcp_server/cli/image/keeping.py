@@ -12,7 +12,7 @@ from policies.names import LOCAL_TENANT
 from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import load_config
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images import base, custom, full
 from sandbox_core.images.cache import Cache
@@ -59,7 +59,7 @@ def remove(name: ImageName, yes: Yes = False, tenant: Tenant = LOCAL_TENANT) -> 
 
 def refuse_built_in(name: str) -> None:
     if name in custom.BUILT_IN:
-        raise FirecellError("invalid_argument", f"`{name}` is built in. Name another image.")
+        raise invalid_argument(f"`{name}` is built in. Name another image.")
 
 
 def prepare(home: Home, image: str | None, progress: Progress) -> None:

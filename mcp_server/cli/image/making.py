@@ -34,7 +34,7 @@ from sandbox_core.api.attached import MAX_INPUT_BYTES
 from sandbox_core.api.machines import CreateService, DestroyMachine, MachineInfo
 from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.tasks import first_of
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 from sandbox_core.images import custom, oci
 from sandbox_core.images.packing import packing
 from sandbox_core.system import packages
@@ -183,9 +183,7 @@ def build(
     names = [word for each in package or () for word in each.replace(",", " ").split()]
     for word in names:
         if not _PACKAGE.fullmatch(word):
-            raise FirecellError(
-                "invalid_argument", f"{word!r} is no package's name. Write one such as `make`."
-            )
+            raise invalid_argument(f"{word!r} is no package's name. Write one such as `make`.")
     egress = [*(egress or ()), "@apt"] if names else egress
     request = _request({"image": parent, "egress": egress, "disk_gib": disk_gib})
     target.check()

@@ -16,7 +16,7 @@ from mcp_server.cli.editing.files import ConfigFile
 from mcp_server.cli.install import entries, programs, targets
 from mcp_server.cli.install.clients import CLIENTS, SERVER_NAME, TOKEN_VARIABLE, Client
 from mcp_server.cli.install.targets import Stdio
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 
 
 def run_install(
@@ -59,9 +59,8 @@ def _choose_target(
         return targets.over_ssh(ssh, workspace)
     if url is not None:
         if client.authorization is None:
-            raise FirecellError(
-                "invalid_argument",
-                f"The config of {client.title} cannot name a server on HTTP. Use --ssh USER@HOST.",
+            raise invalid_argument(
+                f"The config of {client.title} cannot name a server on HTTP. Use --ssh USER@HOST."
             )
         return targets.over_http(url)
     if not targets.can_run_machines():
@@ -116,10 +115,9 @@ def _with_entry(
         servers[SERVER_NAME] = entries.updated(servers.get(SERVER_NAME), entry, defaults)
         return file.encode(documents.rewritten(client.syntax, file.text(), document))
     except ValueError as error:
-        raise FirecellError(
-            "invalid_argument",
+        raise invalid_argument(
             f"Cannot edit {file.path}: {error}. It was left as it is. Correct it, or add the "
-            "entry that --print shows by hand.",
+            "entry that --print shows by hand."
         ) from error
 
 

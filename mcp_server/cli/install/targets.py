@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mcp_server.cli.install.programs import find_program
 from policies.urls import is_safe_url
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 from sandbox_core.home import Home, cache_directory, holds_user_home
 from sandbox_core.install.checks import require_supported_host
 
@@ -48,10 +48,9 @@ class Stdio:
         for text in (self.command, *self.args, *self.env.values(), *self.default_env.values()):
             # Clients expand variables in these, each in its own way and with no escape.
             if "$" in text or not text.isprintable():
-                raise FirecellError(
-                    "invalid_argument",
+                raise invalid_argument(
                     f"A client would misread {text!r}. Use a path with no $ and only printable "
-                    "characters.",
+                    "characters."
                 )
 
 
@@ -77,9 +76,8 @@ def on_this_host(workspace: str | None) -> Stdio:
     env = {name: defaults[name] for name in _OUR_VARIABLES if os.environ.get(name)}
     if backend := os.environ.get("FIRECELL_BACKEND"):
         if backend not in ("auto", "firecracker", "qemu"):
-            raise FirecellError(
-                "invalid_argument",
-                f"FIRECELL_BACKEND is {backend!r}. Use auto, firecracker or qemu.",
+            raise invalid_argument(
+                f"FIRECELL_BACKEND is {backend!r}. Use auto, firecracker or qemu."
             )
         env["FIRECELL_BACKEND"] = backend
     args = ["mcp"] if workspace is None else ["mcp", "--workspace", _project(workspace)]
@@ -94,20 +92,18 @@ def on_this_host(workspace: str | None) -> Stdio:
 def _project(workspace: str) -> str:
     path = Path(os.path.expanduser(workspace)).absolute()
     if not os.path.isdir(path) or holds_user_home(path):
-        raise FirecellError(
-            "invalid_argument",
+        raise invalid_argument(
             f"{path} cannot be the workspace. Give a directory that exists, and is not your home "
-            "directory or above it.",
+            "directory or above it."
         )
     return str(path)
 
 
 def over_ssh(destination: str, workspace: str | None) -> Stdio:
     if (found := _SSH.fullmatch(destination)) is None:
-        raise FirecellError(
-            "invalid_argument",
+        raise invalid_argument(
             "Give --ssh as USER@HOST, or as USER@HOST:/path/to/firecell. For a port, a key or an "
-            "IPv6 address, add a Host to ~/.ssh/config and give its name.",
+            "IPv6 address, add a Host to ~/.ssh/config and give its name."
         )
     if (ssh := find_program("ssh")) is None:
         raise FirecellError("not_ready", "There is no ssh on PATH. Install OpenSSH, or use --url.")
@@ -125,13 +121,11 @@ def over_http(url: str) -> str:
     # Neither error repeats the URL, in case a secret was put in it.
     found = _URL.fullmatch(url)
     if found is None or not 0 < int(found["port"] or 443) < 65536:
-        raise FirecellError(
-            "invalid_argument",
-            "Give --url as https://firecell.example.com/mcp, with no user, token or query.",
+        raise invalid_argument(
+            "Give --url as https://firecell.example.com/mcp, with no user, token or query."
         )
     if not is_safe_url(url):
-        raise FirecellError(
-            "invalid_argument",
-            "With http:// the token would cross the network in the clear. Use https://, or --ssh.",
+        raise invalid_argument(
+            "With http:// the token would cross the network in the clear. Use https://, or --ssh."
         )
     return url.rstrip("/") + ("/mcp" if found["path"] in (None, "/") else "")

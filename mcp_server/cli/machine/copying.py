@@ -16,7 +16,7 @@ from policies.names import LOCAL_TENANT
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.api.trees import StatPath
 from sandbox_core.concurrency import clock
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 from sandbox_core.home import cache_directory
 from sandbox_core.rpc.client import SocketHost
 
@@ -52,26 +52,28 @@ def cp(
     operator = operator_for(tenant)
     options: dict[str, Any] = {"user": user, "exclude": exclude, "overwrite": overwrite}
     if not source or not destination:
-        raise _bad("A path is empty. For this directory, write a dot.")
+        raise invalid_argument("A path is empty. For this directory, write a dot.")
     out, into = _IN_A_MACHINE.fullmatch(source), _IN_A_MACHINE.fullmatch(destination)
     try:
         if into and not out:
             if changed_only:
-                raise _bad("--changed-only is for copies out of a machine.")
+                raise invalid_argument("--changed-only is for copies out of a machine.")
             options |= {"machine": into[1], "include": include}
             top, request = _copy_in(operator, source, into[2] or ".", options)
         elif out and not into:
             if include:
-                raise _bad("--include is for copies into a machine.")
+                raise invalid_argument("--include is for copies into a machine.")
             options |= {"machine": out[1], "changed_only": changed_only}
             top, request = _copy_out(out[2] or ".", destination, options)
         else:
-            raise _bad(
+            raise invalid_argument(
                 "Give one of the two as MACHINE:PATH. Write a path on this host that has a colon "
                 "as ./PATH."
             )
     except OSError as error:
-        raise _bad(f"Cannot use that path on this host: {error.strerror}. Check it.") from error
+        raise invalid_argument(
+            f"Cannot use that path on this host: {error.strerror}. Check it."
+        ) from error
     protected = (operator.home.path, cache_directory())
     workspace = Workspace(SocketHost(operator.home), top, protected, may_be_home=True)
     result = clock.run(workspace.copy, tenant, request, tell_progress, as_operator())
@@ -127,13 +129,17 @@ def _copy_out(
         destination = os.path.join(destination, _own_name(path))
     real = Path(os.path.realpath(destination))
     if real.is_dir() and Path.home().resolve().is_relative_to(real):
-        raise _bad("A machine's files would land all over your home. Name a directory within it.")
+        raise invalid_argument(
+            "A machine's files would land all over your home. Name a directory within it."
+        )
     # An earlier copy may have brought such a link, to have this one land somewhere else.
     typed = Path(destination).absolute()
     if any(
         each.is_symlink() and os.access(each.parent, os.W_OK) for each in (typed, *typed.parents)
     ):
-        raise _bad(f"The destination leads through a link. If you mean {str(real)!r}, give that.")
+        raise invalid_argument(
+            f"The destination leads through a link. If you mean {str(real)!r}, give that."
+        )
     return _workspace_of(real), CopyOut.parse(options | {"source": path, "destination": str(real)})
 
 
@@ -151,7 +157,3 @@ def _describe(result: Copied | CopiedOut) -> None:
         for path in [*paths, *([f"{more} more"] if more else [])]:
             tell(f"{label}: {path}")
     tell_notes(result)
-
-
-def _bad(message: str) -> FirecellError:
-    return FirecellError("invalid_argument", message)

@@ -33,7 +33,7 @@ from policies.names import LOCAL_TENANT
 from sandbox_core.api.attached import TerminalSize
 from sandbox_core.api.jobs import Effects, JobResult
 from sandbox_core.concurrency import clock
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 
 # As with ssh, for a command that has no exit code of its own.
 _NO_EXIT_CODE = 255
@@ -77,9 +77,7 @@ def connect(
 ) -> None:
     """Open a terminal in a machine."""
     if not (os.isatty(STDIN) and os.isatty(STDOUT)):
-        raise FirecellError(
-            "invalid_argument", "`connect` needs a terminal. Use `firecell machine exec`."
-        )
+        raise invalid_argument("`connect` needs a terminal. Use `firecell machine exec`.")
     line = " ".join(command or ()) or 'exec "$SHELL" -i'
     terminal = {"interactive": True, "size": _terminal_size(), "env": _TERMINAL_ENV}
     arguments = {"machine": machine, "command": line, "user": user, **terminal}

@@ -18,7 +18,7 @@ from mcp_server.cli.machine.running import run_command
 from mcp_server.cli.operator import operator_for
 from mcp_server.cli.shared import Tenant
 from policies.names import LOCAL_TENANT
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.system.files import create_once
 
@@ -81,9 +81,7 @@ def ssh_config(tenant: Tenant = LOCAL_TENANT) -> None:
 
 def _without_tokens(text: str) -> str:
     if "\n" in text or "${" in text:
-        raise FirecellError(
-            "invalid_argument", "ssh cannot be given these paths. Use a plainer FIRECELL_HOME."
-        )
+        raise invalid_argument("ssh cannot be given these paths. Use a plainer FIRECELL_HOME.")
     return text.replace("%", "%%")
 
 

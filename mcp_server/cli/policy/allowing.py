@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from mcp_server.cli.editing import documents, toml
 from mcp_server.cli.operator import put_on_record
@@ -19,8 +19,9 @@ from policies.network.allowlist import Allowlist, parse_entry
 from policies.network.hosts import BadHostError
 from policies.policy import Version
 from policies.toml_file import BadFileError
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 from sandbox_core.home import Home
+from sandbox_core.system.files import opened
 from sandbox_core.system.toml_files import MAX_FILE_BYTES
 from sandbox_core.tenants.policy_file import parse_policy
 
@@ -59,7 +60,7 @@ def _parse_entries(texts: Sequence[str]) -> list[str]:
             entries.append(parse_entry(text))
         except BadHostError as error:
             # Named by its place, since it may hold a password.
-            raise FirecellError("invalid_argument", f"Entry {number} {error}.") from None
+            raise invalid_argument(f"Entry {number} {error}.") from None
     return list(dict.fromkeys(entries))
 
 
@@ -101,9 +102,7 @@ def _save(home: Home, tenant: str, current: Version, content: bytes) -> None:
         home.create()
         current.file.path.parent.mkdir(mode=0o700, exist_ok=True)
     path = current.file.path.resolve()
-    with ExitStack() as stack:
-        directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
-        stack.callback(os.close, directory)
+    with opened(path.parent, os.O_RDONLY | os.O_DIRECTORY) as directory:
         # Of two of these commands at once, the second must see what the first wrote.
         fcntl.flock(directory, fcntl.LOCK_EX)
         if read_current(home, tenant).content != current.content:

@@ -13,7 +13,7 @@ from policies.network.permissions import NetworkPermissions
 from policies.network.presets import PRESET_NAMES, Presets, Source
 from policies.network.route import DeniedError, EgressRoute, RequestSummary
 from policies.policy import Policy
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument
 
 _PARTS = re.compile(
     r"(?P<origin>(?:(?P<scheme>[^:/?#]*)://)?[^/?#]*)(?P<path>[^?#]*)\??(?P<query>[^#]*)"
@@ -41,9 +41,9 @@ def parse_target(text: str, method: str | None) -> Target:
         if pattern.host.startswith("*"):
             raise BadHostError("is a wildcard", "Name one host")
     except BadHostError as error:
-        raise FirecellError("invalid_argument", f"The host {error}.") from None
+        raise invalid_argument(f"The host {error}.") from None
     if method is not None and not re.fullmatch(r"[A-Za-z][A-Za-z-]*", method):
-        raise FirecellError("invalid_argument", "--method is not an HTTP method. Try GET or POST.")
+        raise invalid_argument("--method is not an HTTP method. Try GET or POST.")
     scheme = (parts["scheme"] or "").lower()
     plain_http = scheme in ("http", "ws") or (not scheme and pattern.port == 80)
     websocket = scheme in ("ws", "wss")
