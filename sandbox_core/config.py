@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from policies import toml_file
 from policies.network.path_tokens import tokens_in
 from policies.network.tables import AbsolutePath, mistake
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.home import Home
 from sandbox_core.system.addresses import Address
 from sandbox_core.system.toml_files import read_if_present
@@ -100,12 +100,10 @@ def load_config(home: Home) -> Config:
         content = read_if_present(home.config)
         config = toml_file.parse(home.config, content or b"").validate(Config)
     except toml_file.BadFileError as error:
-        raise FirecellError("not_ready", str(error)) from error
+        raise not_ready(str(error)) from error
     backend = os.environ.get("FIRECELL_BACKEND")
     if not backend:
         return config
     if backend not in get_args(BackendChoice):
-        raise FirecellError(
-            "not_ready", f"FIRECELL_BACKEND is {backend!r}. Use auto, firecracker or qemu."
-        )
+        raise not_ready(f"FIRECELL_BACKEND is {backend!r}. Use auto, firecracker or qemu.")
     return config.model_copy(update={"backend": backend})

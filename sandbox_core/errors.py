@@ -1,6 +1,7 @@
 """The errors that callers of a `Host` see."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 ErrorCode = Literal[
@@ -27,8 +28,15 @@ class FirecellError(Exception):
         return f"{self.code}: {self.message}"
 
 
-def invalid_argument(message: str) -> FirecellError:
-    return FirecellError("invalid_argument", message)
+# For each code, what makes an error with it from a message.
+invalid_argument = partial(FirecellError, "invalid_argument")
+not_found = partial(FirecellError, "not_found")
+already_exists = partial(FirecellError, "already_exists")
+policy_denied = partial(FirecellError, "policy_denied")
+limit_reached = partial(FirecellError, "limit_reached")
+not_ready = partial(FirecellError, "not_ready")
+machine_failed = partial(FirecellError, "machine_failed")
+credential_failed = partial(FirecellError, "credential_failed")
 
 
 class ApprovalNeededError(FirecellError):

@@ -8,7 +8,7 @@ from pathlib import Path
 import platformdirs
 
 from policies.names import LOCAL_TENANT
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 
 
 def _directory(variable: str, default: Path) -> Path:
@@ -104,10 +104,9 @@ class Home:
             if status.st_mode & 0o077:
                 self.path.chmod(0o700)
         except OSError as error:
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 f"Cannot use {self.path} as the firecell home: {error.strerror}. "
-                "Set FIRECELL_HOME to a directory of your own.",
+                "Set FIRECELL_HOME to a directory of your own."
             ) from error
 
     def is_coordinator(self) -> bool:

@@ -9,7 +9,7 @@ from mcp_server.cli.shared import AsJson, Yes, check_name, command_group, find_h
 from mcp_server.cli.terminal import confirm_removal, print_table, tell, tell_progress
 from policies.names import LOCAL_TENANT
 from sandbox_core.api import cluster as api
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 
 commands = command_group()
 _Node = Annotated[str, typer.Argument(help="As `status` names it.", callback=check_name)]
@@ -18,10 +18,9 @@ _Node = Annotated[str, typer.Argument(help="As `status` names it.", callback=che
 def _coordinator() -> Operator:
     home = find_home()
     if not home.is_coordinator():
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"{home.path} is not the home of a coordinator. Run this where `firecell serve "
-            "--cluster ADDRESS` runs, with the same FIRECELL_HOME.",
+            "--cluster ADDRESS` runs, with the same FIRECELL_HOME."
         )
     return Operator(home, LOCAL_TENANT)
 

@@ -16,7 +16,7 @@ from mcp import Client, StdioServerParameters, types
 from mcp_server.cli.demo_service import HOST, ExampleApi, open_service
 from mcp_server.cli.setup import run_setup
 from sandbox_core.concurrency import clock
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, machine_failed
 from sandbox_core.home import Home
 from sandbox_core.rpc import control
 
@@ -69,7 +69,7 @@ class _Narrator:
         result = await self._client.call_tool(tool, arguments)
         if result.is_error or result.structured_content is None:
             texts = (part.text for part in result.content if isinstance(part, types.TextContent))
-            raise FirecellError("machine_failed", f"The demo failed. {' '.join(texts)}")
+            raise machine_failed(f"The demo failed. {' '.join(texts)}")
         fields: dict[str, Any] = result.structured_content
         return fields
 

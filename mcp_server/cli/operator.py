@@ -12,7 +12,7 @@ from sandbox_core.api.machines import ListedMachine, ListMachines
 from sandbox_core.audit.log import AuditLog
 from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.progress import Progress, ignore_progress
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_found, not_ready
 from sandbox_core.home import Home
 from sandbox_core.rpc.client import SocketHost
 
@@ -26,8 +26,8 @@ def put_on_record(home: Home, event: str, tenant: str, **fields: Any) -> None:
     try:
         AuditLog(home.audit).record(event, tenant=tenant, who=as_operator().who, **fields)
     except OSError as error:
-        raise FirecellError(
-            "not_ready", f"That was done, but is not in the audit log: {error}. Check the disk."
+        raise not_ready(
+            f"That was done, but is not in the audit log: {error}. Check the disk."
         ) from error
 
 
@@ -46,9 +46,7 @@ class Operator:
         for machine in self.call(ListMachines()).machines:
             if machine.machine == name:
                 return machine
-        raise FirecellError(
-            "not_found", f"There is no machine {name!r}. See `firecell machine list`."
-        )
+        raise not_found(f"There is no machine {name!r}. See `firecell machine list`.")
 
 
 def operator_for(tenant: str) -> Operator:

@@ -18,7 +18,7 @@ from mcp_server.http.problems import HttpError
 from mcp_server.http.settings import Settings
 from policies.names import LOCAL_TENANT
 from sandbox_core.api import Caller
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import policy_denied
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 RECHECK_S = 2
@@ -62,10 +62,9 @@ class Admission:
     async def _by_claims(self, claims: Claims) -> Principal:
         # The operator's own machines and credentials are not an issuer's to give away.
         if claims.tenant == LOCAL_TENANT or not await self.accounts.has_tenant(claims.tenant):
-            raise FirecellError(
-                "policy_denied",
+            raise policy_denied(
                 "Your token names a tenant that this server does not serve by OAuth. Ask the "
-                "operator to add it with `firecell tenant set-policy`.",
+                "operator to add it with `firecell tenant set-policy`."
             )
         caller = Caller(who=f"oauth:{claims.subject}", hosted=True)
         return Principal(claims.tenant, caller, claims.expires_at)

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mcp_server.http.monitoring import Metrics
 from mcp_server.http.problems import HttpError, error_response
-from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.errors import FirecellError, HostFaultError, not_found, policy_denied
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Gate:
         except ClientDisconnect:
             return None
         except HTTPException:
-            error = FirecellError("not_found", "There is no such route. See /v1/openapi.json.")
+            error = not_found("There is no such route. See /v1/openapi.json.")
         except FirecellError as refusal:
             error = refusal
         except Exception:
@@ -111,7 +111,7 @@ class Gate:
         if any(each.lower() not in ours for each in origins) or (
             from_elsewhere and scope["path"] != "/"
         ):
-            raise FirecellError("policy_denied", "Requests from another site's pages are refused.")
+            raise policy_denied("Requests from another site's pages are refused.")
 
 
 def _name_in(host: str) -> str | None:

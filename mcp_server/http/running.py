@@ -28,7 +28,7 @@ from sandbox_core.audit.auditor import Auditor
 from sandbox_core.audit.log import AuditLog
 from sandbox_core.concurrency import clock
 from sandbox_core.config import load_config
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.home import Home
 from sandbox_core.rpc.client import SocketHost
 from sandbox_core.system.addresses import Address
@@ -49,9 +49,7 @@ def serve(home: Home, flags: Flags) -> None:
     try:
         listener = CappedListener(address.listen())
     except OSError as error:
-        raise FirecellError(
-            "not_ready", f"Cannot listen on {address}: {error}. Choose another --listen."
-        ) from None
+        raise not_ready(f"Cannot listen on {address}: {error}. Choose another --listen.") from None
     with listener, closing(BackgroundHandler()) as handler:
         address = address._replace(port=listener.getsockname()[1])
         settings = Settings.of(flags, address, site)

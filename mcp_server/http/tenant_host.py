@@ -19,7 +19,7 @@ from sandbox_core.api.base import MODEL, Caller, Request, Result, ResultT
 from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.concurrency.progress import Progress, ignore_progress
-from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.errors import FirecellError, HostFaultError, not_found, policy_denied
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,7 @@ class TenantHost:
         self.auditor.check_room(principal.tenant)
         identity = await self.host.call(principal.tenant, asked, caller=principal.caller)
         if self.admission.settings.no_auth:
-            raise FirecellError(
-                "policy_denied", "With --no-auth a token would limit nobody. Serve without it."
-            )
+            raise policy_denied("With --no-auth a token would limit nobody. Serve without it.")
         secret, token = await self.admission.accounts.create_token(
             principal.tenant,
             min(time.time() + request.lifetime_s, principal.expires_at or math.inf),
@@ -95,9 +93,7 @@ class TenantHost:
     async def _revoke_token(self, token_id: str) -> Result:
         token = await self.admission.accounts.by_id(token_id)
         if token is None or token.tenant != self.principal.tenant or token.machine_id is None:
-            raise FirecellError(
-                "not_found", f"You have no token `{token_id}` for a machine; it may have expired."
-            )
+            raise not_found(f"You have no token `{token_id}` for a machine; it may have expired.")
         await self.admission.accounts.revoke(token.id)
         self._record("token_revoked", token=token.id)
         return Result()

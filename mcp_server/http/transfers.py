@@ -11,7 +11,7 @@ from mcp_server.http.allowances import shares
 from mcp_server.http.auth.principal import Principal
 from mcp_server.http.problems import try_later
 from sandbox_core.api.hosted import OfferDownload, OfferUpload
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_found
 
 PATH = "/v1/transfers/{secret}"
 LIFETIME_S = 300
@@ -47,10 +47,9 @@ class Transfers:
     def find(self, secret: str, kind: type[Offer]) -> Transfer:
         transfer, now = self._waiting.get(secret), self._clock()
         if not transfer or type(transfer.request) is not kind or transfer.expires_at <= now:
-            raise FirecellError(
-                "not_found",
+            raise not_found(
                 "This transfer URL is wrong, used or expired, or is for the other direction. Get "
-                "another from copy_in or copy_out.",
+                "another from copy_in or copy_out."
             )
         return transfer
 

@@ -17,7 +17,7 @@ from mcp_server.mcp.workspaces import Workspaces
 from sandbox_core.api import Caller, Host
 from sandbox_core.api.catalog import Tool
 from sandbox_core.api.copies import CopyIn, CopyOut
-from sandbox_core.errors import ApprovalNeededError, FirecellError
+from sandbox_core.errors import ApprovalNeededError, FirecellError, not_found
 
 Context = ServerRequestContext[Any]
 _T = TypeVar("_T")
@@ -52,7 +52,7 @@ def make_server(
         host, tenant, caller = client_of(context)
         if params.name not in tools:  # As a result, since not every client shows a model the rest.
             names = ", ".join(filter(caller.may_use, sorted(tools)))
-            return render_error(FirecellError("not_found", f"No such tool. Use one of: {names}."))
+            return render_error(not_found(f"No such tool. Use one of: {names}."))
         steps = itertools.count(1)
 
         async def progress(message: str) -> None:

@@ -22,7 +22,7 @@ from mcp_server.mcp import PROJECT_VARIABLE
 from mcp_server.mcp.approval import calls_again
 from sandbox_core.api import Host
 from sandbox_core.api.copies import CopyIn, CopyOut
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import policy_denied
 from sandbox_core.home import holds_user_home
 from sandbox_core.workspace import Workspace
 
@@ -68,12 +68,11 @@ class Workspaces:
             if folder.is_absolute() and os.path.isdir(folder) and not holds_user_home(folder)
         ]
         if not projects:
-            raise FirecellError(
-                "policy_denied",
+            raise policy_denied(
                 "Copying is off, because the client has no project open on this host, and the "
                 "home directory cannot be the workspace. Ask the user to open the project's "
                 "folder, or to run `firecell install CLIENT --workspace PROJECT_DIRECTORY`. All "
-                "other tools work.",
+                "other tools work."
             )
         project = next(filter(path.is_relative_to, projects), projects[0])
         return Workspace(self._host, project, self._protected)

@@ -21,7 +21,7 @@ from pydantic_core import ErrorDetails
 from policies.names import NAME_RULE, is_name
 from policies.output import clean_line
 from sandbox_core.concurrency.progress import Progress, ignore_progress
-from sandbox_core.errors import FirecellError, invalid_argument
+from sandbox_core.errors import invalid_argument, policy_denied
 
 _MAX_REPORTED_PROBLEMS = 5
 
@@ -202,27 +202,23 @@ class Caller(BaseModel):
 
     def check_operator(self) -> None:
         if not self.operator:
-            raise FirecellError(
-                "policy_denied", "Only the operator can do this, with the `firecell` command."
-            )
+            raise policy_denied("Only the operator can do this, with the `firecell` command.")
 
     def may_use(self, tool: str) -> bool:
         return self.tools is None or tool in self.tools
 
     def check_tool(self, tool: str) -> None:
         if not self.may_use(tool):
-            raise FirecellError(
-                "policy_denied",
+            raise policy_denied(
                 f"Your token is limited to {', '.join(self.tools or ()) or 'no tools'}. Ask "
-                "whoever gave it to you for a wider one.",
+                "whoever gave it to you for a wider one."
             )
 
     def check_whole_tenant(self, what: str) -> None:
         if self.machine_id is not None:
-            raise FirecellError(
-                "policy_denied",
+            raise policy_denied(
                 f"Your token is limited to one machine and its forks, so it cannot {what}. "
-                "list_machines shows what you have.",
+                "list_machines shows what you have."
             )
 
 

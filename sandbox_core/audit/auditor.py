@@ -20,7 +20,7 @@ from policies.output import Mask
 from policies.rates import SHARE, Bucket, Buckets
 from sandbox_core.audit.log import AuditLog
 from sandbox_core.audit.redaction import redacted
-from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.errors import HostFaultError, limit_reached
 from sandbox_core.system.logs import timestamp
 
 logger = logging.getLogger(__name__)
@@ -91,12 +91,11 @@ class Auditor:
                 "The audit log cannot be written, so nothing was done. Make room on the home's "
                 "disk; the daemon's log has the cause.",
             )
-        raise FirecellError(
-            "limit_reached",
+        raise limit_reached(
             "Your calls and traffic fill the audit log faster than it is written, or than "
             f"limits.audit_mib_per_day = {self._mib_per_day(tenant)} allows"
             f"{' (a narrowed token has a quarter of it)' if source else ''}. Slow down, put long "
-            "scripts in files, or ask the operator to raise that limit.",
+            "scripts in files, or ask the operator to raise that limit."
         )
 
     def record(self, event: str, fields: dict[str, Any], secrets: Sequence[str] = ()) -> None:

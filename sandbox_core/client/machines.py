@@ -9,7 +9,7 @@ from policies.names import LOCAL_TENANT, NAME_RULE, is_name
 from sandbox_core.api import jobs, machines, networks, saving, trees
 from sandbox_core.client.transport import ClientTransport
 from sandbox_core.client.waiting import clean_up, run_to_end
-from sandbox_core.errors import FirecellError, invalid_argument
+from sandbox_core.errors import FirecellError, invalid_argument, not_ready
 
 User = Literal["agent", "root"]
 
@@ -198,7 +198,7 @@ def _transport_to(url: str | None, token: str | None, tenant: str) -> ClientTran
 
         return RemoteTransport(url, token)
     if sys.platform != "linux":
-        raise FirecellError("not_ready", "Machines need a Linux host. Give the `url` of one.")
+        raise not_ready("Machines need a Linux host. Give the `url` of one.")
     from sandbox_core.client.local import LocalTransport
 
     return LocalTransport(tenant)

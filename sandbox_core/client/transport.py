@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from sandbox_core.api.base import Request, ResultT, User
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import limit_reached
 
 # A whole file is held in memory, and a guest chooses its size.
 MAX_READ_BYTES = 256 * 1024 * 1024
@@ -21,6 +21,4 @@ class ClientTransport(Protocol):
 
 def check_read_size(size_bytes: int) -> None:
     if size_bytes > MAX_READ_BYTES:
-        raise FirecellError(
-            "limit_reached", f"The file is over {MAX_READ_BYTES} bytes. Split it in the machine."
-        )
+        raise limit_reached(f"The file is over {MAX_READ_BYTES} bytes. Split it in the machine.")

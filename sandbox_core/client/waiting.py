@@ -8,7 +8,7 @@ import anyio
 
 from sandbox_core.api.jobs import Exec, JobResult, ReadJob, SendToJob
 from sandbox_core.client.transport import ClientTransport
-from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.errors import FirecellError, HostFaultError, not_ready
 
 # An outage is sat out for as long as the command may run, within these bounds.
 _MIN_PATIENCE_S = 30
@@ -99,4 +99,4 @@ async def clean_up(work: Callable[[], Awaitable[object]]) -> None:
                 if error.code != "limit_reached":
                     raise
             await anyio.sleep(_RETRY_S)
-    raise FirecellError("not_ready", "Cleaning up took too long. The machine may still be there.")
+    raise not_ready("Cleaning up took too long. The machine may still be there.")

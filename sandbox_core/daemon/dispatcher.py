@@ -22,7 +22,13 @@ from sandbox_core.audit.redaction import arguments_of
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.daemon.call import BaseCall, Handler
 from sandbox_core.engines.guests import GUEST_FAULTS, describe_fault
-from sandbox_core.errors import ApprovalNeededError, FirecellError, HostFaultError
+from sandbox_core.errors import (
+    ApprovalNeededError,
+    FirecellError,
+    HostFaultError,
+    invalid_argument,
+    limit_reached,
+)
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.machines.host_disk import is_for_want_of_room, too_full
 from sandbox_core.machines.refusals import explain_refusal
@@ -95,7 +101,7 @@ class Dispatcher:
         if (tool := request.tool_needed()) is not None:
             call.caller.check_tool(tool)
         if (handler := self.handlers.get(type(request)) or self.handlers.get(Request)) is None:
-            raise FirecellError("invalid_argument", "Only a cluster takes this request.")
+            raise invalid_argument("Only a cluster takes this request.")
         try:
             with ExitStack() as stack:
                 if not isinstance(request, RemoveTenant):  # Which ends all of those.
@@ -117,7 +123,7 @@ class Dispatcher:
             return explain_refusal(error)
         logger.error("A call failed", exc_info=error)
         if is_for_want_of_room(error):
-            return FirecellError("limit_reached", too_full().message)
+            return limit_reached(too_full().message)
         what = f"firecell met a fault of its own. The details are in {self._log_name}."
         if isinstance(error, GUEST_FAULTS):
             fault = describe_fault(error)

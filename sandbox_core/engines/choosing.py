@@ -18,7 +18,7 @@ from sandbox_core.engines.engines import Engines
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.guests import GUEST_FAULTS, Guest, describe_fault, remove_bundles
 from sandbox_core.engines.vmm.firecracker_release import fetch_release
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.guest.client import Command
 from sandbox_core.home import Home
 from sandbox_core.images.kit import Kit
@@ -80,7 +80,7 @@ async def choose(
             return Choice("firecracker", reason, has_passed_trial=True)
         obstacle = f"A trial on KVM failed: {failure}."
     if wanted == "firecracker":
-        raise FirecellError("not_ready", f"The backend is set to firecracker. {obstacle}")
+        raise not_ready(f"The backend is set to firecracker. {obstacle}")
     return Choice("qemu", obstacle)
 
 

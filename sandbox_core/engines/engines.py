@@ -19,7 +19,7 @@ from sandbox_core.engines.process import GuestProcess
 from sandbox_core.engines.vmm.firecracker import Firecracker
 from sandbox_core.engines.vmm.qemu import Qemu
 from sandbox_core.engines.vmm.spare_memory import SpareMemory
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, machine_failed
 from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
 
@@ -145,8 +145,7 @@ async def _if_it_answers(guest: Guest) -> Guest:
 def could_not_start(error: Exception) -> FirecellError:
     """The fault's own message can quote the guest, so it goes only to the log."""
     logger.warning("A saved state did not start: %s", describe_fault(error))
-    return FirecellError(
-        "machine_failed",
+    return machine_failed(
         "The saved machine could not be started. Nothing was changed. Try again, or run "
-        "`firecell doctor`; the cause is in the daemon's log.",
+        "`firecell doctor`; the cause is in the daemon's log."
     )

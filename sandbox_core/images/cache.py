@@ -17,7 +17,7 @@ from anyio import to_thread
 
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import finish_in_thread
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.system.files import sync_directory, sync_path
 from sandbox_core.system.locks import try_lock
 
@@ -61,15 +61,13 @@ class Cache:
                     await anyio.sleep(_LOCK_POLL_S)
                 return entry
         except OSError as error:
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 f"Could not build {name} in {self.path}: {error}. Make room there, or set "
-                "FIRECELL_CACHE to a directory that you can write, then run `firecell setup`.",
+                "FIRECELL_CACHE to a directory that you can write, then run `firecell setup`."
             ) from error
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"Another process has been building {name} for {LOCK_WAIT_S} s. End it, then run "
-            "`firecell setup`.",
+            "`firecell setup`."
         )
 
     async def _build(self, name: str, build: Callable[[Path], Awaitable[None]]) -> Path:

@@ -7,7 +7,7 @@ here blocks.
 from pathlib import Path
 
 from policies.names import is_name
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_found
 from sandbox_core.home import Home
 from sandbox_core.images import base, full
 
@@ -36,9 +36,8 @@ def find(home: Home, tenant: str, name: str) -> Path:
     known = names(home, tenant)
     if name not in known:
         offered = ", ".join([*BUILT_IN, *known][:_MAX_SUGGESTED_NAMES])
-        raise FirecellError(
-            "not_found",
+        raise not_found(
             f"There is no image `{name}`. Use one of: {offered}. The operator adds others with "
-            "`firecell image`.",
+            "`firecell image`."
         )
     return disk(home, tenant, name)

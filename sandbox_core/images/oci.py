@@ -15,7 +15,15 @@ from anyio import to_thread
 
 from policies.output import clean_line
 from sandbox_core.concurrency.progress import Progress, ignore_progress
-from sandbox_core.errors import ErrorCode, FirecellError
+from sandbox_core.errors import (
+    ErrorCode,
+    FirecellError,
+    credential_failed,
+    invalid_argument,
+    limit_reached,
+    not_found,
+    not_ready,
+)
 from sandbox_core.system import architecture
 from sandbox_core.system.files import require_room
 from sandbox_core.system.jailed import FILE_TOO_LARGE, Jail, jail_owner, jailed
@@ -89,7 +97,7 @@ async def fetch(source: str, layout: Path, progress: Progress, *, insecure: bool
     try:
         origin = await to_thread.run_sync(_locate, source)
         if missing := unmet([SKOPEO]):
-            raise FirecellError("not_ready", f"Install this, then try again:\n{describe(missing)}")
+            raise not_ready(f"Install this, then try again:\n{describe(missing)}")
         # Private, so that nobody else can reach what the jail's user makes in it.
         parent = await anyio.Path(layout).absolute()
         work = Path(await anyio.mkdtemp(prefix=".fetch-", dir=str(parent)))
@@ -103,16 +111,14 @@ async def fetch(source: str, layout: Path, progress: Progress, *, insecure: bool
                 for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
                     await run_program([*command, work], timeout_s=_CLEAN_UP_TIMEOUT_S)
     except OSError as error:
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"Could not fetch the image: {_clean(str(error))}. See that the source is readable "
-            f"and that {layout} has room, then try again.",
+            f"and that {layout} has room, then try again."
         ) from error
     if deadline.cancelled_caught:
-        raise FirecellError(
-            "limit_reached",
+        raise limit_reached(
             f"Fetching the image took over {FETCH_TIMEOUT_S} s. Save it as an archive by other "
-            "means, and import that.",
+            "means, and import that."
         )
 
 
@@ -123,11 +129,11 @@ def _locate(source: str) -> Path | str:
     kinds = "an OCI or `docker save` archive, an OCI layout, or a reference such as python:3.12"
     if _PATH_LIKE.search(source):
         if not os.path.exists(source):
-            raise FirecellError("not_found", f"There is no file {_clean(source)}. Check the path.")
+            raise not_found(f"There is no file {_clean(source)}. Check the path.")
     elif match := _REFERENCE.fullmatch(source.removeprefix("docker://")):
         # skopeo refuses a tag beside a digest, where Docker ignores it.
         return match["name"] + (match["digest"] or match["tag"] or "")
-    raise FirecellError("invalid_argument", f"`{_clean(source)}` is not an image. Give {kinds}.")
+    raise invalid_argument(f"`{_clean(source)}` is not an image. Give {kinds}.")
 
 
 async def _fetch(origin: Path | str, work: Path, progress: Progress, insecure: bool) -> None:
@@ -153,7 +159,7 @@ async def _fetch(origin: Path | str, work: Path, progress: Progress, insecure: b
     if not succeeded:
         raise _failure([said], "invalid_argument", "Give a container image.")
     if said != _PLATFORM:
-        raise FirecellError("invalid_argument", f"The image is for {said}. {_OTHER_PLATFORM}")
+        raise invalid_argument(f"The image is for {said}. {_OTHER_PLATFORM}")
 
 
 async def _copy_archive(jail: Jail, progress: Progress) -> list[str]:
@@ -275,8 +281,8 @@ def write_logins(reference: str, target: Path) -> Path:
                 if login and registry and _registry(f"{key}/") == registry:
                     logins.setdefault(key, login)
         except (OSError, ValueError, AttributeError):
-            raise FirecellError(
-                "credential_failed", f"{path} cannot be read as registry logins. Mend or remove it."
+            raise credential_failed(
+                f"{path} cannot be read as registry logins. Mend or remove it."
             ) from None
     target.touch(0o600)
     target.write_text(json.dumps({"auths": logins}), encoding="utf-8")
@@ -304,4 +310,4 @@ def adopt(fetched: Path, layout: Path) -> None:
 
 
 def _malformed(why: str) -> FirecellError:
-    return FirecellError("invalid_argument", f"The fetched layout {why}. Use another image.")
+    return invalid_argument(f"The fetched layout {why}. Use another image.")

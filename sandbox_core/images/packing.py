@@ -12,7 +12,7 @@ from anyio import to_thread
 
 from policies.output import clean_line
 from sandbox_core.concurrency.tasks import finish_in_thread
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument, limit_reached, not_ready
 from sandbox_core.images.debian import SQFSTAR_OPTIONS
 from sandbox_core.system.files import require_room, sync_path
 from sandbox_core.system.jailed import FILE_TOO_LARGE, Jail, Jailed, jail_owner, jailed
@@ -49,10 +49,9 @@ async def packing(disk: Path, max_bytes: int) -> AsyncIterator[Callable[[bytes],
         finally:
             await finish_in_thread(shutil.rmtree, staging)
     except OSError as error:
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"Could not write the image in {disk.parent}: {error.strerror or error}. See that it "
-            "is writable and has room, then try again.",
+            "is writable and has room, then try again."
         ) from error
 
 
@@ -88,9 +87,8 @@ class _Feed:
         raise _unusable(" ".join(list(self._sqfstar.lines)[-2:]) or f"status {status}")
 
     def _too_large(self) -> FirecellError:
-        return FirecellError(
-            "limit_reached",
-            f"The image's files take more than {self._max_bytes:,} bytes. Use a smaller image.",
+        return limit_reached(
+            f"The image's files take more than {self._max_bytes:,} bytes. Use a smaller image."
         )
 
 
@@ -164,10 +162,9 @@ def _deadline() -> Iterator[None]:
     with anyio.move_on_after(STALL_TIMEOUT_S) as deadline:
         yield
     if deadline.cancelled_caught:
-        raise FirecellError(
-            "limit_reached",
+        raise limit_reached(
             f"Packing the image stalled for {STALL_TIMEOUT_S} s. Remove any huge sparse files "
-            "from it, then try again.",
+            "from it, then try again."
         )
 
 
@@ -177,10 +174,9 @@ async def _refuse_loss(line: str) -> None:
 
 
 def _unusable(reason: str) -> FirecellError:
-    return FirecellError(
-        "invalid_argument",
+    return invalid_argument(
         f"The image's files could not be packed: {clean_line(reason)[0]}\nTry again, and if that "
-        "fails too, rebuild the image.",
+        "fails too, rebuild the image."
     )
 
 

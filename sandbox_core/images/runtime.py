@@ -12,7 +12,7 @@ from pathlib import Path
 import zstandard
 
 from sandbox_core.concurrency.progress import Progress
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.images import debian
 from sandbox_core.images.cache import Cache, entry_name
 from sandbox_core.system import architecture
@@ -131,6 +131,4 @@ def _unpack_kernel(image: bytes) -> bytes:
 
 
 def _unexpected(what: str) -> FirecellError:
-    return FirecellError(
-        "not_ready", f"Debian's packages have changed shape: {what}. Upgrade firecell."
-    )
+    return not_ready(f"Debian's packages have changed shape: {what}. Upgrade firecell.")

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.system import architecture
 from sandbox_core.system.packages import Requirement, describe, missing_packages
 from sandbox_core.system.probes import read_or_empty, try_to_open
@@ -71,7 +71,7 @@ def require_supported_host() -> None:
     """Raise `not_ready` unless machines can run on this kind of host."""
     check = _check_platform()
     if not check.ok:
-        raise FirecellError("not_ready", f"This host is {check.detail}. {check.fix}")
+        raise not_ready(f"This host is {check.detail}. {check.fix}")
 
 
 def host_checks(also: Sequence[Requirement] = (), *, root: Path = Path("/")) -> list[Check]:

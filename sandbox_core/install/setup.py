@@ -9,7 +9,7 @@ from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import STARTER_FILE, Config, load_config
 from sandbox_core.engines.choosing import Choice, certain_requirements, choose, trial
 from sandbox_core.engines.engines import open_engines
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.home import Home, cache_directory, link_usual_places
 from sandbox_core.images import full
 from sandbox_core.images.cache import Cache
@@ -32,9 +32,7 @@ async def set_up(home: Home, progress: Progress, *, with_full_image: bool = Fals
         if not choice.has_passed_trial:
             await _install_packages(home, choice.requirements, progress)
             if failure := await trial(await engines.get(choice.engine), kit, progress):
-                raise FirecellError(
-                    "not_ready", f"A trial machine failed: {failure}. Run `firecell doctor`."
-                )
+                raise not_ready(f"A trial machine failed: {failure}. Run `firecell doctor`.")
     return choice
 
 
@@ -60,4 +58,4 @@ async def _install_packages(home: Home, also: Sequence[Requirement], progress: P
 def _check_host() -> None:
     if faults := [check for check in host_checks() if not check.ok]:
         lines = [f"{check.name}: {check.detail} {check.fix}" for check in faults]
-        raise FirecellError("not_ready", "\n".join(["This host needs a change first.", *lines]))
+        raise not_ready("\n".join(["This host needs a change first.", *lines]))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sandbox_core.api.trees import CopyRecords
 from sandbox_core.engines.bundle import COPY_RECORDS, DELIVERIES, Bundle
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import limit_reached
 
 _MAX_FILE_BYTES = 16 * 1024 * 1024
 _Changes = Mapping[str, str | None]
@@ -39,10 +39,9 @@ def _update(file: Path, changes: _Changes) -> None:
     kept = {key: value for key, value in {**_read(file), **changes}.items() if value is not None}
     content = json.dumps(kept, separators=(",", ":")).encode()
     if len(content) > _MAX_FILE_BYTES:
-        raise FirecellError(
-            "limit_reached",
+        raise limit_reached(
             "Too many files have been copied for this machine to keep track of. Copy fewer, by "
-            "`exclude`, or use another machine.",
+            "`exclude`, or use another machine."
         )
     draft = file.with_suffix(".draft")
     try:

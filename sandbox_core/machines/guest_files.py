@@ -13,7 +13,7 @@ import anyio
 from pydantic import BaseModel, Field, ValidationError
 
 from sandbox_core.api import Result, trees
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, limit_reached, not_ready
 from sandbox_core.guest.agent.codec import Fields, Frame, ProtocolError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.guest.client import Agent, Count, new_once, validate
@@ -127,11 +127,9 @@ class GuestFiles:
                 return first.model_copy(update={"data": bytes(data)})
             last = await self.read(path, len(data), trees.MAX_BATCH_BYTES)
             if last.version != first.version:
-                raise FirecellError("not_ready", "The file changed while it was read. Try again.")
+                raise not_ready("The file changed while it was read. Try again.")
             data += last.data
-        raise FirecellError(
-            "limit_reached", f"The file is over {max_bytes} bytes. Work on it with exec."
-        )
+        raise limit_reached(f"The file is over {max_bytes} bytes. Work on it with exec.")
 
     async def write(self, path: str, content: bytes, version: str | None = None) -> None:
         """All or nothing. With a `version`, only if the file still has it."""

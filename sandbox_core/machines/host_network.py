@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from policies.network.permissions import NetworkPermissions
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.config import IngressSite
-from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.errors import FirecellError, HostFaultError, limit_reached
 from sandbox_core.home import Home
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.machine_network import MachineNetwork, Service
@@ -150,9 +150,8 @@ class HostNetwork:
             if port in network.ports:
                 return
             if len(network.ports) >= MAX_EXPOSED_PORTS:
-                raise FirecellError(
-                    "limit_reached",
-                    f"A machine can have {MAX_EXPOSED_PORTS} exposed ports. Close one first.",
+                raise limit_reached(
+                    f"A machine can have {MAX_EXPOSED_PORTS} exposed ports. Close one first."
                 )
             row = tables.PortRow(new_label(), network.machine_id, port)
             await self._store.run(tables.add_port, row)

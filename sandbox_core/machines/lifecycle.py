@@ -15,7 +15,7 @@ import anyio
 from sandbox_core.api.machines import MachineState
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.audit.trail import Trail
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, machine_failed, not_found
 from sandbox_core.machines import lifetimes, refusals
 from sandbox_core.machines import state as states
 from sandbox_core.machines.host_disk import HostDisk
@@ -123,13 +123,11 @@ class Lifecycle:
             case State.MIGRATING | State.MIGRATED:
                 return refusals.moving(row.name)
             case State.DESTROYED:
-                return FirecellError(
-                    "not_found", f"Machine `{row.name}` has been destroyed. Create another."
-                )
+                return not_found(f"Machine `{row.name}` has been destroyed. Create another.")
             case State.STOPPED:
                 why = f"has lost its processes: {row.problem}. Any use boots it from its disk."
             case State.FAILED:
                 why = f"has failed: {row.problem}. Restore a checkpoint, or destroy it."
             case _:
                 why = "does not answer. It may recover, so try once more; if not, destroy it."
-        return FirecellError("machine_failed", f"Machine `{row.name}` {why}")
+        return machine_failed(f"Machine `{row.name}` {why}")

@@ -12,7 +12,7 @@ from sandbox_core.api.base import Caller, Grant
 from sandbox_core.api.machines import CreateMachine
 from sandbox_core.api.saving import Fork
 from sandbox_core.engines.bundle import Size
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, already_exists, invalid_argument
 
 
 def total_size(sizes: Sequence[Size]) -> dict[str, int]:
@@ -55,9 +55,7 @@ class Wanted(NamedTuple):
 
 
 def name_taken(name: str) -> FirecellError:
-    return FirecellError(
-        "already_exists", f"There is already a machine `{name}`. Use it, or choose another name."
-    )
+    return already_exists(f"There is already a machine `{name}`. Use it, or choose another name.")
 
 
 def _fork_names(request: Fork) -> Iterator[str]:
@@ -65,8 +63,6 @@ def _fork_names(request: Fork) -> Iterator[str]:
         return iter([request.name])
     room = MAX_NAME_CHARS - len("-9999")
     if request.name and len(request.name) > room:
-        raise FirecellError(
-            "invalid_argument", f"For several copies, keep `name` to {room} characters."
-        )
+        raise invalid_argument(f"For several copies, keep `name` to {room} characters.")
     stem = request.name or request.machine[: room - len("-fork")].rstrip("-") + "-fork"
     return (f"{stem}-{number}" for number in itertools.count(1))

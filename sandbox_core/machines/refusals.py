@@ -4,7 +4,15 @@ import json
 from collections.abc import Sequence
 
 from policies.output import clean_line
-from sandbox_core.errors import ErrorCode, FirecellError, HostFullError, MovingError
+from sandbox_core.errors import (
+    ErrorCode,
+    FirecellError,
+    HostFullError,
+    MovingError,
+    already_exists,
+    invalid_argument,
+    not_found,
+)
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, MAX_SHELLS, RefusedError
 from sandbox_core.machines.host_disk import MAKE_ROOM
 
@@ -71,25 +79,23 @@ def explain_refusal(error: RefusedError) -> FirecellError:
 
 
 def reused_request_id() -> FirecellError:
-    return FirecellError(
-        "invalid_argument",
-        "This `request_id` was used for a call with other arguments. Use a new one for a new call.",
+    return invalid_argument(
+        "This `request_id` was used for a call with other arguments. Use a new one for a new call."
     )
 
 
 def made_and_destroyed() -> FirecellError:
-    return FirecellError(
-        "not_found", "What this `request_id` made has since been destroyed. Use a new `request_id`."
+    return not_found(
+        "What this `request_id` made has since been destroyed. Use a new `request_id`."
     )
 
 
 def no_such_machine(name: str, visible: Sequence[str]) -> FirecellError:
     names = ", ".join(visible[:_MAX_SUGGESTED_NAMES])
     others = f"Use one of: {names}; or create" if names else "Create"
-    return FirecellError(
-        "not_found",
+    return not_found(
         f"There is no machine `{name}`; it may have expired or been destroyed. "
-        f"{others} one with create_isolated_machine.",
+        f"{others} one with create_isolated_machine."
     )
 
 
@@ -97,14 +103,13 @@ def no_such_saved_state(kind: str, name: str, known: Sequence[str]) -> FirecellE
     names = ", ".join(known[-_MAX_SUGGESTED_NAMES:])
     maker = "save_snapshot" if kind == "snapshot" else "checkpoint"
     remedy = f"Use one of: {names}." if known else f"There are none yet; make one with {maker}."
-    return FirecellError("not_found", f"There is no {kind} `{name}`. {remedy}")
+    return not_found(f"There is no {kind} `{name}`. {remedy}")
 
 
 def saved_state_exists(kind: str, name: str) -> FirecellError:
-    return FirecellError(
-        "already_exists",
+    return already_exists(
         f"There is already a {kind} `{name}`. Choose another name, or first remove it with "
-        "delete_saved_state.",
+        "delete_saved_state."
     )
 
 

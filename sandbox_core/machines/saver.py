@@ -10,7 +10,7 @@ from anyio import to_thread
 from sandbox_core.engines.bundle import Bundle
 from sandbox_core.engines.engines import Engines
 from sandbox_core.engines.guests import Guest, remove_bundle
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.guest.channel import UnresponsiveError
 from sandbox_core.machines.host_disk import HostDisk
 from sandbox_core.machines.lifecycle import Lifecycle, Transaction
@@ -34,10 +34,9 @@ class Saver:
         """For a saved state that is of no use without its memory."""
         manifest = self._supervisor.manifest
         if (await self._engines.get(manifest.backend)).version != manifest.vmm_version:
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 f"Machine `{self._life.row.name}` runs on an earlier release of its engine. Call "
-                "suspend_machine with `hibernate`, then call again.",
+                "suspend_machine with `hibernate`, then call again."
             )
 
     async def save(self, *, durable: bool, can_boot: bool = False) -> tuple[Bundle, list[str]]:

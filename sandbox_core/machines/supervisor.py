@@ -22,7 +22,7 @@ from sandbox_core.engines.guests import (
     end_stray_process,
     remove_bundle,
 )
-from sandbox_core.errors import FirecellError, HostFullError
+from sandbox_core.errors import FirecellError, HostFullError, machine_failed
 from sandbox_core.guest.agent.codec import ProtocolError
 from sandbox_core.guest.channel import ClosedError, UnresponsiveError
 from sandbox_core.guest.client import Agent
@@ -283,10 +283,9 @@ class Supervisor:
         if isinstance(error, GUEST_FAULTS):
             if life.state in FINISHED | HELD | {State.UNRESPONSIVE}:
                 raise life.error() from None
-            raise FirecellError(
-                "machine_failed",
+            raise machine_failed(
                 f"That failed, and `{self._name}` runs on as before. Try again; the cause is in "
-                "the daemon's log.",
+                "the daemon's log."
             ) from None
 
     async def _on_fault(self, guest: Guest, error: Exception) -> None:

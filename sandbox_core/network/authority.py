@@ -21,7 +21,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from policies.network.hosts import is_address, parse_host
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.system.files import create_once, sync_path
 from sandbox_core.system.tls import new_key_and_certificate, server_context
 
@@ -76,19 +76,17 @@ class Authority:
                 _create(path, datetime.fromtimestamp(clock(), UTC))
             pem = path.read_bytes()
         except OSError as error:
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 f"The proxy's certificate authority, {path}, cannot be opened: {error.strerror}. "
-                "See that this user can read it and write to its directory.",
+                "See that this user can read it and write to its directory."
             ) from error
         try:
             return cls(pem, clock)
         except _DAMAGE:
             # Not replaced, since saved machines trust it. Not chained, since a cause may quote it.
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 f"The proxy's certificate authority, {path}, is damaged. Restore it from a backup, "
-                "or delete it to have a new one made, which existing machines may not trust.",
+                "or delete it to have a new one made, which existing machines may not trust."
             ) from None
 
     def cached_context(self, host: str) -> ssl.SSLContext | None:

@@ -14,7 +14,7 @@ import anyio
 from anyio import to_thread
 from anyio.abc import UNIXSocketStream
 
-from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.errors import HostFaultError, not_ready
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.system import unix
 from sandbox_core.system.files import replace_whole
@@ -140,6 +140,4 @@ async def stop(home: Home) -> bool:
             return True
     finally:
         daemon.close()
-    raise FirecellError(
-        "not_ready", f"The daemon (pid {daemon.pid}) has not stopped yet. See {home.log}."
-    )
+    raise not_ready(f"The daemon (pid {daemon.pid}) has not stopped yet. See {home.log}.")

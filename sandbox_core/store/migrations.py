@@ -7,7 +7,7 @@ has been released is never changed: add another.
 import sqlite3
 from collections.abc import Sequence
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 
 MIGRATIONS = (
     """
@@ -125,11 +125,10 @@ def migrate(connection: sqlite3.Connection, migrations: Sequence[str] = MIGRATIO
     """Bring a store up to date. Each step happens whole or not at all."""
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     if version > len(migrations):
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"The store is of version {version}, from a newer firecell; this one knows "
             f"{len(migrations)}. Nothing was changed. Upgrade firecell, or use another "
-            "FIRECELL_HOME.",
+            "FIRECELL_HOME."
         )
     if version == 0:
         # Gives the space of removed rows back. It can only be chosen while there are no tables.

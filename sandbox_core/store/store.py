@@ -10,7 +10,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import anyio
 from anyio import to_thread
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.store.migrations import MIGRATIONS, migrate
 from sandbox_core.system.locks import wait_for_lock
 
@@ -88,10 +88,9 @@ async def open_store(path: Path, migrations: Sequence[str] = MIGRATIONS) -> Asyn
     try:
         connection = await to_thread.run_sync(_connect, path, migrations)
     except (sqlite3.Error, OSError) as error:
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"The store {path} cannot be opened: {error}. Check the disk, or restore the file "
-            "from a backup.",
+            "from a backup."
         ) from error
     try:
         yield Store(connection)

@@ -15,7 +15,7 @@ from anyio import to_thread
 from anyio.abc import Process
 
 from sandbox_core.concurrency.progress import Progress, ignore_progress
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.system.files import require_room
 from sandbox_core.system.programs import KEPT_LINES, end_process, read_lines, require_program
 
@@ -179,8 +179,7 @@ async def _end(process: Process, info: int) -> None:
             finally:
                 os.close(init)
     if deadline.cancelled_caught:
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"A jailed program was killed but had not ended after {_END_TIMEOUT_S} s. See whether "
-            "a disk has stalled, then try again.",
+            "a disk has stalled, then try again."
         )

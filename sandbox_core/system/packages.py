@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.system import architecture
 from sandbox_core.system.programs import find_program
 
@@ -167,10 +167,9 @@ def install(
     retry = "run this command again" if SKOPEO in missing else "run `firecell setup` again"
     commands = install_commands(missing, root=root)
     if commands is None:
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             "firecell installs packages only with apt or dnf, as root or through sudo. Install "
-            f"these, then {retry}:\n{describe(missing)}",
+            f"these, then {retry}:\n{describe(missing)}"
         )
     say(f"Installing system packages: {', '.join(_package_names(missing, root))}")
     log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -179,9 +178,8 @@ def install(
         failures = [failure for command in commands if (failure := _run(command, output, retry))]
     if left := unmet(missing, root):
         cause = " ".join(failures) or "The host's packages did not provide everything."
-        raise FirecellError(
-            "not_ready",
-            f"{cause} The output is in {log}. Install these, then {retry}:\n{describe(left)}",
+        raise not_ready(
+            f"{cause} The output is in {log}. Install these, then {retry}:\n{describe(left)}"
         )
 
 
@@ -200,10 +198,9 @@ def _run(command: list[str], log: IO[str], retry: str) -> str | None:
     try:
         status = process.wait(COMMAND_TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"{shown} took over {COMMAND_TIMEOUT_S} s. The output is in {log.name}. See that it "
-            f"has ended, run it yourself, then {retry}.",
+            f"has ended, run it yourself, then {retry}."
         ) from None
     finally:
         # Only ever ask: a package manager that is killed leaves its database half written. Under

@@ -13,7 +13,7 @@ import anyio
 from anyio.abc import Process
 
 from sandbox_core.concurrency.progress import Progress, ignore_progress
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 
 # Desktop MCP clients start servers with a bare PATH, and a user's PATH often lacks sbin.
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -41,7 +41,7 @@ def find_program(name: str) -> Path | None:
 def require_program(name: str) -> Path:
     found = find_program(name)
     if found is None:
-        raise FirecellError("not_ready", f"`{name}` is not installed. Run `firecell setup`.")
+        raise not_ready(f"`{name}` is not installed. Run `firecell setup`.")
     return found
 
 
@@ -78,9 +78,9 @@ async def run_program(
             await end_process(process)
     output = "\n".join(lines)
     if deadline.cancelled_caught:
-        raise FirecellError("not_ready", f"`{name}` took over {timeout_s:.0f} s:\n{output}")
+        raise not_ready(f"`{name}` took over {timeout_s:.0f} s:\n{output}")
     if process.returncode != 0:
-        raise FirecellError("not_ready", f"`{name}` failed ({process.returncode}):\n{output}")
+        raise not_ready(f"`{name}` failed ({process.returncode}):\n{output}")
     return output
 
 

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 import anyio
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready
 
 
 class TenantCalls:
@@ -48,4 +48,4 @@ class TenantCalls:
 
 
 def _being_removed() -> FirecellError:
-    return FirecellError("not_ready", "The operator is removing this tenant.")
+    return not_ready("The operator is removing this tenant.")

@@ -10,7 +10,7 @@ import anyio
 
 from sandbox_core.api import trees
 from sandbox_core.api.base import Caller, Host, Request, Result, ResultT, User
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, machine_failed
 from sandbox_core.workspace.compare.three_way import file_fingerprint
 from sandbox_core.workspace.limits import EntryCounter, over_limit
 from sandbox_core.workspace.paths import Parts, below, can_name
@@ -22,9 +22,8 @@ _T = TypeVar("_T")
 
 
 def bad_answer(what: str) -> FirecellError:
-    return FirecellError(
-        "machine_failed",
-        f"The machine answered with {what}, which a sound one never does. Do not trust it.",
+    return machine_failed(
+        f"The machine answered with {what}, which a sound one never does. Do not trust it."
     )
 
 

@@ -17,7 +17,7 @@ from typing import IO, BinaryIO
 from anyio import from_thread
 
 from sandbox_core.api.trees import MAX_BATCH_BYTES
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import policy_denied
 from sandbox_core.workspace.compare.three_way import content_fingerprint, link_fingerprint
 from sandbox_core.workspace.paths import Parts, is_within
 
@@ -40,14 +40,11 @@ class HostTree:
         """Where a caller's path leads. It need not exist."""
         path = self.resolve(given)
         if path is None:
-            raise FirecellError(
-                "policy_denied",
-                f"`{argument}` leads outside the workspace. Give a path within {self.path}.",
+            raise policy_denied(
+                f"`{argument}` leads outside the workspace. Give a path within {self.path}."
             )
         if self.is_firecells(path):
-            raise FirecellError(
-                "policy_denied", f"`{argument}` is in firecell's own directories. Use another path."
-            )
+            raise policy_denied(f"`{argument}` is in firecell's own directories. Use another path.")
         return path
 
     def resolve(self, path: str | Path) -> Parts | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, limit_reached
 from sandbox_core.workspace.paths import Parts, joined
 
 MAX_COPY_BYTES = 4 * 1024**3
@@ -15,9 +15,7 @@ _NOTHING_COPIED = "Nothing was copied."
 
 
 def over_limit(what: str, outcome: str = _NOTHING_COPIED, subject: str = "source") -> FirecellError:
-    return FirecellError(
-        "limit_reached", f"The {subject} {what}. {outcome} Copy a part of it, or use `exclude`."
-    )
+    return limit_reached(f"The {subject} {what}. {outcome} Copy a part of it, or use `exclude`.")
 
 
 def check_size(size_bytes: int) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import regex
 from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, limit_reached
 from sandbox_core.workspace.paths import Parts, joined
 
 MAX_IGNORE_FILE_BYTES = 128 * 1024
@@ -33,10 +33,9 @@ _POSIX_CLASSES = {
 
 
 def too_costly() -> FirecellError:
-    return FirecellError(
-        "limit_reached",
+    return limit_reached(
         "The patterns in a .gitignore, `include` or `exclude` are too large or too slow to match, "
-        "so nothing was copied. Simplify them, or copy out without `changed_only`.",
+        "so nothing was copied. Simplify them, or copy out without `changed_only`."
     )
 
 

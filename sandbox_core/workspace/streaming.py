@@ -7,7 +7,7 @@ from secrets import token_hex
 
 from policies.output import clean_line
 from sandbox_core.api.trees import MAX_BATCH_BYTES, Piece, Span
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument, limit_reached, not_found, not_ready
 from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.limits import MAX_COPY_BYTES
 from sandbox_core.workspace.paths import Parts, joined
@@ -33,9 +33,8 @@ class LimitedReader:
             self._held += chunk
             self.taken_bytes += len(chunk)
             if self.taken_bytes > MAX_COPY_BYTES:
-                raise FirecellError(
-                    "limit_reached",
-                    f"The upload is over {MAX_COPY_BYTES} bytes. Send less at once.",
+                raise limit_reached(
+                    f"The upload is over {MAX_COPY_BYTES} bytes. Send less at once."
                 )
         data = bytes(self._held[:size_bytes])
         del self._held[:size_bytes]
@@ -70,16 +69,12 @@ async def download_file(guest: GuestTree, path: str) -> AsyncIterator[tuple[int,
     async with guest.copying("copy_out", path, "", "file"):
         found = await guest.status(path)
         if found.entry is None:
-            raise FirecellError("not_found", "There is no such `path` in the machine.")
+            raise not_found("There is no such `path` in the machine.")
         first = await first_piece(guest, found.path) if found.entry.kind == "file" else None
         if first is None or first.problem is not None:
-            raise FirecellError(
-                "invalid_argument", "`path` must be a regular file that this `user` can read."
-            )
+            raise invalid_argument("`path` must be a regular file that this `user` can read.")
         if first.size_bytes > MAX_COPY_BYTES:
-            raise FirecellError(
-                "limit_reached", f"The file is over {MAX_COPY_BYTES} bytes. Split it."
-            )
+            raise limit_reached(f"The file is over {MAX_COPY_BYTES} bytes. Split it.")
         async with aclosing(whole_file(guest, found.path, first)) as chunks:
             yield first.size_bytes, chunks
 
@@ -103,10 +98,9 @@ async def whole_file(guest: GuestTree, path: str, first: Piece) -> Chunks:
 
 
 def kinds_differ() -> FirecellError:
-    return FirecellError(
-        "invalid_argument",
+    return invalid_argument(
         "One of `source` and `destination` is a directory, and the other is not. "
-        "`destination` is the path that `source` gets, so end it with the new name.",
+        "`destination` is the path that `source` gets, so end it with the new name."
     )
 
 
@@ -115,4 +109,4 @@ def changed_meanwhile(path: Parts = ()) -> FirecellError:
     if path:
         quoted = json.dumps(clean_line(joined(path), MAX_LISTED_PATH_CHARS)[0], ensure_ascii=False)
         message += f" Its name, which is untrusted: {quoted}"
-    return FirecellError("not_ready", message)
+    return not_ready(message)

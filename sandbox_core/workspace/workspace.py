@@ -11,7 +11,7 @@ from anyio import to_thread
 from sandbox_core.api.base import MODEL, Caller, Host
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.concurrency.progress import Progress, ignore_progress
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready, policy_denied
 from sandbox_core.home import holds_user_home
 from sandbox_core.workspace.copy_in.copy import copy_in
 from sandbox_core.workspace.copy_out.copy import copy_out
@@ -65,15 +65,13 @@ class Workspace:
 
     def _open(self) -> HostTree:
         if holds_user_home(self._workspace) and not self._may_be_home:
-            raise FirecellError(
-                "policy_denied",
+            raise policy_denied(
                 f"Copying is off, because the workspace ({self._workspace}) is or holds the "
-                f"user's home directory. {_REMEDY} All other tools work.",
+                f"user's home directory. {_REMEDY} All other tools work."
             )
         try:
             return HostTree(self._workspace, self._protected)
         except OSError as error:
-            raise FirecellError(
-                "not_ready",
-                f"Cannot open the workspace {self._workspace}: {error.strerror}. {_REMEDY}",
+            raise not_ready(
+                f"Cannot open the workspace {self._workspace}: {error.strerror}. {_REMEDY}"
             ) from error

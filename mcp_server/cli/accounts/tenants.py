@@ -24,7 +24,7 @@ from policies.toml_file import BadFileError
 from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.reports import ListUsage
 from sandbox_core.concurrency import clock
-from sandbox_core.errors import FirecellError, invalid_argument
+from sandbox_core.errors import invalid_argument, not_found, not_ready, policy_denied
 from sandbox_core.home import Home
 from sandbox_core.tenants.policy_file import PolicyFile, parse_policy, tenants_with_a_policy
 
@@ -42,8 +42,8 @@ def with_accounts(home: Home, work: Callable[[Accounts], Awaitable[_T]]) -> _T:
     try:
         return clock.run(run)
     except sqlite3.Error as error:
-        raise FirecellError(
-            "not_ready", f"Cannot use {home.accounts}: {error}. Check the disk, and try again."
+        raise not_ready(
+            f"Cannot use {home.accounts}: {error}. Check the disk, and try again."
         ) from error
 
 
@@ -112,9 +112,7 @@ def set_policy(
         text = f'extends = "{policy}"\n'
         checked = parse_policy(source, text.encode(), local=tenant == LOCAL_TENANT)
     elif not os.path.lexists(source):
-        raise FirecellError(
-            "not_found", f"There is no {source}. Give a file, or {', '.join(SHIPPED_NAMES)}."
-        )
+        raise not_found(f"There is no {source}. Give a file, or {', '.join(SHIPPED_NAMES)}.")
     else:
         try:
             checked = read_checked(source, tenant)
@@ -124,9 +122,7 @@ def set_policy(
     assert content is not None
     # As with `policy allow`: an agent with a shell must not find a command that lifts its own.
     if tenant == LOCAL_TENANT and not (has_terminal() and confirm(f"Replace {target}?")):
-        raise FirecellError(
-            "policy_denied", "Nothing was changed. For the tenant local, answer y on a terminal."
-        )
+        raise policy_denied("Nothing was changed. For the tenant local, answer y on a terminal.")
     known = known_tenants(home)
     try:
         home.create()
@@ -152,9 +148,7 @@ def remove_tenant(tenant: TenantName, yes: Yes = False) -> None:
         raise invalid_argument("The tenant local is this host's own. Remove its machines instead.")
     machines = _machines_by_tenant(home).get(tenant)
     if machines is None:
-        raise FirecellError(
-            "not_found", f"There is no tenant {tenant}. See `firecell tenant list`."
-        )
+        raise not_found(f"There is no tenant {tenant}. See `firecell tenant list`.")
     confirm_removal(f"Remove {tenant}, with its tokens, snapshots and {machines} machine(s)?", yes)
     # Its way in goes first and its policy last, so that it never has more than it had.
     with_accounts(home, lambda accounts: accounts.remove_tenant(tenant))

@@ -20,7 +20,7 @@ from mcp_server.cli.terminal import print_table, tell
 from mcp_server.http.auth.accounts import PREFIX, Accounts, Token
 from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.api.hosted import check_tools
-from sandbox_core.errors import FirecellError, invalid_argument
+from sandbox_core.errors import invalid_argument, not_found
 from sandbox_core.system.logs import timestamp
 
 commands = command_group()
@@ -107,6 +107,6 @@ def revoke_token(
         return token
 
     if (token := with_accounts(home, revoke)) is None:
-        raise FirecellError("not_found", "There is no such token. See `firecell token list`.")
+        raise not_found("There is no such token. See `firecell token list`.")
     put_on_record(home, "token_revoked", token.tenant, token=token.id)
     print(f"Revoked the token {token.id}.")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ConfigFile:
         def check() -> None:
             if self.read(self.path) != self:
                 message = f"Something else has just changed {self.path}. Try again."
-                raise FirecellError("not_ready", message)
+                raise not_ready(message)
 
         try:
             replace_file(self.path, content, check)
@@ -83,8 +83,7 @@ def _copy_permissions(source: Path, descriptor: int) -> None:
 
 
 def _cannot(verb: str, path: Path, error: OSError) -> FirecellError:
-    return FirecellError(
-        "not_ready",
+    return not_ready(
         f"Cannot {verb} {path}: {error.strerror}. Put that right, or add the entry that --print "
-        "shows by hand.",
+        "shows by hand."
     )

@@ -34,7 +34,13 @@ from sandbox_core.api.attached import MAX_INPUT_BYTES
 from sandbox_core.api.machines import CreateService, DestroyMachine, MachineInfo
 from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.tasks import first_of
-from sandbox_core.errors import FirecellError, invalid_argument
+from sandbox_core.errors import (
+    FirecellError,
+    already_exists,
+    invalid_argument,
+    machine_failed,
+    not_ready,
+)
 from sandbox_core.images import custom, oci
 from sandbox_core.images.packing import packing
 from sandbox_core.system import packages
@@ -65,9 +71,8 @@ class _NewImage:
     def check(self) -> None:
         keeping.refuse_built_in(self.name)
         if self.disk.exists() and not self.replace:
-            raise FirecellError(
-                "already_exists",
-                f"There is already an image `{self.name}`. Choose another name, or add --replace.",
+            raise already_exists(
+                f"There is already an image `{self.name}`. Choose another name, or add --replace."
             )
 
     def make(self, work: Callable[[Path], Awaitable[None]]) -> None:
@@ -107,9 +112,8 @@ class _Workshop:
         with closing(Outlet(STDERR)) as log:
             result = await attachment.run(stdin, stdout or log.write, log.write)
         if code := show_result(result, is_in_a_line=log.is_in_a_line):
-            raise FirecellError(
-                "machine_failed",
-                f"{what} failed with code {code}, so no image was made. Its output is above.",
+            raise machine_failed(
+                f"{what} failed with code {code}, so no image was made. Its output is above."
             )
 
     async def receive(self, source: Path, destination: str) -> None:
@@ -147,7 +151,7 @@ async def _until_signalled(work: Callable[[], Awaitable[None]]) -> None:
 
     async def refuse_to_go_on() -> None:
         number = await anext(signals)
-        raise FirecellError("not_ready", f"Stopped by {number.name}, so no image was made.")
+        raise not_ready(f"Stopped by {number.name}, so no image was made.")
 
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         await first_of(work, refuse_to_go_on)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready
 
 # For a client's own command.
 RUN_TIMEOUT_S = 60
@@ -66,6 +66,4 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 
 
 def _failed(program: Path, how: str) -> FirecellError:
-    return FirecellError(
-        "not_ready", f"{program} {how}. Put that right and try again, or see --print."
-    )
+    return not_ready(f"{program} {how}. Put that right and try again, or see --print.")

@@ -16,7 +16,7 @@ from mcp_server.cli.editing.files import ConfigFile
 from mcp_server.cli.install import entries, programs, targets
 from mcp_server.cli.install.clients import CLIENTS, SERVER_NAME, TOKEN_VARIABLE, Client
 from mcp_server.cli.install.targets import Stdio
-from sandbox_core.errors import FirecellError, invalid_argument
+from sandbox_core.errors import invalid_argument, not_ready
 
 
 def run_install(
@@ -67,10 +67,9 @@ def _choose_target(
         ways = ["--ssh USER@HOST"]
         if client.authorization is not None:
             ways.append("--url https://firecell.example.com/mcp")
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"{targets.NEEDS_LINUX} Set firecell up on one, and register that:"
-            + "".join(f"\n  firecell install {name} {way}" for way in ways),
+            + "".join(f"\n  firecell install {name} {way}" for way in ways)
         )
     return targets.on_this_host(workspace)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mcp_server.cli.install.programs import find_program
 from policies.urls import is_safe_url
-from sandbox_core.errors import FirecellError, invalid_argument
+from sandbox_core.errors import FirecellError, invalid_argument, not_ready
 from sandbox_core.home import Home, cache_directory, holds_user_home
 from sandbox_core.install.checks import require_supported_host
 
@@ -106,7 +106,7 @@ def over_ssh(destination: str, workspace: str | None) -> Stdio:
             "IPv6 address, add a Host to ~/.ssh/config and give its name."
         )
     if (ssh := find_program("ssh")) is None:
-        raise FirecellError("not_ready", "There is no ssh on PATH. Install OpenSSH, or use --url.")
+        raise not_ready("There is no ssh on PATH. Install OpenSSH, or use --url.")
     flags = [] if workspace is None else ["--workspace", _remote_path(workspace)]
     program = _remote_path(found["program"] or "firecell")
     return Stdio(str(ssh), [*SSH_OPTIONS, "--", found["login"], program, "mcp", *flags])

@@ -16,7 +16,7 @@ from policies.names import LOCAL_TENANT
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.api.trees import StatPath
 from sandbox_core.concurrency import clock
-from sandbox_core.errors import FirecellError, invalid_argument
+from sandbox_core.errors import invalid_argument, not_found, policy_denied
 from sandbox_core.home import cache_directory
 from sandbox_core.rpc.client import SocketHost
 
@@ -110,11 +110,9 @@ def _copy_in(
 
     real = Path(os.path.realpath(source))
     if not os.path.lexists(real):
-        raise FirecellError("not_found", f"There is no {source} on this host.")
+        raise not_found(f"There is no {source} on this host.")
     if is_secret(real.parts):
-        raise FirecellError(
-            "policy_denied", "That looks like a secret, and those are never copied."
-        )
+        raise policy_denied("That looks like a secret, and those are never copied.")
     where = {"machine": options["machine"], "user": options["user"]}
     there = operator.call(StatPath.parse(where | {"path": path})).entry
     if path.endswith("/") or (there is not None and there.kind == "directory"):

@@ -33,7 +33,7 @@ from policies.names import LOCAL_TENANT
 from sandbox_core.api.attached import TerminalSize
 from sandbox_core.api.jobs import Effects, JobResult
 from sandbox_core.concurrency import clock
-from sandbox_core.errors import FirecellError, invalid_argument
+from sandbox_core.errors import FirecellError, invalid_argument, limit_reached
 
 # As with ssh, for a command that has no exit code of its own.
 _NO_EXIT_CODE = 255
@@ -161,7 +161,7 @@ async def _outcome(attachment: AttachedJob, stdin: Source, stdout: Outlet, stder
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except OSError as error:
-        return FirecellError("limit_reached", f"The output could not be written: {error.strerror}.")
+        return limit_reached(f"The output could not be written: {error.strerror}.")
 
 
 async def _read_keys(session: anyio.CancelScope, *, task_status: TaskStatus[Source]) -> None:

@@ -19,7 +19,7 @@ from policies.network.allowlist import Allowlist, parse_entry
 from policies.network.hosts import BadHostError
 from policies.policy import Version
 from policies.toml_file import BadFileError
-from sandbox_core.errors import FirecellError, invalid_argument
+from sandbox_core.errors import invalid_argument, not_ready, policy_denied
 from sandbox_core.home import Home
 from sandbox_core.system.files import opened
 from sandbox_core.system.toml_files import MAX_FILE_BYTES
@@ -37,10 +37,9 @@ def allow_entries(home: Home, tenant: str, texts: Sequence[str]) -> None:
         return
     # There is no flag to skip the question, or an agent with a shell would pass it.
     if not has_terminal():
-        raise FirecellError(
-            "policy_denied",
+        raise policy_denied(
             "Only a person may raise the ceiling, so nothing was changed. Have the operator run "
-            "this command in a terminal.",
+            "this command in a terminal."
         )
     content = _edited(current, tenant, added)
     _ask(current, tenant, added)
@@ -77,10 +76,9 @@ def _edited(current: Version, tenant: str, added: Sequence[str]) -> bytes:
         edited = parse_policy(current.file.path, content, local=tenant == LOCAL_TENANT)
         if len(content) <= MAX_FILE_BYTES and edited.policy == with_entries(current.policy, added):
             return content
-    raise FirecellError(
-        "not_ready",
+    raise not_ready(
         f"{current.file.path} is too large, or laid out in a way that this command cannot edit "
-        "safely. Add to egress.allow with an editor.",
+        "safely. Add to egress.allow with an editor."
     )
 
 
@@ -94,7 +92,7 @@ def _ask(current: Version, tenant: str, added: Sequence[str]) -> None:
     ]
     print(*lines, sep="\n", file=sys.stderr)
     if not confirm(f"Add to egress.allow in {current.file.path}?"):
-        raise FirecellError("policy_denied", "Nothing was changed. To go ahead, answer y.")
+        raise policy_denied("Nothing was changed. To go ahead, answer y.")
 
 
 def _save(home: Home, tenant: str, current: Version, content: bytes) -> None:
@@ -106,10 +104,9 @@ def _save(home: Home, tenant: str, current: Version, content: bytes) -> None:
         # Of two of these commands at once, the second must see what the first wrote.
         fcntl.flock(directory, fcntl.LOCK_EX)
         if read_current(home, tenant).content != current.content:
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 f"{current.file.path} changed while the question was open, and was left as it is. "
-                "Run this command again.",
+                "Run this command again."
             )
         write_policy(path, content)
         read_current(home, tenant)  # Which keeps it as the last good version.

@@ -15,7 +15,7 @@ from policies.network.tables import mistake
 from policies.policy import Version
 from policies.toml_file import BadFileError, TomlFile
 from sandbox_core.credentials import catalogue
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.home import Home
 from sandbox_core.system.files import sync_path
 from sandbox_core.tenants.policy_file import PolicyFile, load_policy
@@ -29,7 +29,7 @@ def read_current(home: Home, tenant: str) -> Version:
     except BadFileError as error:
         kept = f" Until then its last good version applies, which is kept in {file.copy}."
         has_copy = file.copy.exists() and file.copy.stat().st_size
-        raise FirecellError("not_ready", f"{error}{kept if has_copy else ''}") from None
+        raise not_ready(f"{error}{kept if has_copy else ''}") from None
 
 
 def write_policy(path: Path, content: bytes) -> None:
@@ -38,10 +38,9 @@ def write_policy(path: Path, content: bytes) -> None:
 
 
 def cannot_write(path: Path, error: OSError) -> FirecellError:
-    return FirecellError(
-        "not_ready",
+    return not_ready(
         f"Cannot write {path}: {error.strerror}. Run this as a user who may write the file and "
-        "its directory.",
+        "its directory."
     )
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from anyio import to_thread
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import limit_reached, policy_denied
 from sandbox_core.home import Home
 from sandbox_core.store.store import Store, open_store
 from sandbox_core.system.logs import timestamp
@@ -145,13 +145,12 @@ def _add(db: Connection, token: Token, sha256: str) -> None:
     )
     count = "SELECT count(*) FROM tokens WHERE tenant = ? AND expires_at > ?"
     if db.execute(count, (token.tenant, token.created_at)).fetchone()[0] >= MAX_TOKENS_PER_TENANT:
-        raise FirecellError(
-            "limit_reached",
+        raise limit_reached(
             f"A tenant can have {MAX_TOKENS_PER_TENANT} tokens. Revoke those that are no longer "
-            "needed.",
+            "needed."
         )
     row = (*token[:6], json.dumps(token.tools), token.parent_id, sha256)
     try:
         db.execute("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
     except IntegrityError:
-        raise FirecellError("policy_denied", "Your own token has just been revoked.") from None
+        raise policy_denied("Your own token has just been revoked.") from None

@@ -9,7 +9,7 @@ from sandbox_core.api import Caller
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
 from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.engines.bundle import Size
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.machines.refusals import no_such_saved_state
 from sandbox_core.store.tables import SavedRow, UsageRow
 from sandbox_core.tenants.meter import Counter, this_month
@@ -118,10 +118,9 @@ class Directory:
         found = [each for each in real(copies) if each.is_visible_to(caller)]
         running = [each for each in copies if all(each.standing())]
         if found and max(len(found), len(running)) > 1:
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 f"More than one host has a machine `{name}`. Ask the operator to remove one, on "
-                "its own node; `firecell cluster status --json` shows where they are.",
+                "its own node; `firecell cluster status --json` shows where they are."
             )
         return found[0] if found else None
 

@@ -20,7 +20,7 @@ from sandbox_core.cluster.coordinator.remote_node import (
 from sandbox_core.cluster.coordinator.syncer import Syncer
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import Background
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.machines.provisioning.shared_work import SharedWork
 from sandbox_core.tenants.calls import TenantCalls
 
@@ -105,7 +105,7 @@ class Migrator:
         """
         (source, machine), tenant = placed, placed.machine.tenant
         if machine.id in self.migrations:
-            raise FirecellError("not_ready", "It is being moved already.")
+            raise not_ready("It is being moved already.")
         self.migrations[machine.id] = anyio.Event()
         try:
             with self._tenant_calls.call(tenant), self.ticket() as ticket:
@@ -146,4 +146,4 @@ class Migrator:
 
 
 def _target_restarted() -> FirecellError:
-    return FirecellError("not_ready", "The host to which it was sent has restarted. Try again.")
+    return not_ready("The host to which it was sent has restarted. Try again.")

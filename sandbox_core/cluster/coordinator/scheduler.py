@@ -8,7 +8,7 @@ from sandbox_core.cluster.coordinator.ray_client import Load, RayLostError
 from sandbox_core.cluster.coordinator.ray_hosts import RayHosts
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, NotHereError, RemoteNode
 from sandbox_core.engines.bundle import Manifest, Size
-from sandbox_core.errors import FirecellError, HostFullError
+from sandbox_core.errors import FirecellError, HostFullError, not_ready
 
 # A node that has the snapshot comes first, until it has this many more awake machines than another.
 NEAR_LEAD = 4
@@ -31,10 +31,9 @@ class Scheduler:
         hosts = self._ray.ids()
         nodes = [n for n in self._directory.reachable() if n.name in hosts and not n.is_drained]
         if not nodes:
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 "No host of the cluster can take a machine now. Try again later, or ask the "
-                "operator to look at `firecell cluster status`.",
+                "operator to look at `firecell cluster status`."
             )
         return nodes
 
@@ -102,8 +101,7 @@ class Scheduler:
 
 
 def _no_ray() -> FirecellError:
-    return FirecellError(
-        "not_ready",
+    return not_ready(
         "No machine can be placed, since the cluster's scheduler cannot be reached. Those that "
-        "you have work on, and can be forked. Try again later.",
+        "you have work on, and can be forked. Try again later."
     )

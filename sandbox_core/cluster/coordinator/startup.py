@@ -31,7 +31,7 @@ from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.config import Config, load_config
 from sandbox_core.daemon.dispatcher import Dispatcher
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument, not_ready
 from sandbox_core.home import Home
 from sandbox_core.network.ingress import IngressProxy
 from sandbox_core.rpc.server import serve
@@ -131,9 +131,7 @@ async def open_cluster_host(
     await to_thread.run_sync(home.create)
     with try_lock(home.path / "front.lock") as taken:
         if not taken:
-            raise FirecellError(
-                "not_ready", "This home's coordinator is running already. A cluster has only one."
-            )
+            raise not_ready("This home's coordinator is running already. A cluster has only one.")
         was_coordinator = home.is_coordinator()
         identity = await to_thread.run_sync(TlsIdentity.open, home.coordinator, "coordinator")
         async with (
@@ -154,20 +152,15 @@ async def open_cluster_host(
             return
         # No node can know its key. A mistyped address must not leave the home a cluster's.
         await to_thread.run_sync(shutil.rmtree, home.coordinator)
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"Ray at {ray_address} cannot be used: {ray.problem or 'it does not answer.'}\nRun "
             "this on a host where `ray start` has run, with RAY_AUTH_MODE=token and the same "
-            "token everywhere.",
+            "token everywhere."
         )
 
 
 def _check(ray_address: str) -> None:
     if not _ADDRESS.fullmatch(ray_address):
-        raise FirecellError(
-            "invalid_argument", "--cluster must be the address of Ray's head, as 10.0.0.1:6379."
-        )
+        raise invalid_argument("--cluster must be the address of Ray's head, as 10.0.0.1:6379.")
     if importlib.util.find_spec("ray") is None:
-        raise FirecellError(
-            "not_ready", "Install firecell with its extra `cluster`, which has Ray."
-        )
+        raise not_ready("Install firecell with its extra `cluster`, which has Ray.")

@@ -25,7 +25,7 @@ from sandbox_core.cluster.messages import (
     SyncReport,
     TenantConfig,
 )
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.home import Home
 from sandbox_core.network.authority import Authority
 from sandbox_core.network.ingress import IngressProxy
@@ -110,10 +110,9 @@ class Syncer:
         await self._policies.current(tenant)
         await self.prepare(node, tenant)
         if tenant in node.refused_tenants:
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 "A host of the cluster cannot use your policy. Ask the operator to look at "
-                "`firecell cluster status`.",
+                "`firecell cluster status`."
             )
 
     async def run(self, node: RemoteNode) -> None:

@@ -22,7 +22,7 @@ from sandbox_core.cluster.identity import TlsIdentity
 from sandbox_core.cluster.messages import LABEL_MARK, ClusterView, Contact, JoinCluster, NodeRequest
 from sandbox_core.cluster.node.server import NodeServer
 from sandbox_core.daemon.call import Call
-from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.errors import FirecellError, HostFaultError, not_ready, policy_denied
 from sandbox_core.home import Home
 from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.registry import Registry
@@ -88,7 +88,7 @@ class Node:
 
     def check_member(self) -> tuple[TlsIdentity, Membership]:
         if self._member is None:
-            raise FirecellError("not_ready", "This host is not a node of a cluster.")
+            raise not_ready("This host is not a node of a cluster.")
         return self._member
 
     @property
@@ -120,9 +120,7 @@ class Node:
             and not caller.operator
             and isinstance(request, CreateMachine | Fork | Checkpoint | SaveSnapshot)
         ):
-            raise FirecellError(
-                "policy_denied", "This host is a cluster's node. Make this call at its coordinator."
-            )
+            raise policy_denied("This host is a cluster's node. Make this call at its coordinator.")
         try:
             yield
         finally:
@@ -140,10 +138,9 @@ class Node:
         before = await to_thread.run_sync(self._read)
         if before is not None and before.coordinator_certificate != coordinator_certificate:
             # That one may have none of the policies that bind this node's machines now.
-            raise FirecellError(
-                "policy_denied",
+            raise policy_denied(
                 f"It belongs to another coordinator. Use its home, or remove {self._path} on "
-                "the node.",
+                "the node."
             )
         if before is None:
             await self._check_first_join(coordinator_certificate)
@@ -181,10 +178,9 @@ class Node:
             return [str(path) for file in files for path in (file.path, file.copy) if path.exists()]
 
         if paths := await to_thread.run_sync(own_policies):
-            raise FirecellError(
-                "policy_denied",
+            raise policy_denied(
                 f"It has machines or snapshots under {', '.join(paths)}, which the cluster's "
-                "would replace. Copy those files to the coordinator's home, then remove them here.",
+                "would replace. Copy those files to the coordinator's home, then remove them here."
             )
 
     async def _listen(self, address: Address) -> socket.socket:

@@ -22,7 +22,7 @@ from sandbox_core.concurrency.tasks import Background
 from sandbox_core.daemon.call import Call
 from sandbox_core.engines.bundle import Bundle
 from sandbox_core.engines.guests import remove_bundle
-from sandbox_core.errors import FirecellError, HostFullError
+from sandbox_core.errors import FirecellError, HostFullError, not_ready
 from sandbox_core.home import Home
 from sandbox_core.images import base
 from sandbox_core.machines.host_disk import HostDisk, is_for_want_of_room
@@ -125,7 +125,7 @@ class TransferReceiver:
     async def start_forks(self, call: Call, request: messages.StartForks) -> Forks:
         grant, limits = call.caller.grant, await call.limits()
         if grant is None or not (fetched := self.fetched.pop(request.ticket, None)):
-            raise FirecellError("not_ready", "The host of the forks has restarted. Try again.")
+            raise not_ready("The host of the forks has restarted. Try again.")
         try:
             parent, (saved,) = fetched.rows.machine, fetched.bundles
             assert parent is not None
@@ -184,6 +184,4 @@ class TransferReceiver:
 
 
 def _failed(why: str) -> FirecellError:
-    return FirecellError(
-        "not_ready", f"It could not be copied from one host to another: {why}. Try again."
-    )
+    return not_ready(f"It could not be copied from one host to another: {why}. Try again.")

@@ -24,7 +24,7 @@ from sandbox_core.daemon.call import Call
 from sandbox_core.daemon.handlers.saving import parent_of_forks
 from sandbox_core.engines.bundle import Bundle
 from sandbox_core.engines.guests import remove_bundle
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.home import Home
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.provisioning.readiness import Readiness
@@ -79,7 +79,7 @@ class TransferSender:
         try:
             contents = await to_thread.run_sync(transfer.list_files, self._home, rows)
         except FileNotFoundError:
-            raise FirecellError("not_ready", "Its files have been removed.") from None
+            raise not_ready("Its files have been removed.") from None
         platform = await to_thread.run_sync(platform_of, self._readiness)
         header = TransferHeader(
             rows=rows, platform=platform, contents=contents, job_count=len(jobs)
@@ -135,7 +135,7 @@ class TransferSender:
             while machine.open_calls:  # noqa: ASYNC110 (no call should pay for an event)
                 await anyio.sleep(_POLL_S)
         if machine.open_calls:
-            raise FirecellError("not_ready", "A call to it is still under way. Try again.")
+            raise not_ready("A call to it is still under way. Try again.")
         with machine.jobs.copying():
             async with machine.supervisor.locked():
                 machine.jobs.revoke_credentials()
@@ -153,7 +153,7 @@ class TransferSender:
         async with self._deciding.hold(request.ticket):
             offer = self.offers.get(request.ticket)
             if offer is None or offer.machine is None or offer.machine.lifecycle.state in GONE:
-                raise FirecellError("not_ready", "It has expired, or its daemon has restarted.")
+                raise not_ready("It has expired, or its daemon has restarted.")
             row = tables.HandoverRow(request.ticket, offer.machine.row.id, request.node)
             with anyio.CancelScope(shield=True):
                 await self._store.run(tables.add_handover, row)

@@ -3,7 +3,7 @@
 from policies import output
 from sandbox_core.api import files as api
 from sandbox_core.daemon.call import Call, handlers
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument
 from sandbox_core.machines.guest_files import GuestFiles, Window
 from sandbox_core.machines.sanitizing import sanitize_in_thread
 
@@ -88,7 +88,7 @@ async def edit_file(call: Call, request: api.EditFile) -> api.FileSize:
                 output.apply_edit, before.data, request.old, request.new
             )
         except output.EditError as error:
-            raise FirecellError("invalid_argument", str(error)) from None
+            raise invalid_argument(str(error)) from None
         with machine.jobs.outside_rollback():
             await files.write(request.path, after, before.version)
     return api.FileSize(size_bytes=len(after))

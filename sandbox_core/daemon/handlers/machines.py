@@ -15,7 +15,7 @@ from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.api.trees import MachineIdentity
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.engines.bundle import Manifest, Size
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument
 from sandbox_core.home import Home
 from sandbox_core.images import base, custom
 from sandbox_core.machines import lifetimes
@@ -115,10 +115,9 @@ def snapshot_size(request: api.CreateMachine, row: SavedRow, limits: Limits) -> 
     manifest = Manifest.model_validate_json(row.manifest)
     for argument, value in {"image": manifest.image, **manifest.size.model_dump()}.items():
         if getattr(request, argument) not in (None, value):
-            raise FirecellError(
-                "invalid_argument",
+            raise invalid_argument(
                 f"Snapshot `{row.name}` has {argument} = {value}, which cannot change. Leave "
-                f"`{argument}` out.",
+                f"`{argument}` out."
             )
     limits.check_size(**manifest.size.model_dump())
     if manifest.capabilities.boundary == "emulated":

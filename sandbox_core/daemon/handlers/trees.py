@@ -11,7 +11,7 @@ from sandbox_core.api import Result
 from sandbox_core.api import trees as api
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.daemon.call import BaseCall, Call, handlers
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.guest.client import Agent
 from sandbox_core.machines import copy_records
 from sandbox_core.machines.guest_files import GuestFiles
@@ -32,10 +32,9 @@ class _Generation:
     async def ask(self, call: Callable[[Agent], Awaitable[_T]], *, while_held: bool = False) -> _T:
         async def attempt(agent: Agent) -> _T:
             if self.generation not in (None, self.machine.lifecycle.generation):
-                raise FirecellError(
-                    "not_ready",
+                raise not_ready(
                     f"Machine `{self.machine.row.name}` was restored, rolled back, restarted or "
-                    "moved during the copy, which is therefore incomplete. Copy again.",
+                    "moved during the copy, which is therefore incomplete. Copy again."
                 )
             return await call(agent)
 

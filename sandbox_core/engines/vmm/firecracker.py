@@ -20,7 +20,7 @@ from sandbox_core.engines.vmm.firecracker_release import Binaries, find_release
 from sandbox_core.engines.vmm.guest import VmmGuest
 from sandbox_core.engines.vmm.jail import JAIL
 from sandbox_core.engines.vmm.spare_memory import SpareMemory
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.guest.agent.protocol import VSOCK_PORT
 from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
@@ -114,17 +114,16 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
         directory = config.firecracker_directory
         binaries = Binaries.in_directory(directory) if directory else find_release(cache)
         if binaries is None:
-            raise FirecellError("not_ready", "Firecracker is not installed. Run `firecell setup`.")
+            raise not_ready("Firecracker is not installed. Run `firecell setup`.")
         allow_old = config.unsafe_allow_old_firecracker
         output = await run_program([binaries.firecracker, "--version"], timeout_s=START_TIMEOUT_S)
         found = re.search(r"Firecracker v((\d+)\.(\d+)\S*)", output)
         if not found or ((int(found[2]), int(found[3])) < _OLDEST_SAFE_VERSION and not allow_old):
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 f"{binaries.firecracker} is {found[0] if found else 'not Firecracker'}, and "
                 "releases before 1.17 have known security faults. Remove `firecracker_directory` "
                 "from config.toml and run `firecell setup`, or accept the risk with "
-                "`unsafe_allow_old_firecracker = true`.",
+                "`unsafe_allow_old_firecracker = true`."
             )
         diffs = config.diff_snapshots and await to_thread.run_sync(tracks_single_pages, home.path)
         return cls(home, launcher, found[1], spares, binaries, diffs)

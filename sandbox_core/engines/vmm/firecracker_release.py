@@ -18,7 +18,7 @@ import httpx2
 from anyio import to_thread
 
 from sandbox_core.concurrency.progress import Progress
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.images.cache import Cache, entry_name
 from sandbox_core.system import architecture
 
@@ -86,12 +86,11 @@ async def fetch_release(cache: Cache, progress: Progress, release: Release = PIN
     try:
         return Binaries.in_directory(await cache.ensure(_entry_name(release), build, progress))
     except _FetchError as error:
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"Could not get Firecracker {release.version} from {release.url}: {error}. Check the "
             "network (HTTPS_PROXY and SSL_CERT_FILE are honoured) and run `firecell setup` "
             "again. Or obtain `firecracker` and `jailer` another way, and name their directory "
-            "as `firecracker_directory` in config.toml.",
+            "as `firecracker_directory` in config.toml."
         ) from error
 
 

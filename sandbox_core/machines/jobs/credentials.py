@@ -16,7 +16,12 @@ from sandbox_core.credentials.issuer import SecretIssuer
 from sandbox_core.credentials.journal import LeaseRecord
 from sandbox_core.credentials.lease import Lease, wait_until_revoked
 from sandbox_core.credentials.provider import ProviderError
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import (
+    credential_failed,
+    invalid_argument,
+    limit_reached,
+    not_ready,
+)
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.machine_network import MachineNetwork
 
@@ -100,9 +105,7 @@ class CredentialBroker:
                 await self._add(leased, name, credential, request, job)
                 await anyio.lowlevel.checkpoint_if_cancelled()
             if leased.delivery == "env" and self._copies:
-                raise FirecellError(
-                    "not_ready", "This machine is being forked or saved. Call again afterwards."
-                )
+                raise not_ready("This machine is being forked or saved. Call again afterwards.")
         except BaseException:
             leased.end()
             raise
@@ -123,9 +126,8 @@ class CredentialBroker:
         for name, credential in wanted.items():
             for variable in credential.variables:
                 if variable in taken:
-                    raise FirecellError(
-                        "invalid_argument",
-                        f"Both {taken[variable]} and `{name}` set {variable}. Leave one out.",
+                    raise invalid_argument(
+                        f"Both {taken[variable]} and `{name}` set {variable}. Leave one out."
                     )
                 taken[variable] = f"`{name}`"
         return wanted
@@ -147,17 +149,15 @@ class CredentialBroker:
             in_guest=credential.delivery == "env",
         )
         if wanted.in_guest and len(self._issuer.in_guest(wanted.machine_id)) >= _MAX_LIVE_IN_GUEST:
-            raise FirecellError(
-                "limit_reached",
+            raise limit_reached(
                 f"This machine holds {_MAX_LIVE_IN_GUEST} secrets that are not yet dead. Wait for "
-                "some to expire, and do more in each command.",
+                "some to expire, and do more in each command."
             )
         try:
             issued = await self._issuer.mint(wanted, credential.secret_fields)
         except ProviderError as error:
-            raise FirecellError(
-                "credential_failed",
-                f"The credential `{name}` could not be had, so the command did not run. {error}",
+            raise credential_failed(
+                f"The credential `{name}` could not be had, so the command did not run. {error}"
             ) from None
         lease = Lease(self._issuer, credential, issued, gateway.review_connections)
         self._background.start_soon(lease.run)
@@ -189,10 +189,9 @@ class CredentialBroker:
             until = "it has been revoked, which follows the end of that job"
             if record.lease is None and record.expires_at is not None:
                 until = f"it expires, in {record.expires_at - time.time():.0f} s"
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 f"This machine's memory holds the secret of `{record.credential}`, from "
-                f"`{record.job}`. It cannot be forked or saved until {until}.",
+                f"`{record.job}`. It cannot be forked or saved until {until}."
             )
         self._copies += 1
         try:

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import anyio
 
-from sandbox_core.errors import FirecellError, HostFullError
+from sandbox_core.errors import FirecellError, HostFullError, not_found
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.guest.client import ANSWER_TIMEOUT_S, Agent, Command, JobReport, new_once
 from sandbox_core.machines.jobs.credentials import JobCredentials
@@ -105,7 +105,7 @@ class Job:
             await self._records.accept(self.row)
         except BaseException:
             await self.discard_undo()
-            self.refusal = FirecellError("not_found", "That job was never started.")
+            self.refusal = not_found("That job was never started.")
             await self._audit_end()
             if self._life.state in GONE:
                 raise self._life.error() from None

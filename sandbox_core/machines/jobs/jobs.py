@@ -12,7 +12,7 @@ from sandbox_core.api.attached import Attach
 from sandbox_core.api.jobs import Exec
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.tasks import Background
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_found, not_ready
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
 from sandbox_core.guest.client import Command, GuestSetup
 from sandbox_core.machines.host_disk import too_full
@@ -60,10 +60,9 @@ class Jobs:
             return self._open[name]
         if (row := await self._records.find(name)) is None:
             running = ", ".join(job.name for job in self.running()) or "none"
-            raise FirecellError(
-                "not_found",
+            raise not_found(
                 f"Machine `{self._life.row.name}` has no job `{name}`; it keeps its last "
-                f"{MAX_KEPT_JOBS}. Use the `job` of an exec's result. Running now: {running}.",
+                f"{MAX_KEPT_JOBS}. Use the `job` of an exec's result. Running now: {running}."
             )
         job = self._job(row)
         job.outcome = Outcome.load(row.outcome, row.output) if row.outcome else LOST_TRACK
@@ -111,20 +110,18 @@ class Jobs:
         self._check_no_rollback()
         if request.rollback != "never" and (running or self._others_at_work):
             names = ", ".join(job.name for job in running) or "another call"
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 f"`rollback` would also undo what is running in this machine: {names}. Wait for "
-                "that or kill it, or run this command in a fork.",
+                "that or kill it, or run this command in a fork."
             )
 
     def _check_no_rollback(self) -> None:
         for job in self.running():
             if job.row.rollback != "never":
-                raise FirecellError(
-                    "not_ready",
+                raise not_ready(
                     job.delay
                     or f"`{job.name}` is running with `rollback`, which could erase this too. Wait "
-                    "for it with read_job, or kill it with send_to_job.",
+                    "for it with read_job, or kill it with send_to_job."
                 )
 
     @contextmanager

@@ -23,7 +23,7 @@ from sandbox_core.engines.bundle import Bundle, Manifest, Size
 from sandbox_core.engines.engine import Engine
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.guests import Guest, remove_bundle
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.guest.client import Command, GuestSetup
 from sandbox_core.home import Home
 from sandbox_core.machines.provisioning.readiness import Ready
@@ -125,9 +125,7 @@ class Templates:
     def _check_room(self, tenant: str, key: str) -> None:
         booting = {each for whose, each in self._builds.under_way if whose == tenant}
         if len(booting | {key}) > MAX_TEMPLATES_PER_TENANT:
-            raise FirecellError(
-                "not_ready", "Machines of too many new sizes are booting at once. Call again."
-            )
+            raise not_ready("Machines of too many new sizes are booting at once. Call again.")
 
     async def _build_in_turn(self, key: str, spec: GuestSpec, ready: Ready) -> None:
         async with self._tenant_booting.hold(spec.tenant), self._booting:

@@ -10,7 +10,7 @@ from anyio import from_thread, to_thread
 
 from sandbox_core.api.copies import Copied, CopyIn
 from sandbox_core.api.trees import Part
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument, not_found, not_ready
 from sandbox_core.workspace.copy_in.destination import GuestDestination
 from sandbox_core.workspace.copy_in.scan import Files, HostScan, secret_source
 from sandbox_core.workspace.git import index as git_index
@@ -44,10 +44,9 @@ async def copy_in(
                 await to_thread.run_sync(scan.one_file)
             await _Upload(request, scan, destination, summary).run()
     except GitError:
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             "The host's git cannot read a repository in `source`, so nothing was copied. Ask the "
-            'user to run `git fsck` there, or pass `exclude=[".git"]`.',
+            'user to run `git fsck` there, or pass `exclude=[".git"]`.'
         ) from None
     finally:
         with anyio.CancelScope(shield=True):
@@ -61,13 +60,12 @@ def _find_source(tree: HostTree, given: str) -> tuple[Parts, bool]:
     if is_secret(source, stat.S_ISDIR(mode)):
         raise secret_source()
     if not mode:
-        raise FirecellError(
-            "not_found",
+        raise not_found(
             f"There is no such `source` in the workspace {tree.path}. "
-            f"Give a path from there, or `.` for all of it.",
+            f"Give a path from there, or `.` for all of it."
         )
     if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
-        raise FirecellError("invalid_argument", "`source` must be a regular file or a directory.")
+        raise invalid_argument("`source` must be a regular file or a directory.")
     return source, stat.S_ISDIR(mode)
 
 

@@ -13,7 +13,7 @@ from secrets import token_hex
 from anyio import to_thread
 
 from sandbox_core.api.trees import Entry, Part, PathStatus
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.workspace.compare.records import BaseRecords
 from sandbox_core.workspace.compare.three_way import UNKNOWN, Action, link_fingerprint
 from sandbox_core.workspace.git import index as git_index
@@ -242,10 +242,9 @@ class GuestDestination:
         """Remove what the host's lacks. A leftover branch or `MERGE_HEAD` would still be obeyed."""
         stale = await self._state_files(git_directory) - kept
         if not self.can_remove(stale):
-            raise FirecellError(
-                "not_ready",
+            raise not_ready(
                 "This machine is from an earlier release, and cannot replace a repository. Remove "
-                "its `.git` with exec, and copy again.",
+                "its `.git` with exec, and copy again."
             )
         await self.remove(stale)
         for path in self.recorded(git_directory) - kept:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from anyio import from_thread
 
 from sandbox_core.api.copies import CopyIn
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, policy_denied
 from sandbox_core.workspace import limits
 from sandbox_core.workspace.copy_in.source_file import SourceFile
 from sandbox_core.workspace.git.checkout import Checkout, enclosing_checkout
@@ -266,8 +266,7 @@ class HostScan:
 
 
 def secret_source() -> FirecellError:
-    return FirecellError(
-        "policy_denied",
+    return policy_denied(
         "`source` looks like a secret, and those are never copied. If it is none, ask the user "
-        "for a copy under another name, or make a placeholder with write_file.",
+        "for a copy under another name, or make a placeholder with write_file."
     )

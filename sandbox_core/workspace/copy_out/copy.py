@@ -9,7 +9,7 @@ from anyio import from_thread, to_thread
 
 from sandbox_core.api.copies import CopiedOut, CopyOut
 from sandbox_core.api.trees import Entry
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument, policy_denied
 from sandbox_core.workspace.compare.records import BaseRecords
 from sandbox_core.workspace.compare.three_way import Action
 from sandbox_core.workspace.copy_out.scan import GuestEntry, GuestScan, find_source
@@ -75,15 +75,12 @@ class _Planner:
         if status is not None and stat.S_ISDIR(status.st_mode) != (kind == "directory"):
             raise kinds_differ()
         if not all(map(is_safe, destination)):
-            raise FirecellError(
-                "invalid_argument", "Give a `destination` without control or invisible characters."
-            )
+            raise invalid_argument("Give a `destination` without control or invisible characters.")
         self.protection.look_around(destination)
         if self.protection.refusal(destination, kind):
-            raise FirecellError(
-                "policy_denied",
+            raise policy_denied(
                 "`destination` is where secrets are kept, or where the host's tools would act on "
-                "it unasked. Use another path, and let the user review it and move it there.",
+                "it unasked. Use another path, and let the user review it and move it there."
             )
 
     def _start_afresh_if_empty(self) -> None:

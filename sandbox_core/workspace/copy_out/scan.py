@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from anyio import from_thread, to_thread
 
 from sandbox_core.api.trees import MAX_BATCH_BYTES, Entry, Listing, Piece, Span
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument, not_found
 from sandbox_core.workspace.compare.three_way import link_fingerprint
 from sandbox_core.workspace.guest_tree import GuestTree, bad_answer, batches
 from sandbox_core.workspace.limits import EntryCounter
@@ -44,12 +44,11 @@ async def find_source(guest: GuestTree, source: str) -> tuple[str, Entry]:
     """Its absolute path, and what is there."""
     found = await guest.status(source)
     if found.entry is None:
-        raise FirecellError(
-            "not_found",
-            "There is no such `source` in the machine. A relative path starts at the user's home.",
+        raise not_found(
+            "There is no such `source` in the machine. A relative path starts at the user's home."
         )
     if found.entry.kind not in ("file", "directory"):
-        raise FirecellError("invalid_argument", "`source` must be a regular file or a directory.")
+        raise invalid_argument("`source` must be a regular file or a directory.")
     return found.path, found.entry
 
 

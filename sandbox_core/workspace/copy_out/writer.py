@@ -14,7 +14,7 @@ from typing import IO
 from anyio import from_thread, to_thread
 
 from sandbox_core.api.trees import MAX_BATCH_BYTES
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import limit_reached
 from sandbox_core.workspace import limits
 from sandbox_core.workspace.compare.records import BaseRecords
 from sandbox_core.workspace.copy_out.links import is_safe_link
@@ -70,10 +70,9 @@ class HostWriter:
         # Less is asked of a small copy, which may be how work is rescued from a full disk.
         needed_bytes += min(needed_bytes, limits.MIN_FREE_BYTES)
         if self.tree.free_bytes(self.destination) < needed_bytes:
-            raise FirecellError(
-                "limit_reached",
+            raise limit_reached(
                 f"This copy needs {needed_bytes} free bytes on the host's disk, so nothing was "
-                "copied. Copy less, or ask the user to make room.",
+                "copied. Copy less, or ask the user to make room."
             )
 
     async def _fetch(self, files: Iterable[GuestEntry], spool: IO[bytes]) -> list[GuestEntry]:

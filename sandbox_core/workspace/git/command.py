@@ -15,7 +15,7 @@ from typing import IO
 import anyio
 from anyio import from_thread
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import not_ready
 from sandbox_core.system.programs import find_program
 from sandbox_core.workspace.limits import over_limit
 
@@ -90,8 +90,7 @@ class Git:
             except anyio.BrokenResourceError:
                 raise GitError from None
             return done.returncode
-        raise FirecellError(
-            "not_ready",
+        raise not_ready(
             f"The host's git took over {_TIMEOUT_S} s, so nothing was copied. Try again, or pass "
-            '`exclude=[".git"]`.',
+            '`exclude=[".git"]`.'
         )

@@ -12,7 +12,7 @@ from tarfile import BLOCKSIZE, TarInfo
 
 import anyio.lowlevel
 
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 from sandbox_core.workspace.streaming import LimitedReader
 
 MAX_EXTENDED_BYTES = 64 * 1024
@@ -24,10 +24,9 @@ _LONG_TEXTS = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "link
 
 
 def _bad(why: str) -> FirecellError:
-    return FirecellError(
-        "invalid_argument",
+    return invalid_argument(
         f"The upload {why}. Send a whole tar archive, plain or gzipped, as the body. Files from "
-        "before that point may have been written.",
+        "before that point may have been written."
     )
 
 

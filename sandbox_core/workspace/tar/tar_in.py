@@ -15,7 +15,7 @@ from sandbox_core.api.copies import Copied
 from sandbox_core.api.hosted import OfferUpload
 from sandbox_core.api.trees import MAX_BATCH_BYTES, MAX_MTIME_NS, Part, PathStatus
 from sandbox_core.concurrency.progress import ignore_progress
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import invalid_argument
 from sandbox_core.workspace.compare.records import NO_HOST_PATH
 from sandbox_core.workspace.compare.three_way import Action, file_fingerprint, link_fingerprint
 from sandbox_core.workspace.copy_in.destination import GuestDestination
@@ -41,9 +41,8 @@ _HIDDEN = (
 async def find_destination(guest: GuestTree, destination: str) -> PathStatus:
     found = await guest.status(destination)
     if found.entry is not None and found.entry.kind != "directory":
-        raise FirecellError(
-            "invalid_argument",
-            "`destination` must be a directory, or a path that is not yet taken.",
+        raise invalid_argument(
+            "`destination` must be a directory, or a path that is not yet taken."
         )
     return found
 

@@ -13,7 +13,7 @@ from anyio import to_thread
 from sandbox_core.api.copies import CopiedOut
 from sandbox_core.api.hosted import OfferDownload
 from sandbox_core.concurrency.progress import Progress, ignore_progress
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import policy_denied
 from sandbox_core.workspace import limits
 from sandbox_core.workspace.compare.records import NO_HOST_PATH, BaseRecords
 from sandbox_core.workspace.compare.three_way import file_fingerprint, link_fingerprint
@@ -85,10 +85,9 @@ async def plan(
     if not is_tree:
         root, name = str(PurePosixPath(root).parent), PurePosixPath(root).name
         if not is_safe(name) or _PROTECTION.refusal((name,), "file"):
-            raise FirecellError(
-                "policy_denied",
+            raise policy_denied(
                 "`source` has the name of a secret, or one that a host's tools would act on "
-                "unasked. Copy it to another name in the machine first.",
+                "unasked. Copy it to another name in the machine first."
             )
         items = [GuestEntry.of((name,), entry)]
     bases = await BaseRecords.load(guest, root, NO_HOST_PATH)

@@ -17,7 +17,7 @@ from sandbox_core.cluster.coordinator.scheduler import Scheduler
 from sandbox_core.daemon.handlers.machines import check_may_create, size_wanted, snapshot_size
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.engines.catalog import CAPABILITIES
-from sandbox_core.errors import FirecellError, HostFullError
+from sandbox_core.errors import HostFullError, not_ready
 from sandbox_core.images import custom
 from sandbox_core.machines.naming import Wanted
 from sandbox_core.machines.refusals import made_and_destroyed
@@ -75,9 +75,8 @@ def _able_to_boot(
         )
 
     if not any(map(has_image, nodes)) and any(map(has_image, call.directory.nodes.values())):
-        raise FirecellError(
-            "not_ready",
-            f"No host that has the image `{image}` can take a machine. Try again later.",
+        raise not_ready(
+            f"No host that has the image `{image}` can take a machine. Try again later."
         )
     for is_able in (has_image, is_allowed):
         nodes = list(filter(is_able, nodes)) or nodes

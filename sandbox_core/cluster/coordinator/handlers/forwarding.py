@@ -12,7 +12,7 @@ from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
 from sandbox_core.cluster.coordinator.directory import Placed
 from sandbox_core.cluster.coordinator.remote_node import refresh_all
 from sandbox_core.daemon.handlers.trees import end_copy as record_end_of_copy
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument
 from sandbox_core.machines.host_network import open_ingress
 from sandbox_core.network.ingress import IngressProxy
 
@@ -22,7 +22,7 @@ _CHANGES = DestroyMachine | ExtendMachine | DeleteSavedState | ExposePort | SetN
 
 async def forward(call: CoordinatorCall, request: Request[Any]) -> Result:
     if (name := getattr(request, "machine", None)) is None:
-        raise FirecellError("invalid_argument", "A cluster does not take this request.")
+        raise invalid_argument("A cluster does not take this request.")
 
     async def attempt(placed: Placed) -> Result:
         result: Result = await call.send(placed.node, request)

@@ -19,7 +19,7 @@ from sandbox_core.cluster.coordinator.scheduler import Scheduler
 from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.engines.bundle import Manifest
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, invalid_argument, not_found, not_ready
 from sandbox_core.store import tables
 from sandbox_core.store.store import Store
 from sandbox_core.tenants.calls import TenantCalls
@@ -77,7 +77,7 @@ def _status(ray: RayHosts, node: RemoteNode) -> api.NodeStatus:
 def _named(call: CoordinatorCall, name: str) -> RemoteNode:
     call.caller.check_operator()
     if (node := call.directory.nodes.get(name)) is None:
-        raise FirecellError("not_found", f"There is no node {name}. See `firecell cluster status`.")
+        raise not_found(f"There is no node {name}. See `firecell cluster status`.")
     return node
 
 
@@ -97,9 +97,8 @@ async def drain_node(
 ) -> api.Drained:
     node = _named(call, request.name)
     if not node.is_reachable:
-        raise FirecellError(
-            "not_ready",
-            f"{node.name} cannot be reached, and only it has its machines. Bring it back.",
+        raise not_ready(
+            f"{node.name} cannot be reached, and only it has its machines. Bring it back."
         )
     await _set_drained(store, node, True)
     with anyio.move_on_after(_CREATES_END_S):
@@ -110,9 +109,7 @@ async def drain_node(
 
     async def elsewhere(manifest: Manifest, count: int, attempt: _Attempt) -> None:
         if not (targets := await scheduler.targets(manifest, node)):
-            raise FirecellError(
-                "not_ready", "No other node has the same processor and VMM, which its memory needs."
-            )
+            raise not_ready("No other node has the same processor and VMM, which its memory needs.")
         await scheduler.on_some_node(targets, manifest.size, count, attempt)
 
     async def migrate(machine: InventoryMachine) -> None:
@@ -169,9 +166,7 @@ async def forget_node(call: CoordinatorCall, request: api.ForgetNode, members: M
     if node.is_reachable:
         await node.refresh()
     if node.is_reachable:
-        raise FirecellError(
-            "invalid_argument", f"{node.name} still answers. Drain it, and stop its daemon first."
-        )
+        raise invalid_argument(f"{node.name} still answers. Drain it, and stop its daemon first.")
     await members.forget(node)
     return Result()
 
@@ -189,10 +184,9 @@ async def remove_tenant(
         for node in call.directory.nodes.values():
             # Or its machines would come back, to be a later tenant's of this name.
             if not node.is_reachable and (tenant in node.tenants or node.name in knowing):
-                raise FirecellError(
-                    "not_ready",
+                raise not_ready(
                     f"The node {node.name} has something of this tenant's, and cannot be reached. "
-                    "Run this again when it is back, or after `firecell cluster forget`.",
+                    "Run this again when it is back, or after `firecell cluster forget`."
                 )
         await call.syncer.forget_config(tenant)
         for node in call.directory.reachable():

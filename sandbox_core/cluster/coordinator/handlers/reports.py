@@ -20,7 +20,7 @@ from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.daemon.handlers.machines import machine_list
 from sandbox_core.daemon.handlers.reports import timeline, usage_from
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.home import Home
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.naming import total_size
@@ -199,7 +199,7 @@ async def get_status(call: CoordinatorCall, request: daemon.GetStatus) -> daemon
     nodes = call.directory.nodes.values()
     statuses = [node.status for node in nodes if node.is_reachable and node.status]
     if not statuses:
-        raise FirecellError("not_ready", "No node answers. See `firecell cluster status`.")
+        raise not_ready("No node answers. See `firecell cluster status`.")
     return daemon.DaemonStatus(
         machines=sum(len(node.inventory.machines) for node in nodes),
         pooled=sum(each.pooled for each in statuses),
