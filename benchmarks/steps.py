@@ -29,7 +29,7 @@ from sandbox_core.engines.vmm.guest import VmmGuest
 from sandbox_core.guest.client import Agent
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store
 
 _OTHER = "host: the rest"
 _STEPS: list[tuple[Any, str, str]] = [

@@ -43,7 +43,7 @@ from sandbox_core.network.host_settings import SettingsCache, read_host_settings
 from sandbox_core.network.provider_client import new_client
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.uplink import Uplink
-from sandbox_core.store.store import Store, open_store
+from sandbox_core.store import Store, open_store
 from sandbox_core.tenants.calls import TenantCalls
 from sandbox_core.tenants.meter import Meter
 from sandbox_core.tenants.policies import Policies

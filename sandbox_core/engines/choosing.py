@@ -23,7 +23,7 @@ from sandbox_core.guest.client import Command
 from sandbox_core.home import Home
 from sandbox_core.images.kit import Kit
 from sandbox_core.system import packages
-from sandbox_core.system.locks import try_lock
+from sandbox_core.system.locks import take_turn
 from sandbox_core.system.probes import kvm_obstacle
 from sandbox_core.system.process import host_boot
 
@@ -32,7 +32,6 @@ _TRIAL_BOOT_TIMEOUT_S: dict[EngineName, float] = {"firecracker": 20, "qemu": 120
 _TRIAL_COMMAND_S = 30
 _FAILURE_STANDS_S = 3600
 _TRIAL_LOCK_WAIT_S = 600
-_TRIAL_LOCK_POLL_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -108,12 +107,8 @@ async def trial(engine: Engine, kit: Kit, progress: Progress) -> str | None:
     # Apart from the daemon's bundles, since `setup` and `doctor` run beside a daemon.
     scratch = Home(engine.home.path / "trial")
     await to_thread.run_sync(scratch.create)
-    with anyio.fail_after(_TRIAL_LOCK_WAIT_S):
-        while True:
-            with try_lock(scratch.lock) as taken:
-                if taken:
-                    return await _trial(replace(engine, home=scratch), kit)
-            await anyio.sleep(_TRIAL_LOCK_POLL_S)
+    async with take_turn(scratch.lock, _TRIAL_LOCK_WAIT_S, "trying a machine", progress):
+        return await _trial(replace(engine, home=scratch), kit)
 
 
 async def _trial(engine: Engine, kit: Kit) -> str | None:

@@ -12,18 +12,16 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import anyio
 from anyio import to_thread
 
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import finish_in_thread
 from sandbox_core.errors import not_ready
 from sandbox_core.system.files import sync_directory, sync_path
-from sandbox_core.system.locks import try_lock
+from sandbox_core.system.locks import take_turn
 
 # For another process that is building the same entry.
 LOCK_WAIT_S = 3600
-_LOCK_POLL_S = 0.2
 
 
 def entry_name(kind: str, *inputs: str | bytes) -> str:
@@ -46,29 +44,18 @@ class Cache:
         self, name: str, build: Callable[[Path], Awaitable[None]], progress: Progress
     ) -> Path:
         """Return the entry, first having `build` fill an empty directory if there is none."""
-        waiting = False
         try:
-            with anyio.move_on_after(LOCK_WAIT_S) as wait:
-                while (entry := self.find(name)) is None:
-                    self.path.mkdir(parents=True, exist_ok=True)
-                    with try_lock(self.path / f".{name}.lock") as taken:
-                        if taken:
-                            wait.deadline = float("inf")  # A build has deadlines of its own.
-                            return self.find(name) or await self._build(name, build)
-                    if not waiting:
-                        waiting = True
-                        await progress(f"Waiting for another process that is building {name}")
-                    await anyio.sleep(_LOCK_POLL_S)
+            if (entry := self.find(name)) is not None:
                 return entry
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = self.path / f".{name}.lock"
+            async with take_turn(lock, LOCK_WAIT_S, f"building {name}", progress):
+                return self.find(name) or await self._build(name, build)
         except OSError as error:
             raise not_ready(
                 f"Could not build {name} in {self.path}: {error}. Make room there, or set "
                 "FIRECELL_CACHE to a directory that you can write, then run `firecell setup`."
             ) from error
-        raise not_ready(
-            f"Another process has been building {name} for {LOCK_WAIT_S} s. End it, then run "
-            "`firecell setup`."
-        )
 
     async def _build(self, name: str, build: Callable[[Path], Awaitable[None]]) -> Path:
         await to_thread.run_sync(self._remove_unfinished, name)

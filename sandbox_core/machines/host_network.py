@@ -17,8 +17,7 @@ from sandbox_core.machines.supervisor import Supervisor
 from sandbox_core.network.connections import OpenConnections
 from sandbox_core.network.ingress import IngressProxy, new_label
 from sandbox_core.network.proxy import Proxy
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.tenants.meter import Meter
 from sandbox_core.tenants.policies import Policies
 

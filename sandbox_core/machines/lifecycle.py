@@ -20,8 +20,7 @@ from sandbox_core.machines import lifetimes, refusals
 from sandbox_core.machines import state as states
 from sandbox_core.machines.host_disk import HostDisk
 from sandbox_core.machines.state import Event, State
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 
 Transaction = Callable[[Connection], None]
 

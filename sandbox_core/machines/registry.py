@@ -35,8 +35,7 @@ from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.saver import Saver
 from sandbox_core.machines.supervisor import Supervisor
 from sandbox_core.network.dns import FakeIpTable
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.tenants.meter import Meter
 from sandbox_core.tenants.policies import Policies
 

@@ -10,8 +10,7 @@ from sandbox_core.engines.bundle import Bundle
 from sandbox_core.engines.guests import remove_bundle
 from sandbox_core.home import Home
 from sandbox_core.machines.refusals import no_such_saved_state, saved_state_exists
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.store.tables import SavedRow
 
 

@@ -31,8 +31,7 @@ from sandbox_core.machines.lifecycle import Lifecycle, Transaction
 from sandbox_core.machines.refusals import held
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.state import FINISHED, GONE, HELD, SUSPENDED, Event, State
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.tenants.meter import Meter
 from sandbox_core.tenants.policies import Policies
 

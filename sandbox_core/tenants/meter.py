@@ -8,8 +8,7 @@ from typing import Literal
 from policies.limits import Refusal
 from sandbox_core.engines.bundle import Size
 from sandbox_core.errors import FirecellError
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.tenants.policies import Policies
 
 # These names are stored.

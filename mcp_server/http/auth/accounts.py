@@ -16,7 +16,7 @@ from anyio import to_thread
 
 from sandbox_core.errors import limit_reached, policy_denied
 from sandbox_core.home import Home
-from sandbox_core.store.store import Store, open_store
+from sandbox_core.store import Store, open_store
 from sandbox_core.system.logs import timestamp
 
 PREFIX = "fc_"

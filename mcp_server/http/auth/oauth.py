@@ -59,16 +59,13 @@ class OAuthSettings:
     jwks_url: str | None
 
 
+@dataclass(eq=False, repr=False)
 class Issuer:
-    def __init__(
-        self,
-        settings: OAuthSettings,
-        http: httpx2.AsyncClient,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self._settings = settings
-        self._http = http
-        self._clock = clock
+    _settings: OAuthSettings
+    _http: httpx2.AsyncClient
+    _clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
         self._keys: list[dict[str, Any]] = []
         self._fetched_at = self._tried_at = -math.inf
         self._fetching = anyio.Lock()

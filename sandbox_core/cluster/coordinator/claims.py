@@ -18,8 +18,7 @@ from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNo
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.engines.bundle import Size
 from sandbox_core.machines.registry import Retry
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.store.tables import RequestRow
 
 _EARLIER_CALL_WAIT_S = 30

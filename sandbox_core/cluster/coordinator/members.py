@@ -22,7 +22,7 @@ from sandbox_core.cluster.inventory import Inventory
 from sandbox_core.cluster.messages import Contact
 from sandbox_core.concurrency.tasks import Background, Work
 from sandbox_core.errors import FirecellError
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store
 
 logger = logging.getLogger(__name__)
 

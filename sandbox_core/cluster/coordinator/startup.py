@@ -35,8 +35,7 @@ from sandbox_core.errors import FirecellError, invalid_argument, not_ready
 from sandbox_core.home import Home
 from sandbox_core.network.ingress import IngressProxy
 from sandbox_core.rpc.server import serve
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store, open_store
+from sandbox_core.store import Store, open_store, tables
 from sandbox_core.system.locks import try_lock
 from sandbox_core.tenants.calls import TenantCalls
 from sandbox_core.tenants.policies import Policies

@@ -29,7 +29,7 @@ from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.home import Home
 from sandbox_core.network.authority import Authority
 from sandbox_core.network.ingress import IngressProxy
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store
 from sandbox_core.tenants.policies import Policies
 
 logger = logging.getLogger(__name__)

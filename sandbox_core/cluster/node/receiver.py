@@ -33,8 +33,7 @@ from sandbox_core.machines.provisioning.readiness import Readiness
 from sandbox_core.machines.registry import Birth, Registry
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.network.http import OutageError
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.store.tables import JobRow
 from sandbox_core.system.architecture import cpu_model
 

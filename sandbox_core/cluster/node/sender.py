@@ -32,8 +32,7 @@ from sandbox_core.machines.refusals import moving
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.state import FINISHED, GONE, Event, State
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.store.tables import JobRow
 
 # Meanwhile its machine runs on, and not even a cut of its egress can reach it.

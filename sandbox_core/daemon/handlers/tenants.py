@@ -12,8 +12,7 @@ from sandbox_core.audit.auditor import Auditor
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.daemon.handlers.reports import HostReports
 from sandbox_core.home import Home
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.tenants.calls import TenantCalls
 from sandbox_core.tenants.meter import Meter, this_month
 from sandbox_core.tenants.policies import Policies

@@ -19,8 +19,7 @@ from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.provisioning.pool import Pool
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.state import FINISHED, Event, State
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 
 logger = logging.getLogger(__name__)
 

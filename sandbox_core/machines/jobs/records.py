@@ -7,8 +7,7 @@ from contextlib import suppress
 from sandbox_core.machines.host_disk import MAKE_ROOM, HostDisk, is_for_want_of_room
 from sandbox_core.machines.jobs.outcome import Outcome
 from sandbox_core.machines.lifecycle import Transaction
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.store.tables import JobRow
 from sandbox_core.tenants.meter import Meter
 

@@ -28,8 +28,7 @@ from sandbox_core.guest.client import Command, GuestSetup
 from sandbox_core.home import Home
 from sandbox_core.machines.provisioning.readiness import Ready
 from sandbox_core.machines.provisioning.shared_work import SharedWork
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.system.process import host_boot
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import anyio
 
@@ -15,16 +15,14 @@ RETRY_S = 10
 _UNREAD = HostSettings(proxies=Proxies.unknown("The host's settings have not been read yet."))
 
 
+@dataclass(eq=False, repr=False)
 class SettingsCache:
     """Each method takes the egress that is about to be used. No index is asked before one is."""
 
-    def __init__(
-        self,
-        read: Callable[[], Awaitable[HostSettings]],
-        start_soon: Callable[[Callable[[], Awaitable[None]]], None],
-    ) -> None:
-        self._read = read
-        self._start_soon = start_soon
+    _read: Callable[[], Awaitable[HostSettings]]
+    _start_soon: Callable[[Callable[[], Awaitable[None]]], None]
+
+    def __post_init__(self) -> None:
         self._lock = anyio.Lock()
         self._read_at = -math.inf
         self._has_file_hosts = False

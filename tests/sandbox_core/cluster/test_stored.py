@@ -15,8 +15,8 @@ from sandbox_core.cluster.identity import TlsIdentity
 from sandbox_core.cluster.inventory import Inventory
 from sandbox_core.cluster.node.node import Membership
 from sandbox_core.home import Home
+from sandbox_core.store import open_store
 from sandbox_core.store.migrations import migrate
-from sandbox_core.store.store import open_store
 
 INVENTORY = """{
   "machines": [{

@@ -21,8 +21,7 @@ from sandbox_core.machines.jobs.records import JobRecords
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.state import FINISHED, Event, State
 from sandbox_core.network.traffic import TrafficMonitor
-from sandbox_core.store import tables
-from sandbox_core.store.store import open_store
+from sandbox_core.store import open_store, tables
 
 MACHINE = tables.MachineRow(
     "id", "local", "box", "running", "bundle", "{}", 0, 1e12, "mark", None, "{}", 0, "", None, 0

@@ -18,8 +18,7 @@ from sandbox_core.machines.provisioning.templates import (
     GuestSpec,
     Templates,
 )
-from sandbox_core.store import tables
-from sandbox_core.store.store import open_store
+from sandbox_core.store import open_store, tables
 from sandbox_core.system.process import host_boot
 
 pytestmark = pytest.mark.anyio

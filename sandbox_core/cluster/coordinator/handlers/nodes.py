@@ -20,8 +20,7 @@ from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.engines.bundle import Manifest
 from sandbox_core.errors import FirecellError, invalid_argument, not_found, not_ready
-from sandbox_core.store import tables
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store, tables
 from sandbox_core.tenants.calls import TenantCalls
 from sandbox_core.tenants.policies import Policies
 

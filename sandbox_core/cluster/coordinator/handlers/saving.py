@@ -15,7 +15,7 @@ from sandbox_core.cluster.coordinator.handlers.forwarding import forward
 from sandbox_core.cluster.coordinator.remote_node import AS_COORDINATOR, refresh_all
 from sandbox_core.daemon.handlers.saving import snapshot_info
 from sandbox_core.machines.refusals import saved_state_exists
-from sandbox_core.store.store import Store
+from sandbox_core.store import Store
 
 
 @handlers.add
