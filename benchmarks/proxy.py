@@ -85,7 +85,7 @@ async def proxy_alone(rig: Rig) -> None:
         listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in SCHEMES]
         tasks = await stack.enter_async_context(anyio.create_task_group())
         allow_origin(home, ports, certificate)
-        proxy = Proxy(home, SettingsCache(_no_settings, start_soon=lambda _: None), Uplink())
+        proxy = Proxy(home, SettingsCache(_no_settings, lambda _: None), Uplink())
         await proxy.settings.ensure()
         gateway = Gateway(proxy, _Owner(load_policy(home.policy(LOCAL_TENANT)).policy), 0)
         for (scheme, port), listener in zip(SCHEMES.items(), listeners, strict=True):
