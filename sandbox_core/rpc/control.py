@@ -6,6 +6,7 @@ in FIRECELL_SLICE, and the home remembers.
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,7 +21,6 @@ from sandbox_core.system import unix
 from sandbox_core.system.files import replace_whole
 from sandbox_core.system.locks import try_lock
 from sandbox_core.system.process import Process
-from sandbox_core.system.programs import find_program
 
 _START_TIMEOUT_S = 40
 _STOP_TIMEOUT_S = 900
@@ -110,10 +110,10 @@ def _in_slice(home: Home) -> list[str]:
         raise HostFaultError("not_ready", f"Cannot use {record}: {error.strerror}.") from error
     if name is None:
         return []
-    if (program := find_program("systemd-run")) is None:
+    if (program := shutil.which("systemd-run")) is None:
         raise HostFaultError("not_ready", f"systemd-run is not installed. {_slice_remedy(home)}")
     properties = [f"--property={each}" for each in _SCOPE_PROPERTIES]
-    return [str(program), "--scope", "--quiet", "--collect", f"--slice={name}", *properties, "--"]
+    return [program, "--scope", "--quiet", "--collect", f"--slice={name}", *properties, "--"]
 
 
 def _slice_remedy(home: Home) -> str:
