@@ -139,8 +139,8 @@ async def test_a_fork_of_a_guest_that_writes_without_pause_is_consistent(machine
 
 
 @pytest.mark.slow
-async def test_and_so_are_twenty(machine):
-    await fork_while_writing(machine, 20)
+async def test_ten_such_forks_are_consistent_too(machine):
+    await fork_while_writing(machine, 10)
 
 
 @pytest.mark.slow

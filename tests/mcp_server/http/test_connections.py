@@ -8,16 +8,11 @@ import pytest
 
 from mcp_server.http.connections import HEAD_TIMEOUT_S, CappedListener
 from mcp_server.http.running import make_http_server
-from sandbox_core.concurrency.clock import loop_options
 from sandbox_core.system.addresses import Address
+from tests.support.clock import on_a_clock
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
-
-
-@pytest.fixture
-def anyio_backend(request):
-    """On a fast clock, unless the test asks for another."""
-    return "asyncio", loop_options(getattr(request, "param", 0.03))
+pytestmark = pytest.mark.timeout(60)
+on_a_fast_clock = on_a_clock(0.03)
 
 
 class App:
@@ -79,7 +74,7 @@ async def is_cut(client):
     return True
 
 
-@pytest.mark.parametrize("anyio_backend", [10], indirect=True)  # So that no deadline passes.
+@on_a_clock(10)  # So that no deadline passes.
 async def test_idle_and_unadmitted_connections_make_room_and_admitted_ones_never_do():
     async with listening(most=3) as (app, connect):
         busy, idle = [await connect("/")], [await connect("/endless"), await connect()]
@@ -93,6 +88,7 @@ async def test_idle_and_unadmitted_connections_make_room_and_admitted_ones_never
                 pass
 
 
+@on_a_fast_clock
 async def test_a_client_that_does_not_read_is_cut():
     async with listening() as (app, connect):
         client = await connect("/endless")
@@ -100,11 +96,13 @@ async def test_a_client_that_does_not_read_is_cut():
         await app.cut.wait()
 
 
+@on_a_fast_clock
 async def test_a_handshake_that_never_comes_is_cut():
     async with listening(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)) as (_, connect):
         assert await is_cut(await connect())
 
 
+@on_a_fast_clock
 async def test_a_slow_head_is_cut_also_after_a_request_but_a_slow_answer_is_not():
     async with listening() as (app, connect):
         waiting, slow = await connect("/"), await connect()
