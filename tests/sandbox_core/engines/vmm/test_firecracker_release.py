@@ -1,24 +1,13 @@
 """Every download here comes from a server that the test runs on loopback."""
 
-import datetime
 import gzip
 import hashlib
-import io
-import ipaddress
-import os
-import ssl
 import tarfile
-import threading
-from contextlib import contextmanager, suppress
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anyio
 import pytest
 from anyio import to_thread
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.engines.vmm import firecracker_release
@@ -31,10 +20,19 @@ from sandbox_core.engines.vmm.firecracker_release import (
 )
 from sandbox_core.errors import FirecellError
 from sandbox_core.images.cache import Cache
+from tests.support.downloads import (
+    WAIT_S,
+    answer,
+    flood,
+    forget_network_settings,
+    loopback_tls,
+    pack,
+    serve,
+    stall,
+)
 
 pytestmark = pytest.mark.anyio
 
-WAIT_S = 30
 FIRECRACKER = "release-v9.9.9-x86_64/firecracker-v9.9.9-x86_64"
 JAILER = "release-v9.9.9-x86_64/jailer-v9.9.9-x86_64"
 FILES = {FIRECRACKER: b"the vmm", JAILER: b"the jailer", "../stray": b"unwanted"}
@@ -44,88 +42,17 @@ def sha256(content):
     return hashlib.sha256(content).hexdigest()
 
 
-def pack(files):
-    """A tarball in which bytes make a regular file, and a tar type a link to another member."""
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.mode = 0o4777
-            if isinstance(content, tuple):
-                member.type, member.linkname = content
-                tar.addfile(member)
-            else:
-                member.size = len(content)
-                tar.addfile(member, io.BytesIO(content))
-    return buffer.getvalue()
-
-
 ARCHIVE = pack(FILES)
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests.append(self.path)
-        with suppress(OSError):
-            self.server.answers.get(self.path, answer(status=404))(self)
-
-    def log_message(self, *arguments):
-        pass
-
-
-def answer(body=b"", *, status=200, headers=None, then=None):
-    def write(handler):
-        handler.send_response(status)
-        for name, value in (headers or {}).items():
-            handler.send_header(name, value)
-        handler.end_headers()
-        handler.wfile.write(body)
-        if then:
-            then(handler)
-
-    return write
-
-
-def stall(handler):
-    handler.server.stalled.set()
-    handler.server.closing.wait(WAIT_S)
-
-
-def flood(handler):
-    while not handler.server.closing.is_set():
-        handler.wfile.write(bytes(65536))
-
-
-@contextmanager
-def serve(tls=None):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        server.daemon_threads = False
-        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
-        server.answers = {"/release": answer(ARCHIVE)}
-        server.requests = []
-        server.stalled, server.closing = threading.Event(), threading.Event()
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        try:
-            yield server
-        finally:
-            server.closing.set()
-            server.shutdown()
-            thread.join(WAIT_S)
 
 
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
-    for name in list(os.environ):
-        if name.lower().endswith("_proxy") or name.startswith("SSL_CERT_"):
-            monkeypatch.delenv(name)
+    forget_network_settings(monkeypatch)
 
 
 @pytest.fixture
 def server():
-    with serve() as server:
+    with serve({"/release": answer(ARCHIVE)}) as server:
         yield server
 
 
@@ -188,7 +115,7 @@ async def test_only_the_two_programs_are_kept_and_they_are_fetched_once(server, 
 
 
 async def test_redirects_are_followed_without_reading_their_bodies(server, cache):
-    with serve() as other:
+    with serve({"/release": answer(ARCHIVE)}) as other:
         location = {"Location": other.url + "/release"}
         server.answers["/moved"] = answer(status=302, headers=location, then=stall)
         with anyio.fail_after(WAIT_S / 2):
@@ -226,12 +153,15 @@ async def test_the_size_limit_is_exact(server, cache, monkeypatch):
 
 @pytest.mark.parametrize(
     ("limit", "reason"),
-    [("SILENCE_TIMEOUT_S", "silent for 0.2 s"), ("DOWNLOAD_TIMEOUT_S", "took over 0.2 s")],
+    [
+        ("sandbox_core.system.downloads.SILENCE_TIMEOUT_S", "silent for 0.2 s"),
+        (f"{firecracker_release.__name__}.DOWNLOAD_TIMEOUT_S", "took over 0.2 s"),
+    ],
 )
 async def test_a_stalled_download_is_given_up(server, cache, monkeypatch, limit, reason):
     server.answers["/slow"] = answer(ARCHIVE[:50], then=stall)
     with monkeypatch.context() as patch:
-        patch.setattr(firecracker_release, limit, 0.2)
+        patch.setattr(limit, 0.2)
         assert reason in await refusal(cache, release_at(server, "/slow"))
     await assert_fetched(cache, release_at(server))
 
@@ -270,8 +200,7 @@ async def test_a_bad_archive_is_refused_though_its_hash_matches(server, cache, a
 
 async def test_the_hosts_proxy_is_used(server, cache, monkeypatch):
     release = release_at(server)
-    with serve() as proxy:
-        proxy.answers[release.url] = answer(ARCHIVE)
+    with serve({release.url: answer(ARCHIVE)}) as proxy:
         monkeypatch.setenv("HTTP_PROXY", proxy.url)
         await assert_fetched(cache, release)
     assert (proxy.requests, server.requests) == ([release.url], [])
@@ -287,29 +216,10 @@ async def test_an_unusable_variable_is_blamed_and_not_quoted(server, cache, monk
     await assert_fetched(cache, release_at(server))
 
 
-def write_loopback_certificate(path):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=test")
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-        .add_extension(address, critical=False)
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    path.write_bytes(
-        certificate.public_bytes(pem)
-        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-
-
 async def test_a_private_ca_is_trusted_only_when_the_host_names_it(cache, tmp_path, monkeypatch):
     certificate = tmp_path / "certificate.pem"
-    write_loopback_certificate(certificate)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate)
-    with serve(tls) as server:
+    tls = loopback_tls(certificate)
+    with serve({"/release": answer(ARCHIVE)}, tls) as server:
         assert "CERTIFICATE_VERIFY_FAILED" in await refusal(cache, release_at(server))
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         await assert_fetched(cache, release_at(server))
