@@ -71,6 +71,7 @@ class Config(BaseModel):
     firecracker_directory: AbsolutePath | None = None
     unsafe_allow_old_firecracker: bool = False
     diff_snapshots: bool = True
+    gvisor_directory: AbsolutePath | None = None
     # None is a multiple of this host's memory.
     max_awake_memory_mib: int | None = Field(None, ge=0)
     min_free_memory_mib: int = Field(256, ge=0)
