@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import stat
+import struct
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +32,8 @@ _NEEDED_FLAGS = {
 }
 _RELEASE_VERSION = re.compile(r"release-\d{8}\.\d+")
 _ANSWER_TIMEOUT_S = 30
+_ELF_HEADERS_BYTES = 4096
+_PT_INTERP = 3
 _INSTALL_IT = (
     "install a recent gVisor (https://gvisor.dev/docs/user_guide/install/) on PATH, or name its "
     "directory as `gvisor_directory` in config.toml"
@@ -94,7 +97,10 @@ async def obtain(cache: Cache, config: Config, progress: Progress) -> Runsc:
     for source in _sources():
         try:
             entry = await cache.ensure(source.entry, partial(_fill, source, progress), progress)
-            return await _examine(entry / "runsc", source.origin)
+            found = await _examine(entry / "runsc", source.origin)
+            # The cache made it read-only, which would keep its owner from deleting the cache.
+            await to_thread.run_sync(found.sidecars.chmod, 0o755)
+            return found
         except FirecellError as error:
             reasons.append(f"Could not use {source.label}. {error.message}")
             await progress(reasons[-1].splitlines()[0])
@@ -190,12 +196,23 @@ def _check_files(program: Path) -> Path:
         # A link would lead nowhere in the jail.
         if path.is_symlink() or not path.is_file():
             raise not_ready(f"it has no regular file {_SIDECARS}/{path.name} beside it")
+    if any(_needs_loader(path) for path in (program, *needed)):
+        raise not_ready("it is linked dynamically (build it with CGO_ENABLED=0)")
     # As root, each jail has a uid of its own.
     access = stat.S_IROTH | stat.S_IXOTH
     for path in (program, sidecars, *needed):
         if os.geteuid() == 0 and path.stat().st_mode & access != access:
             raise not_ready(f"not every user may read and execute {path} (`chmod -R a+rx` it)")
     return sidecars
+
+
+def _needs_loader(program: Path) -> bool:
+    """Whether it is a 64-bit ELF file that names an interpreter. See elf(5)."""
+    with program.open("rb") as file:
+        head = file.read(_ELF_HEADERS_BYTES).ljust(_ELF_HEADERS_BYTES, b"\0")
+    magic, start, size, count = struct.unpack_from("<5s27xQ14xHH", head)
+    kinds = (int.from_bytes(head[start + size * index :][:4], "little") for index in range(count))
+    return magic == b"\x7fELF\x02" and _PT_INTERP in kinds
 
 
 def _digest(*paths: Path) -> str:
