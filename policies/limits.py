@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 # A century: as good as forever, yet an expiry that far off still fits in a datetime.
 LONGEST_LIFETIME_S = 100 * 365 * 24 * 60 * 60
 
+Boundary = Literal["kvm", "gvisor", "emulated"]
 RefusalCode = Literal["policy_denied", "limit_reached"]
 
 
@@ -32,6 +33,7 @@ class Limits(BaseModel):
     allow_persistent: bool
     allow_root: bool
     allow_emulated: bool
+    allow_gvisor: bool
     max_vcpus: int = Field(ge=1)
     max_memory_mib: int = Field(ge=1)
     max_disk_gib: int = Field(ge=1)
@@ -46,6 +48,14 @@ class Limits(BaseModel):
     audit_mib_per_day: int = Field(ge=1, le=10**9)
     requests_per_s: int = Field(ge=1, le=10**6)
     concurrent_calls: int = Field(ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gvisor_follows_emulated(cls, values: object) -> object:
+        """So that a policy which asked for a hardware boundary gets nothing less."""
+        if isinstance(values, dict):
+            return {"allow_gvisor": values.get("allow_emulated") is True, **values}
+        return values
 
     @field_validator("default_lifetime_s")
     @classmethod
@@ -141,12 +151,17 @@ class Limits(BaseModel):
     def check_root(self) -> None:
         self._require("allow_root", "Acting as root", 'Use the user "agent"')
 
-    def check_emulated(self) -> None:
-        self._require(
-            "allow_emulated",
-            "An emulated machine, which has no hardware boundary,",
-            "Use a host where KVM works (`firecell doctor` explains this one)",
-        )
+    def allows(self, boundary: Boundary) -> bool:
+        return {"kvm": True, "gvisor": self.allow_gvisor, "emulated": self.allow_emulated}[boundary]
+
+    def check_boundary(self, boundary: Boundary) -> None:
+        if boundary != "kvm":
+            kind = "An emulated machine" if boundary == "emulated" else "A machine on gVisor"
+            self._require(
+                f"allow_{boundary}",
+                f"{kind}, which has no hardware boundary,",
+                "Use a host where KVM works (`firecell doctor` explains this one)",
+            )
 
     def _require(self, rule: str, what: str, alternative: str) -> None:
         if not getattr(self, rule):

@@ -15,7 +15,7 @@ from sandbox_core.home import Home
 from sandbox_core.system.addresses import Address
 from sandbox_core.system.toml_files import read_if_present
 
-BackendChoice = Literal["auto", "firecracker", "qemu"]
+BackendChoice = Literal["auto", "firecracker", "gvisor", "qemu"]
 
 _URL = r"^https?://\S+$"
 
@@ -89,7 +89,7 @@ STARTER_FILE = """\
 # Settings of the firecell daemon. After a change, run `firecell daemon stop`: the next call
 # starts it again. What machines may do is set in policy.toml, beside this file.
 
-# backend = "auto"    # or "firecracker", or "qemu"
+# backend = "auto"    # or "firecracker", "gvisor" or "qemu"
 # pool_size = 2       # unused machines kept ready, for each size in recent use
 # debian_mirror = "https://mirror.example.com/debian"
 """
@@ -106,5 +106,5 @@ def load_config(home: Home) -> Config:
     if not backend:
         return config
     if backend not in get_args(BackendChoice):
-        raise not_ready(f"FIRECELL_BACKEND is {backend!r}. Use auto, firecracker or qemu.")
+        raise not_ready(f"FIRECELL_BACKEND is {backend!r}. Use auto, firecracker, gvisor or qemu.")
     return config.model_copy(update={"backend": backend})

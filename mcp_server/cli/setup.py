@@ -14,9 +14,11 @@ from sandbox_core.home import Home
 from sandbox_core.install import setup
 from sandbox_core.install.doctor import diagnose
 
-EMULATION_WARNING = (
-    "Machines will be emulated by QEMU: slower than on KVM, and without its hardware boundary."
-)
+_WITHOUT_KVM = {
+    "gvisor": "Machines will run on gVisor: near native speed, without KVM's hardware boundary.",
+    "emulated": "Machines will be emulated by QEMU: slower than on KVM, and without its hardware "
+    "boundary.",
+}
 
 
 def _timed_progress() -> Progress:
@@ -31,8 +33,8 @@ def _timed_progress() -> Progress:
 def run_setup(home: Home, *, with_full_image: bool = False) -> None:
     set_up = partial(setup.set_up, with_full_image=with_full_image)
     choice = clock.run(set_up, home, _timed_progress())
-    if choice.boundary == "emulated":
-        print(f"Ready. {EMULATION_WARNING}\nWhy: {choice.reason}", flush=True)
+    if choice.boundary in _WITHOUT_KVM:
+        print(f"Ready. {_WITHOUT_KVM[choice.boundary]}\nWhy: {choice.reason}", flush=True)
     else:
         print(f"Ready. {choice.reason} Machines will run on {choice.engine.title()}.", flush=True)
 

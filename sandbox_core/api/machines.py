@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from policies.limits import Boundary
 from sandbox_core.api.base import MachineRequest, Name, Request, RequestId, Result
 from sandbox_core.api.catalog import MACHINE, route, tool
 from sandbox_core.api.networks import Entries
@@ -20,8 +21,8 @@ DEFAULT_DISK_GIB = 8
 class MachineInfo(Result):
     machine: str
     state: MachineState
-    boundary: Literal["kvm", "emulated"]
-    backend: Literal["firecracker", "qemu"]
+    boundary: Boundary
+    backend: Literal["firecracker", "gvisor", "qemu"]
     image: str
     vcpus: int
     memory_mib: int

@@ -1,10 +1,11 @@
 """Usage, and what the console shows. These are not tools."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from policies.limits import Boundary
 from sandbox_core.api.base import MachineRequest, Request, Result
 from sandbox_core.api.catalog import route
 from sandbox_core.api.machines import ListedMachine, MachineState
@@ -73,7 +74,7 @@ class ShownMachine(ListedMachine):
 class ShownService(BaseModel):
     machine: str
     state: MachineState
-    boundary: Literal["kvm", "emulated"]
+    boundary: Boundary
 
 
 class Overview(Result):

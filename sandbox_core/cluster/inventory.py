@@ -2,11 +2,12 @@
 
 from pydantic import AliasChoices, BaseModel, Field
 
+from policies.limits import Limits
 from policies.network.permissions import NetworkPermissions
 from sandbox_core.api.base import Name
 from sandbox_core.api.machines import MachineState
 from sandbox_core.engines.bundle import Manifest
-from sandbox_core.engines.catalog import EngineName
+from sandbox_core.engines.catalog import CAPABILITIES, EngineName
 from sandbox_core.store.tables import HandoverRow, SavedRow
 
 
@@ -16,6 +17,8 @@ class Platform(BaseModel, frozen=True):
     backend: EngineName
     vmm_version: str
     cpu: str
+    # That of the node's other engine, for what this one cannot honour.
+    fallback: "Platform | None" = None
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Platform":
@@ -23,7 +26,18 @@ class Platform(BaseModel, frozen=True):
 
     def can_take(self, manifest: Manifest, source: "Platform | None") -> bool:
         """What was saved before an upgrade does as well here as on a `source` that is alike."""
-        return self.backend == manifest.backend and self in (Platform.of(manifest), source)
+        own = self._for(manifest)
+        return own is not None and own in (Platform.of(manifest), source and source._for(manifest))
+
+    def _for(self, manifest: Manifest) -> "Platform | None":
+        if self.backend == manifest.backend:
+            return self.model_copy(update={"fallback": None})
+        return self.fallback and self.fallback._for(manifest)
+
+    def is_allowed_by(self, limits: Limits) -> bool:
+        return limits.allows(CAPABILITIES[self.backend].boundary) or bool(
+            self.fallback and self.fallback.is_allowed_by(limits)
+        )
 
 
 class InventoryMachine(BaseModel):

@@ -121,8 +121,7 @@ class Call(BaseCall):
     async def use(self, name: str, user: str = "agent") -> Machine:
         """A policy that has been tightened also binds the machines that were made before."""
         machine, limits = self.find(name), await self.limits()
-        if machine.boundary == "emulated":
-            limits.check_emulated()
+        limits.check_boundary(machine.boundary)
         if user == "root":
             limits.check_root()
         self._meter.check_hours(self.tenant)

@@ -2,10 +2,11 @@
 
 from typing import Literal, NamedTuple
 
-from sandbox_core.engines.vmm import files
+from policies.limits import Boundary
+from sandbox_core.engines.gvisor import files as gvisor
+from sandbox_core.engines.vmm import files as vmm
 
-EngineName = Literal["firecracker", "qemu"]
-Boundary = Literal["kvm", "emulated"]
+EngineName = Literal["firecracker", "gvisor", "qemu"]
 
 
 class Layout(NamedTuple):
@@ -21,14 +22,20 @@ class Layout(NamedTuple):
 
 class Capabilities(NamedTuple):
     boundary: Boundary
-    # Whether a guest that has lost its processes can be booted again with its files.
-    boots_from_disk: bool
+    # Whether a guest's kernel is Linux itself. Then it can run systemd and Docker, has a clock of
+    # its own to set, and honours the capabilities of an image's files.
+    runs_linux: bool
+    # Whether a guest's files outlive its process, as for a reboot or a persistent machine. On
+    # every engine, those of a saved state outlive the engine's release.
+    keeps_disk: bool
     layout: Layout
 
 
-_VMM_LAYOUT = Layout(files.BOOT_FILES, (files.MEMORY, files.STATE), (files.DISK,))
+_VMM_LAYOUT = Layout(vmm.BOOT_FILES, (vmm.MEMORY, vmm.STATE), (vmm.DISK,))
+_GVISOR_LAYOUT = Layout(gvisor.BOOT_FILES, gvisor.SAVED, ())
 
 CAPABILITIES: dict[EngineName, Capabilities] = {
-    "firecracker": Capabilities("kvm", boots_from_disk=True, layout=_VMM_LAYOUT),
-    "qemu": Capabilities("emulated", boots_from_disk=True, layout=_VMM_LAYOUT),
+    "firecracker": Capabilities("kvm", runs_linux=True, keeps_disk=True, layout=_VMM_LAYOUT),
+    "gvisor": Capabilities("gvisor", runs_linux=False, keeps_disk=False, layout=_GVISOR_LAYOUT),
+    "qemu": Capabilities("emulated", runs_linux=True, keeps_disk=True, layout=_VMM_LAYOUT),
 }

@@ -22,10 +22,8 @@ from sandbox_core.engines.bundle import MIB, Bundle, Size
 logger = logging.getLogger(__name__)
 
 CONTROLLERS = ("cpu", "memory", "pids", "io")
-# For the engine's own threads and memory, of which QEMU's translated code is the most.
+# For the engine's own threads.
 EXTRA_CORES = 1
-EXTRA_MEMORY_MIB = 512
-MAX_TASKS = 256
 
 _RECORD = "cgroups"
 _PERIOD_US = 100_000
@@ -34,6 +32,13 @@ _V1_NAMES = {"cpu": "cpu", "memory": "memory", "pids": "pids", "blkio": "io"}
 _V2_LIMITS = ("memory.max", "memory.high", "cpu.max", "cpuset.cpus", "io.max")
 _EMPTYING_S = 2
 _EMPTYING_POLL_S = 0.005
+
+
+class Overhead(NamedTuple):
+    """What an engine may take for itself, beyond its guest's size."""
+
+    memory_mib: int
+    tasks: int
 
 
 class Place(NamedTuple):
@@ -58,35 +63,36 @@ class Cgroups:
     def paths(self, bundle: Bundle) -> list[Path]:
         return [place.path / _name(bundle) for place in self.places]
 
-    def make(self, bundle: Bundle, size: Size) -> list[str]:
+    def make(self, bundle: Bundle, size: Size, overhead: Overhead) -> list[str]:
         """Return the files to which a process with one thread writes "0" to join them."""
         paths = self.paths(bundle)
         (bundle / _RECORD).write_bytes(b"\0".join(map(os.fsencode, paths)))
         members = []
         for place, path in zip(self.places, paths, strict=True):
             path.mkdir()
+            limits = self._limits(place.version, size, overhead)
             for controller in place.controllers:
-                for name, value in self._limits(place.version, size)[controller].items():
+                for name, value in limits[controller].items():
                     _set(path / name, value)
             # Moving one thread spares a lock that would stall every fork on the host.
             members.append(str(path / ("tasks" if place.version == 1 else "cgroup.procs")))
         return members
 
-    def _limits(self, version: int, size: Size) -> dict[str, dict[str, object]]:
+    def _limits(self, version: int, size: Size, overhead: Overhead) -> dict[str, dict[str, object]]:
         quota_us = (size.vcpus + EXTRA_CORES) * _PERIOD_US
-        memory_bytes = (size.memory_mib + EXTRA_MEMORY_MIB) * MIB
+        memory_bytes = (size.memory_mib + overhead.memory_mib) * MIB
         rate = self.disk_mib_per_s * MIB
         if version == 2:
             return {
                 "cpu": {"cpu.max": f"{quota_us} {_PERIOD_US}"},
                 "memory": {"memory.max": memory_bytes},
-                "pids": {"pids.max": MAX_TASKS},
+                "pids": {"pids.max": overhead.tasks},
                 "io": {"io.max": f"{self.disk} rbps={rate} wbps={rate}"},
             }
         return {
             "cpu": {"cpu.cfs_period_us": _PERIOD_US, "cpu.cfs_quota_us": quota_us},
             "memory": {"memory.limit_in_bytes": memory_bytes},
-            "pids": {"pids.max": MAX_TASKS},
+            "pids": {"pids.max": overhead.tasks},
             "io": {
                 f"blkio.throttle.{way}_bps_device": f"{self.disk} {rate}"
                 for way in ("read", "write")

@@ -3,22 +3,24 @@
 import json
 import os
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import anyio
 from anyio import to_thread
 
+from policies.limits import Boundary
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import Config
 from sandbox_core.engines.bundle import Size
-from sandbox_core.engines.catalog import CAPABILITIES, Boundary, EngineName
+from sandbox_core.engines.catalog import CAPABILITIES, EngineName
 from sandbox_core.engines.engine import Engine
 from sandbox_core.engines.engines import Engines
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.guests import GUEST_FAULTS, Guest, describe_fault, remove_bundles
 from sandbox_core.engines.vmm.firecracker_release import fetch_release
-from sandbox_core.errors import not_ready
+from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.guest.client import Command
 from sandbox_core.home import Home
 from sandbox_core.images.kit import Kit
@@ -27,8 +29,15 @@ from sandbox_core.system.locks import take_turn
 from sandbox_core.system.probes import kvm_obstacle
 from sandbox_core.system.process import host_boot
 
+FALLBACK: EngineName = "qemu"
+
+_REQUIREMENTS: dict[EngineName, list[packages.Requirement]] = {
+    "firecracker": [],
+    "gvisor": [packages.NSENTER, packages.QEMU],
+    "qemu": [packages.QEMU],
+}
 _TRIAL_SIZE = Size(vcpus=1, memory_mib=256, disk_gib=1)
-_TRIAL_BOOT_TIMEOUT_S: dict[EngineName, float] = {"firecracker": 20, "qemu": 120}
+_TRIAL_BOOT_TIMEOUT_S: dict[EngineName, float] = {"firecracker": 20, "gvisor": 60, "qemu": 120}
 _TRIAL_COMMAND_S = 30
 _FAILURE_STANDS_S = 3600
 _TRIAL_LOCK_WAIT_S = 600
@@ -46,26 +55,61 @@ class Choice:
         return CAPABILITIES[self.engine].boundary
 
     @property
+    def has_fallback(self) -> bool:
+        """Whether some machines need `FALLBACK` instead."""
+        able = CAPABILITIES[self.engine]
+        return not (able.runs_linux and able.keeps_disk)
+
+    @property
     def requirements(self) -> list[packages.Requirement]:
-        return [packages.QEMU] if self.engine == "qemu" else []
+        return _REQUIREMENTS[self.engine]
+
+
+def lacks_kvm(config: Config) -> bool:
+    """Blocks. Whether that is known before any trial."""
+    return (
+        kvm_obstacle() is not None if config.backend == "auto" else config.backend != "firecracker"
+    )
 
 
 def certain_requirements(config: Config) -> list[packages.Requirement]:
-    """Blocks. Those of the engine that this host will use, if that is known before any trial."""
-    emulates = config.backend == "qemu" or (config.backend == "auto" and kvm_obstacle() is not None)
-    return [packages.QEMU] if emulates else []
+    """Blocks. Those of the engines that this host will use, if that is known before any trial."""
+    return [packages.QEMU] if lacks_kvm(config) else []
 
 
 async def choose(
-    engines: Engines, kit: Kit, progress: Progress, *, afresh: bool = False, fetch: bool = True
+    engines: Engines,
+    kit: Kit,
+    progress: Progress,
+    *,
+    afresh: bool = False,
+    fetch: bool = True,
+    get_gvisor: Callable[[], Awaitable[str | None]] | None = None,
 ) -> Choice:
-    """Firecracker if it works here. Only `auto` ever falls back to emulation.
+    """Firecracker if it works here, else gVisor, else QEMU. Only `auto` ever moves on like that.
 
-    With `afresh`, no earlier trial counts. Without `fetch`, a missing engine is an error.
+    With `afresh`, no earlier trial counts. Without `fetch`, a missing Firecracker is an error.
+    Getting gVisor can take minutes, so only `setup` gives `get_gvisor`, which says what failed.
     """
+
+    async def gvisor_obstacle() -> str | None:
+        if get_gvisor and (failure := await get_gvisor()):
+            return failure
+        try:
+            failure = await _remembered_trial(await engines.get("gvisor"), kit, progress, afresh)
+        except FirecellError as error:
+            return error.message
+        return failure and f"A trial on gVisor failed: {failure}."
+
     wanted = engines.config.backend
     if wanted == "qemu":
         return Choice("qemu", "The backend is set to qemu.")
+    if wanted == "gvisor":
+        if not afresh:
+            return Choice("gvisor", "The backend is set to gvisor.")
+        if failure := await gvisor_obstacle():
+            raise not_ready(f"The backend is set to gvisor. {failure}")
+        return Choice("gvisor", "The backend is set to gvisor.", has_passed_trial=True)
     obstacle = await to_thread.run_sync(kvm_obstacle)
     if obstacle is None:
         if fetch and engines.config.firecracker_directory is None:
@@ -73,22 +117,26 @@ async def choose(
         firecracker = await engines.get("firecracker")
         if wanted == "firecracker" and not afresh:
             return Choice("firecracker", "The backend is set to firecracker.")
-        failure = await _kvm_failure(firecracker, kit, progress, afresh)
+        failure = await _remembered_trial(firecracker, kit, progress, afresh)
         if failure is None:
             reason = "KVM booted and restored a trial guest."
             return Choice("firecracker", reason, has_passed_trial=True)
         obstacle = f"A trial on KVM failed: {failure}."
     if wanted == "firecracker":
         raise not_ready(f"The backend is set to firecracker. {obstacle}")
-    return Choice("qemu", obstacle)
+    if failure := await gvisor_obstacle():
+        return Choice("qemu", f"{obstacle}\n{failure}")
+    return Choice("gvisor", obstacle, has_passed_trial=True)
 
 
-async def _kvm_failure(engine: Engine, kit: Kit, progress: Progress, afresh: bool) -> str | None:
-    """A success stands until the host reboots or Firecracker changes.
+async def _remembered_trial(
+    engine: Engine, kit: Kit, progress: Progress, afresh: bool
+) -> str | None:
+    """A success stands until the host reboots or the engine changes.
 
     A failure stands for an hour, and takes two tries: the host may only have been busy.
     """
-    memo = anyio.Path(engine.home.path / "kvm-trial.json")
+    memo = anyio.Path(engine.home.path / f"{engine.capabilities.boundary}-trial.json")
     key = f"{await to_thread.run_sync(host_boot)} {engine.version}"
     if not afresh:
         with suppress(OSError, ValueError, LookupError, TypeError):

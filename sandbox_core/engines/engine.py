@@ -1,7 +1,9 @@
 """What an engine must do to start a guest. `Guest` has the rest of the interface."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 from sandbox_core.engines.bundle import Bundle, Manifest, Size
@@ -35,6 +37,15 @@ class Engine(ABC):
     def capabilities(self) -> Capabilities:
         return CAPABILITIES[self.name]
 
+    @property
+    def provenance(self) -> str:
+        """Where its program came from, if an operator should know."""
+        return ""
+
+    async def shared_files(self, kit: Kit) -> Sequence[Path]:
+        """Those on this host that a bundle from that kit is likely to have."""
+        return kit.files
+
     def unused_bundle(self) -> Bundle:
         return Bundle.unused(self.home.bundles)
 
@@ -67,4 +78,4 @@ class Engine(ABC):
     async def boot_from_disk(
         self, old: Bundle, manifest: Manifest, *, birth: Bundle | None, consume: bool
     ) -> Guest:
-        """With the files of `old` and no processes. Only if its capabilities say that it can."""
+        """With the files of `old` and no processes. Unless it `keeps_disk`, `old` is saved."""

@@ -14,6 +14,8 @@ from sandbox_core.engines.catalog import EngineName
 from sandbox_core.engines.engine import Engine
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.guests import GUEST_FAULTS, Guest, describe_fault, destroyed_on_failure
+from sandbox_core.engines.gvisor.engine import Gvisor
+from sandbox_core.engines.gvisor.guest import GvisorGuest
 from sandbox_core.engines.launcher import Launcher
 from sandbox_core.engines.process import GuestProcess
 from sandbox_core.engines.vmm.firecracker import Firecracker
@@ -27,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 # One failure may be the host's, and giving up costs a machine its processes.
 _RESTORE_TRIES = 2
-_KINDS: dict[EngineName, type[Firecracker | Qemu]] = {"firecracker": Firecracker, "qemu": Qemu}
+_VMMS: dict[EngineName, type[Firecracker | Qemu]] = {"firecracker": Firecracker, "qemu": Qemu}
 
 
 class Engines:
@@ -44,8 +46,11 @@ class Engines:
     async def get(self, name: EngineName) -> Engine:
         """Raises `not_ready` if it is not installed."""
         if name not in self._found:
-            self._found[name] = await _KINDS[name].installed(
-                self._home, self._launcher, self._spares, self.cache, self.config
+            home, launcher, cache, config = self._home, self._launcher, self.cache, self.config
+            self._found[name] = await (
+                _VMMS[name].installed(home, launcher, self._spares, cache, config)
+                if name in _VMMS
+                else Gvisor.installed(home, launcher, cache, config)
             )
         return self._found[name]
 
@@ -73,10 +78,14 @@ class Engines:
         if not process.alive:
             await process.kill()  # For its cgroups.
             return None
-        guest = _KINDS[manifest.backend].guest_class(process, manifest, self._spares)
+        guest: Guest
+        if vmm := _VMMS.get(manifest.backend):
+            guest = vmm.guest_class(process, manifest, self._spares)
+        else:
+            guest = GvisorGuest(process, manifest)
         guest.paused = guest.stale = True  # That daemon may have died during a save.
         try:
-            await process.adopt(self._launcher)
+            await process.adopt(self._launcher, guest.slot_kind)
         except EngineError as error:
             logger.warning("%s has no network until it is next restored: %s", bundle.name, error)
         return guest
@@ -89,7 +98,7 @@ class Engines:
         If its memory cannot be loaded and `may_boot` is set, it boots from a copy of its disk.
         """
         async with self._starting_from(saved) as (engine, was, now):
-            if not (may_boot and engine.capabilities.boots_from_disk):
+            if not may_boot:
                 return await engine.restore(saved, now, birth=birth, consume=consume)
             # On another processor it might load, and then meet an instruction that is not there.
             for _ in range(_RESTORE_TRIES if was.cpu == now.cpu else 0):

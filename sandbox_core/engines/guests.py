@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import anyio
 from anyio.abc import ByteStream
@@ -21,6 +21,7 @@ from sandbox_core.guest.remounting import remount_root
 from sandbox_core.home import Home
 
 CONTROL_TIMEOUT_S = 10
+SAVE_TIMEOUT_S = 300
 
 _MAX_FAULT_CHARS = 1000
 # The disk goes on filling meanwhile.
@@ -54,6 +55,9 @@ class Guest(ABC):
     `capture` and `complete_save`. After a `final` save the guest is not meant to run again, so the
     saved bundle may take over its files, and one of the two bundles must then go.
     """
+
+    # Which of the launcher's slots it runs in.
+    slot_kind: ClassVar[bytes]
 
     def __init__(self, process: GuestProcess, manifest: Manifest) -> None:
         self.process = process
@@ -90,7 +94,7 @@ class Guest(ABC):
 
     @abstractmethod
     async def _capture(self, target: Bundle, final: bool) -> None:
-        """While it is paused. Connections to the agent are of no use afterwards."""
+        """Connections to the agent are of no use afterwards."""
 
     @abstractmethod
     async def complete_save(self, target: Bundle) -> None:
@@ -106,6 +110,14 @@ class Guest(ABC):
 
     async def _is_stalled(self) -> bool:
         return False
+
+    async def wait_for_agent(self, timeout_s: float) -> None:
+        """Once it has been started."""
+        try:
+            await self.agent.ping(timeout_s)
+        except UnresponsiveError as error:
+            console = self.process.last_words() or "nothing"
+            raise EngineError(f"the guest did not boot: {error}, and printed {console}") from error
 
     async def settle(self, *, allow_root: bool | None = None) -> None:
         """Have it run. No request may reach a guest before this, if it has stood still."""
@@ -188,12 +200,11 @@ class Guest(ABC):
             return await self.agent.freeze(mark, keep_marks, sync=sync)
 
     async def capture(self, target: Bundle, *, final: bool) -> None:
-        """Leaves the guest paused."""
+        """May leave the guest paused."""
         # An engine cannot be stopped halfway through a save. Each step has a deadline of its own.
         with anyio.CancelScope(shield=True):
             self.stale = True
             await self.hang_up()
-            await self.pause()
             await self._capture(target, final)
 
     async def save_as_template(self, target: Bundle) -> None:

@@ -1,20 +1,26 @@
 """What the daemon tells the launcher. Both import this, and the launcher little else."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
+# The link to the guest, whether it is a tap or one end of a veth.
 TAP = "tap0"
 # Fixed, so that the neighbour cache in a restored guest is still right.
 TAP_MAC = "02:fc:00:00:00:01"
 GUEST_MAC = "02:fc:00:00:00:02"
 
-# The program gets its standard streams, then these.
+# In a bundle, the directory that its plan's `stage` covers.
+STAGE = "jail"
+
+# The program gets its standard streams, then these. With a veth, the first is instead the network
+# namespace of the other end, which would otherwise have no process to keep it.
 TAP_DESCRIPTOR = 3
 EXTRA_DESCRIPTOR = 4
 
-# The two orders. The first comes with a connection for the slot and one for the listeners; the
-# second with a connection for the listeners and the pidfd of a guest's running process.
-NEW_SLOT = b"n"
-LISTEN_AGAIN = b"l"
+# The orders. One for a slot comes with a connection for the slot and one for the listeners. One to
+# listen again comes with a connection for the listeners and the pidfd of a guest's running process.
+TAP_SLOT = b"t"
+VETH_SLOT = b"v"
+LISTEN_AGAIN = {TAP_SLOT: b"T", VETH_SLOT: b"V"}
 
 MAX_MESSAGE_BYTES = 256 * 1024
 
@@ -23,6 +29,15 @@ class Bind(TypedDict):
     source: str
     target: str
     writable: bool
+
+
+class OwnRoot(TypedDict):
+    """For a slot with a veth, whose program gets the stage as its root. Keys are paths in there."""
+
+    programs: dict[str, str]
+    texts: dict[str, str]
+    # Named pipes, for its stdin and stdout.
+    pipes: tuple[str, str]
 
 
 class Plan(TypedDict):
@@ -41,3 +56,4 @@ class Plan(TypedDict):
     max_file_bytes: int
     # The files by which it joins its cgroups.
     cgroups: list[str]
+    root: NotRequired[OwnRoot]

@@ -15,7 +15,7 @@ from anyio import abc
 
 from sandbox_core.engines.cgroups import Cgroups
 from sandbox_core.engines.errors import EngineError
-from sandbox_core.engines.launch_plan import LISTEN_AGAIN, MAX_MESSAGE_BYTES, NEW_SLOT, Plan
+from sandbox_core.engines.launch_plan import LISTEN_AGAIN, MAX_MESSAGE_BYTES, Plan
 from sandbox_core.engines.listeners import Listeners
 from sandbox_core.system.process import Process
 
@@ -83,45 +83,43 @@ class Launcher:
         """`warden` is a command that looks after the guests if we die, or call `leave`."""
         self.cgroups = cgroups
         self._warden = warden
-        self._spare: Slot | None = None
+        self._spares: dict[bytes, Slot] = {}
         self._lock = anyio.Lock()
         self._running: tuple[abc.Process, socket.socket] | None = None
 
     @asynccontextmanager
-    async def slot(self, listeners: Listeners) -> AsyncIterator[Slot]:
+    async def slot(self, kind: bytes, listeners: Listeners) -> AsyncIterator[Slot]:
         """The caller sets the deadline."""
-        slot, self._spare = self._spare, None
+        slot = self._spares.pop(kind, None)
         if slot is not None and slot.has_died():
             slot.close()
             slot = None
-        with closing(slot or await self._new_slot()) as slot:
+        with closing(slot or await self._new_slot(kind)) as slot:
             slot.hand_over(listeners)
             yield slot
         # In a daemon, the next one's namespaces are made while this guest starts.
-        if self._warden and self._spare is None:
-            spare = await self._new_slot()
-            if self._spare is None:
-                self._spare = spare
-            else:
+        if self._warden and kind not in self._spares:
+            spare = await self._new_slot(kind)
+            if self._spares.setdefault(kind, spare) is not spare:
                 spare.close()
 
-    async def _new_slot(self) -> Slot:
+    async def _new_slot(self, kind: bytes) -> Slot:
         (connection, their_end), (for_listeners, theirs) = _socket_pair(), _socket_pair()
         slot = Slot(connection, for_listeners)
         with their_end, theirs:
             try:
-                await self._send(NEW_SLOT, [their_end.fileno(), theirs.fileno()])
+                await self._send(kind, [their_end.fileno(), theirs.fileno()])
             except BaseException:
                 slot.close()
                 raise
         return slot
 
-    async def listen_again(self, engine: Process, listeners: Listeners) -> None:
+    async def listen_again(self, kind: bytes, engine: Process, listeners: Listeners) -> None:
         """For a guest that an earlier daemon started. The caller sets the deadline."""
         ours, theirs = _socket_pair()
         listeners.expect_on(ours)
         with theirs:
-            await self._send(LISTEN_AGAIN, [theirs.fileno(), engine.fileno()])
+            await self._send(LISTEN_AGAIN[kind], [theirs.fileno(), engine.fileno()])
 
     async def _send(self, order: bytes, descriptors: list[int]) -> None:
         async with self._lock:
@@ -165,9 +163,8 @@ class Launcher:
 
     async def aclose(self) -> None:
         """End the launcher. The guests that it started go on."""
-        if self._spare is not None:
-            self._spare.close()
-            self._spare = None
+        while self._spares:
+            self._spares.popitem()[1].close()
         if self._running is not None:
             (process, control), self._running = self._running, None
             with anyio.CancelScope(shield=True), control:

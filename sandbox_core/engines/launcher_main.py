@@ -21,22 +21,40 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from pyroute2.nftables.main import NFTables
 
-from sandbox_core.engines import namespace
-from sandbox_core.engines.launch_plan import MAX_MESSAGE_BYTES, NEW_SLOT, Bind, Plan
+from sandbox_core.engines import namespace, own_root
+from sandbox_core.engines.launch_plan import (
+    LISTEN_AGAIN,
+    MAX_MESSAGE_BYTES,
+    TAP_DESCRIPTOR,
+    TAP_SLOT,
+    VETH_SLOT,
+    Bind,
+    Plan,
+)
 from sandbox_core.guest.agent import libc
+from sandbox_core.system.jail_users import jail_uid
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 _TUNSETOWNER = 0x400454CC
 _FIRST_SPARE_DESCRIPTOR = 100
+_PIPE_BYTES = 256 * 1024
+
+
+class _Veth(NamedTuple):
+    """Descriptors of namespaces: of our end, of the guest's end, and of the latter's owner."""
+
+    outer: int
+    inner: int
+    user: int
 
 
 def main() -> None:
@@ -48,8 +66,8 @@ def main() -> None:
             kind, descriptors, _, _ = order
             if os.fork() == 0:
                 daemon.close()
-                step = _make_namespaces if kind == NEW_SLOT else _listen_again
-                _in_child(partial(step, descriptors[1]), socket.socket(fileno=descriptors[0]))
+                step = _make_namespaces if kind in (TAP_SLOT, VETH_SLOT) else _listen_again
+                _in_child(partial(step, kind, descriptors[1]), socket.socket(fileno=descriptors[0]))
             for descriptor in descriptors:
                 os.close(descriptor)
     if sys.argv[1:] and os.fork() == 0:
@@ -66,29 +84,65 @@ def _in_child(step: Callable[[socket.socket], None], connection: socket.socket) 
         os._exit(0)
 
 
-def _make_namespaces(listeners: int, connection: socket.socket) -> None:
+def _make_namespaces(kind: bytes, listeners: int, connection: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     uid, gid = os.geteuid(), os.getegid()
-    own_user = libc.CLONE_NEWUSER if uid else 0
-    libc.unshare(libc.CLONE_NEWNET | libc.CLONE_NEWPID | own_user)
+    libc.unshare(libc.CLONE_NEWNET | (libc.CLONE_NEWUSER if uid else 0))
     if uid != 0:
         # The user keeps its ids, so the capabilities that it has now end at the next exec.
-        for name, text in (
-            ("setgroups", "deny"),
-            ("uid_map", f"{uid} {uid} 1"),
-            ("gid_map", f"{gid} {gid} 1"),
-        ):
-            Path("/proc/self", name).write_text(text, encoding="ascii")
-    tap = namespace.make_tap()
-    pid = os.fork()
-    if pid == 0:
-        os.close(listeners)
-        _in_child(lambda connection: _become_engine(connection, tap), connection)
-    os.close(tap)
+        Path("/proc/self/setgroups").write_text("deny", encoding="ascii")
+        _map_ids("self", uid, gid)
+    with ExitStack() as stack:
+        link: int | _Veth
+        if kind == TAP_SLOT:
+            link = namespace.make_tap()
+        else:
+            holder = stack.enter_context(_inner_namespaces())
+            inner, user = (os.open(f"/proc/{holder}/ns/{n}", os.O_RDONLY) for n in ("net", "user"))
+            link = _Veth(namespace.make_veth(inner), inner, user)
+        libc.unshare(libc.CLONE_NEWPID)
+        pid = os.fork()
+        if pid == 0:
+            os.close(listeners)
+            _in_child(lambda connection: _become_engine(connection, link), connection)
+        if isinstance(link, int):
+            os.close(link)
+        elif uid == 0:
+            _map_ids(str(holder), jail_uid(pid), jail_uid(pid))
     socket.send_fds(connection, [str(pid).encode()], [os.pidfd_open(pid)])
     connection.close()
     # While the engine starts.
     _in_child(_listen, socket.socket(fileno=listeners))
+
+
+def _map_ids(process: str, uid: int, gid: int) -> None:
+    for name, number in (("uid_map", uid), ("gid_map", gid)):
+        Path("/proc", process, name).write_text(f"{number} {number} 1", encoding="ascii")
+
+
+@contextmanager
+def _inner_namespaces() -> Iterator[int]:
+    """Yields a process in a new network namespace. Under root, a new user namespace owns that."""
+    ours, theirs = socket.socketpair()
+    pid = os.fork()
+    if pid == 0:
+        ours.close()
+
+        def hold(connection: socket.socket) -> None:
+            libc.unshare(libc.CLONE_NEWNET | (0 if os.geteuid() else libc.CLONE_NEWUSER))
+            connection.shutdown(socket.SHUT_WR)
+            connection.recv(1)
+
+        _in_child(hold, theirs)
+    theirs.close()
+    try:
+        if failure := ours.recv(MAX_MESSAGE_BYTES):
+            raise OSError(failure.decode())
+        yield pid
+    finally:
+        ours.close()
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def _listen(connection: socket.socket) -> None:
@@ -97,12 +151,15 @@ def _listen(connection: socket.socket) -> None:
         namespace.send_listeners(connection)
 
 
-def _listen_again(engine: int, connection: socket.socket) -> None:
-    libc.setns(engine, libc.CLONE_NEWNET | (libc.CLONE_NEWUSER if os.geteuid() else 0))
+def _listen_again(order: bytes, engine: int, connection: socket.socket) -> None:
+    if os.geteuid() != 0:
+        libc.setns(engine, libc.CLONE_NEWUSER)
+    is_tap = order == LISTEN_AGAIN[TAP_SLOT]
+    libc.setns(engine if is_tap else libc.pidfd_getfd(engine, TAP_DESCRIPTOR), libc.CLONE_NEWNET)
     namespace.send_listeners(connection)
 
 
-def _become_engine(connection: socket.socket, tap: int) -> None:
+def _become_engine(connection: socket.socket, link: int | _Veth) -> None:
     os.setsid()
     message, descriptors, _, _ = socket.recv_fds(connection, MAX_MESSAGE_BYTES, 1)
     if not message:
@@ -116,13 +173,22 @@ def _become_engine(connection: socket.socket, tap: int) -> None:
     (log,) = descriptors
     for members in plan["cgroups"]:
         Path(members).write_text("0", encoding="ascii")
-    fcntl.ioctl(tap, _TUNSETOWNER, plan["uid"])
     os.umask(0o022)
     libc.mount("tmpfs", plan["stage"], "tmpfs", libc.MS_NOSUID, "mode=700,size=64m")
     for bind in plan["binds"]:
-        _mount(bind)
-    stdin = os.open(plan["stdin"], os.O_RDONLY)
-    os.lseek(stdin, 0, os.SEEK_END)
+        # gVisor runs a guest's programs by mapping them from these files.
+        _mount(bind, 0 if "root" in plan else libc.MS_NOEXEC)
+    if isinstance(link, int):
+        fcntl.ioctl(link, _TUNSETOWNER, plan["uid"])
+        stdin, stdout = os.open(plan["stdin"], os.O_RDONLY), log
+        os.lseek(stdin, 0, os.SEEK_END)
+        passed = link if plan["pass_tap"] else log
+    else:
+        stdin, stdout = map(_open_pipe, plan["root"]["pipes"])
+        passed = link.outer
+        own_root.enter(plan["stage"], plan["root"])
+        libc.setns(link.inner, libc.CLONE_NEWNET)
+        own_root.become(plan["uid"], link.user)
     extra = os.memfd_create("extra")
     os.pwrite(extra, bytes.fromhex(plan["extra"]), 0)
     resource.setrlimit(resource.RLIMIT_FSIZE, (plan["max_file_bytes"], plan["max_file_bytes"]))
@@ -133,7 +199,7 @@ def _become_engine(connection: socket.socket, tap: int) -> None:
 
     # `connection` closes on exec, which is how the daemon learns that all went well.
     report = fcntl.fcntl(connection, fcntl.F_DUPFD_CLOEXEC, _FIRST_SPARE_DESCRIPTOR)
-    wanted = (stdin, log, log, tap if plan["pass_tap"] else log, extra)
+    wanted = (stdin, stdout, log, passed, extra)
     spares = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _FIRST_SPARE_DESCRIPTOR) for each in wanted]
     connection.detach()
     os.closerange(0, _FIRST_SPARE_DESCRIPTOR)
@@ -145,15 +211,17 @@ def _become_engine(connection: socket.socket, tap: int) -> None:
     )
 
 
-def _mount(bind: Bind) -> None:
-    target = Path(bind["target"])
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if Path(bind["source"]).is_dir():
-        target.mkdir()
-    else:
-        target.touch()
-    libc.mount(bind["source"], bind["target"], flags=libc.MS_BIND)
-    flags = libc.MS_BIND | libc.MS_REMOUNT | libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOEXEC
+def _open_pipe(path: str) -> int:
+    """For both reading and writing, so that it stays open while no daemon is there."""
+    pipe = os.open(path, os.O_RDWR)
+    with suppress(PermissionError):  # A user's pipes have a limit, and this is only for speed.
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return pipe
+
+
+def _mount(bind: Bind, flags: int) -> None:
+    own_root.bind(bind["source"], bind["target"])
+    flags |= libc.MS_BIND | libc.MS_REMOUNT | libc.MS_NOSUID | libc.MS_NODEV
     libc.mount("", bind["target"], flags=flags | (0 if bind["writable"] else libc.MS_RDONLY))
 
 

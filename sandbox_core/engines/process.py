@@ -20,7 +20,7 @@ from sandbox_core.engines.launch_plan import Plan
 from sandbox_core.engines.launcher import Launcher
 from sandbox_core.engines.listeners import Listeners
 from sandbox_core.guest.agent import libc
-from sandbox_core.system.jailed import jail_uid
+from sandbox_core.system.jail_users import jail_uid
 from sandbox_core.system.process import Process
 
 START_TIMEOUT_S = 30
@@ -54,18 +54,25 @@ class GuestProcess:
         found._cgroups = cgroups.of(bundle)
         return found
 
-    async def launch(self, launcher: Launcher, size: Size, plan_for: Callable[[int], Plan]) -> None:
+    async def launch(
+        self,
+        launcher: Launcher,
+        size: Size,
+        plan_for: Callable[[int], Plan],
+        slot_kind: bytes,
+        overhead: cgroups.Overhead,
+    ) -> None:
         """`plan_for` gets the process's uid, in a worker thread. The caller sets the deadline."""
 
         def prepare(process: Process) -> Plan:
             process.record_in(self.bundle / _PROCESS_FILE)
             plan = plan_for(jail_uid(process.pid))
             self._cgroups = launcher.cgroups.paths(self.bundle)
-            plan["cgroups"] = launcher.cgroups.make(self.bundle, size)
+            plan["cgroups"] = launcher.cgroups.make(self.bundle, size, overhead)
             return plan
 
         self._log = _bounded_log()
-        async with launcher.slot(self.listeners) as slot:
+        async with launcher.slot(slot_kind, self.listeners) as slot:
             self._process = await slot.process()
             await slot.run(await to_thread.run_sync(prepare, self._process), self._log)
 
@@ -74,13 +81,13 @@ class GuestProcess:
         with self.step("get its network", START_TIMEOUT_S):
             await self.listeners.collect()
 
-    async def adopt(self, launcher: Launcher) -> None:
+    async def adopt(self, launcher: Launcher, slot_kind: bytes) -> None:
         """After `find`. Take over its log and its network."""
         assert self._process is not None
         with suppress(OSError):  # Without its log, a reboot is taken for a crash.
-            self._log = libc.pidfd_getfd(self._process.fileno(), 1)
+            self._log = libc.pidfd_getfd(self._process.fileno(), 2)
         with self.step("get its network", START_TIMEOUT_S):
-            await launcher.listen_again(self._process, self.listeners)
+            await launcher.listen_again(slot_kind, self._process, self.listeners)
             await self.listeners.collect()
 
     @property

@@ -77,7 +77,7 @@ class Cache:
 def _publish(staging: Path, entry: Path) -> None:
     for path in staging.iterdir():
         # Readable by all, because a jailed VMM runs under a uid of its own.
-        path.chmod(0o555 if path.stat().st_mode & 0o100 else 0o444)
+        path.chmod(0o755 if path.is_dir() else 0o555 if path.stat().st_mode & 0o100 else 0o444)
     staging.chmod(0o755)  # Whether `setup` built it or the daemon did, whose umask is strict.
     sync_directory(staging)
     staging.rename(entry)

@@ -1,18 +1,23 @@
 """The images that an operator has built or imported: one disk for each, in the home.
 
-A machine links to its image's disk, so an image can be replaced or removed at any time. Everything
-here blocks.
+A machine links to its image's disk, so an image can be replaced or removed at any time. All that
+is not async here blocks.
 """
 
 from pathlib import Path
 
+import anyio
+
 from policies.names import is_name
-from sandbox_core.errors import not_found
+from sandbox_core.errors import not_found, not_ready
+from sandbox_core.guest.agent.protocol import IMAGE_SETTINGS
 from sandbox_core.home import Home
 from sandbox_core.images import base, full
+from sandbox_core.system.jailed import Jail, jailed
 
 BUILT_IN = (base.NAME, full.NAME)
 _SUFFIX = ".img"
+_READ_TIMEOUT_S = 30
 _MAX_SUGGESTED_NAMES = 20
 
 
@@ -41,3 +46,12 @@ def find(home: Home, tenant: str, name: str) -> Path:
             "`firecell image`."
         )
     return disk(home, tenant, name)
+
+
+async def runs_systemd(image: Path) -> bool:
+    """As one does that was built on `full`. A guest may have written it, so a jail reads it."""
+    script = f"sqfscat /image {IMAGE_SETTINGS} | grep -q '\"systemd\": *true'"
+    with anyio.move_on_after(_READ_TIMEOUT_S):
+        async with jailed(Jail(0, readable={"/image": image}), ("bash", "-c", script)) as program:
+            return await program.wait() == 0
+    raise not_ready(f"The image {image.stem} could not be read. Build or import it again.")

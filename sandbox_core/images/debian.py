@@ -48,14 +48,14 @@ async def build_disk(
     """`extract` gets the root's tar archive and the disk's directory, in a worker thread."""
     await progress(f"Building {recipe.title}")
     archive = disk.with_name("root.tar")
-    await _bootstrap(recipe, archive, mirror)
+    await bootstrap(recipe, archive, mirror)
     await pack_disk(archive, disk)
     if extract is not None:
         await to_thread.run_sync(extract, archive, disk.parent)
     await anyio.Path(archive).unlink()
 
 
-async def _bootstrap(recipe: Recipe, archive: Path, mirror: str | None) -> None:
+async def bootstrap(recipe: Recipe, archive: Path, mirror: str | None) -> None:
     hook = "extract" if recipe.variant == "extract" else "customize"
     keyring = debian_keyring()
     await run_program(

@@ -26,7 +26,8 @@ from sandbox_core.errors import (
 )
 from sandbox_core.system import architecture
 from sandbox_core.system.files import require_room
-from sandbox_core.system.jailed import FILE_TOO_LARGE, Jail, jail_owner, jailed
+from sandbox_core.system.jail_users import jail_owner
+from sandbox_core.system.jailed import FILE_TOO_LARGE, Jail, jailed
 from sandbox_core.system.packages import SKOPEO, describe, unmet
 from sandbox_core.system.programs import network_settings, run_program
 

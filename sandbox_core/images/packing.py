@@ -15,7 +15,8 @@ from sandbox_core.concurrency.tasks import finish_in_thread
 from sandbox_core.errors import FirecellError, invalid_argument, limit_reached, not_ready
 from sandbox_core.images.debian import SQFSTAR_OPTIONS
 from sandbox_core.system.files import require_room, sync_path
-from sandbox_core.system.jailed import FILE_TOO_LARGE, Jail, Jailed, jail_owner, jailed
+from sandbox_core.system.jail_users import jail_owner
+from sandbox_core.system.jailed import FILE_TOO_LARGE, Jail, Jailed, jailed
 
 # For sqfstar to take one piece of the stream, or to finish.
 STALL_TIMEOUT_S = 600

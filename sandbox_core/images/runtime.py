@@ -45,8 +45,9 @@ _MODULES = (
     *("squashfs", "overlay", "tcp_diag"),
 )
 
+AGENT_COMMAND = ("/usr/bin/python3.13", "-I", "-S", "-B", "-X", "utf8", "/agent")
 # Disks are told apart by their order, which `sandbox_core.engines.vmm.files.DISKS` fixes.
-_INIT = """#!/busybox sh
+_INIT = f"""#!/busybox sh
 set -e
 /busybox mount -t devtmpfs dev /dev
 exec </dev/console >/dev/console 2>&1
@@ -54,7 +55,7 @@ for module in /modules/*; do /busybox insmod "$module"; done
 /busybox mount -t squashfs -o ro /dev/vda /runtime
 /busybox mount -t squashfs -o ro /dev/vdb /runtime/agent
 /busybox mount --move /dev /runtime/dev
-exec /busybox switch_root /runtime /usr/bin/python3.13 -I -S -B -X utf8 /agent
+exec /busybox switch_root /runtime {" ".join(AGENT_COMMAND)}
 """
 
 

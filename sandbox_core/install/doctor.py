@@ -21,6 +21,10 @@ from sandbox_core.network.host_settings import read_host_settings
 from sandbox_core.tenants.policy_file import PolicyFile
 
 _RUN_SETUP = "Run `firecell setup`."
+_WITHOUT_HARDWARE = {
+    "gvisor": "gVisor, which is made for untrusted code but is not a hardware boundary",
+    "emulated": "emulated, which is slower and is not a hardware boundary",
+}
 
 
 @dataclass
@@ -104,11 +108,13 @@ async def _try_machine(
         choice = await choose(engines, kit, progress, afresh=True, fetch=False)
         engine = await engines.get(choice.engine)
         program = f"{engine.name} {engine.version}"
-        if choice.boundary == "emulated":
-            detail = "emulated, which is slower and is not a hardware boundary"
+        if choice.boundary in _WITHOUT_HARDWARE:
+            detail = _WITHOUT_HARDWARE[choice.boundary]
             diagnosis.checks.append(Check("boundary", True, detail, choice.reason))
         else:
             diagnosis.checks.append(Check("boundary", True, choice.boundary))
+        if engine.provenance:
+            diagnosis.checks.append(Check("engine", True, engine.provenance))
         if not choice.has_passed_trial and (failure := await trial(engine, kit, progress)):
             diagnosis.checks.append(Check("trial", False, f"{program}: {failure}", _RUN_SETUP))
         else:

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 
 import anyio
 
+from policies.limits import Boundary
 from sandbox_core.api import Caller
 from sandbox_core.api.machines import ListedMachine, MachineInfo, RunningJob
 from sandbox_core.api.reports import ShownMachine
 from sandbox_core.engines.bundle import Bundle, Size
-from sandbox_core.engines.catalog import Boundary
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.jobs.jobs import Jobs
 from sandbox_core.machines.lifecycle import Lifecycle

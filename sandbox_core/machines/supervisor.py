@@ -316,8 +316,7 @@ class Supervisor:
 
     async def _lose_guest(self, problem: str) -> None:
         is_whole = self._life.is_persistent or (self.guest is not None and self.guest.disk_is_whole)
-        can_boot = is_whole and self.manifest.capabilities.boots_from_disk
-        await self.end(Event.STOP if can_boot else Event.FAIL, problem)
+        await self.end(Event.STOP if is_whole else Event.FAIL, problem)
 
     async def end(self, event: Event, problem: str) -> None:
         """Locked. End its processes, by STOP or FAIL. Its disk stays until it is destroyed."""

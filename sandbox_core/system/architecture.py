@@ -14,6 +14,7 @@ LABEL = "x86-64"
 MACHINE = "x86_64"
 DEBIAN = OCI = "amd64"
 
+LOADER = "ld-linux-x86-64.so.2"
 CONSOLE = "ttyS0"
 SYS_OPENAT = 257
 FIRECRACKER_KERNEL_ARGUMENTS = "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd"

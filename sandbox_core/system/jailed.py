@@ -17,6 +17,7 @@ from anyio.abc import Process
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import not_ready
 from sandbox_core.system.files import require_room
+from sandbox_core.system.jail_users import jail_owner
 from sandbox_core.system.programs import KEPT_LINES, end_process, read_lines, require_program
 
 MAX_MEMORY_BYTES = 4 * 1024**3
@@ -25,22 +26,6 @@ FILE_TOO_LARGE = 128 + signal.SIGXFSZ
 _MAX_INFO_BYTES = 4096
 _END_TIMEOUT_S = 60
 _ROOM_POLL_S = 0.1
-# Above the ranges that distributions give to users, services and containers.
-_FIRST_UID = 1_900_000_000
-
-
-def jail_uid(pid: int) -> int:
-    """Under root, each jail has a uid that no other running process has, whatever its home."""
-    return os.geteuid() or _FIRST_UID + pid
-
-
-def jail_owner() -> tuple[int, int]:
-    """The uid and gid of a jailed program. It can write only to what it owns."""
-    if os.geteuid() != 0:
-        return os.geteuid(), os.getegid()
-    # This process runs no guest, so no guest's jail has the uid that goes with its pid.
-    uid = jail_uid(os.getpid())
-    return uid, uid
 
 
 def bubblewrap() -> list[str]:

@@ -79,6 +79,7 @@ QEMU = Requirement(
     apt=architecture.QEMU_APT_PACKAGE,
     dnf=architecture.QEMU_DNF_PACKAGE,
 )
+NSENTER = Requirement("nsenter", "reaches gVisor in its jail", apt="util-linux", dnf="util-linux")
 # Most never import an image, so `setup` leaves it.
 SKOPEO = Requirement("skopeo", "fetches OCI images", apt="skopeo", dnf="skopeo")
 

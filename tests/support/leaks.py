@@ -14,7 +14,8 @@ from tests.support import processes
 
 _SIOCGSKNS = 0x894C
 _HOME_FILES = {
-    *("config.toml", "policy.toml", "environment.json", "kvm-trial.json", "ingress.port"),
+    *("config.toml", "policy.toml", "environment.json", "ingress.port"),
+    *("kvm-trial.json", "gvisor-trial.json"),
     *("daemon.lock", "daemon.log", "daemon.log.1", "daemon.sock", "store.lock", "reserve"),
     *("store.sqlite3", "store.sqlite3-shm", "store.sqlite3-wal"),
     *("audit", "authorities", "bundles", "imports", "last-good-policies", "leases", "trial"),

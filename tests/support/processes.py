@@ -9,7 +9,7 @@ import psutil
 from tests.support.clock import scaled
 
 _PR_SET_CHILD_SUBREAPER = 36
-VMM_NAMES = ("qemu-system-x86", "firecracker")
+VMM_NAMES = ("qemu-system-x86", "firecracker", "runsc")
 
 
 def adopt_orphans():
@@ -43,7 +43,11 @@ def vmms(directory):
     for process in descendants():
         with suppress(psutil.NoSuchProcess, OSError):
             mounts = Path(f"/proc/{process.pid}/mountinfo").read_text()
-            if process.name().startswith(VMM_NAMES) and f"/{directory.name}/" in mounts:
+            # Of gVisor's processes, only the first counts. The others end with it.
+            is_vmm = process.name().startswith(VMM_NAMES) and process.cmdline()[:1] != [
+                "runsc-gofer"
+            ]
+            if is_vmm and f"/{directory.name}/" in mounts:
                 found.append(process)
     return found
 

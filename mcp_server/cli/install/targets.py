@@ -7,9 +7,11 @@ import sys
 import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
 
 from mcp_server.cli.install.programs import find_program
 from policies.urls import is_safe_url
+from sandbox_core.config import BackendChoice
 from sandbox_core.errors import FirecellError, invalid_argument, not_ready
 from sandbox_core.home import Home, cache_directory, holds_user_home
 from sandbox_core.install.checks import require_supported_host
@@ -75,9 +77,9 @@ def on_this_host(workspace: str | None) -> Stdio:
     defaults = {name: str(path) for name, path in places.items()}
     env = {name: defaults[name] for name in _OUR_VARIABLES if os.environ.get(name)}
     if backend := os.environ.get("FIRECELL_BACKEND"):
-        if backend not in ("auto", "firecracker", "qemu"):
+        if backend not in get_args(BackendChoice):
             raise invalid_argument(
-                f"FIRECELL_BACKEND is {backend!r}. Use auto, firecracker or qemu."
+                f"FIRECELL_BACKEND is {backend!r}. Use auto, firecracker, gvisor or qemu."
             )
         env["FIRECELL_BACKEND"] = backend
     args = ["mcp"] if workspace is None else ["mcp", "--workspace", _project(workspace)]

@@ -21,6 +21,7 @@ from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.daemon.call import Call
 from sandbox_core.engines.bundle import Bundle
+from sandbox_core.engines.engine import Engine
 from sandbox_core.engines.guests import remove_bundle
 from sandbox_core.errors import FirecellError, HostFullError, not_ready
 from sandbox_core.home import Home
@@ -44,8 +45,12 @@ def platform_of(readiness: Readiness) -> Platform | None:
     """Blocks the first time."""
     if (ready := readiness.host.result) is None:
         return None
-    engine = ready.engine
-    return Platform(backend=engine.name, vmm_version=engine.version, cpu=cpu_model())
+
+    def of(engine: Engine, fallback: Platform | None = None) -> Platform:
+        cpu = cpu_model()
+        return Platform(backend=engine.name, vmm_version=engine.version, cpu=cpu, fallback=fallback)
+
+    return of(ready.engine, of(ready.fallback) if ready.fallback else None)
 
 
 @dataclass(frozen=True)
@@ -86,14 +91,15 @@ class TransferReceiver:
     async def fetch(self, call: Call, request: messages.FetchTransfer) -> Result:
         ticket, source = request.ticket, request.source
         self._disk.check()
-        kit = (await self._readiness.wait(call.tenant, base.NAME, call.progress)).kit
+        ready = await self._readiness.wait(call.tenant, base.NAME, call.progress)
+        own = await ready.engine.shared_files(ready.kit)
         dialer = await to_thread.run_sync(self._node.identity.dialer, source)
         try:
             connection = await dialer.dial(ConnectRequest(purpose="transfer", key=ticket))
             with closing(connection):
                 header, jobs = await transfer.receive_rows(connection)
                 await self._check(header, call.tenant)
-                bundles = await transfer.receive_files(connection, self._home, header, kit.files)
+                bundles = await transfer.receive_files(connection, self._home, header, own)
                 self.fetched[ticket] = Fetched(header.rows, jobs, bundles)
         except (sparse.DamagedError, ValidationError):
             raise _failed("what came was not what had been sent") from None

@@ -52,10 +52,12 @@ async def create_machine(
         )
         permissions = _permissions(call, request, policy, snapshot)
         with registry.reserve(call.tenant, Wanted.of(request, call.caller), size, limits) as names:
-            boundary = None if snapshot else await provisioner.boundary(call.tenant, call.progress)
-            if boundary == "emulated":
-                limits.check_emulated()
-            notes = await proxy.settings.prepare(request.egress)  # @apt needs the image built.
+            image, engine, notes = request.image or base.NAME, None, list[str]()
+            if not snapshot:
+                engine, notes = await provisioner.engine_for(
+                    call.tenant, image, limits, call.progress, persistent=request.persistent
+                )
+            notes += await proxy.settings.prepare(request.egress)  # @apt needs the image built.
             if snapshot:
                 saved, allow_root = states.bundle(snapshot), limits.allow_root
                 try:
@@ -68,7 +70,7 @@ async def create_machine(
                 mark, jobs = snapshot.bundle, load_jobs(snapshot.jobs)
             else:
                 setup = await proxy.guest_setup(call.tenant)
-                spec = GuestSpec(call.tenant, request.image or base.NAME, size, setup)
+                spec = GuestSpec(call.tenant, image, size, setup, engine)
                 guests = {names[0]: await provisioner.new_guest(spec, names[0], call.progress)}
                 mark, jobs = TEMPLATE_MARK, []
             birth = Birth(time.time() + lifetime_s, mark, jobs, permissions, call.caller.who)
@@ -120,8 +122,12 @@ def snapshot_size(request: api.CreateMachine, row: SavedRow, limits: Limits) -> 
                 f"`{argument}` out."
             )
     limits.check_size(**manifest.size.model_dump())
-    if manifest.capabilities.boundary == "emulated":
-        limits.check_emulated()
+    limits.check_boundary(manifest.capabilities.boundary)
+    if request.persistent and not manifest.capabilities.keeps_disk:
+        raise invalid_argument(
+            f"Snapshot `{row.name}` is of a machine on {manifest.backend}, whose files would not "
+            "survive a crash. Leave `persistent` out, or save it from a persistent machine."
+        )
     return manifest.size
 
 

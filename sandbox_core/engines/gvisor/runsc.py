@@ -97,10 +97,7 @@ async def obtain(cache: Cache, config: Config, progress: Progress) -> Runsc:
     for source in _sources():
         try:
             entry = await cache.ensure(source.entry, partial(_fill, source, progress), progress)
-            found = await _examine(entry / "runsc", source.origin)
-            # The cache made it read-only, which would keep its owner from deleting the cache.
-            await to_thread.run_sync(found.sidecars.chmod, 0o755)
-            return found
+            return await _examine(entry / "runsc", source.origin)
         except FirecellError as error:
             reasons.append(f"Could not use {source.label}. {error.message}")
             await progress(reasons[-1].splitlines()[0])

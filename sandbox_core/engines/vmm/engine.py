@@ -10,15 +10,14 @@ from typing import ClassVar, Generic, TypeVar
 from anyio import to_thread
 
 from sandbox_core.engines.bundle import GIB, MIB, SOCKETS, Bundle, Manifest, Size, link_or_import
+from sandbox_core.engines.cgroups import Overhead
 from sandbox_core.engines.engine import BOOT_TIMEOUT_S, Engine
-from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.guests import Guest, destroyed_on_failure
-from sandbox_core.engines.launch_plan import Plan
+from sandbox_core.engines.launch_plan import STAGE, Plan
 from sandbox_core.engines.process import START_TIMEOUT_S, GuestProcess
 from sandbox_core.engines.vmm import files, jail
 from sandbox_core.engines.vmm.guest import VmmGuest
 from sandbox_core.engines.vmm.spare_memory import SpareMemory
-from sandbox_core.guest.channel import UnresponsiveError
 from sandbox_core.images.kit import Kit
 from sandbox_core.system import architecture
 from sandbox_core.system.files import create_sparse
@@ -30,6 +29,8 @@ KERNEL_ARGUMENTS = (
     f"console={architecture.CONSOLE} quiet panic=-1 pci=off "
     f"sysctl.vm.dirty_bytes={_MAX_DIRTY_BYTES}"
 )
+# QEMU's translated code is the most of it.
+OVERHEAD = Overhead(memory_mib=512, tasks=256)
 _FORMAT_TIMEOUT_S = 60
 
 _Guest = TypeVar("_Guest", bound=VmmGuest)
@@ -57,12 +58,14 @@ class VmmEngine(Engine, Generic[_Guest]):
         """Run its VMM on the files in its bundle. The agent answers some time later."""
         prepare = partial(self._prepare, guest, restoring)
         with guest.process.step("restore" if restoring else "start", START_TIMEOUT_S):
-            await guest.process.launch(self.launcher, guest.manifest.size, prepare)
+            await guest.process.launch(
+                self.launcher, guest.manifest.size, prepare, guest.slot_kind, OVERHEAD
+            )
             await self._load(guest, restoring)
         await guest.process.listen()
 
     def _prepare(self, guest: _Guest, restoring: bool, uid: int) -> Plan:
-        for name in (SOCKETS, jail.STAGE):
+        for name in (SOCKETS, STAGE):
             (guest.bundle / name).mkdir(mode=0o700)
         for name in (files.NEW_MEMORY, files.NEW_STATE):
             (guest.bundle / name).touch(mode=0o600)
@@ -119,11 +122,7 @@ class VmmEngine(Engine, Generic[_Guest]):
 
     async def _boot(self, guest: _Guest, timeout_s: float) -> None:
         await self.start(guest, restoring=False)
-        try:
-            await guest.agent.ping(timeout_s)
-        except UnresponsiveError as error:
-            console = guest.process.last_words() or "nothing"
-            raise EngineError(f"the guest did not boot: {error}, and printed {console}") from error
+        await guest.wait_for_agent(timeout_s)
 
 
 def _fill(guest: Guest, saved: Bundle, birth: Bundle | None, consume: bool, *shared: str) -> None:

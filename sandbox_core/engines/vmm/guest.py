@@ -11,15 +11,14 @@ from anyio.abc import UNIXSocketStream
 
 from sandbox_core.engines.bundle import MIB, SOCKETS, Bundle, Manifest
 from sandbox_core.engines.errors import EngineError
-from sandbox_core.engines.guests import DiskUse, Guest
+from sandbox_core.engines.guests import SAVE_TIMEOUT_S, DiskUse, Guest
+from sandbox_core.engines.launch_plan import TAP_SLOT
 from sandbox_core.engines.process import GuestProcess
 from sandbox_core.engines.vmm import files
 from sandbox_core.engines.vmm.jail import JAIL
 from sandbox_core.engines.vmm.spare_memory import SpareMemory
 from sandbox_core.system import unix
 from sandbox_core.system.files import drop_zero_pages
-
-SAVE_TIMEOUT_S = 300
 
 _SOCKET_POLL_S = 0.001
 _MAX_SOCKET_POLL_S = 0.1
@@ -29,6 +28,7 @@ _MAX_STATE_BYTES = 16 * 1024 * 1024
 class VmmGuest(Guest):
     """It needs no `Engine`, so a machine outlives the removal of its VMM's program."""
 
+    slot_kind = TAP_SLOT
     # Where the VMM sees its bundle.
     inside = JAIL
 
@@ -56,6 +56,7 @@ class VmmGuest(Guest):
         await to_thread.run_sync(copy_base_memory)
 
     async def _capture(self, target: Bundle, final: bool) -> None:
+        await self.pause()
         with self.process.step("save", SAVE_TIMEOUT_S):
             await self._save(target)
         take = target.link_from if final else target.clone_from

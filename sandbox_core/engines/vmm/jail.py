@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sandbox_core.engines.bundle import GIB, MIB, SOCKETS, Bundle, Size
-from sandbox_core.engines.launch_plan import Bind, Plan
+from sandbox_core.engines.launch_plan import STAGE, Bind, Plan
 from sandbox_core.engines.vmm import files
 from sandbox_core.engines.vmm.firecracker_release import Binaries
 from sandbox_core.system.jailed import bubblewrap, run_as
 
 JAIL = Path("/vm")
 WRITABLE = (files.DISK, files.NEW_MEMORY, files.NEW_STATE, SOCKETS)
-STAGE = "jail"
 
 
 def _binds(bundle: Bundle, root: Path) -> list[Bind]:

@@ -17,7 +17,14 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from sandbox_core.config import Config
 from sandbox_core.engines.bundle import SOCKETS, Bundle, Size
 from sandbox_core.engines.errors import EngineError
-from sandbox_core.engines.launch_plan import EXTRA_DESCRIPTOR, GUEST_MAC, TAP_DESCRIPTOR, Bind, Plan
+from sandbox_core.engines.launch_plan import (
+    EXTRA_DESCRIPTOR,
+    GUEST_MAC,
+    STAGE,
+    TAP_DESCRIPTOR,
+    Bind,
+    Plan,
+)
 from sandbox_core.engines.launcher import Launcher
 from sandbox_core.engines.process import START_TIMEOUT_S
 from sandbox_core.engines.vmm import files, jail
@@ -129,7 +136,7 @@ class Qemu(VmmEngine[QemuGuest]):
         plan["pass_tap"] = True
         plan["extra"] = _READ_ONLY_MEMORY_FILTER.hex()
         # Through a read-only mount, or its owner could still change the file's mode.
-        plan["stdin"] = str(guest.bundle / jail.STAGE / files.MEMORY)
+        plan["stdin"] = str(guest.bundle / STAGE / files.MEMORY)
         source = str(guest.bundle / files.MEMORY)
         plan["binds"] = [Bind(source=source, target=plan["stdin"], writable=False)]
         return plan

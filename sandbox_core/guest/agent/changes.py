@@ -10,8 +10,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from . import fanotify
 from .codec import Fields
+from .fanotify import Fanotify
+from .inotify import Inotify
 from .journal import Journal
 from .loop import Loop, Timer
 from .protocol import MAX_EFFECT_LINES
@@ -29,14 +30,13 @@ _MEMORY_BYTES_PER_ENTRY = 8192
 
 
 class Changes:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, *, is_gvisor: bool) -> None:
         self._loop = loop
         self.journal = Journal()
-        self._fanotify = fanotify.Fanotify(UPPER)
+        self._watcher = Inotify() if is_gvisor else Fanotify(UPPER)
         memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._tree = Tree(
-            self.journal, IMAGE, UPPER, MERGED, memory_bytes // _MEMORY_BYTES_PER_ENTRY
-        )
+        max_entries = memory_bytes // _MEMORY_BYTES_PER_ENTRY
+        self._tree = Tree(self.journal, IMAGE, UPPER, MERGED, max_entries, self._watcher.handle)
         self._work: deque[Iterator[None]] = deque([self._tree.compare_upper()])
         self._timer: Timer | None = None
         self._run_slice()
@@ -91,15 +91,15 @@ class Changes:
         return summary
 
     def _take_events(self) -> None:
-        for chunk in self._fanotify.take():
+        for chunk in self._watcher.take():
             self._work.append(self._compare(chunk))
 
     def _compare(self, chunk: bytes) -> Iterator[None]:
-        for event in dict.fromkeys(fanotify.events(chunk)):
+        for event in dict.fromkeys(self._watcher.events(chunk)):
             yield from self._tree.compare_name(*event) if event else self._tree.compare_all()
 
     def _run_after(self, delay_s: float) -> None:
-        self._loop.unwatch(self._fanotify.descriptor)
+        self._loop.unwatch(self._watcher.descriptor)
         self._loop.cancel(self._timer)
         self._timer = self._loop.call_later(delay_s, self._run_slice)
 
@@ -118,9 +118,9 @@ class Changes:
                 self._run_after(0)
             else:
                 self._loop.cancel(self._timer)
-                self._loop.unwatch(self._fanotify.descriptor)
+                self._loop.unwatch(self._watcher.descriptor)
                 self._loop.watch(
-                    self._fanotify.descriptor, select.EPOLLIN, lambda: self._run_after(_GATHER_S)
+                    self._watcher.descriptor, select.EPOLLIN, lambda: self._run_after(_GATHER_S)
                 )
 
 

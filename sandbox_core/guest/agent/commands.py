@@ -103,6 +103,11 @@ def start_command(
             if request.payload or fields["attached"]:
                 stdin, child_stdin = _pipe(ours, theirs, agent_reads=False)
             descriptors = {0: child_stdin, 1: child_stdout, 2: child_stderr, **descriptors}
+            for pipe in ours:  # `> /dev/stderr` opens it anew, which needs permission.
+                if root.is_gvisor:  # Where a pipe's mode cannot change.
+                    os.fchown(pipe, uid, uid)
+                else:
+                    os.fchmod(pipe, 0o666)
         with root, _as_real_user(uid):
             try:
                 pid = libc.spawn(argv, environment, cwd, cgroup.descriptor, descriptors, terminal)
@@ -131,8 +136,6 @@ def _new_pipe(agent_reads: bool) -> tuple[int, int]:
     reader, writer = os.pipe()
     own, other = (reader, writer) if agent_reads else (writer, reader)
     os.set_blocking(own, False)
-    # `> /dev/stderr` opens the pipe anew, which needs permission.
-    os.fchmod(own, 0o666)
     return own, other
 
 

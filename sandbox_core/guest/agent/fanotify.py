@@ -10,10 +10,11 @@ from . import libc
 
 _INIT_FLAGS = 0x1 | 0x2 | 0x400 | 0x800  # CLOEXEC NONBLOCK REPORT_DIR_FID REPORT_NAME
 _MARK_FLAGS = 0x1 | 0x100  # ADD FILESYSTEM
-_MODIFY = 0x2
-# MODIFY ATTRIB CLOSE_WRITE MOVED_FROM MOVED_TO CREATE DELETE, also for directories.
-_EVENTS = _MODIFY | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200 | 0x40000000
-_OVERFLOW = 0x4000
+MODIFY = 0x2
+# MODIFY ATTRIB CLOSE_WRITE MOVED_FROM MOVED_TO CREATE DELETE. inotify has the same bits.
+EVENTS = MODIFY | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
+_ALSO_DIRECTORIES = 0x40000000
+OVERFLOW = 0x4000
 _MAX_QUEUED_EVENTS = 65536
 _READ_BYTES = 64 * 1024
 
@@ -24,7 +25,7 @@ _HANDLE_BYTES = struct.Struct("=36xI4x")
 
 class FileEvent(NamedTuple):
     directory: bytes
-    """As `libc.file_handle` gives it."""
+    """As `handle` gives it."""
     name: str
     written: bool
 
@@ -33,9 +34,11 @@ class Fanotify:
     def __init__(self, path: str) -> None:
         with open("/proc/sys/fs/fanotify/max_queued_events", "w", encoding="ascii") as file:
             file.write(str(_MAX_QUEUED_EVENTS))
-        self.descriptor = libc.fanotify(_INIT_FLAGS, _MARK_FLAGS, _EVENTS, path)
+        self.descriptor = libc.fanotify(_INIT_FLAGS, _MARK_FLAGS, EVENTS | _ALSO_DIRECTORIES, path)
         self._poll = select.poll()
         self._poll.register(self.descriptor, select.POLLIN)
+
+    handle = staticmethod(libc.file_handle)
 
     def take(self) -> list[bytes]:
         """What is queued now. Cheap, and the work is left to `events`."""
@@ -45,17 +48,17 @@ class Fanotify:
             chunks.append(os.read(self.descriptor, _READ_BYTES))
         return chunks
 
-
-def events(chunk: bytes) -> Iterator[FileEvent | None]:
-    """None means that events were lost."""
-    start = 0
-    while start < len(chunk):
-        length, mask = _EVENT.unpack_from(chunk, start)
-        if mask & _OVERFLOW:
-            yield None
-        else:
-            handle = start + _HANDLE_BYTES.size
-            name = handle + _HANDLE_BYTES.unpack_from(chunk, start)[0]
-            text = os.fsdecode(chunk[name : chunk.index(0, name)])
-            yield FileEvent(chunk[handle:name], text, bool(mask & _MODIFY))
-        start += length
+    @staticmethod
+    def events(chunk: bytes) -> Iterator[FileEvent | None]:
+        """None means that events were lost."""
+        start = 0
+        while start < len(chunk):
+            length, mask = _EVENT.unpack_from(chunk, start)
+            if mask & OVERFLOW:
+                yield None
+            else:
+                handle = start + _HANDLE_BYTES.size
+                name = handle + _HANDLE_BYTES.unpack_from(chunk, start)[0]
+                text = os.fsdecode(chunk[name : chunk.index(0, name)])
+                yield FileEvent(chunk[handle:name], text, bool(mask & MODIFY))
+            start += length

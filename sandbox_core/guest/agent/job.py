@@ -57,7 +57,7 @@ class GuestJob:
         self.listeners: list[Callable[[], None]] = []
 
         self._started = time.monotonic()
-        self._oom_kills_before = cgroups.oom_kills
+        self._oom_kills_before = cgroups.memory.kills
         self._ended_by: str | None = None
         self._signalled = False
         self._line_is_open = False
@@ -172,8 +172,8 @@ class GuestJob:
         if self._exit_code != 0:
             # The events that report these may not have reached us yet.
             self.cgroup.check_limit()
-            self._cgroups.count_oom_kills()
-        if self._cgroups.oom_kills > self._oom_kills_before:
+            self._cgroups.memory.count_kills()
+        if self._cgroups.memory.kills > self._oom_kills_before:
             self._exhausted.append("memory")
         if self._cgroups.too_many_in_background:
             self._cgroups.too_many_in_background = False
@@ -182,7 +182,8 @@ class GuestJob:
             with suppress(OSError):  # The result is still worth having.
                 libc.sync_filesystem(DISK)
         disk = os.statvfs(DISK)
-        if disk.f_bavail * disk.f_frsize < _FULL_DISK_BYTES or disk.f_favail == 0:
+        lacks_inodes = disk.f_files > 0 and disk.f_favail == 0  # gVisor does not count them.
+        if disk.f_bavail * disk.f_frsize < _FULL_DISK_BYTES or lacks_inodes:
             self._exhausted.append("disk")
         self._changes.summarize_and_unmark(self._mark, self._end_with)
 

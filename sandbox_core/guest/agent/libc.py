@@ -16,18 +16,19 @@ MS_MOVE = 8192
 MS_REC = 16384
 MS_PRIVATE = 1 << 18
 MS_SHARED = 1 << 20
-
-MOUNT_ATTR_NOSUID = 2
-MOUNT_ATTR_NODEV = 4
+READ_ONLY_BIND = MS_BIND | MS_REMOUNT | MS_RDONLY
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWUTS = 0x04000000
+CLONE_NEWIPC = 0x08000000
 CLONE_NEWUSER = 0x10000000
 CLONE_NEWPID = 0x20000000
 CLONE_NEWNET = 0x40000000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
+_MOUNT_ATTR_NOSUID = 2
 _AT_FDCWD = -100
 _AT_RECURSIVE = 0x8000
 _RB_AUTOBOOT = 0x01234567
@@ -41,7 +42,7 @@ _Opaque = ctypes.c_char * 1024
 _SPAWN_FLAGS = 0x01 | 0x04 | 0x08 | 0x80 | 0x100  # RESETIDS SETSIGDEF SETSIGMASK SETSID SETCGROUP
 
 
-def _check(result: int, name: str) -> int:
+def check(result: int, name: str) -> int:
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), name)
@@ -50,43 +51,43 @@ def _check(result: int, name: str) -> int:
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = (os.fsencode(source), os.fsencode(target), kind.encode())
-    _check(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
+    check(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
 
 
-def set_mount_flags(target: str, flags: int, *, on: bool, recursive: bool = False) -> None:
-    attributes = (ctypes.c_uint64 * 4)(flags if on else 0, 0 if on else flags)
-    where = (_AT_FDCWD, os.fsencode(target), _AT_RECURSIVE if recursive else 0)
+def forbid_setuid_below(target: str) -> None:
+    attributes = (ctypes.c_uint64 * 4)(_MOUNT_ATTR_NOSUID)
+    where = (_AT_FDCWD, os.fsencode(target), _AT_RECURSIVE)
     size = ctypes.c_size_t(ctypes.sizeof(attributes))
-    _check(_libc.mount_setattr(*where, attributes, size), target)
+    check(_libc.mount_setattr(*where, attributes, size), target)
 
 
 def unshare(flags: int) -> None:
-    _check(_libc.unshare(flags), "unshare")
+    check(_libc.unshare(flags), "unshare")
 
 
 def setns(process: int, flags: int) -> None:
-    _check(_libc.setns(process, flags), "setns")
+    check(_libc.setns(process, flags), "setns")
 
 
 def sync_filesystem(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        _check(_libc.syncfs(descriptor), "syncfs")
+        check(_libc.syncfs(descriptor), "syncfs")
     finally:
         os.close(descriptor)
 
 
 def reboot() -> None:
-    _check(_libc.reboot(_RB_AUTOBOOT), "reboot")
+    check(_libc.reboot(_RB_AUTOBOOT), "reboot")
 
 
 def pidfd_getfd(process: int, descriptor: int) -> int:
-    return _check(_libc.syscall(_SYS_PIDFD_GETFD, process, descriptor, 0), "pidfd_getfd")
+    return check(_libc.syscall(_SYS_PIDFD_GETFD, process, descriptor, 0), "pidfd_getfd")
 
 
 def signalfd(number: int) -> int:
     mask = (1 << (number - 1)).to_bytes(_SIGSET_BYTES, "little")
-    return _check(_libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC), "signalfd")
+    return check(_libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC), "signalfd")
 
 
 def spawn(
@@ -150,10 +151,20 @@ def _strings(items: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
 
 
 def fanotify(init_flags: int, mark_flags: int, mask: int, path: str) -> int:
-    descriptor = _check(_libc.fanotify_init(init_flags, os.O_RDONLY), "fanotify_init")
+    descriptor = check(_libc.fanotify_init(init_flags, os.O_RDONLY), "fanotify_init")
     arguments = (mark_flags, ctypes.c_uint64(mask), _AT_FDCWD, os.fsencode(path))
-    _check(_libc.fanotify_mark(descriptor, *arguments), path)
+    check(_libc.fanotify_mark(descriptor, *arguments), path)
     return descriptor
+
+
+def inotify() -> int:
+    return check(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "inotify_init1")
+
+
+def inotify_watch(descriptor: int, path: str, mask: int) -> int | None:
+    """None if there is no such directory."""
+    watch: int = _libc.inotify_add_watch(descriptor, os.fsencode(path), mask)
+    return None if watch < 0 else watch
 
 
 def file_handle(path: str) -> bytes | None:

@@ -8,6 +8,7 @@ import subprocess
 
 from .loop import Loop
 from .operations import Operations
+from .procfs import write
 from .protocol import GUEST_ADDRESS, HOST_ADDRESS, PREFIX_LENGTH
 from .root import Root
 from .transport import Transport
@@ -28,10 +29,21 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
     os.setgroups([])
-    root = Root()
+    # The kernel hands unknown words of its command line to the first process as variables.
+    line = os.environ["firecell_line"]  # noqa: SIM112
+    root = Root(is_gvisor=line == "stdio")
+    if not root.is_gvisor:
+        _set_up_kernel()
+    loop = Loop()
+    Transport(loop, line, Operations(loop, root))
+    # A collection would write to every object so far, and so unshare pages between machines.
+    gc.freeze()
+    loop.run()
+
+
+def _set_up_kernel() -> None:
     for name, value in _SETTINGS.items():
-        with open(f"/proc/sys/{name}", "w", encoding="ascii") as file:
-            file.write(value)
+        write(f"/proc/sys/{name}", value)
     for arguments in (
         ("link", "set", "lo", "up"),
         ("address", "add", f"{GUEST_ADDRESS}/{PREFIX_LENGTH}", "dev", "eth0"),
@@ -39,9 +51,3 @@ def main() -> None:
         ("route", "add", "default", "via", HOST_ADDRESS),
     ):
         subprocess.run(("/usr/bin/busybox", "ip", *arguments), check=True)
-    loop = Loop()
-    # The kernel hands unknown words of its command line to the first process as variables.
-    Transport(loop, os.environ["firecell_line"], Operations(loop, root))  # noqa: SIM112
-    # A collection would write to every object so far, and so unshare pages between machines.
-    gc.freeze()
-    loop.run()

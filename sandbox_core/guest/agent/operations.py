@@ -37,8 +37,8 @@ class Operations:
         self._root = root
         self._identity = GuestIdentity(root)
         self._privileges = Privileges(root)
-        self._cgroups = JobCgroups(loop)
-        self._changes = Changes(loop)
+        self._cgroups = JobCgroups(loop, is_gvisor=root.is_gvisor)
+        self._changes = Changes(loop, is_gvisor=root.is_gvisor)
         self._jobs = GuestJobs(loop, self._cgroups, self._changes)
         self._shells: shells.Shells = {}
         self._workers = Workers(loop, root)
@@ -53,7 +53,8 @@ class Operations:
 
     def __call__(self, request: HostRequest) -> None:
         if "time_ns" in request.fields:
-            time.clock_settime_ns(time.CLOCK_REALTIME, request.fields["time_ns"])
+            if not self._root.is_gvisor:  # Its clock is the host's.
+                time.clock_settime_ns(time.CLOCK_REALTIME, request.fields["time_ns"])
             for job in self._jobs.running.values():
                 job.release_timeout()
             for attachment in self._attachments.values():
@@ -78,11 +79,14 @@ class Operations:
 
     def hold_timeouts(self, request: HostRequest) -> None:
         """Until a request brings the time."""
+        self._hold_timeouts()
+        request.answer()
+
+    def _hold_timeouts(self) -> None:
         for job in self._jobs.running.values():
             job.hold_timeout()
         for attachment in self._attachments.values():
             attachment.hold_lease()
-        request.answer()
 
     def is_idle(self, request: HostRequest) -> None:
         request.answer({"idle": self._cgroups.are_empty()})
@@ -100,8 +104,11 @@ class Operations:
             for mark in set(journal.marks) - {*fields["keep_marks"], *jobs}:
                 journal.unmark(mark)
             journal.mark(fields["mark"])
-            # Looking now spares a restored guest, in which it is ten times slower under emulation.
-            self._may_have_connections = has_outside_connections()
+            if self._root.is_gvisor:  # Its monotonic clock counts the time that it spends saved.
+                self._hold_timeouts()
+            else:
+                # This spares a restored guest, in which it is ten times slower under emulation.
+                self._may_have_connections = has_outside_connections()
             request.answer({"jobs": jobs})
 
         if fields["sync"]:
@@ -113,12 +120,14 @@ class Operations:
 
     def refresh(self, request: HostRequest) -> None:
         """Reseed the kernel from the payload, take any new name, and let processes run."""
-        self._identity.reseed(request.payload)
+        # gVisor takes all its randomness from the host, and ends a restored guest's connections.
+        if not self._root.is_gvisor:
+            self._identity.reseed(request.payload)
+            if request.fields["drop_connections"] and self._may_have_connections:
+                with suppress(OSError):
+                    drop_outside_connections()
         if request.fields["identity"]:
             self._identity.rename(**request.fields["identity"])
-        if request.fields["drop_connections"] and self._may_have_connections:
-            with suppress(OSError):
-                drop_outside_connections()
         self._may_have_connections = True
         if request.fields["allow_root"] is not None:
             self._privileges.set(allow_root=request.fields["allow_root"])

@@ -11,11 +11,11 @@ from contextlib import suppress
 
 from . import libc
 from .protocol import RefusedError
-from .root import DISK, Root
+from .root import DISK, QUIET, Root
 
 # For the next boot, in which systemd runs programs before the host has said anything.
 _FORBIDDEN = f"{DISK}/no-root"
-_FLAGS = libc.MOUNT_ATTR_NOSUID | libc.MOUNT_ATTR_NODEV
+_REMOUNT = libc.MS_REMOUNT | libc.MS_BIND | libc.MS_NOATIME
 
 
 class Privileges:
@@ -29,23 +29,26 @@ class Privileges:
         if allow_root == self.allow_root:
             return
         with self._root:
-            libc.set_mount_flags("/", _FLAGS, on=not allow_root)
+            libc.mount("", "/", flags=_REMOUNT | (0 if allow_root else QUIET))
         if not allow_root:
-            _forbid_in_every_namespace()
+            _forbid_in_every_namespace(self._root)
         self.allow_root = allow_root
         with suppress(OSError):  # A full disk must not keep the machine from being used.
             (os.unlink if allow_root else os.mknod)(_FORBIDDEN)
             libc.sync_filesystem(DISK)
 
 
-def _forbid_in_every_namespace() -> None:
+def _forbid_in_every_namespace(root: Root) -> None:
     """A service can have its own copy of the mounts. A child goes there, so that we stay here."""
     pid = os.fork()
     if pid == 0:
         try:
             for namespace in _open_mount_namespaces():
                 libc.setns(namespace, libc.CLONE_NEWNS)
-                libc.set_mount_flags("/", libc.MOUNT_ATTR_NOSUID, on=True, recursive=True)
+                if root.is_gvisor:  # It cannot change a whole tree at once.
+                    libc.mount("", "/", flags=_REMOUNT | QUIET)
+                else:
+                    libc.forbid_setuid_below("/")
             os._exit(0)
         except BaseException:
             traceback.print_exc()

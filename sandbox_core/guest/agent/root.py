@@ -18,9 +18,11 @@ IMAGE = "/image"
 UPPER = f"{DISK}/upper"
 # The overlay once more, with nothing mounted in it.
 MERGED = "/machine"
+# gVisor must be given one directory of the host. It is empty.
+UNUSED_MOUNT = "/home"
 CGROUPS = "/sys/fs/cgroup"
 
-_OVERLAY = f"lowerdir={IMAGE},upperdir={UPPER},workdir={DISK}/work,redirect_dir=on"
+_OVERLAY = f"lowerdir={IMAGE},upperdir={UPPER},workdir={DISK}/work"
 QUIET = libc.MS_NOSUID | libc.MS_NODEV
 _SYSTEM_MOUNTS = (
     ("sys", "sysfs", QUIET, ""),
@@ -52,18 +54,22 @@ def _read_image() -> Image:
 
 
 class Root:
-    def __init__(self) -> None:
-        libc.mount("proc", "/proc", "proc")
-        libc.mount("sysfs", "/sys", "sysfs")
+    def __init__(self, *, is_gvisor: bool) -> None:
+        self.is_gvisor = is_gvisor
+        if not is_gvisor:  # Which starts with all these mounted.
+            libc.mount("proc", "/proc", "proc")
+            libc.mount("sysfs", "/sys", "sysfs")
+            libc.mount("/dev/vdc", IMAGE, "squashfs", libc.MS_RDONLY)
+            # Zeroing the inode tables in the background would fill a sparse disk with nothing.
+            libc.mount("/dev/vdd", DISK, "ext4", libc.MS_NOATIME, "noinit_itable")
         libc.mount("cgroup2", CGROUPS, "cgroup2")
-        libc.mount("/dev/vdc", IMAGE, "squashfs", libc.MS_RDONLY)
-        # Zeroing the inode tables in the background would fill a sparse disk with nothing.
-        libc.mount("/dev/vdd", DISK, "ext4", libc.MS_NOATIME, "noinit_itable")
         self.image = _read_image()
         is_first_boot = not os.path.exists(UPPER)
         for name in ("upper", "work"):
             os.makedirs(f"{DISK}/{name}", exist_ok=True)
-        libc.mount("overlay", "/machine", "overlay", libc.MS_NOATIME, _OVERLAY)
+        # gVisor needs no option to rename a directory of the image.
+        options = _OVERLAY if is_gvisor else f"{_OVERLAY},redirect_dir=on"
+        libc.mount("overlay", "/machine", "overlay", libc.MS_NOATIME, options)
         for name, kind, flags, options in _SYSTEM_MOUNTS:
             os.makedirs(f"/machine/{name}", exist_ok=True)
             libc.mount(kind, f"/machine/{name}", kind, flags, options)
@@ -77,10 +83,10 @@ class Root:
             os.makedirs("/machine/proc", exist_ok=True)
             libc.mount("proc", "/machine/proc", "proc", QUIET)
             _bind(CGROUPS, CGROUPS)
-            read_only = libc.MS_BIND | libc.MS_REMOUNT | libc.MS_RDONLY
-            libc.mount("", f"/machine{CGROUPS}", flags=read_only)
+            libc.mount("", f"/machine{CGROUPS}", flags=libc.READ_ONLY_BIND)
         for name, suffix in _DEVICE_LINKS.items():
-            os.symlink(f"/proc/self/fd{suffix}", f"/dev/{name}")
+            with suppress(FileExistsError):
+                os.symlink(f"/proc/self/fd{suffix}", f"/machine/dev/{name}")
 
         # Held open, because root in the guest can delete their names.
         self.null = os.open("/dev/null", os.O_RDWR)

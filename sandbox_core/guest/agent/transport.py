@@ -1,4 +1,4 @@
-"""The agent's end of the connection to the host: vsock, or a virtio serial port."""
+"""The agent's end of the connection to the host: vsock, a virtio serial port, or two pipes."""
 
 import os
 import select
@@ -55,6 +55,7 @@ class Transport:
         self._loop = loop
         self._handle = handle
         self._descriptor: int | None = None
+        self._output = -1
         self._decoder = Decoder()
         self._unsent = bytearray()
         self.conversation = 0
@@ -64,8 +65,12 @@ class Transport:
             self._listener.listen()
             self._listener.setblocking(False)
             loop.watch(self._listener.fileno(), select.EPOLLIN, self._accept)
-        else:
+        elif transport == "serial":
             self._attach(_open_serial_port())
+        else:
+            self._attach(_take_over(0))
+            self._output = _take_over(1)
+            loop.watch(self._output, _EVENTS, self._flush)
 
     def _accept(self) -> None:
         with suppress(BlockingIOError, ConnectionError):
@@ -80,7 +85,7 @@ class Transport:
         if self._descriptor is not None:
             self._loop.unwatch(self._descriptor)
             os.close(self._descriptor)
-        self._descriptor = descriptor
+        self._descriptor = self._output = descriptor
         self._decoder = Decoder()
         self._start_conversation()
         self._loop.watch(descriptor, _EVENTS, self._on_ready)
@@ -122,10 +127,17 @@ class Transport:
         self._flush()
 
     def _flush(self) -> None:
-        assert self._descriptor is not None
         with suppress(OSError):  # It goes on when the connection is ready again.
             while self._unsent:
-                del self._unsent[: os.write(self._descriptor, self._unsent[:_WRITE_BYTES])]
+                del self._unsent[: os.write(self._output, self._unsent[:_WRITE_BYTES])]
+
+
+def _take_over(stream: int) -> int:
+    """From now on, nothing that is printed or inherited can reach it."""
+    descriptor = os.dup(stream)
+    os.dup2(2, stream)
+    os.set_blocking(descriptor, False)
+    return descriptor
 
 
 def _open_serial_port() -> int:

@@ -7,10 +7,9 @@ one must not keep the agent from answering.
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from . import libc
 from .journal import Journal
 from .protocol import UPLOAD_PREFIX, WRITE_COUNT_BITS
 
@@ -46,19 +45,29 @@ def _list(path: str) -> list[str]:
 
 
 class Tree:
-    """`merged` is the overlay of `image` and `upper`, with nothing else mounted in it."""
+    """`merged` is the overlay of `image` and `upper`, with nothing else mounted in it.
+
+    `handle_of` gives the name by which events will speak of a directory.
+    """
 
     def __init__(
-        self, journal: Journal, image: str, upper: str, merged: str, max_entries: int
+        self,
+        journal: Journal,
+        image: str,
+        upper: str,
+        merged: str,
+        max_entries: int,
+        handle_of: Callable[[str], bytes | None],
     ) -> None:
         self._journal = journal
         self._image = image
         self._upper = upper
         self._merged = merged
         self._room = max_entries
+        self._handle_of = handle_of
         self._root = _Directory(0, in_image=True)
         self._paths: dict[bytes, str] = {}
-        self._set_handle(self._root, "", libc.file_handle(upper))
+        self._set_handle(self._root, "", handle_of(upper))
 
     def compare_upper(self) -> Iterator[None]:
         """For a disk that was written before this boot."""
@@ -142,7 +151,7 @@ class Tree:
             self._journal.record(path, old, new)
 
     def _compare_directory(self, directory: _Directory, path: str, *, deep: bool) -> Iterator[None]:
-        handle = libc.file_handle(self._upper + path)
+        handle = self._handle_of(self._upper + path)
         if handle == directory.handle and not deep:
             return  # What changes in it has events of its own.
         # When something in a directory of the image is first written, overlayfs makes that

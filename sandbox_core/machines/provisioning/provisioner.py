@@ -8,10 +8,12 @@ from functools import partial
 
 import anyio
 
+from policies.limits import Limits, Refusal
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.engines.bundle import Bundle
-from sandbox_core.engines.catalog import Boundary
+from sandbox_core.engines.choosing import FALLBACK
+from sandbox_core.engines.engine import Engine
 from sandbox_core.engines.engines import Engines, could_not_start
 from sandbox_core.engines.guests import GUEST_FAULTS, Guest, describe_fault, destroyed_on_failure
 from sandbox_core.errors import FirecellError
@@ -36,9 +38,28 @@ class Provisioner:
         # More at once would only make each slower, and so nearer to its deadlines.
         self._restoring = anyio.CapacityLimiter(2 * (os.cpu_count() or 1))
 
-    async def boundary(self, tenant: str, progress: Progress) -> Boundary:
-        ready = await self._readiness.wait(tenant, base.NAME, progress)
-        return ready.engine.capabilities.boundary
+    async def engine_for(
+        self, tenant: str, image: str, limits: Limits, progress: Progress, *, persistent: bool
+    ) -> tuple[Engine, list[str]]:
+        """The host's engine or, with a note, the slow one for what that cannot honour."""
+        host = await self._readiness.wait(tenant, base.NAME, progress)
+        able = host.engine.capabilities
+        if not limits.allows(able.boundary) and not (host.fallback and limits.allow_emulated):
+            limits.check_boundary(able.boundary)
+        if not limits.allows(able.boundary):
+            reason = f"limits.allow_{able.boundary} is false"
+        elif persistent and not able.keeps_disk:
+            reason = f"on {host.engine.name} its files would not survive a crash"
+        elif not able.runs_linux and await self._readiness.runs_systemd(tenant, image):
+            reason = f"{host.engine.name} cannot run the systemd of its image"
+        else:
+            return host.engine, []
+        engine = host.fallback or await self._engines.get(FALLBACK)
+        try:
+            limits.check_boundary(engine.capabilities.boundary)
+        except Refusal as refusal:
+            raise Refusal(f"This machine must be emulated, since {reason}. {refusal}") from None
+        return engine, [f"This machine is emulated, and so much slower, since {reason}."]
 
     async def new_guest(self, spec: GuestSpec, hostname: str, progress: Progress) -> Guest:
         """A running guest with its own clock, randomness and identity. The caller owns it."""

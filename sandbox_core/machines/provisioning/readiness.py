@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import anyio
@@ -12,14 +14,14 @@ from anyio import to_thread
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.config import Config
-from sandbox_core.engines.choosing import choose
+from sandbox_core.engines.choosing import FALLBACK, choose
 from sandbox_core.engines.engine import Engine
 from sandbox_core.engines.engines import Engines
 from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.home import Home
 from sandbox_core.images import base, custom, full
 from sandbox_core.images.cache import Cache
-from sandbox_core.images.kit import Kit, ensure_kit
+from sandbox_core.images.kit import Kit, ensure_kit, file_identity
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +93,8 @@ class Ready:
     kit: Kit
     kit_identity: str
     engine: Engine
+    # For what that engine cannot honour, if there is such a thing and this is installed.
+    fallback: Engine | None = None
 
 
 class Readiness:
@@ -101,6 +105,8 @@ class Readiness:
         self._cache = cache
         self._config = config
         self._engines = engines
+        # For each of the operator's images, as it was when it was last looked at.
+        self._systemd: dict[Path, tuple[str, bool]] = {}
         self.host = Preparation(
             self._prepare,
             background,
@@ -129,11 +135,24 @@ class Readiness:
             disk = await to_thread.run_sync(custom.find, self._home, tenant, image)
         ready = await self.host.wait(progress)
         kit = replace(ready.kit, image=image, image_disk=disk)
-        return Ready(kit, await to_thread.run_sync(kit.identity), ready.engine)
+        return replace(ready, kit=kit, kit_identity=await to_thread.run_sync(kit.identity))
+
+    async def runs_systemd(self, tenant: str, image: str) -> bool:
+        if image in custom.BUILT_IN:
+            return image == full.NAME
+        disk = await to_thread.run_sync(custom.find, self._home, tenant, image)
+        identity = await to_thread.run_sync(file_identity, disk)
+        if self._systemd.get(disk, ("", False))[0] != identity:
+            self._systemd[disk] = identity, await custom.runs_systemd(disk)
+        return self._systemd[disk][1]
 
     async def _prepare(self, progress: Progress) -> Ready:
         kit = await ensure_kit(self._cache, self._config.debian_mirror, progress)
         choice = await choose(self._engines, kit, progress)
         engine = await self._engines.get(choice.engine)
         logger.info("Using %s %s. %s", engine.name, engine.version, choice.reason)
-        return Ready(kit, await to_thread.run_sync(kit.identity), engine)
+        fallback = None
+        if choice.has_fallback:
+            with suppress(FirecellError):  # A machine that needs it is told what to install.
+                fallback = await self._engines.get(FALLBACK)
+        return Ready(kit, await to_thread.run_sync(kit.identity), engine, fallback)

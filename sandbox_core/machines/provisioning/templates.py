@@ -48,6 +48,8 @@ class GuestSpec(NamedTuple):
     image: str
     size: Size
     setup: GuestSetup
+    # None for the one that this host uses wherever it can.
+    engine: Engine | None = None
 
 
 @dataclass
@@ -105,7 +107,7 @@ class Templates:
         return {row.bundle for row in self._rows.values()}
 
     async def get(self, spec: GuestSpec, ready: Ready, progress: Progress) -> Template:
-        tenant, size, engine = spec.tenant, spec.size, ready.engine
+        tenant, size, engine = spec.tenant, spec.size, spec.engine or ready.engine
         inputs = (tenant, ready.kit_identity, size.model_dump_json(), engine.fingerprint())
         key = hashlib.sha256(repr(inputs).encode()).hexdigest()
         while key not in self._templates:
@@ -131,8 +133,9 @@ class Templates:
             await self._build(key, spec, ready)
 
     async def _build(self, key: str, spec: GuestSpec, ready: Ready) -> None:
-        guest = await ready.engine.boot(ready.kit, spec.size)
-        bundle = ready.engine.unused_bundle()
+        engine = spec.engine or ready.engine
+        guest = await engine.boot(ready.kit, spec.size)
+        bundle = engine.unused_bundle()
         try:
             await warm_up(guest, spec.setup, "sync")
             await guest.freeze(TEMPLATE_MARK, [], sync=False)

@@ -16,7 +16,6 @@ from sandbox_core.cluster.coordinator.remote_node import RemoteNode, or_elsewher
 from sandbox_core.cluster.coordinator.scheduler import Scheduler
 from sandbox_core.daemon.handlers.machines import check_may_create, size_wanted, snapshot_size
 from sandbox_core.engines.bundle import Manifest, Size
-from sandbox_core.engines.catalog import CAPABILITIES
 from sandbox_core.errors import HostFullError, not_ready
 from sandbox_core.images import custom
 from sandbox_core.machines.naming import Wanted
@@ -70,9 +69,7 @@ def _able_to_boot(
 
     def is_allowed(node: RemoteNode) -> bool:
         platform = node.inventory.platform
-        return platform is not None and (
-            limits.allow_emulated or CAPABILITIES[platform.backend].boundary == "kvm"
-        )
+        return platform is not None and platform.is_allowed_by(limits)
 
     if not any(map(has_image, nodes)) and any(map(has_image, call.directory.nodes.values())):
         raise not_ready(

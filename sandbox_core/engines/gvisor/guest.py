@@ -1,0 +1,111 @@
+"""A guest in gVisor: how it is saved, and how runsc and the agent are reached."""
+
+import os
+import shutil
+
+from anyio import to_thread
+from anyio.abc import ByteStream
+
+from sandbox_core.concurrency.tasks import finish_in_thread
+from sandbox_core.engines.bundle import Bundle
+from sandbox_core.engines.errors import EngineError
+from sandbox_core.engines.guests import CONTROL_TIMEOUT_S, SAVE_TIMEOUT_S, DiskUse, Guest
+from sandbox_core.engines.gvisor import files, jail
+from sandbox_core.engines.gvisor.pipes import Pipes
+from sandbox_core.engines.launch_plan import VETH_SLOT
+from sandbox_core.errors import FirecellError
+from sandbox_core.guest.agent.root import DISK
+from sandbox_core.system.files import require_room
+from sandbox_core.system.jail_users import jail_uid
+from sandbox_core.system.programs import run_program
+
+_NEW_SAVE = "save"
+
+
+class GvisorGuest(Guest):
+    """It uses the runsc in its own jail, so a machine outlives an upgrade of that program."""
+
+    slot_kind = VETH_SLOT
+    _has_saved_files = True
+
+    async def connect_agent(self) -> ByteStream:
+        if not self.process.alive:
+            raise EngineError(f"gVisor has ended: {self.process.last_words() or 'with no reason'}")
+        try:
+            return Pipes(self.bundle / files.TO_AGENT, self.bundle / files.FROM_AGENT)
+        except OSError as error:  # It is ending.
+            raise ConnectionError from error
+
+    async def _pause(self) -> None:
+        await self._runsc("pause")
+
+    async def _resume(self) -> None:
+        # An adopted guest counts as paused, and runsc refuses to resume one that is not.
+        if '"paused"' in await self._runsc("state"):
+            await self._runsc("resume")
+
+    async def settle(self, *, allow_root: bool | None = None) -> None:
+        was_stale = self.stale
+        await super().settle(allow_root=allow_root)
+        if was_stale and self._has_saved_files:
+            self._has_saved_files = False
+            await to_thread.run_sync(self._drop_saved_files)
+
+    def _drop_saved_files(self) -> None:
+        """They no longer say what it has, and gVisor holds open what it has yet to load."""
+        for name in files.SAVED:
+            (self.bundle / name).unlink(missing_ok=True)
+
+    async def begin_save(self, target: Bundle, *, final: bool) -> None:
+        def create() -> None:
+            target.create_like(self.bundle, self.manifest)
+            require_room(target.path, self.disk_use().size_bytes)
+
+        await to_thread.run_sync(create)
+
+    async def _capture(self, target: Bundle, final: bool) -> None:
+        """runsc pauses it for as long as this takes."""
+        try:
+            await self._runsc(
+                "checkpoint",
+                *("--leave-running", "--compression=none", f"--image-path={jail.WORK / _NEW_SAVE}"),
+                f"--fs-checkpoint-paths={files.FILES_PREFIX}={DISK}",
+                timeout_s=SAVE_TIMEOUT_S,
+            )
+            await to_thread.run_sync(self._move_save_to, target)
+        except EngineError:
+            await to_thread.run_sync(require_room, target.path, 0)
+            raise
+        finally:
+            new = self.bundle / files.WORK / _NEW_SAVE
+            await finish_in_thread(lambda: shutil.rmtree(new, ignore_errors=True))
+
+    def _move_save_to(self, target: Bundle) -> None:
+        for name in files.SAVED:
+            os.rename(self.bundle / files.WORK / _NEW_SAVE / name, target / name)
+            os.chown(target / name, os.geteuid(), os.getegid(), follow_symlinks=False)
+        target.seal(*files.SAVED)
+
+    async def complete_save(self, target: Bundle) -> None:
+        """The capture has done it all."""
+
+    def expect_save(self) -> None:
+        """Nothing can be done ahead."""
+
+    def disk_use(self) -> DiskUse:
+        status = (self.bundle / files.FILESTORE).stat()
+        return DiskUse(status.st_ino, status.st_blocks * 512, status.st_mtime_ns, 0)
+
+    async def _runsc(self, *arguments: str, timeout_s: float = CONTROL_TIMEOUT_S) -> str:
+        """In the guest's jail, since it reads what the sandbox answers."""
+        if (pid := self.process.pid) is None or not self.process.alive:
+            raise EngineError(f"gVisor has ended: {self.process.last_words() or 'with no reason'}")
+        uid = jail_uid(pid)
+        user = ["--preserve-credentials"] if os.geteuid() else [f"-S{uid}", f"-G{uid}"]
+        enter = ("nsenter", f"--target={pid}", "--user", "--mount", "--net", "--pid", *user)
+        try:
+            return await run_program(
+                [*enter, *jail.RUNSC, *arguments, files.CONTAINER], timeout_s=timeout_s
+            )
+        except FirecellError as error:
+            raise EngineError(f"gVisor could not {arguments[0]}: {error.message}") from error
