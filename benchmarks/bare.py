@@ -67,9 +67,9 @@ class BareGuest:
         self._stream: ByteStream | None = None
 
     @property
-    def pid(self) -> int:
+    def pids(self) -> list[int]:
         assert self.vmm.process.pid is not None
-        return self.vmm.process.pid
+        return [self.vmm.process.pid]
 
     async def run(self, command: str) -> bytes:
         with anyio.fail_after(_TIMEOUT_S):

@@ -1,14 +1,18 @@
 """What many idle machines cost: in memory, and in the time of each call."""
 
+import os
 import re
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import anyio
+import psutil
 from anyio import to_thread
 
+from benchmarks.bare import BareGuest
+from benchmarks.bare_gvisor import BareSandbox
 from benchmarks.measuring import REST_S, Measure, Rig, compare, timed
 from benchmarks.product import Product, open_product
 from sandbox_core.config import load_config
@@ -19,6 +23,7 @@ from sandbox_core.home import Home
 MANY = 50
 FEW = 5
 _SETTLE_S = 5
+_MEMORY_FILE = "/memfd:"
 
 
 def _pss_mb(pid: int) -> float:
@@ -28,16 +33,34 @@ def _pss_mb(pid: int) -> float:
     return int(found[1]) * 1024 / 1e6
 
 
-def _tree_pss_mb(pid: int) -> float:
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return _pss_mb(pid) + sum(_tree_pss_mb(int(child)) for child in children)
+def _guest_mb(pids: list[int]) -> float:
+    """The PSS of these processes and all below them, but their memory files whole and once.
+
+    gVisor keeps a guest's memory in such a file, and need not have all of it mapped.
+    """
+    processes = [psutil.Process(pid) for pid in pids]
+    processes += [child for process in processes for child in process.children(recursive=True)]
+    file_bytes: dict[int, int] = {}
+    pss_bytes: dict[str, int] = {}
+    for process in processes:
+        proc = Path(f"/proc/{process.pid}")
+        for descriptor in (proc / "fd").iterdir():
+            with suppress(FileNotFoundError):
+                if os.readlink(descriptor).startswith(_MEMORY_FILE):
+                    status = descriptor.stat()
+                    file_bytes[status.st_ino] = status.st_blocks * 512
+        # Some of gVisor's processes share one address space, and each would report all of it.
+        pss_bytes[(proc / "maps").read_text()] = sum(
+            each.pss for each in process.memory_maps() if not each.path.startswith(_MEMORY_FILE)
+        )
+    return (sum(file_bytes.values()) + sum(pss_bytes.values())) / 1e6
 
 
-def _jails_pss_mb(home: Home) -> float:
+def _jails_mb(home: Home) -> float:
     total_mb = 0.0
     for path in home.bundles.iterdir():
         if (jail := GuestProcess.find(Bundle(path))).pid:
-            total_mb += _tree_pss_mb(jail.pid)
+            total_mb += _guest_mb([jail.pid])
             jail.release()
     return total_mb
 
@@ -57,32 +80,32 @@ async def _destroy(product: Product, names: list[str]) -> None:
 async def idle_memory(rig: Rig) -> None:
     async with AsyncExitStack() as guests:
         pids = []
+        guest: BareGuest | BareSandbox
         for _ in range(MANY):
             guest, _ = await guests.enter_async_context(rig.bare.restored())
-            pids.append(guest.pid)
+            pids.append(guest.pids)
         await anyio.sleep(_SETTLE_S)
-        bare_mb = await to_thread.run_sync(lambda: sum(map(_pss_mb, pids)) / MANY)
+        bare_mb = await to_thread.run_sync(lambda: sum(map(_guest_mb, pids)) / MANY)
 
     product = rig.unpooled
     daemon_before_mb = _pss_mb(product.daemon_pid())
 
     def each_mb() -> tuple[float, float]:
         daemon_mb = _pss_mb(product.daemon_pid()) - daemon_before_mb
-        return _jails_pss_mb(product.home) / MANY, daemon_mb / MANY
+        return _jails_mb(product.home) / MANY, daemon_mb / MANY
 
     names = await _create(product, MANY)
     await anyio.sleep(_SETTLE_S)
-    rows = {"bare VMM": (bare_mb, 0.0), "idle machine": await to_thread.run_sync(each_mb)}
+    rows = {"bare engine": (bare_mb, 0.0), "idle machine": await to_thread.run_sync(each_mb)}
     for name in names:
         await product.call("suspend_machine", machine=name, hibernate=True)
     rows["hibernated machine"] = await to_thread.run_sync(each_mb)
     await _destroy(product, names)
     title = f"Memory for each of {MANY}, after one `true`"
-    print(f"\n{title:<52}{'VMM MB':>10}{'daemon MB':>10}{'ratio':>8}")
-    for name, (vmm_mb, daemon_mb) in rows.items():
-        print(
-            f"  {name:<50}{vmm_mb:>10.1f}{daemon_mb:>10.2f}{(vmm_mb + daemon_mb) / bare_mb:>8.2f}"
-        )
+    print(f"\n{title:<52}{'engine MB':>10}{'daemon MB':>10}{'ratio':>8}")
+    for name, (engine_mb, daemon_mb) in rows.items():
+        ratio = (engine_mb + daemon_mb) / bare_mb
+        print(f"  {name:<50}{engine_mb:>10.1f}{daemon_mb:>10.2f}{ratio:>8.2f}")
 
 
 def _calls(product: Product, machine: str) -> dict[str, Measure]:

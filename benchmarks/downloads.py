@@ -7,7 +7,8 @@ from functools import partial
 
 import psutil
 
-from benchmarks.measuring import Measure, Rig, compare, p95, timed
+from benchmarks.bare_gvisor import BareGvisor
+from benchmarks.measuring import Measure, NotApplicableError, Rig, compare, p95, timed
 from benchmarks.origin import HOST
 from benchmarks.product import Product
 from benchmarks.world import MIB, SCHEMES, allow_origin, make_keys, open_origin
@@ -33,6 +34,8 @@ def _entering_network_of(product: Product) -> list[str]:
 
 
 async def downloads(rig: Rig) -> None:
+    if isinstance(rig.bare, BareGvisor):
+        raise NotApplicableError("it compares with a VMM's tap. Set FIRECELL_BACKEND to a VMM.")
     product, (keys, certificate) = rig.unpooled, make_keys(rig)
     async with (
         product.created() as (machine, _),

@@ -1,6 +1,9 @@
 """What it costs to fork, to roll back and to wake."""
 
+import shutil
 import time
+
+from anyio import to_thread
 
 from benchmarks.measuring import REST_S, Measure, Rig, compare, start_up_of, timed
 from benchmarks.product import Product
@@ -47,6 +50,22 @@ def _pause(product: Product, machine: str) -> Measure:
         return int(result["stdout"]) / 1e6
 
     return measure
+
+
+async def back_to_back(rig: Rig) -> None:
+    bare, product, image = rig.bare_gvisor(), rig.unpooled, rig.workspace / "checkpoint"
+
+    async def bare_fork() -> float:
+        saving_s = await timed(lambda: sandbox.checkpoint(image))()
+        restoring_s = await start_up_of(lambda: bare.restored(image))()
+        await to_thread.run_sync(shutil.rmtree, image)
+        return saving_s + restoring_s
+
+    async with bare.restored() as (sandbox, _), product.created() as (parent, _):
+        await sandbox.run(A_LITTLE_WORK)
+        await product.run(parent, A_LITTLE_WORK)
+        measures = {"bare checkpoint and restore": bare_fork, "fork": _fork(product, parent)}
+        await compare("To a child's first result, back to back", measures, rig.runs)
 
 
 async def forks(rig: Rig) -> None:

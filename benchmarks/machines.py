@@ -19,6 +19,15 @@ async def create(rig: Rig) -> None:
     await compare("To the first result of `true`", measures, rig.runs, REST_S)
 
 
+async def from_pool(rig: Rig) -> None:
+    """With no rest, but the pool is full again before each."""
+    measures = {
+        "bare restore": start_up_of(rig.bare.restored),
+        "create, from the pool": start_up_of(rig.pooled.created),
+    }
+    await compare("To the first result, back to back", measures, rig.runs)
+
+
 async def cold_boot(rig: Rig) -> None:
     measures = {
         "bare restore": start_up_of(rig.bare.restored),
@@ -28,6 +37,11 @@ async def cold_boot(rig: Rig) -> None:
 
 
 async def warm_exec(rig: Rig) -> None:
+    async def change_file(machine: str) -> None:
+        result = await rig.unpooled.run(machine, "echo >> changed")
+        if "changed" not in str(result.get("effects")):
+            raise RuntimeError(f"a changed file was not reported: {result}")
+
     async with (
         rig.bare.restored() as (guest, _),
         rig.unpooled.created() as (machine, _),
@@ -40,6 +54,8 @@ async def warm_exec(rig: Rig) -> None:
             "bare exec": timed(lambda: guest.run("true")),
             "exec": timed(lambda: rig.unpooled.run(machine, "true")),
             "exec, with 50,000 files written": timed(lambda: rig.unpooled.run(cluttered, "true")),
+            "exec that changes a file": timed(lambda: change_file(machine)),
+            "the same, with 50,000 files written": timed(lambda: change_file(cluttered)),
         }
         ended = (await rig.unpooled.run(machine, "true"))["job"]
         measures["a call that gets no further than MCP"] = timed(rig.unpooled.be_refused)

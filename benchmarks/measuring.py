@@ -10,11 +10,16 @@ from pathlib import Path
 import anyio
 
 from benchmarks.bare import Bare
+from benchmarks.bare_gvisor import BareGvisor
 from benchmarks.product import Product
 
 REST_S = 0.6
 
 Measure = Callable[[], Awaitable[float]]
+
+
+class NotApplicableError(Exception):
+    """A group has nothing to measure on this engine, and says why."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +28,14 @@ class Rig:
 
     runs: int
     workspace: Path
-    bare: Bare
+    bare: Bare | BareGvisor
     pooled: Product
     unpooled: Product
+
+    def bare_gvisor(self) -> BareGvisor:
+        if not isinstance(self.bare, BareGvisor):
+            raise NotApplicableError("it compares with bare gVisor. Set FIRECELL_BACKEND=gvisor.")
+        return self.bare
 
 
 def timed(action: Callable[[], Awaitable[object]]) -> Measure:
@@ -51,19 +61,22 @@ def p95(samples: list[float]) -> float:
 
 async def compare(
     title: str, measures: Mapping[str, Measure], runs: int, rest_s: float = 0
-) -> None:
+) -> dict[str, float]:
     """Take the measures in turn, so that noise falls on all alike. The first is the baseline.
 
-    A rest before each keeps what the last one left for the background out of it.
+    A rest before each keeps what the last one left for the background out of it. Returns the
+    median seconds of each.
     """
     samples: dict[str, list[float]] = {name: [] for name in measures}
     for _ in range(runs):
         for name, measure in measures.items():
             await anyio.sleep(rest_s)
             samples[name].append(await measure())
-    baseline_s = statistics.median(next(iter(samples.values())))
-    print(f"\n{title:<52}{'median ms':>10}{'p95 ms':>10}{'ratio':>8}")
+    medians_s = {name: statistics.median(times_s) for name, times_s in samples.items()}
+    baseline_s = next(iter(medians_s.values()))
+    print(f"\n{f'{title} ({runs} runs)':<52}{'median ms':>10}{'p95 ms':>10}{'ratio':>8}")
     for name, times_s in samples.items():
-        median_s = statistics.median(times_s)
+        median_s = medians_s[name]
         figures = f"{median_s * 1000:>10.2f}{p95(times_s) * 1000:>10.2f}"
         print(f"  {name:<50}{figures}{median_s / baseline_s:>8.2f}", flush=True)
+    return medians_s

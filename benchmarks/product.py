@@ -52,10 +52,10 @@ class Product:
         return result
 
     @asynccontextmanager
-    async def created(self) -> AsyncIterator[tuple[str, float]]:
+    async def created(self, **arguments: object) -> AsyncIterator[tuple[str, float]]:
         """A machine, and the seconds from asking for it to the first result of `true`."""
         started = time.perf_counter()
-        machine = (await self.call("create_isolated_machine"))["machine"]
+        machine = (await self.call("create_isolated_machine", **arguments))["machine"]
         await self.run(machine, "true")
         elapsed_s = time.perf_counter() - started
         # A refill must not be left running into somebody else's measurement.

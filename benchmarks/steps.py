@@ -23,6 +23,7 @@ from sandbox_core.api.saving import Fork
 from sandbox_core.config import load_config
 from sandbox_core.daemon.startup import open_daemon
 from sandbox_core.engines.guests import Guest
+from sandbox_core.engines.gvisor.engine import Gvisor
 from sandbox_core.engines.process import GuestProcess
 from sandbox_core.engines.vmm.engine import VmmEngine
 from sandbox_core.engines.vmm.guest import VmmGuest
@@ -41,6 +42,7 @@ _STEPS: list[tuple[Any, str, str]] = [
     (GuestProcess, "launch", "host: namespaces and cgroups"),
     (GuestProcess, "listen", "host: wait for the network"),
     (VmmEngine, "start", "VMM: start in its jail, and load"),
+    (Gvisor, "restore", "gVisor: link files, start in its jail, and load"),
     (Guest, "resume", "VMM: resume"),
     (Store, "run", "host: the store"),
     (Agent, "freeze", "guest: freeze"),
