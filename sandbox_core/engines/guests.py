@@ -76,6 +76,8 @@ class Guest(ABC):
         self.disk_is_whole = False
         # Whether setuid programs work in it, once that is known.
         self.allows_root: bool | None = None
+        # What to tell callers if its process ends.
+        self.problem = "it crashed or was shut down"
         self._waits: set[anyio.CancelScope] = set()
 
     @abstractmethod
@@ -107,6 +109,10 @@ class Guest(ABC):
     @abstractmethod
     def disk_use(self) -> DiskUse:
         """Blocks. Raises OSError."""
+
+    async def wait_for_excess(self) -> None:
+        """Until it holds more memory than it may. A virtual machine never can."""
+        await anyio.sleep_forever()
 
     async def _is_stalled(self) -> bool:
         return False

@@ -8,7 +8,7 @@ import os
 import socket
 from pathlib import Path
 
-from sandbox_core.engines.launch_plan import OwnRoot
+from sandbox_core.engines.launch_plan import WHOLE_PROC, OwnRoot
 from sandbox_core.guest.agent import libc
 
 _DEVICES = ("/dev/null", "/dev/urandom")
@@ -26,10 +26,10 @@ def enter(stage: str, root: OwnRoot) -> None:
     """Make `stage`, a tmpfs of ours, the root."""
     os.chdir(stage)
     Path().chmod(0o755)
-    for name in ("proc", "whole-proc", "tmp", "empty"):
+    for name in ("proc", f".{WHOLE_PROC}", "tmp", "empty"):
         os.mkdir(name)
     # A user namespace may mount /proc only while it can see one of which nothing is covered.
-    for name in ("proc", "whole-proc"):
+    for name in ("proc", f".{WHOLE_PROC}"):
         libc.mount("proc", name, "proc", libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOEXEC)
     for inside, source in {**root["programs"], **{each: each for each in _DEVICES}}.items():
         bind(source, f".{inside}")

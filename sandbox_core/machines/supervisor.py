@@ -11,7 +11,7 @@ from typing import TypeVar
 import anyio
 from anyio import to_thread
 
-from sandbox_core.concurrency.tasks import Background
+from sandbox_core.concurrency.tasks import Background, first_of
 from sandbox_core.engines.bundle import Bundle, Manifest
 from sandbox_core.engines.engines import Engines
 from sandbox_core.engines.errors import EngineError
@@ -303,14 +303,18 @@ class Supervisor:
                 self._background.start_soon(self.wake)
             self._rebooted_at = anyio.current_time()
         elif not guest.process.alive:
-            await self._lose_guest("it crashed or was shut down")
+            await self._lose_guest(guest.problem)
         elif await guest.is_stalled() or self._life.state is State.FROZEN:
             await self.hold()
         elif self._life.can(Event.HANG):
             self._life.apply(Event.HANG)
 
     async def _watch(self, guest: Guest) -> None:
-        await guest.process.wait_ended()
+        ended = guest.process.wait_ended
+        if await first_of(ended, guest.wait_for_excess) != ended and guest is self.guest:
+            guest.process.kill_nowait()  # It may be taking more while the lock is held.
+            guest.problem = "it took more memory than its size allows"
+            await ended()
         async with self._lock:
             await self._on_fault(guest, EngineError(f"it ended: {guest.process.last_words()}"))
 

@@ -9,7 +9,7 @@ import psutil
 from tests.support.clock import scaled
 
 _PR_SET_CHILD_SUBREAPER = 36
-VMM_NAMES = ("qemu-system-x86", "firecracker", "runsc")
+VMM_NAMES = ("qemu-system-x86", "firecracker")
 
 
 def adopt_orphans():
@@ -37,6 +37,11 @@ def with_argument(word, home):
     return found
 
 
+def _is_runsc(process):
+    arguments = process.cmdline()
+    return arguments[:1] == ["/runsc"] and not {"run", "restore"}.isdisjoint(arguments)
+
+
 def vmms(directory):
     """Our VMM processes that have files from `directory` in their jail."""
     found = []
@@ -44,9 +49,7 @@ def vmms(directory):
         with suppress(psutil.NoSuchProcess, OSError):
             mounts = Path(f"/proc/{process.pid}/mountinfo").read_text()
             # Of gVisor's processes, only the first counts. The others end with it.
-            is_vmm = process.name().startswith(VMM_NAMES) and process.cmdline()[:1] != [
-                "runsc-gofer"
-            ]
+            is_vmm = process.name().startswith(VMM_NAMES) or _is_runsc(process)
             if is_vmm and f"/{directory.name}/" in mounts:
                 found.append(process)
     return found

@@ -10,10 +10,9 @@ from anyio import to_thread
 
 from sandbox_core.config import Config
 from sandbox_core.engines.bundle import Bundle, Manifest, Size, link_or_import
-from sandbox_core.engines.cgroups import Overhead
 from sandbox_core.engines.engine import BOOT_TIMEOUT_S, Engine
 from sandbox_core.engines.guests import SAVE_TIMEOUT_S, Guest, destroyed_on_failure
-from sandbox_core.engines.gvisor import files, jail, runsc
+from sandbox_core.engines.gvisor import files, jail, limits, runsc
 from sandbox_core.engines.gvisor.guest import GvisorGuest
 from sandbox_core.engines.launch_plan import STAGE, Plan
 from sandbox_core.engines.launcher import Launcher
@@ -107,7 +106,7 @@ class Gvisor(Engine):
         prepare = partial(self._prepare, guest, command)
         with guest.process.step("start", START_TIMEOUT_S):
             await guest.process.launch(
-                self.launcher, size, prepare, guest.slot_kind, _overhead(size)
+                self.launcher, size, prepare, guest.slot_kind, limits.overhead(size)
             )
         await guest.process.listen()
         await guest.wait_for_agent(timeout_s)
@@ -132,8 +131,3 @@ def _fill(guest: Guest, saved: Bundle, birth: Bundle | None, names: tuple[str, .
     guest.bundle.link_from(saved, *names)
     if birth is not None:
         birth.link_as(guest.bundle.birth)
-
-
-def _overhead(size: Size) -> Overhead:
-    """gVisor has a few threads on the host for each process in a guest."""
-    return Overhead(memory_mib=512 + size.memory_mib // 2, tasks=256 + 4 * size.memory_mib)

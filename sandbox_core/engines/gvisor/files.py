@@ -21,6 +21,7 @@ SAVED = (*SAVED_PROCESSES, *SAVED_FILES)
 CONTAINER = "guest"
 # runsc keeps its socket here, and writes each save here. The sandbox itself cannot see it.
 WORK = "work"
+PID = f"{WORK}/pid"
 FILESTORE = f"{WORK}/.gvisor.filestore.{CONTAINER}"
 # Named pipes, which are the agent's stdin and stdout.
 TO_AGENT = "to-agent"

@@ -1,8 +1,10 @@
 """A guest in gVisor: how it is saved, and how runsc and the agent are reached."""
 
+import logging
 import os
 import shutil
 
+import anyio
 from anyio import to_thread
 from anyio.abc import ByteStream
 
@@ -11,6 +13,7 @@ from sandbox_core.engines.bundle import Bundle
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.guests import CONTROL_TIMEOUT_S, SAVE_TIMEOUT_S, DiskUse, Guest
 from sandbox_core.engines.gvisor import files, jail
+from sandbox_core.engines.gvisor.limits import Gauge
 from sandbox_core.engines.gvisor.pipes import Pipes
 from sandbox_core.engines.launch_plan import VETH_SLOT
 from sandbox_core.errors import FirecellError
@@ -19,7 +22,12 @@ from sandbox_core.system.files import require_room
 from sandbox_core.system.jail_users import jail_uid
 from sandbox_core.system.programs import run_program
 
+logger = logging.getLogger(__name__)
+
 _NEW_SAVE = "save"
+_LOOK_S = 0.5
+# A busy guest's agent can be slow to act.
+_LOOKS_OVER = 4
 
 
 class GvisorGuest(Guest):
@@ -91,6 +99,20 @@ class GvisorGuest(Guest):
 
     def expect_save(self) -> None:
         """Nothing can be done ahead."""
+
+    async def wait_for_excess(self) -> None:
+        gauge, looks_over = None, 0
+        while looks_over < _LOOKS_OVER:
+            await anyio.sleep(_LOOK_S)
+            try:
+                pid, size = self.process.pid or 0, self.manifest.size
+                gauge = gauge or await to_thread.run_sync(Gauge, self.bundle, pid, size)
+                is_over = await to_thread.run_sync(gauge.is_over)
+            except (OSError, ValueError) as error:
+                # It is ending, or else nothing would hold it to its size.
+                logger.warning("Could not measure the memory of %s: %r", self.bundle.name, error)
+                gauge, is_over = None, True
+            looks_over = looks_over + 1 if is_over else 0
 
     def disk_use(self) -> DiskUse:
         status = (self.bundle / files.FILESTORE).stat()

@@ -48,7 +48,6 @@ _CHUNK_BYTES = GIB
 def spec(size: Size, uid: int, gid: int) -> dict[str, object]:
     """https://github.com/opencontainers/runtime-spec/blob/main/config.md"""
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
-    disk_options = ["rw", "mode=755", f"size={size.disk_gib * GIB}"]
     return {
         "ociVersion": "1.2.0",
         "root": {"path": str(_EMPTY), "readonly": True},
@@ -67,7 +66,7 @@ def spec(size: Size, uid: int, gid: int) -> dict[str, object]:
         "mounts": [
             _mount("/agent", "erofs", JAIL / files.AGENT, ["ro"]),
             _mount(IMAGE, "erofs", JAIL / files.IMAGE, ["ro"]),
-            _mount(DISK, "bind", WORK, disk_options),
+            _mount(DISK, "bind", WORK, ["rw", "mode=755", f"size={size.disk_gib * GIB}"]),
             # runsc makes the disk's file only if it has a gofer, and has one only for this.
             _mount(UNUSED_MOUNT, "bind", _EMPTY, ["ro"]),
         ],
@@ -84,7 +83,6 @@ def spec(size: Size, uid: int, gid: int) -> dict[str, object]:
             "dev.gvisor.spec.mount.disk.source": str(WORK),
             "dev.gvisor.spec.mount.disk.type": "tmpfs",
             "dev.gvisor.spec.mount.disk.share": "container",
-            "dev.gvisor.spec.mount.disk.options": ",".join(disk_options),
         },
     }
 
@@ -97,7 +95,7 @@ def plan(bundle: Bundle, size: Size, uid: int, runsc: Runsc, command: list[str])
     root = bundle / STAGE
 
     return Plan(
-        argv=[*RUNSC, *command, "--bundle=/", files.CONTAINER],
+        argv=[*RUNSC, *command, "--bundle=/", f"--pid-file={JAIL / files.PID}", files.CONTAINER],
         uid=uid,
         pass_tap=False,
         stage=str(root),

@@ -7,9 +7,11 @@ compete with it for the CPU as one.
 import os
 import select
 import signal
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from .file_limit import FileLimit
 from .loop import Loop
 from .memory import KernelLimit, PolledLimit
 from .procfs import field, read, write
@@ -20,6 +22,7 @@ _JOBS = f"{CGROUPS}/jobs"
 # A job meets its limit of processes before that many small ones could use up the memory.
 _BYTES_PER_PROCESS = 2 * 1024 * 1024
 _MAX_COMMAND_BYTES = 200
+_SAMPLE_S = 0.1
 
 
 def _nested_pid(pid: int) -> int:
@@ -37,7 +40,8 @@ class Cgroup:
         self._count = os.open(f"{path}/pids.current", os.O_RDONLY)
         self._refusals = os.open(f"{path}/pids.events", os.O_RDONLY)
         self.killed = False
-        self.on_too_many_processes: Callable[[], None] = lambda: None
+        # It is told "processes" or "disk".
+        self.on_exhausted: Callable[[str], None] = lambda _: None
 
     def watch_limit(self) -> None:
         self._loop.watch(self._refusals, select.EPOLLPRI, self.check_limit)
@@ -45,7 +49,7 @@ class Cgroup:
     def check_limit(self) -> None:
         if field(os.pread(self._refusals, 256, 0), b"max") > 0:
             self._loop.unwatch(self._refusals)
-            self.on_too_many_processes()
+            self.on_exhausted("processes")
 
     def task_count(self) -> int:
         return int(os.pread(self._count, 32, 0))
@@ -93,7 +97,8 @@ class JobCgroups:
         self._loop = loop
         write(f"{CGROUPS}/cgroup.subtree_control", "+cpu +memory +pids")
         os.mkdir(_JOBS)
-        write(f"{_JOBS}/cgroup.subtree_control", "+pids")
+        # gVisor counts a cgroup's time only if it has that controller.
+        write(f"{_JOBS}/cgroup.subtree_control", "+cpu +pids" if is_gvisor else "+pids")
         self._is_gvisor = is_gvisor
         self._in_use: set[Cgroup] = set()
         self.memory = (
@@ -105,6 +110,7 @@ class JobCgroups:
             is_gvisor
         ):  # Each process takes threads of the host, of which it is allowed only so many.
             write(f"{_JOBS}/pids.max", str(2 * self.max_processes))
+        self._files = FileLimit(memory_bytes)
         self._made = 0
         self._frozen = False
         self._spare: Cgroup | None = None
@@ -140,9 +146,16 @@ class JobCgroups:
         self._in_use.add(cgroup)
         return cgroup
 
-    def _check_limits(self) -> None:
+    def _check_limits(self) -> bool:
+        """Returns whether processes are being killed."""
         for cgroup in tuple(self._in_use):
             cgroup.check_limit()
+        if self._files.is_being_passed():
+            before_us = {each: each.cpu_time_us() for each in self._in_use}
+            time.sleep(_SAMPLE_S)
+            busiest = max(before_us, key=lambda each: each.cpu_time_us() - before_us[each])
+            busiest.on_exhausted("disk")
+        return any(each.killed and each.task_count() for each in self._in_use)
 
     def give_back(self, cgroup: Cgroup) -> None:
         """Take back an empty cgroup. One is kept, which saves the next job from making its own."""

@@ -68,7 +68,7 @@ class GuestJob:
         self._held_at: float | None = None
         self._timer: Timer | None = None
         self.release_timeout()
-        cgroup.on_too_many_processes = self._on_too_many_processes
+        cgroup.on_exhausted = self._on_exhausted
 
     def hold_timeout(self) -> None:
         if self._exit_code is None and self._held_at is None:
@@ -123,10 +123,10 @@ class GuestJob:
         if self._terminal is not None and not self.stdout.ended:
             resize_terminal(self._terminal, rows, columns)
 
-    def _on_too_many_processes(self) -> None:
-        if "processes" not in self._exhausted:
-            self._exhausted.append("processes")
-            self._cgroups.too_many_in_background |= self.end is not None
+    def _on_exhausted(self, what: str) -> None:
+        if what not in self._exhausted:
+            self._exhausted.append(what)
+            self._cgroups.too_many_in_background |= what == "processes" and self.end is not None
             self.kill()
 
     def _on_output(self) -> None:
@@ -151,6 +151,8 @@ class GuestJob:
 
     def _settle(self, tasks_before: int) -> None:
         tasks = self.cgroup.task_count()
+        if tasks or self._exit_code != 0:
+            self.cgroup.check_limit()  # Word of that may not have reached us yet.
         waited_s = time.monotonic() - self._exited
         if tasks == 0 or waited_s > _MAX_SETTLE_S:
             self._finish()
@@ -170,8 +172,7 @@ class GuestJob:
         self.stdout.seal()
         self.stderr.seal()
         if self._exit_code != 0:
-            # The events that report these may not have reached us yet.
-            self.cgroup.check_limit()
+            # The event that reports this may not have reached us yet.
             self._cgroups.memory.count_kills()
         if self._cgroups.memory.kills > self._oom_kills_before:
             self._exhausted.append("memory")
@@ -183,7 +184,8 @@ class GuestJob:
                 libc.sync_filesystem(DISK)
         disk = os.statvfs(DISK)
         lacks_inodes = disk.f_files > 0 and disk.f_favail == 0  # gVisor does not count them.
-        if disk.f_bavail * disk.f_frsize < _FULL_DISK_BYTES or lacks_inodes:
+        is_full = disk.f_bavail * disk.f_frsize < _FULL_DISK_BYTES or lacks_inodes
+        if is_full and "disk" not in self._exhausted:
             self._exhausted.append("disk")
         self._changes.summarize_and_unmark(self._mark, self._end_with)
 

@@ -3,6 +3,7 @@
 import os
 import select
 import signal
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -75,11 +76,13 @@ class PolledLimit:
     The host allows a guest more than its size, which covers what is taken between two looks.
     """
 
-    def __init__(self, loop: Loop, cgroup: str, on_look: Callable[[], None]) -> None:
+    def __init__(self, loop: Loop, cgroup: str, on_look: Callable[[], bool]) -> None:
+        """`on_look` says whether memory is about to be freed anyway."""
         self._loop = loop
         self._cgroup = cgroup
         self._on_look = on_look
         self._timer: Timer | None = None
+        self._freed_at = 0.0
         self.kills = 0
         _set_limit(cgroup)
 
@@ -98,8 +101,9 @@ class PolledLimit:
         spare_bytes = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - _RESERVED_BYTES
         gap_s = min(_MAX_GAP_S, max(_MIN_GAP_S, spare_bytes / _FASTEST_BYTES_PER_S))
         self._timer = self._loop.call_later(gap_s, self._look)
-        self._on_look()
-        if spare_bytes < 0:
+        if self._on_look():
+            self._freed_at = time.monotonic() + _RELEASE_S
+        if spare_bytes < 0 and time.monotonic() > self._freed_at:
             self._kill_largest()
 
     def _kill_largest(self) -> None:
@@ -113,5 +117,4 @@ class PolledLimit:
             self.kills += 1
             with suppress(ProcessLookupError):
                 os.kill(max(sizes, key=sizes.__getitem__), signal.SIGKILL)
-            self._loop.cancel(self._timer)
-            self._timer = self._loop.call_later(_RELEASE_S, self._look)
+            self._freed_at = time.monotonic() + _RELEASE_S

@@ -20,6 +20,8 @@ MAX_PENDING_STDIN_BYTES = 1024 * 1024
 MAX_UNREAD_BYTES = 512 * 1024
 # An attached job whose reader has said nothing for this long is hung up on.
 ATTACHMENT_LEASE_S = 120
+# For each MiB of memory. gVisor keeps 2 KiB of its own for each file, and 5 KiB during a save.
+GVISOR_FILES_PER_MIB = 400
 MAX_LISTED_PROCESSES = 10
 MAX_EFFECT_LINES = 15
 MAX_CHANGES_PER_ANSWER = 5000

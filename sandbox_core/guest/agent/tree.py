@@ -5,6 +5,7 @@ follow the changes. Every comparison is a generator that yields after each entry
 one must not keep the agent from answering.
 """
 
+import filecmp
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ _NOISE_PATHS = frozenset(
     ("/var/cache", "/var/lib/apt/lists", "/etc/machine-id", "/etc/hosts", "/etc/hostname")
 )
 _MAX_DEPTH = 100
+_MAX_COMPARED_BYTES = 64 * 1024 * 1024
 
 
 class _Directory:
@@ -146,9 +148,18 @@ class Tree:
         else:
             assert not isinstance(old, _Directory)
             if old is not None and old & ~WRITE_COUNT_BITS == new:
+                written = written and not (old == new and self._is_as_in_image(path, status))
                 new |= (old + written) & WRITE_COUNT_BITS
             entries[name] = new
             self._journal.record(path, old, new)
+
+    def _is_as_in_image(self, path: str, status: os.stat_result) -> bool:
+        """gVisor reports as a write the copy that it makes when such a file is first opened."""
+        with suppress(OSError):
+            if stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_COMPARED_BYTES:
+                filecmp.clear_cache()  # It would go by size and time.
+                return filecmp.cmp(self._image + path, self._merged + path, shallow=False)
+        return False
 
     def _compare_directory(self, directory: _Directory, path: str, *, deep: bool) -> Iterator[None]:
         handle = self._handle_of(self._upper + path)
