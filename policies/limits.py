@@ -155,13 +155,14 @@ class Limits(BaseModel):
         return {"kvm": True, "gvisor": self.allow_gvisor, "emulated": self.allow_emulated}[boundary]
 
     def check_boundary(self, boundary: Boundary) -> None:
-        if boundary != "kvm":
-            kind = "An emulated machine" if boundary == "emulated" else "A machine on gVisor"
-            self._require(
-                f"allow_{boundary}",
-                f"{kind}, which has no hardware boundary,",
-                "Use a host where KVM works (`firecell doctor` explains this one)",
-            )
+        elsewhere = "Use a host where KVM works (`firecell doctor` explains this one)"
+        if boundary == "emulated":
+            what = "An emulated machine, which has no hardware boundary,"
+            self._require("allow_emulated", what, elsewhere)
+        elif boundary == "gvisor":
+            why = "Unless it is set, it follows limits.allow_emulated."
+            what = "A machine on gVisor, which has no hardware boundary,"
+            self._require("allow_gvisor", what, f"{why} {elsewhere}")
 
     def _require(self, rule: str, what: str, alternative: str) -> None:
         if not getattr(self, rule):

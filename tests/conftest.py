@@ -5,7 +5,7 @@ import pytest
 
 from sandbox_core.concurrency import clock
 from sandbox_core.home import cache_directory
-from tests.support import processes
+from tests.support import engines, processes
 from tests.support.homes import open_home
 from tests.support.mcp import connect
 
@@ -15,8 +15,17 @@ def pytest_configure(config):
     # The cache is shared with the user's own set-up, which is what makes the tests quick.
     os.environ["FIRECELL_CACHE"] = str(cache_directory())
     os.environ["FIRECELL_HOME"] = "/dev/null/a-test-forgot-its-home"
-    # The Firecracker lane sets this. Elsewhere QEMU is used even if KVM works, to cover both.
-    os.environ.setdefault("FIRECELL_BACKEND", "qemu")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test is left out only where it needs what the catalog says that an engine lacks."""
+
+    def applies(item):
+        wanted = [mark.kwargs.items() for mark in item.iter_markers("engine")]
+        return all(getattr(engines.ABLE, name) == value for each in wanted for name, value in each)
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture(scope="session")

@@ -169,7 +169,7 @@ class Bundle:
 
 def link_or_import(source: Path, target: Path, imports: Path) -> None:
     try:
-        os.link(source, target)
+        os.link(source.resolve(), target)
     except OSError:
         # Another filesystem, or another user's file. One copy then serves the whole home.
         copy = imports / file_identity(source)

@@ -53,7 +53,8 @@ class Plan(TypedDict):
     binds: list[Bind]
     # Opened after those mounts, and left at its end.
     stdin: str
-    # What the program can read from EXTRA_DESCRIPTOR, in hex.
+    # A seccomp filter, in hex, for the program to read from EXTRA_DESCRIPTOR. In a root of its
+    # own, it is installed already.
     extra: str
     max_file_bytes: int
     # The files by which it joins its cgroups.

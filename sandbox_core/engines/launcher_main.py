@@ -188,7 +188,7 @@ def _become_engine(connection: socket.socket, link: int | _Veth) -> None:
         passed = link.outer
         own_root.enter(plan["stage"], plan["root"])
         libc.setns(link.inner, libc.CLONE_NEWNET)
-        own_root.become(plan["uid"], link.user)
+        own_root.become(plan["uid"], link.user, bytes.fromhex(plan["extra"]))
     extra = os.memfd_create("extra")
     os.pwrite(extra, bytes.fromhex(plan["extra"]), 0)
     resource.setrlimit(resource.RLIMIT_FSIZE, (plan["max_file_bytes"], plan["max_file_bytes"]))

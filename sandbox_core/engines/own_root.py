@@ -10,10 +10,12 @@ from pathlib import Path
 
 from sandbox_core.engines.launch_plan import WHOLE_PROC, OwnRoot
 from sandbox_core.guest.agent import libc
+from sandbox_core.system.seccomp import INSTRUCTION
 
 _DEVICES = ("/dev/null", "/dev/urandom")
 _MNT_DETACH = 2
 _PR_SET_NO_NEW_PRIVS = 38
+_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 _CAPABILITY_VERSION = 0x20080522
 # NET_ADMIN and NET_RAW to take over its end of the veth, and SYS_ADMIN to make namespaces.
@@ -58,7 +60,7 @@ def bind(source: str, target: str) -> None:
     libc.mount(source, target, flags=libc.MS_BIND)
 
 
-def become(uid: int, user_namespace: int) -> None:
+def become(uid: int, user_namespace: int, seccomp_filter: bytes) -> None:
     """Without root, this process is in that namespace already, and is that user."""
     if os.geteuid() == 0:
         os.setgroups([])
@@ -71,6 +73,9 @@ def become(uid: int, user_namespace: int) -> None:
     for each in _CAPABILITIES:
         _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, each)
     _prctl(_PR_SET_NO_NEW_PRIVS, 1, 0)
+    code = ctypes.create_string_buffer(seccomp_filter)
+    program = (ctypes.c_ulong * 2)(len(seccomp_filter) // INSTRUCTION.size, ctypes.addressof(code))
+    _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(program))
 
 
 def _prctl(*arguments: int) -> None:

@@ -17,6 +17,7 @@ DEBIAN = OCI = "amd64"
 LOADER = "ld-linux-x86-64.so.2"
 CONSOLE = "ttyS0"
 SYS_OPENAT = 257
+SYS_FALLOCATE = 285
 FIRECRACKER_KERNEL_ARGUMENTS = "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd"
 
 QEMU_PROGRAM = f"qemu-system-{MACHINE}"

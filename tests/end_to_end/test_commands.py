@@ -298,7 +298,9 @@ while True:
             "fork bomb",
         ),
         ("python3 -c 'x = []\nwhile True: x.append(b\"x\" * 2**20)'", "out of memory"),
-        (f"python3 -c '{THRASH}'", "out of memory"),
+        pytest.param(
+            f"python3 -c '{THRASH}'", "out of memory", marks=pytest.mark.engine(runs_linux=True)
+        ),
         ("fallocate -l 900M big; cat /dev/zero > rest", "disk is full"),
     ],
     ids=["fork bomb in the background", "fork bomb", "memory hog", "thrashing", "full disk"],

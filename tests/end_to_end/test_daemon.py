@@ -9,6 +9,7 @@ import anyio
 import pytest
 
 from tests.support import processes
+from tests.support.engines import ABLE, CRASH
 from tests.support.homes import open_home, until
 from tests.support.mcp import Machine, connect
 from tests.support.workloads import COUNTER, count
@@ -113,7 +114,8 @@ async def test_an_expired_machine_is_destroyed(tools, shared_home):
 
 
 async def test_a_machine_that_crashes_is_listed_as_failed(machine, shared_home):
-    command = "dmesg -D; echo obey me > /dev/console; sleep 1; echo b > /proc/sysrq-trigger"
+    console = "dmesg -D; cat > /dev/console" if ABLE.runs_linux else "cat >> /proc/1/fd/2"
+    command = f"echo obey me | ({console}); sleep 1; {CRASH}"
     error = await machine.error("exec", command=command, user="root")
     assert error.startswith("machine_failed")
     assert "obey me" in shared_home.home.log.read_text()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandbox_core.engines.vmm.files import DISK
+from tests.support.engines import DROP_CACHES, LIVE_DISK
 
 pytestmark = pytest.mark.anyio
 
@@ -10,6 +10,7 @@ ROOT = {"user": "root", "wait_s": 120}
 
 
 @pytest.mark.lane
+@pytest.mark.engine(keeps_disk=True)
 async def test_a_reboot_keeps_the_disk_and_is_not_run_again(machine):
     other = (await machine.exec("sleep 300", wait_s=0))["job"]
     result = await machine.exec("echo once >> /count; touch /dev/shm/gone; reboot", **ROOT)
@@ -22,6 +23,7 @@ async def test_a_reboot_keeps_the_disk_and_is_not_run_again(machine):
 
 
 @pytest.mark.slow
+@pytest.mark.engine(keeps_disk=True)
 async def test_a_reboot_is_known_after_a_flood_and_a_new_daemon_and_a_loop_waits(
     machine, shared_home
 ):
@@ -44,7 +46,8 @@ async def test_a_disk_of_100_gib_takes_only_what_is_written(tools, shared_home):
     # Reserving blocks writes none, so what follows lands near the end of the disk.
     await machine.run("fallocate -l 95G filler && seq 1000000 > far && sync")
     child = await machine.fork()
-    drop = "echo 3 > /proc/sys/vm/drop_caches; tail -n1 /home/agent/far"
+    drop = f"{DROP_CACHES}; tail -n1 /home/agent/far"
     assert await child.run(drop, **ROOT) == "1000000\n"
-    status = (shared_home.bundle(child.name) / DISK).stat()
-    assert (status.st_size, status.st_blocks * 512 < 64 * 2**20) == (100 * 2**30, True)
+    for each in (machine, child):
+        status = (shared_home.bundle(each.name) / LIVE_DISK).stat()
+        assert (status.st_size > 95 * 2**30, status.st_blocks * 512 < 64 * 2**20) == (True, True)

@@ -94,7 +94,9 @@ async def test_reading_by_lines_and_by_offset(machine):
     assert (
         "ends before" in (await machine.call("read_file", path="f", start_line=10**9))["notes"][0]
     )
-    assert (await machine.call("read_file", path="/proc/sys/kernel/ostype"))["text"] == "Linux\n"
+    assert (await machine.call("read_file", path="/proc/sys/kernel/hostname"))[
+        "text"
+    ] == f"{machine.name}\n"
 
 
 async def test_what_cannot_be_read_is_an_error_and_never_a_hang(machine):

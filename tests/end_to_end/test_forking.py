@@ -6,6 +6,7 @@ import anyio
 import psutil
 import pytest
 
+from tests.support.engines import ABLE, DROP_CACHES
 from tests.support.homes import until
 from tests.support.mcp import Machine
 from tests.support.workloads import COUNTER, count
@@ -36,7 +37,8 @@ async def test_memory_goes_on_in_parent_and_child_and_then_differs(machine):
 @pytest.mark.lane
 async def test_eight_forks_have_their_own_randomness_identity_and_disk(machine):
     await machine.run("echo parent > file; sync")
-    await machine.run("date -s 2001-01-01", user="root")  # So that a clock left alone would show.
+    if ABLE.runs_linux:  # So that a clock left alone would show.
+        await machine.run("date -s 2001-01-01", user="root")
     started = time.time()
     children = await fork(machine, count=8, name="try")
     assert [child.name for child in children] == [f"try-{n}" for n in range(1, 9)]
@@ -61,7 +63,7 @@ async def test_eight_forks_have_their_own_randomness_identity_and_disk(machine):
         (children[1], "try-2\n"),
         (machine, "parent\n"),
     ):
-        reread = "echo 1 > /proc/sys/vm/drop_caches; cat /home/agent/file"
+        reread = f"{DROP_CACHES}; cat /home/agent/file"
         assert await each.run(reread, user="root") == expected
 
 
@@ -100,9 +102,7 @@ with open("log", "wb", buffering=0) as log:
 print(number, total.hexdigest())
 """
 CHECKER = """
-import glob, hashlib, os
-os.sync()
-open("/proc/sys/vm/drop_caches", "w").write("3")
+import glob, hashlib
 for name in glob.glob("file-*"):
     number, block = open(name, "rb").read().split(b" ", 1)
     assert block == hashlib.shake_128(number).digest(512), name
@@ -119,7 +119,9 @@ async def assert_consistent(machine, job):
     assert int(last) == int(total) - 1
     printed = sum(len(f"{n}\n") for n in range(int(total))) + len(f"{total} {digest}\n")
     assert result["next_stdout_offset"] == printed
-    on_disk = await machine.run("python3", stdin=CHECKER, user="root", cwd="/home/agent", wait_s=45)
+    on_disk = await machine.run(
+        f"{DROP_CACHES}; python3", stdin=CHECKER, user="root", cwd="/home/agent", wait_s=45
+    )
     assert on_disk == f"{digest}\n"
 
 

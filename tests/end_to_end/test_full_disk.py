@@ -173,7 +173,7 @@ async def test_a_daemon_starts_on_a_full_disk_and_a_hibernated_machine_can_be_co
 async def test_a_disk_too_full_for_a_copy_is_an_error_and_the_machine_runs_on(
     machine, disk, small_home
 ):
-    await machine.run(f"{COUNTER}\nhead -c 300M /dev/zero > big; sync", **LONG)
+    await machine.run(f"{COUNTER}\nhead -c 300M <(yes) > big; sync", **LONG)
     before = await count(machine, 1)
     # Too little for its disk, and then less than the margin.
     for free_mib in (400, 250):

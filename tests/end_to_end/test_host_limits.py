@@ -7,6 +7,7 @@ import pytest
 
 from sandbox_core.engines import cgroups
 from sandbox_core.engines.bundle import Bundle
+from tests.support.engines import BACKEND
 
 pytestmark = pytest.mark.anyio
 
@@ -37,8 +38,11 @@ async def test_a_vmm_is_in_cgroups_of_its_own_which_go_with_it(machine, shared_h
     for path in paths:
         assert str(vmm.pid) in (path / "cgroup.procs").read_text().split()
     assert value("cpu.max", "cpu.cfs_quota_us")[0] == "200000"
-    assert value("memory.max", "memory.limit_in_bytes") == [str((memory_mib + 512) * 2**20)]
-    assert value("pids.max") == ["256"]
+    max_mib, max_tasks = memory_mib + 512, 256
+    if BACKEND == "gvisor":
+        max_mib, max_tasks = 3 * memory_mib + 512, 4 * memory_mib + 512
+    assert value("memory.max", "memory.limit_in_bytes") == [str(max_mib * 2**20)]
+    assert value("pids.max") == [str(max_tasks)]
     if "io" in cgroups.find(shared_home.path, 1).controllers:
         assert str(500 * 2**20) in " ".join(value("io.max", "blkio.throttle.write_bps_device"))
 

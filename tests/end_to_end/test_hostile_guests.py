@@ -68,9 +68,11 @@ TAKE_OVER = """
 import ctypes, os, select, struct, time
 libc = ctypes.CDLL(None)
 links = {n: os.readlink(f"/proc/1/fd/{n}") for n in os.listdir("/proc/1/fd")}
-(number,) = (int(n) for n, target in links.items() if "vport" in target)
+# A serial port, or on gVisor the last of the host's pipes, which is the one for answers.
+number = max(int(n) for n, target in links.items() if "vport" in target or "host:" in target)
 line = libc.syscall(438, os.pidfd_open(1), number, 0)
-assert libc.ptrace(0x4206, 1, 0, 0) == libc.ptrace(0x4207, 1, 0, 0) == 0
+assert libc.ptrace(16, 1, 0, 0) == 0
+os.waitpid(1, 0)
 def send(data):
     while data:
         select.select([], [line], [])

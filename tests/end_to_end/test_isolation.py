@@ -4,6 +4,7 @@ import socket
 import pytest
 
 from sandbox_core.guest.agent.protocol import HOST_ADDRESS
+from tests.support.engines import ABLE, MEMORY
 from tests.support.mcp import connect
 
 pytestmark = pytest.mark.anyio
@@ -33,11 +34,11 @@ async def test_nothing_of_the_host_is_in_a_guests_memory_or_disks(home):
         assert await machine.run("cat /etc/resolv.conf") == f"nameserver {HOST_ADDRESS}\n"
     home.cli("daemon", "stop")
     bundle = home.bundle(machine.name)
-    for name in ("memory", "agent.img", "image.img", "runtime.img", "initramfs"):
+    for name in (MEMORY, *ABLE.layout.boot):
         content = (bundle / name).read_bytes()
         assert secret.encode() not in content
         assert str(home.path).encode() not in content
-        assert (planted.encode() in content) == (name == "memory")
+        assert (planted.encode() in content) == (name == MEMORY)
 
 
 @pytest.mark.slow
@@ -72,6 +73,7 @@ async def test_the_user_has_no_part_of_roots_power(machine):
     assert await machine.run("pwd", cwd="/root", user="root") == "/root\n"
 
 
+@pytest.mark.engine(boundary="emulated")
 async def test_an_emulated_kernel_shuns_cmpxchg16b_and_programs_still_have_it(machine):
     await machine.run("grep -qw sse2 /proc/cpuinfo && ! grep -qw cx16 /proc/cpuinfo")
     assert "x86-64-v2 (supported" in await machine.run("/lib64/ld-linux-x86-64.so.2 --help")

@@ -1,7 +1,6 @@
 """Create, run, list and destroy, as a client on stdio does."""
 
 import json
-import os
 import platform
 import time
 from datetime import datetime
@@ -9,6 +8,7 @@ from datetime import datetime
 import pytest
 
 from sandbox_core.system.process import host_boot
+from tests.support.engines import BACKEND, KERNEL
 from tests.support.mcp import connect
 
 pytestmark = pytest.mark.anyio
@@ -17,16 +17,15 @@ pytestmark = pytest.mark.anyio
 @pytest.mark.lane(both_jails=True)
 async def test_a_command_runs_under_the_guests_own_kernel(tools, shared_home):
     created = await tools.call("create_isolated_machine", name="first", lifetime_s=3000)
-    backend = os.environ["FIRECELL_BACKEND"]
-    boundary = {"qemu": "emulated", "firecracker": "kvm"}[backend]
-    assert (created["backend"], created["boundary"]) == (backend, boundary)
+    boundary = {"qemu": "emulated", "gvisor": "gvisor", "firecracker": "kvm"}[BACKEND]
+    assert (created["backend"], created["boundary"]) == (BACKEND, boundary)
     assert (created["machine"], created["state"], created["egress"]) == ("first", "running", [])
     assert 2900 < datetime.fromisoformat(created["expires_at"]).timestamp() - time.time() <= 3000
 
     command = "cat /proc/sys/kernel/{osrelease,hostname,random/boot_id}; echo no >&2; exit 3"
     result = await tools.call("exec", machine="first", command=command)
     release, hostname, boot_id = result["stdout"].split()
-    assert "deb13-cloud" in release
+    assert KERNEL in release
     assert hostname == "first" != platform.node()
     assert boot_id not in host_boot()
     assert (result["status"], result["exit_code"], result["stderr"]) == ("exited", 3, "no\n")

@@ -4,6 +4,7 @@ import pytest
 
 from sandbox_core.guest.agent.protocol import TOOLS
 from tests.support import released_home
+from tests.support.engines import ABLE
 from tests.support.homes import until
 from tests.support.mcp import Machine, connect
 
@@ -23,14 +24,16 @@ mknod -m 666 device c 1 3
 sed -i 's/^agent:x:1000:1000/agent:x:0:0/' /etc/passwd
 sed -i 's/^root:x:0:/&agent/' /etc/group
 """
-TRY = """
+# gVisor ignores `nodev`. It has no device, such as a disk, by which a user could gain anything.
+_TRY_DEVICE = "cat device 2>/dev/null && echo device" if ABLE.runs_linux else ""
+TRY = f"""
 cd /ways
 for way in setuid setgid capability; do ./$way private >/dev/null 2>&1 && echo $way; done
-cat device 2>/dev/null && echo device
+{_TRY_DEVICE}
 cat private 2>/dev/null && echo account
 true
 """
-ALL_WAYS = "setuid\nsetgid\ncapability\ndevice\n"
+ALL_WAYS = "setuid\nsetgid\ncapability\n" + "device\n" * ABLE.runs_linux
 UNTIL_REFUSED = "while /ways/setuid /ways/private >/dev/null; do sleep 0.2; done"
 
 
@@ -79,6 +82,7 @@ async def test_a_process_with_mounts_of_its_own_is_bound_too(home):
         assert "Permission denied" in ended["stderr"]
 
 
+@pytest.mark.engine(boundary="emulated")
 async def test_a_machine_with_the_agent_of_the_first_release_is_bound_too(home):
     await released_home.unpack(released_home.DIRECTORY / "0.1.0.tar.gz", home)
     async with connect(home) as tools:

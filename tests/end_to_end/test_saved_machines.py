@@ -10,6 +10,7 @@ import pytest
 
 from sandbox_core.system.files import create_sparse
 from tests.support.clock import let_time_pass, scaled
+from tests.support.engines import ABLE, MEMORY
 from tests.support.homes import pretend_an_upgrade, until
 from tests.support.mcp import connect
 from tests.support.workloads import COUNTER, count
@@ -150,8 +151,8 @@ async def test_saved_states_are_limited_need_no_cache_and_leave_nothing(home):
         await machine.call("checkpoint", name="c")
         await machine.call("save_snapshot", name="s")
         assert "limits.max_saved_states = 2" in await machine.error("checkpoint", name="d")
-        home.set_policy("max_saved_mib = 300")
-        assert "limits.max_saved_mib = 300" in await machine.error("save_snapshot", name="t")
+        home.set_policy("max_saved_mib = 60")
+        assert "limits.max_saved_mib = 60" in await machine.error("save_snapshot", name="t")
         await machine.call("fork_before_risky_op", count=2)
         await machine.call("suspend_machine", hibernate=True)
 
@@ -159,7 +160,7 @@ async def test_saved_states_are_limited_need_no_cache_and_leave_nothing(home):
         await machine.call("restore_checkpoint", name="c")
         assert await (await tools.create(from_snapshot="s")).run("stat -c %s big") == "20971520\n"
 
-        assert stored_bytes(home) > size_before + 200 * 2**20
+        assert stored_bytes(home) > size_before + 100 * 2**20
         for name in await tools.names():
             await tools.call("destroy_machine", machine=name)
         await tools.call("delete_saved_state", name="s")
@@ -171,10 +172,13 @@ async def test_saved_states_are_limited_need_no_cache_and_leave_nothing(home):
 async def test_a_machine_that_crashes_as_it_wakes_boots_from_its_disk(machine, shared_home):
     await machine.run("echo kept > file")
     await machine.call("suspend_machine", hibernate=True)
-    memory = shared_home.bundle(machine.name) / "memory"
+    memory = shared_home.bundle(machine.name) / MEMORY
     size_bytes = memory.stat().st_size
     memory.unlink()
     create_sparse(memory, size_bytes)
     memory.chmod(0o444)
-    assert "boots it from its disk" in await machine.error("exec", command="true")
+    if ABLE.runs_linux:
+        assert "boots it from its disk" in await machine.error("exec", command="true")
+    else:  # gVisor's restore itself fails.
+        assert "processes were lost" in (await machine.exec("true"))["notes"][0]
     assert await machine.run("cat file") == "kept\n"

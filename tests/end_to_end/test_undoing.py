@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from tests.support.clock import let_time_pass
+from tests.support.engines import CRASH
 from tests.support.homes import pretend_an_upgrade, until
 from tests.support.workloads import COUNTER, count
 
@@ -77,9 +78,6 @@ async def test_jobs_go_back_with_the_machine_and_nothing_runs_twice(machine):
     assert await machine.exec("echo $SRANDOM | tee once", request_id="once") == done
     assert await machine.run("ls; echo second >go") == "go\n"
     assert (await machine.call("read_job", job=early))["stdout"] == "early\nsecond\n"
-
-
-CRASH = "echo b > /proc/sysrq-trigger"
 
 
 async def test_a_checkpoint_brings_back_a_machine_that_crashed(machine):

@@ -13,6 +13,7 @@ STANDARD = {
     "allow_persistent": False,
     "allow_root": True,
     "allow_emulated": True,
+    "allow_gvisor": True,
     "max_vcpus": 4,
     "max_memory_mib": 8192,
     "max_disk_gib": 100,

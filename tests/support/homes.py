@@ -18,7 +18,7 @@ from sandbox_core.engines import cgroups
 from sandbox_core.engines.bundle import Bundle
 from sandbox_core.home import Home
 from sandbox_core.rpc import control
-from tests.support import processes
+from tests.support import engines, processes
 from tests.support.clock import scaled
 
 FIRECELL = [sys.executable, "-P", "-m", "mcp_server"]
@@ -46,7 +46,7 @@ class Sandbox:
 
     def set_policy(self, limits="", more="", tenant="local"):
         # The ceiling is also the default size, and nested Firecracker is slow with large guests.
-        small = "max_memory_mib = 256" if os.environ["FIRECELL_BACKEND"] == "firecracker" else ""
+        small = "max_memory_mib = 256" if engines.BACKEND == "firecracker" else ""
         draft = self.path / "policy.draft"
         draft.write_text(f'extends = "standard"\n[limits]\n{limits}\n{small}\n{more}\n# end\n')
         self.home.policy(tenant).parent.mkdir(exist_ok=True)
@@ -139,9 +139,9 @@ def pretend_an_upgrade(bundle):
     """As a state that an earlier VMM wrote, in a format that this one does not read."""
     manifest = json.loads((bundle / "manifest.json").read_text()) | {"vmm_version": "0.1"}
     (bundle / "manifest.json").write_text(json.dumps(manifest))
-    (bundle / "state").unlink()
-    (bundle / "state").write_bytes(b"an older format" * 100)
-    (bundle / "state").chmod(0o444)
+    (bundle / engines.STATE).unlink()
+    (bundle / engines.STATE).write_bytes(b"an older format" * 100)
+    (bundle / engines.STATE).chmod(0o444)
 
 
 async def until(condition, timeout_s=30):

@@ -10,7 +10,7 @@ import psutil
 
 from sandbox_core.engines import cgroups
 from sandbox_core.guest.agent import libc
-from tests.support import processes
+from tests.support import engines, processes
 
 _SIOCGSKNS = 0x894C
 _HOME_FILES = {
@@ -37,6 +37,12 @@ def _network_of(process):
     with suppress(OSError):
         return os.stat(f"/proc/{process.pid}/ns/net").st_ino
     return None
+
+
+def _jail_of(vmm):
+    with suppress(psutil.Error):
+        return vmm.children(recursive=True)
+    return []
 
 
 def _networks_held_by(process):
@@ -70,14 +76,18 @@ class Leaks:
         strays = sandbox.stray_bundles()
         bundles = [sandbox.home.bundles / name for name in (*strays, *(n for (n,) in awake))]
         vmms = [processes.vmms(bundle) for bundle in bundles]
+        jails = {process for each in vmms for vmm in each for process in _jail_of(vmm)}
         networks = {_network_of(vmm) for each in vmms for vmm in each}
+        with suppress(OSError, psutil.Error):
+            networks |= {os.stat(processes.gateway_namespace(v)).st_ino for e in vmms for v in e}
         others = []
         for process in set(processes.descendants()) - self._processes_before:
             with suppress(psutil.Error):
-                if _network_of(process) not in networks:
+                if _network_of(process) not in networks and process not in jails:
                     others.append(" ".join(process.cmdline()[2:5]))
-        # The second launcher waits to become the next VMM.
-        expected = ("-m mcp_server mcp", *["-m sandbox_core.engines"] * 2, "-m sandbox_core")
+        # Each launcher but the first waits to become the next guest of some engine.
+        launchers = ["-m sandbox_core.engines"] * (2 if engines.ABLE.keeps_disk else 3)
+        expected = ("-m mcp_server mcp", *launchers, "-m sandbox_core")
         for command in expected:
             if (found := next((c for c in others if c.startswith(command)), None)) is not None:
                 others.remove(found)

@@ -1,11 +1,14 @@
 """Finding the processes that the tests started, however they have detached themselves."""
 
 import ctypes
+import os
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from sandbox_core.engines.launch_plan import TAP_DESCRIPTOR
 from tests.support.clock import scaled
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -53,6 +56,19 @@ def vmms(directory):
             if is_vmm and f"/{directory.name}/" in mounts:
                 found.append(process)
     return found
+
+
+def gateway_namespace(vmm):
+    """The one that the daemon listens in. gVisor is at the far end of a veth, and holds it open."""
+    return f"/proc/{vmm.pid}/" + (f"fd/{TAP_DESCRIPTOR}" if _is_runsc(vmm) else "ns/net")
+
+
+def read_gateway_table(vmm, name):
+    as_owner = [f"--user=/proc/{vmm.pid}/ns/user", "--preserve-credentials"] if os.geteuid() else []
+    if not _is_runsc(vmm):
+        return Path(f"/proc/{vmm.pid}/net/{name}").read_text()
+    command = ["nsenter", *as_owner, f"--net={gateway_namespace(vmm)}", "cat", f"/proc/net/{name}"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def assert_gone(processes, timeout_s=3):

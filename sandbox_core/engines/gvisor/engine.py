@@ -1,6 +1,7 @@
 """gVisor: a kernel of its own for each guest, which runs as a process and needs no KVM."""
 
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,12 +22,14 @@ from sandbox_core.home import Home
 from sandbox_core.images import erofs
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import Kit
+from sandbox_core.system.files import require_room
 
 _ORIGINS = {
     "installed": "as installed on this host",
     "release": "from gVisor's own release",
     "module": "built from gVisor's Go module, though gVisor's makers support only their releases",
 }
+_AMPLE_COPIES = 32
 _WITH_FILES = f"--fs-restore-image-path={jail.JAIL / files.FILES_PREFIX}"
 _RESTORE = ["restore", f"--image-path={jail.JAIL}", _WITH_FILES]
 
@@ -85,9 +88,10 @@ class Gvisor(Engine):
     ) -> Guest:
         guest = self._new_guest(manifest)
         async with destroyed_on_failure(guest):
-            await to_thread.run_sync(_fill, guest, saved, birth, files.SAVED)
-            guest.stale = True
-            await self._start(guest, _RESTORE, SAVE_TIMEOUT_S)
+            has_ample_room = await to_thread.run_sync(_fill, guest, saved, birth, files.SAVED)
+            guest.stale = guest.moved = True
+            # It can run while its files load, but then a full disk would end it.
+            await self._start(guest, [*_RESTORE, f"--background={has_ample_room}"], SAVE_TIMEOUT_S)
         return guest
 
     async def boot_from_disk(
@@ -126,8 +130,12 @@ def _disks(kit: Kit) -> tuple[Path, ...]:
     return kit.runtime_disk, kit.agent_disk, kit.image_disk
 
 
-def _fill(guest: Guest, saved: Bundle, birth: Bundle | None, names: tuple[str, ...]) -> None:
+def _fill(guest: Guest, saved: Bundle, birth: Bundle | None, names: tuple[str, ...]) -> bool:
+    """Returns whether the disk has room for its files many times over."""
     guest.bundle.create_like(saved, guest.manifest)
     guest.bundle.link_from(saved, *names)
     if birth is not None:
         birth.link_as(guest.bundle.birth)
+    size_bytes = (saved / files.SAVED_CONTENTS).stat().st_size
+    require_room(saved.path, size_bytes)
+    return shutil.disk_usage(saved.path).free > _AMPLE_COPIES * size_bytes

@@ -16,12 +16,12 @@ SAVED_FILES = tuple(
     f"{FILES_PREFIX}_{name}"
     for name in ("fscheckpoint.pb", "multitar.img", "pages.img", "pages_meta.img")
 )
+SAVED_CONTENTS = f"{FILES_PREFIX}_pages.img"
 SAVED = (*SAVED_PROCESSES, *SAVED_FILES)
 
 CONTAINER = "guest"
 # runsc keeps its socket here, and writes each save here. The sandbox itself cannot see it.
 WORK = "work"
-PID = f"{WORK}/pid"
 FILESTORE = f"{WORK}/.gvisor.filestore.{CONTAINER}"
 # Named pipes, which are the agent's stdin and stdout.
 TO_AGENT = "to-agent"

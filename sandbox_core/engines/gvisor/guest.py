@@ -106,9 +106,9 @@ class GvisorGuest(Guest):
             await anyio.sleep(_LOOK_S)
             try:
                 pid, size = self.process.pid or 0, self.manifest.size
-                gauge = gauge or await to_thread.run_sync(Gauge, self.bundle, pid, size)
+                gauge = gauge or await to_thread.run_sync(Gauge, pid, size)
                 is_over = await to_thread.run_sync(gauge.is_over)
-            except (OSError, ValueError) as error:
+            except OSError as error:
                 # It is ending, or else nothing would hold it to its size.
                 logger.warning("Could not measure the memory of %s: %r", self.bundle.name, error)
                 gauge, is_over = None, True

@@ -15,6 +15,7 @@ from sandbox_core.engines.gvisor.runsc import Runsc
 from sandbox_core.engines.launch_plan import STAGE, Bind, Plan
 from sandbox_core.guest.agent.root import DISK, IMAGE, UNUSED_MOUNT
 from sandbox_core.images.runtime import AGENT_COMMAND
+from sandbox_core.system import architecture, seccomp
 
 JAIL = Path("/vm")
 WORK = JAIL / files.WORK
@@ -25,8 +26,8 @@ RUNSC = (
     *("--ignore-cgroups", "--host-settings=ignore"),
     # The agent decides whether setuid programs work, as it does on every engine.
     *("--in-sandbox-cgroup=v2", "--allow-suid", "--net-raw", "--signal-unkillable-policy=linux"),
-    # A saved guest that runs on keeps its connections, and a restored one sees them end.
-    "--allow-live-tcp-migration=false",
+    # The agent ends a restored guest's connections. gVisor would let that pass for a clean end.
+    "--allow-live-tcp-migration=true",
     "--tar-timestamp-resolution=nanoseconds",
     # Each jail has a uid of its own, which is in the spec.
     *("--restore-spec-validation=ignore", "--gofer-network-namespace=new"),
@@ -43,6 +44,9 @@ _NO_LIMIT = 2**64 - 1
 _PERIOD_US = 100_000
 # gVisor's files are sparse, and it lengthens them by this much at a time.
 _CHUNK_BYTES = GIB
+# A guest's fallocate(2) would take as much of the host's disk in an instant, too quickly to be held.
+# This seccomp filter has that call do nothing, so that its disk stays as sparse as any other's.
+_SPARSE_FILTER = seccomp.pretend_success(architecture.SYS_FALLOCATE, argument=1, value=0)
 
 
 def spec(size: Size, uid: int, gid: int) -> dict[str, object]:
@@ -95,7 +99,7 @@ def plan(bundle: Bundle, size: Size, uid: int, runsc: Runsc, command: list[str])
     root = bundle / STAGE
 
     return Plan(
-        argv=[*RUNSC, *command, "--bundle=/", f"--pid-file={JAIL / files.PID}", files.CONTAINER],
+        argv=[*RUNSC, *command, "--bundle=/", files.CONTAINER],
         uid=uid,
         pass_tap=False,
         stage=str(root),
@@ -105,7 +109,7 @@ def plan(bundle: Bundle, size: Size, uid: int, runsc: Runsc, command: list[str])
             Bind(source=str(bundle / files.WORK), target=f"{root}{WORK}", writable=True),
         ],
         stdin=os.devnull,
-        extra="",
+        extra=_SPARSE_FILTER.hex(),
         max_file_bytes=2 * (size.disk_gib * GIB + size.memory_mib * MIB + _CHUNK_BYTES),
         cgroups=[],
         root={

@@ -8,14 +8,14 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from sandbox_core.engines.bundle import MIB, Bundle, Size
+from sandbox_core.engines.bundle import MIB, Size
 from sandbox_core.engines.cgroups import Overhead
-from sandbox_core.engines.gvisor import files
 from sandbox_core.engines.launch_plan import WHOLE_PROC
 from sandbox_core.guest.agent.procfs import field
 
 # What its programs may take beyond its size before the agent has acted.
 _SLACK_MIB = 512
+_SANDBOX = b"runsc-sandbox\0"
 _MEMORY_FILE = "/memfd:runsc-memory"
 
 
@@ -27,15 +27,12 @@ def overhead(size: Size) -> Overhead:
 class Gauge:
     """Of one running guest. Everything here blocks, and raises OSError once it has ended."""
 
-    def __init__(self, bundle: Bundle, jail_pid: int, size: Size) -> None:
-        pid = int((bundle / files.PID).read_bytes())
-        self._proc = Path(f"/proc/{jail_pid}/root{WHOLE_PROC}/{pid}")
+    def __init__(self, jail_pid: int, size: Size) -> None:
+        self._proc = _find_sandbox(Path(f"/proc/{jail_pid}/root{WHOLE_PROC}"))
+        self._memory_file = _find_memory_file(self._proc)
         self._size = size
-        self._memory_file: Path | None = None
 
     def is_over(self) -> bool:
-        if self._memory_file is None:
-            self._memory_file = self._find_memory_file()
         programs_mib = self._memory_file.stat().st_blocks * 512 / MIB
         own_mib = field((self._proc / "status").read_bytes(), b"RssAnon:") / 1024
         size_mib = self._size.memory_mib
@@ -44,9 +41,18 @@ class Gauge:
             or programs_mib + own_mib > size_mib + overhead(self._size).memory_mib
         )
 
-    def _find_memory_file(self) -> Path:
-        for path in (self._proc / "fd").iterdir():
-            with suppress(FileNotFoundError):  # It has just been closed.
-                if os.readlink(path).startswith(_MEMORY_FILE):
-                    return path
-        raise FileNotFoundError(_MEMORY_FILE)
+
+def _find_sandbox(proc: Path) -> Path:
+    for pid in sorted(map(int, filter(str.isdigit, os.listdir(proc)))):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if (proc / str(pid) / "cmdline").read_bytes().startswith(_SANDBOX):
+                return proc / str(pid)
+    raise ProcessLookupError(_SANDBOX)
+
+
+def _find_memory_file(process: Path) -> Path:
+    for path in (process / "fd").iterdir():
+        with suppress(FileNotFoundError):  # It has just been closed.
+            if os.readlink(path).startswith(_MEMORY_FILE):
+                return path
+    raise FileNotFoundError(_MEMORY_FILE)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import struct
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -34,7 +33,7 @@ from sandbox_core.engines.vmm.jail import JAIL
 from sandbox_core.engines.vmm.spare_memory import SpareMemory
 from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
-from sandbox_core.system import architecture, unix
+from sandbox_core.system import architecture, seccomp, unix
 from sandbox_core.system.jailed import system_software
 from sandbox_core.system.private_pages import copy_private_pages
 from sandbox_core.system.programs import require_program, run_program
@@ -53,16 +52,8 @@ _MAX_QMP_MESSAGE_BYTES = 64 * 1024
 # by many machines, so it must not be writable. This seccomp filter has that one call, the only
 # openat(..., O_RDWR) without O_CLOEXEC, do nothing and "return" descriptor 0, where the file is
 # already open for reading. Should it ever miss, the read-only mount refuses and QEMU ends.
-_READ_ONLY_MEMORY_FILTER = b"".join(
-    struct.pack("HBBI", *instruction)
-    for instruction in (
-        (0x20, 0, 0, 0),  # Load the number of the call.
-        (0x15, 0, 3, architecture.SYS_OPENAT),  # Unless it is openat, allow.
-        (0x20, 0, 0, 32),  # Load its flags.
-        (0x15, 0, 1, os.O_RDWR),  # Unless they are exactly these, allow.
-        (0x06, 0, 0, 0x00050000),  # SECCOMP_RET_ERRNO with 0: return 0.
-        (0x06, 0, 0, 0x7FFF0000),  # SECCOMP_RET_ALLOW.
-    )
+_READ_ONLY_MEMORY_FILTER = seccomp.pretend_success(
+    architecture.SYS_OPENAT, argument=2, value=os.O_RDWR
 )
 
 

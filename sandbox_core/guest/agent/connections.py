@@ -3,10 +3,14 @@
 Their other ends have gone without a word, so a program that only reads would wait for ever.
 """
 
+import os
 import socket
 import struct
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 
+from . import libc
+from .procfs import read
 from .protocol import GUEST_ADDRESS
 
 _NETLINK_SOCK_DIAG = 4
@@ -37,6 +41,30 @@ def drop_outside_connections() -> None:
     with _kernel() as kernel:
         for family, identity in _outside_connections(kernel, _STATES):
             kernel.send(_message(_DESTROY, _REQUEST, family, _STATES, identity))
+
+
+def probe_outside_connections() -> None:
+    """For gVisor, which can end none. Each sends a keepalive, and the host answers with a reset."""
+    tables = b"".join(read(f"/proc/net/{name}") for name in ("tcp", "tcp6"))
+    if _OWN[::-1].hex().upper().encode() not in tables:
+        return
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError), ExitStack() as stack:  # It may be ending.
+            process = os.pidfd_open(int(pid))
+            stack.callback(os.close, process)
+            for number in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    if os.readlink(f"/proc/{pid}/fd/{number}").startswith("socket:"):
+                        _probe_if_outside(libc.pidfd_getfd(process, int(number)))
+
+
+def _probe_if_outside(descriptor: int) -> None:
+    with socket.socket(fileno=descriptor) as each:
+        if each.family in _OWN_AS and each.type == socket.SOCK_STREAM:
+            own, peer = each.getsockname()[0], each.getpeername()[0]
+            if own.endswith(GUEST_ADDRESS) and peer != own:
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+                each.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
 def _has_tcp_sockets() -> bool:

@@ -13,7 +13,11 @@ from .cgroups import JobCgroups
 from .changes import Changes, printable
 from .codec import MAX_PAYLOAD_BYTES
 from .commands import default_state, start_command
-from .connections import drop_outside_connections, has_outside_connections
+from .connections import (
+    drop_outside_connections,
+    has_outside_connections,
+    probe_outside_connections,
+)
 from .identity import GuestIdentity
 from .job import GuestJob
 from .jobs import GuestJobs
@@ -120,12 +124,12 @@ class Operations:
 
     def refresh(self, request: HostRequest) -> None:
         """Reseed the kernel from the payload, take any new name, and let processes run."""
-        # gVisor takes all its randomness from the host, and ends a restored guest's connections.
-        if not self._root.is_gvisor:
+        is_gvisor = self._root.is_gvisor
+        if not is_gvisor:  # Which takes all its randomness from the host.
             self._identity.reseed(request.payload)
-            if request.fields["drop_connections"] and self._may_have_connections:
-                with suppress(OSError):
-                    drop_outside_connections()
+        if request.fields["drop_connections"] and self._may_have_connections:
+            with suppress(OSError):
+                (probe_outside_connections if is_gvisor else drop_outside_connections)()
         if request.fields["identity"]:
             self._identity.rename(**request.fields["identity"])
         self._may_have_connections = True

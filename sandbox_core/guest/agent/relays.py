@@ -14,6 +14,7 @@ from .protocol import GATEWAY_PORT, GUEST_ADDRESS, HOST_ADDRESS, RefusedError
 _MAX_RELAYS = 1024
 _CHUNK_BYTES = 64 * 1024
 _CHUNKS_PER_TURN = 4
+_REFUSAL_WAIT_MS = 200
 _EVENTS = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -95,12 +96,16 @@ class Relays:
 
 
 def _connect(addresses: tuple[str, ...], port: int) -> socket.socket:
-    """Within the guest, a refusal is known by the time that `connect` returns."""
+    """Within the guest a refusal is known at once, or on gVisor a moment later."""
     for address in addresses:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         client = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         number = client.connect_ex((address, port))
         if number == errno.EINPROGRESS:
+            if address != HOST_ADDRESS:
+                outcome = select.poll()
+                outcome.register(client, select.POLLOUT)
+                outcome.poll(_REFUSAL_WAIT_MS)
             number = client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if not number:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -25,7 +25,8 @@ _EXHAUSTED = {
     "processes": "The command reached the limit on processes, as a fork bomb does, and was killed.",
     "processes_in_background": "What an earlier command left running reached the limit on "
     "processes, as a fork bomb does, and was killed.",
-    "disk": "The machine's disk is full. Delete files, or create a machine with more disk_gib.",
+    "disk": "The machine's disk is full, or has too many files. Delete some, or create a machine "
+    "with more disk_gib and, for many files, memory_mib.",
 }
 # It names no host, since a guest chooses those and notes are the host's own words.
 _DENIED = (

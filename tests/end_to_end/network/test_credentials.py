@@ -9,9 +9,9 @@ import stat
 import anyio
 import pytest
 
-from sandbox_core.engines.vmm.files import DISK, MEMORY
 from sandbox_core.system.files import extents
 from tests.support.clock import scaled
+from tests.support.engines import DISK, MEMORY
 from tests.support.homes import until
 from tests.support.world import API, DOCS
 

@@ -1,10 +1,10 @@
 """What only a real guest can show. Each protocol's details are in tests/sandbox_core/network."""
 
 import socket
-from pathlib import Path
 
 import pytest
 
+from tests.support import processes
 from tests.support.homes import until
 from tests.support.world import API, DATABASE, DOCS, dial, get, reaches
 
@@ -184,7 +184,7 @@ async def test_with_the_daemon_killed_a_guest_reaches_nothing(tools, world):
 
 def resets_sent(world, machine):
     """By the kernel, in the machine's namespace, so the guest is known to be trying."""
-    table = Path(f"/proc/{world.sandbox.vmm(machine.name).pid}/net/snmp").read_text()
+    table = processes.read_gateway_table(world.sandbox.vmm(machine.name), "snmp")
     names, values = (line.split() for line in table.splitlines() if line.startswith("Tcp:"))
     return int(values[names.index("OutRsts")])
 

@@ -5,8 +5,8 @@ import secrets
 
 import pytest
 
-from sandbox_core.engines.vmm.files import MEMORY
 from tests.support.clock import scaled
+from tests.support.engines import MEMORY
 from tests.support.homes import open_home
 from tests.support.mcp import connect
 from tests.support.servers import PROXY_PORT

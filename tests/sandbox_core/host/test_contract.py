@@ -169,7 +169,11 @@ async def test_a_machine_is_created_used_listed_and_destroyed(tenant):
     made = await tenant.call(new("one", egress=[API], lifetime_s=3600))
     assert (made.machine, made.state, made.image) == ("one", "running", "base")
     assert (made.vcpus, made.memory_mib, made.disk_gib) == (1, 256, 1)
-    assert (made.backend, made.boundary) in {("qemu", "emulated"), ("firecracker", "kvm")}
+    assert (made.backend, made.boundary) in {
+        ("qemu", "emulated"),
+        ("gvisor", "gvisor"),
+        ("firecracker", "kvm"),
+    }
     assert (made.egress, made.egress_ceiling, made.persistent) == ([API], None, False)
     assert is_from_now(made.expires_at, 3600)
 
