@@ -22,6 +22,7 @@ from sandbox_core.images.kit import ensure_kit
 from sandbox_core.system import packages
 from sandbox_core.system.locks import try_lock
 from tests.support import processes, unprivileged
+from tests.support.engines import BACKEND, KERNEL
 from tests.support.homes import FIRECELL
 from tests.support.mcp import connect
 
@@ -42,6 +43,9 @@ async def test_a_create_reports_progress_until_the_image_is_there(home):
     cache.mkdir()
     home.environment["FIRECELL_CACHE"] = str(cache)
     kit = await ensure_kit(Cache(cache_directory()), None, ignore_progress)
+    for pattern in ("gvisor-*", "converter-*"):
+        for entry in cache_directory().glob(pattern):
+            (cache / entry.name).symlink_to(entry)
     messages = []
 
     async def finish_the_build(progress, total, message):
@@ -77,7 +81,7 @@ async def test_a_create_that_cannot_have_an_image_names_the_command_to_run(home)
 def test_doctor_boots_and_restores_a_guest(home):
     report = json.loads(home.cli("doctor", "--json").stdout)
     checks = {check["name"]: check for check in report["checks"]}
-    assert (report["ok"], report["backend"]) == (True, "qemu")
+    assert (report["ok"], report["backend"]) == (True, BACKEND)
     assert "booted and restored" in checks["trial"]["detail"]
     assert "not a hardware boundary" in checks["boundary"]["detail"]
 
@@ -126,7 +130,7 @@ def test_an_installed_copy_runs_the_demo(home, kind):
     shutil.rmtree(source)
 
     output = run(outside / "venv/bin/firecell", "demo", cwd=outside, env=home.environment)
-    assert "deb13-cloud-amd64" in output
+    assert KERNEL in output
     assert re.search(r'firecell_[0-9a-f]{32}\n.*"status": 200, "you_sent": "\*+"', output)
     assert re.search(r"server saw: real-[0-9a-f]+\n.*accepts: 0\n", output)
     assert "its placeholder is dead" in output
@@ -144,7 +148,11 @@ def test_an_ordinary_user_builds_the_image_from_nothing(home):
         packages.install(packages.unmet([mapper]), print, home.home.setup_log)
         shutil.rmtree(home.path)
         os.chown(home.path.parent, unprivileged.UID, unprivileged.UID)
+    # As one that the host has installed. Getting it has tests of its own.
+    for entry in cache_directory().glob("gvisor-*"):
+        shutil.copytree(entry, home.path.parent / "gvisor", dirs_exist_ok=True)
+    home.environment["PATH"] += f":{home.path.parent / 'gvisor'}"
     environment = {**home.environment, "FIRECELL_CACHE": str(home.path.parent / "cache")}
     output = run(*unprivileged.command(*FIRECELL, "demo"), env=environment, cwd=CHECKOUT)
-    assert "deb13-cloud-amd64" in output
+    assert KERNEL in output
     assert "| agent" in output

@@ -110,5 +110,7 @@ async def test_on_firecracker(run_on_firecracker, as_root):
     assert_passed(*await run_on_firecracker(as_root))
 
 
-def test_on_qemu_without_root():
-    assert_passed(*run_here(unprivileged.command(*pytest_command(sys.executable)), {}))
+@pytest.mark.parametrize("backend", ["qemu", "gvisor"])
+def test_without_root(backend):
+    command = unprivileged.command(*pytest_command(sys.executable))
+    assert_passed(*run_here(command, {"FIRECELL_BACKEND": backend}))

@@ -1,3 +1,5 @@
+import tomllib
+
 import pytest
 from pydantic import ValidationError
 
@@ -62,7 +64,7 @@ def test_lifetime_has_a_default_and_a_maximum():
     assert message.startswith("lifetime_s = 86401 is refused by limits.max_lifetime_s = 86400.")
 
 
-@pytest.mark.parametrize("name", ["persistent", "root", "emulated"])
+@pytest.mark.parametrize("name", ["persistent", "root"])
 def test_each_switch_decides_its_own_check(name):
     off = {"allow_persistent": False, "allow_root": False, "allow_emulated": False}
     getattr(limits(**off | {f"allow_{name}": True}), f"check_{name}")()
@@ -71,6 +73,28 @@ def test_each_switch_decides_its_own_check(name):
     assert code == "policy_denied"
     assert f"is refused by limits.allow_{name} = false." in message
     assert message.endswith("ask the operator to set that rule to true.")
+
+
+@pytest.mark.parametrize(
+    ("rules", "allowed"),
+    [
+        ("", {"gvisor", "emulated"}),
+        ("allow_emulated = false", set()),
+        ("allow_emulated = false\nallow_gvisor = true", {"gvisor"}),
+        ("allow_gvisor = false", {"emulated"}),
+    ],
+)
+def test_gvisor_is_allowed_as_emulation_is_unless_the_policy_says(rules, allowed):
+    standard = shipped_policy("standard").limits.model_dump(exclude={"allow_gvisor"})
+    chosen = Limits(**standard | tomllib.loads(rules))
+    chosen.check_boundary("kvm")
+    for boundary in ("gvisor", "emulated"):
+        assert chosen.allows(boundary) == (boundary in allowed)
+        if boundary in allowed:
+            chosen.check_boundary(boundary)
+        else:
+            code, message = refusal(chosen.check_boundary, boundary)
+            assert (code, f"limits.allow_{boundary} = false." in message) == ("policy_denied", True)
 
 
 def test_limits_cannot_be_changed():

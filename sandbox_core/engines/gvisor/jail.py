@@ -44,7 +44,7 @@ _NO_LIMIT = 2**64 - 1
 _PERIOD_US = 100_000
 # gVisor's files are sparse, and it lengthens them by this much at a time.
 _CHUNK_BYTES = GIB
-# A guest's fallocate(2) would take as much of the host's disk in an instant, too quickly to be held.
+# A guest's fallocate(2) would take as much of the host's disk in an instant, too soon to be held.
 # This seccomp filter has that call do nothing, so that its disk stays as sparse as any other's.
 _SPARSE_FILTER = seccomp.pretend_success(architecture.SYS_FALLOCATE, argument=1, value=0)
 

@@ -52,3 +52,13 @@ def test_saved_memory_goes_only_where_it_is_as_likely_to_load():
         assert other.can_take(saved, other)
     emulated = same.model_copy(update={"backend": "qemu"})
     assert not emulated.can_take(saved, emulated)
+
+
+def test_an_emulated_machine_can_go_to_a_node_whose_usual_engine_is_gvisor():
+    size = Size(vcpus=1, memory_mib=256, disk_gib=1)
+    emulated = Manifest(image="base", size=size, backend="qemu", vmm_version="1", cpu="a")
+    fast = emulated.model_copy(update={"backend": "gvisor"})
+    both = Platform.of(fast).model_copy(update={"fallback": Platform.of(emulated)})
+    assert (both.can_take(emulated, None), both.can_take(fast, None)) == (True, True)
+    assert not Platform.of(fast).can_take(emulated, both)
+    assert not Platform.of(emulated).can_take(fast, both)

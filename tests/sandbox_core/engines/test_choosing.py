@@ -6,6 +6,7 @@ from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.config import Config
 from sandbox_core.engines import choosing
 from sandbox_core.engines.engines import open_engines
+from sandbox_core.engines.gvisor import engine as gvisor_engine
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import cache_directory
 from sandbox_core.images.cache import Cache
@@ -37,16 +38,31 @@ def choose(home, monkeypatch):
     return choose
 
 
-async def test_auto_falls_back_after_a_failed_trial_and_remembers_it(choose, home):
+async def test_auto_takes_gvisor_after_a_failed_trial_and_remembers_both(choose, home):
     choice = await choose("1.18.0")
-    assert choice.engine == "qemu"
+    assert choice.engine == "gvisor"
     assert "A trial on KVM failed" in choice.reason
     assert await choose("1.18.0") == choice
-    assert len(choose.trials) == 2
+    assert [each.split()[-2] for each in choose.trials] == ["firecracker", "firecracker", "gvisor"]
     await choose("1.18.0", afresh=True)
     await choose("1.19.0")
-    assert len(choose.trials) == 6
+    assert len(choose.trials) == 8
     assert list((home.path / "trial" / "bundles").iterdir()) == []
+
+
+async def test_auto_takes_qemu_without_gvisor_and_says_how_to_get_it(choose, home):
+    choice = await choose("1.18.0", gvisor_directory=home.path)
+    assert choice.engine == "qemu"
+    assert "A trial on KVM failed" in choice.reason
+    assert "Put a recent gVisor in" in choice.reason
+
+
+async def test_a_gvisor_that_cannot_restore_is_not_trusted(choose, monkeypatch):
+    monkeypatch.setattr(gvisor_engine, "_RESTORE", ["restore", "--image-path=/nowhere"])
+    choice = await choose("1.18.0")
+    assert (choice.engine, "A trial on gVisor failed" in choice.reason) == ("qemu", True)
+    with pytest.raises(FirecellError, match=r"set to gvisor\. A trial on gVisor failed"):
+        await choose("1.18.0", afresh=True, backend="gvisor")
 
 
 async def test_asking_for_firecracker_never_gives_qemu(choose):

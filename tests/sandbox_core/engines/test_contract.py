@@ -1,4 +1,4 @@
-"""What every engine must do. It runs on QEMU here, and on Firecracker in its lane."""
+"""What every engine must do. scripts/test runs it on each."""
 
 import hashlib
 import itertools
@@ -26,6 +26,7 @@ from sandbox_core.images.kit import ensure_kit
 from sandbox_core.machines.provisioning.templates import warm_up
 from tests.support import processes
 from tests.support.clock import scaled
+from tests.support.engines import ABLE, DROP_CACHES, MEMORY, STATE
 from tests.support.homes import open_home
 
 pytestmark = [pytest.mark.anyio, pytest.mark.lane(both_jails=True)]
@@ -96,7 +97,7 @@ async def bench(module_bench):
 
 async def test_restored_guests_share_nothing_and_leave_the_template_unchanged(bench):
     def digest():
-        with (bench.template / files.MEMORY).open("rb") as memory:
+        with (bench.template / MEMORY).open("rb") as memory:
             return hashlib.file_digest(memory, "sha1").digest()
 
     before = digest()
@@ -111,7 +112,7 @@ async def test_restored_guests_share_nothing_and_leave_the_template_unchanged(be
 
     await run(one, "echo one > /on-disk; echo one > /run/in-memory; sync")
     await run(two, "echo two > /on-disk; sync; test ! -e /run/in-memory")
-    reread = "echo 1 > /proc/sys/vm/drop_caches; cat /on-disk"
+    reread = f"{DROP_CACHES}; cat /on-disk"
     assert (await run(one, reread), await run(two, reread)) == ("one\n", "two\n")
     assert digest() == before
 
@@ -122,7 +123,8 @@ async def test_a_paused_guest_stands_still_and_its_clock_is_set_afterwards(bench
     with pytest.raises(UnresponsiveError):
         await guest.agent.ping(timeout_s=3 / scaled(1))
     await guest.resume()
-    await run(guest, "date -s 2001-01-01")
+    if ABLE.runs_linux:
+        await run(guest, "date -s 2001-01-01")
     before = time.time()
     await guest.agent.refresh(None)
     assert before <= float(await run(guest, "echo $EPOCHREALTIME")) <= time.time() + 1
@@ -155,7 +157,7 @@ async def test_each_save_has_the_memory_disk_and_jobs_of_its_moment(bench):
 async def test_a_save_holds_only_used_memory_unless_diff_snapshots_are_off(bench):
     full_bytes = bench.manifest.size.memory_mib * MIB
     usual = await bench.save(await bench.start())
-    assert (usual / files.MEMORY).stat().st_blocks * 512 < 0.75 * full_bytes
+    assert (usual / MEMORY).stat().st_blocks * 512 < 0.75 * full_bytes
 
     home = bench.sandbox.home
     config = load_config(home).model_copy(update={"diff_snapshots": False})
@@ -163,7 +165,7 @@ async def test_a_save_holds_only_used_memory_unless_diff_snapshots_are_off(bench
         guest = await bench.start(engine=await engines.get(config.backend))
     await run(guest, "echo whole > /run/note")
     saved = await bench.save(guest)
-    is_full = (saved / files.MEMORY).stat().st_blocks * 512 >= full_bytes
+    is_full = (saved / MEMORY).stat().st_blocks * 512 >= full_bytes
     assert is_full == (config.backend == "firecracker")
     assert await run(await bench.start(saved), "cat /run/note") == "whole\n"
 
@@ -183,6 +185,7 @@ async def test_another_daemon_can_adopt_a_guest_that_was_left_in_mid_frame(bench
     assert await bench.engines.adopt(guest.bundle, bench.manifest) is None
 
 
+@pytest.mark.engine(runs_linux=True)
 async def test_the_vmm_is_jailed(bench):
     guest = await bench.start()
     (vmm,) = processes.vmms(guest.bundle.path)
@@ -216,10 +219,66 @@ async def test_the_vmm_is_jailed(bench):
             assert os.statvfs(each).f_flag & os.ST_RDONLY
 
 
+@pytest.mark.engine(boundary="gvisor")
+async def test_gvisor_is_jailed(bench):
+    guest = await bench.start()
+    (runsc,) = processes.vmms(guest.bundle.path)
+    sandbox = next(each for each in runsc.children() if each.cmdline()[:1] == ["runsc-sandbox"])
+
+    def status(process):
+        lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+        return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+    for process in (runsc, *runsc.children(recursive=True)):
+        assert 0 not in process.uids()
+        assert (status(process)["Seccomp"], status(process)["NoNewPrivs"]) == ("2", "1")
+        for kind in ("mnt", "net", "pid", "user", "ipc"):
+            theirs = os.readlink(f"/proc/{process.pid}/ns/{kind}")
+            assert theirs != os.readlink(f"/proc/self/ns/{kind}")
+    assert int(status(sandbox)["CapEff"], 16) == int(status(sandbox)["CapPrm"], 16) == 0
+    assert runsc.environ() == {}
+    if os.geteuid() == 0:
+        (other,) = processes.vmms((await bench.start()).bundle.path)
+        assert other.uids().real != runsc.uids().real
+
+    root = Path(f"/proc/{runsc.pid}/root")
+    assert not {"etc", "home", "root", "usr", "var"} & set(os.listdir(root))
+    is_writable = {
+        name: not os.statvfs(root / name).f_flag & os.ST_RDONLY
+        for name in (".", "runsc", "gvisor-bin", "vm", "vm/work")
+    }
+    assert [name for name in is_writable if is_writable[name]] == ["vm/work"]
+    assert set(os.listdir(f"/proc/{sandbox.pid}/root")) <= {"etc", "proc"}
+    opened = {os.readlink(each): each for each in Path(f"/proc/{sandbox.pid}/fd").iterdir()}
+    assert not any("sqlite" in each or "daemon" in each for each in opened)
+    disks = [path for name, path in opened.items() if name.endswith(".erofs")]
+    assert [os.statvfs(each).f_flag & os.ST_RDONLY for each in disks] == [os.ST_RDONLY] * 3
+
+
+async def test_files_outlive_the_release_that_saved_them(bench):
+    guest = await bench.start()
+    change = (
+        "cd /root; echo kept > file; ln file hard; ln -s file soft; mkfifo pipe; chown 7:8 file; "
+        "chmod 4711 file; truncate -s 100M sparse; echo end >> sparse; rm /etc/issue; "
+        "rm -r /etc/apt; mkdir /etc/apt; touch $'bad\\xff' $(printf 'long%.0s' {1..60}); "
+        'python3 -c \'import os; os.setxattr("file", "user.note", b"\\0\\xff")\'; sync'
+    )
+    look = (
+        "cd /root; stat -c '%N %a %u %g %h %s %y' * | cat -v; cksum file sparse; ls -A /etc/apt; "
+        'test ! -e /etc/issue && python3 -c \'import os; print(os.getxattr("file", "user.note"))\''
+    )
+    await run(guest, change)
+    before, saved = await run(guest, look), await bench.save(guest)
+    booted = await bench.engine.boot_from_disk(saved, bench.manifest, birth=None, consume=False)
+    bench.started.append(booted)
+    await booted.settle()
+    assert await run(booted, look) == before
+
+
 async def test_the_guest_reaches_its_namespace_and_no_further(bench):
     guest = await bench.start()
     (vmm,) = processes.vmms(guest.bundle.path)
-    routes = Path(f"/proc/{vmm.pid}/net/route").read_text().splitlines()[1:]
+    routes = processes.read_gateway_table(vmm, "route").splitlines()[1:]
     assert {route.split()[0] for route in routes} == {"tap0"}
 
     # The refusal comes from the far end of the tap, where our own listener is not to be found.
@@ -233,9 +292,9 @@ async def test_the_guest_reaches_its_namespace_and_no_further(bench):
 async def test_a_failed_restore_says_so_and_leaves_nothing(bench):
     broken = bench.engine.unused_bundle()
     broken.create_like(bench.template, bench.manifest)
-    broken.link_from(bench.template, files.MEMORY, files.DISK)
-    (broken / files.STATE).write_bytes(b"not a state" * 100)
-    broken.seal(files.STATE)
+    broken.link_from(bench.template, *{*ABLE.layout.saved, *ABLE.layout.writable} - {STATE})
+    (broken / STATE).write_bytes(b"not a state" * 100)
+    broken.seal(STATE)
     before = bench.bundles()
     with pytest.raises(EngineError):
         await bench.start(broken)
@@ -257,6 +316,7 @@ async def test_a_restore_that_is_cancelled_at_any_point_leaves_nothing(bench):
     processes.assert_gone(set(processes.descendants()) - before[2])
 
 
+@pytest.mark.engine(runs_linux=True)
 async def test_the_clock_is_right_after_the_host_has_slept(bench, monkeypatch):
     async def guest_time(job):
         report = await guest.agent.start(job, Command("echo $EPOCHREALTIME"), scaled(30))
