@@ -25,7 +25,7 @@ class Capabilities(NamedTuple):
     # Whether a guest's kernel is Linux itself. Then it can run systemd and Docker, has a clock of
     # its own to set, and honours the capabilities of an image's files.
     runs_linux: bool
-    # Whether a guest's files outlive its process, as for a reboot or a persistent machine. On
+    # Whether a guest's files outlive a crash of its process, as a persistent machine's must. On
     # every engine, those of a saved state outlive the engine's release.
     keeps_disk: bool
     layout: Layout

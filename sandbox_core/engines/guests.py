@@ -110,9 +110,13 @@ class Guest(ABC):
     def disk_use(self) -> DiskUse:
         """Blocks. Raises OSError."""
 
-    async def wait_for_excess(self) -> None:
-        """Until it holds more memory than it may. A virtual machine never can."""
+    async def attend(self) -> None:
+        """Do what its engine leaves undone, and return if it must be ended."""
         await anyio.sleep_forever()
+
+    def ended_by_reboot(self) -> bool:
+        """If so, it can be booted from its bundle."""
+        return not self.process.alive and self.process.wants_reboot()
 
     async def _is_stalled(self) -> bool:
         return False

@@ -20,6 +20,7 @@ from sandbox_core.engines.launch_plan import Plan
 from sandbox_core.engines.launcher import Launcher
 from sandbox_core.engines.listeners import Listeners
 from sandbox_core.guest.agent import libc
+from sandbox_core.guest.agent.protocol import REBOOT_LINE
 from sandbox_core.system.jail_users import jail_uid
 from sandbox_core.system.process import Process
 
@@ -29,8 +30,6 @@ _PROCESS_FILE = "process"
 _KILL_TIMEOUT_S = 30
 _LOG_BYTES = 64 * 1024
 _QUOTED_LOG_BYTES = 600
-# What a kernel says when it is asked to restart, and not when it panics.
-_REBOOT_LINE = b"reboot: Restarting system"
 _OOPS_LINE = re.compile(rb"(?:Oops|BUG|RIP|RSP|CR2|Comm|Kernel panic)[: ][^\n]{0,150}")
 
 
@@ -135,9 +134,9 @@ class GuestProcess:
             os.pwrite(self._log, bytes(_LOG_BYTES), 0)
             os.lseek(self._log, 0, os.SEEK_SET)
 
-    def ended_by_reboot(self) -> bool:
+    def wants_reboot(self) -> bool:
         """By the guest's own account."""
-        return not self.alive and _REBOOT_LINE in self._written()[-_QUOTED_LOG_BYTES:]
+        return REBOOT_LINE in self._written()[-_QUOTED_LOG_BYTES:]
 
     def last_words(self) -> str:
         """The end of what the engine and the guest's console printed."""

@@ -297,7 +297,7 @@ class Supervisor:
                 await guest.process.wait_ended()
         if isinstance(error, ProtocolError):
             await self._lose_guest(f"its agent sent {error}")
-        elif guest.process.ended_by_reboot():
+        elif guest.ended_by_reboot():
             await self.end(Event.STOP, "it was rebooted")
             if anyio.current_time() - self._rebooted_at > _REBOOT_GAP_S:
                 self._background.start_soon(self.wake)
@@ -311,9 +311,8 @@ class Supervisor:
 
     async def _watch(self, guest: Guest) -> None:
         ended = guest.process.wait_ended
-        if await first_of(ended, guest.wait_for_excess) != ended and guest is self.guest:
-            guest.process.kill_nowait()  # It may be taking more while the lock is held.
-            guest.problem = "it took more memory than its size allows"
+        if await first_of(ended, guest.attend) != ended and guest is self.guest:
+            guest.process.kill_nowait()  # Now, since whoever has the lock may be waiting for it.
             await ended()
         async with self._lock:
             await self._on_fault(guest, EngineError(f"it ended: {guest.process.last_words()}"))

@@ -10,7 +10,6 @@ ROOT = {"user": "root", "wait_s": 120}
 
 
 @pytest.mark.lane
-@pytest.mark.engine(keeps_disk=True)
 async def test_a_reboot_keeps_the_disk_and_is_not_run_again(machine):
     other = (await machine.exec("sleep 300", wait_s=0))["job"]
     result = await machine.exec("echo once >> /count; touch /dev/shm/gone; reboot", **ROOT)
@@ -23,7 +22,6 @@ async def test_a_reboot_keeps_the_disk_and_is_not_run_again(machine):
 
 
 @pytest.mark.slow
-@pytest.mark.engine(keeps_disk=True)
 async def test_a_reboot_is_known_after_a_flood_and_a_new_daemon_and_a_loop_waits(
     machine, shared_home
 ):

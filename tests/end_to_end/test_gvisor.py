@@ -82,6 +82,11 @@ async def test_what_gvisor_cannot_honour_is_emulated_if_policy_allows(home):
         assert "limits.allow_gvisor" in await tools.error(CREATE, from_snapshot="fast")
 
 
+async def test_only_root_can_reboot(machine):
+    assert "not permitted" in (await machine.exec("reboot"))["stderr"]
+    assert (await machine.exec("reboot", user="root"))["status"] == "lost"
+
+
 async def test_a_jobs_timeout_does_not_run_while_its_machine_is_saved(machine):
     await machine.run("mkfifo go")
     job = (await machine.exec("read < go; echo done", timeout_s=4, wait_s=0))["job"]

@@ -11,20 +11,25 @@ from anyio.abc import ByteStream
 from sandbox_core.concurrency.tasks import finish_in_thread
 from sandbox_core.engines.bundle import Bundle
 from sandbox_core.engines.errors import EngineError
-from sandbox_core.engines.guests import CONTROL_TIMEOUT_S, SAVE_TIMEOUT_S, DiskUse, Guest
+from sandbox_core.engines.guests import (
+    CONTROL_TIMEOUT_S,
+    SAVE_TIMEOUT_S,
+    DiskUse,
+    Guest,
+    describe_fault,
+)
 from sandbox_core.engines.gvisor import files, jail
 from sandbox_core.engines.gvisor.limits import Gauge
 from sandbox_core.engines.gvisor.pipes import Pipes
 from sandbox_core.engines.launch_plan import VETH_SLOT
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.root import DISK
-from sandbox_core.system.files import require_room
+from sandbox_core.system.files import require_room, sync_directory
 from sandbox_core.system.jail_users import jail_uid
 from sandbox_core.system.programs import run_program
 
 logger = logging.getLogger(__name__)
 
-_NEW_SAVE = "save"
 _LOOK_S = 0.5
 # A busy guest's agent can be slow to act.
 _LOOKS_OVER = 4
@@ -35,6 +40,7 @@ class GvisorGuest(Guest):
 
     slot_kind = VETH_SLOT
     _has_saved_files = True
+    _is_rebooting = False
 
     async def connect_agent(self) -> ByteStream:
         if not self.process.alive:
@@ -65,18 +71,19 @@ class GvisorGuest(Guest):
             (self.bundle / name).unlink(missing_ok=True)
 
     async def begin_save(self, target: Bundle, *, final: bool) -> None:
-        def create() -> None:
-            target.create_like(self.bundle, self.manifest)
-            require_room(target.path, self.disk_use().size_bytes)
-
-        await to_thread.run_sync(create)
+        await to_thread.run_sync(self._require_room)
+        await to_thread.run_sync(target.create_like, self.bundle, self.manifest)
 
     async def _capture(self, target: Bundle, final: bool) -> None:
         """runsc pauses it for as long as this takes."""
         try:
             await self._runsc(
                 "checkpoint",
-                *("--leave-running", "--compression=none", f"--image-path={jail.WORK / _NEW_SAVE}"),
+                *(
+                    "--leave-running",
+                    "--compression=none",
+                    f"--image-path={jail.WORK / target.name}",
+                ),
                 f"--fs-checkpoint-paths={files.FILES_PREFIX}={DISK}",
                 timeout_s=SAVE_TIMEOUT_S,
             )
@@ -85,12 +92,12 @@ class GvisorGuest(Guest):
             await to_thread.run_sync(require_room, target.path, 0)
             raise
         finally:
-            new = self.bundle / files.WORK / _NEW_SAVE
+            new = self.bundle / files.WORK / target.name
             await finish_in_thread(lambda: shutil.rmtree(new, ignore_errors=True))
 
     def _move_save_to(self, target: Bundle) -> None:
         for name in files.SAVED:
-            os.rename(self.bundle / files.WORK / _NEW_SAVE / name, target / name)
+            os.rename(self.bundle / files.WORK / target.name / name, target / name)
             os.chown(target / name, os.geteuid(), os.getegid(), follow_symlinks=False)
         target.seal(*files.SAVED)
 
@@ -100,10 +107,12 @@ class GvisorGuest(Guest):
     def expect_save(self) -> None:
         """Nothing can be done ahead."""
 
-    async def wait_for_excess(self) -> None:
+    async def attend(self) -> None:
         gauge, looks_over = None, 0
         while looks_over < _LOOKS_OVER:
             await anyio.sleep(_LOOK_S)
+            if self.process.wants_reboot() and await self._save_for_reboot():
+                return
             try:
                 pid, size = self.process.pid or 0, self.manifest.size
                 gauge = gauge or await to_thread.run_sync(Gauge, pid, size)
@@ -113,6 +122,25 @@ class GvisorGuest(Guest):
                 logger.warning("Could not measure the memory of %s: %r", self.bundle.name, error)
                 gauge, is_over = None, True
             looks_over = looks_over + 1 if is_over else 0
+        self.problem = "it took more memory than its size allows"
+
+    async def _save_for_reboot(self) -> bool:
+        """If the host has no room for its files yet, it waits."""
+        try:
+            await to_thread.run_sync(self._require_room)
+            await self._capture(self.bundle, final=True)
+        except (EngineError, OSError) as error:
+            logger.warning("%s cannot reboot yet: %s", self.bundle.name, describe_fault(error))
+            return False
+        await to_thread.run_sync(sync_directory, self.bundle.path)
+        self._has_saved_files, self._is_rebooting = False, True
+        return True
+
+    def ended_by_reboot(self) -> bool:
+        return self._is_rebooting and not self.process.alive
+
+    def _require_room(self) -> None:
+        require_room(self.bundle.path, self.disk_use().size_bytes)
 
     def disk_use(self) -> DiskUse:
         status = (self.bundle / files.FILESTORE).stat()

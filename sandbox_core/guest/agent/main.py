@@ -10,6 +10,7 @@ from .loop import Loop
 from .operations import Operations
 from .procfs import write
 from .protocol import GUEST_ADDRESS, HOST_ADDRESS, PREFIX_LENGTH
+from .rebooting import offer_reboot
 from .root import Root
 from .transport import Transport
 
@@ -32,9 +33,11 @@ def main() -> None:
     # The kernel hands unknown words of its command line to the first process as variables.
     line = os.environ["firecell_line"]  # noqa: SIM112
     root = Root(is_gvisor=line == "stdio")
-    if not root.is_gvisor:
-        _set_up_kernel()
     loop = Loop()
+    if root.is_gvisor:
+        offer_reboot(loop, root)
+    else:
+        _set_up_kernel()
     Transport(loop, line, Operations(loop, root))
     # A collection would write to every object so far, and so unshare pages between machines.
     gc.freeze()

@@ -50,6 +50,9 @@ TOOLS = f"{SETUP_DIRECTORY}/bin"
 # What an image may say of itself, in JSON: `env`, `cwd` and `systemd`.
 IMAGE_SETTINGS = "/.firecell.json"
 
+# What a kernel says when it is asked to restart, and not when it panics.
+REBOOT_LINE = b"reboot: Restarting system"
+
 USER_IDS = {"root": 0, "agent": 1000}
 HOMES = {"root": "/root", "agent": "/home/agent"}
 
