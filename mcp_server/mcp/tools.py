@@ -11,7 +11,7 @@ from sandbox_core.api.catalog import Hint, Tool
 from sandbox_core.api.machines import ListMachines
 
 _INSTRUCTIONS = """\
-firecell gives you Linux microVMs in which to run code apart from the host.
+firecell gives you Linux machines in which to run code apart from the host.
 
 1. create_isolated_machine, once for each task. Keep the name that it returns.
 2. copy_in brings files {origin}.

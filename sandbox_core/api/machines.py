@@ -37,7 +37,7 @@ class MachineInfo(Result):
 @tool("Create an isolated machine", "open_world")
 @route("POST", "/v1/machines", status=HTTPStatus.CREATED)
 class CreateMachine(Request[MachineInfo], operation="create_isolated_machine"):
-    """Create a Linux microVM of your own for a task. It has its own kernel, shares nothing with
+    """Create a Linux machine of your own for a task. It has its own kernel, shares nothing with
     the host or other machines, and reaches only the hosts in `egress`. It lasts until
     `destroy_machine` or `expires_at`, also between conversations.
 

@@ -5,5 +5,6 @@ The interface is `Engine`, which starts guests, `Guest`, which is one of them, a
 which gives each guest's process its namespaces, network and cgroups.
 
 To add an engine, implement those two classes, describe it in the catalog, and add it to the
-table in `engines`. `vmm` has Firecracker and QEMU, and all that only virtual machines need.
+choice in `engines`. `vmm` has Firecracker and QEMU, and all that only virtual machines need.
+`gvisor` has the third.
 """

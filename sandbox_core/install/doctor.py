@@ -76,7 +76,7 @@ def _check_policy(file: PolicyFile) -> Check:
 def check_limits(found: cgroups.Cgroups) -> Check:
     """Only advice, since a guest is still held to its size."""
     versions = " and ".join(sorted({f"v{place.version}" for place in found.places}))
-    detail = f"{', '.join(found.controllers)} of each VMM, by cgroup {versions}"
+    detail = f"{', '.join(found.controllers)} of each machine, by cgroup {versions}"
     missing = [name for name in cgroups.CONTROLLERS if name not in found.controllers]
     if not found.disk and "io" in missing:  # No cgroup would help.
         missing.remove("io")
@@ -86,7 +86,7 @@ def check_limits(found: cgroups.Cgroups) -> Check:
         "limits",
         True,
         detail if found.places else "none: neither cgroup v2 nor v1 can be had",
-        f"A daemon started from here cannot limit a VMM's {', '.join(missing)}. Start it in a "
+        f"A daemon started from here cannot limit a machine's {', '.join(missing)}. Start it in a "
         "cgroup of its own with no limit, whose parent it may write: with the unit in deploy/, or "
         "`systemd-run --user --scope -p Delegate=yes firecell daemon start`.",
     )
