@@ -1,4 +1,4 @@
-"""`reboot` for gVisor, which lacks that call. The host keeps the files, and boots the guest anew."""
+"""`reboot` for gVisor, which lacks that call. The host keeps the files, and boots it anew."""
 
 import os
 import select

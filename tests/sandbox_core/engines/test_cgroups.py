@@ -29,7 +29,7 @@ def test_on_v2_they_go_beside_the_daemons(tmp_path):
     found = find(tmp_path, UNIT)
     assert [place.path for place in found.places] == [(tmp_path / SERVICE).parent]
     check = check_limits(found)
-    assert (check.detail, check.fix) == ("cpu, memory, pids of each VMM, by cgroup v2", None)
+    assert (check.detail, check.fix) == ("cpu, memory, pids of each machine, by cgroup v2", None)
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_on_v1_they_go_within_the_daemons(tmp_path):
     found = find(tmp_path, files)
     paths = [str(place.path.relative_to(tmp_path / "sys/fs/cgroup")) for place in found.places]
     assert paths == ["cpu,cpuacct", "memory/b"]
-    assert "cannot limit a VMM's pids." in check_limits(found).fix
+    assert "cannot limit a machine's pids." in check_limits(found).fix
