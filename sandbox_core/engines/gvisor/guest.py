@@ -108,7 +108,8 @@ class GvisorGuest(Guest):
         """Nothing can be done ahead."""
 
     async def attend(self) -> None:
-        gauge, looks_over = None, 0
+        gauge: Gauge | None = None
+        looks_over = 0
         while looks_over < _LOOKS_OVER:
             await anyio.sleep(_LOOK_S)
             if self.process.wants_reboot() and await self._save_for_reboot():
