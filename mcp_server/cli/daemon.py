@@ -9,7 +9,8 @@ from mcp_server.cli.shared import AsJson, command_group, find_home
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.daemon import GetStatus
 from sandbox_core.concurrency import clock
-from sandbox_core.errors import FirecellError
+from sandbox_core.daemon.warden import count_guests
+from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.home import Home
 from sandbox_core.rpc import control
 from sandbox_core.rpc.client import exchange
@@ -33,8 +34,15 @@ def start() -> None:
 @commands.command()
 def stop() -> None:
     """Hibernate every machine and stop the daemon. Each machine wakes when it is next used."""
-    was_running = clock.run(control.stop, find_home())
+    home = find_home()
+    was_running = clock.run(control.stop, home)
     print("The daemon has stopped." if was_running else "The daemon was not running.")
+    if was_running and (count := count_guests(home)):
+        raise not_ready(
+            f"{count} of its machines could not be hibernated, and would not survive a reboot. "
+            f"The cause is in {home.log}. If the disk lacks room, make some, then run `firecell "
+            "daemon start` and stop it again."
+        )
 
 
 @commands.command()

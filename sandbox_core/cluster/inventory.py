@@ -34,10 +34,12 @@ class Platform(BaseModel, frozen=True):
             return self.model_copy(update={"fallback": None})
         return self.fallback and self.fallback._for(manifest)
 
-    def is_allowed_by(self, limits: Limits) -> bool:
-        return limits.allows(CAPABILITIES[self.backend].boundary) or bool(
-            self.fallback and self.fallback.is_allowed_by(limits)
-        )
+    def can_boot(self, limits: Limits, *, persistent: bool, runs_systemd: bool) -> bool:
+        able = CAPABILITIES[self.backend]
+        honours = (able.keeps_disk or not persistent) and (able.runs_linux or not runs_systemd)
+        if honours and limits.allows(able.boundary):
+            return True
+        return self.fallback is not None and limits.allow_emulated
 
 
 class InventoryMachine(BaseModel):

@@ -45,6 +45,14 @@ def keep_watch(home: Home, dead_daemon_pid: int, max_unattended_s: float) -> Non
         time.sleep(_LOOK_S)
 
 
+def count_guests(home: Home) -> int:
+    guests: dict[str, GuestProcess] = {}
+    _find_new(home, guests)
+    for guest in guests.values():
+        guest.release()
+    return len(guests)
+
+
 def _find_new(home: Home, guests: dict[str, GuestProcess]) -> None:
     with suppress(OSError):
         for path in home.bundles.iterdir():

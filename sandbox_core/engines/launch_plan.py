@@ -12,6 +12,8 @@ GUEST_MAC = "02:fc:00:00:00:02"
 STAGE = "jail"
 # In a root of its own, a program also has this, of which nothing is covered.
 WHOLE_PROC = "/whole-proc"
+# And this, a small tmpfs, where it can write even when the host's disk is full.
+RUN = "/run"
 
 # The program gets its standard streams, then these. With a veth, the first is instead the network
 # namespace of the other end, which would otherwise have no process to keep it.

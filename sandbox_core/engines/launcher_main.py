@@ -40,7 +40,7 @@ from sandbox_core.engines.launch_plan import (
     Plan,
 )
 from sandbox_core.guest.agent import libc
-from sandbox_core.system.jail_users import jail_uid
+from sandbox_core.system.jail_users import jail_uid, owner_of
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -107,8 +107,8 @@ def _make_namespaces(kind: bytes, listeners: int, connection: socket.socket) -> 
             _in_child(lambda connection: _become_engine(connection, link), connection)
         if isinstance(link, int):
             os.close(link)
-        elif uid == 0:
-            _map_ids(str(holder), jail_uid(pid), jail_uid(pid))
+        else:
+            _map_ids(str(holder), jail_uid(pid), gid if uid else jail_uid(pid))
     socket.send_fds(connection, [str(pid).encode()], [os.pidfd_open(pid)])
     connection.close()
     # While the engine starts.
@@ -122,14 +122,14 @@ def _map_ids(process: str, uid: int, gid: int) -> None:
 
 @contextmanager
 def _inner_namespaces() -> Iterator[int]:
-    """Yields a process in a new network namespace. Under root, a new user namespace owns that."""
+    """Yields a process in a new network namespace, and in a new user namespace that owns it."""
     ours, theirs = socket.socketpair()
     pid = os.fork()
     if pid == 0:
         ours.close()
 
         def hold(connection: socket.socket) -> None:
-            libc.unshare(libc.CLONE_NEWNET | (0 if os.geteuid() else libc.CLONE_NEWUSER))
+            libc.unshare(libc.CLONE_NEWNET | libc.CLONE_NEWUSER)
             connection.shutdown(socket.SHUT_WR)
             connection.recv(1)
 
@@ -152,10 +152,11 @@ def _listen(connection: socket.socket) -> None:
 
 
 def _listen_again(order: bytes, engine: int, connection: socket.socket) -> None:
-    if os.geteuid() != 0:
-        libc.setns(engine, libc.CLONE_NEWUSER)
     is_tap = order == LISTEN_AGAIN[TAP_SLOT]
-    libc.setns(engine if is_tap else libc.pidfd_getfd(engine, TAP_DESCRIPTOR), libc.CLONE_NEWNET)
+    network = engine if is_tap else libc.pidfd_getfd(engine, TAP_DESCRIPTOR)
+    if os.geteuid() != 0:
+        libc.setns(engine if is_tap else owner_of(network), libc.CLONE_NEWUSER)
+    libc.setns(network, libc.CLONE_NEWNET)
     namespace.send_listeners(connection)
 
 

@@ -8,7 +8,7 @@ import os
 import socket
 from pathlib import Path
 
-from sandbox_core.engines.launch_plan import WHOLE_PROC, OwnRoot
+from sandbox_core.engines.launch_plan import RUN, WHOLE_PROC, OwnRoot
 from sandbox_core.guest.agent import libc
 from sandbox_core.system.seccomp import INSTRUCTION
 
@@ -28,8 +28,9 @@ def enter(stage: str, root: OwnRoot) -> None:
     """Make `stage`, a tmpfs of ours, the root."""
     os.chdir(stage)
     Path().chmod(0o755)
-    for name in ("proc", f".{WHOLE_PROC}", "tmp", "empty"):
+    for name in ("proc", f".{WHOLE_PROC}", f".{RUN}", "tmp", "empty"):
         os.mkdir(name)
+    libc.mount("tmpfs", f".{RUN}", "tmpfs", libc.MS_NOSUID | libc.MS_NOEXEC, "mode=1777,size=1m")
     # A user namespace may mount /proc only while it can see one of which nothing is covered.
     for name in ("proc", f".{WHOLE_PROC}"):
         libc.mount("proc", name, "proc", libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOEXEC)
@@ -61,10 +62,11 @@ def bind(source: str, target: str) -> None:
 
 
 def become(uid: int, user_namespace: int, seccomp_filter: bytes) -> None:
-    """Without root, this process is in that namespace already, and is that user."""
+    """That namespace owns none of the jail's mounts, so its capabilities cannot change them."""
     if os.geteuid() == 0:
         os.setgroups([])
-        libc.setns(user_namespace, libc.CLONE_NEWUSER)
+    libc.setns(user_namespace, libc.CLONE_NEWUSER)
+    if os.geteuid() != uid:
         os.setresgid(uid, uid, uid)
         os.setresuid(uid, uid, uid)
     mask = sum(1 << each for each in _CAPABILITIES)

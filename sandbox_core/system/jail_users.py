@@ -1,9 +1,11 @@
 """Who a jailed program runs as."""
 
+import fcntl
 import os
 
 # Above the ranges that distributions give to users, services and containers.
 _FIRST_UID = 1_900_000_000
+_NS_GET_USERNS = 0xB701
 
 
 def jail_uid(pid: int) -> int:
@@ -18,3 +20,8 @@ def jail_owner() -> tuple[int, int]:
     # This process runs no guest, so no guest's jail has the uid that goes with its pid.
     uid = jail_uid(os.getpid())
     return uid, uid
+
+
+def owner_of(namespace: int) -> int:
+    """A new descriptor of the user namespace that owns it."""
+    return fcntl.ioctl(namespace, _NS_GET_USERNS)

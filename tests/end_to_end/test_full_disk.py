@@ -190,3 +190,16 @@ async def test_a_disk_too_full_for_a_copy_is_an_error_and_the_machine_runs_on(
     disk.free()
     await machine.call("checkpoint", name="c")
     assert await machine.run("stat -c %s big") == f"{300 * 2**20}\n"
+
+
+@pytest.mark.engine(keeps_disk=False)
+async def test_stopping_the_daemon_fails_if_a_machine_could_not_be_saved(machine, disk, small_home):
+    await machine.run(f"{DATA} 700M > data", **LONG)
+    disk.fill(leave_mib=500)
+    stopped = small_home.cli("daemon", "stop", check=False)
+    assert (stopped.returncode, "1 of its machines could not" in stopped.stderr) == (1, True)
+    disk.free()
+    small_home.cli("daemon", "start")
+    small_home.cli("daemon", "stop")
+    assert small_home.vmms() == []
+    assert await machine.run("stat -c %s data") == f"{700 * 2**20}\n"

@@ -30,14 +30,25 @@ async def test_only_the_process_that_takes_the_memory_is_killed(tools):
     assert await machine.run("pgrep -c sleep") == "1\n"
 
 
+async def test_a_parallel_runaway_costs_only_its_own_processes(tools):
+    machine = await tools.create(**SMALL)
+    await machine.run("echo kept > file")
+    hogs = 'for n in {1..32}; do python3 -c "$HOG" & done; wait; cat file'
+    result = await machine.exec(hogs, env={"HOG": HOG}, wait_s=120)
+    assert (result["stdout"], "out of memory" in result["notes"][0]) == ("kept\n", True)
+
+
 @pytest.mark.lane
-async def test_a_guest_whose_root_gets_round_the_agent_is_ended_by_the_host(tools):
+async def test_a_guest_whose_root_gets_round_the_agent_loses_its_processes_only(tools):
     machine, other = await tools.create(**SMALL), await tools.create(**SMALL)
+    await machine.run("echo kept > file")
     stop_the_agent = "import ctypes, time; ctypes.CDLL(None).ptrace(16, 1, 0, 0)"
     # Past its size and the slack, and within what its cgroup allows, if it has one.
     script = f"{stop_the_agent}\nx = b'x' * 900 * 2**20\ntime.sleep(300)"
-    error = await machine.error("exec", command="python3", stdin=script, user="root")
-    assert "it took more memory than its size allows" in error
+    assert (await machine.exec("python3", stdin=script, user="root"))["status"] == "lost"
+    result = await machine.exec("cat file")
+    assert result["stdout"] == "kept\n"
+    assert "it took more memory than its size allows" in result["notes"][0]
     assert await other.run("echo fine") == "fine\n"
 
 

@@ -98,6 +98,9 @@ class MachineChores:
         async with anyio.create_task_group() as tasks:
             for machine in self._registry.machines():
                 tasks.start_soon(self._hibernate, machine)
+        # A disk that had no room for several saves at once may have room for one after another.
+        for machine in sorted(self._registry.awake(), key=lambda each: each.size.memory_mib):
+            await self._hibernate(machine)
 
     async def _hibernate(self, machine: Machine) -> bool:
         try:

@@ -20,7 +20,7 @@ SAVED_CONTENTS = f"{FILES_PREFIX}_pages.img"
 SAVED = (*SAVED_PROCESSES, *SAVED_FILES)
 
 CONTAINER = "guest"
-# runsc keeps its socket here, and writes each save here. The sandbox itself cannot see it.
+# runsc writes each save here. The sandbox itself cannot see it.
 WORK = "work"
 FILESTORE = f"{WORK}/.gvisor.filestore.{CONTAINER}"
 # Named pipes, which are the agent's stdin and stdout.

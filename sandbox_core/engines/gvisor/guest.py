@@ -3,6 +3,11 @@
 import logging
 import os
 import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 
 import anyio
 from anyio import to_thread
@@ -25,8 +30,8 @@ from sandbox_core.engines.launch_plan import VETH_SLOT
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.root import DISK
 from sandbox_core.system.files import require_room, sync_directory
-from sandbox_core.system.jail_users import jail_uid
-from sandbox_core.system.programs import run_program
+from sandbox_core.system.jail_users import jail_uid, owner_of
+from sandbox_core.system.programs import network_settings, run_program
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +46,7 @@ class GvisorGuest(Guest):
     slot_kind = VETH_SLOT
     _has_saved_files = True
     _is_rebooting = False
+    _is_surely_paused = False
 
     async def connect_agent(self) -> ByteStream:
         if not self.process.alive:
@@ -51,12 +57,17 @@ class GvisorGuest(Guest):
             raise ConnectionError from error
 
     async def _pause(self) -> None:
-        await self._runsc("pause")
+        # runsc acts first and takes note of it afterwards. A second resume would crash the guest.
+        with anyio.CancelScope(shield=True):
+            await self._runsc("pause")
+            self._is_surely_paused = True
 
     async def _resume(self) -> None:
-        # An adopted guest counts as paused, and runsc refuses to resume one that is not.
-        if '"paused"' in await self._runsc("state"):
-            await self._runsc("resume")
+        with anyio.CancelScope(shield=True):
+            is_paused, self._is_surely_paused = self._is_surely_paused, False
+            # An adopted guest counts as paused, and runsc refuses to resume one that is not.
+            if is_paused or '"paused"' in await self._runsc("state"):
+                await self._runsc("resume")
 
     async def settle(self, *, allow_root: bool | None = None) -> None:
         was_stale = self.stale
@@ -96,9 +107,16 @@ class GvisorGuest(Guest):
             await finish_in_thread(lambda: shutil.rmtree(new, ignore_errors=True))
 
     def _move_save_to(self, target: Bundle) -> None:
-        for name in files.SAVED:
-            os.rename(self.bundle / files.WORK / target.name / name, target / name)
-            os.chown(target / name, os.geteuid(), os.getegid(), follow_symlinks=False)
+        """The jail can write where they are, so no link there is followed."""
+        new = os.open(self.bundle / files.WORK / target.name, os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            for name in files.SAVED:
+                os.rename(name, target / name, src_dir_fd=new)
+                if not stat.S_ISREG((target / name).lstat().st_mode):
+                    raise EngineError(f"gVisor saved no regular file as {name}")
+                os.chown(target / name, os.geteuid(), os.getegid())
+        finally:
+            os.close(new)
         target.seal(*files.SAVED)
 
     async def complete_save(self, target: Bundle) -> None:
@@ -108,40 +126,49 @@ class GvisorGuest(Guest):
         """Nothing can be done ahead."""
 
     async def attend(self) -> None:
-        gauge: Gauge | None = None
         looks_over = 0
         while looks_over < _LOOKS_OVER:
             await anyio.sleep(_LOOK_S)
-            if self.process.wants_reboot() and await self._save_for_reboot():
+            # If the host has no room for its files yet, it waits.
+            if self.process.wants_reboot() and await self._save_in_place():
+                self._is_rebooting = True
                 return
             try:
-                pid, size = self.process.pid or 0, self.manifest.size
-                gauge = gauge or await to_thread.run_sync(Gauge, pid, size)
-                is_over = await to_thread.run_sync(gauge.is_over)
-            except OSError as error:
+                is_over = await to_thread.run_sync(lambda: self._gauge.is_over())
+                problem = "it took more memory than its size allows"
+            except EngineError as error:
                 # It is ending, or else nothing would hold it to its size.
+                logger.warning("%s: %s", self.bundle.name, describe_fault(error))
+                is_over, problem = True, "the host could not measure its memory"
+            except OSError as error:  # No guest is to blame for the daemon's own shortage.
                 logger.warning("Could not measure the memory of %s: %r", self.bundle.name, error)
-                gauge, is_over = None, True
+                continue
             looks_over = looks_over + 1 if is_over else 0
-        self.problem = "it took more memory than its size allows"
+        self.problem = problem
+        self.disk_is_whole = await self._save_in_place()
 
-    async def _save_for_reboot(self) -> bool:
-        """If the host has no room for its files yet, it waits."""
+    @cached_property
+    def _gauge(self) -> Gauge:
+        """Blocks."""
+        return Gauge(self.process.pid or 0, self.manifest.size)
+
+    async def _save_in_place(self) -> bool:
+        """So that it can be booted from its own bundle, once it has been ended."""
         try:
             await to_thread.run_sync(self._require_room)
+            self._has_saved_files = False
             await self._capture(self.bundle, final=True)
         except (EngineError, OSError) as error:
-            logger.warning("%s cannot reboot yet: %s", self.bundle.name, describe_fault(error))
+            logger.warning("Could not save %s: %s", self.bundle.name, describe_fault(error))
             return False
         await to_thread.run_sync(sync_directory, self.bundle.path)
-        self._has_saved_files, self._is_rebooting = False, True
         return True
 
     def ended_by_reboot(self) -> bool:
         return self._is_rebooting and not self.process.alive
 
     def _require_room(self) -> None:
-        require_room(self.bundle.path, self.disk_use().size_bytes)
+        require_room(self.bundle.path, self.disk_use().size_bytes + self._gauge.programs_bytes())
 
     def disk_use(self) -> DiskUse:
         status = (self.bundle / files.FILESTORE).stat()
@@ -151,12 +178,30 @@ class GvisorGuest(Guest):
         """In the guest's jail, since it reads what the sandbox answers."""
         if (pid := self.process.pid) is None or not self.process.alive:
             raise EngineError(f"gVisor has ended: {self.process.last_words() or 'with no reason'}")
-        uid = jail_uid(pid)
-        user = ["--preserve-credentials"] if os.geteuid() else [f"-S{uid}", f"-G{uid}"]
-        enter = ("nsenter", f"--target={pid}", "--user", "--mount", "--net", "--pid", *user)
         try:
-            return await run_program(
-                [*enter, *jail.RUNSC, *arguments, files.CONTAINER], timeout_s=timeout_s
-            )
+            with _entering(pid) as enter:
+                return await run_program(
+                    [*enter, *jail.RUNSC, *arguments, files.CONTAINER],
+                    timeout_s=timeout_s,
+                    environment=dict.fromkeys(network_settings(), ""),
+                )
         except FirecellError as error:
             raise EngineError(f"gVisor could not {arguments[0]}: {error.message}") from error
+
+
+@contextmanager
+def _entering(pid: int) -> Iterator[list[str]]:
+    """The words that run a program in the jail of `pid`, with no capability."""
+    enter = ["nsenter", f"--target={pid}", "--mount", "--net", "--pid"]
+    if os.geteuid() == 0:
+        yield [*enter, "--user", f"-S{jail_uid(pid)}", f"-G{jail_uid(pid)}"]
+        return
+    try:
+        with Path(f"/proc/{pid}/ns/mnt").open("rb") as mounts:
+            outer = owner_of(mounts.fileno())
+    except OSError as error:
+        raise EngineError(f"gVisor's jail cannot be entered: {error.strerror}") from error
+    try:
+        yield [*enter, f"--user=/proc/{os.getpid()}/fd/{outer}", "--preserve-credentials"]
+    finally:
+        os.close(outer)

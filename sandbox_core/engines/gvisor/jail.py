@@ -12,7 +12,7 @@ from pathlib import Path
 from sandbox_core.engines.bundle import GIB, MIB, Bundle, Size
 from sandbox_core.engines.gvisor import files
 from sandbox_core.engines.gvisor.runsc import Runsc
-from sandbox_core.engines.launch_plan import STAGE, Bind, Plan
+from sandbox_core.engines.launch_plan import RUN, STAGE, Bind, Plan
 from sandbox_core.guest.agent.root import DISK, IMAGE, UNUSED_MOUNT
 from sandbox_core.images.runtime import AGENT_COMMAND
 from sandbox_core.system import architecture, seccomp
@@ -21,7 +21,7 @@ JAIL = Path("/vm")
 WORK = JAIL / files.WORK
 PROGRAM = "/runsc"
 RUNSC = (
-    *(PROGRAM, f"--root={WORK}", "--platform=systrap", "--directfs=false", "--overlay2=none"),
+    *(PROGRAM, f"--root={RUN}", "--platform=systrap", "--directfs=false", "--overlay2=none"),
     # The launcher has put it in cgroups already, and the host's settings are not ours to judge.
     *("--ignore-cgroups", "--host-settings=ignore"),
     # The agent decides whether setuid programs work, as it does on every engine.

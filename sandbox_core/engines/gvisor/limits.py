@@ -1,15 +1,17 @@
 """How much of the host's memory a gVisor guest may take.
 
-gVisor holds a guest to no size. The agent does, and saves the machine by ending one process. Root
-in a guest can stop the agent from doing so, and so the host also looks, and ends the whole guest.
+gVisor holds a guest to no size. The agent does, and saves the machine by ending processes. Root
+in a guest can stop the agent, and so the host also looks, saves the guest's files and ends it.
 """
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sandbox_core.engines.bundle import MIB, Size
 from sandbox_core.engines.cgroups import Overhead
+from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.launch_plan import WHOLE_PROC
 from sandbox_core.guest.agent.procfs import field
 
@@ -25,21 +27,38 @@ def overhead(size: Size) -> Overhead:
 
 
 class Gauge:
-    """Of one running guest. Everything here blocks, and raises OSError once it has ended."""
+    """Of one running guest. Everything here blocks.
+
+    It raises EngineError if the guest cannot be measured, and OSError for a fault of ours.
+    """
 
     def __init__(self, jail_pid: int, size: Size) -> None:
-        self._proc = _find_sandbox(Path(f"/proc/{jail_pid}/root{WHOLE_PROC}"))
-        self._memory_file = _find_memory_file(self._proc)
+        with _measuring():
+            self._proc = _find_sandbox(Path(f"/proc/{jail_pid}/root{WHOLE_PROC}"))
+            self._memory_file = _find_memory_file(self._proc)
         self._size = size
 
+    def programs_bytes(self) -> int:
+        with _measuring():
+            return self._memory_file.stat().st_blocks * 512
+
     def is_over(self) -> bool:
-        programs_mib = self._memory_file.stat().st_blocks * 512 / MIB
-        own_mib = field((self._proc / "status").read_bytes(), b"RssAnon:") / 1024
+        programs_mib = self.programs_bytes() / MIB
+        with _measuring():
+            own_mib = field((self._proc / "status").read_bytes(), b"RssAnon:") / 1024
         size_mib = self._size.memory_mib
         return (
             programs_mib > size_mib + _SLACK_MIB
             or programs_mib + own_mib > size_mib + overhead(self._size).memory_mib
         )
+
+
+@contextmanager
+def _measuring() -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, ProcessLookupError, PermissionError, ValueError) as error:
+        raise EngineError(f"gVisor's memory cannot be measured: {error}") from error
 
 
 def _find_sandbox(proc: Path) -> Path:

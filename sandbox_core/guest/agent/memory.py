@@ -1,10 +1,10 @@
-"""Ends the largest process when jobs have used up the memory, so that the machine survives."""
+"""Ends the largest processes when jobs have used up the memory, so that the machine survives."""
 
 import os
 import select
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from .loop import Loop, Timer
@@ -83,6 +83,8 @@ class PolledLimit:
         self._on_look = on_look
         self._timer: Timer | None = None
         self._freed_at = 0.0
+        # Of each process that was killed: when its memory should be back, and how much that is.
+        self._dying: dict[int, tuple[float, int]] = {}
         self.kills = 0
         _set_limit(cgroup)
 
@@ -104,17 +106,28 @@ class PolledLimit:
         if self._on_look():
             self._freed_at = time.monotonic() + _RELEASE_S
         if spare_bytes < 0 and time.monotonic() > self._freed_at:
-            self._kill_largest()
+            self._free(-spare_bytes)
 
-    def _kill_largest(self) -> None:
-        sizes = {}
+    def _free(self, missing_bytes: int) -> None:
+        """As many as it takes, since the rest of a parallel build grows while one dies."""
+        now = time.monotonic()
+        self._dying = {pid: each for pid, each in self._dying.items() if each[0] > now}
+        missing_bytes -= sum(size_bytes for _, size_bytes in self._dying.values())
+        if missing_bytes <= 0:
+            return
+        for size_bytes, pid in sorted(self._processes(), reverse=True):
+            if missing_bytes > 0 and pid not in self._dying:
+                self.kills += 1
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+                self._dying[pid] = now + _RELEASE_S, size_bytes
+                missing_bytes -= size_bytes
+
+    def _processes(self) -> Iterator[tuple[int, int]]:
+        """The size and the id of each."""
         for name in os.listdir(self._cgroup):
             with suppress(OSError):  # It is not a job's cgroup, or its processes are ending.
-                for pid in read(f"{self._cgroup}/{name}/cgroup.procs").split():
+                for pid in map(int, read(f"{self._cgroup}/{name}/cgroup.procs").split()):
                     with suppress(OSError):
-                        sizes[int(pid)] = int(read(f"/proc/{int(pid)}/statm").split()[1])
-        if sizes:
-            self.kills += 1
-            with suppress(ProcessLookupError):
-                os.kill(max(sizes, key=sizes.__getitem__), signal.SIGKILL)
-            self._freed_at = time.monotonic() + _RELEASE_S
+                        pages = int(read(f"/proc/{pid}/statm").split()[1])
+                        yield pages * os.sysconf("SC_PAGE_SIZE"), pid

@@ -17,7 +17,7 @@ from sandbox_core.cluster.coordinator.scheduler import Scheduler
 from sandbox_core.daemon.handlers.machines import check_may_create, size_wanted, snapshot_size
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.errors import HostFullError, not_ready
-from sandbox_core.images import custom
+from sandbox_core.images import custom, full
 from sandbox_core.machines.naming import Wanted
 from sandbox_core.machines.refusals import made_and_destroyed
 from sandbox_core.machines.registry import Retry
@@ -52,7 +52,7 @@ async def create(
 
             nodes = await scheduler.open_nodes()
             if snapshot is None:
-                nodes = _able_to_boot(call, nodes, request.image, limits)
+                nodes = _able_to_boot(call, nodes, request, limits)
                 return await scheduler.on_some_node(nodes, size, 1, attempt)
             nodes = _able_to_restore(nodes, snapshot)
             near = partial(call.migrator.nodes_with, snapshot)
@@ -60,16 +60,22 @@ async def create(
 
 
 def _able_to_boot(
-    call: CoordinatorCall, nodes: list[RemoteNode], image: str | None, limits: Limits
+    call: CoordinatorCall,
+    nodes: list[RemoteNode],
+    request: api.CreateMachine | api.CreateService,
+    limits: Limits,
 ) -> list[RemoteNode]:
     """If none is, any will do to say why not."""
+    image = request.image
 
     def has_image(node: RemoteNode) -> bool:
         return image in (None, *custom.BUILT_IN, *node.inventory.images.get(call.tenant, ()))
 
     def is_allowed(node: RemoteNode) -> bool:
         platform = node.inventory.platform
-        return platform is not None and platform.is_allowed_by(limits)
+        return platform is not None and platform.can_boot(
+            limits, persistent=request.persistent, runs_systemd=image == full.NAME
+        )
 
     if not any(map(has_image, nodes)) and any(map(has_image, call.directory.nodes.values())):
         raise not_ready(
