@@ -126,7 +126,7 @@ class GuestProcess:
         self._process = self._log = None
 
     def _written(self) -> bytes:
-        return b"" if self._log is None else os.pread(self._log, _LOG_BYTES, 0).rstrip(b"\0")
+        return b"" if self._log is None else os.pread(self._log, _LOG_BYTES, 0).strip(b"\0")
 
     def keep_room_in_log(self) -> None:
         """Begin it again when it is half full. The engine writes at the offset that we share."""

@@ -54,12 +54,12 @@ async def test_a_guest_whose_root_gets_round_the_agent_loses_its_processes_only(
 
 @pytest.mark.slow
 async def test_endless_files_end_the_job_and_the_machine_can_still_be_saved(tools):
-    machine = await tools.create(memory_mib=128)
+    machine = await tools.create(**SMALL)
     make = "import itertools, os\nfor n in itertools.count(): os.mknod(f'.cache/{n}')"
     result = await machine.exec("mkdir -p .cache; python3", stdin=make, wait_s=120)
     assert (result["status"], "too many files" in result["notes"][0]) == ("killed", True)
     child = await machine.fork()
-    assert int(await child.run("ls -U .cache | wc -l")) > 0.99 * 128 * GVISOR_FILES_PER_MIB
+    assert int(await child.run("ls -U .cache | wc -l")) > 0.99 * 256 * GVISOR_FILES_PER_MIB
     assert "notes" not in await child.exec("rm -r .cache", wait_s=120)
     assert await child.run("ls -d .cache 2>&1; touch new") != ".cache\n"
 

@@ -22,7 +22,7 @@ async def test_a_command_runs_under_the_guests_own_kernel(tools, shared_home):
     assert (created["machine"], created["state"], created["egress"]) == ("first", "running", [])
     assert 2900 < datetime.fromisoformat(created["expires_at"]).timestamp() - time.time() <= 3000
 
-    command = "cat /proc/sys/kernel/{osrelease,hostname,random/boot_id}; echo no >&2; exit 3"
+    command = "uname -r; cat /proc/sys/kernel/{hostname,random/boot_id}; echo no >&2; exit 3"
     result = await tools.call("exec", machine="first", command=command)
     release, hostname, boot_id = result["stdout"].split()
     assert KERNEL in release

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from sandbox_core.engines.launch_plan import TAP_DESCRIPTOR
+from sandbox_core.system.jail_users import owner_of
 from tests.support.clock import scaled
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -64,11 +65,13 @@ def gateway_namespace(vmm):
 
 
 def read_gateway_table(vmm, name):
-    as_owner = [f"--user=/proc/{vmm.pid}/ns/user", "--preserve-credentials"] if os.geteuid() else []
     if not _is_runsc(vmm):
         return Path(f"/proc/{vmm.pid}/net/{name}").read_text()
-    command = ["nsenter", *as_owner, f"--net={gateway_namespace(vmm)}", "cat", f"/proc/net/{name}"]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    with open(gateway_namespace(vmm)) as network, open(owner_of(network.fileno())) as owner:
+        user = f"--user=/proc/{os.getpid()}/fd/{owner.fileno()}"
+        as_owner = [user, "--preserve-credentials"] if os.geteuid() else []
+        command = ["nsenter", *as_owner, f"--net={network.name}", "cat", f"/proc/net/{name}"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def assert_gone(processes, timeout_s=3):

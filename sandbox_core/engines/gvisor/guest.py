@@ -158,10 +158,10 @@ class GvisorGuest(Guest):
             await to_thread.run_sync(self._require_room)
             self._has_saved_files = False
             await self._capture(self.bundle, final=True)
+            await to_thread.run_sync(sync_directory, self.bundle.path)
         except (EngineError, OSError) as error:
             logger.warning("Could not save %s: %s", self.bundle.name, describe_fault(error))
             return False
-        await to_thread.run_sync(sync_directory, self.bundle.path)
         return True
 
     def ended_by_reboot(self) -> bool:

@@ -13,6 +13,7 @@ from .changes import Changes
 from .codec import Fields, Frame
 from .commands import Child, resize_terminal
 from .loop import Loop, Timer
+from .procfs import foreground_group
 from .root import DISK
 from .streams import JobInput, JobOutput
 
@@ -48,6 +49,7 @@ class GuestJob:
         self._mark = fields["job"]
         self._finishing = False
         self.cgroup = cgroup
+        self._pid = child.pid
         self._terminal = child.stdout if fields["interactive"] else None
         self.stdin = JobInput(loop, child.stdin)
         self.stdout = JobOutput(loop, child.stdout, self._on_output)
@@ -101,7 +103,7 @@ class GuestJob:
         ):
             # As Ctrl-C would: a shell's background jobs are spared.
             with suppress(OSError):
-                if (group := os.tcgetpgrp(self._terminal)) > 0:
+                if (group := foreground_group(self._pid)) > 0:
                     os.killpg(group, number)
         else:
             self.cgroup.send(number)

@@ -5,7 +5,7 @@ import select
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from .loop import Loop, Timer
 from .procfs import field, read, write
@@ -27,6 +27,11 @@ def _set_limit(cgroup: str) -> int:
     max_bytes = field(read("/proc/meminfo"), b"MemAvailable:") * 1024 - _RESERVED_BYTES
     write(f"{cgroup}/memory.max", str(max_bytes))
     return max_bytes
+
+
+def _spare_bytes() -> int:
+    """On gVisor, /proc/meminfo looks at every page, and this does not."""
+    return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - _RESERVED_BYTES
 
 
 class KernelLimit:
@@ -83,8 +88,6 @@ class PolledLimit:
         self._on_look = on_look
         self._timer: Timer | None = None
         self._freed_at = 0.0
-        # Of each process that was killed: when its memory should be back, and how much that is.
-        self._dying: dict[int, tuple[float, int]] = {}
         self.kills = 0
         _set_limit(cgroup)
 
@@ -99,29 +102,38 @@ class PolledLimit:
         self._timer = None
         if int(read(f"{self._cgroup}/pids.current")) == 0:
             return
-        # On gVisor, /proc/meminfo looks at every page, and this does not.
-        spare_bytes = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - _RESERVED_BYTES
+        spare_bytes = _spare_bytes()
         gap_s = min(_MAX_GAP_S, max(_MIN_GAP_S, spare_bytes / _FASTEST_BYTES_PER_S))
         self._timer = self._loop.call_later(gap_s, self._look)
         if self._on_look():
             self._freed_at = time.monotonic() + _RELEASE_S
         if spare_bytes < 0 and time.monotonic() > self._freed_at:
-            self._free(-spare_bytes)
+            # Or the rest of a parallel build would grow, and starve the agent, while one dies.
+            with self._frozen():
+                self._kill_largest()
+                deadline = time.monotonic() + _RELEASE_S
+                while _spare_bytes() < 0 and time.monotonic() < deadline:
+                    time.sleep(_MIN_GAP_S)
 
-    def _free(self, missing_bytes: int) -> None:
-        """As many as it takes, since the rest of a parallel build grows while one dies."""
-        now = time.monotonic()
-        self._dying = {pid: each for pid, each in self._dying.items() if each[0] > now}
-        missing_bytes -= sum(size_bytes for _, size_bytes in self._dying.values())
-        if missing_bytes <= 0:
-            return
+    def _kill_largest(self) -> None:
+        # What is spare stops at a floor, so it cannot tell how far past the limit they are.
+        memory = read("/proc/meminfo")
+        past_bytes = (field(memory, b"AnonPages:") - field(memory, b"MemTotal:")) * 1024
         for size_bytes, pid in sorted(self._processes(), reverse=True):
-            if missing_bytes > 0 and pid not in self._dying:
-                self.kills += 1
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-                self._dying[pid] = now + _RELEASE_S, size_bytes
-                missing_bytes -= size_bytes
+            self.kills += 1
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            if (past_bytes := past_bytes - size_bytes) < -_RESERVED_BYTES:
+                return
+
+    @contextmanager
+    def _frozen(self) -> Iterator[None]:
+        before = read(f"{self._cgroup}/cgroup.freeze").decode().strip()
+        write(f"{self._cgroup}/cgroup.freeze", "1")
+        try:
+            yield
+        finally:
+            write(f"{self._cgroup}/cgroup.freeze", before)
 
     def _processes(self) -> Iterator[tuple[int, int]]:
         """The size and the id of each."""
