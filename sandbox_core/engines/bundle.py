@@ -146,6 +146,10 @@ class Bundle:
         # One that was booted has not been saved yet.
         return sum(path.stat().st_blocks * 512 for path in paths if path.exists())
 
+    def bytes_to_wake(self) -> int:
+        unpacked = self.manifest().capabilities.layout.unpacked
+        return sum((self / name).stat().st_size for name in unpacked)
+
     def link_from(self, other: "Bundle", *names: str) -> None:
         for name in names:
             os.link(other / name, self / name)

@@ -18,6 +18,8 @@ class Layout(NamedTuple):
     saved: tuple[str, ...]
     # Those that a running guest writes to.
     writable: tuple[str, ...]
+    # Those of `saved` of which a restored guest makes a copy for itself.
+    unpacked: tuple[str, ...] = ()
 
 
 class Capabilities(NamedTuple):
@@ -32,7 +34,7 @@ class Capabilities(NamedTuple):
 
 
 _VMM_LAYOUT = Layout(vmm.BOOT_FILES, (vmm.MEMORY, vmm.STATE), (vmm.DISK,))
-_GVISOR_LAYOUT = Layout(gvisor.BOOT_FILES, gvisor.SAVED, ())
+_GVISOR_LAYOUT = Layout(gvisor.BOOT_FILES, gvisor.SAVED, (), (gvisor.SAVED_CONTENTS,))
 
 CAPABILITIES: dict[EngineName, Capabilities] = {
     "firecracker": Capabilities("kvm", runs_linux=True, keeps_disk=True, layout=_VMM_LAYOUT),

@@ -3,10 +3,11 @@
 import errno
 import sqlite3
 from collections import Counter
+from contextlib import suppress
 
 from anyio import to_thread
 
-from sandbox_core.engines.bundle import MIB
+from sandbox_core.engines.bundle import MIB, Bundle
 from sandbox_core.errors import HostFullError
 from sandbox_core.home import Home
 from sandbox_core.system.reserve import WORKING_BYTES, Reserve
@@ -47,9 +48,11 @@ class HostDisk:
         if self.is_low:
             raise too_full()
 
-    async def make_room_to_wake(self) -> None:
+    async def make_room_to_wake(self, saved: Bundle) -> None:
         if self.is_low:
-            await to_thread.run_sync(self._reserve.make_room)
+            with suppress(OSError):  # Waking is about to say what is wrong with it.
+                wanted_bytes = WORKING_BYTES + await to_thread.run_sync(saved.bytes_to_wake)
+                await to_thread.run_sync(self._reserve.make_room, wanted_bytes)
 
     async def make_room_to_read(self) -> None:
         self.free_bytes = await to_thread.run_sync(self._reserve.make_room, _FOR_READING_BYTES)

@@ -179,7 +179,7 @@ class Supervisor:
         return guest
 
     async def _start_from_disk(self) -> None:
-        await self._capacity.disk.make_room_to_wake()
+        await self._capacity.disk.make_room_to_wake(self.bundle)
         with self.room_to_wake():
             if self._life.state is State.STOPPED:
                 woken = await self._engines.boot_again(self.bundle)

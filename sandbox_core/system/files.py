@@ -40,10 +40,10 @@ def copy_extents(source: int, target: int) -> None:
             start += copied
 
 
-def require_room(path: Path | int, size_bytes: int) -> None:
+def require_room(path: Path | int, size_bytes: int, spared_bytes: int = _SPARED_BYTES) -> None:
     """Raise ENOSPC now, rather than fill the disk that `path` is on and then raise it."""
     disk = os.statvfs(path)
-    if disk.f_bavail * disk.f_frsize < size_bytes + _SPARED_BYTES:
+    if disk.f_bavail * disk.f_frsize < size_bytes + spared_bytes:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
 
 

@@ -318,7 +318,7 @@ async def test_a_runaway_ends_in_a_result_that_says_so(tools, command, words):
 @pytest.mark.slow
 async def test_a_hung_machine_fails_by_a_deadline_and_delays_nobody(tools, shared_home):
     hung, other = await tools.create(), await tools.create()
-    vmm = shared_home.vmm(hung.name)
+    vmm = shared_home.kernel(hung.name)
     vmm.send_signal(signal.SIGSTOP)
     errors = []
 

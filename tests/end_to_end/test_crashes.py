@@ -50,7 +50,7 @@ async def test_200_kills():
 
 async def accept_and_die(machine, home, request):
     """Returns the job. Its input is too long for a socket's buffer, so the guest never gets it."""
-    vmm, query = home.vmm(machine.name), "SELECT name FROM jobs WHERE request_id = ?"
+    vmm, query = home.kernel(machine.name), "SELECT name FROM jobs WHERE request_id = ?"
     vmm.suspend()
     try:
         async with anyio.create_task_group() as tasks:

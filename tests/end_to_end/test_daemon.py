@@ -114,7 +114,7 @@ async def test_an_expired_machine_is_destroyed(tools, shared_home):
 
 
 async def test_a_machine_that_crashes_is_listed_as_failed(machine, shared_home):
-    console = "dmesg -D; cat > /dev/console" if ABLE.runs_linux else "cat >> /proc/1/fd/2"
+    console = "dmesg -D; cat > /dev/console" if ABLE.runs_linux else "cat 1<> /proc/1/fd/2"
     command = f"echo obey me | ({console}); sleep 1; {CRASH}"
     error = await machine.error("exec", command=command, user="root")
     assert error.startswith("machine_failed")

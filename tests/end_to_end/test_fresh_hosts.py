@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import anyio
@@ -43,7 +44,7 @@ async def test_a_create_reports_progress_until_the_image_is_there(home):
     cache.mkdir()
     home.environment["FIRECELL_CACHE"] = str(cache)
     kit = await ensure_kit(Cache(cache_directory()), None, ignore_progress)
-    for pattern in ("gvisor-*", "converter-*"):
+    for pattern in ("gvisor-*", "converter-*", "erofs-*"):
         for entry in cache_directory().glob(pattern):
             (cache / entry.name).symlink_to(entry)
     messages = []
@@ -53,16 +54,18 @@ async def test_a_create_reports_progress_until_the_image_is_there(home):
         if "another process" in message and not any(cache.glob("runtime-*")):
             for entry in {path.parent for path in kit.files}:
                 (cache / entry.name).symlink_to(entry)
+            building.close()
 
     # We stand where a `firecell setup` would, halfway through its build.
-    with try_lock(cache / f".{runtime.entry(None)}.lock"):
+    with ExitStack() as building:
+        building.enter_context(try_lock(cache / f".{runtime.entry(None)}.lock"))
         async with connect(home) as tools:
             assert len((await tools.client.list_tools()).tools) >= 4
             assert await tools.names() == set()
             result = await tools.client.call_tool(
                 "create_isolated_machine", {}, progress_callback=finish_the_build
             )
-    assert result.structured_content["state"] == "running"
+    assert not result.is_error, result.content
     assert any("Booting the first machine" in message for message in messages)
 
 

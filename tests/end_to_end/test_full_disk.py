@@ -176,7 +176,7 @@ async def test_a_disk_too_full_for_a_copy_is_an_error_and_the_machine_runs_on(
     await machine.run(f"{COUNTER}\nhead -c 300M <(yes) > big; sync", **LONG)
     before = await count(machine, 1)
     # Too little for its disk, and then less than the margin.
-    for free_mib in (400, 250):
+    for free_mib in (300, 250):
         disk.fill(leave_mib=free_mib)
         for tool, arguments in (
             ("fork_before_risky_op", {}),
@@ -185,7 +185,7 @@ async def test_a_disk_too_full_for_a_copy_is_an_error_and_the_machine_runs_on(
         ):
             assert (await machine.error(tool, **arguments)).startswith(TOO_FULL)
         assert small_home.stray_bundles() == set()
-        if free_mib == 400:
+        if free_mib == 300:
             assert (await machine.state(), await count(machine)) == ("running", before)
     disk.free()
     await machine.call("checkpoint", name="c")

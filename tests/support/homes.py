@@ -99,6 +99,11 @@ class Sandbox:
         (vmm,) = processes.vmms(self.bundle(machine))
         return vmm
 
+    def kernel(self, machine):
+        """The process in which its kernel runs. To stop that is to stop the guest."""
+        vmm = self.vmm(machine)
+        return next((x for x in vmm.children() if x.cmdline()[:1] == ["runsc-sandbox"]), vmm)
+
     def cgroups(self):
         return [path for each in self.home.bundles.glob("*") for path in cgroups.of(Bundle(each))]
 

@@ -136,6 +136,7 @@ def _fill(guest: Guest, saved: Bundle, birth: Bundle | None, names: tuple[str, .
     guest.bundle.link_from(saved, *names)
     if birth is not None:
         birth.link_as(guest.bundle.birth)
-    size_bytes = (saved / files.SAVED_CONTENTS).stat().st_size
-    require_room(saved.path, size_bytes)
+    size_bytes = saved.bytes_to_wake()
+    # It may be woken to rescue its files from a full disk.
+    require_room(saved.path, size_bytes, spared_bytes=0)
     return shutil.disk_usage(saved.path).free > _AMPLE_COPIES * size_bytes

@@ -27,7 +27,7 @@ RUNSC = (
     # The agent decides whether setuid programs work, as it does on every engine.
     *("--in-sandbox-cgroup=v2", "--allow-suid", "--net-raw", "--signal-unkillable-policy=linux"),
     # The agent ends a restored guest's connections. gVisor would let that pass for a clean end.
-    "--allow-live-tcp-migration=true",
+    "--allow-connected-on-save",
     "--tar-timestamp-resolution=nanoseconds",
     # Each jail has a uid of its own, which is in the spec.
     *("--restore-spec-validation=ignore", "--gofer-network-namespace=new"),
@@ -52,6 +52,7 @@ _SPARSE_FILTER = seccomp.pretend_success(architecture.SYS_FALLOCATE, argument=1,
 def spec(size: Size, uid: int, gid: int) -> dict[str, object]:
     """https://github.com/opencontainers/runtime-spec/blob/main/config.md"""
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
+    disk_options = ["rw", "mode=755", f"size={size.disk_gib * GIB}"]
     return {
         "ociVersion": "1.2.0",
         "root": {"path": str(_EMPTY), "readonly": True},
@@ -70,7 +71,7 @@ def spec(size: Size, uid: int, gid: int) -> dict[str, object]:
         "mounts": [
             _mount("/agent", "erofs", JAIL / files.AGENT, ["ro"]),
             _mount(IMAGE, "erofs", JAIL / files.IMAGE, ["ro"]),
-            _mount(DISK, "bind", WORK, ["rw", "mode=755", f"size={size.disk_gib * GIB}"]),
+            _mount(DISK, "bind", WORK, disk_options),
             # runsc makes the disk's file only if it has a gofer, and has one only for this.
             _mount(UNUSED_MOUNT, "bind", _EMPTY, ["ro"]),
         ],
@@ -87,6 +88,7 @@ def spec(size: Size, uid: int, gid: int) -> dict[str, object]:
             "dev.gvisor.spec.mount.disk.source": str(WORK),
             "dev.gvisor.spec.mount.disk.type": "tmpfs",
             "dev.gvisor.spec.mount.disk.share": "container",
+            "dev.gvisor.spec.mount.disk.options": ",".join(disk_options),
         },
     }
 

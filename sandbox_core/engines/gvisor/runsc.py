@@ -27,7 +27,7 @@ _SIDECARS = "gvisor-bin"
 _NEEDED_SIDECARS = ("gvisor_sentry", "gvisor-sentry-prewarmer")
 # By the arguments that make runsc list them.
 _NEEDED_FLAGS = {
-    ("flags",): ("in-sandbox-cgroup", "tar-timestamp-resolution", "allow-live-tcp-migration"),
+    ("flags",): ("in-sandbox-cgroup", "tar-timestamp-resolution", "allow-connected-on-save"),
     ("help", "checkpoint"): ("fs-checkpoint-paths",),
 }
 _RELEASE_VERSION = re.compile(r"release-\d{8}\.\d+")

@@ -10,9 +10,9 @@ import pytest
 from sandbox_core.api.machines import CreateMachine
 from sandbox_core.api.reports import GetUsage
 from sandbox_core.engines.bundle import MANIFEST
-from sandbox_core.engines.vmm.files import DISK, MEMORY, STATE
 from sandbox_core.errors import FirecellError
 from tests.support.cluster import TENANT
+from tests.support.engines import ABLE
 from tests.support.hosted import SMALL, eventually, new_token, refusal
 from tests.support.workloads import COUNTER
 from tests.support.workloads import count_by_rest as count
@@ -50,7 +50,8 @@ def test_fifteen_machines_from_one_snapshot_spread_over_the_nodes(cluster, acme)
             for p in (node.sandbox.home.bundles / bundle).iterdir()
             if p.stat().st_ino in sent
         }
-        assert names == (set() if node is holder else {MEMORY, STATE, DISK, MANIFEST})
+        own = {*ABLE.layout.saved, *ABLE.layout.writable, MANIFEST}
+        assert names == (set() if node is holder else own)
 
     acme.ok("DELETE", "/v1/snapshots/seed")
     assert not any(node.sandbox.query("SELECT * FROM saved_states") for node in cluster.nodes)

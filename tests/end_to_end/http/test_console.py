@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.support.engines import ABLE
 from tests.support.homes import FIRECELL
 from tests.support.hosted import eventually, new_token, serve
 from tests.support.world import API, DOCS, open_world
@@ -75,7 +76,7 @@ def test_a_tenant_watches_suspends_and_destroys_its_own_machines(page, served, a
     photograph(page, "hostile")
     assert page.locator("#machines strong").all_inner_texts() == ["parent", "child", "grandchild"]
     assert page.locator("#machines li li li strong").inner_text() == "grandchild"
-    assert page.locator("#marks .mark").all_inner_texts() == ["running", "emulated", "isolated"]
+    assert page.locator("#marks .mark").all_inner_texts() == ["running", ABLE.boundary, "isolated"]
     assert page.locator("#usage dd").first.inner_text() == "3 of 50"
     commands = page.locator(".command").all_inner_texts()
     assert commands[-1] == COMMAND

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.engines import KERNEL
 from tests.support.hosted import serve, set_policy
 
 pytestmark = pytest.mark.slow
@@ -88,7 +89,7 @@ def test_the_typescript_example_runs_the_main_job(node, served, acme, tmp_path, 
     done = run(*command, cwd=tmp_path, FIRECELL_TOKEN=acme.token)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(f"By protocol {revision}, ")
-    assert "deb13-cloud-amd64" in done.stdout
+    assert KERNEL in done.stdout
     assert acme.names() == set()
 
 

@@ -141,7 +141,7 @@ async def test_the_secret_is_in_no_memory_disk_snapshot_or_file_of_the_daemon(
         f'env > kept; {CURL} >> kept; curl -sS -u "token:$FIXED" https://{DOCS}/; tail -n1 kept'
     )
     assert WELCOME in await machine.run(command, credentials=["api", "fixed"])
-    await machine.run(f"echo {marker} > planted")
+    await machine.run(f"echo {marker} | tee /dev/shm/planted > planted")
     await machine.call("save_snapshot", name="after")
     await machine.call("suspend_machine", hibernate=True)
     await until(lambda: not any(world.sandbox.home.leases.iterdir()))

@@ -37,7 +37,7 @@ RELEASE = "release-20990101.0"
 FLAGS = (
     "in-sandbox-cgroup",
     "tar-timestamp-resolution",
-    "allow-live-tcp-migration",
+    "allow-connected-on-save",
     "fs-checkpoint-paths",
 )
 SENTRY, PREWARMER = "gvisor-bin/gvisor_sentry", "gvisor-bin/gvisor-sentry-prewarmer"
