@@ -11,7 +11,7 @@ import pytest
 
 from sandbox_core.system.files import extents
 from tests.support.clock import scaled
-from tests.support.engines import DISK, MEMORY
+from tests.support.engines import ABLE, DISK, MEMORY
 from tests.support.homes import until
 from tests.support.world import API, DOCS
 
@@ -57,7 +57,7 @@ def files_with(text, directory):
     """Of every file that the daemon or a guest can have written."""
     found = set()
     for path in directory.rglob("*"):
-        is_read_only = path.suffix == ".img" and path.name != DISK
+        is_read_only = path.name in ABLE.layout.boot
         if path.is_file() and path.stat().st_size and not is_read_only:
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
                 if any(data.find(text.encode(), *span) >= 0 for span in extents(file.fileno())):
