@@ -15,6 +15,7 @@ import anyio
 from sandbox_core.concurrency import clock
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory
+from sandbox_core.system.allocator import keep_freed_buffers
 from sandbox_core.system.locks import try_lock
 from sandbox_core.system.logs import log_to
 from sandbox_core.system.process import Process
@@ -30,6 +31,7 @@ def main() -> None:
     if os.fork() != 0:
         os._exit(0)
     os.umask(0o077)
+    keep_freed_buffers()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     home = Home.from_environment()

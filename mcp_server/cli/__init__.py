@@ -8,9 +8,11 @@ import sys
 
 from mcp_server.cli.app import app
 from sandbox_core.errors import FirecellError
+from sandbox_core.system.allocator import keep_freed_buffers
 
 
 def main() -> None:
+    keep_freed_buffers()
     try:
         app(prog_name="firecell")
     except FirecellError as error:

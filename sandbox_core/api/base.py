@@ -1,12 +1,12 @@
 """What all requests and results have in common."""
 
-import base64
 import difflib
 import hashlib
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
+import pybase64
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -60,11 +60,11 @@ MachineName = Annotated[Name, Field(description="The machine's name.")]
 GuestPath = Annotated[str, Field(min_length=1), NoNul, at_most_bytes(4095, "use a shorter path")]
 FilePath = Annotated[GuestPath, Field(description="Absolute, or from the user's home.")]
 User = Annotated[Literal["agent", "root"], Field(description="Default: agent.")]
-# Bytes, which are base64 in JSON.
+# Bytes, which are base64 in JSON. The standard library's would take a quarter of a large copy.
 Data = Annotated[
     bytes,
-    BeforeValidator(lambda data: base64.b64decode(data) if isinstance(data, str) else data),
-    PlainSerializer(lambda data: base64.b64encode(data).decode(), when_used="json"),
+    BeforeValidator(lambda data: pybase64.b64decode(data) if isinstance(data, str) else data),
+    PlainSerializer(lambda data: pybase64.b64encode_as_string(data), when_used="json"),
 ]
 RequestId = Annotated[
     str,

@@ -15,7 +15,7 @@ from sandbox_core.engines.gvisor.runsc import Runsc
 from sandbox_core.engines.launch_plan import RUN, STAGE, Bind, Plan
 from sandbox_core.guest.agent.root import DISK, IMAGE, UNUSED_MOUNT
 from sandbox_core.images.runtime import AGENT_COMMAND
-from sandbox_core.system import architecture, seccomp
+from sandbox_core.system import allocator, architecture, seccomp
 
 JAIL = Path("/vm")
 WORK = JAIL / files.WORK
@@ -59,7 +59,7 @@ def spec(size: Size, uid: int, gid: int) -> dict[str, object]:
         "process": {
             "args": AGENT_COMMAND,
             "cwd": "/",
-            "env": ["firecell_line=stdio"],
+            "env": ["firecell_line=stdio", *allocator.VARIABLES],
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
             # It would otherwise inherit those of the jail.

@@ -11,8 +11,8 @@ from .codec import SYNC, Decoder, Fields, Frame, Marker, ProtocolError, encode
 from .loop import Loop
 from .protocol import VSOCK_PORT, RefusedError
 
-_READ_BYTES = 64 * 1024
-_WRITE_BYTES = 32 * 1024
+_READ_BYTES = 256 * 1024
+_WRITE_BYTES = 256 * 1024
 _PORT_WAIT_S = 60
 _MAX_DETAIL_CHARS = 300
 # An idle serial port with nobody at the other end is always "ready", so only changes count.

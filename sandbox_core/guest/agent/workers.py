@@ -76,6 +76,8 @@ class _Worker:
         self._unsent = memoryview(b"")
         self._timer: Timer | None = None
         self._connection, theirs = socket.socketpair()
+        for each in (self._connection, theirs):
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _RECEIVE_BYTES)
         with theirs:
             pid = os.fork()
             if pid == 0:

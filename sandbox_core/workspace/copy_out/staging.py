@@ -18,6 +18,7 @@ from sandbox_core.workspace.paths import Parts
 # So that of two copies to one path, the second sees what the first has done.
 _REPLACING = threading.Lock()
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
+_libc = ctypes.CDLL(None, use_errno=True)
 Status = os.stat_result | None
 
 
@@ -112,6 +113,5 @@ def _swap(parent: int, draft: str, name: str, expected: Status) -> bool:
 
 
 def _rename(parent: int, old: str, new: str, flags: int) -> None:
-    renameat2 = ctypes.CDLL(None, use_errno=True).renameat2
-    if renameat2(parent, os.fsencode(old), parent, os.fsencode(new), flags) != 0:
+    if _libc.renameat2(parent, os.fsencode(old), parent, os.fsencode(new), flags) != 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
