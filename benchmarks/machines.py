@@ -52,6 +52,7 @@ async def warm_exec(rig: Rig) -> None:
         await rig.unpooled.call("diff_machine", machine=cluttered)  # Waits for its journal.
         measures = {
             "bare exec": timed(lambda: guest.run("true")),
+            "bare exec of a shell, which exec needs": timed(lambda: guest.run("true;")),
             "exec": timed(lambda: rig.unpooled.run(machine, "true")),
             "exec, with 50,000 files written": timed(lambda: rig.unpooled.run(cluttered, "true")),
             "exec that changes a file": timed(lambda: change_file(machine)),

@@ -109,8 +109,12 @@ async def test_background_processes_run_again_after_a_rollback(machine, shared_h
     await machine.run("(while :; do :; done) &")
     await machine.exec("false", rollback="on_failure")
     vmm = shared_home.vmm(machine.name)
-    used_s = sum(vmm.cpu_times()[:2])
-    await until(lambda: sum(vmm.cpu_times()[:2]) > used_s + 1)
+
+    def used_s():
+        return max(sum(x.cpu_times()[:2]) for x in (vmm, *vmm.children(recursive=True)))
+
+    before_s = used_s()
+    await until(lambda: used_s() > before_s + 1)
 
 
 async def test_dry_runs_timeouts_and_crashes_are_rolled_back(machine):
