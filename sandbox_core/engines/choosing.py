@@ -19,7 +19,7 @@ from sandbox_core.engines.engine import Engine
 from sandbox_core.engines.engines import Engines
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.guests import GUEST_FAULTS, Guest, describe_fault, remove_bundles
-from sandbox_core.engines.vmm.firecracker_release import fetch_release
+from sandbox_core.engines.vmm.firecracker_release import fetch_release, find_release
 from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.guest.client import Command
 from sandbox_core.home import Home
@@ -88,7 +88,7 @@ async def choose(
 ) -> Choice:
     """Firecracker if it works here, else gVisor, else QEMU. Only `auto` ever moves on like that.
 
-    With `afresh`, no earlier trial counts. Without `fetch`, a missing Firecracker is an error.
+    With `afresh`, no earlier trial counts. Without `fetch`, Firecracker is never downloaded.
     Getting gVisor can take minutes, so only `setup` gives `get_gvisor`, which says what failed.
     """
 
@@ -111,9 +111,9 @@ async def choose(
             raise not_ready(f"The backend is set to gvisor. {failure}")
         return Choice("gvisor", "The backend is set to gvisor.", has_passed_trial=True)
     obstacle = await to_thread.run_sync(kvm_obstacle)
+    if obstacle is None and engines.config.firecracker_directory is None:
+        obstacle = await _release_obstacle(engines, progress, fetch)
     if obstacle is None:
-        if fetch and engines.config.firecracker_directory is None:
-            await fetch_release(engines.cache, progress)
         firecracker = await engines.get("firecracker")
         if wanted == "firecracker" and not afresh:
             return Choice("firecracker", "The backend is set to firecracker.")
@@ -127,6 +127,17 @@ async def choose(
     if failure := await gvisor_obstacle():
         return Choice("qemu", f"{obstacle}\n{failure}")
     return Choice("gvisor", obstacle, has_passed_trial=True)
+
+
+async def _release_obstacle(engines: Engines, progress: Progress, fetch: bool) -> str | None:
+    try:
+        if fetch:
+            await fetch_release(engines.cache, progress)
+        elif await to_thread.run_sync(find_release, engines.cache) is None:
+            return "KVM may work here, but Firecracker is not installed. Run `firecell setup`."
+    except FirecellError as error:
+        return f"KVM may work here, but Firecracker could not be had. {error.message}"
+    return None
 
 
 async def _remembered_trial(
@@ -150,7 +161,7 @@ async def _remembered_trial(
 
 
 async def trial(engine: Engine, kit: Kit, progress: Progress) -> str | None:
-    """Boot, save and restore a guest, and run a command. Returns what failed, if any."""
+    """Boot a guest, restore it, pause it, and restore it again. Returns what failed, if any."""
     await progress(f"Trying a boot and a restore on {engine.name} {engine.version}")
     # Apart from the daemon's bundles, since `setup` and `doctor` run beside a daemon.
     scratch = Home(engine.home.path / "trial")
@@ -169,9 +180,19 @@ async def _trial(engine: Engine, kit: Kit) -> str | None:
         guest = await engine.restore(saved, guest.manifest)
         word = guest.new_name = os.urandom(4).hex()
         await guest.settle()
-        report = await guest.agent.start("trial", Command("echo $HOSTNAME"), _TRIAL_COMMAND_S)
-        if report.stdout.head != f"{word}\n".encode():
-            raise EngineError("a restored guest did not run its command")
+        await _expect(guest, "write", "echo $HOSTNAME | tee /dev/shm/word word", f"{word}\n")
+        await guest.pause()
+        await guest.settle()
+        # A guest that was itself restored, so that only what changed since may be saved.
+        saved = engine.unused_bundle()
+        await guest.begin_save(saved, final=False)
+        await guest.freeze(saved.name, [], sync=False)
+        await guest.capture(saved, final=False)
+        await guest.complete_save(saved)
+        await guest.destroy()
+        guest = await engine.restore(saved, guest.manifest)
+        await guest.settle()
+        await _expect(guest, "read", "cat /dev/shm/word word", f"{word}\n" * 2)
     except GUEST_FAULTS as error:
         return describe_fault(error)
     finally:
@@ -180,3 +201,9 @@ async def _trial(engine: Engine, kit: Kit) -> str | None:
         # Also whatever a trial that was killed left here.
         await remove_bundles(engine.home, keep=lambda _: False)
     return None
+
+
+async def _expect(guest: Guest, job: str, command: str, output: str) -> None:
+    report = await guest.agent.start(job, Command(command), _TRIAL_COMMAND_S)
+    if report.stdout.head != output.encode():
+        raise EngineError(f"a restored guest could not {job} its files and memory")

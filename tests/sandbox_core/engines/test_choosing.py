@@ -7,7 +7,7 @@ from sandbox_core.config import Config
 from sandbox_core.engines import choosing
 from sandbox_core.engines.engines import open_engines
 from sandbox_core.engines.gvisor import engine as gvisor_engine
-from sandbox_core.errors import FirecellError
+from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.home import cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
@@ -29,7 +29,7 @@ def choose(home, monkeypatch):
             (home.path / name).write_text(f"#!/bin/sh\necho Firecracker v{version}\n")
             (home.path / name).chmod(0o755)
         cache = Cache(cache_directory())
-        config = Config(firecracker_directory=home.path, **settings)
+        config = Config(**{"firecracker_directory": home.path} | settings)
         async with open_engines(home.home, cache, config) as engines:
             kit = await ensure_kit(cache, None, ignore_progress)
             return await choosing.choose(engines, kit, note, afresh=afresh)
@@ -63,6 +63,17 @@ async def test_a_gvisor_that_cannot_restore_is_not_trusted(choose, monkeypatch):
     assert (choice.engine, "A trial on gVisor failed" in choice.reason) == ("qemu", True)
     with pytest.raises(FirecellError, match=r"set to gvisor\. A trial on gVisor failed"):
         await choose("1.18.0", afresh=True, backend="gvisor")
+
+
+async def test_auto_goes_on_if_firecracker_cannot_be_downloaded(choose, monkeypatch):
+    async def blocked(cache, progress):
+        raise not_ready("The download failed.")
+
+    monkeypatch.setattr(choosing, "fetch_release", blocked)
+    choice = await choose("1.18.0", firecracker_directory=None)
+    assert (choice.engine, "The download failed" in choice.reason) == ("gvisor", True)
+    with pytest.raises(FirecellError, match=r"set to firecracker\..*The download failed"):
+        await choose("1.18.0", firecracker_directory=None, backend="firecracker")
 
 
 async def test_asking_for_firecracker_never_gives_qemu(choose):
