@@ -82,16 +82,17 @@ class Cgroups:
         quota_us = (size.vcpus + EXTRA_CORES) * _PERIOD_US
         memory_bytes = (size.memory_mib + overhead.memory_mib) * MIB
         rate = self.disk_mib_per_s * MIB
+        # Swap would get round the limit on memory, and leave a guest's memory on the host's disk.
         if version == 2:
             return {
                 "cpu": {"cpu.max": f"{quota_us} {_PERIOD_US}"},
-                "memory": {"memory.max": memory_bytes},
+                "memory": {"memory.max": memory_bytes, "memory.swap.max": 0},
                 "pids": {"pids.max": overhead.tasks},
                 "io": {"io.max": f"{self.disk} rbps={rate} wbps={rate}"},
             }
         return {
             "cpu": {"cpu.cfs_period_us": _PERIOD_US, "cpu.cfs_quota_us": quota_us},
-            "memory": {"memory.limit_in_bytes": memory_bytes},
+            "memory": {"memory.limit_in_bytes": memory_bytes, "memory.swappiness": 0},
             "pids": {"pids.max": overhead.tasks},
             "io": {
                 f"blkio.throttle.{way}_bps_device": f"{self.disk} {rate}"

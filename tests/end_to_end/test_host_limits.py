@@ -42,6 +42,7 @@ async def test_a_vmm_is_in_cgroups_of_its_own_which_go_with_it(machine, shared_h
     if BACKEND == "gvisor":
         max_mib, max_tasks = 3 * memory_mib + 512, 4 * memory_mib + 512
     assert value("memory.max", "memory.limit_in_bytes") == [str(max_mib * 2**20)]
+    assert value("memory.swap.max", "memory.swappiness") == ["0"]
     assert value("pids.max") == [str(max_tasks)]
     if "io" in cgroups.find(shared_home.path, 1).controllers:
         assert str(500 * 2**20) in " ".join(value("io.max", "blkio.throttle.write_bps_device"))

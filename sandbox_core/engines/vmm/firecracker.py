@@ -1,4 +1,4 @@
-"""Firecracker on KVM. Every API field used here is one that release 1.12 already has."""
+"""Firecracker on KVM. It refuses an API field that it does not know."""
 
 import os
 import re
@@ -31,6 +31,7 @@ from sandbox_core.system.programs import run_program
 
 # Earlier releases have known faults in restoring from a memory file and in vsock after a pause.
 _OLDEST_SAFE_VERSION = (1, 17)
+_RENAMED_TRACKING_VERSION = (1, 13)
 _KERNEL_ARGUMENTS = (
     f"{KERNEL_ARGUMENTS} {architecture.FIRECRACKER_KERNEL_ARGUMENTS} firecell_line=vsock"
 )
@@ -117,8 +118,8 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
             raise not_ready("Firecracker is not installed. Run `firecell setup`.")
         allow_old = config.unsafe_allow_old_firecracker
         output = await run_program([binaries.firecracker, "--version"], timeout_s=START_TIMEOUT_S)
-        found = re.search(r"Firecracker v((\d+)\.(\d+)\S*)", output)
-        if not found or ((int(found[2]), int(found[3])) < _OLDEST_SAFE_VERSION and not allow_old):
+        found = re.search(r"Firecracker v(\d+\.\d+\S*)", output)
+        if not found or (_numbers(found[1]) < _OLDEST_SAFE_VERSION and not allow_old):
             raise not_ready(
                 f"{binaries.firecracker} is {found[0] if found else 'not Firecracker'}, and "
                 "releases before 1.17 have known security faults. Remove `firecracker_directory` "
@@ -148,16 +149,23 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
     async def _load(self, guest: FirecrackerGuest, restoring: bool) -> None:
         if restoring:
             memory = {"backend_type": "File", "backend_path": str(guest.inside / files.MEMORY)}
+            is_renamed = _numbers(self.version) >= _RENAMED_TRACKING_VERSION
             body: dict[str, object] = {
                 "snapshot_path": str(guest.inside / files.STATE),
                 "mem_backend": memory,
-                # Later releases prefer the name `track_dirty_pages`, and accept both.
-                "enable_diff_snapshots": self.diff_snapshots,
+                "track_dirty_pages" if is_renamed else "enable_diff_snapshots": self.diff_snapshots,
             }
             await guest.request("PUT", "/snapshot/load", body)
         else:
             for path, body in self.boot_requests(guest.manifest.size, guest.inside).items():
                 await guest.request("PUT", path, body)
+        # Where no cgroup slows its disk. A size of 0 lifts the limit that a saved state has.
+        limits, drive = self.launcher.cgroups, f"disk{files.DISKS.index(files.DISK)}"
+        bytes_per_s = 0 if "io" in limits.controllers else limits.disk_mib_per_s * MIB
+        limiter = {"bandwidth": {"size": bytes_per_s, "refill_time": 1000}}
+        await guest.request(
+            "PATCH", f"/drives/{drive}", {"drive_id": drive, "rate_limiter": limiter}
+        )
 
     def boot_requests(self, size: Size, directory: Path) -> dict[str, dict[str, object]]:
         """What to PUT, in order, to boot a bundle that Firecracker sees at `directory`."""
@@ -191,3 +199,7 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
             "/vsock": {"guest_cid": 3, "uds_path": str(directory / SOCKETS / "agent")},
             "/actions": {"action_type": "InstanceStart"},
         }
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
