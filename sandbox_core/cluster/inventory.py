@@ -17,21 +17,25 @@ class Platform(BaseModel, frozen=True):
     backend: EngineName
     vmm_version: str
     cpu: str
+    cpu_features: tuple[str, ...] = ()
     # That of the node's other engine, for what this one cannot honour.
     fallback: "Platform | None" = None
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Platform":
-        return cls(backend=manifest.backend, vmm_version=manifest.vmm_version, cpu=manifest.cpu)
+        return cls.model_validate(manifest.model_dump())
 
     def can_take(self, manifest: Manifest, source: "Platform | None") -> bool:
         """What was saved before an upgrade does as well here as on a `source` that is alike."""
         own = self._for(manifest)
-        return own is not None and own in (Platform.of(manifest), source and source._for(manifest))
+        if own is None or not set(manifest.cpu_features) <= set(own.cpu_features):
+            return False
+        alike = filter(None, (Platform.of(manifest), source and source._for(manifest)))
+        return any((each.vmm_version, each.cpu) == (own.vmm_version, own.cpu) for each in alike)
 
     def _for(self, manifest: Manifest) -> "Platform | None":
         if self.backend == manifest.backend:
-            return self.model_copy(update={"fallback": None})
+            return self
         return self.fallback and self.fallback._for(manifest)
 
     def can_boot(self, limits: Limits, *, persistent: bool, runs_systemd: bool) -> bool:

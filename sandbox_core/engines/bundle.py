@@ -67,6 +67,17 @@ class Manifest(BaseModel, frozen=True):
     backend: EngineName
     vmm_version: str
     cpu: str
+    # Only for an engine that does not check these when it restores.
+    cpu_features: tuple[str, ...] = ()
+    host_kernel: str = ""
+
+    def can_run_on(self, host: "Manifest") -> bool:
+        """If not, its memory might load, and then meet an instruction that is not there."""
+        return self.cpu == host.cpu and set(self.cpu_features) <= set(host.cpu_features)
+
+    def is_sure_to_load_on(self, host: "Manifest") -> bool:
+        is_same_kernel = self.host_kernel in ("", host.host_kernel)
+        return self.can_run_on(host) and self.vmm_version == host.vmm_version and is_same_kernel
 
     @property
     def capabilities(self) -> Capabilities:

@@ -100,10 +100,9 @@ class Engines:
         async with self._starting_from(saved) as (engine, was, now):
             if not may_boot:
                 return await engine.restore(saved, now, birth=birth, consume=consume)
-            # On another processor it might load, and then meet an instruction that is not there.
-            for _ in range(_RESTORE_TRIES if was.cpu == now.cpu else 0):
+            for _ in range(_RESTORE_TRIES if was.can_run_on(now) else 0):
                 try:
-                    if was == now:
+                    if was.is_sure_to_load_on(now):
                         guest = await engine.restore(saved, now, birth=birth, consume=consume)
                         guest.disk_is_whole = True
                         return guest

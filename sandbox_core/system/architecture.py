@@ -36,6 +36,11 @@ QEMU_CPU = "max,erms=off,fsrm=off,la57=off,svm=off"
 # Programs still see it, since many are built to need it.
 QEMU_KERNEL_ARGUMENTS = "clearcpuid=cx16 reboot=t"
 
+_INSTRUCTION_FLAGS = (
+    *("adx", "aes", "amx", "avx", "bmi", "f16c", "fma", "fsgsbase", "gfni", "hle", "movdir", "pku"),
+    *("rdpid", "rdrand", "rdseed", "rtm", "sha", "vaes", "vpclmul", "waitpkg", "xsave"),
+)
+
 # rdtsc; shl rdx, 32; or rax, rdx; ret
 _READ_TSC = bytes.fromhex("0f31 48c1e220 4809d0 c3")
 _MEASURE_S = 0.05
@@ -43,9 +48,19 @@ _TRIES = 20
 
 
 @functools.cache
+def _first_processor() -> str:
+    return Path("/proc/cpuinfo").read_text("utf-8", "replace").partition("\n\n")[0]
+
+
 def cpu_model() -> str:
-    text = Path("/proc/cpuinfo").read_text(encoding="utf-8", errors="replace").partition("\n\n")[0]
-    return " ".join(re.findall(r"^(?:vendor_id|cpu family|model|stepping)\s*: (.*)$", text, re.M))
+    fields = r"^(?:vendor_id|cpu family|model|stepping)\s*: (.*)$"
+    return " ".join(re.findall(fields, _first_processor(), re.M))
+
+
+def cpu_features() -> tuple[str, ...]:
+    """The instructions that firmware, microcode or a hypervisor may turn off within one model."""
+    flags = " ".join(re.findall(r"^flags\s*: (.*)$", _first_processor(), re.M)).split()
+    return tuple(sorted(flag for flag in flags if flag.startswith(_INSTRUCTION_FLAGS)))
 
 
 def virtualization_obstacle(cpuinfo: str) -> str | None:

@@ -20,7 +20,7 @@ from sandbox_core.cluster.node.transfer import TransferHeader, TransferRows
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.daemon.call import Call
-from sandbox_core.engines.bundle import Bundle
+from sandbox_core.engines.bundle import Bundle, Size
 from sandbox_core.engines.engine import Engine
 from sandbox_core.engines.guests import remove_bundle
 from sandbox_core.errors import FirecellError, HostFullError, not_ready
@@ -36,7 +36,6 @@ from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.network.http import OutageError
 from sandbox_core.store import Store, tables
 from sandbox_core.store.tables import JobRow
-from sandbox_core.system.architecture import cpu_model
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +46,8 @@ def platform_of(readiness: Readiness) -> Platform | None:
         return None
 
     def of(engine: Engine, fallback: Platform | None = None) -> Platform:
-        cpu = cpu_model()
-        return Platform(backend=engine.name, vmm_version=engine.version, cpu=cpu, fallback=fallback)
+        manifest = engine.manifest(ready.kit.image, Size(vcpus=1, memory_mib=1, disk_gib=1))
+        return Platform.of(manifest).model_copy(update={"fallback": fallback})
 
     return of(ready.engine, of(ready.fallback) if ready.fallback else None)
 

@@ -10,7 +10,7 @@ from anyio import to_thread
 from anyio.abc import ByteStream
 
 from sandbox_core.config import Config
-from sandbox_core.engines.bundle import MIB, SOCKETS, Bundle, Size
+from sandbox_core.engines.bundle import MIB, SOCKETS, Bundle, Manifest, Size
 from sandbox_core.engines.launch_plan import GUEST_MAC, TAP, Plan
 from sandbox_core.engines.launcher import Launcher
 from sandbox_core.engines.process import START_TIMEOUT_S
@@ -128,6 +128,10 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
             )
         diffs = config.diff_snapshots and await to_thread.run_sync(tracks_single_pages, home.path)
         return cls(home, launcher, found[1], spares, binaries, diffs)
+
+    def manifest(self, image: str, size: Size) -> Manifest:
+        host = {"cpu_features": architecture.cpu_features(), "host_kernel": os.uname().release}
+        return super().manifest(image, size).model_copy(update=host)
 
     def fingerprint(self) -> str:
         requests = self.boot_requests(Size(vcpus=1, memory_mib=1, disk_gib=1), JAIL)

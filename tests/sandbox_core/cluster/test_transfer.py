@@ -3,6 +3,7 @@ import json
 import pytest
 from pydantic import ValidationError
 
+from policies.limits import Limits
 from sandbox_core.cluster.inventory import Platform
 from sandbox_core.cluster.node.transfer import TransferHeader
 from sandbox_core.engines.bundle import Manifest, Size
@@ -52,6 +53,31 @@ def test_saved_memory_goes_only_where_it_is_as_likely_to_load():
         assert other.can_take(saved, other)
     emulated = same.model_copy(update={"backend": "qemu"})
     assert not emulated.can_take(saved, emulated)
+
+
+def test_saved_memory_needs_each_feature_that_its_processor_had():
+    size = Size(vcpus=1, memory_mib=256, disk_gib=1)
+    released = Manifest(image="base", size=size, backend="firecracker", vmm_version="1", cpu="a")
+    saved, richer, poorer = (
+        released.model_copy(update={"cpu_features": features, "host_kernel": "6.1"})
+        for features in (("avx", "rtm"), ("avx", "rtm", "sha_ni"), ("avx",))
+    )
+    for host, can_run in ((saved, True), (richer, True), (poorer, False)):
+        assert saved.is_sure_to_load_on(host) == can_run
+        assert Platform.of(host).can_take(saved, Platform.of(saved)) == can_run
+        assert released.is_sure_to_load_on(host)
+    upgraded = saved.model_copy(update={"host_kernel": "6.8"})
+    assert (saved.can_run_on(upgraded), saved.is_sure_to_load_on(upgraded)) == (True, False)
+
+
+def test_a_node_can_boot_only_what_one_of_its_engines_honours_within_policy():
+    qemu = Platform(backend="qemu", vmm_version="1", cpu="a")
+    node = Platform(backend="gvisor", vmm_version="1", cpu="a", fallback=qemu)
+    strict = Limits(allow_emulated=False, allow_gvisor=True)
+    assert node.can_boot(strict, persistent=False, runs_systemd=False)
+    for wanted in ((True, False), (False, True)):
+        needs = dict(zip(("persistent", "runs_systemd"), wanted, strict=True))
+        assert (node.can_boot(Limits(), **needs), node.can_boot(strict, **needs)) == (True, False)
 
 
 def test_an_emulated_machine_can_go_to_a_node_whose_usual_engine_is_gvisor():
