@@ -145,7 +145,7 @@ def find(home: Path, disk_mib_per_s: int, *, root: Path = Path("/")) -> Cgroups:
     wanted = frozenset(CONTROLLERS) - (set() if disk else {"io"})
     places = []
     with suppress(OSError):
-        for own, top, names in _own_cgroups(root):
+        for own, top, names in own_cgroups(root):
             place = _v1_place(own, names) if names else _v2_place(own, top)
             if place and place.controllers & wanted and os.access(place.path, os.W_OK):
                 places.append(place._replace(controllers=place.controllers & wanted))
@@ -153,7 +153,7 @@ def find(home: Path, disk_mib_per_s: int, *, root: Path = Path("/")) -> Cgroups:
     return Cgroups(tuple(places), disk, disk_mib_per_s)
 
 
-def _own_cgroups(root: Path) -> Iterator[tuple[Path, Path, set[str]]]:
+def own_cgroups(root: Path) -> Iterator[tuple[Path, Path, set[str]]]:
     """In each hierarchy: our cgroup, where it is mounted, and for v1 its controllers."""
     mounts = re.findall(
         r"(?m)^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$",

@@ -1,12 +1,10 @@
 """Whether this host has room for more guests. It says no at once, and never queues."""
 
-import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 
 from sandbox_core.config import Config
+from sandbox_core.engines.host_memory import HostMemory
 from sandbox_core.errors import HostFullError
 from sandbox_core.home import Home
 from sandbox_core.machines.host_disk import HostDisk
@@ -17,16 +15,10 @@ DEFAULT_OVERCOMMIT = 4
 _STARTING_GUEST_MIB = 64
 
 
-def available_memory_mib() -> int:
-    # Made by the kernel as it is read, so this never waits for a disk.
-    found = re.search(rb"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_bytes())
-    assert found is not None
-    return int(found[1]) // 1024
-
-
 class Capacity:
     def __init__(self, home: Home, config: Config) -> None:
-        total_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
+        self._memory = HostMemory()
+        total_mib = self._memory.total_mib
         most_mib = config.max_awake_memory_mib
         self.max_awake_mib = DEFAULT_OVERCOMMIT * total_mib if most_mib is None else most_mib
         self._min_free_mib = config.min_free_memory_mib
@@ -48,7 +40,7 @@ class Capacity:
         if self.awake_mib() + self._starting_mib + wanted_mib > self.max_awake_mib:
             raise _full("max_awake_memory_mib")
         needed_mib = (self._starting + count) * _STARTING_GUEST_MIB + self._min_free_mib
-        if available_memory_mib() < needed_mib:
+        if self._memory.available_mib() < needed_mib:
             raise _full("min_free_memory_mib")
         self._starting += count
         self._starting_mib += wanted_mib
