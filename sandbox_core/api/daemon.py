@@ -12,6 +12,8 @@ class DaemonStatus(Result):
     awake_memory_mib: int
     max_awake_memory_mib: int
     audit_is_failing: bool
+    # The engine of its new machines, once it has chosen one.
+    backend: str | None = None
 
 
 class GetStatus(Request[DaemonStatus], operation="get_status"):

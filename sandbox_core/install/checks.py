@@ -57,6 +57,7 @@ _NAMESPACE_SYSCTLS = (
     ("user.max_net_namespaces", "0", "15000"),
 )
 _APPARMOR_SYSCTL = "kernel.apparmor_restrict_unprivileged_userns"
+_APPARMOR_PROFILE = "/etc/apparmor.d/firecell"
 
 
 @dataclass(frozen=True)
@@ -160,16 +161,25 @@ def _fix_for_namespaces(root: Path) -> str:
         if sysctl(name) == forbidding
     ]
     if sysctl(_APPARMOR_SYSCTL) == "1":
+        python, path = os.path.realpath(sys.executable), _APPARMOR_PROFILE
         fixes.append(
-            "AppArmor restricts them, as Ubuntu does from 24.04. Give firecell's Python an "
-            "AppArmor profile that allows `userns`, or lift the restriction for every program "
-            f"with `sudo sysctl {_APPARMOR_SYSCTL}=0`, and keep that setting in /etc/sysctl.d."
+            f"AppArmor restricts them, as Ubuntu does from 24.04. To let {python} and all that it "
+            f"starts make them, run:\n  echo {shlex.quote(apparmor_profile(python))} | "
+            f"sudo tee {path} && sudo apparmor_parser -r {path}\nOr lift the restriction for every "
+            f"program with `sudo sysctl {_APPARMOR_SYSCTL}=0`, and keep that in /etc/sysctl.d."
         )
     if not fixes:
         fixes.append(
             "A container's seccomp profile or a security module forbids them. Allow them there."
         )
     return " ".join([*fixes, "Or run firecell as root."])
+
+
+def apparmor_profile(program: str) -> str:
+    """It confines nothing, as with Ubuntu's own profiles for programs that make sandboxes."""
+    # AppArmor reads a path as a pattern, in which `?` stands for any one byte.
+    pattern = re.sub(rb"[^\w/. +-]", b"?", os.fsencode(program)).decode()
+    return f'abi <abi/4.0>, profile firecell "{pattern}" flags=(unconfined) {{ userns, }}'
 
 
 def _check_subordinate_ids(root: Path) -> Check:

@@ -6,6 +6,7 @@ from anyio import to_thread
 
 from policies.names import LOCAL_TENANT
 from policies.toml_file import BadFileError
+from sandbox_core.api.daemon import GetStatus
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import Config, load_config
 from sandbox_core.engines import cgroups
@@ -17,7 +18,10 @@ from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit, is_built
 from sandbox_core.install.checks import Check, host_checks
+from sandbox_core.install.separation import check_tenant_separation
 from sandbox_core.network.host_settings import read_host_settings
+from sandbox_core.rpc import control
+from sandbox_core.rpc.client import exchange
 from sandbox_core.tenants.policy_file import PolicyFile
 
 _RUN_SETUP = "Run `firecell setup`."
@@ -47,6 +51,7 @@ async def diagnose(home: Home, progress: Progress) -> Diagnosis:
         if diagnosis.ok:
             diagnosis.checks += await _check_host_settings(home, cache, config)
             await _try_machine(home, cache, config, diagnosis, progress)
+            diagnosis.checks += await _check_daemon(home, diagnosis.backend)
     except FirecellError as error:
         diagnosis.checks.append(Check("set-up", False, "is not complete", error.message))
     return diagnosis
@@ -100,6 +105,21 @@ async def _check_host_settings(home: Home, cache: Cache, config: Config) -> list
     ]
 
 
+async def _check_daemon(home: Home, backend: EngineName | None) -> list[Check]:
+    """It keeps the groups, the settings and the engine that it started with."""
+    if backend is None or (stream := await control.connect(home)) is None:
+        return []
+    async with stream:
+        try:
+            in_use = (await exchange(stream, home, LOCAL_TENANT, GetStatus())).backend
+        except FirecellError as error:
+            return [Check("daemon", True, "does not say which engine it uses", error.message)]
+    if in_use in (None, backend):
+        return []
+    fix = f"Run `firecell daemon stop`, then `firecell daemon start` here, to use {backend}."
+    return [Check("daemon", True, f"still starts machines on {in_use}", fix)]
+
+
 async def _try_machine(
     home: Home, cache: Cache, config: Config, diagnosis: Diagnosis, progress: Progress
 ) -> None:
@@ -113,6 +133,7 @@ async def _try_machine(
             diagnosis.checks.append(Check("boundary", True, detail, choice.reason))
         else:
             diagnosis.checks.append(Check("boundary", True, choice.boundary))
+            diagnosis.checks += await to_thread.run_sync(check_tenant_separation)
         if engine.provenance:
             diagnosis.checks.append(Check("engine", True, engine.provenance))
         if not choice.has_passed_trial and (failure := await trial(engine, kit, progress)):

@@ -27,7 +27,7 @@ def kvm_obstacle(*, root: Path = Path("/")) -> str | None:
         case PermissionError():
             return (
                 "This user may not open /dev/kvm. Run `sudo usermod -aG kvm $USER` and log in "
-                "again. A container needs `--device /dev/kvm`."
+                "again, then run `firecell daemon stop`. A container needs `--device /dev/kvm`."
             )
         case error:
             return f"/dev/kvm cannot be opened: {error.strerror}. See `sudo dmesg | grep -i kvm`."

@@ -50,7 +50,9 @@ class HostReports:
     reading: anyio.Lock = field(default_factory=anyio.Lock)
 
     def status(self) -> DaemonStatus:
+        ready = self.readiness.host.result
         return DaemonStatus(
+            backend=ready.engine.name if ready else None,
             machines=len(self.registry.machines()),
             pooled=len(self.pool.guests()),
             readiness=self.readiness.host.step,

@@ -189,6 +189,7 @@ def test_tun_must_exist_and_open(root):
             "1",
             "sysctl kernel.apparmor_restrict_unprivileged_userns=0",
         ),
+        ("kernel/apparmor_restrict_unprivileged_userns", "1", "flags=(unconfined) { userns, }"),
         ("kernel/unprivileged_userns_clone", "0", "sysctl kernel.unprivileged_userns_clone=1"),
         ("user/max_user_namespaces", "0", "sysctl user.max_user_namespaces=15000"),
         ("user/max_net_namespaces", "0", "sysctl user.max_net_namespaces=15000"),
