@@ -67,12 +67,17 @@ def setup(
 
 
 @app.command()
-def doctor(as_json: AsJson = False) -> None:
+def doctor(
+    as_json: AsJson = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Also try each thing that depends on the engine.")
+    ] = False,
+) -> None:
     """Check this host, try a boot and a restore, and give a fix for each fault."""
     home = find_home()
     from mcp_server.cli.setup import run_doctor
 
-    raise typer.Exit(0 if run_doctor(home, as_json=as_json) else 1)
+    raise typer.Exit(0 if run_doctor(home, as_json=as_json, in_full=full) else 1)
 
 
 @app.command()

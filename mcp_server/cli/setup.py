@@ -8,6 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+from mcp_server.cli.full_check import check_in_full
 from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.home import Home
@@ -46,9 +47,12 @@ def print_next_steps() -> None:
     print(f"  {shlex.join(command)} install claude-code")
 
 
-def run_doctor(home: Home, *, as_json: bool) -> bool:
+def run_doctor(home: Home, *, as_json: bool, in_full: bool) -> bool:
     """Returns whether machines can run."""
-    diagnosis = clock.run(diagnose, home, _timed_progress())
+    progress = _timed_progress()
+    diagnosis = clock.run(diagnose, home, progress)
+    if in_full and diagnosis.ok:
+        diagnosis.checks += check_in_full(home, progress)
     if as_json:
         print(json.dumps({"ok": diagnosis.ok, **dataclasses.asdict(diagnosis)}))
         return diagnosis.ok
