@@ -35,10 +35,10 @@ def test_a_step_that_fails_is_reported_with_its_cause(home):
 @pytest.mark.anyio
 @pytest.mark.engine(boundary="gvisor")
 async def test_it_notices_a_daemon_that_is_still_on_another_engine(home):
-    home.configure(backend="qemu")
+    home.environment["FIRECELL_BACKEND"] = "qemu"
     home.cli("daemon", "start")
     await until(lambda: home.status()["backend"] == "qemu")
-    home.configure()
+    home.environment["FIRECELL_BACKEND"] = BACKEND
     assert checks_of(home)["daemon"]["detail"] == "still starts machines on qemu"
     home.cli("daemon", "stop")
     home.cli("daemon", "start")

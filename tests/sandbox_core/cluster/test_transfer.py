@@ -3,11 +3,11 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from policies.limits import Limits
 from sandbox_core.cluster.inventory import Platform
 from sandbox_core.cluster.node.transfer import TransferHeader
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.store.tables import JobRow, dump_jobs
+from sandbox_core.tenants.policy_file import shipped_policy
 
 BUNDLE, FILE = "0123456789abcdef", [1, 13, "0" * 64]
 UNDOING = JobRow("m", "job", "", 1, False, False, None, None, "always", undo_bundle="../other")
@@ -73,11 +73,12 @@ def test_saved_memory_needs_each_feature_that_its_processor_had():
 def test_a_node_can_boot_only_what_one_of_its_engines_honours_within_policy():
     qemu = Platform(backend="qemu", vmm_version="1", cpu="a")
     node = Platform(backend="gvisor", vmm_version="1", cpu="a", fallback=qemu)
-    strict = Limits(allow_emulated=False, allow_gvisor=True)
+    usual = shipped_policy("standard").limits
+    strict = usual.model_copy(update={"allow_emulated": False, "allow_gvisor": True})
     assert node.can_boot(strict, persistent=False, runs_systemd=False)
     for wanted in ((True, False), (False, True)):
         needs = dict(zip(("persistent", "runs_systemd"), wanted, strict=True))
-        assert (node.can_boot(Limits(), **needs), node.can_boot(strict, **needs)) == (True, False)
+        assert (node.can_boot(usual, **needs), node.can_boot(strict, **needs)) == (True, False)
 
 
 def test_an_emulated_machine_can_go_to_a_node_whose_usual_engine_is_gvisor():
