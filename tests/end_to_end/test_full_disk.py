@@ -6,6 +6,7 @@ import pytest
 from sandbox_core.guest.agent.protocol import TOOLS
 from tests.support.clock import scaled
 from tests.support.disks import open_small_disk
+from tests.support.engines import LIVE_DISK
 from tests.support.homes import open_home, until
 from tests.support.mcp import connect
 from tests.support.workloads import COUNTER, count
@@ -203,3 +204,21 @@ async def test_stopping_the_daemon_fails_if_a_machine_could_not_be_saved(machine
     small_home.cli("daemon", "stop")
     assert small_home.vmms() == []
     assert await machine.run("stat -c %s data") == f"{700 * 2**20}\n"
+
+
+@pytest.mark.engine(keeps_disk=False)
+async def test_a_disk_that_fills_while_a_machine_wakes_costs_none_of_its_files(
+    machine, disk, small_home
+):
+    before = await machine.run("head -c 600M /dev/urandom > data; cksum data", **LONG)
+    await machine.call("suspend_machine", hibernate=True)
+
+    async def fill_once_it_has_begun():
+        await until(lambda: any(small_home.home.bundles.glob(f"*/{LIVE_DISK}")))
+        fill_with_the_reserve(disk, small_home)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(fill_once_it_has_begun)
+        assert (await machine.error("exec", command="true")).startswith(TOO_FULL)
+    disk.free()
+    assert await machine.run("cksum data", **LONG) == before

@@ -1,7 +1,6 @@
 """gVisor: a kernel of its own for each guest, which runs as a process and needs no KVM."""
 
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +28,6 @@ _ORIGINS = {
     "release": "from gVisor's own release",
     "module": "built from gVisor's Go module, though gVisor's makers support only their releases",
 }
-_AMPLE_COPIES = 32
 _WITH_FILES = f"--fs-restore-image-path={jail.JAIL / files.FILES_PREFIX}"
 _RESTORE = ["restore", f"--image-path={jail.JAIL}", _WITH_FILES]
 
@@ -88,10 +86,10 @@ class Gvisor(Engine):
     ) -> Guest:
         guest = self._new_guest(manifest)
         async with destroyed_on_failure(guest):
-            has_ample_room = await to_thread.run_sync(_fill, guest, saved, birth, files.SAVED)
+            await to_thread.run_sync(_fill, guest, saved, birth, files.SAVED)
             guest.stale = guest.moved = True
-            # It can run while its files load, but then a full disk would end it.
-            await self._start(guest, [*_RESTORE, f"--background={has_ample_room}"], SAVE_TIMEOUT_S)
+            await self._start(guest, _RESTORE, SAVE_TIMEOUT_S)
+            await guest.wait_for_files()
         return guest
 
     async def boot_from_disk(
@@ -101,6 +99,7 @@ class Gvisor(Engine):
         async with destroyed_on_failure(guest):
             await to_thread.run_sync(_fill, guest, old, birth, files.SAVED_FILES)
             await self._start(guest, ["run", _WITH_FILES], SAVE_TIMEOUT_S)
+            await guest.wait_for_files()
         guest.stale = guest.lost_memory = True
         return guest
 
@@ -130,13 +129,10 @@ def _disks(kit: Kit) -> tuple[Path, ...]:
     return kit.runtime_disk, kit.agent_disk, kit.image_disk
 
 
-def _fill(guest: Guest, saved: Bundle, birth: Bundle | None, names: tuple[str, ...]) -> bool:
-    """Returns whether the disk has room for its files many times over."""
+def _fill(guest: Guest, saved: Bundle, birth: Bundle | None, names: tuple[str, ...]) -> None:
     guest.bundle.create_like(saved, guest.manifest)
     guest.bundle.link_from(saved, *names)
     if birth is not None:
         birth.link_as(guest.bundle.birth)
-    size_bytes = saved.bytes_to_wake()
     # It may be woken to rescue its files from a full disk.
-    require_room(saved.path, size_bytes, spared_bytes=0)
-    return shutil.disk_usage(saved.path).free > _AMPLE_COPIES * size_bytes
+    require_room(saved.path, saved.bytes_to_wake(), spared_bytes=0)

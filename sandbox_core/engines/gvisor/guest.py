@@ -69,6 +69,15 @@ class GvisorGuest(Guest):
             if is_paused or '"paused"' in await self._runsc("state"):
                 await self._runsc("resume")
 
+    async def wait_for_files(self) -> None:
+        """gVisor runs a guest while it unpacks its saved files, and also if that has failed."""
+        if await to_thread.run_sync(self.bundle.bytes_to_wake):
+            try:
+                await self._runsc("wait", "--fsrestore", timeout_s=SAVE_TIMEOUT_S)
+            except EngineError:
+                await to_thread.run_sync(require_room, self.bundle.path, 0)
+                raise
+
     async def settle(self, *, allow_root: bool | None = None) -> None:
         was_stale = self.stale
         await super().settle(allow_root=allow_root)
