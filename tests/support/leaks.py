@@ -3,12 +3,14 @@
 import fcntl
 import os
 import stat
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from sandbox_core.engines import cgroups
+from sandbox_core.engines.gvisor import files as gvisor
 from sandbox_core.guest.agent import libc
 from tests.support import engines, processes
 
@@ -91,8 +93,13 @@ class Leaks:
         for command in expected:
             if (found := next((c for c in others if c.startswith(command)), None)) is not None:
                 others.remove(found)
+        # Each engine has a pool.
+        engines_of_strays = Counter(
+            (bundle / gvisor.IMAGE).exists() for bundle in bundles[: len(strays)]
+        )
+        most_of_one_engine = max(engines_of_strays.values(), default=0)
         leaks = {
-            "bundles": strays if len(strays) > pool_size else None,
+            "bundles": strays if most_of_one_engine > pool_size else None,
             "bundles without one VMM": [
                 b for b, v in zip(bundles, vmms, strict=True) if len(v) != 1
             ],

@@ -57,17 +57,14 @@ class GvisorGuest(Guest):
             raise ConnectionError from error
 
     async def _pause(self) -> None:
-        # runsc acts first and takes note of it afterwards. A second resume would crash the guest.
-        with anyio.CancelScope(shield=True):
-            await self._runsc("pause")
-            self._is_surely_paused = True
+        await self._runsc("pause")
+        self._is_surely_paused = True
 
     async def _resume(self) -> None:
-        with anyio.CancelScope(shield=True):
-            is_paused, self._is_surely_paused = self._is_surely_paused, False
-            # An adopted guest counts as paused, and runsc refuses to resume one that is not.
-            if is_paused or '"paused"' in await self._runsc("state"):
-                await self._runsc("resume")
+        is_paused, self._is_surely_paused = self._is_surely_paused, False
+        # An adopted guest counts as paused, and runsc refuses to resume one that is not.
+        if is_paused or '"paused"' in await self._runsc("state"):
+            await self._runsc("resume")
 
     async def wait_for_files(self) -> None:
         """gVisor runs a guest while it unpacks its saved files, and also if that has failed."""
@@ -184,18 +181,23 @@ class GvisorGuest(Guest):
         return DiskUse(status.st_ino, status.st_blocks * 512, status.st_mtime_ns, 0)
 
     async def _runsc(self, *arguments: str, timeout_s: float = CONTROL_TIMEOUT_S) -> str:
-        """In the guest's jail, since it reads what the sandbox answers."""
+        """In the guest's jail, since it reads what the sandbox answers.
+
+        It is never cancelled. runsc acts first and takes note of that afterwards, and a second
+        resume would crash the guest. Nor can a jail end while an orphan in it goes unreaped.
+        """
         if (pid := self.process.pid) is None or not self.process.alive:
             raise EngineError(f"gVisor has ended: {self.process.last_words() or 'with no reason'}")
         try:
-            with _entering(pid) as enter:
-                return await run_program(
+            with anyio.CancelScope(shield=True), _entering(pid) as enter:
+                output = await run_program(
                     [*enter, *jail.RUNSC, *arguments, files.CONTAINER],
                     timeout_s=timeout_s,
                     environment=dict.fromkeys(network_settings(), ""),
                 )
         except FirecellError as error:
             raise EngineError(f"gVisor could not {arguments[0]}: {error.message}") from error
+        return output
 
 
 @contextmanager

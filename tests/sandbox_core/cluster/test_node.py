@@ -18,12 +18,12 @@ from sandbox_core.cluster import messages
 from sandbox_core.cluster.connection import ConnectRequest
 from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNode
 from sandbox_core.cluster.identity import TlsIdentity
-from sandbox_core.engines.vmm.files import STATE
 from sandbox_core.errors import FirecellError
 from sandbox_core.network.authority import Authority
 from sandbox_core.network.http import OutageError
 from sandbox_core.rpc.client import SocketHost
 from sandbox_core.system.addresses import Address
+from tests.support.engines import BACKEND, STATE
 from tests.support.homes import open_home
 from tests.support.workloads import COUNTER
 
@@ -240,7 +240,7 @@ async def test_a_snapshot_is_refused_if_it_is_damaged_or_would_not_load(
         state.write_bytes(whole)
 
         rename = "UPDATE saved_states SET manifest = replace(manifest, ?, ?)"
-        for old, new in (("qemu", "firecracker"), ("firecracker", "qemu")):
+        for old, new in ((BACKEND, "firecracker"), ("firecracker", BACKEND)):
             home.cli("daemon", "stop")
             home.query(rename, old, new)
             home.cli("daemon", "start")
