@@ -1,11 +1,13 @@
-"""Reading a file of settings, for `policies.toml_file` to parse. It blocks."""
+"""Reading a file of settings, for `policies.toml_file` to parse. It blocks.
+
+`firecell install` imports this on any system, so it uses nothing that only Linux has.
+"""
 
 import os
 import stat
 from pathlib import Path
 
 from policies.toml_file import BadFileError
-from sandbox_core.system.files import opened
 
 # Room for thousands of host names, yet small enough to read on every tool call.
 MAX_FILE_BYTES = 256 * 1024
@@ -15,11 +17,14 @@ def read_if_present(path: Path) -> bytes | None:
     """Return the file's bytes, or None only if it is really absent. Raises BadFileError."""
     try:
         # Without O_NONBLOCK, opening a FIFO waits for a writer.
-        with opened(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY) as descriptor:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 raise BadFileError(path, "not a regular file", "Put a TOML file in its place")
             with open(descriptor, "rb", closefd=False) as file:
                 content = file.read(MAX_FILE_BYTES + 1)
+        finally:
+            os.close(descriptor)
     except FileNotFoundError as error:
         for step in (path, *path.parents):
             if os.path.exists(step):
