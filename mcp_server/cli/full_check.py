@@ -37,8 +37,9 @@ _STATE = "cat data | cksum; cat /dev/shm/data | cksum; pgrep -x sleep"
 _HOG = "python3 -c 'x = [bytes(range(256)) * 4096 for _ in iter(int, 1)]'"
 
 
-def check_in_full(home: Home, progress: Progress) -> list[Check]:
+def check_in_full(home: Home, backend: str, progress: Progress) -> list[Check]:
     """In a home of its own, with the settings of `home`, so that nobody's machines are touched."""
+    os.environ["FIRECELL_BACKEND"] = backend  # For its daemon, which would otherwise choose anew.
     user = "without root" if os.geteuid() else "as root"
     host = f"firecell {version('firecell')} {user}, Python {platform.python_version()}"
     checks = [Check("host", True, f"{host}, {os.cpu_count()} of {cpu_model()}")]

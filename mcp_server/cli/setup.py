@@ -51,8 +51,8 @@ def run_doctor(home: Home, *, as_json: bool, in_full: bool) -> bool:
     """Returns whether machines can run."""
     progress = _timed_progress()
     diagnosis = clock.run(diagnose, home, progress)
-    if in_full and diagnosis.ok:
-        diagnosis.checks += check_in_full(home, progress)
+    if in_full and diagnosis.backend is not None:
+        diagnosis.checks += check_in_full(home, diagnosis.backend, progress)
     if as_json:
         print(json.dumps({"ok": diagnosis.ok, **dataclasses.asdict(diagnosis)}))
         return diagnosis.ok

@@ -16,13 +16,15 @@ class _Names(NamedTuple):
     limit: str
     used: str
     # In memory.stat. Cached files count as used, though the kernel drops them when it must.
-    cached: tuple[bytes, bytes]
+    cached: tuple[bytes, ...]
 
 
 _V1 = _Names(
     "memory.limit_in_bytes", "memory.usage_in_bytes", (b"total_active_file", b"total_inactive_file")
 )
-_V2 = _Names("memory.max", "memory.current", (b"active_file", b"inactive_file"))
+_V2 = _Names(
+    "memory.max", "memory.current", (b"active_file", b"inactive_file", b"slab_reclaimable")
+)
 
 
 class HostMemory:

@@ -33,7 +33,7 @@ def check_tenant_separation(root: Path = Path("/")) -> list[Check]:
         (
             "swap",
             "\n" in read_or_empty(root / "proc/swaps"),
-            "is on, so a secret in the daemon's memory can reach the disk",
+            "is on, so secrets and guests' memory can reach the disk",
             "run `sudo swapoff -a`, or encrypt it",
         ),
         (

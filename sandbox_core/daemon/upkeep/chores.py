@@ -3,11 +3,13 @@
 import logging
 import time
 from contextlib import suppress
+from weakref import WeakSet
 
 import anyio
 
 from sandbox_core.concurrency.tasks import Background, Work
 from sandbox_core.errors import FirecellError
+from sandbox_core.machines.host_disk import is_for_want_of_room
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.state import State
@@ -25,6 +27,7 @@ class MachineChores:
         self._meter = meter
         self._background = background
         self._being_stopped: set[Machine] = set()
+        self._lacked_room = WeakSet[Machine]()
         self._limiter = anyio.CapacityLimiter(_HIBERNATING_AT_ONCE)
 
     def all(self) -> list[Work]:
@@ -99,7 +102,7 @@ class MachineChores:
             for machine in self._registry.machines():
                 tasks.start_soon(self._hibernate, machine)
         # A disk that had no room for several saves at once may have room for one after another.
-        for machine in sorted(self._registry.awake(), key=lambda each: each.size.memory_mib):
+        for machine in list(self._lacked_room):
             await self._hibernate(machine)
 
     async def _hibernate(self, machine: Machine) -> bool:
@@ -107,8 +110,10 @@ class MachineChores:
             async with self._limiter, machine.supervisor.locked():
                 if machine.supervisor.guest is not None:
                     await machine.saver.hibernate()
-        except Exception:
+        except Exception as error:
             logger.exception("Could not hibernate %s", machine.row.name)
+            if is_for_want_of_room(error):
+                self._lacked_room.add(machine)
             return False
         return True
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -151,6 +151,8 @@ class GvisorGuest(Guest):
                 continue
             looks_over = looks_over + 1 if is_over else 0
         self.problem = problem
+        with suppress(EngineError):  # So that it does nothing more which the save would lack.
+            await self._pause()
         self.disk_is_whole = await self._save_in_place()
 
     @cached_property
@@ -161,7 +163,9 @@ class GvisorGuest(Guest):
     async def _save_in_place(self) -> bool:
         """So that it can be booted from its own bundle, once it has been ended."""
         try:
-            await to_thread.run_sync(self._require_room)
+            # Not `_require_room`, since its memory may be what cannot be measured.
+            size_bytes = (await to_thread.run_sync(self.disk_use)).size_bytes
+            await to_thread.run_sync(require_room, self.bundle.path, size_bytes)
             self._has_saved_files = False
             await self._capture(self.bundle, final=True)
             await to_thread.run_sync(sync_directory, self.bundle.path)

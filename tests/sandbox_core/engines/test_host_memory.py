@@ -15,7 +15,8 @@ def v2(limit):
         "sys/fs/cgroup/slice/daemon/memory.max": "max\n",
         "sys/fs/cgroup/slice/memory.max": f"{limit}\n",
         "sys/fs/cgroup/slice/memory.current": f"{1900 * MIB}\n",
-        "sys/fs/cgroup/slice/memory.stat": f"inactive_file {300 * MIB}\nactive_file {100 * MIB}\n",
+        "sys/fs/cgroup/slice/memory.stat": f"inactive_file {300 * MIB}\nactive_file {60 * MIB}\n"
+        f"slab_reclaimable {40 * MIB}\n",
     }
 
 
