@@ -16,7 +16,7 @@ from sandbox_core.install import setup
 from sandbox_core.install.doctor import diagnose
 
 _WITHOUT_KVM = {
-    "gvisor": "Machines will run on gVisor: near native speed, without KVM's hardware boundary.",
+    "gvisor": "Machines will run on gVisor, which is quick but lacks KVM's hardware boundary.",
     "emulated": "Machines will be emulated by QEMU: slower than on KVM, and without its hardware "
     "boundary.",
 }
