@@ -13,6 +13,8 @@ import tarfile
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import anyio
+
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.config import Config
 from sandbox_core.engines.bundle import Size
@@ -31,6 +33,7 @@ _SIZE = Size(vcpus=1, memory_mib=6144, disk_gib=16)
 _CPU = "max,erms=off,fsrm=off,la57=off,cx16=off,vendor=AuthenticAMD"
 _PACKAGES = ("python3", "python3-venv", "bubblewrap", "e2fsprogs", "kmod", "mount")
 _REQUIREMENTS = ("hypothesis", "psutil", "pytest", "pytest-timeout")
+_POLL_S = 1
 _SITE = "opt/venv/lib/python3.13/site-packages"
 
 ENVIRONMENT = {
@@ -107,7 +110,9 @@ class OuterMachine:
         spec = Command(f"exec 2>&1; {command}", "root", env=environment, timeout_s=timeout_s)
         await self._guest.agent.start(job, spec, 0)
         while True:
-            await self._guest.agent.wait(job, 10)
+            # Not a long wait in the guest. With nesting it can sleep through its own timers, until
+            # the next request interrupts it.
+            await anyio.sleep(_POLL_S)
             report = await self._guest.agent.read(job)
             output = (report.stdout.head + report.stdout.tail).decode(errors="replace")
             print(output[printed:], end="", flush=True)
