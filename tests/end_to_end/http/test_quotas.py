@@ -92,6 +92,7 @@ def test_a_full_host_refuses_creates_forks_and_waking_and_usage_outlives_its_dae
         client.ok("DELETE", second)
         assert client.run(first, "echo awake") == "awake\n"
 
+        eventually(lambda: client.ok("GET", "/v1/usage")["machine_hours"])  # It is sampled.
         before = client.ok("GET", "/v1/usage")
         home.configure(more="min_free_memory_mib = 1000000000")
         home.cli("daemon", "stop")
