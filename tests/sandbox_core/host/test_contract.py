@@ -662,11 +662,14 @@ async def test_usage_counts_what_was_done_and_what_is_held(tenant):
     await tenant.call(Checkpoint(machine="one", name="good"))
     await tenant.call(SuspendMachine(machine="two", hibernate=True))
 
+    async def has_been_metered():
+        return (await tenant.call(GetUsage())).machine_hours > before.machine_hours
+
+    await eventually(has_been_metered)
     usage = await tenant.call(GetUsage())
     assert (usage.tenant, usage.month) == (tenant.name, f"{datetime.now(UTC):%Y-%m}")
     assert usage.machines_created == before.machines_created + 3
     assert usage.commands == before.commands + 2
-    assert usage.machine_hours > before.machine_hours
     assert usage.limits["machines"] == 7
     now = usage.now
     assert (now.machines, now.awake_machines, now.saved_states) == (3, 2, 1)
