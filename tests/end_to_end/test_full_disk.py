@@ -174,10 +174,10 @@ async def test_a_daemon_starts_on_a_full_disk_and_a_hibernated_machine_can_be_co
 async def test_a_disk_too_full_for_a_copy_is_an_error_and_the_machine_runs_on(
     machine, disk, small_home
 ):
-    await machine.run(f"{COUNTER}\nhead -c 300M <(yes) > big; sync", **LONG)
+    await machine.run(f"{COUNTER}\nhead -c 420M <(yes) > big; sync", **LONG)
     before = await count(machine, 1)
     # Too little for its disk, and then less than the margin.
-    for free_mib in (300, 250):
+    for free_mib in (400, 250):
         disk.fill(leave_mib=free_mib)
         for tool, arguments in (
             ("fork_before_risky_op", {}),
@@ -186,11 +186,11 @@ async def test_a_disk_too_full_for_a_copy_is_an_error_and_the_machine_runs_on(
         ):
             assert (await machine.error(tool, **arguments)).startswith(TOO_FULL)
         assert small_home.stray_bundles() == set()
-        if free_mib == 300:
+        if free_mib == 400:
             assert (await machine.state(), await count(machine)) == ("running", before)
     disk.free()
     await machine.call("checkpoint", name="c")
-    assert await machine.run("stat -c %s big") == f"{300 * 2**20}\n"
+    assert await machine.run("stat -c %s big") == f"{420 * 2**20}\n"
 
 
 @pytest.mark.engine(keeps_disk=False)
