@@ -175,6 +175,15 @@ async def test_a_reply_is_not_hidden_behind_a_large_print(machine):
     assert result["stdout_gap"]["offset"] == 0
 
 
+async def test_all_that_a_terminal_holds_when_its_job_ends_is_kept(machine):
+    # A terminal makes two bytes of each newline, and on gVisor takes all of these in one write.
+    script = "import os; os.write(1, b'\\n' * 130000 + b'done'); os._exit(0)"
+    job = (await machine.exec(f'read; exec python3 -c "{script}"', interactive=True))["job"]
+    await machine.call("send_to_job", job=job, stdin="\n")
+    ended = await machine.call("read_job", job=job)
+    assert (ended["exit_code"], ended["stdout"][-5:]) == (0, "\ndone")
+
+
 async def cancel_once_running(machine, **arguments):
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(lambda: machine.exec(**arguments))

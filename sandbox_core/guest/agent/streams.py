@@ -86,10 +86,10 @@ class JobOutput:
 
         Children left in the background still write here. Closing it would kill them.
         """
-        # A terminal gives 4 KiB at a time; a child that writes without pause must not hold us.
-        for _ in range(32):
-            if not self.read():
-                break
+        # No pipe or terminal holds more, and a child that writes without pause must not hold us.
+        most_bytes = self.size_bytes + _FLOOD_PIPE_BYTES
+        while self.size_bytes < most_bytes and self.read():
+            pass
         self._keeping = False
         self.hold(False)
 
