@@ -17,6 +17,7 @@ from benchmarks import (
     machines,
     proxy,
     sanitizer,
+    saves,
     steps,
     work,
 )
@@ -48,9 +49,11 @@ GROUPS = {
     "copy-tree": copies.tree,
     "copy-file": copies.large_file,
     "fork": forks.back_to_back,
-    "forks": forks.forks,
     "waking": forks.waking,
-    "growth": forks.growth,
+    "growth": saves.growth,
+    "chain": saves.chain,
+    "forks": saves.against_bare,
+    "freeing": saves.freeing,
     "memory": crowds.idle_memory,
     "crowd": crowds.crowd,
     "steps": steps.steps,
@@ -64,6 +67,7 @@ SETS = {
         *("library", "compile", "commit", "pool", "fork", "exec"),
         *("copy-tree", "copy-file", "memory"),
     ),
+    "saves": ("growth", "chain", "forks", "freeing"),
     "copies": ("copy-tree", "copy-file"),
 }
 SIZE = Size(

@@ -1,4 +1,7 @@
-"""The bare VMM: the product's VMM, kernel and image, with no daemon, jail, network or MCP."""
+"""The bare VMM: the product's VMM, kernel and image, on plain files.
+
+It has no daemon, jail, network or MCP.
+"""
 
 import dataclasses
 import os
@@ -25,6 +28,7 @@ from sandbox_core.engines.vmm.qemu import Qemu, QemuGuest
 from sandbox_core.images import agent
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import Kit
+from sandbox_core.system.files import clone
 from sandbox_core.system.process import Process
 
 _TIMEOUT_S = 120
@@ -92,7 +96,7 @@ class BareGuest:
 class Bare:
     def __init__(self, engine: Engine, kit: Kit, size: Size) -> None:
         kind = _BareQemu if isinstance(engine, Qemu) else _BareFirecracker
-        self._engine: VmmEngine[Any] = kind(**vars(engine))
+        self._engine: VmmEngine[Any] = kind(**vars(engine) | {"has_fuse": False})
         self._kit = kit
         self._manifest = engine.manifest(kit.image, size)
         self._template = engine.unused_bundle()
@@ -132,7 +136,7 @@ class Bare:
         async with self._running() as guest:
             guest.vmm.bundle.create_like(self._template, self._manifest)
             guest.vmm.bundle.link_from(self._template, files.MEMORY, files.STATE)
-            guest.vmm.bundle.clone_from(self._template, files.DISK)
+            clone(self._template / files.DISK, guest.vmm.bundle / files.DISK)
             started = time.perf_counter()
             await self._engine.start(guest.vmm, restoring=True)
             await guest.vmm.resume()

@@ -56,7 +56,7 @@ def _guest_mb(pids: list[int]) -> float:
     return (sum(file_bytes.values()) + sum(pss_bytes.values())) / 1e6
 
 
-def _jails_mb(home: Home) -> float:
+def jails_mb(home: Home) -> float:
     total_mb = 0.0
     for path in home.bundles.iterdir():
         if (jail := GuestProcess.find(Bundle(path))).pid:
@@ -92,7 +92,7 @@ async def idle_memory(rig: Rig) -> None:
 
     def each_mb() -> tuple[float, float]:
         daemon_mb = _pss_mb(product.daemon_pid()) - daemon_before_mb
-        return _jails_mb(product.home) / MANY, daemon_mb / MANY
+        return jails_mb(product.home) / MANY, daemon_mb / MANY
 
     names = await _create(product, MANY)
     await anyio.sleep(_SETTLE_S)

@@ -34,4 +34,4 @@ jobs:
       - name: Run the Firecracker lane
         run: .venv/bin/pytest tests/lanes -k test_on_firecracker
       - name: Run the benchmarks
-        run: .venv/bin/python -m benchmarks create exec waking forks growth memory --runs 20
+        run: .venv/bin/python -m benchmarks create exec waking saves memory --runs 20

@@ -128,7 +128,6 @@ class Daemon:
         await self.network.start()
         self.readiness.start()
         self.background.start_soon(self._pool.run)
-        self.background.start_soon(self._engines.run)
         config, network = self.config, self.network
         prune_audit = partial(
             self.auditor.prune, days=config.audit_retention_days, max_mib=config.audit_max_mib

@@ -40,7 +40,8 @@ MANIFEST = "manifest.json"
 _REMOVE_TIMEOUT_S = 120
 
 _LAYOUTS = [each.layout for each in CAPABILITIES.values()]
-_NAMES = {MANIFEST, COPY_RECORDS, DELIVERIES}.union(*(names for each in _LAYOUTS for names in each))
+_STATE_NAMES = set[str]().union(*(each.state_names() for each in _LAYOUTS))
+_NAMES = {MANIFEST, COPY_RECORDS, DELIVERIES}.union(_STATE_NAMES, *(each.boot for each in _LAYOUTS))
 # All that a bundle can hold, apart from what belongs to a running process.
 CONTENT_PATHS = _NAMES | {f"{BIRTH}/{name}" for name in _NAMES}
 # Those of a machine's own bundle that cannot be shared, since its guest will write to them.
@@ -115,7 +116,8 @@ class Bundle:
 
     def contents(self) -> list[str]:
         """The paths of its files, and its birth's, that make a whole copy of it."""
-        return sorted(path for path in CONTENT_PATHS if (self / path).exists())
+        found = (*self.path.glob("*"), *self.birth.path.glob("*"))
+        return sorted(CONTENT_PATHS & {str(path.relative_to(self.path)) for path in found})
 
     def create(self, manifest: Manifest) -> None:
         self.path.mkdir(mode=0o700, parents=True)
@@ -142,20 +144,22 @@ class Bundle:
 
     def link_as(self, target: "Bundle") -> None:
         """Make the unused `target` a second name for this saved bundle. Nothing is copied."""
-        target.create_like(self, manifest := self.manifest())
-        layout = manifest.capabilities.layout
-        target.link_from(self, *layout.saved, *layout.writable)
+        target.create_like(self, self.manifest())
+        target.link_from(self, *self.state_names())
+
+    def state_names(self) -> set[str]:
+        """Of its files that hold a guest's processes and disk."""
+        return _STATE_NAMES.intersection(os.listdir(self.path))
 
     def sync(self) -> None:
         """See that a machine's bundle survives a power cut."""
         for bundle in (self.birth, self):
             sync_directory(bundle.path)
 
-    def saved_bytes(self) -> int:
-        layout = self.manifest().capabilities.layout
-        paths = (self / name for name in layout.saved + layout.writable)
-        # One that was booted has not been saved yet.
-        return sum(path.stat().st_blocks * 512 for path in paths if path.exists())
+    def stored_bytes(self) -> dict[int, int]:
+        """What each of those files takes, by its inode, since other bundles may have it too."""
+        found = ((self / name).stat() for name in self.state_names())
+        return {each.st_ino: each.st_blocks * 512 for each in found}
 
     def bytes_to_wake(self) -> int:
         unpacked = self.manifest().capabilities.layout.unpacked
@@ -164,9 +168,6 @@ class Bundle:
     def link_from(self, other: "Bundle", *names: str) -> None:
         for name in names:
             os.link(other / name, self / name)
-
-    def clone_from(self, other: "Bundle", name: str) -> None:
-        clone(other / name, self / name)
 
     def seal(self, *names: str) -> None:
         for name in names:

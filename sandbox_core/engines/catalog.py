@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from policies.limits import Boundary
 from sandbox_core.engines.gvisor import files as gvisor
+from sandbox_core.engines.layers import forms
 from sandbox_core.engines.vmm import files as vmm
 
 EngineName = Literal["firecracker", "gvisor", "qemu"]
@@ -20,6 +21,12 @@ class Layout(NamedTuple):
     writable: tuple[str, ...]
     # Those of `saved` of which a restored guest makes a copy for itself.
     unpacked: tuple[str, ...] = ()
+    # Those that may instead be kept in layers.
+    layered: tuple[str, ...] = ()
+
+    def state_names(self) -> set[str]:
+        """Of all the files that can hold a guest's processes and disk."""
+        return {*self.saved, *self.writable}.union(*map(forms.all_names, self.layered))
 
 
 class Capabilities(NamedTuple):
@@ -33,7 +40,7 @@ class Capabilities(NamedTuple):
     layout: Layout
 
 
-_VMM_LAYOUT = Layout(vmm.BOOT_FILES, (vmm.MEMORY, vmm.STATE), (vmm.DISK,))
+_VMM_LAYOUT = Layout(vmm.BOOT_FILES, (vmm.MEMORY, vmm.STATE), (vmm.DISK,), layered=vmm.LAYERED)
 _GVISOR_LAYOUT = Layout(gvisor.BOOT_FILES, gvisor.SAVED, (), (gvisor.SAVED_CONTENTS,))
 
 CAPABILITIES: dict[EngineName, Capabilities] = {

@@ -18,9 +18,8 @@ from sandbox_core.engines.gvisor.engine import Gvisor
 from sandbox_core.engines.gvisor.guest import GvisorGuest
 from sandbox_core.engines.launcher import Launcher
 from sandbox_core.engines.process import GuestProcess
-from sandbox_core.engines.vmm.firecracker import Firecracker
-from sandbox_core.engines.vmm.qemu import Qemu
-from sandbox_core.engines.vmm.spare_memory import SpareMemory
+from sandbox_core.engines.vmm.firecracker import Firecracker, FirecrackerGuest
+from sandbox_core.engines.vmm.qemu import Qemu, QemuGuest
 from sandbox_core.errors import FirecellError, machine_failed
 from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
@@ -29,7 +28,16 @@ logger = logging.getLogger(__name__)
 
 # One failure may be the host's, and giving up costs a machine its processes.
 _RESTORE_TRIES = 2
-_VMMS: dict[EngineName, type[Firecracker | Qemu]] = {"firecracker": Firecracker, "qemu": Qemu}
+_KINDS: dict[EngineName, type[Firecracker | Gvisor | Qemu]] = {
+    "firecracker": Firecracker,
+    "gvisor": Gvisor,
+    "qemu": Qemu,
+}
+_GUESTS: dict[EngineName, type[Guest]] = {
+    "firecracker": FirecrackerGuest,
+    "gvisor": GvisorGuest,
+    "qemu": QemuGuest,
+}
 
 
 class Engines:
@@ -40,18 +48,14 @@ class Engines:
         self.config = config
         self._home = home
         self._launcher = launcher
-        self._spares = SpareMemory(home, config.min_free_disk_mib)
         self._found: dict[EngineName, Engine] = {}
 
     async def get(self, name: EngineName) -> Engine:
         """Raises `not_ready` if it is not installed."""
         if name not in self._found:
-            home, launcher, cache, config = self._home, self._launcher, self.cache, self.config
-            self._found[name] = await (
-                _VMMS[name].installed(home, launcher, self._spares, cache, config)
-                if name in _VMMS
-                else Gvisor.installed(home, launcher, cache, config)
-            )
+            kind = _KINDS[name]
+            found = await kind.installed(self._home, self._launcher, self.cache, self.config)
+            self._found[name] = found
         return self._found[name]
 
     def bundle(self, name: str) -> Bundle:
@@ -59,10 +63,6 @@ class Engines:
 
     def unused_bundle(self) -> Bundle:
         return Bundle.unused(self._home.bundles)
-
-    async def run(self) -> None:
-        """Prepare for the saves that guests expect, until cancelled."""
-        await self._spares.run()
 
     async def get_ready(self) -> None:
         """Have what starts guests running, again if it has been killed, so that none need wait."""
@@ -78,11 +78,7 @@ class Engines:
         if not process.alive:
             await process.kill()  # For its cgroups.
             return None
-        guest: Guest
-        if vmm := _VMMS.get(manifest.backend):
-            guest = vmm.guest_class(process, manifest, self._spares)
-        else:
-            guest = GvisorGuest(process, manifest)
+        guest = _GUESTS[manifest.backend](process, manifest)
         guest.paused = guest.stale = True  # That daemon may have died during a save.
         try:
             await process.adopt(self._launcher, guest.slot_kind)

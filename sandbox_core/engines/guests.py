@@ -103,16 +103,12 @@ class Guest(ABC):
         """The rest of a save, for which the guest can run again."""
 
     @abstractmethod
-    def expect_save(self) -> None:
-        """A hint that it is likely to be saved, for which an engine may prepare."""
-
-    @abstractmethod
     def disk_use(self) -> DiskUse:
         """Blocks. Raises OSError."""
 
+    @abstractmethod
     async def attend(self) -> None:
         """Do what its engine leaves undone, and return if it must be ended."""
-        await anyio.sleep_forever()
 
     def ended_by_reboot(self) -> bool:
         """If so, it can be booted from its bundle."""

@@ -35,6 +35,15 @@ class Bind(TypedDict):
     writable: bool
 
 
+class Served(TypedDict):
+    """A layered file of a bundle, and where in its stage that is to look like a plain one."""
+
+    source: str
+    target: str
+    # Whether the program maps it as a guest's memory.
+    mapped: bool
+
+
 class OwnRoot(TypedDict):
     """For a slot with a veth, whose program gets the stage as its root. Keys are paths in there."""
 
@@ -53,6 +62,7 @@ class Plan(TypedDict):
     # A directory to cover with a tmpfs, and what to mount within it. Only the program sees them.
     stage: str
     binds: list[Bind]
+    served: NotRequired[list[Served]]
     # Opened after those mounts, and left at its end.
     stdin: str
     # A seccomp filter, in hex, for the program to read from EXTRA_DESCRIPTOR. In a root of its

@@ -39,6 +39,7 @@ from sandbox_core.engines.launch_plan import (
     Bind,
     Plan,
 )
+from sandbox_core.engines.layers import server
 from sandbox_core.guest.agent import libc
 from sandbox_core.system.jail_users import jail_uid, owner_of
 
@@ -179,6 +180,10 @@ def _become_engine(connection: socket.socket, link: int | _Veth) -> None:
     for bind in plan["binds"]:
         # gVisor runs a guest's programs by mapping them from these files.
         _mount(bind, 0 if "root" in plan else libc.MS_NOEXEC)
+    # A core dump would put a guest's memory wherever the host keeps those.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for served in plan.get("served", ()):
+        server.start(served, log)
     if isinstance(link, int):
         fcntl.ioctl(link, _TUNSETOWNER, plan["uid"])
         stdin, stdout = os.open(plan["stdin"], os.O_RDONLY), log
@@ -193,8 +198,6 @@ def _become_engine(connection: socket.socket, link: int | _Veth) -> None:
     extra = os.memfd_create("extra")
     os.pwrite(extra, bytes.fromhex(plan["extra"]), 0)
     resource.setrlimit(resource.RLIMIT_FSIZE, (plan["max_file_bytes"], plan["max_file_bytes"]))
-    # A core dump would put a guest's memory wherever the host keeps those.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
 

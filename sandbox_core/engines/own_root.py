@@ -1,6 +1,7 @@
-"""A jail that the launcher makes by itself, for a static program that must keep some capabilities.
+"""Jails that the launcher makes by itself. This runs in its children.
 
-It runs in the launcher's children. The capabilities count only in the jail's own user namespace.
+One is for a static program that must keep some capabilities, which count only in the jail's own
+user namespace.
 """
 
 import ctypes
@@ -14,6 +15,7 @@ from sandbox_core.system.seccomp import INSTRUCTION
 
 _DEVICES = ("/dev/null", "/dev/urandom")
 _MNT_DETACH = 2
+_PR_SET_NAME = 15
 _PR_SET_NO_NEW_PRIVS = 38
 _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
@@ -69,15 +71,29 @@ def become(uid: int, user_namespace: int, seccomp_filter: bytes) -> None:
     if os.geteuid() != uid:
         os.setresgid(uid, uid, uid)
         os.setresuid(uid, uid, uid)
-    mask = sum(1 << each for each in _CAPABILITIES)
-    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0)
-    libc.check(_libc.capset(header, (ctypes.c_uint32 * 6)(mask, mask, mask)), "capset")
+    _keep_only(_CAPABILITIES)
     for each in _CAPABILITIES:
         _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, each)
     _prctl(_PR_SET_NO_NEW_PRIVS, 1, 0)
     code = ctypes.create_string_buffer(seccomp_filter)
     program = (ctypes.c_ulong * 2)(len(seccomp_filter) // INSTRUCTION.size, ctypes.addressof(code))
     _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(program))
+
+
+def confine(directory: Path, name: str) -> None:
+    """For a child that goes on in Python, under that name. It can import nothing more."""
+    os.chroot(directory)
+    os.chdir("/")
+    _keep_only(())
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1, 0)
+    text = ctypes.create_string_buffer(name.encode())
+    _prctl(_PR_SET_NAME, ctypes.addressof(text))
+
+
+def _keep_only(capabilities: tuple[int, ...]) -> None:
+    mask = sum(1 << each for each in capabilities)
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0)
+    libc.check(_libc.capset(header, (ctypes.c_uint32 * 6)(mask, mask, mask)), "capset")
 
 
 def _prctl(*arguments: int) -> None:

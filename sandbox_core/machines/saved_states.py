@@ -1,8 +1,10 @@
 """Checkpoints and snapshots: saved bundles that have a name. They never change."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import anyio
+from anyio import to_thread
 
 from policies.limits import Limits
 from sandbox_core.api.base import Grant
@@ -19,7 +21,10 @@ def _kind(machine_id: str | None) -> str:
 
 
 class SavedStates:
-    """A checkpoint belongs to the machine with `machine_id`. With None, it is a snapshot."""
+    """A checkpoint belongs to the machine with `machine_id`. With None, it is a snapshot.
+
+    States share files. Each file counts toward the `size_bytes` of the oldest one that has it.
+    """
 
     def __init__(self, home: Home, store: Store) -> None:
         self._home = home
@@ -27,11 +32,38 @@ class SavedStates:
         self.rows: list[SavedRow] = []
         # Those on their way into the store hold their name and their share of the quota.
         self._pending: list[SavedRow] = []
+        # As `Bundle.stored_bytes`, by bundle.
+        self._files: dict[str, dict[int, int]] = {}
 
     async def load(self) -> set[str]:
         """Return the bundles to keep."""
-        self.rows = await self._store.run(tables.saved_states)
-        return {row.bundle for row in self.rows}
+        rows = await self._store.run(tables.saved_states)
+        await self.measure(rows)
+        self.enter(rows)
+        return {row.bundle for row in rows}
+
+    async def measure(self, rows: Sequence[SavedRow]) -> None:
+        """Before they `enter`."""
+
+        def measure_each() -> None:
+            for row in rows:
+                with suppress(FileNotFoundError):  # Whoever uses it is told so.
+                    self._files[row.bundle] = self.bundle(row).stored_bytes()
+
+        await to_thread.run_sync(measure_each)
+
+    def _with_sizes(self, rows: Sequence[SavedRow]) -> list[SavedRow]:
+        counted, sized = set[int](), []
+        for row in sorted(rows, key=lambda row: row.created_at):
+            files = self._files.get(row.bundle, {})
+            size_bytes = sum(map(files.__getitem__, files.keys() - counted))
+            counted.update(files)
+            sized.append(row._replace(size_bytes=size_bytes))
+        return sized
+
+    def _recount(self, tenant: str) -> None:
+        own = [row for row in self.rows if row.tenant == tenant]
+        self.rows = [row for row in self.rows if row.tenant != tenant] + self._with_sizes(own)
 
     def of(self, tenant: str, machine_id: str | None) -> list[SavedRow]:
         return [row for row in self.rows if (row.tenant, row.machine_id) == (tenant, machine_id)]
@@ -54,24 +86,31 @@ class SavedStates:
         if any((each.machine_id, each.name) == (row.machine_id, row.name) for each in rows):
             raise saved_state_exists(_kind(row.machine_id), row.name)
         elsewhere_bytes = grant.saved_bytes if grant else 0
-        rows.append(row)
+        rows = self._with_sizes([*rows, row])
         limits.check_saved(
             count=len(rows), size_bytes=elsewhere_bytes + sum(each.size_bytes for each in rows)
         )
 
     def enter(self, rows: Sequence[SavedRow]) -> None:
-        """Those that have come from another node, once they are in the store."""
+        """Once they are in the store."""
         self.rows += rows
+        for tenant in {row.tenant for row in rows}:
+            self._recount(tenant)
 
     async def publish(self, row: SavedRow, limits: Limits, grant: Grant | None) -> None:
         """Its bundle must be whole and on disk. If this raises, that is the caller's to remove."""
-        self.check_room(row, limits, grant)
-        self._pending.append(row)
         try:
-            await self._store.run(tables.add_saved_state, row)
-        finally:
-            self._pending.remove(row)
-        self.rows.append(row)
+            await self.measure([row])
+            self.check_room(row, limits, grant)
+            self._pending.append(row)
+            try:
+                await self._store.run(tables.add_saved_state, row)
+            finally:
+                self._pending.remove(row)
+        except BaseException:
+            self._files.pop(row.bundle, None)
+            raise
+        self.enter([row])
         await self._store.flush()
 
     async def forget(self, tenant: str) -> None:
@@ -79,8 +118,10 @@ class SavedStates:
             await self.remove(row)
 
     async def remove(self, row: SavedRow) -> None:
-        if row in self.rows:
-            self.rows.remove(row)
+        if any(each.bundle == row.bundle for each in self.rows):
+            self.rows = [each for each in self.rows if each.bundle != row.bundle]
+            self._files.pop(row.bundle, None)
+            self._recount(row.tenant)
             with anyio.CancelScope(shield=True):
                 await self._store.forget_then_free(
                     lambda db: tables.remove_saved_state(db, row.bundle),

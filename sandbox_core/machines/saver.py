@@ -58,7 +58,6 @@ class Saver:
             await guest.complete_save(target)
             if durable:
                 await to_thread.run_sync(sync_directory, target.path)
-        guest.expect_save()
         return target, jobs
 
     @asynccontextmanager
@@ -118,8 +117,6 @@ class Saver:
             )
             self._life.begin_generation()
             await self._supervisor.move_to(guest.bundle, guest, also)
-        if consume:  # One rollback is mostly followed by another.
-            guest.expect_save()
 
     async def save_for_rollback(self) -> str:
         """Returns the name of a bundle, which the caller must `discard`."""

@@ -1,5 +1,6 @@
 """Copying sparse files and making files durable. Everything here blocks."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -12,6 +13,10 @@ PAGE_BYTES = 4096
 # A copy never takes the last of a disk, on which running machines and the store depend.
 _SPARED_BYTES = 64 * 1024 * 1024
 _FICLONE = 0x40049409
+# The mode of fallocate(2), with FALLOC_FL_KEEP_SIZE.
+PUNCH_HOLE = 0x03
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def extents(descriptor: int) -> Iterator[tuple[int, int]]:
@@ -28,16 +33,27 @@ def extents(descriptor: int) -> Iterator[tuple[int, int]]:
         yield start, end
 
 
-def copy_extents(source: int, target: int) -> None:
-    """Lay the written parts of `source` over `target`, at the same offsets."""
-    for start, end in extents(source):
-        os.lseek(target, start, os.SEEK_SET)
-        while start < end:
-            # Unlike copy_file_range, this works between filesystems.
-            copied = os.sendfile(target, source, start, end - start)
-            if copied == 0:
-                raise OSError(errno.EIO, "a file shrank while it was being copied")
-            start += copied
+def copy_range(source: int, target: int, start: int, end: int) -> None:
+    """To the same offsets."""
+    os.lseek(target, start, os.SEEK_SET)
+    while start < end:
+        # Unlike copy_file_range, this works between filesystems.
+        copied = os.sendfile(target, source, start, end - start)
+        if copied == 0:
+            raise OSError(errno.EIO, "a file shrank while it was being copied")
+        start += copied
+
+
+def write_at(descriptor: int, data: bytes | bytearray | memoryview, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        written = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[written:], offset + written
+
+
+def punch_hole(descriptor: int, offset: int, size_bytes: int) -> None:
+    if _libc.fallocate(descriptor, PUNCH_HOLE, ctypes.c_long(offset), ctypes.c_long(size_bytes)):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def require_room(path: Path | int, size_bytes: int, spared_bytes: int = _SPARED_BYTES) -> None:
@@ -47,36 +63,17 @@ def require_room(path: Path | int, size_bytes: int, spared_bytes: int = _SPARED_
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
 
 
-def clone(source: Path, target: Path) -> None:
+def clone(source: Path, target: Path, spared_bytes: int = _SPARED_BYTES) -> None:
     """Make a new, independent copy: by reflink where possible, else of the written parts."""
     with source.open("rb") as reader, target.open("xb") as writer:
-        clone_open(reader.fileno(), writer.fileno())
-
-
-def clone_open(source: int, target: int) -> None:
-    try:
-        fcntl.ioctl(target, _FICLONE, source)
-    except OSError:
-        status = os.fstat(source)
-        require_room(target, status.st_blocks * 512)
-        os.ftruncate(target, status.st_size)
-        copy_extents(source, target)
-
-
-def drop_zero_pages(path: Path) -> None:
-    """Replace a file by one that has holes where it had pages of zeros."""
-    zeros, draft = bytes(PAGE_BYTES), path.with_name(f"{path.name}.draft")
-    with path.open("rb", buffering=0) as reader, draft.open("xb") as writer:
-        status = os.fstat(reader.fileno())
-        for start, end in list(extents(reader.fileno())):
-            for offset in range(start, end, PAGE_BYTES):
-                if (page := os.pread(reader.fileno(), PAGE_BYTES, offset)) != zeros[: len(page)]:
-                    if writer.tell() != offset:
-                        writer.seek(offset)
-                    writer.write(page)
-        writer.truncate(status.st_size)
-    draft.chmod(status.st_mode)
-    draft.replace(path)
+        try:
+            fcntl.ioctl(writer, _FICLONE, reader.fileno())
+        except OSError:
+            status = os.fstat(reader.fileno())
+            require_room(writer.fileno(), status.st_blocks * 512, spared_bytes)
+            writer.truncate(status.st_size)
+            for start, end in extents(reader.fileno()):
+                copy_range(reader.fileno(), writer.fileno(), start, end)
 
 
 def create_sparse(path: Path, size_bytes: int) -> None:
@@ -111,12 +108,16 @@ def tracks_single_pages(directory: Path) -> bool:
     Filesystems that compress turn a page of zeros into a hole, and those with large records
     round a page up. On either, a sparse file cannot serve as a list of changed pages.
     """
+    written = [(page * PAGE_BYTES, (page + 1) * PAGE_BYTES) for page in (3, 5, 600)]
     try:
         with tempfile.TemporaryFile(dir=directory) as file:
             file.truncate(1024 * PAGE_BYTES)
-            os.pwrite(file.fileno(), bytes(PAGE_BYTES), 3 * PAGE_BYTES)
+            for start, _ in written:
+                os.pwrite(file.fileno(), bytes(PAGE_BYTES), start)
+            # A list may be read before the kernel has written it out, or after.
+            unsynced = list(extents(file.fileno()))
             os.fsync(file.fileno())
-            return list(extents(file.fileno())) == [(3 * PAGE_BYTES, 4 * PAGE_BYTES)]
+            return unsynced == list(extents(file.fileno())) == written
     except OSError:
         return False
 

@@ -5,9 +5,11 @@ https://docs.kernel.org/admin-guide/mm/pagemap.html
 
 import os
 import re
+from collections.abc import Generator, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from sandbox_core.system.files import PAGE_BYTES, require_room
+from sandbox_core.system.files import PAGE_BYTES
 
 _ENTRY_BYTES = 8
 _CHUNK_BYTES = 1024 * 1024
@@ -15,25 +17,31 @@ _CHUNK_BYTES = 1024 * 1024
 _IS_PRIVATE = bytes(bool(top & 0xC0 and not top & 0x20) for top in range(256))
 
 
-def copy_private_pages(pid: int, mapped: Path, target: Path) -> None:
-    """Write those pages into `target`, each at its offset. The process must leave them be.
+class PrivateRange(NamedTuple):
+    offset: int
+    address: int
+    size_bytes: int
 
-    Raises LookupError unless the process maps the whole file.
-    """
-    with (
-        Path(f"/proc/{pid}/pagemap").open("rb", buffering=0) as pagemap,
-        Path(f"/proc/{pid}/mem").open("rb", buffering=0) as memory,
-        target.open("r+b") as output,
-    ):
-        for offset, address, length in _mappings(pid, mapped):
+
+def private_ranges(pid: int, name: str, size_bytes: int) -> list[PrivateRange]:
+    """Raises LookupError unless the process maps the whole of a file with that name and size."""
+    found = []
+    with Path(f"/proc/{pid}/pagemap").open("rb", buffering=0) as pagemap:
+        for offset, address, length in _mappings(pid, name, size_bytes):
             first, count = address // PAGE_BYTES, length // PAGE_BYTES
             entries = _read(pagemap.fileno(), count * _ENTRY_BYTES, first * _ENTRY_BYTES)
             private = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_IS_PRIVATE)
-            require_room(target, private.count(1) * PAGE_BYTES)
-            for run in re.finditer(b"\1{1,%d}" % (_CHUNK_BYTES // PAGE_BYTES), private):
+            for run in re.finditer(b"\1\1{0,%d}" % (_CHUNK_BYTES // PAGE_BYTES - 1), private):
                 start, end = run.start() * PAGE_BYTES, run.end() * PAGE_BYTES
-                output.seek(offset + start)
-                output.write(_read(memory.fileno(), end - start, address + start))
+                found.append(PrivateRange(offset + start, address + start, end - start))
+    return found
+
+
+def read_ranges(pid: int, ranges: Iterable[PrivateRange]) -> Generator[tuple[int, bytes]]:
+    """Each with its offset in the file. The process must leave them be."""
+    with Path(f"/proc/{pid}/mem").open("rb", buffering=0) as memory:
+        for each in ranges:
+            yield each.offset, _read(memory.fileno(), each.size_bytes, each.address)
 
 
 def private_bytes(pid: int) -> int:
@@ -49,19 +57,17 @@ def _read(descriptor: int, length: int, offset: int) -> bytes:
     return data
 
 
-def _mappings(pid: int, mapped: Path) -> list[tuple[int, int, int]]:
+def _mappings(pid: int, name: str, size_bytes: int) -> list[tuple[int, int, int]]:
     """The file offset, address and length of each part, which together cover the file once."""
-    status, parts = mapped.stat(), []
+    parts = []
     for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
-        span, permissions, offset, _, inode, *path = line.split(maxsplit=5)
-        # The device is left out of it, since btrfs and overlayfs report two different ones.
-        is_the_file = int(inode) == status.st_ino and mapped.name.encode() in b"".join(path)
-        if is_the_file and permissions == b"rw-p":
+        span, permissions, offset, *_ = line.split()
+        if permissions == b"rw-p" and line.endswith(f"/{name}".encode()):
             start, end = (int(address, 16) for address in span.split(b"-"))
             parts.append((int(offset, 16), start, end - start))
     parts.sort()
     starts = [offset for offset, _, _ in parts]
     ends = [offset + length for offset, _, length in parts]
-    if [*starts, status.st_size] != [0, *ends]:
-        raise LookupError(f"the process does not map {mapped.name} whole")
+    if [*starts, size_bytes] != [0, *ends]:
+        raise LookupError(f"the process does not map {name} whole")
     return parts

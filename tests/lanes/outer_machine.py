@@ -49,7 +49,7 @@ _PREPARE = f"""
 set -e
 mount /dev/vdd /mnt
 mount -o ro /dev/vda /media
-modprobe -d /media -a kvm_amd tun nf_tables nft_tproxy
+modprobe -d /media -a kvm_amd fuse tun nf_tables nft_tproxy
 chown -R {unprivileged.UID} /mnt/cache /mnt/checkout
 mkdir -m 1777 /mnt/tmp
 mount -o remount,bind,rw /sys/fs/cgroup

@@ -1,9 +1,13 @@
 """The engine that this run is on, and what tests must do differently there."""
 
 import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 from sandbox_core.engines.catalog import CAPABILITIES
 from sandbox_core.engines.gvisor import files as gvisor
+from sandbox_core.engines.layers import forms
 from sandbox_core.engines.vmm import files as vmm
 
 # The Firecracker lane and scripts/test set this. KVM does not decide it, so that all are covered.
@@ -28,3 +32,26 @@ else:
     LIVE_DISK = vmm.DISK
     DROP_CACHES = "sync; echo 3 > /proc/sys/vm/drop_caches"
     CRASH = "echo b > /proc/sysrq-trigger"
+
+
+def read_saved(path):
+    """The bytes of a saved bundle's file, in whichever form it has."""
+    with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp")) as directory:
+        forms.copy_as_plain(path, Path(directory, "plain"))
+        return Path(directory, "plain").read_bytes()
+
+
+def files_of(path):
+    """All that it is kept in."""
+    return sorted(each for each in path.parent.glob(f"{path.name}*") if each.is_file())
+
+
+def stored_mib(*paths):
+    """Of these files and all that is in these directories. A file with many names counts once."""
+    found = {}
+    for path in paths:
+        for each in (path, *path.rglob("*")):
+            with suppress(FileNotFoundError):
+                status = each.lstat()
+                found[status.st_ino] = status.st_blocks * 512
+    return sum(found.values()) / 2**20

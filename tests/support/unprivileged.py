@@ -66,6 +66,7 @@ def main():
     os.umask(0)
     _open_device(Path("/dev/net/tun"))
     _open_device(Path("/dev/kvm"))
+    _open_device(Path("/dev/fuse"))
     os.umask(0o022)
     _append("passwd", f"tester:x:{UID}:{UID}::/nonexistent:/bin/sh")
     _append("group", f"tester:x:{UID}:")

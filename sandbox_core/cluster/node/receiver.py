@@ -170,6 +170,7 @@ class TransferReceiver:
                 if row is not None:
                     size = rows.manifests()[0].size
                     stack.enter_context(self._registry.holding(row.tenant, [row.name], size))
+                await self._saved_states.measure(rows.saved)
                 await self._store.run(add)
             except BaseException:
                 await fetched.discard()

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from sandbox_core.system.files import PAGE_BYTES, extents
+from sandbox_core.system.files import PAGE_BYTES, extents, write_at
 
 _WINDOW_BYTES = 1024 * 1024
 # A chunk is any number of runs: an offset, a length, and that many bytes.
 _RUN = struct.Struct(">QI")
 _ZEROS = bytes(PAGE_BYTES)
-_REMEMBERED_FILES = 256
+_REMEMBERED_FILES = 4096
 
 
 class Summary(NamedTuple):
@@ -100,9 +100,7 @@ class Writer:
             run, rest = rest[_RUN.size : _RUN.size + length], rest[_RUN.size + length :]
             if offset + length > self._expected.size_bytes:
                 raise DamagedError
-            while run:
-                written = os.pwrite(self._descriptor, run, offset)
-                run, offset = run[written:], offset + written
+            write_at(self._descriptor, run, offset)
 
     def finish(self) -> None:
         if self._left_bytes or self._digest.hexdigest() != self._expected.sha256:

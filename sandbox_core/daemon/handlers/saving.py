@@ -4,8 +4,6 @@ import json
 import time
 from datetime import UTC, datetime
 
-from anyio import to_thread
-
 from sandbox_core.api import saving as api
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.engines.bundle import Manifest
@@ -80,8 +78,7 @@ async def _save(
                 name=name,
                 manifest="",
                 jobs="",
-                # It will be at least this large. Refusing now spares the copy.
-                size_bytes=await to_thread.run_sync(machine.supervisor.bundle.saved_bytes),
+                size_bytes=0,
                 created_at=0,
                 egress_ceiling=json.dumps(machine.network.permissions.ceiling),
             )
@@ -92,7 +89,6 @@ async def _save(
                     bundle=saved.name,
                     manifest=machine.row.manifest,
                     jobs=dump_jobs(machine.jobs.rows(jobs)),
-                    size_bytes=await to_thread.run_sync(saved.saved_bytes),
                     created_at=time.time(),
                 )
                 await states.publish(row, limits, call.caller.grant)

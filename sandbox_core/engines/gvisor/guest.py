@@ -128,9 +128,6 @@ class GvisorGuest(Guest):
     async def complete_save(self, target: Bundle) -> None:
         """The capture has done it all."""
 
-    def expect_save(self) -> None:
-        """Nothing can be done ahead."""
-
     async def attend(self) -> None:
         looks_over = 0
         while looks_over < _LOOKS_OVER:

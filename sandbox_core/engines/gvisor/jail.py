@@ -46,7 +46,9 @@ _PERIOD_US = 100_000
 _CHUNK_BYTES = GIB
 # A guest's fallocate(2) would take as much of the host's disk in an instant, too soon to be held.
 # This seccomp filter has that call do nothing, so that its disk stays as sparse as any other's.
-_SPARSE_FILTER = seccomp.pretend_success(architecture.SYS_FALLOCATE, argument=1, value=0)
+_SPARSE_FILTER = seccomp.pretend_success(
+    seccomp.Call(architecture.SYS_FALLOCATE, argument=1, value=0)
+)
 
 
 def spec(size: Size, uid: int, gid: int) -> dict[str, object]:

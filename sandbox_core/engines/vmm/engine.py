@@ -14,10 +14,10 @@ from sandbox_core.engines.cgroups import Overhead
 from sandbox_core.engines.engine import BOOT_TIMEOUT_S, Engine
 from sandbox_core.engines.guests import Guest, destroyed_on_failure
 from sandbox_core.engines.launch_plan import STAGE, Plan
+from sandbox_core.engines.layers import forms
 from sandbox_core.engines.process import START_TIMEOUT_S, GuestProcess
 from sandbox_core.engines.vmm import files, jail
 from sandbox_core.engines.vmm.guest import VmmGuest
-from sandbox_core.engines.vmm.spare_memory import SpareMemory
 from sandbox_core.images.kit import Kit
 from sandbox_core.system import architecture
 from sandbox_core.system.files import create_sparse
@@ -40,7 +40,11 @@ _Guest = TypeVar("_Guest", bound=VmmGuest)
 class VmmEngine(Engine, Generic[_Guest]):
     guest_class: ClassVar[type[_Guest]]
 
-    spares: SpareMemory
+    # Whether a plain `memory` is better mapped as it is, with its pages shared between guests.
+    maps_plain_memory: ClassVar[bool]
+
+    # Without FUSE a VMM needs plain files, so each start and each save makes copies.
+    has_fuse: bool
 
     @abstractmethod
     def _plan(self, guest: _Guest, uid: int, restoring: bool) -> Plan:
@@ -52,7 +56,7 @@ class VmmEngine(Engine, Generic[_Guest]):
 
     def new_guest(self, manifest: Manifest) -> _Guest:
         """With no files and no process yet."""
-        return self.guest_class(GuestProcess(self.unused_bundle()), manifest, self.spares)
+        return self.guest_class(GuestProcess(self.unused_bundle()), manifest)
 
     async def start(self, guest: _Guest, *, restoring: bool) -> None:
         """Run its VMM on the files in its bundle. The agent answers some time later."""
@@ -70,7 +74,8 @@ class VmmEngine(Engine, Generic[_Guest]):
         for name in (files.NEW_MEMORY, files.NEW_STATE):
             (guest.bundle / name).touch(mode=0o600)
         for name in jail.WRITABLE:
-            os.chown(guest.bundle / name, uid, -1)
+            if not forms.is_layered(guest.bundle / name):
+                os.chown(guest.bundle / name, uid, -1)
         return self._plan(guest, uid, restoring)
 
     async def boot(self, kit: Kit, size: Size, timeout_s: float = BOOT_TIMEOUT_S) -> Guest:
@@ -89,10 +94,17 @@ class VmmEngine(Engine, Generic[_Guest]):
             for source, name in zip(kit.files, files.BOOT_FILES, strict=True):
                 link_or_import(source, bundle / name, self.home.imports)
             create_sparse(bundle / files.DISK, size.disk_gib * GIB)
-            create_empty_memory(bundle, size)
+            self._create_empty_memory(guest)
 
         await to_thread.run_sync(create_files)
         await _format_disk(bundle / files.DISK, *mke2fs_options)
+        if self.has_fuse:
+            await to_thread.run_sync(forms.make_layered, bundle / files.DISK)
+
+    def _create_empty_memory(self, guest: _Guest) -> None:
+        create_empty_memory(guest.bundle, guest.manifest.size)
+        if self.has_fuse and not self.maps_plain_memory:
+            forms.make_layered(guest.bundle / files.MEMORY)
 
     async def restore(
         self,
@@ -104,7 +116,8 @@ class VmmEngine(Engine, Generic[_Guest]):
     ) -> Guest:
         guest = self.new_guest(manifest)
         async with destroyed_on_failure(guest):
-            await to_thread.run_sync(_fill, guest, saved, birth, consume, files.MEMORY, files.STATE)
+            await to_thread.run_sync(self._take_files, guest, saved, birth, consume)
+            await to_thread.run_sync(self._take_processes, guest.bundle, saved)
             guest.paused = guest.stale = guest.moved = True
             await self.start(guest, restoring=True)
         return guest
@@ -114,8 +127,8 @@ class VmmEngine(Engine, Generic[_Guest]):
     ) -> Guest:
         guest = self.new_guest(manifest)
         async with destroyed_on_failure(guest):
-            await to_thread.run_sync(_fill, guest, old, birth, consume)
-            await to_thread.run_sync(create_empty_memory, guest.bundle, manifest.size)
+            await to_thread.run_sync(self._take_files, guest, old, birth, consume)
+            await to_thread.run_sync(self._create_empty_memory, guest)
             await self._boot(guest, BOOT_TIMEOUT_S)
         guest.stale = guest.lost_memory = True
         return guest
@@ -124,13 +137,28 @@ class VmmEngine(Engine, Generic[_Guest]):
         await self.start(guest, restoring=False)
         await guest.wait_for_agent(timeout_s)
 
+    def _take_files(self, guest: _Guest, old: Bundle, birth: Bundle | None, consume: bool) -> None:
+        guest.bundle.create_like(old, guest.manifest)
+        if birth is not None:
+            birth.link_as(guest.bundle.birth)
+        source, target = old / files.DISK, guest.bundle / files.DISK
+        if self.has_fuse:
+            forms.link_as_layered(source, target)
+        elif consume and not forms.is_layered(source):
+            os.link(source, target)
+        else:
+            forms.copy_as_plain(source, target)
 
-def _fill(guest: Guest, saved: Bundle, birth: Bundle | None, consume: bool, *shared: str) -> None:
-    guest.bundle.create_like(saved, guest.manifest)
-    guest.bundle.link_from(saved, *shared)
-    (guest.bundle.link_from if consume else guest.bundle.clone_from)(saved, files.DISK)
-    if birth is not None:
-        birth.link_as(guest.bundle.birth)
+    def _take_processes(self, bundle: Bundle, saved: Bundle) -> None:
+        bundle.link_from(saved, files.STATE)
+        source, target = saved / files.MEMORY, bundle / files.MEMORY
+        if not forms.is_layered(source) and (self.maps_plain_memory or not self.has_fuse):
+            os.link(source, target)
+        elif self.has_fuse:
+            forms.link_as_layered(source, target)
+        else:
+            forms.copy_as_plain(source, target)
+            bundle.seal(files.MEMORY)
 
 
 def create_empty_memory(bundle: Bundle, size: Size) -> None:
@@ -142,7 +170,7 @@ async def _format_disk(disk: Path, *options: str | Path) -> None:
     await run_program(
         [
             *("mke2fs", "-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-O", "^resize_inode"),
-            # The file is all holes, which read as zeros. Writing zeros would only slow each copy.
+            # The file is all holes, which read as zeros. Writing zeros would only take room.
             *("-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard,root_owner=0:0"),
             *options,
             disk,

@@ -1,7 +1,7 @@
 """The names of a virtual machine's files in its bundle.
 
 A saved bundle has `memory`, `state` and `disk` from one instant. In a live one, the VMM maps
-`memory` copy-on-write and writes only to `disk`.
+`memory` copy-on-write and writes only to `disk`. Those two are mostly kept in layers.
 """
 
 KERNEL = "kernel"
@@ -9,6 +9,7 @@ INITRAMFS = "initramfs"
 MEMORY = "memory"
 STATE = "state"
 DISK = "disk.img"
+LAYERED = (MEMORY, DISK)
 # In the order in which the guest finds them, from /dev/vda on.
 DISKS = ("runtime.img", "agent.img", "image.img", DISK)
 BOOT_FILES = (KERNEL, INITRAMFS, *DISKS[:-1])

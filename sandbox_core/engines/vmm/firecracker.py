@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,31 +12,37 @@ from anyio.abc import ByteStream
 
 from sandbox_core.config import Config
 from sandbox_core.engines.bundle import MIB, SOCKETS, Bundle, Manifest, Size
+from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.launch_plan import GUEST_MAC, TAP, Plan
 from sandbox_core.engines.launcher import Launcher
+from sandbox_core.engines.layers import client, forms, fuse
 from sandbox_core.engines.process import START_TIMEOUT_S
 from sandbox_core.engines.vmm import files, firecracker_api, jail
 from sandbox_core.engines.vmm.engine import KERNEL_ARGUMENTS, VmmEngine
 from sandbox_core.engines.vmm.firecracker_release import Binaries, find_release
 from sandbox_core.engines.vmm.guest import VmmGuest
 from sandbox_core.engines.vmm.jail import JAIL
-from sandbox_core.engines.vmm.spare_memory import SpareMemory
 from sandbox_core.errors import not_ready
 from sandbox_core.guest.agent.protocol import VSOCK_PORT
 from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
 from sandbox_core.system import architecture, unix
-from sandbox_core.system.files import copy_extents, require_room, tracks_single_pages
+from sandbox_core.system.files import PAGE_BYTES, extents, require_room, tracks_single_pages
 from sandbox_core.system.private_pages import private_bytes
 from sandbox_core.system.programs import run_program
 
 # Earlier releases have known faults in restoring from a memory file and in vsock after a pause.
 _OLDEST_SAFE_VERSION = (1, 17)
+# The first releases with `track_dirty_pages` in a load, with `free_page_reporting`, with `discard`
+# and with `sync_snapshot_files`.
 _RENAMED_TRACKING_VERSION = (1, 13)
+_FREE_PAGES_VERSION = (1, 14)
+_DISCARD_VERSION = _UNSYNCED_SNAPSHOT_VERSION = (1, 17)
 _KERNEL_ARGUMENTS = (
     f"{KERNEL_ARGUMENTS} {architecture.FIRECRACKER_KERNEL_ARGUMENTS} firecell_line=vsock"
 )
 _MAX_VSOCK_ANSWER_BYTES = 32
+_PIECE_BYTES = MIB
 # Exists while Firecracker's record of changed pages can be trusted. A failed save ends that.
 _TRACKING = "tracking"
 
@@ -68,9 +75,9 @@ class FirecrackerGuest(VmmGuest):
     async def _resume(self) -> None:
         await self.request("PATCH", "/vm", {"state": "Resumed"})
 
-    async def _save(self, target: Bundle) -> None:
+    async def _save(self, target: Bundle, final: bool) -> None:
         # Firecracker writes into a memory file of the right size in place. So this one gathers
-        # every page changed since the VMM started, over any number of saves and daemons.
+        # every changed page until a save is complete, over any number of tries and daemons.
         async with await self.connect("api") as stream:
             as_diff = await to_thread.run_sync(self._prepare_snapshot, unix.peer_pid(stream))
             body: dict[str, object] = {
@@ -78,6 +85,8 @@ class FirecrackerGuest(VmmGuest):
                 "snapshot_path": str(self.inside / files.NEW_STATE),
                 "mem_file_path": str(self.inside / files.NEW_MEMORY),
             }
+            if _has(self.manifest.vmm_version, _UNSYNCED_SNAPSHOT_VERSION):
+                body["sync_snapshot_files"] = False  # Both are copied, and then thrown away.
             await firecracker_api.request(stream, "PUT", "/snapshot/create", body)
         if as_diff:
             await to_thread.run_sync((self.bundle / _TRACKING).touch)
@@ -91,26 +100,50 @@ class FirecrackerGuest(VmmGuest):
         return as_diff
 
     def _complete_save(self, target: Bundle) -> None:
+        size_bytes = self.manifest.size.memory_mib * MIB
         with (
-            (self.bundle / files.NEW_MEMORY).open("rb") as changed,
-            (target / files.MEMORY).open("r+b") as memory,
+            (self.bundle / files.NEW_MEMORY).open("r+b") as gathered,
+            client.open_layered(self.bundle / files.MEMORY) as memory,
         ):
-            require_room(target.path, os.fstat(changed.fileno()).st_blocks * 512)
-            copy_extents(changed.fileno(), memory.fileno())
+            require_room(target.path, os.fstat(gathered.fileno()).st_blocks * 512)
+            is_diff = (self.bundle / _TRACKING).exists()
+            # All before any is read, since the kernel may report what it reads ahead as written.
+            changed = list(extents(gathered.fileno())) if is_diff else [(0, size_bytes)]
+            memory.update(_pieces(gathered.fileno(), changed, size_bytes))
+            memory.save_to(target.path)
+        os.truncate(self.bundle / files.NEW_MEMORY, 0)
         super()._complete_save(target)
+
+    async def save_as_template(self, target: Bundle) -> None:
+        await super().save_as_template(target)
+        if await to_thread.run_sync(forms.is_layered, target / files.MEMORY):
+            await to_thread.run_sync(forms.make_plain, target / files.MEMORY)
+
+
+def _pieces(
+    file: int, ranges: Iterable[tuple[int, int]], size_bytes: int
+) -> Iterator[tuple[int, bytes]]:
+    for start, end in ranges:
+        for offset in range(start, end, _PIECE_BYTES):
+            length = min(_PIECE_BYTES, end - offset)
+            data = os.pread(file, length, offset)
+            if len(data) != length or end > size_bytes or (offset | length) % PAGE_BYTES:
+                raise EngineError("the VMM saved something other than its guest's pages")
+            yield offset, data
 
 
 @dataclass
 class Firecracker(VmmEngine[FirecrackerGuest]):
     name = "firecracker"
     guest_class = FirecrackerGuest
+    maps_plain_memory = True
 
     binaries: Binaries
     diff_snapshots: bool
 
     @classmethod
     async def installed(
-        cls, home: Home, launcher: Launcher, spares: SpareMemory, cache: Cache, config: Config
+        cls, home: Home, launcher: Launcher, cache: Cache, config: Config
     ) -> "Firecracker":
         directory = config.firecracker_directory
         binaries = Binaries.in_directory(directory) if directory else find_release(cache)
@@ -127,7 +160,8 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
                 "`unsafe_allow_old_firecracker = true`."
             )
         diffs = config.diff_snapshots and await to_thread.run_sync(tracks_single_pages, home.path)
-        return cls(home, launcher, found[1], spares, binaries, diffs)
+        has_fuse = await to_thread.run_sync(fuse.is_available)
+        return cls(home, launcher, found[1], has_fuse, binaries, diffs)
 
     def manifest(self, image: str, size: Size) -> Manifest:
         host = {"cpu_features": architecture.cpu_features(), "host_kernel": os.uname().release}
@@ -153,7 +187,7 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
     async def _load(self, guest: FirecrackerGuest, restoring: bool) -> None:
         if restoring:
             memory = {"backend_type": "File", "backend_path": str(guest.inside / files.MEMORY)}
-            is_renamed = _numbers(self.version) >= _RENAMED_TRACKING_VERSION
+            is_renamed = _has(self.version, _RENAMED_TRACKING_VERSION)
             body: dict[str, object] = {
                 "snapshot_path": str(guest.inside / files.STATE),
                 "mem_backend": memory,
@@ -173,7 +207,7 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
 
     def boot_requests(self, size: Size, directory: Path) -> dict[str, dict[str, object]]:
         """What to PUT, in order, to boot a bundle that Firecracker sees at `directory`."""
-        drives: dict[str, dict[str, object]] = {
+        devices: dict[str, dict[str, object]] = {
             f"/drives/disk{number}": {
                 "drive_id": f"disk{number}",
                 "path_on_host": str(directory / name),
@@ -183,6 +217,11 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
             }
             for number, name in enumerate(files.DISKS)
         }
+        if _has(self.version, _DISCARD_VERSION):
+            devices[f"/drives/disk{files.DISKS.index(files.DISK)}"]["discard"] = True
+        if _has(self.version, _FREE_PAGES_VERSION):
+            balloon = {"amount_mib": 0, "deflate_on_oom": False, "free_page_reporting": True}
+            devices["/balloon"] = dict(balloon)
         return {
             "/machine-config": {
                 "vcpu_count": size.vcpus,
@@ -194,7 +233,7 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
                 "initrd_path": str(directory / files.INITRAMFS),
                 "boot_args": _KERNEL_ARGUMENTS,
             },
-            **drives,
+            **devices,
             "/network-interfaces/net": {
                 "iface_id": "net",
                 "host_dev_name": TAP,
@@ -203,6 +242,11 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
             "/vsock": {"guest_cid": 3, "uds_path": str(directory / SOCKETS / "agent")},
             "/actions": {"action_type": "InstanceStart"},
         }
+
+
+def _has(version: str, first: tuple[int, int]) -> bool:
+    """Whether it has what came with the release `first`. A build from before that may not."""
+    return _numbers(version) > first if "-" in version else _numbers(version) >= first
 
 
 def _numbers(version: str) -> tuple[int, ...]:

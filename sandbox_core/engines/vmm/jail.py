@@ -1,8 +1,7 @@
 """What a VMM may see and be. Only plans are made here; the launcher carries them out.
 
 In every jail the VMM finds its bundle's files under `JAIL`, so a saved state, which records
-paths, restores anywhere. Each file is mounted alone, and only the disk and the two files for
-saving are writable.
+paths, restores anywhere. Each file is mounted alone, and none that other guests have is writable.
 """
 
 import os
@@ -10,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sandbox_core.engines.bundle import GIB, MIB, SOCKETS, Bundle, Size
-from sandbox_core.engines.launch_plan import STAGE, Bind, Plan
+from sandbox_core.engines.launch_plan import STAGE, Bind, Plan, Served
+from sandbox_core.engines.layers import forms
 from sandbox_core.engines.vmm import files
 from sandbox_core.engines.vmm.firecracker_release import Binaries
 from sandbox_core.system.jailed import bubblewrap, run_as
@@ -27,13 +27,21 @@ def _binds(bundle: Bundle, root: Path) -> list[Bind]:
     ]
 
 
-def _plan(bundle: Bundle, size: Size, uid: int, argv: list[str], binds: list[Bind]) -> Plan:
+def _served(bundle: Bundle, root: Path) -> list[Served]:
+    return [
+        Served(source=str(bundle / name), target=str(root / name), mapped=name == files.MEMORY)
+        for name in files.LAYERED
+        if forms.is_layered(bundle / name)
+    ]
+
+
+def _plan(bundle: Bundle, size: Size, uid: int, argv: list[str]) -> Plan:
     return Plan(
         argv=argv,
         uid=uid,
         pass_tap=False,
         stage=str(bundle / STAGE),
-        binds=binds,
+        binds=[],
         stdin=os.devnull,
         extra="",
         max_file_bytes=max(size.disk_gib * GIB, size.memory_mib * MIB),
@@ -54,8 +62,10 @@ def jailer_plan(
         *("--uid", str(uid), "--gid", str(uid), "--chroot-base-dir", str(bundle / STAGE)),
         *("--", *arguments),
     ]
-    root = bundle / STAGE / binaries.firecracker.resolve().name / "vm" / "root"
-    return _plan(bundle, size, uid, argv, _binds(bundle, root / JAIL.name))
+    root = bundle / STAGE / binaries.firecracker.resolve().name / "vm" / "root" / JAIL.name
+    plan = _plan(bundle, size, uid, argv)
+    plan["binds"], plan["served"] = _binds(bundle, root), _served(bundle, root)
+    return plan
 
 
 def bubblewrap_plan(
@@ -71,4 +81,9 @@ def bubblewrap_plan(
         argv += ["--dev-bind", device, device]
     for bind in _binds(bundle, JAIL):
         argv += ["--bind" if bind["writable"] else "--ro-bind", bind["source"], bind["target"]]
-    return _plan(bundle, size, uid, [*argv, *options, *run_as(uid), *command], [])
+    served = _served(bundle, bundle / STAGE)
+    for each in served:
+        argv += ["--bind", each["target"], str(JAIL / Path(each["target"]).name)]
+    plan = _plan(bundle, size, uid, [*argv, *options, *run_as(uid), *command])
+    plan["served"] = served
+    return plan

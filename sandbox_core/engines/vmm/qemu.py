@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from anyio.abc import ByteStream, UNIXSocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from sandbox_core.config import Config
-from sandbox_core.engines.bundle import SOCKETS, Bundle, Size
+from sandbox_core.engines.bundle import MIB, SOCKETS, Bundle, Size
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.launch_plan import (
     EXTRA_DESCRIPTOR,
@@ -25,17 +25,18 @@ from sandbox_core.engines.launch_plan import (
     Plan,
 )
 from sandbox_core.engines.launcher import Launcher
+from sandbox_core.engines.layers import client, forms, fuse
 from sandbox_core.engines.process import START_TIMEOUT_S
 from sandbox_core.engines.vmm import files, jail
 from sandbox_core.engines.vmm.engine import KERNEL_ARGUMENTS, VmmEngine
 from sandbox_core.engines.vmm.guest import VmmGuest
 from sandbox_core.engines.vmm.jail import JAIL
-from sandbox_core.engines.vmm.spare_memory import SpareMemory
 from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
 from sandbox_core.system import architecture, seccomp, unix
+from sandbox_core.system.files import require_room
 from sandbox_core.system.jailed import system_software
-from sandbox_core.system.private_pages import copy_private_pages
+from sandbox_core.system.private_pages import private_ranges, read_ranges
 from sandbox_core.system.programs import require_program, run_program
 
 # Neither defends the host. Mitigations are aimed at real processors, and QEMU must translate a
@@ -47,17 +48,25 @@ _KERNEL_ARGUMENTS = (
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 _TRANSLATION_CACHE_MIB = 256
 _MAX_QMP_MESSAGE_BYTES = 64 * 1024
+# Each save must look at every page that QEMU has written since it last reloaded its memory. A
+# reload costs the guest a fault for each page that it goes on to use.
+_RELOAD_AFTER_BYTES = 16 * MIB
 
-# QEMU before 8.2 opens its memory file for writing even to map it privately. That file is shared
-# by many machines, so it must not be writable. This seccomp filter has that one call, the only
+# A plain memory file is shared by many machines, so it must not be writable. But QEMU before 8.2
+# opens it for writing even to map it privately. This seccomp filter has that one call, the only
 # openat(..., O_RDWR) without O_CLOEXEC, do nothing and "return" descriptor 0, where the file is
-# already open for reading. Should it ever miss, the read-only mount refuses and QEMU ends.
+# already open for reading. Should it ever miss, the read-only mount refuses and QEMU ends. QEMU
+# also punches a hole there before it drops a page that its guest has freed.
 _READ_ONLY_MEMORY_FILTER = seccomp.pretend_success(
-    architecture.SYS_OPENAT, argument=2, value=os.O_RDWR
+    seccomp.Call(architecture.SYS_OPENAT, argument=2, value=os.O_RDWR),
+    seccomp.Call(architecture.SYS_FALLOCATE, argument=0, value=0),
 )
 
 
 class QemuGuest(VmmGuest):
+    # By the order of a save that has failed, or of an earlier daemon.
+    _may_be_reloading = True
+
     async def connect_agent(self) -> ByteStream:
         return await self.connect("agent")
 
@@ -65,13 +74,21 @@ class QemuGuest(VmmGuest):
         await self.execute("stop")
 
     async def _resume(self) -> None:
+        if self._may_be_reloading:
+            await to_thread.run_sync(self._wait_for_reload)
+            self._may_be_reloading = False
         await self.execute("cont")
+
+    def _wait_for_reload(self) -> None:
+        if client.is_served(self.bundle / files.MEMORY):
+            with closing(client.ServedFile(self.bundle / files.MEMORY)) as memory:
+                memory.ping()
 
     async def _is_stalled(self) -> bool:
         state = await self.execute("query-status")
         return isinstance(state, dict) and state.get("status") == "io-error"
 
-    async def _save(self, target: Bundle) -> None:
+    async def _save(self, target: Bundle, final: bool) -> None:
         # A migration would send all of memory, which takes seconds. Despite its name, this
         # command needs no Xen: it saves all but memory. The pages that the guest has written are
         # exactly those that QEMU's private mapping no longer shares with the file.
@@ -80,11 +97,25 @@ class QemuGuest(VmmGuest):
             await monitor.execute("xen-save-devices-state", filename=state, live=False)
             pid = unix.peer_pid(monitor.stream)
         try:
-            await to_thread.run_sync(
-                copy_private_pages, pid, self.bundle / files.MEMORY, target / files.MEMORY
-            )
+            await to_thread.run_sync(self._save_memory, pid, target, final)
         except LookupError as error:
             raise EngineError(str(error)) from error
+
+    def _save_memory(self, pid: int, target: Bundle, final: bool) -> None:
+        ranges = private_ranges(pid, files.MEMORY, self.manifest.size.memory_mib * MIB)
+        size_bytes = sum(each.size_bytes for each in ranges)
+        require_room(target.path, size_bytes)
+        with (
+            client.open_layered(self.bundle / files.MEMORY) as memory,
+            closing(read_ranges(pid, ranges)) as pieces,
+        ):
+            memory.update(pieces)
+            memory.save_to(target.path)
+            is_due = size_bytes > _RELOAD_AFTER_BYTES and not final
+            if is_due and isinstance(memory, client.ServedFile):
+                self._may_be_reloading = True
+                memory.reload()
+                self._may_be_reloading = False
 
     async def execute(self, command: str) -> object:
         async with self._monitor() as monitor:
@@ -103,33 +134,38 @@ class QemuGuest(VmmGuest):
 class Qemu(VmmEngine[QemuGuest]):
     name = "qemu"
     guest_class = QemuGuest
+    # Only a layer server can reload it.
+    maps_plain_memory = False
 
     program: Path
     cpu: str = architecture.QEMU_CPU
 
     @classmethod
     async def installed(
-        cls, home: Home, launcher: Launcher, spares: SpareMemory, cache: Cache, config: Config
+        cls, home: Home, launcher: Launcher, cache: Cache, config: Config
     ) -> "Qemu":
         program = require_program(architecture.QEMU_PROGRAM).resolve()
         output = await run_program([program, "--version"], timeout_s=START_TIMEOUT_S)
         found = re.search(r"version (\S+)", output)
-        return cls(home, launcher, found[1] if found else "unknown", spares, program)
+        has_fuse = await to_thread.run_sync(fuse.is_available)
+        return cls(home, launcher, found[1] if found else "unknown", has_fuse, program)
 
     def fingerprint(self) -> str:
         command = self.command(Size(vcpus=1, memory_mib=1, disk_gib=1), JAIL, restoring=True)
         return repr((self.version, command, _KERNEL_ARGUMENTS))
 
     def _plan(self, guest: QemuGuest, uid: int, restoring: bool) -> Plan:
-        options = [*system_software(), "--seccomp", str(EXTRA_DESCRIPTOR)]
+        is_plain = not forms.is_layered(guest.bundle / files.MEMORY)
+        options = [*system_software(), *(("--seccomp", str(EXTRA_DESCRIPTOR)) if is_plain else ())]
         command = self.command(guest.manifest.size, guest.inside, restoring=restoring)
         plan = jail.bubblewrap_plan(guest.bundle, guest.manifest.size, uid, options, command)
         plan["pass_tap"] = True
-        plan["extra"] = _READ_ONLY_MEMORY_FILTER.hex()
-        # Through a read-only mount, or its owner could still change the file's mode.
-        plan["stdin"] = str(guest.bundle / STAGE / files.MEMORY)
-        source = str(guest.bundle / files.MEMORY)
-        plan["binds"] = [Bind(source=source, target=plan["stdin"], writable=False)]
+        if is_plain:
+            plan["extra"] = _READ_ONLY_MEMORY_FILTER.hex()
+            # Through a read-only mount, or its owner could still change the file's mode.
+            plan["stdin"] = str(guest.bundle / STAGE / files.MEMORY)
+            source = str(guest.bundle / files.MEMORY)
+            plan["binds"] = [Bind(source=source, target=plan["stdin"], writable=False)]
         return plan
 
     async def _load(self, guest: QemuGuest, restoring: bool) -> None:
@@ -169,6 +205,8 @@ class Qemu(VmmEngine[QemuGuest]):
             *("-chardev", f"socket,id=agent,path={sockets / 'agent'},server=on,wait=off"),
             *("-device", "virtio-serial-device,max_ports=2"),
             *("-device", "virtserialport,chardev=agent,nr=1"),
+            # Last, so that the others are where a state that was saved without it has them.
+            *("-device", "virtio-balloon-device,free-page-reporting=on"),
         ]
         if restoring:
             return [*argv, "-S", "-incoming", f"unix:{sockets / 'state'}"]

@@ -54,3 +54,5 @@ def _set_up_kernel() -> None:
         ("route", "add", "default", "via", HOST_ADDRESS),
     ):
         subprocess.run(("/usr/bin/busybox", "ip", *arguments), check=True)
+    # By which the host gets back the memory that the guest has freed.
+    subprocess.run(("/usr/bin/busybox", "modprobe", "virtio_balloon"), check=True)

@@ -61,7 +61,8 @@ class Root:
             libc.mount("sysfs", "/sys", "sysfs")
             libc.mount("/dev/vdc", IMAGE, "squashfs", libc.MS_RDONLY)
             # Zeroing the inode tables in the background would fill a sparse disk with nothing.
-            libc.mount("/dev/vdd", DISK, "ext4", libc.MS_NOATIME, "noinit_itable")
+            # With `discard`, the host gets back the room of what is deleted.
+            libc.mount("/dev/vdd", DISK, "ext4", libc.MS_NOATIME, "noinit_itable,discard")
         libc.mount("cgroup2", CGROUPS, "cgroup2")
         self.image = _read_image()
         is_first_boot = not os.path.exists(UPPER)

@@ -100,7 +100,6 @@ class Provisioner:
             async with self._restoring:
                 guest = await _named(await template.restore(), hostname)
         self._pool.restock(template)
-        guest.expect_save()
         return guest
 
     async def guests_from(

@@ -1,5 +1,7 @@
 """What every engine must do. scripts/test runs it on each."""
 
+import dataclasses
+import functools
 import hashlib
 import itertools
 import os
@@ -8,13 +10,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
+import psutil
 import pytest
 
 from sandbox_core.concurrency.progress import ignore_progress
+from sandbox_core.concurrency.tasks import first_of
 from sandbox_core.config import load_config
-from sandbox_core.engines.bundle import MIB, SOCKETS, Size
+from sandbox_core.engines.bundle import SOCKETS, Size
 from sandbox_core.engines.engines import open_engines
 from sandbox_core.engines.errors import EngineError
+from sandbox_core.engines.layers import client as layers
+from sandbox_core.engines.layers.server import PROCESS_NAME
 from sandbox_core.engines.vmm import files
 from sandbox_core.guest import client
 from sandbox_core.guest.agent.codec import SYNC, Frame, encode
@@ -26,7 +32,7 @@ from sandbox_core.images.kit import ensure_kit
 from sandbox_core.machines.provisioning.templates import warm_up
 from tests.support import processes
 from tests.support.clock import scaled
-from tests.support.engines import ABLE, DROP_CACHES, MEMORY, STATE
+from tests.support.engines import ABLE, DROP_CACHES, MEMORY, STATE, files_of, read_saved, stored_mib
 from tests.support.homes import open_home
 
 pytestmark = [pytest.mark.anyio, pytest.mark.lane(both_jails=True)]
@@ -97,8 +103,7 @@ async def bench(module_bench):
 
 async def test_restored_guests_share_nothing_and_leave_the_template_unchanged(bench):
     def digest():
-        with (bench.template / MEMORY).open("rb") as memory:
-            return hashlib.file_digest(memory, "sha1").digest()
+        return hashlib.sha1(read_saved(bench.template / MEMORY)).digest()
 
     before = digest()
     one, two = await bench.start(name="one"), await bench.start(name="two")
@@ -154,19 +159,14 @@ async def test_each_save_has_the_memory_disk_and_jobs_of_its_moment(bench):
     assert before == after
 
 
-async def test_a_save_holds_only_used_memory_unless_diff_snapshots_are_off(bench):
-    full_bytes = bench.manifest.size.memory_mib * MIB
-    usual = await bench.save(await bench.start())
-    assert (usual / MEMORY).stat().st_blocks * 512 < 0.75 * full_bytes
-
+async def test_a_save_holds_only_used_memory_also_with_diff_snapshots_off(bench):
     home = bench.sandbox.home
     config = load_config(home).model_copy(update={"diff_snapshots": False})
     async with open_engines(home, Cache(cache_directory()), config) as engines:
         guest = await bench.start(engine=await engines.get(config.backend))
     await run(guest, "echo whole > /run/note")
     saved = await bench.save(guest)
-    is_full = (saved / MEMORY).stat().st_blocks * 512 >= full_bytes
-    assert is_full == (config.backend == "firecracker")
+    assert stored_mib(*files_of(saved / MEMORY)) < 0.75 * bench.manifest.size.memory_mib
     assert await run(await bench.start(saved), "cat /run/note") == "whole\n"
 
 
@@ -186,8 +186,9 @@ async def test_another_daemon_can_adopt_a_guest_that_was_left_in_mid_frame(bench
 
 
 @pytest.mark.engine(runs_linux=True)
-async def test_the_vmm_is_jailed(bench):
-    guest = await bench.start()
+@pytest.mark.parametrize("has_fuse", [True, False])
+async def test_the_vmm_is_jailed(bench, has_fuse):
+    guest = await bench.start(engine=dataclasses.replace(bench.engine, has_fuse=has_fuse))
     (vmm,) = processes.vmms(guest.bundle.path)
     proc = Path(f"/proc/{vmm.pid}")
     status = dict(line.split(":", 1) for line in (proc / "status").read_text().splitlines())
@@ -209,14 +210,54 @@ async def test_the_vmm_is_jailed(bench):
         for name in os.listdir(root / "vm")
         if not os.statvfs(root / "vm" / name).f_flag & os.ST_RDONLY
     }
-    assert writable == {files.DISK, files.NEW_MEMORY, files.NEW_STATE, SOCKETS}
-    assert files.MEMORY in os.listdir(root / "vm")
+    served = {name for name in files.LAYERED if layers.is_served(guest.bundle / name)}
+    assert writable == {files.DISK, files.NEW_MEMORY, files.NEW_STATE, SOCKETS, *served}
+    assert set(os.listdir(root / "vm")) == {*writable, *files.BOOT_FILES, *ABLE.layout.saved}
     descriptors = {os.readlink(each) for each in (proc / "fd").iterdir()}
     assert not any("sqlite" in each or "daemon" in each or "pipe" in each for each in descriptors)
     for each in (proc / "fd").iterdir():
-        if os.readlink(each).endswith("/memory"):
+        if os.readlink(each).endswith("/memory") and files.MEMORY not in served:
             assert not each.lstat().st_mode & 0o200, "the shared memory is open for writing"
             assert os.statvfs(each).f_flag & os.ST_RDONLY
+
+
+@pytest.mark.engine(runs_linux=True)
+async def test_a_layer_server_is_confined_and_its_guest_ends_with_it(bench):
+    guest = await bench.start()
+    servers = [p for p in psutil.Process(guest.process.pid).children() if p.name() == PROCESS_NAME]
+    assert len(servers) == sum(layers.is_served(guest.bundle / name) for name in files.LAYERED) > 0
+    (vmm,) = processes.vmms(guest.bundle.path)
+    for server in servers:
+        proc = Path(f"/proc/{server.pid}")
+        status = dict(line.split(":", 1) for line in (proc / "status").read_text().splitlines())
+        assert (int(status["CapPrm"], 16), status["NoNewPrivs"].strip()) == (0, "1")
+        assert (proc / "root").samefile(guest.bundle.path)
+        is_hidden = os.readlink(proc / "ns/pid") != os.readlink(f"/proc/{vmm.pid}/ns/pid")
+        assert is_hidden or server.uids().real != vmm.uids().real
+    with pytest.raises(PermissionError):
+        os.truncate(f"/proc/{vmm.pid}/root/vm/{files.DISK}", 0)
+
+    command = functools.partial(run, guest, "true")
+    assert await first_of(guest.attend, command) is command
+    servers[0].kill()
+    with anyio.fail_after(scaled(10)):
+        await guest.attend()
+
+
+@pytest.mark.engine(runs_linux=True)
+async def test_states_pass_between_hosts_with_fuse_and_without(bench):
+    saved, expected = bench.template, ""
+    for number, has_fuse in enumerate((False, False, True, False, True)):
+        guest = await bench.start(
+            saved, engine=dataclasses.replace(bench.engine, has_fuse=has_fuse)
+        )
+        for step in "ab":
+            await run(guest, f"echo {number}{step} | tee -a /on-disk >> /run/in-memory; sync")
+            saved, expected = await bench.save(guest), f"{expected}{number}{step}\n"
+        assert (saved / files.DISK).exists() == (saved / files.MEMORY).exists() == (not has_fuse)
+        await guest.destroy()
+    reread = f"{DROP_CACHES}; cat /on-disk /run/in-memory"
+    assert await run(await bench.start(saved), reread) == 2 * expected
 
 
 @pytest.mark.engine(boundary="gvisor")
@@ -292,7 +333,7 @@ async def test_the_guest_reaches_its_namespace_and_no_further(bench):
 async def test_a_failed_restore_says_so_and_leaves_nothing(bench):
     broken = bench.engine.unused_bundle()
     broken.create_like(bench.template, bench.manifest)
-    broken.link_from(bench.template, *{*ABLE.layout.saved, *ABLE.layout.writable} - {STATE})
+    broken.link_from(bench.template, *bench.template.state_names() - {STATE})
     (broken / STATE).write_bytes(b"not a state" * 100)
     broken.seal(STATE)
     before = bench.bundles()

@@ -1,7 +1,7 @@
 """A create whose guest crashes as it starts. The guests here are stand-ins that do only that."""
 
 from types import SimpleNamespace
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -31,7 +31,7 @@ async def create(provisioner):
 
 
 async def test_one_crash_costs_neither_the_call_nor_the_template():
-    crashed, sound = crashing(), AsyncMock(expect_save=Mock())
+    crashed, sound = crashing(), AsyncMock()
     provisioner, templates = provisioner_of(crashed, sound)
     assert await create(provisioner) is sound
     assert (crashed.destroy.await_count, templates.discard_if_current.await_count) == (1, 0)

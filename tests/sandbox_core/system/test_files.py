@@ -1,6 +1,6 @@
 import pytest
 
-from sandbox_core.system.files import clone, copy_extents, create_sparse, extents
+from sandbox_core.system.files import clone, copy_range, create_sparse, extents
 
 MIB = 1024 * 1024
 
@@ -70,5 +70,6 @@ def test_copying_extents_leaves_what_lies_under_holes(source, tmp_path):
     target = tmp_path / "target"
     target.write_bytes(b"x" * 10 * MIB)
     with source.open("rb") as reader, target.open("r+b") as writer:
-        copy_extents(reader.fileno(), writer.fileno())
+        for start, end in extents(reader.fileno()):
+            copy_range(reader.fileno(), writer.fileno(), start, end)
     assert target.read_bytes() == b"".join(bytes([letter]) * MIB for letter in b"xxaxxxxxbx")
