@@ -96,7 +96,8 @@ class BareGuest:
 class Bare:
     def __init__(self, engine: Engine, kit: Kit, size: Size) -> None:
         kind = _BareQemu if isinstance(engine, Qemu) else _BareFirecracker
-        self._engine: VmmEngine[Any] = kind(**vars(engine) | {"has_fuse": False})
+        self._engine: VmmEngine[Any] = kind(**vars(engine))
+        self._engine.has_fuse = False
         self._kit = kit
         self._manifest = engine.manifest(kit.image, size)
         self._template = engine.unused_bundle()

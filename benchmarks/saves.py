@@ -30,7 +30,7 @@ _LOADS = {
     "on its disk": ("dd if=/dev/urandom of=load bs=1M count={} status=none; sync", "."),
     "in its memory": (
         f"python3 -c {shlex.quote(_HOLD)} & until [ -e held ]; do sleep 0.1; done",
-        "/dev/shm",
+        "/dev/shm",  # noqa: S108 (the guest's)
     ),
 }
 
@@ -79,7 +79,7 @@ class _Subject:
 @asynccontextmanager
 async def _subject(product: Product, load: str, size_mib: int) -> AsyncIterator[_Subject]:
     command, directory = _LOADS[load]
-    limits = "[limits]\nmax_saved_states = 1000\nmax_saved_mib = 1000000\nmax_machines = 100\n"
+    limits = "[limits]\nmax_saved_states = 1000\nmax_saved_mib = 1000000\n"
     await anyio.Path(product.home.policy(LOCAL_TENANT)).write_text(limits)
     async with product.created() as (name, _):
         await product.run(name, command.format(size_mib), **_LONG)
@@ -116,8 +116,10 @@ async def _print_bytes(subject: _Subject, load: str) -> None:
 
 
 _OPERATIONS: dict[str, Callable[[_Subject], Measure]] = {
+    "A checkpoint's pause": lambda each: each.changed(
+        pause_in(each.product, each.name, each.checkpoint)
+    ),
     "Checkpoint": lambda each: each.changed(timed(each.checkpoint)),
-    "Its pause": lambda each: each.changed(pause_in(each.product, each.name, each.checkpoint)),
     "Fork, to the first result": lambda each: each.changed(fork_of(each.product, each.name)),
     "The parent's pause": lambda each: each.changed(
         pause_in(each.product, each.name, fork_of(each.product, each.name))

@@ -34,9 +34,9 @@ from sandbox_core.store import Store
 
 _OTHER = "host: the rest"
 _STEPS: list[tuple[Any, str, str]] = [
-    (VmmEngine, "restore", "host: link files, copy the disk"),
-    (VmmGuest, "begin_save", "host: copy the base memory"),
-    (Guest, "capture", "host: pause, save, copy the disk"),
+    (VmmEngine, "restore", "host: link files"),
+    (VmmGuest, "begin_save", "host: merge layers"),
+    (Guest, "capture", "host: pause and save"),
     (VmmGuest, "complete_save", "host: finish the save"),
     (Guest, "destroy", "host: end the old VMM"),
     (GuestProcess, "launch", "host: namespaces and cgroups"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.engines import DROP_CACHES, LIVE_DISK
+from tests.support.engines import DROP_CACHES, LIVE_DISK, files_of, stored_mib
 
 pytestmark = pytest.mark.anyio
 
@@ -47,5 +47,6 @@ async def test_a_disk_of_100_gib_takes_only_what_is_written(tools, shared_home):
     drop = f"{DROP_CACHES}; tail -n1 /home/agent/far"
     assert await child.run(drop, **ROOT) == "1000000\n"
     for each in (machine, child):
-        status = (shared_home.bundle(each.name) / LIVE_DISK).stat()
-        assert (status.st_size > 95 * 2**30, status.st_blocks * 512 < 64 * 2**20) == (True, True)
+        found = files_of(shared_home.bundle(each.name) / LIVE_DISK)
+        assert max(path.stat().st_size for path in found) > 95 * 2**30
+        assert stored_mib(*found) < 64

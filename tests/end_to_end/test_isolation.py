@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from sandbox_core.guest.agent.protocol import HOST_ADDRESS
-from tests.support.engines import ABLE, MEMORY
+from tests.support.engines import ABLE, MEMORY, read_saved
 from tests.support.mcp import connect
 
 pytestmark = pytest.mark.anyio
@@ -35,7 +35,7 @@ async def test_nothing_of_the_host_is_in_a_guests_memory_or_disks(home):
     home.cli("daemon", "stop")
     bundle = home.bundle(machine.name)
     for name in (MEMORY, *ABLE.layout.boot):
-        content = (bundle / name).read_bytes()
+        content = read_saved(bundle / name)
         assert secret.encode() not in content
         assert str(home.path).encode() not in content
         assert (planted.encode() in content) == (name == MEMORY)

@@ -10,7 +10,7 @@ import pytest
 
 from sandbox_core.system.files import create_sparse
 from tests.support.clock import let_time_pass, scaled
-from tests.support.engines import ABLE, MEMORY
+from tests.support.engines import ABLE, MEMORY, files_of, stored_mib
 from tests.support.homes import pretend_an_upgrade, until
 from tests.support.mcp import connect
 from tests.support.workloads import COUNTER, count
@@ -125,9 +125,8 @@ async def test_a_machine_whose_memory_cannot_be_loaded_boots_from_its_disk(machi
     assert (await machine.call("diff_machine"))["files"]["added"] == ["/home/agent/file"]
 
 
-def stored_bytes(sandbox):
-    files = [path.lstat() for path in sandbox.path.rglob("*") if "daemon.log" not in path.name]
-    return sum({each.st_ino: each.st_blocks * 512 for each in files}.values())
+def home_mib(sandbox):
+    return stored_mib(*(path for path in sandbox.path.iterdir() if "daemon.log" not in path.name))
 
 
 @pytest.mark.slow
@@ -143,7 +142,7 @@ async def test_saved_states_are_limited_need_no_cache_and_leave_nothing(home):
     async with connect(home) as tools:
         await (await tools.create(**SMALL)).call("destroy_machine")
         home.cli("daemon", "stop")
-        size_before = stored_bytes(home)
+        before_mib = home_mib(home)
 
         machine = await tools.create(**SMALL)
         await machine.run("head -c 20M /dev/urandom > big; seq 500000")
@@ -160,12 +159,12 @@ async def test_saved_states_are_limited_need_no_cache_and_leave_nothing(home):
         await machine.call("restore_checkpoint", name="c")
         assert await (await tools.create(from_snapshot="s")).run("stat -c %s big") == "20971520\n"
 
-        assert stored_bytes(home) > size_before + 100 * 2**20
+        assert home_mib(home) > before_mib + 40
         for name in await tools.names():
             await tools.call("destroy_machine", machine=name)
         await tools.call("delete_saved_state", name="s")
     home.cli("daemon", "stop")
-    assert abs(stored_bytes(home) - size_before) < 64 * 1024
+    assert abs(home_mib(home) - before_mib) < 1 / 16
 
 
 @pytest.mark.slow
@@ -173,8 +172,9 @@ async def test_a_machine_that_crashes_as_it_wakes_boots_from_its_disk(machine, s
     await machine.run("echo kept > file")
     await machine.call("suspend_machine", hibernate=True)
     memory = shared_home.bundle(machine.name) / MEMORY
-    size_bytes = memory.stat().st_size
-    memory.unlink()
+    size_bytes = max(path.stat().st_size for path in files_of(memory))
+    for path in files_of(memory):
+        path.unlink()
     create_sparse(memory, size_bytes)
     memory.chmod(0o444)
     if ABLE.runs_linux:

@@ -7,6 +7,7 @@ that holds this checkout and the cache.
 
 import dataclasses
 import itertools
+import os
 import shutil
 import subprocess
 import tarfile
@@ -34,12 +35,14 @@ _CPU = "max,erms=off,fsrm=off,la57=off,cx16=off,vendor=AuthenticAMD"
 _PACKAGES = ("python3", "python3-venv", "bubblewrap", "e2fsprogs", "kmod", "mount")
 _REQUIREMENTS = ("hypothesis", "psutil", "pytest", "pytest-timeout")
 _POLL_S = 1
+_PASSED_ON = ("FIRECELL_TEST_SEED", "FIRECELL_TEST_WRITTEN_MIB")
 _SITE = "opt/venv/lib/python3.13/site-packages"
 
 ENVIRONMENT = {
     "FIRECELL_CACHE": "/mnt/cache",
     "TMPDIR": "/mnt/tmp",
     "FIRECELL_DEADLINE_SCALE": "4",
+    **{name: os.environ[name] for name in _PASSED_ON if name in os.environ},
 }
 PYTHON = "/opt/venv/bin/python"
 FIRECRACKER = Path("/mnt/firecracker")

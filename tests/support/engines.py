@@ -43,7 +43,8 @@ def read_saved(path):
 
 def files_of(path):
     """All that it is kept in."""
-    return sorted(each for each in path.parent.glob(f"{path.name}*") if each.is_file())
+    names = forms.all_names(path.name)
+    return sorted(each for each in path.parent.iterdir() if each.name in names)
 
 
 def stored_mib(*paths):

@@ -16,6 +16,7 @@ import anyio
 
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.engines.bundle import Bundle, link_or_import
+from sandbox_core.engines.layers import forms
 from sandbox_core.engines.vmm import files
 from sandbox_core.engines.vmm.engine import create_empty_memory
 from sandbox_core.home import cache_directory
@@ -73,10 +74,12 @@ def write():
         for name in sandbox.stray_bundles():
             shutil.rmtree(sandbox.home.bundles / name)
         for path in list(sandbox.home.bundles.rglob("*")):
-            if path.name in _LEFT_OUT:
+            if path.name in _LEFT_OUT | forms.all_names(files.MEMORY):
                 path.unlink()
-            elif path.name == files.DISK:
-                _strip(path)
+            elif path == forms.map_of(disk := path.with_name(files.DISK)):
+                forms.make_plain(disk)
+                _strip(disk)
+                forms.make_layered(disk)
         DIRECTORY.mkdir(exist_ok=True)
         archive = DIRECTORY / f"{version('firecell')}.tar.gz"
         options = ["--sparse", "--owner=0", "--group=0", "--numeric-owner"]

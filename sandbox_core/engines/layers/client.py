@@ -62,7 +62,7 @@ class ServedFile:
 
     def merge(self) -> None:
         """In steps, between which the guest is served."""
-        self._ask(orders.FREE_UNUSED)
+        self._ask(orders.BEGIN_MERGE)
         while self._ask(orders.MERGE_STEP):
             pass
 

@@ -125,7 +125,7 @@ class LayeredFile:
                 self._top_is_new = False
             self._map.write_changes(self._map_file)
             self._sync(self._map_file)
-        for number in self._layers.keys() - self._map.counts.keys() - {self._top}:
+        for number in self._unused_layers():
             forms.layer_of(self._path, number).unlink()
             os.close(self._layers.pop(number))
             self._freed_at.pop(number, None)
@@ -145,7 +145,7 @@ class LayeredFile:
             for number, count in self._lower_layers().items()
             if self._freed_at.get(number) != count and os.fstat(self._layers[number]).st_nlink == 1
         }
-        if wasteful or self._layers.keys() - self._map.counts.keys() - {self._top}:
+        if wasteful or self._unused_layers():
             self.flush()
         for number, count in wasteful.items():
             self._freed_at[number] = count
@@ -157,6 +157,9 @@ class LayeredFile:
                         if run.layer != number:
                             size_bytes = (run.end - run.start) * BLOCK_BYTES
                             punch_hole(layer, run.start * BLOCK_BYTES, size_bytes)
+
+    def _unused_layers(self) -> set[int]:
+        return self._layers.keys() - self._map.counts.keys() - {self._top}
 
     def _lower_layers(self) -> dict[int, int]:
         return {number: count for number, count in self._map.counts.items() if number != self._top}
@@ -192,8 +195,13 @@ class LayeredFile:
             return set()
         return chosen
 
+    def begin_merge(self) -> None:
+        """What can be freed need not be copied. But that takes a sync, and somebody is waiting."""
+        if self._worth_merging() or len(self._unused_layers()) >= _MERGED_AT_ONCE:
+            self.free_unused()
+
     def merge(self) -> None:
-        self.free_unused()
+        self.begin_merge()
         while self.merge_step():
             pass
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 # These stand for the methods of `LayeredFile`. A failed `UPDATE` fails the next answered order.
 UPDATE = b"u"
-FREE_UNUSED = b"f"
+BEGIN_MERGE = b"b"
 MERGE_STEP = b"m"
 # To the directory that `outbox_of` names.
 SAVE = b"s"

@@ -112,8 +112,8 @@ class _Server:
         match message[:1]:
             case orders.UPDATE:
                 self._file.update(_pieces(message))
-            case orders.FREE_UNUSED:
-                self._file.free_unused()
+            case orders.BEGIN_MERGE:
+                self._file.begin_merge()
             case orders.MERGE_STEP:
                 return self._file.merge_step()
             case orders.SAVE:

@@ -145,8 +145,9 @@ async def test_the_secret_is_in_no_memory_disk_snapshot_or_file_of_the_daemon(
     await machine.call("save_snapshot", name="after")
     await machine.call("suspend_machine", hibernate=True)
     await until(lambda: not any(world.sandbox.home.leases.iterdir()))
-    planted = [path.name for path in files_with(marker, world.sandbox.home.bundles)]
-    assert sorted(planted) == sorted([MEMORY, DISK] * 2)
+    found = files_with(marker, world.sandbox.home.bundles)
+    planted = {(path.parent, path.name.rstrip(".0123456789")) for path in found}  # In any layer.
+    assert sorted(name for _, name in planted) == sorted([MEMORY, DISK] * 2)
     login = base64.b64encode(b"token:the-clients-own-secret").decode()
     assert f"Basic {login}" in [
         seen.headers.get("Authorization") for seen in world.servers.requests

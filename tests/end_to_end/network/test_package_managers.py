@@ -6,7 +6,7 @@ import secrets
 import pytest
 
 from tests.support.clock import scaled
-from tests.support.engines import MEMORY
+from tests.support.engines import MEMORY, read_saved
 from tests.support.homes import open_home
 from tests.support.mcp import connect
 from tests.support.servers import PROXY_PORT
@@ -64,7 +64,7 @@ async def test_a_company_mirror_behind_a_company_proxy_works_and_keeps_its_passw
         signed_in = {seen.host for seen in servers.requests if "Authorization" in seen.headers}
         assert signed_in == {"mirror.example.com"}
         sandbox.cli("daemon", "stop")
-        memory = (sandbox.bundle(machine.name) / MEMORY).read_bytes()
+        memory = read_saved(sandbox.bundle(machine.name) / MEMORY)
         assert b"mirror.example.com/mirror/simple" in memory
         for secret in (password, proxy_password, servers.mirror_login.split()[1]):
             assert secret.encode() not in memory
