@@ -17,7 +17,7 @@ from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit, is_built
-from sandbox_core.install.checks import Check, host_checks
+from sandbox_core.install.checks import Check, check_fuse, host_checks
 from sandbox_core.install.separation import check_tenant_separation
 from sandbox_core.network.host_settings import read_host_settings
 from sandbox_core.rpc import control
@@ -134,6 +134,7 @@ async def _try_machine(
         else:
             diagnosis.checks.append(Check("boundary", True, choice.boundary))
             diagnosis.checks += await to_thread.run_sync(check_tenant_separation)
+        diagnosis.checks.append(await to_thread.run_sync(check_fuse))
         if engine.provenance:
             diagnosis.checks.append(Check("engine", True, engine.provenance))
         if not choice.has_passed_trial and (failure := await trial(engine, kit, progress)):
