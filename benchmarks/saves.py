@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import statistics
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -153,9 +154,15 @@ async def chain(rig: Rig) -> None:
         _subject(product, load, LARGE_MIB) as young,
         _subject(product, load, LARGE_MIB) as old,
     ):
+        totals_mib = [await to_thread.run_sync(_stored_mib, product)]
         while old.checkpoints < CHAIN_LENGTH - runs:
             await old.change()
             await old.checkpoint()
+            totals_mib.append(await to_thread.run_sync(_stored_mib, product))
+        added_mib = [after - before for before, after in itertools.pairwise(totals_mib)]
+        print(f"\nMiB added by each of {len(added_mib)} checkpoints in a row")
+        print(f"  {'mean':<50}{statistics.mean(added_mib):>10.1f}")
+        print(f"  {'most':<50}{max(added_mib):>10.1f}")
         measures = {
             "from the 2nd": young.changed(timed(young.checkpoint)),
             f"up to the {CHAIN_LENGTH}th": old.changed(timed(old.checkpoint)),

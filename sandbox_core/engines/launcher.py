@@ -20,7 +20,7 @@ from sandbox_core.engines.listeners import Listeners
 from sandbox_core.system.process import Process
 
 _MAIN_MODULE = "sandbox_core.engines.launcher_main"
-_INHERITED_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH")
+INHERITED_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH")
 _LEAVE_TIMEOUT_S = 10
 
 
@@ -148,7 +148,7 @@ class Launcher:
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,  # It reports on each slot's own connection.
                     cwd="/",
-                    env={k: v for k, v in os.environ.items() if k in _INHERITED_VARIABLES},
+                    env={k: v for k, v in os.environ.items() if k in INHERITED_VARIABLES},
                     start_new_session=True,
                 )
             self._running = process, ours

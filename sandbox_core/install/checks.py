@@ -127,21 +127,6 @@ def _check_tun(root: Path) -> Check:
     return Check("tun", False, detail, f"{fix} A container needs `--device /dev/net/tun`.")
 
 
-def check_fuse(*, root: Path = Path("/")) -> Check:
-    """Only advice, since saves can be copies."""
-    error = try_to_open(root / "dev/fuse")
-    if error is None:
-        return Check("fuse", True, "saves on Firecracker and QEMU store only what has changed")
-    step = "chmod 0666 /dev/fuse" if isinstance(error, PermissionError) else "modprobe fuse"
-    return Check(
-        "fuse",
-        True,
-        f"/dev/fuse cannot be opened: {error.strerror}",
-        f"Each save on Firecracker or QEMU is a whole copy. Run `sudo {step}`, and then "
-        "`firecell daemon stop`. A container needs `--device /dev/fuse`.",
-    )
-
-
 def _check_user_namespaces(root: Path) -> Check:
     name = "user namespaces"
     try:

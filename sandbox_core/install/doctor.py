@@ -13,11 +13,12 @@ from sandbox_core.engines import cgroups
 from sandbox_core.engines.catalog import EngineName
 from sandbox_core.engines.choosing import certain_requirements, choose, trial
 from sandbox_core.engines.engines import open_engines
+from sandbox_core.engines.vmm.engine import fuse_obstacle
 from sandbox_core.errors import FirecellError
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit, is_built
-from sandbox_core.install.checks import Check, check_fuse, host_checks
+from sandbox_core.install.checks import Check, host_checks
 from sandbox_core.install.separation import check_tenant_separation
 from sandbox_core.network.host_settings import read_host_settings
 from sandbox_core.rpc import control
@@ -97,6 +98,17 @@ def check_limits(found: cgroups.Cgroups) -> Check:
     )
 
 
+async def _check_fuse() -> Check:
+    """Only advice, since saves can be copies."""
+    if (obstacle := await fuse_obstacle()) is None:
+        return Check("fuse", True, "saves on Firecracker and QEMU store only what has changed")
+    fix = (
+        "Each save on Firecracker or QEMU is a whole copy. Run `sudo modprobe fuse`, `sudo chmod "
+        "0666 /dev/fuse` and `firecell daemon stop`. A container needs `--device /dev/fuse`."
+    )
+    return Check("fuse", True, obstacle, fix)
+
+
 async def _check_host_settings(home: Home, cache: Cache, config: Config) -> list[Check]:
     """Only advice, since machines run without a network."""
     problems = (await read_host_settings(home, cache, config)).problems
@@ -134,7 +146,7 @@ async def _try_machine(
         else:
             diagnosis.checks.append(Check("boundary", True, choice.boundary))
             diagnosis.checks += await to_thread.run_sync(check_tenant_separation)
-        diagnosis.checks.append(await to_thread.run_sync(check_fuse))
+        diagnosis.checks.append(await _check_fuse())
         if engine.provenance:
             diagnosis.checks.append(Check("engine", True, engine.provenance))
         if not choice.has_passed_trial and (failure := await trial(engine, kit, progress)):

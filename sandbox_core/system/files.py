@@ -63,17 +63,25 @@ def require_room(path: Path | int, size_bytes: int, spared_bytes: int = _SPARED_
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
 
 
-def clone(source: Path, target: Path, spared_bytes: int = _SPARED_BYTES) -> None:
+def clone(source: Path, target: Path) -> None:
     """Make a new, independent copy: by reflink where possible, else of the written parts."""
     with source.open("rb") as reader, target.open("xb") as writer:
         try:
             fcntl.ioctl(writer, _FICLONE, reader.fileno())
         except OSError:
-            status = os.fstat(reader.fileno())
-            require_room(writer.fileno(), status.st_blocks * 512, spared_bytes)
-            writer.truncate(status.st_size)
-            for start, end in extents(reader.fileno()):
-                copy_range(reader.fileno(), writer.fileno(), start, end)
+            require_room(writer.fileno(), os.fstat(reader.fileno()).st_blocks * 512)
+            _copy_written_parts(reader.fileno(), writer.fileno())
+
+
+def copy_sparse(source: Path, target: Path) -> None:
+    with source.open("rb") as reader, target.open("xb") as writer:
+        _copy_written_parts(reader.fileno(), writer.fileno())
+
+
+def _copy_written_parts(source: int, target: int) -> None:
+    os.ftruncate(target, os.fstat(source).st_size)
+    for start, end in extents(source):
+        copy_range(source, target, start, end)
 
 
 def create_sparse(path: Path, size_bytes: int) -> None:

@@ -44,10 +44,10 @@ def read_ranges(pid: int, ranges: Iterable[PrivateRange]) -> Generator[tuple[int
             yield each.offset, _read(memory.fileno(), each.size_bytes, each.address)
 
 
-def private_bytes(pid: int) -> int:
-    """All the memory that a process shares with no file, which is at least what it has written."""
+def peak_bytes(pid: int) -> int:
+    """The most memory that a process has had at one time."""
     status = Path(f"/proc/{pid}/status").read_bytes()
-    return sum(int(kib) * 1024 for kib in re.findall(rb"(?m)^(?:RssAnon|VmSwap):\s*(\d+)", status))
+    return sum(int(kib) * 1024 for kib in re.findall(rb"(?m)^(?:VmHWM|VmSwap):\s*(\d+)", status))
 
 
 def _read(descriptor: int, length: int, offset: int) -> bytes:

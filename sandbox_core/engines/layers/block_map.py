@@ -68,6 +68,14 @@ class BlockMap:
                 runs = self.runs(index * _PART_BLOCKS, (index + 1) * _PART_BLOCKS)
                 yield from (run for run in runs if run.layer in layers)
 
+    def reserve(self, descriptor: int, start: int, end: int) -> None:
+        """Take room in the file that it was read from, so that `write_changes` will need none."""
+        for index, _, _ in _split(start, end):
+            if index not in self._parts:
+                at = index * _PART_BLOCKS
+                write_at(descriptor, bytes(min(_PART_BLOCKS, self.block_count - at)), at)
+                self._parts[index] = bytearray(_PART_BLOCKS)
+
     def assign(self, run: Run) -> None:
         for index, first, last in _split(run.start, run.end):
             if index not in self._parts:

@@ -10,7 +10,7 @@ import secrets
 from pathlib import Path
 
 from sandbox_core.engines.layers.block_map import BLOCK_BYTES, LAYER_NUMBERS, BlockMap, Run
-from sandbox_core.system.files import clone, copy_range, extents, opened, require_room
+from sandbox_core.system.files import clone, copy_range, copy_sparse, extents, opened, require_room
 
 
 def map_of(path: Path) -> Path:
@@ -42,7 +42,8 @@ def link_as_layered(source: Path, target: Path) -> None:
     if is_layered(source):
         for number, layer in layers_of(source).items():
             os.link(layer, layer_of(target, number))
-        clone(map_of(source), map_of(target), spared_bytes=0)
+        # Not by reflink, after which even writing over it would need room.
+        copy_sparse(map_of(source), map_of(target))
         return
     first = LAYER_NUMBERS[0]
     layer_of(target, first).unlink(missing_ok=True)  # An earlier try may have come that far.

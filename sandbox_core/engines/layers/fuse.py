@@ -12,13 +12,11 @@ import stat
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from sandbox_core.engines.layers.block_map import BLOCK_BYTES
 from sandbox_core.engines.layers.layered_file import LayeredFile
 from sandbox_core.guest.agent import libc
 from sandbox_core.system.files import PUNCH_HOLE
-from sandbox_core.system.probes import try_to_open
 
 DEVICE = "/dev/fuse"
 
@@ -42,11 +40,6 @@ _TRANSFER = struct.Struct("<8xQI20x")
 _WRITTEN = struct.Struct("<I4x")
 _FALLOCATE = struct.Struct("<8xQQI")
 _STATFS = struct.Struct("<40xIII28x")
-
-
-def is_available() -> bool:
-    """Blocks."""
-    return try_to_open(Path(DEVICE)) is None
 
 
 def mount(target: str) -> int:

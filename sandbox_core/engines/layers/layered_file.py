@@ -21,9 +21,12 @@ _MIB = 1024 * 1024
 # is copied once for each 16-fold growth of the data around it.
 _MERGED_AT_ONCE = 16
 _SMALLEST_CLASS_BYTES = 4 * _MIB
+_TOO_MANY_LAYERS = 100
 # A layer is given up once the file uses less than half of it, unless the waste is below this.
 _TOLERATED_WASTE_BYTES = 8 * _MIB
 _MERGE_STEP_BYTES = 4 * _MIB
+# Few, since the guest may be paused.
+_STEPS_IN_A_SAVE = 2
 _ZERO_BLOCK = bytes(BLOCK_BYTES)
 
 
@@ -38,6 +41,9 @@ class LayeredFile:
         self._path = path
         self._durable = durable
         self._layers: dict[int, int] = {}
+        self._merging: set[int] = set()
+        # How many blocks each layer held when its others were last freed.
+        self._freed_at: dict[int, int] = {}
         self._map_file = os.open(forms.map_of(path), os.O_RDWR)
         try:
             self._map = BlockMap.read(self._map_file)
@@ -46,12 +52,14 @@ class LayeredFile:
             self.size_bytes = self._map.block_count * BLOCK_BYTES
             self._unsynced = set(self._layers)
             self._start_top()
+            if (
+                len(self._layers) > _TOO_MANY_LAYERS
+            ):  # Each boot adds one, with no save to merge it.
+                self.merge()
+                self.flush()
         except BaseException:
             self.close()
             raise
-        self._merging: set[int] = set()
-        # How many blocks each layer held when its others were last freed.
-        self._freed_at: dict[int, int] = {}
 
     def close(self) -> None:
         for descriptor in (self._map_file, *self._layers.values()):
@@ -85,9 +93,12 @@ class LayeredFile:
         if before or after:
             data = b"".join((self.read(offset - before, before), data, self.read(end, after)))
             offset, end = offset - before, end + after
+        run = Run(self._top, offset // BLOCK_BYTES, end // BLOCK_BYTES)
+        # QEMU tries a write again once there is room, but never a flush.
+        self._map.reserve(self._map_file, run.start, run.end)
         self._unsynced.add(self._top)
         write_at(self._layers[self._top], data, offset)
-        self._map.assign(Run(self._top, offset // BLOCK_BYTES, end // BLOCK_BYTES))
+        self._map.assign(run)
 
     def discard(self, offset: int, length: int) -> None:
         """Make these bytes zeros, which take no room."""
@@ -181,19 +192,22 @@ class LayeredFile:
         return bool(self._merging)
 
     def _worth_merging(self) -> set[int]:
-        chosen, by_class = set[int](), defaultdict[int, set[int]](set)
+        groups, by_class = list[set[int]](), defaultdict[int, set[int]](set)
         for number, count in self._lower_layers().items():
             used_bytes = count * BLOCK_BYTES
             waste_bytes = os.fstat(self._layers[number]).st_blocks * 512 - used_bytes
             if waste_bytes > max(used_bytes, _TOLERATED_WASTE_BYTES):
-                chosen.add(number)
+                groups.append({number})
             by_class[_size_class(used_bytes)].add(number)
-        chosen.update(*(each for each in by_class.values() if len(each) >= _MERGED_AT_ONCE))
-        try:
-            require_room(self._map_file, sum(self._map.counts[n] for n in chosen) * BLOCK_BYTES)
-        except OSError:
-            return set()
-        return chosen
+        groups += [each for each in by_class.values() if len(each) >= _MERGED_AT_ONCE]
+        for group in sorted(groups, key=self._used_bytes):
+            with suppress(OSError):
+                require_room(self._map_file, self._used_bytes(group))
+                return group
+        return set()
+
+    def _used_bytes(self, layers: set[int]) -> int:
+        return sum(self._map.counts[number] for number in layers) * BLOCK_BYTES
 
     def begin_merge(self) -> None:
         """What can be freed need not be copied. But that takes a sync, and somebody is waiting."""
@@ -207,7 +221,9 @@ class LayeredFile:
 
     def save_to(self, directory: Path) -> None:
         """Give `directory` this file as it is now. Nothing there is synced."""
-        self.merge_step()  # For what the last writes have left of a layer. A guest may be paused.
+        for _ in range(_STEPS_IN_A_SAVE):  # For what the last writes have left of a layer.
+            if not self.merge_step():
+                break
         if self._top in self._map.counts:
             self._start_top()
         target = directory / self._path.name

@@ -1,6 +1,7 @@
 """Starting a virtual machine: the files that it needs, and the steps that both VMMs take."""
 
 import os
+import sys
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,8 @@ from sandbox_core.engines.cgroups import Overhead
 from sandbox_core.engines.engine import BOOT_TIMEOUT_S, Engine
 from sandbox_core.engines.guests import Guest, destroyed_on_failure
 from sandbox_core.engines.launch_plan import STAGE, Plan
-from sandbox_core.engines.layers import forms
+from sandbox_core.engines.launcher import INHERITED_VARIABLES
+from sandbox_core.engines.layers import forms, probe
 from sandbox_core.engines.process import START_TIMEOUT_S, GuestProcess
 from sandbox_core.engines.vmm import files, jail
 from sandbox_core.engines.vmm.guest import VmmGuest
@@ -159,6 +161,13 @@ class VmmEngine(Engine, Generic[_Guest]):
         else:
             forms.copy_as_plain(source, target)
             bundle.seal(files.MEMORY)
+
+
+async def fuse_obstacle() -> str | None:
+    command = [sys.executable, "-P", "-m", probe.__name__]
+    inherited = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
+    printed = await run_program(command, timeout_s=START_TIMEOUT_S, environment=inherited)
+    return printed.strip() or None
 
 
 def create_empty_memory(bundle: Bundle, size: Size) -> None:

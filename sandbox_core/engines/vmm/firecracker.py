@@ -15,10 +15,10 @@ from sandbox_core.engines.bundle import MIB, SOCKETS, Bundle, Manifest, Size
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.launch_plan import GUEST_MAC, TAP, Plan
 from sandbox_core.engines.launcher import Launcher
-from sandbox_core.engines.layers import client, forms, fuse
+from sandbox_core.engines.layers import client, forms
 from sandbox_core.engines.process import START_TIMEOUT_S
 from sandbox_core.engines.vmm import files, firecracker_api, jail
-from sandbox_core.engines.vmm.engine import KERNEL_ARGUMENTS, VmmEngine
+from sandbox_core.engines.vmm.engine import KERNEL_ARGUMENTS, VmmEngine, fuse_obstacle
 from sandbox_core.engines.vmm.firecracker_release import Binaries, find_release
 from sandbox_core.engines.vmm.guest import VmmGuest
 from sandbox_core.engines.vmm.jail import JAIL
@@ -28,7 +28,7 @@ from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
 from sandbox_core.system import architecture, unix
 from sandbox_core.system.files import PAGE_BYTES, extents, require_room, tracks_single_pages
-from sandbox_core.system.private_pages import private_bytes
+from sandbox_core.system.private_pages import peak_bytes
 from sandbox_core.system.programs import run_program
 
 # Earlier releases have known faults in restoring from a memory file and in vsock after a pause.
@@ -43,7 +43,9 @@ _KERNEL_ARGUMENTS = (
 )
 _MAX_VSOCK_ANSWER_BYTES = 32
 _PIECE_BYTES = MIB
-# Exists while Firecracker's record of changed pages can be trusted. A failed save ends that.
+# Exists if Firecracker keeps a record of changed pages.
+_HAS_RECORD = "has-record"
+# Exists while that can be trusted. A failed save ends that, until a full one has been completed.
 _TRACKING = "tracking"
 
 
@@ -94,7 +96,9 @@ class FirecrackerGuest(VmmGuest):
     def _prepare_snapshot(self, pid: int) -> bool:
         as_diff = (self.bundle / _TRACKING).exists()
         gathered = self.bundle / files.NEW_MEMORY
-        at_most_bytes = private_bytes(pid) if as_diff else self.manifest.size.memory_mib * MIB
+        at_most_bytes = self.manifest.size.memory_mib * MIB
+        if as_diff:  # Pages that the guest has since freed count as changed too.
+            at_most_bytes = min(at_most_bytes, peak_bytes(pid))
         require_room(gathered, at_most_bytes - gathered.stat().st_blocks * 512)
         (self.bundle / _TRACKING).unlink(missing_ok=True)
         return as_diff
@@ -112,6 +116,8 @@ class FirecrackerGuest(VmmGuest):
             memory.update(_pieces(gathered.fileno(), changed, size_bytes))
             memory.save_to(target.path)
         os.truncate(self.bundle / files.NEW_MEMORY, 0)
+        if (self.bundle / _HAS_RECORD).exists():
+            (self.bundle / _TRACKING).touch()
         super()._complete_save(target)
 
     async def save_as_template(self, target: Bundle) -> None:
@@ -160,7 +166,7 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
                 "`unsafe_allow_old_firecracker = true`."
             )
         diffs = config.diff_snapshots and await to_thread.run_sync(tracks_single_pages, home.path)
-        has_fuse = await to_thread.run_sync(fuse.is_available)
+        has_fuse = await fuse_obstacle() is None
         return cls(home, launcher, found[1], has_fuse, binaries, diffs)
 
     def manifest(self, image: str, size: Size) -> Manifest:
@@ -173,8 +179,8 @@ class Firecracker(VmmEngine[FirecrackerGuest]):
 
     def _plan(self, guest: FirecrackerGuest, uid: int, restoring: bool) -> Plan:
         bundle, size, binaries = guest.bundle, guest.manifest.size, self.binaries
-        if self.diff_snapshots:
-            (bundle / _TRACKING).touch()
+        for name in (_HAS_RECORD, _TRACKING) if self.diff_snapshots else ():
+            (bundle / name).touch()
         arguments = ["--api-sock", str(guest.inside / SOCKETS / "api"), "--level", "Warning"]
         if os.geteuid() == 0:
             return jail.jailer_plan(bundle, size, uid, binaries, arguments)

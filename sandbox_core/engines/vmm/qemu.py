@@ -25,10 +25,10 @@ from sandbox_core.engines.launch_plan import (
     Plan,
 )
 from sandbox_core.engines.launcher import Launcher
-from sandbox_core.engines.layers import client, forms, fuse
+from sandbox_core.engines.layers import client, forms
 from sandbox_core.engines.process import START_TIMEOUT_S
 from sandbox_core.engines.vmm import files, jail
-from sandbox_core.engines.vmm.engine import KERNEL_ARGUMENTS, VmmEngine
+from sandbox_core.engines.vmm.engine import KERNEL_ARGUMENTS, VmmEngine, fuse_obstacle
 from sandbox_core.engines.vmm.guest import VmmGuest
 from sandbox_core.engines.vmm.jail import JAIL
 from sandbox_core.home import Home
@@ -147,7 +147,7 @@ class Qemu(VmmEngine[QemuGuest]):
         program = require_program(architecture.QEMU_PROGRAM).resolve()
         output = await run_program([program, "--version"], timeout_s=START_TIMEOUT_S)
         found = re.search(r"version (\S+)", output)
-        has_fuse = await to_thread.run_sync(fuse.is_available)
+        has_fuse = await fuse_obstacle() is None
         return cls(home, launcher, found[1] if found else "unknown", has_fuse, program)
 
     def fingerprint(self) -> str:

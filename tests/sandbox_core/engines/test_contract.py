@@ -170,6 +170,25 @@ async def test_a_save_holds_only_used_memory_also_with_diff_snapshots_off(bench)
     assert await run(await bench.start(saved), "cat /run/note") == "whole\n"
 
 
+@pytest.mark.engine(runs_linux=True)
+async def test_saves_are_right_after_one_that_was_left_unfinished(bench):
+    guest = await bench.start()
+    await run(guest, "echo first > /run/note")
+    unfinished = bench.engine.unused_bundle()
+    await guest.begin_save(unfinished, final=False)
+    await guest.capture(unfinished, final=False)
+    await guest.settle()
+    unfinished.remove()
+    # As if the daemon had died while Firecracker wrote. It then gives all of memory, once.
+    for line, loses_track in (("second", False), ("third", True), ("fourth", False)):
+        if loses_track:
+            (guest.bundle / "tracking").unlink(missing_ok=True)
+        await run(guest, f"echo {line} >> /run/note")
+        saved = await bench.save(guest)
+    assert (guest.bundle / "tracking").exists() == (ABLE.boundary == "kvm")
+    assert await run(await bench.start(saved), "cat /run/note") == "first\nsecond\nthird\nfourth\n"
+
+
 async def test_another_daemon_can_adopt_a_guest_that_was_left_in_mid_frame(bench):
     guest = await bench.start()
     await run(guest, "echo kept > /run/note")

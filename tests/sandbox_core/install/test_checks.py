@@ -11,7 +11,7 @@ import pytest
 
 from sandbox_core.errors import FirecellError
 from sandbox_core.install import checks
-from sandbox_core.install.checks import Check, check_fuse, host_checks, require_supported_host
+from sandbox_core.install.checks import Check, host_checks, require_supported_host
 from sandbox_core.system import programs
 from sandbox_core.system.packages import QEMU
 from sandbox_core.system.probes import kvm_obstacle
@@ -179,15 +179,6 @@ def test_tun_must_exist_and_open(root):
     assert "chmod 0666" in result.fix
     tun.unlink()
     assert "modprobe tun" in check(root, "tun").fix
-
-
-def test_a_host_without_fuse_passes_with_advice(root):
-    assert (check_fuse(root=root).ok, "modprobe fuse" in check_fuse(root=root).fix) == (True, True)
-    (root / "dev/fuse").touch(0o400)
-    with bound_by_file_modes():
-        assert "chmod 0666 /dev/fuse" in check_fuse(root=root).fix
-    (root / "dev/fuse").chmod(0o666)
-    assert check_fuse(root=root).fix is None
 
 
 @pytest.mark.parametrize(

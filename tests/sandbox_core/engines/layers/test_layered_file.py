@@ -23,7 +23,7 @@ class Files:
 
     def __init__(self, directory, stack):
         self.directory = directory
-        self._stack = stack
+        self.stack = stack
         self._numbers = itertools.count()
 
     def unused(self):
@@ -38,7 +38,7 @@ class Files:
             forms.make_layered(path)
         else:
             forms.link_as_layered(source, path)
-        return self._stack.enter_context(closing(LayeredFile(path, durable=True))), path
+        return self.stack.enter_context(closing(LayeredFile(path, durable=True))), path
 
     def save(self, file):
         path = self.unused()
@@ -119,6 +119,26 @@ def test_a_long_chain_keeps_few_layers_and_copies_little(files):
         assert len(forms.layers_of(saved)) <= 16
         assert len(forms.layers_of(path)) <= 48
     assert read_saved(saved).startswith(bytes(BLOCK_BYTES).join(blocks))
+
+
+def test_a_disk_opens_after_any_number_of_boots(files):
+    file, path = files.start()
+    for boot in range(300):
+        file.write(boot * BLOCK_BYTES, b"%d" % boot)
+        file.flush()
+        files.stack.close()
+        old, (file, path) = path, files.start(path)
+        shutil.rmtree(old.parent)
+    assert all(file.read(n * BLOCK_BYTES, 4).rstrip(b"\0") == b"%d" % n for n in range(300))
+
+
+def test_a_flush_needs_no_more_room_than_its_writes_took(files):
+    file, path = files.start()
+    file.write(17 * MIB, b"data")
+    before_mib = stored_mib(path.parent)
+    file.flush()
+    assert stored_mib(path.parent) == before_mib
+    assert read_saved(path)[17 * MIB :].startswith(b"data")
 
 
 def test_deleted_data_is_freed_once_no_state_has_it(files):
