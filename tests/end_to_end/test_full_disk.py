@@ -172,11 +172,12 @@ async def test_a_daemon_starts_on_a_full_disk_and_a_hibernated_machine_can_be_co
 
 
 async def test_a_disk_too_full_for_a_copy_is_an_error_and_the_machine_runs_on(
-    machine, disk, small_home
+    tools, disk, small_home
 ):
+    machine = await tools.create(memory_mib=640, disk_gib=2)
     await machine.run(f"{COUNTER}\nhead -c 420M <(yes) > big; sync", **LONG)
     before = await count(machine, 1)
-    # Too little for its disk, and then less than the margin.
+    # Too little for that file, which is also in its memory, and then less than the margin.
     for free_mib in (400, 250):
         disk.fill(leave_mib=free_mib)
         for tool, arguments in (
