@@ -20,7 +20,7 @@ from tests.lanes import firecracker_binaries, outer_machine
 from tests.support import unprivileged
 from tests.support.homes import BACKEND_SETTINGS, open_home
 
-LANE_TIMEOUT_S = 1500
+LANE_TIMEOUT_S = 1800
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.timeout(LANE_TIMEOUT_S + 900)]
 

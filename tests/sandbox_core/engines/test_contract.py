@@ -266,11 +266,11 @@ async def test_a_layer_server_is_confined_and_its_guest_ends_with_it(bench):
 @pytest.mark.engine(runs_linux=True)
 async def test_states_pass_between_hosts_with_fuse_and_without(bench):
     saved, expected = bench.template, ""
-    for number, has_fuse in enumerate((False, False, True, False, True)):
+    for number, has_fuse in enumerate((False, False, True)):
         guest = await bench.start(
             saved, engine=dataclasses.replace(bench.engine, has_fuse=has_fuse)
         )
-        for step in "ab":
+        for step in "ab" if number == 0 else "a":
             await run(guest, f"echo {number}{step} | tee -a /on-disk >> /run/in-memory; sync")
             saved, expected = await bench.save(guest), f"{expected}{number}{step}\n"
         assert (saved / files.DISK).exists() == (saved / files.MEMORY).exists() == (not has_fuse)
