@@ -1,4 +1,4 @@
-"""Copies on HTTP, where a body is a file or a tar archive. No file of this host is opened."""
+"""Copies on HTTP, where a body is a file, an archive or a bundle. No host path can be named."""
 
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -19,6 +19,7 @@ from sandbox_core.api.base import Result
 from sandbox_core.api.files import FileSize
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.workspace import streaming
+from sandbox_core.workspace.branch import bundle
 from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.limits import MAX_COPY_BYTES
 from sandbox_core.workspace.summary import CopySummary
@@ -29,6 +30,10 @@ BYTES = "application/octet-stream"
 _CHUNK_BYTES = 256 * 1024
 _HOW_TO_UPLOAD = "Nothing is copied until: tar -C DIRECTORY -c . | curl -fsS -T - TRANSFER_URL"
 _HOW_TO_DOWNLOAD = "Nothing is copied until: curl -fsS TRANSFER_URL | tar -x -C NEW_DIRECTORY"
+_HOW_TO_FETCH = (
+    "Nothing is copied until: curl -fsS -o work.bundle TRANSFER_URL && "
+    "git fetch work.bundle {branch}:{branch}"
+)
 _Copy = Offer | hosted.UploadFile | hosted.DownloadFile
 
 
@@ -47,6 +52,10 @@ class Copies:
         if isinstance(request, hosted.OfferUpload):
             await tar_in.find_destination(guest, request.destination)
             account, how = CopySummary(progress).copied(), _HOW_TO_UPLOAD
+        elif request.branch is not None:
+            with self.allowances.hold(principal, "streams"):
+                account = await bundle.describe(guest, request, request.branch, progress)
+            how = _HOW_TO_FETCH.format(branch=request.branch)
         else:
             with self.allowances.hold(principal, "streams"):
                 packing = await tar_out.plan(guest, request, progress)
@@ -89,8 +98,12 @@ class Copies:
 
         async def download(request: hosted.OfferDownload) -> None:
             async with copying:
-                packing = await tar_out.plan(guest, request)
-                rest = await _send_most(send, packing.stream(), {"content-type": TAR})
+                if request.branch is not None:
+                    async with bundle.open_bundle(guest, request, request.branch) as chunks:
+                        rest = await _send_most(send, chunks, {"content-type": BYTES})
+                else:
+                    packing = await tar_out.plan(guest, request)
+                    rest = await _send_most(send, packing.stream(), {"content-type": TAR})
             await send({"type": "http.response.body", "body": rest})
 
         async def carry_out() -> None:

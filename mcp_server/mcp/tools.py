@@ -21,7 +21,8 @@ read_file, write_file and edit_file work on one file.
 4. Be bold, since any change in a machine can be undone. exec with rollback="on_failure" undoes a \
 command that fails, and "always" is a dry run. checkpoint and restore_checkpoint undo many steps. \
 fork_before_risky_op makes live copies, for attempts side by side. diff_machine shows what changed.
-5. copy_out with changed_only brings your changes back.
+5. copy_out with `branch` brings your work back as a git branch, so commit as you go. Outside git, \
+use changed_only.
 6. destroy_machine when the task is done. A machine outlives this conversation until it expires; \
 list_machines finds it again.
 

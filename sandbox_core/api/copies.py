@@ -15,6 +15,7 @@ _HostPath = GuestPath
 Patterns = Annotated[
     list[Annotated[str, Field(max_length=MAX_PATTERN_CHARS)]], Field(max_length=MAX_PATTERNS)
 ]
+BranchName = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 class _Copied(Result):
@@ -43,10 +44,24 @@ class Copied(_Copied):
 
 
 class CopiedOut(_Copied):
-    untrusted: ClassVar[tuple[str, ...]] = ("written", "skipped", "deleted", "conflicts")
+    untrusted: ClassVar[tuple[str, ...]] = (
+        "commits",
+        "protected",
+        "written",
+        "skipped",
+        "deleted",
+        "conflicts",
+    )
 
     written: list[str] = []
     more_written: int = 0
+    branch: str | None = None
+    commits: list[str] | None = None
+    """Those that the branch gained, newest first, each as its id and its subject."""
+    more_commits: int = 0
+    protected: list[str] | None = None
+    """What the branch changes, and a copy of files would have refused."""
+    more_protected: int = 0
 
 
 @tool("Copy into a machine", "destructive", "idempotent")
@@ -67,18 +82,24 @@ class CopyIn(MachineRequest[Copied], operation="copy_in", in_daemon=False):
 
 @tool("Copy out of a machine", "destructive", "idempotent")
 class CopyOut(MachineRequest[CopiedOut], operation="copy_out", in_daemon=False):
-    """Copy a file or directory from a machine into the host's workspace. To get a fix back, reverse
-    the copy_in with changed_only. A host file that is not as a copy left it is kept, and listed
-    in `conflicts`. Never deletes, or writes .git, secrets, or agent, editor or CI settings.
+    """Bring work from a machine to the host's workspace. For a git checkout, reverse the copy_in
+    with `branch`. Otherwise files are copied: one that the host has changed is kept and listed in
+    `conflicts`, and .git, secrets, and agent, editor or CI settings are never written.
     """
 
     source: FilePath
     destination: _HostPath = Field(
         description="The path in the workspace that source gets, not its parent."
     )
+    branch: BranchName | None = Field(
+        None,
+        description="Make this branch there from your commits and all that is uncommitted. The "
+        "user's files stay as they are.",
+    )
     changed_only: bool = Field(
         False, description="Only what changed since copy_in and is not ignored; lists `deleted`."
     )
+    delete: bool = Field(False, description="Also delete on the host what you deleted or renamed.")
     exclude: Patterns = Field([], description="Skip these. Gitignore syntax.")
     overwrite: bool = Field(False, description="Replace conflicting host files, losing them.")
     user: User = "agent"

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from sandbox_core.api.base import FilePath, GuestPath, MachineRequest, Request, Result, User
 from sandbox_core.api.catalog import MACHINE, TOOLS, route, tool
-from sandbox_core.api.copies import Copied, CopiedOut, Patterns
+from sandbox_core.api.copies import BranchName, Copied, CopiedOut, Patterns
 from sandbox_core.api.files import FileSize
 from sandbox_core.api.reports import CONSOLE, GetUsage
 
@@ -65,6 +65,11 @@ class OfferDownload(MachineRequest[DownloadOffer], operation="copy_out", in_daem
 
     source: FilePath
     destination: _Label = "."
+    branch: BranchName | None = Field(
+        None,
+        description="Get a git bundle instead, with this branch of your commits and all that is "
+        "uncommitted.",
+    )
     changed_only: bool = Field(
         False, description="Only what changed since copy_in and is not ignored; lists `deleted`."
     )

@@ -1,5 +1,6 @@
 """One machine's files as one user sees them, in requests of a size that the daemon takes."""
 
+import shlex
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -9,7 +10,8 @@ from typing import Any, TypeVar
 import anyio
 
 from sandbox_core.api import trees
-from sandbox_core.api.base import Caller, Host, Request, Result, ResultT, User
+from sandbox_core.api.base import Caller, Host, Request, ResultT, User
+from sandbox_core.api.jobs import Exec
 from sandbox_core.errors import FirecellError, machine_failed
 from sandbox_core.workspace.compare.three_way import file_fingerprint
 from sandbox_core.workspace.limits import EntryCounter, over_limit
@@ -167,7 +169,20 @@ class GuestTree:
         in_any_generation = self._where | {"generation": None}
         await self._tell(trees.DiscardUpload(**in_any_generation, upload=upload, path=path))
 
-    async def _tell(self, request: Request[Result]) -> None:
+    async def run(
+        self, script: str, cwd: str, variables: Mapping[str, str], stdin: str, timeout_s: float
+    ) -> int | None:
+        """As a job of the caller's, with no credentials. Returns its exit code, if it has one."""
+        command = {"command": script, "cwd": cwd, "env": variables, "stdin": stdin}
+        limits = {"timeout_s": timeout_s, "wait_s": timeout_s + _TELL_S}
+        who = {"machine": self.machine, "user": self._user}
+        return (await self.call(Exec.parse(who | command | limits))).exit_code
+
+    async def remove_directory(self, path: str) -> None:
+        command = shlex.join(("rm", "-rf", "--", path))
+        await self._tell(Exec(machine=self.machine, user=self._user, command=command))
+
+    async def _tell(self, request: Request[ResultT]) -> None:
         """Also when cancelled. If it fails, whatever led here says more."""
         with anyio.move_on_after(_TELL_S, shield=True), suppress(FirecellError):
             await self.call(request)

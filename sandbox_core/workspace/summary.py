@@ -30,6 +30,8 @@ class Reason(Enum):
     UNSAFE_NAME = "unsafe name"
     UNSAFE_LINK = "unsafe link"
     HARD_LINK = "a hard link; use tar --hard-dereference"
+    NESTED = "a repository of its own"
+    UNSEEN = "changed, but git does not look at it"
     SPECIAL = "not a regular file"
     EXCLUDED = "excluded"
     IGNORED = "ignored"
@@ -46,15 +48,21 @@ _ADVICE = {
         "A `.git` was left out, so git will not work there. Its repository must be one that git "
         "reads on the host, and that is in the source or belongs to it."
     ),
+    Reason.NESTED: "A branch has only a submodule's commit id. Copy out its work separately.",
+    Reason.UNSEEN: f"{INCOMPLETE}, since some changes are in no commit. Copy those files by name.",
     Reason.UNREADABLE: f"{INCOMPLETE}, since some paths could not be read.",
     Reason.UNWRITABLE: f"{INCOMPLETE}, since some paths could not be written.",
 }
 _NO_SWAP = "A directory and a file never replace each other."
 # By the list that each explains.
 _COPY_OUT_NOTES = {
-    "deleted": "What is in `deleted` is gone from the machine, not from the host.",
+    "deleted": "What is in `deleted` is gone from the machine. Pass `delete` for the host too.",
     "conflicts": "The host's side of each conflict was kept. Copy out to another directory and "
     f"merge, or use `overwrite` if the user agrees to lose it. {_NO_SWAP}",
+}
+_BRANCH_NOTES = {
+    "protected": "The host's tools may act on what is in `protected` once it is checked out. Tell "
+    "the user to read those changes first."
 }
 _COPY_IN_NOTES = {
     "deleted": "What is in `deleted` is gone from the host, not from the machine.",
@@ -99,6 +107,9 @@ class CopySummary:
     def conflict(self, path: Parts, is_directory: bool = False) -> None:
         self._lists["conflicts"].append(self._name(path, is_directory))
 
+    def protected(self, path: Parts) -> None:
+        self._lists["protected"].append(self._name(path))
+
     def tracked_secret(self, path: Parts) -> None:
         self._lists["tracked_secrets"].append(self._name(path))
 
@@ -110,14 +121,23 @@ class CopySummary:
             await self._progress(f"{self._moved[what]:,} {what}")
 
     def copied(self) -> Copied:
-        fields = self._fields("tracked_secrets", _COPY_IN_NOTES)
+        fields = self._fields(_COPY_IN_NOTES, "tracked_secrets")
         return Copied(**fields | {"tracked_secrets": fields["tracked_secrets"] or None})
 
-    def copied_out(self) -> CopiedOut:
-        return CopiedOut(**self._fields("written", _COPY_OUT_NOTES))
+    def copied_out(self, *, has_deleted: bool = False) -> CopiedOut:
+        notes = {k: v for k, v in _COPY_OUT_NOTES.items() if not (has_deleted and k == "deleted")}
+        return CopiedOut(**self._fields(notes, "written"))
 
-    def _fields(self, own_list: str, list_notes: dict[str, str]) -> dict[str, Any]:
-        lists = {name: self._lists[name] for name in (own_list, "deleted", "conflicts")}
+    def branched(self, branch: str, commits: list[str]) -> CopiedOut:
+        self._lists["commits"] = commits
+        if not commits:
+            self.notes.append("The machine had no new work, so the branch gained no commit.")
+        return CopiedOut(
+            **self._fields(_BRANCH_NOTES, "written", "commits", "protected"), branch=branch
+        )
+
+    def _fields(self, list_notes: dict[str, str], *own_lists: str) -> dict[str, Any]:
+        lists = {name: self._lists[name] for name in (*own_lists, "deleted", "conflicts")}
         lists["skipped"] = [path for paths in self._skipped.values() for path in paths]
         fields: dict[str, Any] = {"files": self.files, "size_bytes": self.size_bytes}
         reports = []

@@ -13,6 +13,7 @@ from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError, not_ready, policy_denied
 from sandbox_core.home import holds_user_home
+from sandbox_core.workspace.branch.copy import copy_to_branch
 from sandbox_core.workspace.copy_in.copy import copy_in
 from sandbox_core.workspace.copy_out.copy import copy_out
 from sandbox_core.workspace.guest_tree import GuestTree
@@ -53,6 +54,8 @@ class Workspace:
                 async with guest.copying(request.operation, *paths, "workspace"):
                     if isinstance(request, CopyIn):
                         return await copy_in(request, tree, guest, summary)
+                    if request.branch is not None:
+                        return await copy_to_branch(request, request.branch, tree, guest, summary)
                     return await copy_out(request, tree, guest, summary)
         except OSError as error:
             # Only `strerror`: the exception's file name may be one that the guest chose.

@@ -37,6 +37,13 @@ def cp(
     changed_only: Annotated[
         bool, typer.Option("--changed-only", help="Only what changed since it was copied in.")
     ] = False,
+    branch: Annotated[
+        str | None,
+        typer.Option(help="Bring a checkout's work out as this branch of the destination."),
+    ] = None,
+    delete: Annotated[
+        bool, typer.Option("--delete", help="Also delete here what the machine has deleted.")
+    ] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="On a conflict, replace the destination's file.")
     ] = False,
@@ -56,14 +63,21 @@ def cp(
     out, into = _IN_A_MACHINE.fullmatch(source), _IN_A_MACHINE.fullmatch(destination)
     try:
         if into and not out:
-            if changed_only:
-                raise invalid_argument("--changed-only is for copies out of a machine.")
+            if changed_only or delete or branch is not None:
+                raise invalid_argument(
+                    "--changed-only, --delete and --branch are for copies out of a machine."
+                )
             options |= {"machine": into[1], "include": include}
             top, request = _copy_in(operator, source, into[2] or ".", options)
         elif out and not into:
             if include:
                 raise invalid_argument("--include is for copies into a machine.")
-            options |= {"machine": out[1], "changed_only": changed_only}
+            options |= {
+                "machine": out[1],
+                "changed_only": changed_only,
+                "branch": branch,
+                "delete": delete,
+            }
             top, request = _copy_out(out[2] or ".", destination, options)
         else:
             raise invalid_argument(
@@ -123,7 +137,7 @@ def _copy_in(
 def _copy_out(
     path: str, destination: str, options: dict[str, Any]
 ) -> tuple[Path, CopyIn | CopyOut]:
-    if destination.endswith("/") or os.path.isdir(destination):
+    if options["branch"] is None and (destination.endswith("/") or os.path.isdir(destination)):
         destination = os.path.join(destination, _own_name(path))
     real = Path(os.path.realpath(destination))
     if real.is_dir() and Path.home().resolve().is_relative_to(real):
@@ -143,9 +157,13 @@ def _copy_out(
 
 def _describe(result: Copied | CopiedOut) -> None:
     files = "1 file" if result.files == 1 else f"{result.files} files"
-    print(f"Copied {files}, {result.size_bytes:,} bytes.", flush=True)
+    branch = result.branch if isinstance(result, CopiedOut) else None
+    done = f"The branch {branch} adds or changes {files}." if branch else None
+    print(done or f"Copied {files}, {result.size_bytes:,} bytes.", flush=True)
     lists = {"skipped": (result.skipped, result.more_skipped)}
     if isinstance(result, CopiedOut):
+        lists["commit"] = result.commits or [], result.more_commits
+        lists["protected"] = result.protected or [], result.more_protected
         lists["deleted in the machine"] = result.deleted, result.more_deleted
     else:
         lists["deleted on this host"] = result.deleted, result.more_deleted

@@ -6,6 +6,7 @@ which can only turn a write into a conflict.
     1:in:GUEST_FILE          PLACE FINGERPRINT     what copy_in sent, and from where
     1:out:PLACE:GUEST_FILE   FINGERPRINT [ORIGIN]  what copy_out has written there since
     1:tree:GUEST_DIRECTORY   HOST_DIRECTORY        where a tree came from
+    1:branch:PLACE:NAME      TIP [HEAD]            a branch that copy_out left, and the guest's HEAD
 
 A place is a digest of an absolute host path. Keeping `out` apart from `in`, and by place, is what
 lets one change be copied to a scratch directory first and to the project afterwards. Each `out`
@@ -16,18 +17,19 @@ import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import anyio
 
 from sandbox_core.api import trees
 from sandbox_core.errors import FirecellError
-from sandbox_core.workspace.compare.three_way import Base, Written
+from sandbox_core.workspace.compare.three_way import REMOVED, Base, Written
 from sandbox_core.workspace.git.layout import git_directory_of
 from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.paths import Parts, below, is_utf8, joined
 from sandbox_core.workspace.summary import CopySummary
 
-_IN, _OUT, _TREE = "1:in:", "1:out:", "1:tree:"
+_IN, _OUT, _TREE, _BRANCH = "1:in:", "1:out:", "1:tree:", "1:branch:"
 _NO_FILE = "-"
 _PLACE_CHARS = 16
 _SAVE_TIMEOUT_S = 30
@@ -35,6 +37,11 @@ _Records = dict[str, str | None]
 
 # In place of a host path, for copies that have none. Nothing can ever be below it.
 NO_HOST_PATH = Path(os.devnull)
+
+
+class Delivery(NamedTuple):
+    tip: str
+    head: str | None
 
 
 @dataclass
@@ -107,6 +114,21 @@ class BaseRecords:
         if self._host_root != NO_HOST_PATH:
             self._written[self._out_key(path)] = record
 
+    def delivery(self, branch: str) -> Delivery | None:
+        tip, _, head = (self._written.get(self._branch_key(branch)) or "").partition(" ")
+        return Delivery(tip, head or None) if tip else None
+
+    def record_delivery(self, branch: str, delivery: Delivery) -> None:
+        self._written[self._branch_key(branch)] = " ".join(filter(None, delivery))
+
+    def record_removal(self, path: Parts, removed: str) -> None:
+        """If the machine is taken back to a time when it had the file, that can come out again."""
+        record = _format(self.of(path).after_writing(REMOVED, removed))
+        if self.of(path).came_from_here:
+            self.forget_in_guest(path)
+        self.forget_on_host(path)
+        self._written[self._out_key(path)] = record
+
     def forget_in_guest(self, path: Parts) -> None:
         self._records[self._in_key(path)] = None
         self._records[self._out_key(path)] = None
@@ -140,6 +162,9 @@ class BaseRecords:
     def _place(self, path: Parts) -> str:
         host_path = f"{self._host_root}/{joined(path)}" if path else self._host_root
         return hashlib.sha256(os.fsencode(host_path)).hexdigest()[:_PLACE_CHARS]
+
+    def _branch_key(self, branch: str) -> str:
+        return f"{_BRANCH}{self._place(())}:{branch}"
 
     def _in_key(self, path: Parts) -> str:
         return _IN + below(self._guest_root, path)

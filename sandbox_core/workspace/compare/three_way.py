@@ -38,6 +38,8 @@ def link_fingerprint(target: str) -> str:
 
 UNKNOWN = "?"
 """The fingerprint of what is there but cannot be compared. No record has it."""
+REMOVED = "!"
+"""In a record, for a file that `copy_out` has deleted on the host."""
 
 
 class Action(Enum):
@@ -77,6 +79,10 @@ class Base:
     def _origin(self) -> str | None:
         return self.copied_out.origin if self.copied_out else self.copied_in
 
+    @property
+    def was_removed(self) -> bool:
+        return self.written is not None and self.written.fingerprint == REMOVED
+
     def has_changed(self, guest: str | None) -> bool:
         # Back at what was copied in is a change too, once something else has been copied out.
         return guest is None or guest != self.copied_in or not self._was_last_copied(guest)
@@ -94,7 +100,9 @@ class Base:
 
     def copy_out_action(self, guest: str | None, host: str | None, changed_only: bool) -> Action:
         """`guest` is None if it was not worth a digest."""
-        if host is None and not (changed_only and self.is_shared):
+        if host is None and (
+            not (changed_only and self.is_shared) or self.host_is_untouched(REMOVED)
+        ):
             return Action.WRITE
         if host is not None and host == guest:
             return Action.LEAVE

@@ -2,7 +2,7 @@
 
 import stat
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import anyio
 from anyio import from_thread, to_thread
@@ -13,7 +13,7 @@ from sandbox_core.errors import invalid_argument, policy_denied
 from sandbox_core.workspace.compare.records import BaseRecords
 from sandbox_core.workspace.compare.three_way import Action
 from sandbox_core.workspace.copy_out.scan import GuestEntry, GuestScan, find_source
-from sandbox_core.workspace.copy_out.writer import HostWriter, PlannedWrite
+from sandbox_core.workspace.copy_out.writer import HostWriter, PlannedRemoval, PlannedWrite
 from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.host_tree import HostTree
 from sandbox_core.workspace.paths import Parts, is_safe
@@ -34,14 +34,15 @@ async def copy_out(
     planner = _Planner(request, scan, tree, destination, protection, bases, summary)
     writes = await planner.plan(entry)
     try:
-        await HostWriter(scan, tree, destination, protection, bases, summary).write(writes)
+        writer = HostWriter(scan, tree, destination, protection, bases, summary)
+        await writer.write(writes, planner.removals)
     except BaseException:
         with anyio.CancelScope(shield=True):
             await to_thread.run_sync(tree.remove_empty_directories)
         raise
     finally:
         await bases.save(summary)
-    return summary.copied_out()
+    return summary.copied_out(has_deleted=request.delete)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class _Planner:
     protection: Protection
     bases: BaseRecords
     summary: CopySummary
+    removals: list[PlannedRemoval] = field(default_factory=list)
 
     async def plan(self, source: Entry) -> list[PlannedWrite]:
         await to_thread.run_sync(self._check_destination, source.kind)
@@ -63,6 +65,8 @@ class _Planner:
         if source.kind == "directory":
             known, selection, scope = await to_thread.run_sync(self._select)
             items += await self.scan.walk(selection, scope, self.request.changed_only)
+            if self.request.delete and not self.request.changed_only:
+                known = await to_thread.run_sync(self.bases.project_files)
             await to_thread.run_sync(self._list_deleted, known)
         else:
             self.summary.source_name = self.destination[-1]
@@ -106,7 +110,12 @@ class _Planner:
         for path in self.scan.gone(known):
             base, host_path = self.bases.of(path), self.destination + path
             mode = self.tree.mode(host_path)
-            if stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+            is_there = stat.S_ISREG(mode) or stat.S_ISLNK(mode)
+            if base.was_removed and not (is_there or base.copied_in):
+                continue
+            if is_there and self.request.delete:
+                self._plan_removal(path)
+            elif is_there:
                 may_go = self.request.overwrite
                 with suppress(OSError):
                     may_go |= base.host_is_untouched(self.tree.fingerprint(host_path, mode))
@@ -117,6 +126,20 @@ class _Planner:
                     self.bases.forget_in_guest(path)
             else:
                 self.summary.deleted(path)
+
+    def _plan_removal(self, path: Parts) -> None:
+        """Even `overwrite` deletes nothing that the host has changed, or that no copy has had."""
+        base, host_path = self.bases.of(path), self.destination + path
+        if reason := self.protection.refusal(host_path, "file"):
+            self.summary.skip(path, reason)
+            return
+        with suppress(OSError):
+            if base.is_shared and (status := self.tree.status(host_path)):
+                found = self.tree.fingerprint(host_path, status.st_mode)
+                if base.host_is_untouched(found):
+                    self.removals.append(PlannedRemoval(path, status, found))
+                    return
+        self.summary.conflict(path)
 
     def _is_worth_a_digest(self, path: Parts) -> bool:
         """Whether there is something to compare the file with."""

@@ -105,6 +105,9 @@ class GuestScan:
         if unseen:
             raise changed_meanwhile(next(iter(unseen)))
 
+    def has(self, path: Parts) -> bool:
+        return path in self._seen
+
     def gone(self, known: Iterable[Parts]) -> Iterator[Parts]:
         """Those that are known not to be there, as opposed to not looked for. Blocks."""
         for path in sorted(set(known) - self._seen.keys()):

@@ -1,4 +1,4 @@
-"""Putting a file or link in place whole or not at all. Everything here blocks."""
+"""Putting a file or link in place whole or not at all, or removing one. Everything here blocks."""
 
 import ctypes
 import errno
@@ -67,6 +67,21 @@ def place_link(tree: HostTree, path: Parts, target: str, expected: Status) -> st
         return link_fingerprint(target) if _replace(parent, draft, path[-1], expected) else None
 
 
+def remove(tree: HostTree, path: Parts, expected: os.stat_result) -> bool:
+    """False if what has the name is no longer as `expected`, and so stays."""
+    aside = f".firecell-{token_hex(8)}"
+    with _REPLACING, suppress(FileNotFoundError), tree.directory(path[:-1]) as parent:
+        if version(os.stat(path[-1], dir_fd=parent, follow_symlinks=False)) != version(expected):
+            return False
+        # Moved aside first, to keep what the user has saved in the instant since that look.
+        os.rename(path[-1], aside, src_dir_fd=parent, dst_dir_fd=parent)
+        if not _is_still(parent, aside, expected):
+            os.rename(aside, path[-1], src_dir_fd=parent, dst_dir_fd=parent)
+            return False
+        os.unlink(aside, dir_fd=parent)
+    return True
+
+
 @contextmanager
 def _draft_beside(tree: HostTree, path: Parts) -> Iterator[tuple[int, str]]:
     """Its directory, and a name in it that is removed afterwards."""
@@ -104,12 +119,18 @@ def _swap(parent: int, draft: str, name: str, expected: Status) -> bool:
         _rename(parent, draft, name, _RENAME_NOREPLACE)
         return True
     _rename(parent, draft, name, _RENAME_EXCHANGE)
-    old = os.stat(draft, dir_fd=parent, follow_symlinks=False)
-    # Not `version`, since renaming has changed its ctime.
-    if all(getattr(old, x) == getattr(expected, x) for x in ("st_ino", "st_size", "st_mtime_ns")):
+    if _is_still(parent, draft, expected):
         return True
     _rename(parent, draft, name, _RENAME_EXCHANGE)
     return False
+
+
+def _is_still(parent: int, name: str, expected: os.stat_result) -> bool:
+    """Not by `version`, since renaming has changed its ctime."""
+    now = os.stat(name, dir_fd=parent, follow_symlinks=False)
+    return all(
+        getattr(now, x) == getattr(expected, x) for x in ("st_ino", "st_size", "st_mtime_ns")
+    )
 
 
 def _rename(parent: int, old: str, new: str, flags: int) -> None:

@@ -7,7 +7,7 @@ meantime leaves the host's files as they were.
 import errno
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
@@ -19,7 +19,7 @@ from sandbox_core.workspace import limits
 from sandbox_core.workspace.compare.records import BaseRecords
 from sandbox_core.workspace.copy_out.links import is_safe_link
 from sandbox_core.workspace.copy_out.scan import GuestEntry, GuestScan
-from sandbox_core.workspace.copy_out.staging import place_file, place_link
+from sandbox_core.workspace.copy_out.staging import place_file, place_link, remove
 from sandbox_core.workspace.host_tree import HostTree
 from sandbox_core.workspace.paths import Parts
 from sandbox_core.workspace.protection import Protection
@@ -40,6 +40,13 @@ class PlannedWrite:
     """Its fingerprint."""
 
 
+@dataclass(frozen=True, slots=True)
+class PlannedRemoval:
+    path: Parts
+    expected: os.stat_result
+    fingerprint: str
+
+
 @dataclass(frozen=True)
 class HostWriter:
     """What is not async blocks."""
@@ -51,9 +58,15 @@ class HostWriter:
     bases: BaseRecords
     summary: CopySummary
 
-    async def write(self, writes: list[PlannedWrite]) -> None:
-        if not writes:
-            return
+    async def write(self, writes: list[PlannedWrite], removals: list[PlannedRemoval]) -> None:
+        """Removals come last, so that a renamed file is never missing under both names."""
+        if writes:
+            await self._write(writes)
+        elif removals:
+            await self.scan.confirm()
+        await to_thread.run_sync(self._remove, removals)
+
+    async def _write(self, writes: list[PlannedWrite]) -> None:
         await to_thread.run_sync(self._check_room, writes)
         # Backwards, so that the spool can be cut shorter as each file is written from its end.
         files = {each.item: each for each in reversed(writes) if each.item.kind == "file"}
@@ -103,7 +116,7 @@ class HostWriter:
             start -= item.size_bytes
             spool.seek(start)
             path = self.destination + item.path
-            with self._writing(item):
+            with self._writing(item.path):
                 placed = place_file(self.tree, path, spool, item.executable, write.expected)
                 self._record(write, placed)
             spool.truncate(start)
@@ -111,17 +124,33 @@ class HostWriter:
     def _write_the_rest(self, writes: list[PlannedWrite]) -> None:
         tree, destination = self.tree, self.destination
         for item in (write.item for write in writes if write.item.kind == "directory"):
-            with self._writing(item), tree.directory(destination + item.path, make=True):
+            with self._writing(item.path), tree.directory(destination + item.path, make=True):
                 pass
         # Last, since a link is judged by the directories that it passes through.
         for write in (write for write in writes if write.item.kind == "link"):
             path, target = write.item.path, write.item.target
-            with self._writing(write.item):
+            with self._writing(path):
                 if is_safe_link(tree, self.protection, destination, path, target):
                     placed = place_link(tree, destination + path, target, write.expected)
                     self._record(write, placed)
                 else:
                     self.summary.skip(path, Reason.UNSAFE_LINK)
+
+    def _remove(self, removals: list[PlannedRemoval]) -> None:
+        for removal in removals:
+            path = removal.path
+            with self._writing(path):
+                if not remove(self.tree, self.destination + path, removal.expected):
+                    self.summary.conflict(path)
+                    continue
+                self.summary.deleted(path)
+                self.bases.record_removal(path, removal.fingerprint)
+                while (path := path[:-1]) and not self.scan.has(path):
+                    with (
+                        suppress(OSError),
+                        self.tree.directory(self.destination + path[:-1]) as above,
+                    ):
+                        os.rmdir(path[-1], dir_fd=above)
 
     def _record(self, write: PlannedWrite, fingerprint: str | None) -> None:
         item = write.item
@@ -132,13 +161,13 @@ class HostWriter:
             self.summary.conflict(item.path)
 
     @contextmanager
-    def _writing(self, item: GuestEntry) -> Iterator[None]:
+    def _writing(self, path: Parts) -> Iterator[None]:
         from_thread.check_cancelled()
         try:
             yield
         except NotADirectoryError:
-            self.summary.conflict(item.path)
+            self.summary.conflict(path)
         except OSError as error:
-            if error.errno not in _PATH_ERRORS or not item.path:
+            if error.errno not in _PATH_ERRORS or not path:
                 raise
-            self.summary.skip(item.path, Reason.UNWRITABLE)
+            self.summary.skip(path, Reason.UNWRITABLE)

@@ -16,11 +16,12 @@ import anyio
 from anyio import from_thread
 
 from sandbox_core.errors import not_ready
-from sandbox_core.system.programs import find_program
+from sandbox_core.system.programs import find_program, require_program
 from sandbox_core.workspace.limits import over_limit
 
 _TIMEOUT_S = 300
 _MAX_OUTPUT_BYTES = 128 * 1024 * 1024
+_LIMITS = ("--core=0", f"--data={2**30}", f"--fsize={2**31}")
 _SETTINGS = ("core.fsmonitor=", f"core.hooksPath={os.devnull}", "core.protectNTFS=false")
 _ENVIRONMENT = {"GIT_ALLOW_PROTOCOL": "none", "GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0"}
 # History is read as it is stored, or what a replacement hides would seem unreachable.
@@ -36,11 +37,19 @@ class GitError(Exception):
 class Git:
     work_tree: Path
     reads_users_config: bool = True
+    # A directory of objects from a machine. A few of those can stand for any number of files.
+    borrowed: Path | None = None
 
-    def ask(self, *arguments: str, given: Iterable[str] = (), may_be_none: bool = False) -> str:
+    def ask(
+        self,
+        *arguments: str,
+        given: Iterable[str] = (),
+        stdin: bytes = b"",
+        may_be_none: bool = False,
+    ) -> str:
         """`given` goes to its input, each ended by NUL. `may_be_none` allows the exit code 1."""
         with tempfile.TemporaryFile() as output:
-            stdin = os.fsencode("".join(f"{each}\0" for each in given))
+            stdin += os.fsencode("".join(f"{each}\0" for each in given))
             self.write(output, *arguments, stdin=stdin, may_be_none=may_be_none)
             if output.seek(0, os.SEEK_END) > _MAX_OUTPUT_BYTES:
                 raise over_limit(
@@ -63,6 +72,8 @@ class Git:
         # Named outright, a repository is neither searched for nor refused for its owner.
         command = [str(program), "--git-dir=.git", "--work-tree=."]
         command += [word for setting in _SETTINGS for word in ("-c", setting)]
+        if self.borrowed is not None:
+            command = [str(require_program("prlimit")), *_LIMITS, "--", *command]
         code = from_thread.run(self._run, [*command, *arguments], stdin, output)
         if code != 0 and not (may_be_none and code == 1):
             raise GitError
@@ -75,6 +86,8 @@ class Git:
         }
         if not self.reads_users_config:
             environment |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+        if self.borrowed is not None:
+            environment["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = str(self.borrowed)
         with anyio.move_on_after(_TIMEOUT_S):
             try:
                 done = await anyio.run_process(

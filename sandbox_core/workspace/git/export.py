@@ -35,8 +35,8 @@ _HOSTS_SETTING = re.compile(
     r"core\.(worktree|bare|fsmonitor.*|splitindex|untrackedcache|excludesfile|attributesfile)"
     r"|extensions\.(worktreeconfig|refstorage|relativeworktrees)|(index|include|includeif)\..*"
 )
-# Wherever they are set, these decide whether a file counts as changed.
-_LINE_ENDINGS = ("core.autocrlf", "core.eol")
+# Wherever they are set. They decide whether a file counts as changed, and whose a commit is.
+_FROM_ANY_SCOPE = ("core.autocrlf", "core.eol", "user.name", "user.email")
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
@@ -136,7 +136,7 @@ def _config(settings: list[Setting], has_hidden: bool) -> str:
     kept = [
         (each.key, each.value)
         for each in settings
-        if each.scope in ("local", "worktree") or each.key in _LINE_ENDINGS
+        if each.scope in ("local", "worktree") or each.key in _FROM_ANY_SCOPE
         if not _HOSTS_SETTING.fullmatch(each.key)
     ]
     if has_hidden and ("core.sparsecheckout", "true") in kept:

@@ -218,3 +218,40 @@ async def test_an_archive_is_held_to_the_same_rules(project, shared_home):
     assert (await upload()).conflicts == [".git/"]
     assert (await upload(overwrite=True)).conflicts == []
     assert await project.run("git log --all --format=%s; cat a") == "host\nmerged"
+
+
+@pytest.mark.parametrize("changed_only", [True, False])
+async def test_delete_removes_only_what_the_host_has_not_changed(project, changed_only):
+    names = ("old/deep/renamed", "edited", "kept/gone", ".github/ci.yml", "stays")
+    project.write(dict.fromkeys(names, "1"))
+    await project.copy_in()
+    await project.run("mv old/deep/renamed new; rm -r old edited kept .github")
+    project.write({"edited": "mine", "kept/untracked": "mine"})
+    result = await project.copy_out(changed_only=changed_only, delete=True, overwrite=True)
+    assert (result["deleted"], result["conflicts"]) == (
+        ["kept/gone", "old/deep/renamed"],
+        ["edited"],
+    )
+    assert result["skipped"] == [".github/ci.yml (protected)"]
+    left = project.on_host("find . -mindepth 1 -printf '%P\\n' | sort").split()
+    assert left == [".github", ".github/ci.yml", "edited", "kept", "kept/untracked", "new", "stays"]
+    assert await project.changes(delete=True) == (0, [], ["edited"])
+
+
+async def test_a_file_that_a_copy_deleted_comes_back_after_a_restore(project):
+    project.write({"file": "1", "other": "1"})
+    await project.copy_in()
+    await project.machine.call("checkpoint", name="before-deleting")
+    await project.run("rm file")
+    assert await project.changes(delete=True) == (0, ["file"], [])
+    assert await project.changes(delete=True) == (0, [], [])
+    await project.machine.call("restore_checkpoint", name="before-deleting")
+    assert (await project.changes(), project.read("file")) == ((1, [], []), "1")
+
+
+async def test_delete_spares_a_file_in_another_directory_that_no_copy_wrote(project):
+    project.write({"app/file": "1", "app/other": "1", "elsewhere/file": "1"})
+    await project.copy_in(source=f"{project.name}/app")
+    await project.run("rm file")
+    result = await project.changes(destination=f"{project.name}/elsewhere", delete=True)
+    assert (result, project.read("elsewhere/file")) == ((0, [], ["file"]), "1")

@@ -12,6 +12,7 @@ import httpx2
 import pytest
 
 from tests.support.hosted import audit, eventually, path_of, refusal
+from tests.support.projects import Project
 
 
 def archive(files, mode="w"):
@@ -130,6 +131,29 @@ def test_a_tree_goes_in_and_its_changes_come_out_by_single_use_urls(served, acme
     assert contents(answers[0].content) == {"a": b"1", "new": b"1"}
     assert not target.exists()
     assert not any(url.rpartition("/")[2] in line for line in served.log)
+
+
+def test_a_checkouts_work_comes_out_as_a_bundle_by_the_command_in_its_note(served, acme, tmp_path):
+    machine, here, nobody = acme.create(), Project(None, tmp_path), served.rest()
+    here.on_host("git init -q -b main origin; cd origin; seq 9 >a; git add a; git commit -qm one")
+    here.on_host("git clone -q origin app; tar -C app -cf app.tar .")
+    url = acme.ok("POST", f"{machine}/copy-in", destination="app")["transfer_url"]
+    assert nobody.put(url, content=(tmp_path / "app.tar").read_bytes()).status_code == 200
+    for branch in ("topic", "a; id"):  # There is no work yet, and that is no name.
+        answer = acme.post(f"{machine}/copy-out", json={"source": "app", "branch": branch})
+        assert refusal(answer)[1] == "invalid_argument"
+
+    acme.run(machine, "cd app; git mv a b; git commit -qm two; touch .envrc")
+    offer = acme.ok("POST", f"{machine}/copy-out", source="app", branch="topic")
+    assert (offer["branch"], len(offer["commits"]), offer["protected"]) == ("topic", 2, [".envrc"])
+    command = offer["notes"][0].partition(": ")[2].replace("TRANSFER_URL", offer["transfer_url"])
+    listing = here.on_host(f"cd app; {command}; git fsck; git ls-tree --name-only topic")
+    assert listing.split() == [".envrc", "b"]
+
+    tree = "$(printf '040000 tree %s\\t.git\\n' $(git rev-parse HEAD:) | git mktree)"
+    acme.run(machine, f"cd app; git update-ref HEAD $(git commit-tree -p HEAD -m bad {tree})")
+    offer = acme.ok("POST", f"{machine}/copy-out", source="app", branch="topic")
+    assert refusal(nobody.get(offer["transfer_url"])) == (403, "policy_denied")
 
 
 @pytest.mark.slow
