@@ -14,6 +14,8 @@ from sandbox_core.api.files import FileText
 from sandbox_core.errors import FirecellError
 
 _RARE_IN_A_LISTING = ("service", "networks", "peers", "ports")
+# Each line of changed files has its own count, to which a model would add these.
+_COUNTED_IN_LINES = ("more_added", "more_modified", "more_deleted")
 _KEPT_IF_NULL = ("exit_code", "expires_at")
 
 
@@ -65,6 +67,8 @@ def _without_empty_parts(fields: dict[str, Any], rare: tuple[str, ...] = ()) -> 
                 _without_empty_parts(each, _RARE_IN_A_LISTING) if isinstance(each, dict) else each
                 for each in value
             ]
+        if name in _COUNTED_IN_LINES and "added" in fields:
+            continue
         optional = name in ("notes", "persistent", *rare) or name.startswith("more_")
         if (value is not None or name in _KEPT_IF_NULL) and (value or not optional):
             kept[name] = value
@@ -73,4 +77,4 @@ def _without_empty_parts(fields: dict[str, Any], rare: tuple[str, ...] = ()) -> 
 
 def _pruned(parts: dict[str, Any]) -> dict[str, Any]:
     pruned = {k: _pruned(v) if isinstance(v, dict) else v for k, v in parts.items()}
-    return {name: part for name, part in pruned.items() if part}
+    return {name: part for name, part in pruned.items() if part and name not in _COUNTED_IN_LINES}

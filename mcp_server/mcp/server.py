@@ -50,6 +50,7 @@ def make_server(
         context: Context, params: types.CallToolRequestParams
     ) -> types.CallToolResult | types.InputRequiredResult:
         host, tenant, caller = client_of(context)
+        caller = caller.model_copy(update={"can_ask": approval.can_ask(context)})
         if params.name not in tools:  # As a result, since not every client shows a model the rest.
             names = ", ".join(filter(caller.may_use, sorted(tools)))
             return render_error(not_found(f"No such tool. Use one of: {names}."))
@@ -68,7 +69,7 @@ def make_server(
             try:
                 return render_result(await host.call(tenant, request, progress, caller))
             except ApprovalNeededError as error:
-                if not approval.can_ask(context):
+                if not caller.can_ask:
                     raise
                 denial = error
             machine = getattr(request, "machine", None) or getattr(request, "name", None)

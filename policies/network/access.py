@@ -19,6 +19,8 @@ from policies.policy import Policy
 
 _MAX_QUOTED_ENTRIES = 8
 
+_ASKS = ", which asks the user. For good: "
+
 
 class Access:
     """Hosts come from `parse_host`. `tenant` and `machine` serve only to spell out remedies."""
@@ -131,8 +133,8 @@ class Access:
             rule += ", where only a host's own entry opens a mail port"
         command, call = allow_command(self._tenant, choices[:1]), self._adding(choices[0])
         if self.policy.egress.ask:
-            return DeniedError(rule, f"Call {call}, which asks the user. For good: `{command}`.")
-        return DeniedError(rule, f"Ask the operator to run `{command}`, then call {call}.")
+            return DeniedError(rule, f"Call {call}{_ASKS}`{command}`.")
+        return DeniedError(rule, _by_the_operator(f"`{command}`", call))
 
     def _adding(self, entry: str) -> str:
         entries = list(dict.fromkeys([*self._permissions.egress(self.policy), entry]))
@@ -140,3 +142,13 @@ class Access:
         if len(entries) > _MAX_QUOTED_ENTRIES:
             allow = f'[its present egress, "{entry}"]'
         return f'set_egress(machine="{self._machine}", allow={allow})'
+
+
+def _by_the_operator(command: str, call: str) -> str:
+    return f"Ask the operator to run {command}, then call {call}."
+
+
+def without_asking(remedy: str) -> str:
+    """A denial's remedy, for a caller who has no way to ask the user."""
+    call, asks, command = remedy.removeprefix("Call ").partition(_ASKS)
+    return _by_the_operator(command.removesuffix("."), call) if asks else remedy

@@ -176,6 +176,8 @@ class Caller(BaseModel):
     operator: bool = False
     # Entries beyond the policy's ceiling that a person has said yes to, for this call.
     approved: tuple[str, ...] = ()
+    # Whether they have a way to put such a question.
+    can_ask: bool = False
     # For the audit log: how they came in, and as whom.
     who: str = "unnamed"
     # On HTTP, and so perhaps a stranger to the operator.

@@ -73,11 +73,25 @@ async def test_a_large_tree_is_summarized_and_hides_no_small_change(machine):
         "mkdir -p big/tree; cd big/tree; seq 3000 | xargs touch; touch ~/small"
     )
     added = ["/home/agent/big/tree/ (3000 files)", "/home/agent/small"]
-    assert result["effects"] == {"files": {"added": added, "more_added": 3000}}
+    assert result["effects"] == {"files": {"added": added}}
     assert await changes(machine, "rm big/tree/77") == {"deleted": ["big/tree/77"]}
     inside = (await machine.call("diff_machine", path="big"))["files"]
-    assert len(inside["added"]) - 1 + inside["more_added"] == 2999
+    assert inside["added"][0] == f"/home/agent/big/tree/ ({3000 - len(inside['added'])} files)"
+    assert "more_added" not in inside
     assert "/home/agent/big/tree/1" in inside["added"]
+
+
+async def test_what_git_keeps_is_one_line_but_for_what_can_run_programs(machine):
+    await machine.run(
+        "git init -q app; cd app; seq 40 | xargs touch; git add .; git commit -qm one"
+    )
+    commit = "cd app; echo 2 | tee 1 2; git commit -qam two"
+    assert await changes(machine, commit) == {"modified": ["app/.git/", "app/1", "app/2"]}
+    assert await changes(machine, "cd app; git tag v1; touch .git/hooks/pre-push") == {
+        "added": ["app/.git/", "app/.git/hooks/pre-push"]
+    }
+    inside = await machine.call("diff_machine", path="app/.git/refs/tags")
+    assert inside["files"]["added"] == ["/home/agent/app/.git/refs/tags/v1"]
 
 
 async def test_a_change_that_cannot_be_followed_is_owned_up_to(machine):

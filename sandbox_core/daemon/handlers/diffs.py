@@ -18,7 +18,7 @@ from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.guests import Guest
 from sandbox_core.guest.agent.codec import ProtocolError
 from sandbox_core.guest.agent.protocol import ORIGIN, WRITE_COUNT_BITS, RefusedError
-from sandbox_core.guest.agent.summary import classify, summarize
+from sandbox_core.guest.agent.summary import classify, fold_git, summarize
 from sandbox_core.guest.channel import UnresponsiveError
 from sandbox_core.guest.client import Agent
 from sandbox_core.machines.capacity import Capacity
@@ -121,7 +121,8 @@ async def diff_machine(
 
 def _classify_within(changes: _Signatures, path: str) -> dict[str, list[str]]:
     within = {p: s for p, s in changes.after.items() if p == path or p.startswith(path + "/")}
-    return classify(changes.before, within)
+    kinds = classify(changes.before, within)
+    return kinds if "/.git/" in f"{path}/" else fold_git(kinds)
 
 
 async def _changes(machine: Machine, earlier: _Earlier) -> _Signatures:

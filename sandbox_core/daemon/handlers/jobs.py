@@ -2,9 +2,11 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 import anyio
 
+from policies.network.access import without_asking
 from sandbox_core.api.jobs import Exec, JobResult, ReadJob, SendToJob
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.errors import FirecellError
@@ -30,7 +32,7 @@ async def exec_command(call: Call, request: Exec) -> JobResult:
         await _wait(call, machine, job, request.wait_s, quiet_after_bytes=0)
         if job.outcome is not None and job.outcome.status == "not_started":
             return await exec_command(call, request)  # A retry, whose first try never ran.
-        return await _shown(machine, job, await job.so_far())
+        return await _shown(call, machine, job, await job.so_far())
     except BaseException as error:
         # An error names a job that has started. Any other could run later, beside a retry.
         if request.request_id is None and not (job.started and isinstance(error, FirecellError)):
@@ -48,7 +50,7 @@ async def read_job(call: Call, request: ReadJob) -> JobResult:
         wait_s = 0
     seen_bytes = job.shown_bytes if request.stdout_offset is None else request.stdout_offset
     await _wait(call, machine, job, wait_s, quiet_after_bytes=seen_bytes + 1)
-    return await _shown(machine, job, await job.so_far(), offsets)
+    return await _shown(call, machine, job, await job.so_far(), offsets)
 
 
 def _has_a_page(outcome: Outcome, offsets: Offsets) -> bool:
@@ -79,12 +81,12 @@ async def send_to_job(call: Call, request: SendToJob) -> JobResult:
     await _wait(call, machine, job, wait_s, quiet_after_bytes=0)
     outcome = await job.so_far()
     if not job.row.interactive:
-        result = await _shown(machine, job, outcome)
+        result = await _shown(call, machine, job, outcome)
     else:
         # The reply is at the end, and must not wait behind pages of what came before it.
         unseen = job.shown_bytes
         start = max(unseen, outcome.stdout.size_bytes - _REPLY_BYTES)
-        result = await _shown(machine, job, outcome, (start, None))
+        result = await _shown(call, machine, job, outcome, (start, None))
         if start > unseen:
             result = result.model_copy(update={"stdout_gap": gap_in(outcome.stdout, unseen, start)})
     return result.model_copy(update={"notes": notes + result.notes})
@@ -141,8 +143,14 @@ def _cut_off(machine: Machine, job: Job) -> FirecellError:
 
 
 async def _shown(
-    machine: Machine, job: Job, outcome: Outcome, offsets: Offsets = (None, None)
+    call: Call, machine: Machine, job: Job, outcome: Outcome, offsets: Offsets = (None, None)
 ) -> JobResult:
+    if outcome.traffic.denials and not call.caller.can_ask:
+        denials = [
+            each.model_copy(update={"remedy": without_asking(each.remedy)})
+            for each in outcome.traffic.denials
+        ]
+        outcome = replace(outcome, traffic=outcome.traffic.model_copy(update={"denials": denials}))
     result = await outcome.result(job.name, offsets, machine.lifecycle.secrets)
     job.shown_bytes = max(job.shown_bytes, result.next_stdout_offset)
     return result

@@ -17,7 +17,7 @@ from .journal import Journal
 from .loop import Loop, Timer
 from .protocol import MAX_EFFECT_LINES
 from .root import IMAGE, MERGED, UPPER
-from .summary import classify, summarize
+from .summary import classify, fold_git, summarize
 from .tree import Tree
 
 # Events wait this long, so that the kernel can merge the many that one file causes.
@@ -86,7 +86,7 @@ class Changes:
         before, after, complete = self.journal.since(name)
         summary: Fields = {"complete": complete and caught_up}
         if after:
-            for kind, paths in classify(before, after).items():
+            for kind, paths in fold_git(classify(before, after)).items():
                 summary[kind] = [(printable(p), n) for p, n in summarize(paths, MAX_EFFECT_LINES)]
         return summary
 

@@ -1,10 +1,12 @@
 """Fitting any number of changed paths into a few lines. No I/O; the host uses this too."""
 
-from bisect import bisect_left
+import re
+from bisect import bisect_left, insort
 from collections.abc import Mapping
 from typing import NamedTuple
 
 KINDS = ("added", "modified", "deleted")
+_RUNS_PROGRAMS = re.compile(r"(^|/)(config|hooks/.+)$")
 
 
 class _Group(NamedTuple):
@@ -28,6 +30,22 @@ def classify(
                 paths.pop()
             paths.append(path)
     return changes
+
+
+def fold_git(changes: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """One path for all that git keeps in each `.git`. What can run programs is still named."""
+    folded: dict[str, list[str]] = {kind: [] for kind in changes}
+    kinds: dict[str, str] = {}
+    for kind, paths in changes.items():
+        for path in paths:
+            top, found, inside = path.partition("/.git/")
+            if not found or (_RUNS_PROGRAMS.search(inside) and not inside.endswith(".sample")):
+                folded[kind].append(path)
+            elif kinds.setdefault(top + found, kind) != kind:
+                kinds[top + found] = "modified"
+    for directory, kind in kinds.items():
+        insort(folded[kind], directory)
+    return folded
 
 
 def summarize(paths: list[str], max_lines: int) -> list[tuple[str, int]]:

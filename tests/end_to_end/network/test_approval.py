@@ -68,3 +68,16 @@ async def test_with_ask_off_only_the_operator_raises_the_ceiling(tools, world):
     world.set_policy(allow=[BEYOND], egress="ask = false")
     await machine.call("set_egress", allow=[BEYOND])
     assert await reaches(machine, BEYOND)
+
+
+async def test_a_denial_offers_to_ask_the_user_only_if_the_client_can(machine, world):
+    async def remedy(tools):
+        result = await tools.call("exec", machine=machine.name, command=f"getent hosts {BEYOND}")
+        return result["effects"]["denials"][0]["remedy"]
+
+    call = f'set_egress(machine="{machine.name}", allow=["{BEYOND}"])'
+    command = f"`firecell policy allow {BEYOND}`"
+    await machine.call("set_egress", allow=[])
+    assert await remedy(machine.tools) == f"Ask the operator to run {command}, then call {call}."
+    async with connect(world.sandbox, elicitation_callback=Person()) as asking:
+        assert await remedy(asking) == f"Call {call}, which asks the user. For good: {command}."

@@ -71,3 +71,9 @@ async def test_a_url_stays_with_its_machine_for_as_long_as_policy_allows(machine
     assert await visit(world, url) == greeting
     await machine.call("destroy_machine")
     assert (await visit(world, url))[0] == 404
+
+
+async def test_exposing_a_port_on_which_nothing_listens_says_so(machine, url):
+    (note,) = (await machine.call("expose_port", port=8001))["notes"]
+    assert note.startswith("Nothing listens on port 8001")
+    assert "notes" not in await machine.call("expose_port", port=8000)
