@@ -83,6 +83,9 @@ class CopySummary:
         # `EntryCounter` bounds these.
         self._skipped: dict[Reason, list[str]] = {reason: [] for reason in Reason}
         self._lists: dict[str, list[str]] = defaultdict(list)
+        self.refused: list[Parts] = []
+        """What was skipped though somebody may have wanted it."""
+        self.conflicts: list[Parts] = []
         self._worth_advice: set[Reason] = set()
         self._progress = progress
         self._reported_at = anyio.current_time()
@@ -100,11 +103,14 @@ class CopySummary:
         self._skipped[reason].append(self._name(path, is_directory))
         if reason is not Reason.PROTECTED or not (path and path[-1] in _ROUTINE):
             self._worth_advice.add(reason)
+            if reason not in (Reason.IGNORED, Reason.EXCLUDED):
+                self.refused.append(path)
 
     def deleted(self, path: Parts) -> None:
         self._lists["deleted"].append(self._name(path))
 
     def conflict(self, path: Parts, is_directory: bool = False) -> None:
+        self.conflicts.append(path)
         self._lists["conflicts"].append(self._name(path, is_directory))
 
     def protected(self, path: Parts) -> None:

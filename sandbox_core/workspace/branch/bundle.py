@@ -51,7 +51,7 @@ async def open_bundle(
     guest: GuestTree, request: OfferDownload, branch: str
 ) -> AsyncIterator[Chunks]:
     async with packed(guest, request.source, request.exclude, None) as work:
-        tip, _, _ = await work.tips()
+        tip, _ = await work.tips()
         kind = object_format(tip)
         lines = (
             ["# v2 git bundle"] if kind == "sha1" else ["# v3 git bundle", f"@object-format={kind}"]

@@ -16,7 +16,7 @@ from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.host_tree import HostTree
 from sandbox_core.workspace.limits import MAX_ENTRIES
 from sandbox_core.workspace.protection import Protection, ProtectionByName
-from sandbox_core.workspace.summary import CopySummary, Reason
+from sandbox_core.workspace.summary import CopySummary
 
 
 async def copy_to_branch(
@@ -29,7 +29,7 @@ async def copy_to_branch(
         repository = await to_thread.run_sync(Repository, tree, top, branch)
         known = await to_thread.run_sync(repository.known_commits)
         async with packed(guest, request.source, request.exclude, known) as work:
-            tip, files, head = await work.tips()
+            tip, head = await work.tips()
             if object_format(tip) != repository.object_format:
                 raise invalid_argument("The two repositories name objects by different hashes.")
             bases = await BaseRecords.load(guest, work.source, top)
@@ -37,10 +37,10 @@ async def copy_to_branch(
             summary.size_bytes = await work.size_bytes()
             async with quarantined(work, tip) as objects:
                 repository.borrow(objects)
-                await to_thread.run_sync(repository.check_whole, tip, files, head)
+                await to_thread.run_sync(repository.check_whole, tip, head)
                 await to_thread.run_sync(_describe, repository, tip, tree, destination, summary)
                 earlier = bases.delivery(branch)
-                tip = await to_thread.run_sync(_take, repository, files, head, earlier)
+                tip = await to_thread.run_sync(_take, repository, tip, head, earlier)
         commits = await to_thread.run_sync(repository.move_to, tip)
     except GitError:
         raise not_ready(
@@ -67,8 +67,6 @@ def _describe(
             summary.deleted(split(path))
         else:
             summary.wrote_on_host(split(path), 0)
-        if status == "G":
-            summary.skip(split(path), Reason.NESTED, is_directory=True)
 
 
 def list_protected(
@@ -82,7 +80,7 @@ def list_protected(
             summary.protected(path)
 
 
-def _take(repository: Repository, tree: str, head: str | None, earlier: Delivery | None) -> str:
+def _take(repository: Repository, tip: str, head: str | None, earlier: Delivery | None) -> str:
     """Returns the branch's new tip: the machine's HEAD, or a last commit with all of its files."""
     old, parents = repository.old, [head] if head else []
     if old and not (head and repository.contains(head, old)):
@@ -95,7 +93,8 @@ def _take(repository: Repository, tree: str, head: str | None, earlier: Delivery
                 "Give a new name."
             )
         parents = [old] if head == base else [*parents, old]
-    repository.take_objects(tree, *filter(None, [head]))
+    repository.take_objects(tip)
+    tree = repository.tree_of(tip)
     if len(parents) == 1 and repository.tree_of(parents[0]) == tree:
         return parents[0]
     return repository.commit(tree, parents)

@@ -7,11 +7,14 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from secrets import token_hex
 
+from anyio import to_thread
+
 from sandbox_core.errors import FirecellError, invalid_argument, limit_reached, not_ready
 from sandbox_core.workspace.compare.records import BaseRecords
 from sandbox_core.workspace.copy_out.scan import find_source
 from sandbox_core.workspace.guest_tree import GuestTree, bad_answer
-from sandbox_core.workspace.paths import Parts, is_safe
+from sandbox_core.workspace.limits import MAX_ENTRIES
+from sandbox_core.workspace.paths import Parts, below, can_name, joined
 from sandbox_core.workspace.streaming import Chunks, first_piece, whole_file
 from sandbox_core.workspace.summary import CopySummary, Reason
 
@@ -35,20 +38,36 @@ known=$(git cat-file --batch-check='%(objecttype) ^%(objectname)' | sed -n 's/^c
 [ -z "$by_remotes" ] || known=$(git for-each-ref --format='^%(objectname)' refs/remotes)
 index=$(git rev-parse --git-path index)
 [ ! -e "$index" ] || cp -p "$index" "$out/index"
-printf %s "$ignore" >"$out/ignore"
-git submodule foreach --quiet \
-  '[ -z "$(git status --porcelain)" ] || printf "%s\0" "$displaypath"' >"$out/nested" || :
+own_ignore=$(git config --path core.excludesFile) || own_ignore=~/.config/git/ignore
+{ cat "$own_ignore" 2>/dev/null || :; printf '\n%s' "$ignore"; } >"$out/ignore"
+git() { command git -c core.excludesFile="$out/ignore" -c core.splitIndex=false "$@"; }
+only() { LC_ALL=C sed -zn "s/$1//p"; }
+
+# A commit can have no more of another repository than an id.
+git ls-files -z --others --exclude-standard | only '\/$' >"$out/nested"
+{ printf '.\0'; sed -z 's/^/:(exclude,literal)/' "$out/nested"; } >"$out/wanted"
+git ls-files -z --stage | only '^160000 [^\t]*\t' | while IFS= read -rd '' path; do
+  if [ -e "$path/.git" ]; then
+    found=$(cd -- "$path"; git status --porcelain; git log -1 HEAD --not --remotes) || found=failed
+  else
+    found=$(ls -A -- "$path" 2>/dev/null) || :
+  fi
+  [ -z "$found" ] || printf '%s\0' "$path"
+done >>"$out/nested"
+# The tag is S for skip-worktree, and in lower case for assume-unchanged.
+git ls-files -z -v | only '^[Sa-z] ' | tee "$out/hidden" | while IFS= read -rd '' path; do
+  [ ! -f "$path" ] || printf '%s\0' "$path"
+done >"$out/present"
 (
   export GIT_INDEX_FILE=$out/index
   export GIT_OBJECT_DIRECTORY=$out/objects GIT_ALTERNATE_OBJECT_DIRECTORIES=$objects
-  git -c core.excludesFile="$out/ignore" -c core.splitIndex=false add --all
-  git ls-files -v -z >"$out/files"
+  git add --all --sparse --pathspec-file-nul --pathspec-from-file="$out/wanted"
   head=$(git rev-parse --quiet --verify HEAD) || head=
   tree=$(git write-tree) tip=$head
   if [ -z "$head" ] || [ "$tree" != "$(git rev-parse "$head^{tree}")" ]; then
     tip=$(git commit-tree ${head:+-p $head} -m "$message" "$tree")
   fi
-  printf '%s\0' "$tip" "$tree" $head >"$out/tips"
+  printf '%s\0' "$tip" $head >"$out/tips"
   revisions() { printf '%s\n' "$tip" $known; }
   revisions | git rev-list --objects --stdin >"$out/new"
   # The receiver's check of a tree reads these two files, whether or not they have changed.
@@ -86,17 +105,17 @@ class Packed:
 
     async def object_ids(self, name: str) -> list[str]:
         found = await self.fields(name)
-        if not all(map(_OBJECT_ID.fullmatch, found)):
+        if len(found) > MAX_ENTRIES or not all(map(_OBJECT_ID.fullmatch, found)):
             raise bad_answer("something other than a commit's id")
         return found
 
-    async def tips(self) -> tuple[str, str, str | None]:
-        """A commit with all its files, that commit's tree, and its HEAD unless that is unborn."""
+    async def tips(self) -> tuple[str, str | None]:
+        """A commit with all its files, and its HEAD unless that is unborn."""
         match await self.object_ids("tips"):
-            case [tip, tree]:
-                return tip, tree, None
-            case [tip, tree, head]:
-                return tip, tree, head
+            case [tip]:
+                return tip, None
+            case [tip, head]:
+                return tip, head
         raise bad_answer("no commit")
 
     async def pack(self) -> aclosing[Chunks]:
@@ -115,17 +134,31 @@ class Packed:
             raise too_much(f"The work is over {max_bytes} bytes")
         return aclosing(whole_file(self.guest, path, first))
 
+    async def paths(self, name: str) -> list[Parts]:
+        found = await self.fields(name)
+        if len(found) > MAX_ENTRIES:
+            raise too_much(f"The work is in over {MAX_ENTRIES} files")
+        return await to_thread.run_sync(lambda: list(map(split, found)))
+
     async def list_left_out(self, bases: BaseRecords, summary: CopySummary) -> None:
         """The changes that the machine's git does not see, and so are in no commit."""
-        for nested in await self.fields("nested"):
-            summary.skip(split(nested), Reason.NESTED, is_directory=True)
-        # Its tag is S for skip-worktree, and in lower case for assume-unchanged.
-        tagged = await self.fields("files")
-        hidden = (split(each[2:]) for each in tagged if each[:1] == "S" or each[:1].islower())
-        copied_in = {path: bases.of(path).copied_in for path in hidden if all(map(is_safe, path))}
-        is_executable = {p: was[0] == "x" for p, was in copied_in.items() if was and was[0] != "l"}
+        nested, present = await self.paths("nested"), await self.paths("present")
+        hidden = await self.fields("hidden")
+
+        def as_copied_in() -> dict[Parts, str | None]:
+            for path in nested:
+                summary.skip(path, Reason.NESTED, is_directory=True)
+            names = set(hidden)
+            paths = {*present, *(each for each in bases.project_files() if joined(each) in names)}
+            found = {
+                x: bases.of(x).copied_in for x in sorted(paths) if can_name(below(self.source, x))
+            }
+            return {path: was for path, was in found.items() if not (was or "").startswith("l")}
+
+        before = await to_thread.run_sync(as_copied_in)
+        is_executable = {path: (was or "").startswith("x") for path, was in before.items()}
         async for path, now in self.guest.fingerprints(self.source, is_executable):
-            if now != copied_in[path]:
+            if now != before[path]:
                 summary.skip(path, Reason.UNSEEN)
 
 

@@ -49,12 +49,23 @@ async def quarantined(work: Packed, tip: str) -> AsyncIterator[Path]:
         nonlocal total_bytes
         total_bytes += int(line) if line.isdecimal() else 0
 
+    async def refuse_unchecked(line: str) -> None:
+        """It prints the id of each `.gitmodules` that the pack lacks, and carries on."""
+        if not line.startswith("pack"):
+            raise unsound()
+
     try:
         await to_thread.run_sync(os.chown, directory, *jail_owner())
         await _git(directory, "init", "--template=", f"--object-format={object_format(tip)}")
         async with await work.pack() as chunks:
             await _git(
-                directory, "index-pack", "--stdin", "--fsck-objects", "--threads=1", pack=chunks
+                directory,
+                "index-pack",
+                "--stdin",
+                "--fsck-objects",
+                "--threads=1",
+                pack=chunks,
+                on_line=refuse_unchecked,
             )
         listing = ("cat-file", "--batch-all-objects", "--batch-check=%(objectsize)")
         await _git(directory, *listing, on_line=add_size)

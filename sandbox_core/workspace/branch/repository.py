@@ -73,23 +73,18 @@ class Repository:
         """Until `take_objects`, git also sees those objects, and may be led astray by them."""
         self._git = replace(self._git, borrowed=objects)
 
-    def _revisions(self, *wanted: str) -> bytes:
-        return "".join(f"{x}\n" for x in (*wanted, *(f"^{tip}" for tip in self._tips))).encode()
+    def _revisions(self, wanted: str) -> bytes:
+        return "".join(f"{x}\n" for x in (wanted, *(f"^{tip}" for tip in self._tips))).encode()
 
-    def check_whole(self, tip: str, tree: str, head: str | None) -> None:
-        """That it has all that these need, and that they are what the machine said."""
+    def check_whole(self, tip: str, head: str | None) -> None:
+        """That it has all that `tip` needs, and that both are commits, one after the other."""
+        options = ("--objects", "--stdin", "--quiet", "--missing=allow-promisor")
         try:
-            kinds = [
-                f"{tip}^{{commit}}",
-                f"{tip}^{{tree}}",
-                *([f"{head}^{{commit}}"] if head else []),
-            ]
-            is_as_said = self._lines("rev-parse", *kinds) == [tip, tree, *filter(None, [head])]
-            options = ("--objects", "--stdin", "--quiet", "--missing=allow-promisor")
-            self._git.ask("rev-list", *options, stdin=self._revisions(tip, head or tip))
+            self._git.ask("rev-list", *options, stdin=self._revisions(tip))
+            is_sound = self.contains(tip, tip) and self.contains(tip, head or tip)
         except GitError:
             raise unsound() from None
-        if not is_as_said or (head and not self.contains(tip, head)):
+        if not is_sound:
             raise unsound()
 
     def contains(self, commit: str, ancestor: str) -> bool:
@@ -102,9 +97,9 @@ class Repository:
         """What merging it would change, as git's letter for each path."""
         base = self._head and self._lines("merge-base", *self._head, tip, may_be_none=True)
         base = base or self._lines("hash-object", "-t", "tree", os.devnull)
-        found = self._git.fields("diff-tree", "-r", "-z", "--no-renames", "--raw", *base, tip)
-        pairs = zip(found[::2], found[1::2], strict=True)
-        return {path: "G" if " 160000 " in about else about[-1] for about, path in pairs}
+        options = ("-r", "-z", "--no-renames", "--name-status", "--ignore-submodules=none")
+        found = self._git.fields("diff-tree", *options, *base, tip)
+        return dict(zip(found[1::2], found[::2], strict=True))
 
     def touched_by_new_commits(self, tip: str) -> list[str]:
         """Also what a later commit takes back, since the user may check out any of them."""
@@ -112,8 +107,8 @@ class Repository:
         options = ("--stdin", "--root", "--no-commit-id", "-r", "-c", "-z", "--no-renames")
         return self._git.ask("diff-tree", *options, "--name-only", stdin=commits).split("\0")[:-1]
 
-    def take_objects(self, *wanted: str) -> None:
-        """Only those that these need, so that nothing else in the machine's pack comes along."""
+    def take_objects(self, tip: str) -> None:
+        """Only those that it needs, so that nothing else in the machine's pack comes along."""
         name = self._checkout.common_directory / "objects/pack/pack"
         options = (
             "--quiet",
@@ -123,7 +118,7 @@ class Repository:
             "--window=0",
             "--missing=allow-promisor",
         )
-        self._git.ask("pack-objects", *options, str(name), stdin=self._revisions(*wanted))
+        self._git.ask("pack-objects", *options, str(name), stdin=self._revisions(tip))
         self._git = self._checkout.git
 
     def commit(self, tree: str, parents: list[str]) -> str:
@@ -133,6 +128,12 @@ class Repository:
         options = [word for parent in parents for word in ("-p", parent)]
         return self._lines(*settings, "commit-tree", *options, "-m", UNCOMMITTED, tree)[0]
 
+    def _without_hooks(self) -> list[str]:
+        """A newer git also takes hooks from its settings, whatever `core.hooksPath` says."""
+        keys = (each.key for each in self._checkout.settings if each.key.startswith("hook."))
+        hooks = {"hook.reference-transaction", *(key.rpartition(".")[0] for key in keys)}
+        return [word for hook in sorted(hooks) for word in ("-c", f"{hook}.enabled=false")]
+
     def move_to(self, tip: str) -> list[str]:
         """Returns the commits that the branch gains over the user's own HEAD, newest first."""
         not_new = (f"^{each}" for each in (*self._head, self.old) if each)
@@ -140,7 +141,7 @@ class Repository:
         self._check_not_checked_out()
         try:
             options = ("--no-deref", "-m", "firecell: copy_out")
-            self._git.ask("update-ref", *options, self._ref, tip, self.old)
+            self._git.ask(*self._without_hooks(), "update-ref", *options, self._ref, tip, self.old)
         except GitError:
             raise not_ready(
                 "The branch changed on the host meanwhile, or is locked. Copy again."

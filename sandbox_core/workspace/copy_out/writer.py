@@ -23,12 +23,16 @@ from sandbox_core.workspace.copy_out.staging import place_file, place_link, remo
 from sandbox_core.workspace.host_tree import HostTree
 from sandbox_core.workspace.paths import Parts
 from sandbox_core.workspace.protection import Protection
-from sandbox_core.workspace.summary import CopySummary, Reason
+from sandbox_core.workspace.summary import INCOMPLETE, CopySummary, Reason
 
 # What even an empty directory takes of a disk.
 _BLOCK_BYTES = 4096
 # These concern one path. Any other error, such as a full disk, ends the copy.
 _PATH_ERRORS = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.EILSEQ, errno.ENAMETOOLONG)
+_NOT_DELETED = (
+    f"{INCOMPLETE}. What is in `deleted` is still on the host, since it may have become something "
+    "that did not come out. Name in `exclude` what is skipped or in conflict, and copy again."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +140,19 @@ class HostWriter:
                 else:
                     self.summary.skip(path, Reason.UNSAFE_LINK)
 
+    def _has_left_something_behind(self) -> bool:
+        """If so, it may be a deleted file under a new name."""
+        known = self.bases.known()
+        known |= {path[:depth] for path in known for depth in range(1, len(path))}
+        is_conflict = any(map(self.scan.has, self.summary.conflicts))
+        return is_conflict or not known.issuperset(self.summary.refused)
+
     def _remove(self, removals: list[PlannedRemoval]) -> None:
+        if removals and self._has_left_something_behind():
+            self.summary.notes.append(_NOT_DELETED)
+            for removal in removals:
+                self.summary.deleted(removal.path)
+            return
         for removal in removals:
             path = removal.path
             with self._writing(path):

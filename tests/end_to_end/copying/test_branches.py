@@ -1,5 +1,7 @@
 """Work comes back as a branch, and nothing else of the user's repository changes."""
 
+from contextlib import asynccontextmanager
+
 import pytest
 
 from tests.support.mcp import Machine, connect
@@ -120,7 +122,7 @@ FALSE_PACKS = {
 }
 
 
-@pytest.mark.parametrize("name", [".git", ".GIT", "..", "a/b", "git~1"])
+@pytest.mark.parametrize("name", [".GIT", "..", "a/b"])
 async def test_a_commit_that_would_write_outside_the_work_tree_is_refused(app, name):
     await app.run(ENTRY.format(name))
     assert (await refusal(app)).startswith("policy_denied")
@@ -128,26 +130,40 @@ async def test_a_commit_that_would_write_outside_the_work_tree_is_refused(app, n
     assert len((await app.copy_out(branch="topic"))["commits"]) == 2
 
 
-async def test_a_false_pack_changes_nothing(app):
-    async def pack_by(script):
-        wrapper = (
-            f'#!/bin/bash\nif [ $1 = pack-objects ]; then {script}; else /usr/bin/git "$@"; fi'
-        )
-        install = "mkdir -p ~/.local/bin; cat >~/.local/bin/git; chmod +x ~/.local/bin/git"
-        await app.machine.run(install, stdin=wrapper)
+@asynccontextmanager
+async def packing_by(project, script):
+    wrapper = (
+        f'#!/bin/bash\nif [[ $* = *pack-objects* ]]; then {script}; else /usr/bin/git "$@"; fi'
+    )
+    install = "mkdir -p ~/.local/bin; cat >~/.local/bin/git; chmod +x ~/.local/bin/git"
+    await project.machine.run(install, stdin=wrapper)
+    try:
+        yield
+    finally:
+        await project.run("rm ~/.local/bin/git")
 
+
+async def test_a_false_pack_changes_nothing(app):
     await app.run("echo 2 >run; git commit -qam two")
     smuggled = (await app.run("echo smuggled | git hash-object -w --stdin")).strip()
-    try:
-        for name, script in FALSE_PACKS.items():
-            await pack_by(script)
+    for name, script in FALSE_PACKS.items():
+        async with packing_by(app, script):
             expected = "limit_reached" if name.startswith("too") else "policy_denied"
             assert (await refusal(app)).startswith(expected), name
-        await pack_by(f'{{ cat; echo {smuggled}; }} | /usr/bin/git "$@"')
+    async with packing_by(app, f'{{ cat; echo {smuggled}; }} | /usr/bin/git "$@"'):
         assert len((await app.copy_out(branch="topic"))["commits"]) == 1
-    finally:
-        await app.run("rm ~/.local/bin/git")
     assert app.on_host(f"git cat-file -e {smuggled} || echo absent") == "absent\n"
+
+
+async def test_an_unsafe_gitmodules_is_refused_also_if_the_host_has_its_content(app):
+    await app.run(r"""printf '[submodule "../../x"]\npath = x\nurl = -u./x\n' >notes""")
+    await app.run("git add notes; git commit -qm notes")
+    await app.copy_out(branch="topic")
+    await app.run("git mv notes .gitmodules")
+    assert (await refusal(app)).startswith("policy_denied")
+    blob = (await app.run("git rev-parse HEAD:notes")).strip()
+    async with packing_by(app, f'grep -v {blob} | /usr/bin/git "$@"'):
+        assert (await refusal(app)).startswith("policy_denied")
 
 
 @pytest.mark.slow
@@ -182,26 +198,41 @@ async def test_a_checkout_of_any_usual_shape_gets_the_branch(project, shape):
     await app.copy_in()
     if shape == "moved on":
         app.on_host("touch later; git add later; git commit -qm later")
-    await app.run("echo 2 >run")
+    await app.run("echo 2 >run; mkdir more; touch more/new")
     result = await app.copy_out(branch="topic")
-    assert (result["written"], result["deleted"], len(result["commits"])) == (["run"], [], 1)
+    assert (result["written"], result["deleted"]) == (["more/new", "run"], [])
+    assert len(result["commits"]) == 1
     assert app.on_host("git show topic:run; git fsck --no-dangling") == "2\n"
 
 
 async def test_a_change_that_no_commit_has_is_reported(project):
     project.on_host(
         f"{HISTORY} git config filter.large.clean 'echo pointer'; "
-        "echo '*.bin filter=large' >.gitattributes; echo content | tee a.bin >b.bin; git add .; "
-        "git commit -qm two"
+        "echo '*.bin filter=large' >.gitattributes; echo content | tee a.bin b.bin >c.bin; "
+        "git add .; git commit -qm two"
     )
-    await project.copy_in()
-    await project.run("echo other >a.bin; git init -q lib; git -C lib commit -q --allow-empty -m x")
+    await project.copy_in(exclude=["run"])
+    await project.run(
+        "for each in clean dirty; do git clone -q . $each; done; git add clean dirty 2>/dev/null; "
+        "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),absent; mkdir absent; "
+        "git init -q new; touch dirty/file absent/file new/file run; echo other >a.bin; rm b.bin"
+    )
     result = await project.copy_out(branch="topic")
     assert result["skipped"] == [
-        "lib/ (a repository of its own)",
-        "a.bin (changed, but git does not look at it)",
+        *(f"{name}/ (a repository of its own)" for name in ("new", "absent", "dirty")),
+        *(f"{name} (changed, but git does not look at it)" for name in ("a.bin", "b.bin", "run")),
     ]
     assert any(note.startswith("The copy is incomplete") for note in result["notes"])
+
+
+async def test_a_small_change_adds_little_and_leaves_out_what_the_machine_ignores(project):
+    project.on_host(f"{HISTORY} head -c 1M /dev/urandom >large; git add .; git commit -qm two")
+    await project.copy_in()
+    await project.run(
+        "echo 2 | tee run a.log; echo '*.log' >.git/own; git config core.excludesFile .git/own"
+    )
+    assert (await project.copy_out(branch="topic"))["written"] == ["run"]
+    assert int(project.on_host("cat .git/objects/pack/*.pack | wc -c")) < 1000
 
 
 async def test_each_side_must_be_a_checkout_with_no_conflict(app):

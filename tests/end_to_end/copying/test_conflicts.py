@@ -255,3 +255,17 @@ async def test_delete_spares_a_file_in_another_directory_that_no_copy_wrote(proj
     await project.run("rm file")
     result = await project.changes(destination=f"{project.name}/elsewhere", delete=True)
     assert (result, project.read("elsewhere/file")) == ((0, [], ["file"]), "1")
+
+
+@pytest.mark.parametrize(
+    ("move", "new"), [("mv data .github", ".github"), ("mv data ../big; ln -s ../big data", "data")]
+)
+async def test_delete_waits_while_a_file_may_have_a_name_that_did_not_come_out(project, move, new):
+    project.write({"data/file": "1", "gone": "1"})
+    await project.copy_in()
+    await project.run(f"rm gone; {move}")
+    result = await project.copy_out(changed_only=True, delete=True)
+    assert any("still on the host" in note for note in result["notes"])
+    assert (project.read("data/file"), project.read("gone")) == ("1", "1")
+    await project.copy_out(changed_only=True, delete=True, exclude=[new])
+    assert not (project.path / "gone").exists()
