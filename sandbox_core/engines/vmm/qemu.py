@@ -42,8 +42,11 @@ from sandbox_core.system.programs import require_program, run_program
 # Neither defends the host. Mitigations are aimed at real processors, and QEMU must translate a
 # program anew at each random address, which makes every command several times slower.
 _FOR_SPEED = "mitigations=off norandmaps"
+# Freed memory goes back to the host in runs of 256 KiB. With the usual 2 MiB, some never would.
+_FREE_PAGES = "page_reporting.page_reporting_order=6"
 _KERNEL_ARGUMENTS = (
-    f"{KERNEL_ARGUMENTS} {_FOR_SPEED} {architecture.QEMU_KERNEL_ARGUMENTS} firecell_line=serial"
+    f"{KERNEL_ARGUMENTS} {_FOR_SPEED} {_FREE_PAGES} {architecture.QEMU_KERNEL_ARGUMENTS} "
+    "firecell_line=serial"
 )
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 _TRANSLATION_CACHE_MIB = 256
