@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 from policies.output import Capture, Mask, Page, clean_line, show_streams
 from sandbox_core.api.jobs import NO_TRAFFIC, Effects, Gap, JobResult, JobStatus, Traffic
 from sandbox_core.guest.client import JobEnd, JobReport
+from sandbox_core.machines.jobs.hints import hints
 from sandbox_core.machines.sanitizing import INCOMPLETE, sanitize_in_thread, show_changes
 
 Offsets = tuple[int | None, int | None]
@@ -130,6 +131,7 @@ class Outcome:
         effects = dict(self.traffic)
         if self.end is not None:
             notes += [_EXHAUSTED[resource] for resource in dict.fromkeys(self.end.exhausted)]
+            notes += hints(self.end.exit_code, self.stdout, self.stderr)
             left = []
             for pid, command in self.end.processes_left:
                 line, changes = clean_line(command, 120, secrets=secrets)
