@@ -2,15 +2,26 @@
 
 from datetime import datetime
 from http import HTTPStatus
+from typing import Annotated
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
-from sandbox_core.api.base import GuestPath, MachineRequest, Name, Request, RequestId, Result
+from sandbox_core.api.base import (
+    GuestPath,
+    MachineRequest,
+    Name,
+    Request,
+    RequestId,
+    Result,
+    check_name,
+)
 from sandbox_core.api.catalog import MACHINE, route, tool
 from sandbox_core.api.jobs import FileChanges
 from sandbox_core.api.machines import ListMachines, MachineState
 
 _NEW_NAME = "A new name: lower-case letters, digits and hyphens."
+# No checkpoint can have this name.
+COPY_IN = "copy_in"
 
 
 class Forks(Result):
@@ -64,6 +75,10 @@ class Diff(Result):
     sanitized: dict[str, int]
 
 
+def _check_since(since: str) -> str:
+    return since if since == COPY_IN else check_name(since)
+
+
 @tool("Show what changed", "read_only", "idempotent")
 @route("GET", f"{MACHINE}/diff")
 class DiffMachine(MachineRequest[Diff], operation="diff_machine"):
@@ -71,7 +86,9 @@ class DiffMachine(MachineRequest[Diff], operation="diff_machine"):
     unified patch of that file or directory.
     """
 
-    since: Name | None = Field(None, description="A checkpoint. Default: its creation or fork.")
+    since: Annotated[str, AfterValidator(_check_since)] | None = Field(
+        None, description=f"`{COPY_IN}`, or a checkpoint. Default: its creation or fork."
+    )
     path: GuestPath | None = Field(None, description="Absolute, or from /home/agent.")
 
 

@@ -34,6 +34,9 @@ SOCKETS = "sockets"
 # What copies have recorded of the machine's files, and of the files that they wrote on a host.
 COPY_RECORDS = "baseline.json"
 DELIVERIES = "deliveries.json"
+# The text that copy_in sent, for patches.
+ORIGINALS = "originals.db"
+_OF_COPIES = (COPY_RECORDS, DELIVERIES, ORIGINALS)
 
 BIRTH = "birth"
 MANIFEST = "manifest.json"
@@ -41,7 +44,7 @@ _REMOVE_TIMEOUT_S = 120
 
 _LAYOUTS = [each.layout for each in CAPABILITIES.values()]
 _STATE_NAMES = set[str]().union(*(each.state_names() for each in _LAYOUTS))
-_NAMES = {MANIFEST, COPY_RECORDS, DELIVERIES}.union(_STATE_NAMES, *(each.boot for each in _LAYOUTS))
+_NAMES = {MANIFEST, *_OF_COPIES}.union(_STATE_NAMES, *(each.boot for each in _LAYOUTS))
 # All that a bundle can hold, apart from what belongs to a running process.
 CONTENT_PATHS = _NAMES | {f"{BIRTH}/{name}" for name in _NAMES}
 # Those of a machine's own bundle that cannot be shared, since its guest will write to them.
@@ -127,7 +130,7 @@ class Bundle:
         """Make a bundle that shares what `other` boots from, and has nothing else yet."""
         self.create(manifest)
         self.link_from(other, *manifest.capabilities.layout.boot)
-        for name in (COPY_RECORDS, DELIVERIES):
+        for name in _OF_COPIES:
             with suppress(FileNotFoundError):
                 self.link_from(other, name)
 

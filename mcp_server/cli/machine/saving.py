@@ -32,7 +32,9 @@ def fork(
 def diff(
     machine: MachineName,
     path: Annotated[str | None, typer.Argument(help="Print a patch of this instead.")] = None,
-    since: Annotated[str | None, typer.Option(help="A checkpoint. Default: its birth.")] = None,
+    since: Annotated[
+        str | None, typer.Option(help="`copy_in`, or a checkpoint. Default: its birth.")
+    ] = None,
     tenant: Tenant = LOCAL_TENANT,
     as_json: AsJson = False,
 ) -> None:

@@ -13,7 +13,7 @@ from sandbox_core.audit.auditor import Auditor
 from sandbox_core.daemon.call import BaseCall, Call, handlers
 from sandbox_core.errors import not_ready
 from sandbox_core.guest.client import Agent
-from sandbox_core.machines import copy_records
+from sandbox_core.machines import copy_records, originals
 from sandbox_core.machines.guest_files import GuestFiles
 from sandbox_core.machines.machine import Machine
 
@@ -60,7 +60,17 @@ async def file_step(call: Call, request: _Reading | _Writing | api.DiscardUpload
     machine = await call.use(request.machine, request.user)
     writes = isinstance(request, _Writing)
     with machine.jobs.outside_rollback() if writes or request.generation else nullcontext():
-        return await GuestFiles(_Generation(machine, request.generation), request.user).do(request)
+        files = GuestFiles(_Generation(machine, request.generation), request.user)
+        result = await files.do(request)
+    if isinstance(request, api.PutFiles):
+        await _keep_originals(machine, request.parts)
+    return result
+
+
+async def _keep_originals(machine: Machine, parts: list[api.Part]) -> None:
+    if texts := list(filter(originals.is_worth_keeping, parts)):
+        async with machine.supervisor.locked():
+            await to_thread.run_sync(originals.keep, machine.supervisor.bundle, texts)
 
 
 @handlers.add

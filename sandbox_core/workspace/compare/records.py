@@ -23,6 +23,7 @@ import anyio
 
 from sandbox_core.api import trees
 from sandbox_core.errors import FirecellError
+from sandbox_core.workspace.compare.copied_in import CopiedIn
 from sandbox_core.workspace.compare.three_way import REMOVED, Base, Written
 from sandbox_core.workspace.git.layout import git_directory_of
 from sandbox_core.workspace.guest_tree import GuestTree
@@ -90,13 +91,16 @@ class BaseRecords:
         """The host directory that the guest's was copied from."""
         root = PurePosixPath(self._guest_root)
         for directory in (root, *root.parents):
-            if source := self._records.get(f"{_TREE}{directory}"):
+            source = self._records.get(f"{_TREE}{directory}")
+            if source and source != str(NO_HOST_PATH):
                 return Path(source, root.relative_to(directory))
         return None
 
     def record_tree(self) -> None:
-        if is_utf8(str(self._host_root)):
+        if self._host_root != NO_HOST_PATH and is_utf8(str(self._host_root)):
             self._records[_TREE + self._guest_root] = str(self._host_root)
+        else:
+            self._records.setdefault(_TREE + self._guest_root, str(NO_HOST_PATH))
 
     def record_in(self, path: Parts, fingerprint: str) -> None:
         written, key = self.of(path).written, self._out_key(path)
@@ -171,6 +175,16 @@ class BaseRecords:
 
     def _out_key(self, path: Parts) -> str:
         return f"{_OUT}{self._place(path)}:{below(self._guest_root, path)}"
+
+
+def all_copied_in(stored: trees.CopyRecords) -> CopiedIn:
+    fingerprints, directories = {}, []
+    for key, record in stored.records.items():
+        if key.startswith(_IN) and "/.git/" not in key:
+            fingerprints[key.removeprefix(_IN)] = record.partition(" ")[2]
+        elif key.startswith(_TREE):
+            directories.append(key.removeprefix(_TREE).rstrip("/") + "/")
+    return CopiedIn(fingerprints, tuple(directories))
 
 
 def _changes(stored: dict[str, str], now: _Records) -> _Records:

@@ -53,6 +53,7 @@ async def unpack(guest: GuestTree, request: OfferUpload, chunks: AsyncIterator[b
     selection = await to_thread.run_sync(lambda: Selection((), exclude=request.exclude))
     destination = GuestDestination(guest, found, summary, request.overwrite)
     async with destination.receiving(NO_HOST_PATH):
+        destination.bases.record_tree()
         # In batches, since most of them will come again.
         await destination.look(destination.recorded())
         await _Unpacking(TarReader(chunks), selection, destination, summary).run()
