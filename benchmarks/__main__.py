@@ -58,6 +58,7 @@ GROUPS = {
     "crowd": crowds.crowd,
     "steps": steps.steps,
     "downloads": downloads.downloads,
+    "scrubbing": downloads.scrubbing,
     "proxy": proxy.proxy_alone,
     "cluster": clusters.cluster,
     "directory": directories.directory,

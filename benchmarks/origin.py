@@ -3,6 +3,8 @@
 Run as a program, with an address and a file of keys, this is the server. It prints its two ports.
 """
 
+import base64
+import os
 import socket
 import ssl
 import sys
@@ -14,7 +16,8 @@ from pathlib import Path
 from sandbox_core.network.authority import Authority
 
 HOST = "files.example.com"
-_BLOCK = memoryview(bytes(1024 * 1024))
+# It looks like a token, so a search for one cannot skip it.
+_BLOCK = memoryview(base64.b64encode(os.urandom(768 * 1024)))
 
 
 def fetch(port: int, ca_file: str | None, size_bytes: int, count: int, reuse: bool) -> float:
