@@ -132,8 +132,14 @@ class Scrubber:
 
     async def _masked(self, body: Body) -> Body:
         async for data in body:
-            yield self._mask.feed(data)
+            for piece in _in_chunks(data):
+                yield self._mask.feed(piece)
         yield self._mask.finish()
+
+
+def _in_chunks(data: bytes) -> Iterator[bytes]:
+    """What was read ahead comes all at once. Empty data stays, since it is a turn for others."""
+    return (data[at : at + CHUNK_BYTES] for at in range(0, len(data) or 1, CHUNK_BYTES))
 
 
 def _decompressed(response: UpstreamResponse, body: Body) -> UpstreamResponse:
@@ -154,6 +160,11 @@ class _Decompressor:
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         """In pieces of bounded size, however tightly compressed. A piece can be empty."""
+        # zlib copies all that is left of its input after each piece.
+        for chunk in _in_chunks(data):
+            yield from self._pieces_of(chunk)
+
+    def _pieces_of(self, data: bytes) -> Iterator[bytes]:
         more = bool(data)
         while more:
             try:
