@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from policies.output._capture import Capture
+from policies.output._form_filter import FormFilter
 from policies.output._secret_forms import forms_of
 
 _ALPHABET = (string.ascii_letters + string.digits + "+/=_-.%\\").encode()
@@ -23,6 +24,7 @@ class Mask:
         # What covers each form. Where two overlap, the later one shows.
         self._covers = {form: b"*" * len(form) for form in forms}
         self._covers |= {secret.encode(): shown.encode() for secret, shown in placeholders.items()}
+        self._filter = FormFilter(self._covers)
         self._alphabet = bytes(set(_ALPHABET).union(*forms))
         self.longest_bytes = max(map(len, self._covers), default=0)
         self._held = b""
@@ -75,10 +77,10 @@ class Mask:
     def _cover(self, data: bytes, cut: int, carried: bytes) -> tuple[bytes, bytes]:
         """What comes before `cut`, and the cover of any secret that reaches past it."""
         found = [(0, carried)] if carried else []
-        for form, cover in self._covers.items():
+        for form in self._filter.candidates(data):
             start = data.find(form)
             while 0 <= start < cut:
-                found.append((start, cover))
+                found.append((start, self._covers[form]))
                 start = data.find(form, start + 1)
         if not found:
             return data[:cut], b""
