@@ -8,6 +8,10 @@ from pydantic import BaseModel, ConfigDict
 
 from policies.credentials.providers import Credentials
 from policies.limits import Limits
+from policies.network.allowlist import check_preset
+from policies.network.hosts import BadHostError
+from policies.network.own_presets import OwnPresets
+from policies.network.presets import PRESET_NAMES, Presets
 from policies.network.tables import Egress, Ingress, Networks, Upstream
 from policies.toml_file import Table, TomlFile
 
@@ -33,6 +37,14 @@ class Policy(BaseModel):
     networks: Networks
     upstream: Upstream
     credentials: Credentials
+    presets: OwnPresets
+
+    @property
+    def preset_names(self) -> tuple[str, ...]:
+        return (*PRESET_NAMES, *(f"@{name}" for name in self.presets))
+
+    def with_own_presets(self, of_host: Presets) -> Presets:
+        return {**of_host, **{f"@{name}": own.sources for name, own in self.presets.items()}}
 
 
 class _Header(BaseModel):
@@ -85,6 +97,12 @@ def resolve(file: TomlFile, shipped: Mapping[str, Table], *, local: bool) -> Pol
             default_s = min(inherited["limits"]["default_lifetime_s"], max_s)
             inherited = _merge(inherited, {"limits": {"default_lifetime_s": default_s}})
     document = file.validate(_Document, _merge(inherited, file.table))
+    for number, entry in enumerate(document.egress.allow):
+        try:
+            check_preset(entry, document.preset_names)
+        except BadHostError as error:
+            remedy = f"{error.remedy}, or define it in [presets.{entry[1:]}]"
+            raise file.mistake(("egress", "allow", number), error.cause, remedy) from None
     return Policy(**{name: getattr(document, name) for name in Policy.model_fields})
 
 

@@ -91,9 +91,11 @@ class TomlFile:
         # A misspelt key also counts as a missing one, and the misspelling is the better clue.
         first = min(mistakes, key=lambda mistake: mistake["type"] == "missing")
         key = tuple(part for part in first["loc"] if part != "[key]")
-        line = _line_of(self.text, key)
         # Raised outside the handler, since pydantic's error quotes values into a traceback.
-        raise BadFileError(self.path, *_explain(first, model), line=line, key=key)
+        raise self.mistake(key, *_explain(first, model))
+
+    def mistake(self, key: Key, cause: str, remedy: str) -> BadFileError:
+        return BadFileError(self.path, cause, remedy, line=_line_of(self.text, key), key=key)
 
 
 def parse(path: Path, content: bytes) -> TomlFile:

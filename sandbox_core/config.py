@@ -65,6 +65,11 @@ class Config(BaseModel):
     # Each of these, if set, replaces what the host's own settings say. They may hold passwords.
     pip_index: str | None = Field(None, pattern=_URL, repr=False)
     npm_registry: str | None = Field(None, pattern=_URL, repr=False)
+    cargo_index: str | None = Field(None, pattern=r"^(sparse\+)?https?://\S+$", repr=False)
+    go_proxy: str | None = Field(None, pattern=_URL, repr=False)
+    maven_repository: str | None = Field(None, pattern=_URL, repr=False)
+    docker_registry: str | None = Field(None, pattern=_URL, repr=False)
+    huggingface_endpoint: str | None = Field(None, pattern=_URL, repr=False)
     # Empty for none.
     upstream_proxy: str | None = Field(None, pattern=f"^$|{_URL}", repr=False)
     no_proxy: str | None = None

@@ -32,10 +32,12 @@ class Access:
         presets: Presets,
         tenant: str,
         machine: str,
+        redirects: Presets | None = None,
     ) -> None:
         self.policy = policy
         self._permissions = permissions
-        self._presets = granted(presets, policy.upstream.mirror_logins)
+        self._presets = policy.with_own_presets(granted(presets, policy.upstream.mirror_logins))
+        self._redirects = redirects or {}
         self._tenant = tenant
         self._machine = machine
         self._own = Allowlist(permissions.allow)
@@ -86,7 +88,7 @@ class Access:
         return False
 
     def _sources(self, host: str) -> Iterator[tuple[str, Source]]:
-        for preset, sources in self._presets.items():
+        for preset, sources in (*self._presets.items(), *self._redirects.items()):
             yield from ((preset, source) for source in sources if source.host == host)
 
     def _is_on_offer(self, preset: str, host: str, port: int) -> bool:

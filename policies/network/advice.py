@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from policies.credentials.tables import Credential
 from policies.network.allowlist import Allowlist
 from policies.network.hosts import WEB_PORTS, Pattern, parse_pattern
-from policies.network.presets import GITHUB, PRESET_NAMES
+from policies.network.presets import GITHUB, is_preset
 from policies.network.tables import Rule
 from policies.policy import Policy
 
@@ -23,22 +23,25 @@ _REGISTRY_DOMAINS = ("co.uk", "com.au")
 
 def warnings(policy: Policy) -> Iterator[str]:
     ceiling = Allowlist(policy.egress.allow)
-    entries = [parse_pattern(entry) for entry in ceiling.entries if entry not in PRESET_NAMES]
-    yield from _about_entries(entries)
-    if ceiling.has_preset("@github"):
-        entries += [Pattern(source.host, source.port) for source in GITHUB]
+    entries = [parse_pattern(entry) for entry in ceiling.entries if not is_preset(entry)]
+    yield from _about_entries(entries, policy.preset_names)
+    for name, sources in policy.with_own_presets({"@github": GITHUB}).items():
+        if ceiling.has_preset(name):
+            entries += [Pattern(source.host, source.port) for source in sources]
+        elif name != "@github":
+            yield f"presets.{name[1:]} is not on offer until egress.allow has {name}."
     yield from _about_rules(policy.egress.rules, entries)
     yield from _about_pins(policy.upstream.pin, entries)
     for name, credential in policy.credentials.items():
         yield from _about_credential(name, credential, ceiling, policy.egress.rules)
 
 
-def _about_entries(entries: Iterable[Pattern]) -> Iterator[str]:
+def _about_entries(entries: Iterable[Pattern], presets: Sequence[str]) -> Iterator[str]:
     for entry in entries:
         host = entry.host
         if entry.is_any_host:
             yield f"egress.allow has {entry}, so a machine can send its data to anyone."
-        elif f"@{entry}" in PRESET_NAMES:
+        elif f"@{entry}" in presets:
             yield f"egress.allow has {entry}, which is a host's name. The preset is @{entry}."
         elif host.startswith("*.") and (
             host.count(".") == 1

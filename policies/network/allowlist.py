@@ -2,21 +2,27 @@
 
 import difflib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from policies.names import NAME_RULE, is_name
 from policies.network.hosts import BadHostError, Pattern, parse_pattern
-from policies.network.presets import PRESET_NAMES
+from policies.network.presets import is_preset
 
 
 def parse_entry(text: str) -> str:
-    """The one spelling of an entry. Raises BadHostError."""
-    if not text.strip().startswith("@"):
+    """The one spelling of an entry. Raises BadHostError. Only a policy knows every preset."""
+    if not is_preset(name := text.strip().lower()):
         return str(parse_pattern(text))
-    name = text.strip().lower()
-    if name not in PRESET_NAMES:
-        close = difflib.get_close_matches(name[:32], PRESET_NAMES, n=1) or PRESET_NAMES
-        raise BadHostError("is not a preset", f"Use {' or '.join(close)}")
+    if not is_name(name[1:]):
+        raise BadHostError("is not a preset", f"After the @, write {NAME_RULE}")
     return name
+
+
+def check_preset(entry: str, known: Sequence[str]) -> None:
+    """Raises BadHostError if it is a preset that is not among those."""
+    if is_preset(entry) and entry not in known:
+        close = difflib.get_close_matches(entry, known, n=1) or known
+        raise BadHostError("is not a preset", f"Use {' or '.join(close)}")
 
 
 class Allowlist:
@@ -31,7 +37,7 @@ class Allowlist:
 
     def covers(self, entry: str) -> bool:
         """Whether, as a ceiling, it lets `entry` be chosen."""
-        if entry in PRESET_NAMES:
+        if is_preset(entry):
             return self.has_preset(entry)
         wanted = parse_pattern(entry)
         if wanted.port is None and not wanted.is_any_host:
@@ -54,5 +60,5 @@ class Allowlist:
 
 @functools.lru_cache(maxsize=256)
 def _patterns(entries: tuple[str, ...]) -> tuple[Pattern, ...]:
-    patterns = (parse_pattern(entry) for entry in entries if entry not in PRESET_NAMES)
+    patterns = (parse_pattern(entry) for entry in entries if not is_preset(entry))
     return tuple(sorted(patterns, key=lambda pattern: pattern.specificity, reverse=True))

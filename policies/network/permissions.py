@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 from policies.limits import Refusal
 from policies.names import LOCAL_TENANT
-from policies.network.allowlist import Allowlist
+from policies.network.allowlist import Allowlist, check_preset
+from policies.network.hosts import BadHostError
 from policies.policy import Policy
 
 # Few enough for a person to read.
@@ -65,6 +66,8 @@ class NetworkPermissions(BaseModel):
         self, allow: Sequence[str], policy: Policy, tenant: str, approved: Sequence[str] = ()
     ) -> "NetworkPermissions":
         """Raises Refusal. `approved` is what a person has just said yes to."""
+        # One that the policy has since lost must not keep a machine from repeating its list.
+        check_presets([entry for entry in allow if entry not in self.allow], policy)
         if self.ceiling is not None and (beyond := _beyond(Allowlist(self.ceiling), allow)):
             raise Refusal(
                 f"Egress to {', '.join(beyond)} is refused by this machine's egress_ceiling, which "
@@ -97,6 +100,15 @@ class NetworkPermissions(BaseModel):
                 "add it."
             )
         return changed
+
+
+def check_presets(entries: Iterable[str], policy: Policy) -> None:
+    """Raises Refusal for a preset that is neither built in nor the policy's own."""
+    for entry in entries:
+        try:
+            check_preset(entry, policy.preset_names)
+        except BadHostError as error:
+            raise Refusal(f"{entry} {error}.") from None
 
 
 def _beyond(ceiling: Allowlist, entries: Sequence[str]) -> list[str]:

@@ -1,15 +1,21 @@
 """Presets: named, read-only ways to a package registry or to GitHub."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
 from policies.network.path_tokens import alias, hide
 
-PRESET_NAMES = ("@apt", "@github", "@npm", "@pip")
+# Those for which the proxy can sign in as this host does.
+LOGIN_PRESETS = ("@apt", "@cargo", "@go", "@maven", "@npm", "@pip")
 # Those that follow this host's own settings.
-MIRROR_PRESETS = ("@apt", "@npm", "@pip")
+MIRROR_PRESETS = (*LOGIN_PRESETS, "@docker", "@huggingface")
+# A policy can define more.
+PRESET_NAMES = tuple(sorted((*MIRROR_PRESETS, "@github")))
+
+# For a client that will not ask without a token. The proxy drops it, and signs in itself.
+LOGIN_PLACEHOLDER = "firecell-signs-in"
 
 # What a guest calls the host's `localhost`, since that name would not leave the guest.
 HOST_LOOPBACK = "localhost.firecell.internal"
@@ -44,6 +50,10 @@ class Source:
     path_tokens: tuple[str, ...] = field(default=(), repr=False)
     # The name of its preset, if this host has a login for it that the tenant may not use.
     withheld_login: str | None = None
+    # The name of its preset, if a machine may also read the places that it redirects to.
+    redirects_join: str | None = field(default=None, compare=False)
+    # If given, no other path is admitted. They are percent-decoded.
+    only_paths: Container[str] | None = field(default=None, compare=False, repr=False)
 
     @property
     def signs_in(self) -> bool:
@@ -69,6 +79,8 @@ class Source:
         # A push begins with this read. Refusing it here explains more than a password prompt.
         if self.serves_git and "git-receive-pack" in query:
             return False
+        if self.only_paths is not None and unquote(path) not in self.only_paths:
+            return False
         tidy_path = re.sub(r"(;[^/]*)?/+", "/", f"{unquote(path).lower()}/")
         if self.signs_in and _HANDS_OUT_LOGINS.search(tidy_path):
             return False
@@ -78,6 +90,10 @@ class Source:
 
 
 Presets = Mapping[str, tuple[Source, ...]]
+
+
+def is_preset(entry: str) -> bool:
+    return entry.startswith("@")
 
 
 def granted(presets: Presets, logins: Collection[str]) -> Presets:

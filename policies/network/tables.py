@@ -20,7 +20,7 @@ from policies.names import NAME_RULE, is_name
 from policies.network import paths
 from policies.network.allowlist import parse_entry
 from policies.network.hosts import BadHostError, parse_pattern
-from policies.network.presets import MIRROR_PRESETS
+from policies.network.presets import LOGIN_PRESETS
 
 
 def mistake(cause: str, remedy: str) -> PydanticCustomError:
@@ -64,7 +64,7 @@ def _one_host(text: str) -> object:
     return pattern
 
 
-def _path(text: str) -> str:
+def request_path(text: str) -> str:
     text = text.strip()
     if not re.fullmatch(r"/[!-~]*", text) or "?" in text or paths.is_ambiguous(text):
         raise mistake(
@@ -96,10 +96,10 @@ _METHOD = matching(
 )
 _ABSOLUTE = requiring(Path.is_absolute, "must be an absolute path", "Start it with /")
 _NETWORK_NAME = requiring(is_name, "is not a network's name", f"Use {NAME_RULE}")
-_MIRROR_PRESET = requiring(
-    lambda name: name in MIRROR_PRESETS,
+_LOGIN_PRESET = requiring(
+    lambda name: name in LOGIN_PRESETS,
     "is not a preset that signs in",
-    f"Choose from {', '.join(MIRROR_PRESETS)}",
+    f"Choose from {', '.join(LOGIN_PRESETS)}",
 )
 HostPattern = Annotated[str, _read_by(parse_pattern)]
 PinTarget = Annotated[str, _read_by(_one_host), BeforeValidator(_not_split_at_dots)]
@@ -115,7 +115,7 @@ class RequestLimits(Table):
     """None is no limit, and an empty list matches nothing."""
 
     methods: tuple[Annotated[str, _METHOD, AfterValidator(str.upper)], ...] | None = None
-    paths: tuple[Annotated[str, AfterValidator(_path)], ...] | None = None
+    paths: tuple[Annotated[str, AfterValidator(request_path)], ...] | None = None
 
     @property
     def is_limited(self) -> bool:
@@ -167,4 +167,4 @@ class Upstream(Table):
     ca_file: AbsolutePath | None = None
     pin: Annotated[dict[HostPattern, PinTarget], WrapValidator(_distinct_hosts)]
     # The presets for which the proxy signs in as this host does.
-    mirror_logins: tuple[Annotated[LowerCase, _MIRROR_PRESET], ...]
+    mirror_logins: tuple[Annotated[LowerCase, _LOGIN_PRESET], ...]

@@ -40,8 +40,9 @@ class SetEgress(MachineRequest[EgressResult], operation="set_egress"):
     """
 
     allow: Entries = Field(
-        description="Replaces the list; [] cuts all. Each is a read-only preset (@pip, @npm, @apt, "
-        "@github), example.com or *.example.com (ports 80 and 443), host:port, or *."
+        description="Replaces the list; [] cuts all. Each is a read-only preset (@pip, @npm, @go, "
+        "@cargo, @maven, @apt, @github...), example.com or *.example.com (ports 80 and 443), "
+        "host:port, or *."
     )
 
 

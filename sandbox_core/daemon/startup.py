@@ -39,7 +39,7 @@ from sandbox_core.machines.provisioning.readiness import Readiness
 from sandbox_core.machines.provisioning.templates import Templates
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.saved_states import SavedStates
-from sandbox_core.network.host_settings import SettingsCache, read_host_settings
+from sandbox_core.network.host_settings import SettingsCache
 from sandbox_core.network.provider_client import new_client
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.uplink import Uplink
@@ -80,9 +80,7 @@ class Daemon:
         self._templates = Templates(home, store, background)
         self._pool = Pool(config.pool_size)
         self.provisioner = Provisioner(self.readiness, self._templates, self._pool, engines)
-        settings = SettingsCache(
-            partial(read_host_settings, home, cache, config), background.start_soon
-        )
+        settings = SettingsCache.of_host(home, cache, config, background.start_soon)
         proxy = Proxy(home, settings, Uplink())
         self.network = HostNetwork(home, config.ingress, proxy, policies, store, meter, background)
         self._issuer = SecretIssuer(

@@ -84,7 +84,7 @@ class HostNetwork:
 
     async def start(self) -> None:
         """Once the stored machines have been added."""
-        self._background.start_soon(self.proxy.settings.ensure)
+        self._background.start_soon(self.proxy.settings.refresh)
         self._background.start_soon(self.ingress.run)
         for row in await self._store.run(tables.ports):
             self.enter_port(self._networks[row.machine_id], row.port, row.label)

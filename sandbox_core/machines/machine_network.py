@@ -84,6 +84,7 @@ class MachineNetwork:
         self.lifecycle.touch()
 
     async def guest_setup(self) -> GuestSetup:
+        await self._proxy.settings.ensure(self.permissions.allow)
         return await self._proxy.guest_setup(self.tenant)
 
     async def _serve(self, guest: Guest) -> None:

@@ -11,6 +11,7 @@ import re
 import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from http import HTTPStatus
 
 import anyio
@@ -33,6 +34,7 @@ from sandbox_core.network.messages import (
     host_header,
     without,
 )
+from sandbox_core.network.redirects import Redirects
 from sandbox_core.network.streams import Stream, TlsStream, tunnel
 from sandbox_core.network.traffic import TrafficMonitor
 
@@ -53,6 +55,7 @@ class EgressContext:
     dialer: UpstreamDialer
     monitor: TrafficMonitor
     leases: Leases
+    redirects: Redirects
     settings: Callable[[], HostSettings]
     trust: Callable[[], Awaitable[ssl.SSLContext]]
     identity: Callable[[str], Awaitable[ssl.SSLContext]]
@@ -191,6 +194,9 @@ class EgressConnection:
         if use.lease is not None:
             self._leases.add(use.lease)
         upstream = await sign_in(route, source, self._context.leases, use, head, read_body)
+        if source is not None and source.redirects_join:
+            learn = partial(self._context.redirects.learn, source, summary)
+            upstream = replace(upstream, steps=[*upstream.steps, learn])
         if use.lease is not None:
             use.lease.was_used = True
             self._context.monitor.credential_used(use.lease, self._label, summary)

@@ -32,6 +32,7 @@ from sandbox_core.network.egress import EgressConnection, EgressContext
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.injection.leases import Leases
 from sandbox_core.network.proxy import Proxy
+from sandbox_core.network.redirects import Redirects
 from sandbox_core.network.reverse import ReverseConnections
 from sandbox_core.network.streams import (
     FairScheduler,
@@ -83,10 +84,12 @@ class Gateway:
         self._scheduler = FairScheduler()
         self._open = OpenConnections()
         self._known: tuple[tuple[object, ...], Access] | None = None
+        self._redirects = Redirects(self._access, self.review_connections)
         self._context = EgressContext(
             UpstreamDialer(proxy.uplink),
             self.monitor,
             self.leases,
+            self._redirects,
             settings=lambda: proxy.settings.current,
             trust=lambda: proxy.trust(owner.tenant, self._policy()),
             identity=lambda host: proxy.identity(owner.tenant, host),
@@ -180,7 +183,8 @@ class Gateway:
     def _named_hosts(self) -> Iterator[str]:
         yield from self._owner.peers()
         yield from (e.partition(":")[0] for e in self._owner.permissions.allow if e[0] not in "@*")
-        for sources in self._proxy.settings.current.presets.values():
+        presets, policy = self._proxy.settings.current.presets, self._owner.policy()
+        for sources in (policy.with_own_presets(presets) if policy else presets).values():
             yield from (source.host for source in sources)
 
     @contextmanager
@@ -262,8 +266,10 @@ class Gateway:
         return policy
 
     def _access(self) -> Access:
-        owner = self._owner
-        inputs = self._policy(), owner.permissions, self._proxy.settings.current.presets
+        owner, policy, redirects = self._owner, self._policy(), self._redirects.sources
+        presets = self._proxy.settings.current.presets
+        inputs = policy, owner.permissions, presets, redirects
         if self._known is None or not all(map(operator.is_, inputs, self._known[0])):
-            self._known = inputs, Access(*inputs, owner.tenant, owner.name)
+            access = Access(policy, owner.permissions, presets, owner.tenant, owner.name, redirects)
+            self._known = inputs, access
         return self._known[1]

@@ -90,16 +90,18 @@ async def capture_program(
     environment: Mapping[str, str],
     timeout_s: float,
     max_bytes: int,
+    with_errors: bool = False,
 ) -> str | None:
     """All that a program prints when run in / with only `environment`, or None if it fails.
 
-    No reason is given, because what it printed may hold a password.
+    No reason is given, because what it printed may hold a password. `with_errors` adds what it
+    prints on stderr, and takes any exit status.
     """
     try:
         process = await anyio.open_process(
             command,
             stdin=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.STDOUT if with_errors else subprocess.DEVNULL,
             cwd="/",
             env=environment,
             start_new_session=True,
@@ -114,7 +116,7 @@ async def capture_program(
                 output += chunk
                 if len(output) > max_bytes:
                     return None
-            if await process.wait() == 0:
+            if await process.wait() == 0 or with_errors:
                 return output.decode(errors="replace")
     finally:
         with anyio.CancelScope(shield=True):

@@ -40,8 +40,9 @@ class Sandbox:
     def configure(self, pool_size=0, more="", mirror="http://mirror.test"):
         """No pool unless asked for, so that every VMM is one that the test made."""
         settings = os.environ.get(BACKEND_SETTINGS, "")
-        if mirror is not None:  # Which spares each daemon asking pip and npm.
+        if mirror is not None:  # Which spares each daemon asking pip, npm and Maven.
             settings += f'\npip_index = "{mirror}/simple/"\nnpm_registry = "{mirror}/npm/"'
+            settings += f'\nmaven_repository = "{mirror}/maven/"\ncargo_index = "{mirror}/cargo/"'
         self.home.config.write_text(f"pool_size = {pool_size}\n{settings}\n{more}\n")
 
     def set_policy(self, limits="", more="", tenant="local"):

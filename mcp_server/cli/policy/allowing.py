@@ -15,7 +15,7 @@ from mcp_server.cli.policy.verdicts import with_entries
 from mcp_server.cli.terminal import confirm, has_terminal
 from policies.names import LOCAL_TENANT
 from policies.network import advice
-from policies.network.allowlist import Allowlist, parse_entry
+from policies.network.allowlist import Allowlist, check_preset, parse_entry
 from policies.network.hosts import BadHostError
 from policies.policy import Version
 from policies.toml_file import BadFileError
@@ -27,8 +27,8 @@ from sandbox_core.tenants.policy_file import parse_policy
 
 
 def allow_entries(home: Home, tenant: str, texts: Sequence[str]) -> None:
-    entries = _parse_entries(texts)
     current = read_current(home, tenant)
+    entries = _parse_entries(texts, current.policy.preset_names)
     ceiling = Allowlist(current.policy.egress.allow)
     added = [entry for entry in entries if not ceiling.covers(entry)]
     if covered := [entry for entry in entries if entry not in added]:
@@ -52,11 +52,12 @@ def allow_entries(home: Home, tenant: str, texts: Sequence[str]) -> None:
     print(f"Added {', '.join(added)} to egress.allow. Machines can now ask for it.")
 
 
-def _parse_entries(texts: Sequence[str]) -> list[str]:
+def _parse_entries(texts: Sequence[str], presets: Sequence[str]) -> list[str]:
     entries = []
     for number, text in enumerate(texts, 1):
         try:
             entries.append(parse_entry(text))
+            check_preset(entries[-1], presets)
         except BadHostError as error:
             # Named by its place, since it may hold a password.
             raise invalid_argument(f"Entry {number} {error}.") from None

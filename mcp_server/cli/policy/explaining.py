@@ -14,7 +14,7 @@ from policies.network import advice
 from policies.network.allowlist import Allowlist
 from policies.network.hosts import is_address, parse_pattern
 from policies.network.permissions import allow_command
-from policies.network.presets import PRESET_NAMES, Source
+from policies.network.presets import Source, is_preset
 from policies.network.route import EgressRoute
 from policies.network.tables import Rule
 from policies.policy import Policy, Version
@@ -74,14 +74,14 @@ def _policy_rows(policy: Policy) -> dict[str, list[str]]:
 
 
 def _presets(policy: Policy, settings: HostSettings) -> dict[str, dict[str, Any]]:
-    ceiling = Allowlist(policy.egress.allow)
+    ceiling, presets = Allowlist(policy.egress.allow), policy.with_own_presets(settings.presets)
     return {
         name: {
             "allowed": ceiling.has_preset(name),
-            "sources": [_show_source(source) for source in settings.presets.get(name, ())],
+            "sources": [_show_source(source) for source in presets.get(name, ())],
             "problem": settings.problems.get(name),
         }
-        for name in PRESET_NAMES
+        for name in policy.preset_names
     }
 
 
@@ -166,7 +166,7 @@ def _presets_used(policy: Policy, settings: HostSettings, verdict: Verdict) -> d
     ceiling = Allowlist(policy.egress.allow)
     used = {
         name: [_show_source(source) for source in sources if source in verdict.sources]
-        for name, sources in settings.presets.items()
+        for name, sources in policy.with_own_presets(settings.presets).items()
     }
     return {name: shown for name, shown in used.items() if shown and ceiling.has_preset(name)}
 
@@ -187,7 +187,7 @@ def _near_misses(policy: Policy, target: Target) -> Iterator[str]:
     """Entries that a person may have taken to cover the target."""
     if Allowlist(policy.egress.allow).covering(target.host, target.port):
         return
-    for entry in (parse_pattern(each) for each in policy.egress.allow if each not in PRESET_NAMES):
+    for entry in (parse_pattern(each) for each in policy.egress.allow if not is_preset(each)):
         if entry.host == f"*.{target.host}":
             yield f"The entry {entry} is for subdomains only."
         elif entry.matches_host(target.host) and not entry.is_any_host:
@@ -263,6 +263,7 @@ def _show_source(source: Source) -> str:
     remarks = [
         source.real_host and f"{source.real_host} on this host",
         source.serves_git and "also git fetch",
+        source.redirects_join and "and where it redirects",
         source.authorization and "the proxy signs in",
     ]
     return f"{url} ({'; '.join(said)})" if (said := [each for each in remarks if each]) else url

@@ -10,7 +10,7 @@ from policies.network.access import Access
 from policies.network.addresses import address_class
 from policies.network.hosts import BadHostError, Pattern, is_address, parse_pattern
 from policies.network.permissions import NetworkPermissions
-from policies.network.presets import PRESET_NAMES, Presets, Source
+from policies.network.presets import Presets, Source
 from policies.network.route import DeniedError, EgressRoute, RequestSummary
 from policies.policy import Policy
 from sandbox_core.errors import invalid_argument
@@ -113,14 +113,17 @@ def with_entries(policy: Policy, entries: Sequence[str]) -> Policy:
 
 def missing_entry(policy: Policy, presets: Presets, target: Target) -> str | None:
     """For a refused target, the narrowest entry that would lift the refusal, if any would."""
-    for entry in (*PRESET_NAMES, own_entry(target)):
+    for entry in (*policy.preset_names, own_entry(target)):
         if judge(with_entries(policy, [entry]), presets, target).outcome is not None:
             return entry
     return None
 
 
 def depends_on_file_hosts(policy: Policy, presets: Presets, target: Target) -> bool:
-    """Whether the outcome would be another if pip's index kept its files at the target."""
+    """Whether the outcome would be another if an index kept its files at the target."""
     as_file_host = Source(target.host, target.port, tls=not target.plain_http, is_mirror=True)
-    supposed = {**presets, "@pip": (*presets.get("@pip", ()), as_file_host)}
+    supposed = {
+        **presets,
+        **{name: (*presets.get(name, ()), as_file_host) for name in ("@cargo", "@pip")},
+    }
     return judge(policy, supposed, target).outcome != judge(policy, presets, target).outcome

@@ -7,7 +7,7 @@ from anyio import to_thread
 
 from policies.limits import Limits, Refusal
 from policies.network.allowlist import Allowlist
-from policies.network.permissions import NetworkPermissions
+from policies.network.permissions import NetworkPermissions, check_presets
 from policies.policy import Policy
 from sandbox_core.api import Caller
 from sandbox_core.api import machines as api
@@ -99,6 +99,7 @@ def _permissions(
     call: Call, request: api.CreateMachine, policy: Policy, snapshot: SavedRow | None
 ) -> NetworkPermissions:
     """A snapshot keeps its machine's ceiling, or saving one would be a way round it."""
+    check_presets(request.egress_ceiling or (), policy)
     inherited = json.loads(snapshot.egress_ceiling) if snapshot else None
     ceiling = inherited if request.egress_ceiling is None else request.egress_ceiling
     if inherited is not None and not all(map(Allowlist(inherited).covers, ceiling or ())):

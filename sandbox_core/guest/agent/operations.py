@@ -174,6 +174,7 @@ class Operations:
     def _start(self, request: HostRequest) -> GuestJob:
         fields, name = request.fields, request.fields["job"]
         state, shell = self._defaults[fields["user"]], None
+        state = state._replace(environment=self._setup.added_to(state.environment))
         if fields["shell"] is not None:
             shell = shells.ShellRun(self._shells, fields, state)
             state = shell.before

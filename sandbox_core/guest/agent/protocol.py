@@ -44,6 +44,8 @@ TOKEN_BYTES = 16
 
 # Where the host's `GuestSetup` goes.
 SETUP_DIRECTORY = "/run/firecell"
+# Before a name in it, for a variable of every command instead of a file.
+VARIABLE_MARK = "$"
 AUTHORITY_FILE = "ca.crt"
 # bash and busybox, which need nothing of the image.
 TOOLS = f"{SETUP_DIRECTORY}/bin"

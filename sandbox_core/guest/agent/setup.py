@@ -3,7 +3,8 @@
 import os
 from contextlib import suppress
 
-from .protocol import AUTHORITY_FILE, SETUP_DIRECTORY
+from .java_store import trust_store
+from .protocol import AUTHORITY_FILE, SETUP_DIRECTORY, VARIABLE_MARK
 from .root import Root
 
 _SYSTEM_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
@@ -13,14 +14,25 @@ _LINKS = {
     AUTHORITY_FILE: "/usr/local/share/ca-certificates/firecell.crt",
     "pip.conf": "/etc/pip.conf",
     "uv.toml": "/etc/uv/uv.toml",
+    # Where Yarn 1 looks, on Debian's Node.js.
+    "npmrc": "/usr/etc/npmrc",
+    # Cargo looks in each directory above a project, and above its own home.
+    "cargo.toml": "/.cargo/config.toml",
+    # Wherever Maven is installed, its script runs this first.
+    "mavenrc": "/etc/mavenrc",
 }
-_FILES = (*_LINKS, "npmrc")
+_FILES = (*_LINKS, "maven.xml")
+_MAVEN_SETTINGS = f"{SETUP_DIRECTORY}/maven.xml"
+_MAVENRC = f'[ ! -s {_MAVEN_SETTINGS} ] || set -- "$@" -gs {_MAVEN_SETTINGS}\n'
+_JAVA_OPTIONS = "JAVA_TOOL_OPTIONS"
+_JAVA_STORE = f"{SETUP_DIRECTORY}/cacerts"
 
 # For programs that bring their own list of authorities.
 ENVIRONMENT = {
     "SSL_CERT_FILE": _SYSTEM_BUNDLE,
     "REQUESTS_CA_BUNDLE": _SYSTEM_BUNDLE,
     "AWS_CA_BUNDLE": _SYSTEM_BUNDLE,
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": _SYSTEM_BUNDLE,
     "NODE_EXTRA_CA_CERTS": f"{SETUP_DIRECTORY}/{AUTHORITY_FILE}",
     # npm's own place for it depends on where Node.js is installed.
     "NPM_CONFIG_GLOBALCONFIG": f"{SETUP_DIRECTORY}/npmrc",
@@ -31,18 +43,34 @@ class Setup:
     def __init__(self, root: Root) -> None:
         self._root = root
         self._applied: dict[str, str] = {}
+        self._variables: dict[str, str] = {}
 
-    def apply(self, files: dict[str, str]) -> None:
-        """What the user has removed or replaced stays so, and no failure stops a command."""
+    def apply(self, given: dict[str, str]) -> None:
+        """What the user has removed or replaced stays so, and no failure stops a command.
+
+        So does what is not given, since a host that has just started has yet to ask every tool.
+        """
+        files = {"mavenrc": _MAVENRC, **self._applied, **given}
         if files == self._applied:
             return
         with self._root:
             for name in _FILES:
-                text = files.get(name, "")
+                text = files.setdefault(name, "")
                 if text != self._applied.get(name):
                     with suppress(OSError):
                         _write(name, text)
         self._applied = files
+        self._variables = {
+            name.removeprefix(VARIABLE_MARK): text
+            for name, text in files.items()
+            if name.startswith(VARIABLE_MARK) and text
+        }
+
+    def added_to(self, environment: dict[str, str]) -> dict[str, str]:
+        """An image's own variables win."""
+        # Every JDK has a store of its own, and this is the one setting that all of them read.
+        java = f"-Djavax.net.ssl.trustStore={_JAVA_STORE} {environment.get(_JAVA_OPTIONS, '')}"
+        return {**self._variables, **environment, _JAVA_OPTIONS: java.strip()}
 
 
 def _write(name: str, text: str) -> None:
@@ -56,8 +84,10 @@ def _write(name: str, text: str) -> None:
         os.makedirs(os.path.dirname(_SYSTEM_BUNDLE), exist_ok=True)
         with open(_SYSTEM_BUNDLE, "a+b", opener=_without_waiting) as bundle:
             bundle.seek(0)
-            if text.encode() not in bundle.read():
+            if text.encode() not in (trusted := bundle.read() or b""):
                 bundle.write(text.encode())
+        with open(_JAVA_STORE, "wb", opener=_without_waiting) as store:
+            store.write(trust_store(trusted + text.encode()))
 
 
 def _without_waiting(path: str, flags: int) -> int:

@@ -1,6 +1,6 @@
 """This host's own package-manager, proxy and CA settings, and the presets that follow from them.
 
-No registry is named here: pip, npm and the base image each say which they use. Passwords and
+No registry is named here: the host's tools and the base image say which they use. Passwords and
 tokens end up in `authorization` fields, and in nothing that is printed or given to a guest.
 """
 

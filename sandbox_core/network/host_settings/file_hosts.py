@@ -1,15 +1,22 @@
-"""Asking each pip index where it keeps its files, which no setting says."""
+"""Asking each index of pip or Cargo where it keeps its files, which no setting says."""
 
+import json
 import ssl
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from http import HTTPStatus
+from typing import ClassVar
 from urllib.parse import urljoin, urlsplit
 
 import anyio
 import httpx2
 from anyio import to_thread
 
+from policies.network.path_tokens import hide
 from policies.network.presets import Source
+from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.credentials.issuer import is_untrusted
 from sandbox_core.network.host_settings.links import IndexPage, source_for_link
 from sandbox_core.network.host_settings.managers import narrowest_first
@@ -22,6 +29,7 @@ MAX_REDIRECTS = 4
 MAX_SOURCES_PER_INDEX = 8
 MAX_PAGE_BYTES = 4 * 1024 * 1024
 MAX_ROOT_PAGE_BYTES = 64 * 1024
+MAX_CARGO_CONFIG_BYTES = 64 * 1024
 
 _HEADERS = {
     # HTML first, since it can still be read when it is cut short.
@@ -36,23 +44,24 @@ _OFF_LIMITS = "it leads to an address that guests may not reach"
 
 
 async def with_file_hosts(settings: HostSettings, uplink: Uplink | None = None) -> HostSettings:
-    """Add to @pip the places that its indexes send downloads to. Failures go to `problems`."""
-    if not settings.pip.indexes:
+    """Add to presets the places that their indexes keep files in. Failures go to `problems`."""
+    if not settings.indexed:
         return settings
     trust, uplink = await to_thread.run_sync(settings.trust), uplink or Uplink()
-    lookups = [_Lookup(settings, trust, uplink, index) for index in settings.pip.indexes]
-    async with anyio.create_task_group() as tasks:
-        for lookup in lookups:
-            tasks.start_soon(lookup.run)
-    failures = [lookup.problem for lookup in lookups if lookup.problem]
-    # An outage takes away nothing that an earlier call found.
-    known = settings.presets["@pip"] if failures else settings.pip.sources
-    found = (source for lookup in lookups for source in list(lookup.places)[:MAX_SOURCES_PER_INDEX])
-    problems = {name: text for name, text in settings.problems.items() if name != "@pip"}
-    if text := " ".join(dict.fromkeys([*settings.pip.problems, *failures])):
-        problems["@pip"] = text
-    presets = {**settings.presets, "@pip": narrowest_first([*known, *found])}
-    return replace(settings, presets=presets, problems=problems)
+    lookups = {
+        preset: [_LOOKUPS[preset](settings, trust, uplink, index) for index in read.indexes]
+        for preset, read in settings.indexed.items()
+    }
+    await all_of(*(lookup.run for each in lookups.values() for lookup in each))
+    presets, problems = dict(settings.presets), dict(settings.problems)
+    for preset, read in settings.indexed.items():
+        failures = [lookup.problem for lookup in lookups[preset] if lookup.problem]
+        # An outage takes away nothing that an earlier call found.
+        known = presets[preset] if failures else read.sources
+        found = (s for each in lookups[preset] for s in list(each.places)[:MAX_SOURCES_PER_INDEX])
+        presets[preset] = narrowest_first([*known, *found])
+        problems[preset] = " ".join(dict.fromkeys([*read.problems, *failures]))
+    return replace(settings, presets=presets, problems={k: v for k, v in problems.items() if v})
 
 
 class _LookupError(Exception):
@@ -60,7 +69,9 @@ class _LookupError(Exception):
 
 
 @dataclass
-class _Lookup:
+class _Lookup(ABC):
+    tool: ClassVar[str]
+
     settings: HostSettings
     trust: ssl.SSLContext
     uplink: Uplink
@@ -89,45 +100,13 @@ class _Lookup:
             cause = _UNTRUSTED if is_untrusted(error) else "the connection failed"
         self.problem = (
             f"Could not learn where the index at {self.index.authority} keeps its files, so "
-            f"downloads may be refused: {cause}. Check that pip works on the host, then run "
-            "`firecell setup`."
+            f"downloads may be refused: {cause}. Check that {self.tool} works on the host, then "
+            "run `firecell setup`."
         )
 
+    @abstractmethod
     async def _look(self) -> None:
-        links, hops = await self._find_files()
-        linked = await to_thread.run_sync(self._one_link_each, links, abandon_on_cancel=True)
-        if not linked:
-            raise _LookupError(_OFF_LIMITS)
-        self.places = hops | linked
-        # Its status does not matter: a link that was signed for GET is refused for HEAD.
-        await self._follow("HEAD", next(iter(linked.values())), 0, self.places)
-
-    def _one_link_each(self, links: list[str]) -> dict[Source, str]:
-        """Blocks. The last on the page come first, since they are usually the newest."""
-        linked: dict[Source, str] = {}
-        for link in reversed(links):
-            if len(linked) <= MAX_SOURCES_PER_INDEX and (source := self._source(link)):
-                linked.setdefault(source, link)
-        return linked
-
-    async def _find_files(self) -> tuple[list[str], dict[Source, str]]:
-        """The file links of some project, and the places that its page was fetched through."""
-        root = replace(self.index, path=self.index.directory).on_host
-        statuses = set()
-        for common in ("pip", "setuptools", None):
-            if project := common or await self._first_project(root):
-                hops: dict[Source, str] = {}
-                status, page = await self._follow("GET", f"{root}{project}/", MAX_PAGE_BYTES, hops)
-                if page.files:
-                    return page.files, hops
-                statuses.add(status)
-        if errors := statuses - {200, 404}:
-            raise _LookupError(f"it answered with status {min(errors)}")
-        raise _LookupError("no project with files was found on it")
-
-    async def _first_project(self, root: str) -> str | None:
-        _, listing = await self._follow("GET", root, MAX_ROOT_PAGE_BYTES, {})
-        return listing.first_project
+        """Fill in `places`."""
 
     def _source(self, link: str) -> Source | None:
         try:
@@ -137,15 +116,15 @@ class _Lookup:
 
     async def _follow(
         self, method: str, address: str, max_bytes: int, hops: dict[Source, str]
-    ) -> tuple[int, IndexPage]:
+    ) -> tuple[int, str, str]:
+        """The status, the address and the text at the end of any redirects."""
         for _ in range(1 + MAX_REDIRECTS):
             if (source := self._source(address)) is None:
                 raise _LookupError(_OFF_LIMITS)
             hops[source] = address
             response, text = await self._request(method, address, source, max_bytes)
             if not response.has_redirect_location:
-                page = await to_thread.run_sync(IndexPage, address, text, abandon_on_cancel=True)
-                return response.status_code, page
+                return response.status_code, address, text
             address = urljoin(address, response.headers["Location"])
         raise _LookupError(f"it redirects over {MAX_REDIRECTS} times")
 
@@ -183,3 +162,78 @@ class _Lookup:
             if self.uplink.obstacle(address, source) is None:
                 return str(address)
         raise _LookupError(_OFF_LIMITS if found else "the name of a file host does not resolve")
+
+
+class _PipLookup(_Lookup):
+    tool = "pip"
+
+    async def _look(self) -> None:
+        links, hops = await self._find_files()
+        linked = await to_thread.run_sync(self._one_link_each, links, abandon_on_cancel=True)
+        if not linked:
+            raise _LookupError(_OFF_LIMITS)
+        self.places = hops | linked
+        # Its status does not matter: a link that was signed for GET is refused for HEAD.
+        await self._follow("HEAD", next(iter(linked.values())), 0, self.places)
+
+    def _one_link_each(self, links: list[str]) -> dict[Source, str]:
+        """Blocks. The last on the page come first, since they are usually the newest."""
+        linked: dict[Source, str] = {}
+        for link in reversed(links):
+            if len(linked) <= MAX_SOURCES_PER_INDEX and (source := self._source(link)):
+                linked.setdefault(source, link)
+        return linked
+
+    async def _find_files(self) -> tuple[list[str], dict[Source, str]]:
+        """The file links of some project, and the places that its page was fetched through."""
+        root = replace(self.index, path=self.index.directory).on_host
+        statuses = set()
+        for common in ("pip", "setuptools", None):
+            if project := common or await self._first_project(root):
+                hops: dict[Source, str] = {}
+                status, page = await self._page(f"{root}{project}/", MAX_PAGE_BYTES, hops)
+                if page.files:
+                    return page.files, hops
+                statuses.add(status)
+        if errors := statuses - {200, 404}:
+            raise _LookupError(f"it answered with status {min(errors)}")
+        raise _LookupError("no project with files was found on it")
+
+    async def _first_project(self, root: str) -> str | None:
+        _, listing = await self._page(root, MAX_ROOT_PAGE_BYTES, {})
+        return listing.first_project
+
+    async def _page(
+        self, address: str, max_bytes: int, hops: dict[Source, str]
+    ) -> tuple[int, IndexPage]:
+        status, address, text = await self._follow("GET", address, max_bytes, hops)
+        return status, await to_thread.run_sync(IndexPage, address, text, abandon_on_cancel=True)
+
+
+class _CargoLookup(_Lookup):
+    """https://doc.rust-lang.org/cargo/reference/registry-index.html#index-configuration"""
+
+    tool = "cargo"
+
+    async def _look(self) -> None:
+        address = replace(self.index, path=f"{self.index.directory}config.json").on_host
+        status, _, text = await self._follow("GET", address, MAX_CARGO_CONFIG_BYTES, {})
+        if status != HTTPStatus.OK:
+            raise _LookupError(f"it answered with status {status}")
+        try:
+            # Cargo fills in the markers, or else adds the crate's name as a further segment.
+            fixed, marker, _ = json.loads(text)["dl"].partition("{")
+            files = parse_url(fixed)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, SettingError):
+            raise _LookupError("its config.json names no URL for downloads") from None
+        prefix = files.path.rpartition("/")[0] + "/" if marker else files.directory
+        if (source := source_for_link(self.index, replace(files, path=f"{prefix}any"))) is None:
+            raise _LookupError(_OFF_LIMITS)
+        narrowed = hide(prefix, source.path_tokens)
+        self.places[replace(source, path_prefix=narrowed, redirects_join="@cargo")] = fixed
+
+
+_LOOKUPS: dict[str, Callable[[HostSettings, ssl.SSLContext, Uplink, Url], _Lookup]] = {
+    "@cargo": _CargoLookup,
+    "@pip": _PipLookup,
+}

@@ -57,7 +57,7 @@ def source_for_link(index: Url, link: Url) -> Source | None:
         # A guest must not be able to have the token sent where the index does not send it.
         tokens = tuple(token for token in index.path_tokens if token in link.path)
         source = replace(link.source("/"), authorization=None, is_linked=True, path_tokens=tokens)
-        return None if _is_off_limits(link.host) else source
+        return None if is_off_limits(link.host) else source
     segments = unquote(link.path).split("/")
     # With these, a path is not under the prefix that it seems to be.
     if ".." in segments or "." in segments:
@@ -72,7 +72,7 @@ def source_for_link(index: Url, link: Url) -> Source | None:
     return index.source(f"{shared}{turn}{slash}") if turn else None
 
 
-def _is_off_limits(host: str) -> bool:
+def is_off_limits(host: str) -> bool:
     if address := address_of(host):
         # Machines have no IPv6.
         return address.version == 6 or not (

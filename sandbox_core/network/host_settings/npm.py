@@ -14,6 +14,7 @@ from anyio import to_thread
 
 from sandbox_core.network.host_settings import managers
 from sandbox_core.network.host_settings.managers import PresetSettings, Variables, user_path
+from sandbox_core.network.host_settings.node_defaults import NodeDefaults
 from sandbox_core.network.host_settings.urls import SettingError, Url, basic, parse_mirror
 
 _PREFIX = "npm_config_"
@@ -26,12 +27,20 @@ _GUEST_SETTINGS = (
     # With its usual pauses, npm would take over a minute to accept a refusal.
     *("fetch-retry-mintimeout=250", "fetch-retry-maxtimeout=1000"),
 )
-_REMEDY = "and run `firecell setup`, or set `npm_registry` in config.toml."
+_REMEDY = managers.remedy("npm_registry")
 
 
-async def read_npm(configured: str | None, environment: Variables) -> PresetSettings:
+async def read_npm(
+    configured: str | None, environment: Variables, defaults: NodeDefaults | None
+) -> PresetSettings:
     listed = await _ask_npm(environment) if configured is None else {}
     settings = await to_thread.run_sync(_read_files, environment, listed) | listed
+    if not (configured or listed or "registry" in settings):
+        if defaults is None:
+            raise SettingError(
+                f"This host has no npm, and no base image yet. Install npm {_REMEDY}"
+            )
+        settings["registry"] = defaults.npm
     registries = {"registry": configured or ""}
     if configured is None:
         registries |= {key: text for key, text in settings.items() if _REGISTRY_KEY.fullmatch(key)}
@@ -46,8 +55,10 @@ async def read_npm(configured: str | None, environment: Variables) -> PresetSett
                 else f"npm's `{key}` {error}. Correct it {_REMEDY}"
             )
         else:
-            found.sources.append(url.source(url.directory))
-            lines.append(f"{key}={replace(url, path=url.directory).in_guest}")
+            lines.append(f"{key}={found.add(url)}/")
+    # Yarn's lock files name a registry of its own. That would be a way round a company's mirror.
+    if defaults and registries["registry"].rstrip("/") == defaults.npm:
+        found.add(parse_mirror(defaults.yarn))
     if lines:
         found.guest_files["npmrc"] = "\n".join([*lines, *_GUEST_SETTINGS, ""])
     if cafile := settings.get("cafile"):
@@ -64,7 +75,7 @@ def variables_used(environment: Variables) -> list[str]:
 async def _ask_npm(environment: Variables) -> dict[str, str]:
     npm = await to_thread.run_sync(managers.find_on_path, "npm", environment)
     if npm is None:
-        raise SettingError(f"This host has no npm to follow. Install it {_REMEDY}")
+        return {}
     quiet = {**environment, **_NO_SIDE_EFFECTS}
     try:
         listed = json.loads(await managers.query([npm, "config", "list", "--json"], quiet) or "")

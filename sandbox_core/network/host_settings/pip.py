@@ -1,18 +1,16 @@
 """The preset @pip: the indexes that the host's pip uses."""
 
 import ast
-import netrc
 import re
 import sys
 from contextlib import suppress
-from dataclasses import replace
 
 import tomlkit
 from anyio import to_thread
 
 from sandbox_core.network.host_settings import managers
 from sandbox_core.network.host_settings.managers import PresetSettings, Variables, query, user_path
-from sandbox_core.network.host_settings.urls import SettingError, Url, basic, parse_mirror
+from sandbox_core.network.host_settings.urls import SettingError, Url, parse_mirror
 
 MAX_INDEXES = 16
 
@@ -28,8 +26,7 @@ _PLAIN_OUTPUT = {
     # So that the help does not break a URL across lines.
     "COLUMNS": "1000",
 }
-_BAD_NETRC = "The netrc file cannot be read, so its passwords are unused. Correct it."
-_REMEDY = "and run `firecell setup`, or set `pip_index` in config.toml."
+_REMEDY = managers.remedy("pip_index")
 
 
 async def read_pip(configured: str | None, environment: Variables) -> PresetSettings:
@@ -46,8 +43,7 @@ async def read_pip(configured: str | None, environment: Variables) -> PresetSett
         found.problems.append(f"pip has over {MAX_INDEXES} indexes. Remove some {_REMEDY}")
     for name, text in texts[:MAX_INDEXES]:
         try:
-            index = parse_mirror(text)
-            index = await to_thread.run_sync(_with_login, index, environment)
+            index = await found.with_netrc_login(parse_mirror(text), environment)
         except SettingError as error:
             found.problems.append(
                 f"pip's `{name}` {error}. Correct it {_REMEDY}"
@@ -55,8 +51,6 @@ async def read_pip(configured: str | None, environment: Variables) -> PresetSett
                 else f"`pip_index` in config.toml {error}. Correct it."
             )
             continue
-        except (netrc.NetrcParseError, OSError, ValueError):
-            found.problems.append(_BAD_NETRC)
         if index not in found.indexes:
             found.indexes.append(index)
             found.sources.append(index.source(index.parent))
@@ -87,17 +81,6 @@ async def _ask_pip(environment: Variables) -> dict[str, str]:
         if built_in := _BUILT_IN_INDEX.search(usage or ""):
             return options | {"index-url": built_in[1]}
     raise SettingError(f"This host has no pip, or `pip config list` fails. Fix it {_REMEDY}")
-
-
-def _with_login(index: Url, environment: Variables) -> Url:
-    """Blocks."""
-    path = user_path(environment.get("NETRC") or "~/.netrc", environment)
-    if index.authorization or not path.is_file():
-        return index
-    if not (login := netrc.netrc(str(path)).authenticators(index.host)):
-        return index
-    user, account, password = ((word or "").encode() for word in login)
-    return replace(index, authorization=basic(user or account, password))
 
 
 def _guest_files(indexes: list[Url]) -> dict[str, str]:

@@ -7,18 +7,21 @@ setup`, which a person runs in their own shell, records those that matter for th
 import json
 import os
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 
 import anyio
 from anyio import to_thread
 
 from policies.network.presets import GITHUB, MIRROR_PRESETS
 from sandbox_core.config import Config
+from sandbox_core.guest.agent.protocol import VARIABLE_MARK
 from sandbox_core.home import Home
 from sandbox_core.images.cache import Cache
-from sandbox_core.network.host_settings import apt, npm, pip
+from sandbox_core.network.host_settings import apt, cargo, go, hubs, maven, npm, pip
 from sandbox_core.network.host_settings.managers import PresetSettings, narrowest_first, read_text
+from sandbox_core.network.host_settings.node_defaults import node_defaults
 from sandbox_core.network.host_settings.settings import HostSettings, Proxies, UpstreamProxy
 from sandbox_core.network.host_settings.urls import SettingError, parse_url
 from sandbox_core.system.files import replace_whole
@@ -26,6 +29,9 @@ from sandbox_core.system.files import replace_whole
 _RECORD = "environment.json"
 _CA_FILES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 _PROXY_NAMES = ("all_proxy", "http_proxy", "https_proxy", "no_proxy")
+_PREFIXES = ("PIP_", "XDG_CONFIG_", cargo.REGISTRY_VARIABLES)
+# These keep their files on hosts that no setting names.
+_REDIRECTING = ("@cargo", "@docker", "@go", "@huggingface", "@maven")
 
 
 def record_environment(home: Home) -> None:
@@ -35,10 +41,11 @@ def record_environment(home: Home) -> None:
 
 def _current() -> dict[str, str]:
     names = {"HOME", "NETRC", "PATH", "SSL_CERT_DIR", *_CA_FILES, *npm.variables_used(os.environ)}
+    names |= {*cargo.VARIABLES, *go.VARIABLES, *hubs.VARIABLES, *maven.variables_used(os.environ)}
     return {
         name: value
         for name, value in dict(os.environ).items()
-        if name in names or name.startswith(("PIP_", "XDG_CONFIG_")) or name.lower() in _PROXY_NAMES
+        if name in names or name.startswith(_PREFIXES) or name.lower() in _PROXY_NAMES
     }
 
 
@@ -55,30 +62,55 @@ def _load_environment(home: Home) -> dict[str, str]:
     raise SettingError(f"{record} is damaged. Run `firecell setup` to write it again.")
 
 
-async def read_host_settings(home: Home, cache: Cache, config: Config) -> HostSettings:
-    """Bad settings are never raised: they are described in the result's `problems`."""
+async def read_host_settings(
+    home: Home, cache: Cache, config: Config, names: Collection[str] = MIRROR_PRESETS
+) -> HostSettings:
+    """For those presets. Bad settings are never raised, but described in `problems`."""
     try:
         environment = await to_thread.run_sync(_load_environment, home)
     except SettingError as error:
         # Without the record, guessing would send guests past the host's mirror and its proxy.
         return HostSettings(
-            presets={"@github": GITHUB, **dict.fromkeys(MIRROR_PRESETS, ())},
-            problems=dict.fromkeys((*MIRROR_PRESETS, "proxy"), str(error)),
+            presets={"@github": GITHUB, **dict.fromkeys(names, ())},
+            problems=dict.fromkeys((*names, "proxy"), str(error)),
             proxies=Proxies.unknown(str(error)),
         )
-    found = {preset: PresetSettings() for preset in MIRROR_PRESETS}
 
-    async def read(preset: str, reader: Callable[[], Awaitable[PresetSettings]]) -> None:
+    async def read_npm() -> PresetSettings:
+        defaults = await node_defaults(cache, config.debian_mirror)
+        return await npm.read_npm(config.npm_registry, environment, defaults)
+
+    readers: dict[str, Callable[[], Awaitable[PresetSettings]]] = {
+        "@apt": lambda: apt.read_apt(cache, config.debian_mirror),
+        "@cargo": lambda: cargo.read_cargo(config.cargo_index, environment),
+        "@docker": lambda: hubs.read_docker(config.docker_registry, environment),
+        "@go": lambda: go.read_go(config.go_proxy, environment),
+        "@huggingface": lambda: hubs.read_huggingface(config.huggingface_endpoint, environment),
+        "@maven": lambda: maven.read_maven(config.maven_repository, environment),
+        "@npm": read_npm,
+        "@pip": lambda: pip.read_pip(config.pip_index, environment),
+    }
+    found = {preset: PresetSettings() for preset in names}
+
+    async def read(preset: str) -> None:
         try:
-            found[preset] = await reader()
+            each = found[preset] = await readers[preset]()
         except SettingError as error:
             found[preset].problems.append(str(error))
+        except OSError as error:  # As when there is no room for a tool's temporary files.
+            found[preset].problems.append(f"Its settings cannot be read: {error.strerror}.")
+        else:
+            if preset in _REDIRECTING:
+                each.sources = [replace(source, redirects_join=preset) for source in each.sources]
 
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(read, "@apt", lambda: apt.read_apt(cache, config.debian_mirror))
-        tasks.start_soon(read, "@npm", lambda: npm.read_npm(config.npm_registry, environment))
-        tasks.start_soon(read, "@pip", lambda: pip.read_pip(config.pip_index, environment))
+        for preset in names:
+            tasks.start_soon(read, preset)
 
+    guest_files: dict[str, str] = {}
+    for each in found.values():
+        guest_files |= each.guest_files
+        guest_files |= {VARIABLE_MARK + name: text for name, text in each.guest_variables.items()}
     proxies = _read_proxies(config, environment)
     presets = {preset: narrowest_first(each.sources) for preset, each in found.items()}
     problems = {preset: each.problems for preset, each in found.items()}
@@ -89,10 +121,10 @@ async def read_host_settings(home: Home, cache: Cache, config: Config) -> HostSe
     return HostSettings(
         presets={"@github": GITHUB, **presets},
         problems={name: " ".join(dict.fromkeys(each)) for name, each in problems.items() if each},
-        guest_files=found["@npm"].guest_files | found["@pip"].guest_files,
+        guest_files=guest_files,
         proxies=proxies,
         ca_paths=tuple(filter(None, ca_paths)),
-        pip=found["@pip"],
+        indexed={preset: each for preset, each in found.items() if each.indexes},
     )
 
 

@@ -6,7 +6,7 @@ import re
 import ssl
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import httpx2
 
@@ -49,13 +49,22 @@ class HostSettings:
     presets: Presets = field(default_factory=dict)
     # By preset, or "proxy": why it is empty or incomplete, and the remedy.
     problems: Mapping[str, str] = field(default_factory=dict)
-    # The text of "pip.conf", "uv.toml" and "npmrc". One with no registry to name is left out.
+    # For a `GuestSetup`. A file with no registry to name is left out.
     guest_files: Mapping[str, str] = field(default_factory=dict)
     proxies: Proxies = field(default_factory=Proxies)
     # Bundles, and hashed directories.
     ca_paths: tuple[str, ...] = ()
-    # As read on the host, for `with_file_hosts` to start from.
-    pip: PresetSettings = field(default_factory=PresetSettings)
+    # By preset, as read on the host, for `with_file_hosts` to start from.
+    indexed: Mapping[str, PresetSettings] = field(default_factory=dict)
+
+    def with_presets_of(self, other: "HostSettings") -> "HostSettings":
+        return replace(
+            self,
+            presets={**self.presets, **other.presets},
+            problems={**other.problems, **self.problems},
+            guest_files={**self.guest_files, **other.guest_files},
+            ca_paths=tuple(dict.fromkeys((*self.ca_paths, *other.ca_paths))),
+        )
 
     def proxy_for(self, host: str, port: int, *, plain_http: bool) -> UpstreamProxy | None:
         """None means direct. Raises OSError if the host's proxy is one that cannot be used."""

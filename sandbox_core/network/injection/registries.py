@@ -26,7 +26,7 @@ _MAX_REALMS = 32
 _MAX_TOKENS = 256
 _MAX_GRANT_BYTES = 64 * 1024
 
-_REALM = re.compile(rb'Bearer +(?:\w+="[^"\\]*" *, *)*?realm="([!#-~]+)"', re.IGNORECASE)
+REALM = re.compile(rb'Bearer +(?:\w+="[^"\\]*" *, *)*?realm="([!#-~]+)"', re.IGNORECASE)
 # With any other, the guest might be signing in as somebody else.
 _PARAMETERS = {"account", "client_id", "offline_token", "scope", "service"}
 _SCOPE = re.compile(r"\b(repository|registry)(\(\w*\))?:\S+:")
@@ -85,7 +85,7 @@ class Registries:
         """Only the registry says where its tokens come from. A file there could hold anyone's."""
         if response.status != HTTPStatus.UNAUTHORIZED or not summary.path.startswith("/v2/"):
             return response
-        if found := _REALM.match(response.header(b"www-authenticate")):
+        if found := REALM.match(response.header(b"www-authenticate")):
             with suppress(SettingError):
                 realm = parse_url(found[1].decode("ascii"))
                 place = realm.host, realm.port, plain_path(realm.path)

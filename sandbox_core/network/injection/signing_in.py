@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 
-from policies.network.presets import Source
+from policies.network.presets import LOGIN_PLACEHOLDER, Source
 from policies.network.route import DeniedError, EgressRoute, lacks_login
 from policies.output import Mask
 from sandbox_core.network.http import ReadBody, UpstreamRequest
@@ -38,6 +38,8 @@ async def sign_in(
     headers, target = head.headers, head.target
     if source is not None:
         target = source.with_tokens(target.decode("ascii")).encode()
+        if values(headers, b"authorization") == [LOGIN_PLACEHOLDER.encode()]:
+            headers = without(headers, [b"authorization"])
         if use == Use():
             headers = _with_login(headers, source)
         if source.withheld_login and not values(headers, b"authorization"):

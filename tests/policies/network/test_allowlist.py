@@ -1,7 +1,8 @@
 import pytest
 
-from policies.network.allowlist import Allowlist, parse_entry
+from policies.network.allowlist import Allowlist, check_preset, parse_entry
 from policies.network.hosts import BadHostError
+from policies.network.presets import PRESET_NAMES
 
 
 @pytest.mark.parametrize(
@@ -18,11 +19,16 @@ def test_entry_has_one_spelling(typed, entry):
 
 @pytest.mark.parametrize(
     ("typed", "cause"),
-    [("@gihub", r"Use @github$"), ("@", "@apt or @github or @npm or @pip"), ("", "not a host")],
+    [
+        ("@gihub", r"Use @github$"),
+        ("@x", "@apt or @cargo"),
+        ("@", "After the @"),
+        ("", "not a host"),
+    ],
 )
 def test_bad_entry_gets_a_remedy(typed, cause):
     with pytest.raises(BadHostError, match=cause):
-        parse_entry(typed)
+        check_preset(parse_entry(typed), PRESET_NAMES)
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def test_other_tenant_has_ask_ingress_and_logins_only_if_its_file_says_so(policy
     silent = policy_of(CLEAN, local=False)
     assert (silent.egress.ask, silent.ingress.allow) == (False, False)
     assert silent.upstream.mirror_logins == ()
-    logins = "upstream.mirror_logins = ['@apt', '@npm', ' @PIP']"
+    logins = "upstream.mirror_logins = ['@apt', '@cargo', '@go', '@maven', '@npm', ' @PIP']"
     assert (
         policy_of(f"egress.ask = true\ningress.allow = true\n{logins}", local=False) == policy_of()
     )

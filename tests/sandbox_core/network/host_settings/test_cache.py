@@ -16,7 +16,8 @@ INDEX, MOVED, FILES = (Source(f"{name}.test", 443, True) for name in ("index", "
 
 
 def with_index(source):
-    return HostSettings(presets={"@pip": (source,)}, pip=PresetSettings(sources=[source]))
+    indexed = {"@pip": PresetSettings(sources=[source])}
+    return HostSettings(presets={"@pip": (source,)}, indexed=indexed)
 
 
 class World:
@@ -101,3 +102,28 @@ async def test_file_hosts_outlast_an_outage_but_not_their_index(world, index, so
     await world.run_deferred()
     assert world.calls == ["read", "index"] * 2
     assert world.cache.current.presets["@pip"] == sources
+
+
+async def test_only_a_machine_with_its_preset_waits_for_a_slow_tool(world):
+    asked, may_answer, ready = anyio.Event(), anyio.Event(), []
+
+    async def ask_maven():
+        asked.set()
+        await may_answer.wait()
+        return HostSettings(presets={"@maven": (MOVED,)}, guest_files={"maven.xml": "its"})
+
+    settings = SettingsCache(world.read, world.deferred.append, {"@maven": ask_maven})
+
+    async def create(entry):
+        await settings.prepare([entry])
+        ready.append(entry)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(settings.refresh)
+        await asked.wait()
+        tasks.start_soon(create, "@maven")
+        await create("@pip")
+        assert ready == ["@pip"]
+        may_answer.set()
+    assert settings.current.presets == {"@pip": (INDEX, FILES), "@maven": (MOVED,)}
+    assert settings.current.guest_files == {"maven.xml": "its"}

@@ -53,8 +53,8 @@ def links(*addresses):
     return "".join(f'<a href="{address}">file</a>\n' for address in addresses)
 
 
-def places(settings):
-    return {(s.host, s.path_prefix, bool(s.authorization)) for s in settings.presets["@pip"]}
+def places(settings, preset="@pip"):
+    return {(s.host, s.path_prefix, bool(s.authorization)) for s in settings.presets[preset]}
 
 
 @pytest.fixture
@@ -241,3 +241,25 @@ async def test_a_linked_name_is_asked_only_at_an_address_that_was_checked(
     found = await with_file_hosts(await host.read(pip_index=index), uplink)
     assert ("@pip" not in found.problems) == is_allowed
     assert web.seen.get("/a.whl", {}).get("Host") == (files if is_allowed else None)
+
+
+@pytest.mark.parametrize(
+    ("downloads", "place"),
+    [
+        ("http://files.test/crates", ("files.test", "/crates/", False)),
+        ("http://files.test/crates/x-{crate}/{version}", ("files.test", "/crates/", False)),
+        (f"{ORIGIN}/api/crates", ("index.test", "/api/crates/", True)),
+        ("http://localhost/crates", None),
+        (None, None),
+    ],
+)
+async def test_cargos_index_names_the_place_of_its_files(host, serve, downloads, place):
+    proxy = serve()
+    proxy.pages[f"{ORIGIN}/repo/config.json"] = json.dumps({"dl": downloads})
+    host.set(http_proxy=f"127.0.0.1:{proxy.server_port}")
+    settings = await host.read(
+        cargo_index="sparse+http://me:hunter@index.test/repo/", pip_index=f"{ORIGIN}/simple"
+    )
+    settings = await with_file_hosts(settings)
+    assert places(settings, "@cargo") == {INDEX, place} - {None}
+    assert ("@cargo" in settings.problems) == (place is None)

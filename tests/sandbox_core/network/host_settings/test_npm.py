@@ -1,8 +1,12 @@
+import subprocess
 from base64 import b64encode
 
 import pytest
 
 from policies.network.presets import HOST_LOOPBACK, Source
+from sandbox_core.images import base
+from sandbox_core.network.host_settings.node_defaults import COREPACK
+from sandbox_core.system.programs import find_program
 
 pytestmark = pytest.mark.anyio
 
@@ -110,3 +114,19 @@ async def test_a_setting_that_cannot_be_used_is_a_problem(host, registry, line, 
     assert settings.presets["@npm"] == ()
     assert cause in settings.problems["@npm"]
     assert "hunter" not in repr(settings)
+
+
+@pytest.mark.parametrize(
+    ("npmrc", "hosts"), [("", {"npm.test", "yarn.test"}), ("registry=https://a.test", {"a.test"})]
+)
+async def test_with_no_npm_the_images_defaults_apply_unless_there_is_a_mirror(host, npmrc, hosts):
+    host.write(
+        f"image/{COREPACK}",
+        'url: "https://yarn.test/yarn/-/yarn-{}.tgz"\nDEFAULT_NPM_REGISTRY_URL = `https://npm.test`',
+    )
+    (entry := host.cache.path / base.entry(None)).mkdir(parents=True)
+    pack = [find_program("mksquashfs"), host.path / "image", entry / base.DISK, "-quiet"]
+    subprocess.run(pack, check=True)
+    host.write(".npmrc", npmrc)
+    settings = await host.read()
+    assert {source.host for source in settings.presets["@npm"]} == hosts
