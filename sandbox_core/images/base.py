@@ -19,12 +19,30 @@ _MAX_APT_SOURCES_BYTES = 256 * 1024
 
 PACKAGES = (
     *("bash", "ca-certificates", "curl", "git", "jq", "ripgrep"),
-    *("python3", "python3-pip", "python3-venv"),
-    *("iproute2", "less", "netbase", "passwd", "patch", "procps", "unzip", "xz-utils"),
+    *("python3", "python3-pip", "python3-venv", "nodejs", "npm"),
+    *("iproute2", "less", "locales", "netbase", "passwd", "patch", "procps", "unzip", "xz-utils"),
     # For `firecell machine ssh-config`, which starts one for each connection. None listens.
     "openssh-server",
 )
+# Debian's npm takes one small library from a package that depends on webpack, and so on 200 more
+# that npm never loads. An empty package answers for them. `apt-get install webpack` still works.
+_NO_WEBPACK = (
+    "Package: npm-without-webpack\\nVersion: 1\\nArchitecture: all\\nProvides: webpack\\n"
+    "Maintainer: firecell\\nDescription: keeps npm from bringing webpack\\n"
+)
+EARLY_COMMANDS = (
+    'install -d -m 755 "$1/tmp/empty/DEBIAN"',
+    f'printf "{_NO_WEBPACK}" > "$1/tmp/empty/DEBIAN/control"',
+    'chroot "$1" sh -c "dpkg-deb -b /tmp/empty && dpkg -i /tmp/empty.deb && rm -r /tmp/empty*"',
+)
 COMMANDS = (
+    # Many programs ask for this locale by name. Its sources are eight times its size.
+    'chroot "$1" localedef --no-archive -i en_US -f UTF-8 en_US.UTF-8',
+    'chroot "$1" dpkg --purge locales libc-l10n',
+    # For `npm install -g`. nvm would refuse a prefix in the user's own settings or variables.
+    """echo 'prefix=${HOME}/.local' >> "$1/usr/share/nodejs/npm/npmrc" """,
+    'echo prefix=/usr/local > "$1/root/.npmrc"',
+    'mkdir -p "$1/etc/skel/.local/lib"',
     'chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash --password "*" agent',
     'chroot "$1" python3 -m venv /opt/venv',
     # mmdebstrap turns back the times of new files, which would leave pip's bytecode stale.
@@ -53,6 +71,7 @@ RECIPE = debian.Recipe(
         f"""printf '#!/bin/sh\\nexec {TOOLS}/reboot -f\\n' > "$1/usr/local/sbin/reboot" """,
         'chmod +x "$1/usr/local/sbin/reboot"',
     ),
+    early_commands=EARLY_COMMANDS,
 )
 
 

@@ -36,6 +36,8 @@ class Recipe:
     variant: str
     packages: Sequence[str]
     commands: Sequence[str]
+    # These run before `packages` are installed.
+    early_commands: Sequence[str] = ()
 
 
 async def build_disk(
@@ -67,6 +69,7 @@ async def bootstrap(recipe: Recipe, archive: Path, mirror: str | None) -> None:
             f"--architectures={architecture.DEBIAN}",
             f"--variant={recipe.variant}",
             f"--include={','.join(recipe.packages)}",
+            *(f"--essential-hook={command}" for command in recipe.early_commands),
             *(f"--{hook}-hook={command}" for command in recipe.commands),
             '--aptopt=Acquire::Retries "3"',
             *([f"--keyring={keyring}"] if keyring else []),

@@ -1,9 +1,9 @@
-"""The `full` image: what `base` has, with systemd, Docker, Node.js and a C toolchain."""
+"""The `full` image: what `base` has, with systemd, Docker and a C toolchain."""
 
 from pathlib import Path
 
 from sandbox_core.concurrency.progress import Progress
-from sandbox_core.guest.agent.protocol import IMAGE_SETTINGS
+from sandbox_core.guest.agent.protocol import IMAGE_SETTINGS, SETUP_DIRECTORY
 from sandbox_core.images import base, debian
 from sandbox_core.images.cache import Cache, entry_name
 
@@ -25,7 +25,7 @@ RECIPE = debian.Recipe(
         *base.PACKAGES,
         *("systemd", "systemd-sysv", "dbus", "kmod"),
         *("docker.io", "docker-cli", "docker-buildx", "docker-compose", "iptables"),
-        *("nodejs", "npm", "build-essential", "pkg-config", "python3-dev"),
+        *("build-essential", "pkg-config", "python3-dev"),
     ),
     commands=(
         *base.COMMANDS,
@@ -33,8 +33,11 @@ RECIPE = debian.Recipe(
         # The journal then stays in memory, and is not among the files that a command changed.
         'rm -rf "$1/var/log/journal"',
         'mkdir -p "$1/usr/lib/modules"',
+        # Docker finds this before the real one. The guest agent's `containers` writes it.
+        f'ln -s {SETUP_DIRECTORY}/runc "$1/usr/local/sbin/runc"',
         f"""echo '{{"systemd": true}}' > "$1{IMAGE_SETTINGS}" """,
     ),
+    early_commands=base.EARLY_COMMANDS,
 )
 
 

@@ -56,10 +56,15 @@ async def test_changes_to_the_images_own_directories(machine):
     steps = [
         ("touch /usr/share/doc/jq/new", {"added": ["/usr/share/doc/jq/new"]}),
         (
-            "mv /etc/skel /etc/bones; rm /etc/bones/.bash*",
+            "mv /etc/skel /etc/bones; rm -r /etc/bones/.bash* /etc/bones/.local",
             {
                 "added": ["/etc/bones/.profile"],
-                "deleted": ["/etc/skel/.bash_logout", "/etc/skel/.bashrc", "/etc/skel/.profile"],
+                "deleted": [
+                    "/etc/skel/.bash_logout",
+                    "/etc/skel/.bashrc",
+                    "/etc/skel/.local/lib/",
+                    "/etc/skel/.profile",
+                ],
             },
         ),
         ("rm -r /etc/profile.d; mkdir /etc/profile.d", {"deleted": ["/etc/profile.d/venv.sh"]}),
