@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import struct
 import termios
 from collections.abc import Iterator
@@ -10,9 +11,10 @@ from typing import NamedTuple
 
 from . import libc, setup
 from .cgroups import Cgroup
+from .profiles import RESULT_DESCRIPTOR, SCRIPT_DESCRIPTOR, changed_profiles, profile_script
 from .protocol import HOMES, USER_IDS, RefusedError
 from .root import Root
-from .shells import SCRIPT, STATE_DESCRIPTOR, ShellRun, ShellState
+from .shells import COMMAND_VARIABLE, EVAL, SCRIPT, STATE_DESCRIPTOR, ShellRun, ShellState
 from .transport import HostRequest
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -28,6 +30,10 @@ _DEFAULTS = {
     # Else a job that is still running, or was killed, shows none of what it printed.
     "PYTHONUNBUFFERED": "1",
 }
+# A command that searches command lines would find its own pattern in that of its bash, so it goes
+# through `eval`. Others do not: only without `eval` does bash become the last program that it runs,
+# which saves a process, and lets a server handle a signal that would end bash.
+_SEARCHES_PROCESSES = re.compile(r"\b(?:pgrep|pkill|pidwait|ps|pstree|cmdline)\b")
 _ROWS_AND_COLUMNS = (50, 200)
 _TIOCGPTN = 0x80045430
 _TIOCSPTLCK = 0x40045431
@@ -82,10 +88,12 @@ def start_command(
     uid = USER_IDS[fields["user"]]
     cwd = os.path.join(HOMES[fields["user"]], fields["cwd"]) if fields["cwd"] else state.cwd
     environment = state.environment | fields["env"] | fields["lent"]
-    argv, descriptors = [root.bash, "-c", "--", fields["command"], "bash"], {}
+    script, descriptors = fields["command"], {}
     if shell is not None:
-        argv = [root.bash, "-c", "--", SCRIPT, "bash", fields["command"]]
         descriptors[STATE_DESCRIPTOR] = shell.descriptor
+    if shell is not None or _SEARCHES_PROCESSES.search(script):
+        environment[COMMAND_VARIABLE], script = script, SCRIPT if shell else EVAL
+    argv = [root.bash, "-c", "--", script, "bash"]
     ours: list[int] = []
     theirs: list[int] = []
     terminal = None
@@ -109,6 +117,10 @@ def start_command(
                 else:
                     os.fchmod(pipe, 0o666)
         with root, _as_real_user(uid):
+            if "BASH_ENV" not in environment and (paths := changed_profiles(root, fields["user"])):
+                kept = [*fields["env"], *fields["lent"], *(shell.variables if shell else ())]
+                descriptors |= _profile_files(profile_script(root.bash, paths, kept), shell, theirs)
+                environment["BASH_ENV"] = f"/dev/fd/{SCRIPT_DESCRIPTOR}"
             try:
                 pid = libc.spawn(argv, environment, cwd, cgroup.descriptor, descriptors, terminal)
             except OSError as error:
@@ -122,6 +134,13 @@ def start_command(
         for descriptor in theirs:
             os.close(descriptor)
     return Child(pid, stdin, stdout, stderr)
+
+
+def _profile_files(script: bytes, shell: ShellRun | None, theirs: list[int]) -> dict[int, int]:
+    theirs.append(source := os.memfd_create("profile"))
+    os.write(source, script)
+    theirs.append(result := os.dup(shell.profile_result) if shell else os.memfd_create("profile"))
+    return {SCRIPT_DESCRIPTOR: source, RESULT_DESCRIPTOR: result}
 
 
 def _pipe(ours: list[int], theirs: list[int], *, agent_reads: bool) -> tuple[int, int]:

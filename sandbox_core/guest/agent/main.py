@@ -21,6 +21,10 @@ _SETTINGS = {
     "net/ipv4/ip_unprivileged_port_start": "0",
     "fs/protected_symlinks": "1",
     "fs/protected_hardlinks": "1",
+    # The kernel's defaults are too low for file watchers, and for some databases and JVMs.
+    "fs/inotify/max_user_watches": "524288",
+    "fs/inotify/max_user_instances": "1024",
+    "vm/max_map_count": "1048576",
 }
 _OPEN_FILES = 65536
 

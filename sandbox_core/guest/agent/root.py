@@ -35,6 +35,8 @@ _SYSTEM_MOUNTS = (
 # Docker's storage is overlays, which cannot lie on an overlay.
 _ON_PLAIN_DISK = ("docker", "containerd")
 _MODULES = "/usr/lib/modules"
+# A file that the recipes write, and the one that an import does. `image build` leaves both alone.
+_STAMPS = ("/etc/profile.d/venv.sh", IMAGE_SETTINGS)
 _DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
 
 
@@ -44,13 +46,19 @@ class Image(NamedTuple):
     env: dict[str, str]
     cwd: str | None
     systemd: bool
+    # Files that are newer than this were not part of what firecell built or imported.
+    made_at: float
 
 
 def _read_image() -> Image:
     settings = {}
     with suppress(FileNotFoundError), open(IMAGE + IMAGE_SETTINGS, "rb") as file:
         settings = json.load(file)
-    return Image(settings.get("env", {}), settings.get("cwd"), settings.get("systemd", False))
+    stamps = [IMAGE + path for path in _STAMPS if os.path.exists(IMAGE + path)]
+    made_at = os.stat(stamps[0]).st_ctime if stamps else 0
+    return Image(
+        settings.get("env", {}), settings.get("cwd"), settings.get("systemd", False), made_at
+    )
 
 
 class Root:

@@ -8,6 +8,7 @@ import os
 from typing import NamedTuple
 
 from .codec import Fields
+from .profiles import profile_variables
 from .protocol import MAX_SHELLS, TOOLS, RefusedError
 
 STATE_DESCRIPTOR = 63
@@ -18,14 +19,17 @@ _MIN_SECRET_CHARS = 8
 # Each bash sets these for itself.
 _OWN = ("_", "SHLVL", "PWD")
 
-# The command is $1. The trap covers `exit`, and the last call covers a command that sets its own.
+# Runs a command that is in a variable, where `pgrep -f` does not see it.
+COMMAND_VARIABLE = "__c"
+EVAL = f'export -n {COMMAND_VARIABLE}; eval -- "${COMMAND_VARIABLE}"'
+# The trap covers `exit`, and the last call covers a command that sets its own.
 SCRIPT = (
     "__firecell_save() { local status=$?; set +xv; "
     '[[ -v __firecell_saved ]] || { printf "%s\\0" "${PWD-}" && '
     f"{TOOLS}/env -0 && printf end; }} "
     f">&{STATE_DESCRIPTOR}; __firecell_saved=; return $status; }} 2>/dev/null; "
     "trap '{ __firecell_save; } 2>/dev/null' EXIT; "
-    'eval "shift; $1"; { __firecell_save; } 2>/dev/null'
+    f"{EVAL}; {{ __firecell_save; }} 2>/dev/null"
 )
 
 
@@ -46,13 +50,19 @@ class ShellRun:
         if self._key not in shells and len(shells) >= MAX_SHELLS:
             raise RefusedError("too_many_shells")
         self.before = shells.setdefault(self._key, default)
+        # What commands have set in it, which no profile may change.
+        self.variables = [
+            k for k, _ in self.before.environment.items() - default.environment.items()
+        ]
         self._leased = fields["lent"]
         secrets = (self._leased[name] for name in fields["secret_variables"])
         self._secrets = [value for value in secrets if len(value) >= _MIN_SECRET_CHARS]
         self.descriptor = os.memfd_create("shell")
+        self.profile_result = os.memfd_create("profile")
 
     def close(self) -> None:
         os.close(self.descriptor)
+        os.close(self.profile_result)
 
     def on_change(self, job_end: Fields | None) -> None:
         if job_end is not None:
@@ -68,10 +78,12 @@ class ShellRun:
             return
         cwd, *variables, _ = map(os.fsdecode, parts)
         after = {k: v for k, _, v in (each.partition("=") for each in variables) if k not in _OWN}
-        # What was leased, and any copy of a secret, counts as unchanged.
+        # What was leased, any copy of a secret, and what a profile set, counts as unchanged.
+        from_profile = profile_variables(self.profile_result)
         before, now = self.before, self._shells[self._key]
         for key, value in list(after.items()):
-            if key in self._leased or any(secret in value for secret in self._secrets):
+            is_secret = key in self._leased or any(secret in value for secret in self._secrets)
+            if is_secret or from_profile.get(key) == value:
                 del after[key]
                 if key in before.environment:
                     after[key] = before.environment[key]

@@ -1,0 +1,90 @@
+"""What installers add to a user's profile, for that user's next command.
+
+Only files that are newer than the image's own are read, so a machine in which none has changed
+pays a few `stat` calls for a command. /etc/profile never is, since it would discard the image's
+PATH. An interactive bash of its own reads them, as ~/.bashrc insists, and hands over its variables
+and functions. So a profile can print, fail, exit or hang, and the command still runs as written.
+"""
+
+import os
+import shlex
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+
+from .protocol import HOMES, TOOLS
+from .root import Root
+
+SCRIPT_DESCRIPTOR = 61
+RESULT_DESCRIPTOR = 62
+_SHARED = "/etc/profile.d"
+_OWN = (".bash_profile", ".bash_login", ".profile", ".bashrc")
+_TIMEOUT_S = 10
+_MAX_FILES = 64
+_MAX_RESULT_BYTES = 4 * 1024 * 1024
+
+# On one line, so that it is parsed before any alias exists. The newline on 3 says that it is done.
+_READER = (
+    "cd; for __file in {files}; do "
+    # A profile most often reads ~/.bashrc itself, and nvm takes long enough once.
+    "[[ $__file == */.bashrc && $__has_bashrc ]] && continue; "
+    '[[ $__file != {shared}/* && $(<"$__file") == *.bashrc* ]] && __has_bashrc=1; '
+    '. "$__file" 3>&- {result}>&-; set +eu; done; unset -v PWD OLDPWD SHLVL {kept}; '
+    "{{ declare -f; printf '\\0'; {tools}/env -0; }} >&{result} && echo >&3"
+)
+_SCRIPT = """
+unset BASH_ENV
+if read -t {timeout_s} _ < <(
+    exec {tools}/setsid {bash} --norc -ic {reader} 3>&1 &>/dev/null </dev/null
+); then {{
+    IFS= read -rd '' __text; shopt -s extglob; eval "$__text"; shopt -u extglob
+    while IFS= read -rd '' __text; do export "$__text"; done; unset __text
+}} </dev/fd/{result} 2>/dev/null; else
+    echo "bash: ignoring a profile that exits or takes over {timeout_s} s; see" {files} >&2
+fi
+{{ kill -KILL -- -$!; wait $!; }} 2>/dev/null
+exec {script}<&- {result}<&-
+"""
+
+
+def changed_profiles(root: Root, user: str) -> list[str]:
+    """Within `root`."""
+    paths = []
+    with suppress(OSError):
+        if os.stat(_SHARED).st_ctime > root.image.made_at:
+            names = sorted(name for name in os.listdir(_SHARED) if name.endswith(".sh"))
+            paths = [f"{_SHARED}/{name}" for name in names[:_MAX_FILES]]
+    paths += [f"{HOMES[user]}/{name}" for name in _OWN]
+    return [path for path in paths if _is_to_be_read(path, user, root.image.made_at)]
+
+
+def _is_to_be_read(path: str, user: str, made_at: float) -> bool:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    others_can_write = status.st_uid != 0 or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if user == "root" and others_can_write:
+        return False
+    return stat.S_ISREG(status.st_mode) and status.st_ctime > made_at
+
+
+def profile_script(bash: str, paths: list[str], kept: Iterable[str]) -> bytes:
+    """For BASH_ENV. No profile changes the variables that are `kept`."""
+    words = {"files": shlex.join(paths), "tools": TOOLS, "result": RESULT_DESCRIPTOR}
+    reader = _READER.format(shared=_SHARED, kept=shlex.join(kept), **words)
+    script = _SCRIPT.format(
+        reader=shlex.quote(reader),
+        bash=bash,
+        timeout_s=_TIMEOUT_S,
+        script=SCRIPT_DESCRIPTOR,
+        **words,
+    )
+    return os.fsencode(script)
+
+
+def profile_variables(result: int) -> dict[str, str]:
+    """Those that the script has exported, from the file that it had as RESULT_DESCRIPTOR."""
+    size_bytes = min(os.fstat(result).st_size, _MAX_RESULT_BYTES)
+    _, *variables = os.fsdecode(os.pread(result, size_bytes, 0)).split("\0")
+    return {name: value for name, _, value in (each.partition("=") for each in variables)}
