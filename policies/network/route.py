@@ -77,6 +77,21 @@ class EgressRoute:
             return self._may_go_unread
         return self.passes_tls_through and all(e.port or e.is_any_host for e in self.entries)
 
+    @property
+    def passthrough_remedy(self) -> str:
+        """The end of a sentence, with all that it takes for the proxy to read nothing here."""
+        wanted = [f"a rule for {self.host} with passthrough = true"]
+        if not all(rule.passthrough for rule in self.rules):
+            wanted[0] += " in place of its others"
+        if self.credentials:
+            wanted.append("to take it out of every credential's `hosts`")
+        if any(source.is_mirror for source in self.sources):
+            wanted.append("to withdraw the preset whose mirror it is")
+        text = f"ask the operator for {', and '.join(wanted)}."
+        if not self.entries or not all(each.port or each.is_any_host for each in self.entries):
+            text += f" Both egress.allow and the machine's egress need {self.host}:{self.port}."
+        return text
+
     def admit(self, summary: RequestSummary) -> Source | None:
         """Return the source of a preset that the request reads, if any. Raises DeniedError."""
         rules = [rule for rule in self.rules if _admits(rule, summary)]

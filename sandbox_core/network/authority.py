@@ -22,6 +22,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from policies.network.hosts import is_address, parse_host
 from sandbox_core.errors import not_ready
+from sandbox_core.network.http import HTTP1, HTTP2
 from sandbox_core.system.files import create_once, sync_path
 from sandbox_core.system.tls import new_key_and_certificate, server_context
 
@@ -171,4 +172,6 @@ def _server_context(pem: bytes) -> ssl.SSLContext:
         file.flush()
         context = server_context(path, path)
     context.options |= ssl.OP_NO_RENEGOTIATION
+    # A client that offers both gets the first, in which the proxy moves a download faster.
+    context.set_alpn_protocols([HTTP1, HTTP2])
     return context

@@ -20,6 +20,7 @@ _MESSAGE_HEADER_BYTES = 4
 _CLIENT_HELLO = 1
 _VERSION_AND_RANDOM_BYTES = 34
 _SERVER_NAME_EXTENSION = 0
+_ALPN_EXTENSION = 16
 _HOST_NAME = 0
 
 
@@ -41,15 +42,7 @@ def server_name(data: bytes) -> str | None:
 
     Records after the hello, such as early data, are not read.
     """
-    hello = _Reader(_hello_body(data))
-    hello.take(_VERSION_AND_RANDOM_BYTES)
-    hello.vector(1)  # Session ID
-    hello.vector(2)  # Cipher suites
-    hello.vector(1)  # Compression methods
-    # Before TLS 1.3, a hello may stop here.
-    if hello.at_end:
-        return None
-    extension = _extensions(hello.last_vector(2)).get(_SERVER_NAME_EXTENSION)
+    extension = _extensions(data).get(_SERVER_NAME_EXTENSION)
     if extension is None:
         return None
     names = _Reader(_Reader(extension).last_vector(2))
@@ -59,6 +52,11 @@ def server_name(data: bytes) -> str | None:
         return parse_host(names.last_vector(2))
     except BadHostError as error:
         raise BadHelloError(f"the TLS hello's server name {error.cause}") from None
+
+
+def offers_protocols(data: bytes) -> bool:
+    """Of a hello that `server_name` has taken."""
+    return _ALPN_EXTENSION in _extensions(data)
 
 
 def _hello_body(data: bytes) -> bytes:
@@ -100,8 +98,14 @@ def _message_bytes(message: bytearray, promised_bytes: int) -> int | None:
     return size_bytes
 
 
-def _extensions(block: bytes) -> dict[int, bytes]:
-    reader = _Reader(block)
+def _extensions(data: bytes) -> dict[int, bytes]:
+    hello = _Reader(_hello_body(data))
+    hello.take(_VERSION_AND_RANDOM_BYTES)
+    hello.vector(1)  # Session ID
+    hello.vector(2)  # Cipher suites
+    hello.vector(1)  # Compression methods
+    # Before TLS 1.3, a hello may stop here.
+    reader = _Reader(b"" if hello.at_end else hello.last_vector(2))
     extensions: dict[int, bytes] = {}
     while not reader.at_end:
         kind = reader.number(2)

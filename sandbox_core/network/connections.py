@@ -53,9 +53,6 @@ class OpenConnections:
     def __init__(self) -> None:
         self._checks: dict[Flow, Callable[[], bool]] = {}
 
-    def __len__(self) -> int:
-        return len(self._checks)
-
     @contextmanager
     def hold(self, flow: Flow, is_allowed: Callable[[], bool]) -> Iterator[None]:
         """The block is cancelled when it has been idle for too long, or fails a review."""

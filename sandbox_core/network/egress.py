@@ -9,34 +9,21 @@ The address that the guest dialled only tells which name it meant. The server is
 
 import re
 import ssl
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from http import HTTPStatus
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import anyio
 
-from policies.network.hosts import WEB_PORTS, Pattern, is_address
-from policies.network.presets import Source
-from policies.network.route import DeniedError, EgressRoute, RequestSummary
+from policies.network.hosts import WEB_PORTS, is_address
+from policies.network.route import DeniedError, EgressRoute
 from sandbox_core.concurrency.tasks import first_of
 from sandbox_core.credentials.lease import Lease
-from sandbox_core.network import client_hello, dialer
-from sandbox_core.network.dialer import DIAL_TIMEOUT_S, UpstreamDialer
-from sandbox_core.network.host_settings import HostSettings, UpstreamProxy
-from sandbox_core.network.http import OutageError, ReadBody, Relay, RequestError, UpstreamRequest
-from sandbox_core.network.injection.leases import Leases
-from sandbox_core.network.injection.signing_in import sign_in
-from sandbox_core.network.messages import (
-    BadRequestError,
-    Headers,
-    RequestHead,
-    host_header,
-    without,
-)
-from sandbox_core.network.redirects import Redirects
+from sandbox_core.network import client_hello
+from sandbox_core.network.admission import Admission
+from sandbox_core.network.http import HTTP2, OutageError, refusal_by_server
+from sandbox_core.network.outbound import EgressContext, Outbound
+from sandbox_core.network.relay import Http1Relay, Http2Relay
 from sandbox_core.network.streams import Stream, TlsStream, tunnel
-from sandbox_core.network.traffic import TrafficMonitor
 
 HANDSHAKE_TIMEOUT_S = 60
 # On a web port the client speaks first. After this long, the server gets its chance.
@@ -44,40 +31,24 @@ CLIENT_FIRST_S = 1
 # How long a client may be silent on another port, where only HTTP is allowed.
 SILENCE_S = 5
 _REQUEST_LINE = re.compile(rb"[A-Z-]+ \S+ HTTP/1\.[01]\r?\n")
-_UNUSABLE_PROXY = "this host's proxy setting is unusable; see `firecell doctor`"
-_OTHER_PROTOCOLS = "For another protocol, ask the operator for a rule with passthrough = true."
-
-
-@dataclass(frozen=True)
-class EgressContext:
-    """What the connections of one machine share."""
-
-    dialer: UpstreamDialer
-    monitor: TrafficMonitor
-    leases: Leases
-    redirects: Redirects
-    settings: Callable[[], HostSettings]
-    trust: Callable[[], Awaitable[ssl.SSLContext]]
-    identity: Callable[[str], Awaitable[ssl.SSLContext]]
-    # Counts bytes that are about to go out. Raises DeniedError.
-    meter: Callable[[int], None]
+_HTTP2_LINE = b"PRI * HTTP/2.0\r\n"
+_BINARY = re.compile(rb"[\0-\x08]")
 
 
 class EgressConnection:
     def __init__(self, guest: Stream, route: EgressRoute, context: EgressContext) -> None:
         self._guest = guest
-        self._route = route
         self._context = context
-        self._label = str(Pattern.of(route.host, route.port))
-        self._terminated = False
-        # One that was dialled to see who speaks first, until something takes it over.
-        self._server: Stream | None = None
-        self._source: Source | None = None
+        self._outbound = Outbound(route, context, guest.flow)
         # What it has come to rely on, which any later route must allow too.
         self._passed_through = False
         self._tunnelled = False
-        self._summary: RequestSummary | None = None
+        self._admissions: set[Admission] = set()
         self._leases: set[Lease] = set()
+
+    @property
+    def _route(self) -> EgressRoute:
+        return self._outbound.route
 
     @property
     def has_outlived_a_lease(self) -> bool:
@@ -85,62 +56,82 @@ class EgressConnection:
 
     def follow(self, route: EgressRoute) -> None:
         """Go on under a new route. Raises DeniedError if that does not allow what it is doing."""
-        source = route.admit(self._summary) if self._summary else None
         if (
-            route.pin != self._route.pin
+            not all(admission.holds_under(route) for admission in self._admissions)
+            or route.pin != self._route.pin
             or (self._passed_through and not route.passes_tls_through)
             or (self._tunnelled and not route.carries_any_protocol)
-            or (_is_mirror(self._source) and not _is_mirror(source))
-            or (_signs_in(self._source) and not _signs_in(source))
         ):
             raise DeniedError("the policy for this host has changed", "Connect again.")
-        self._route = route
+        self._outbound.route = route
 
     async def run(self) -> None:
         try:
             await self._run()
         except (DeniedError, OutageError) as error:
-            self.explain(error)
+            self._outbound.explain(error)
         finally:
-            if self._server is not None:
-                self._server.close()
+            self._outbound.drop_spare()
 
     async def _run(self) -> None:
         start = await self._first_bytes()
         if start and client_hello.looks_like_tls(start):
-            await self._check_hello()
+            hello = await self._check_hello()
             if self._route.passes_tls_through:
                 self._passed_through = True
                 return await self._tunnel()
-            await self._terminate()
-            start = await self._first_bytes()
+            start = await self._terminate(hello)
+        if self._guest.protocol == HTTP2 or start.startswith(_HTTP2_LINE):
+            return await Http2Relay(self._guest, self._stream_hooks, self._outbound.explain).run()
         if self._route.carries_any_protocol and not _REQUEST_LINE.match(start):
             self._tunnelled = True
             return await self._tunnel()
         # Taken for the start of a head, a greeting such as SSH's would get no answer at all.
         line, is_whole, _ = start.partition(b"\n")
-        if is_whole and b" HTTP/" not in line:
-            raise DeniedError("only HTTP is allowed on this port", _OTHER_PROTOCOLS)
-        return await Relay(self._guest, self).run()
+        if (is_whole or _BINARY.search(line)) and b" HTTP/" not in line:
+            raise self._only_http()
+        with self._hooks() as hooks:
+            return await Http1Relay(self._guest, hooks).run()
+
+    @contextmanager
+    def _hooks(self) -> Iterator[Admission]:
+        self._admissions.add(admission := Admission(self._outbound, self._leases))
+        try:
+            yield admission
+        finally:
+            self._admissions.remove(admission)
+
+    @contextmanager
+    def _stream_hooks(self) -> Iterator[Admission]:
+        """A stream holds as much as a connection does, and may need one to the server."""
+        with self._context.slot(), self._hooks() as hooks:
+            yield hooks
+
+    def _only_http(self) -> DeniedError:
+        remedy = f"For another protocol, {self._route.passthrough_remedy}"
+        return DeniedError("only HTTP is allowed on this port", remedy)
 
     async def _first_bytes(self) -> bytes:
         """What the guest says first. Empty if the server speaks before it, as in SSH."""
+        if self._guest.protocol == HTTP2:
+            return await self._guest.peek()
         if not self._route.carries_any_protocol:
             # Its client may be waiting for a greeting, which will never come.
             with anyio.move_on_after(None if self._route.port in WEB_PORTS else SILENCE_S):
                 return await self._guest.peek()
-            raise DeniedError("only HTTP is allowed on this port", _OTHER_PROTOCOLS)
+            raise self._only_http()
         # Many an upstream proxy carries plain HTTP to a port to which it opens no tunnel.
-        if self._route.port in WEB_PORTS or self._proxy(plain_http=False) is not None:
+        if self._route.port in WEB_PORTS or self._outbound.proxy(None, None) is not None:
             with anyio.move_on_after(CLIENT_FIRST_S):
                 return await self._guest.peek()
-        self._server = await self.connect()
+        self._outbound.spare = server = await self._outbound.connect()
         hear_guest = self._guest.peek
-        if await first_of(hear_guest, self._server.peek) is hear_guest:
-            return await self._guest.peek()
+        with _explaining_alerts():
+            if await first_of(hear_guest, server.peek) is hear_guest:
+                return await self._guest.peek()
         return b""
 
-    async def _check_hello(self) -> None:
+    async def _check_hello(self) -> bytes:
         seen = b""
         with anyio.fail_after(HANDSHAKE_TIMEOUT_S):
             while True:
@@ -160,128 +151,45 @@ class EgressConnection:
                 "the name in TLS (SNI) must be the name that was dialled",
                 "Connect by the server's own name, with a client that sends it.",
             )
+        return seen
 
-    async def _terminate(self) -> None:
-        self._guest = TlsStream(self._guest, await self._context.identity(self._route.host), None)
-        self._terminated = True
+    async def _terminate(self, hello: bytes) -> bytes:
+        """Returns what the guest says first inside TLS."""
+        identity = await self._context.identity(self._route.host)
+        guest = self._guest = TlsStream(self._guest, identity, None)
+        self._outbound.is_terminated = True
+        direct = self._route.passthrough_remedy
+        remedy = f"Have it trust the system's CAs. If it pins a certificate, {direct}"
+        # Many clients judge a certificate only after the handshake, and then just hang up.
+        doubt = DeniedError("the client hung up on seeing the proxy's certificate", remedy)
         try:
             with anyio.fail_after(HANDSHAKE_TIMEOUT_S):
-                await self._guest.handshake()
+                await guest.handshake()
         except ssl.SSLError as error:
-            raise OutageError(
-                "the client refused TLS with firecell's proxy; have it trust the system's CAs"
-            ) from error
+            raise DeniedError("the client refused TLS with firecell's proxy", remedy) from error
+        except ConnectionError:
+            self._context.monitor.suspected(self._outbound.label, doubt)
+            raise
+        if guest.protocol is None and client_hello.offers_protocols(hello):
+            rule = "the client offers no protocol that the proxy reads (ALPN)"
+            doubt = DeniedError(rule, f"For another protocol, {direct}")
+        start = b""
+        with suppress(OSError):  # Whoever reads next finds that it has ended.
+            start = await self._first_bytes()
+        if not start and not guest.is_quiet():
+            self._context.monitor.suspected(self._outbound.label, doubt)
+        return start
 
     async def _tunnel(self) -> None:
-        self._server = await self.connect()
-        await tunnel(self._guest, self._server)
-
-    async def admit(self, head: RequestHead, read_body: ReadBody) -> UpstreamRequest:
-        await self._context.monitor.wait_for_room()
-        route = self._route
-        if head.host not in (None, route.host) or head.port not in (None, route.port):
-            raise DeniedError(
-                "Host must be the name and port that were dialled",
-                "Leave that header to the client.",
-            )
-        summary = replace(head.summary, tls=self._terminated)
-        source = route.admit(summary)
-        port = head.port if head.host else Pattern.of(route.host, route.port).port
-        headers = [host_header(route.host, port), *head.headers]
-        head = replace(head, summary=summary, headers=headers)
-        use = self._context.leases.use_of(route, head)
-        self._summary, self._source = summary, source
-        if use.lease is not None:
-            self._leases.add(use.lease)
-        upstream = await sign_in(route, source, self._context.leases, use, head, read_body)
-        if source is not None and source.redirects_join:
-            learn = partial(self._context.redirects.learn, source, summary)
-            upstream = replace(upstream, steps=[*upstream.steps, learn])
-        if use.lease is not None:
-            use.lease.was_used = True
-            self._context.monitor.credential_used(use.lease, self._label, summary)
-        self._context.monitor.allowed(self._label, summary.method)
-        proxy = None if self._terminated else self._proxy(plain_http=True)
-        upstream = replace(upstream, server=(_is_mirror(source), proxy))
-        if proxy is None:
-            return upstream
-        if self._server is not None:
-            self._server.close()  # Plain HTTP goes through a proxy by request, not by tunnel.
-            self._server = None
-        # Not from `Host`, which may leave out the port and so send the proxy to port 80.
-        origin = f"http://{route.host}" if route.port == 80 else f"http://{route.host}:{route.port}"
-        headers = upstream.headers + dialer.proxy_headers(proxy)
-        return replace(upstream, target=origin.encode() + upstream.target, headers=headers)
-
-    def _proxy(self, *, plain_http: bool) -> UpstreamProxy | None:
-        route, settings = self._route, self._context.settings()
-        if route.pin is not None or (self._source and self._source.real_host):
-            return None
-        try:
-            return settings.proxy_for(route.host, route.port, plain_http=plain_http)
-        except OSError as error:
-            raise OutageError(_UNUSABLE_PROXY) from error
-
-    async def connect(self) -> Stream:
-        """With TLS if the guest's has been terminated, so that the server is always verified."""
-        server, self._server = self._server, None
-        try:
-            with anyio.move_on_after(DIAL_TIMEOUT_S):
-                if server is None:
-                    if self._summary is None:  # A request has been recorded as it was admitted.
-                        self._context.monitor.allowed(self._label)
-                    plain_http = self._summary is not None and not self._terminated
-                    proxy = self._proxy(plain_http=plain_http)
-                    server = tcp = await self._context.dialer.dial(
-                        self._route, self._source, proxy, self._guest.flow
-                    )
-                    if proxy is not None and not plain_http:
-                        await dialer.open_tunnel(tcp, proxy, self._route.host, self._route.port)
-                    tcp.meter = self._context.meter
-                if self._terminated and not isinstance(server, TlsStream):
-                    name = dialer.server_name(self._route, self._source)
-                    server = TlsStream(server, await self._context.trust(), name)
-                    await _verify(server)
-                self._context.monitor.reached(self._label)
-                return server
-            raise OutageError(f"the server did not answer within {DIAL_TIMEOUT_S} s")
-        except BaseException:
-            if server is not None:
-                server.close()
-            raise
-
-    def response_headers(self, headers: Headers) -> Headers:
-        # Again for each answer, since a connection can outlast the job that opened it.
-        self._context.monitor.reached(self._label)
-        is_signed_in = self._route.credentials or _signs_in(self._source)
-        return without(headers, [b"set-cookie"]) if is_signed_in else headers
-
-    def explain(self, error: RequestError) -> tuple[HTTPStatus, str]:
-        if isinstance(error, OutageError):
-            self._context.monitor.failed(self._label, str(error))
-            return HTTPStatus.BAD_GATEWAY, f"{self._label} is allowed, but {error}."
-        status = HTTPStatus.FORBIDDEN
-        if isinstance(error, BadRequestError):
-            status, error = HTTPStatus.BAD_REQUEST, DeniedError(str(error), _OTHER_PROTOCOLS)
-        self._context.monitor.denied(self._label, error)
-        return status, f"denied for {self._label}: {error.rule}."
+        self._outbound.spare = server = await self._outbound.connect()
+        with _explaining_alerts():
+            await tunnel(self._guest, server)
 
 
-def _is_mirror(source: Source | None) -> bool:
-    return source is not None and source.is_mirror
-
-
-def _signs_in(source: Source | None) -> bool:
-    return source is not None and source.signs_in
-
-
-async def _verify(server: TlsStream) -> None:
+@contextmanager
+def _explaining_alerts() -> Iterator[None]:
+    """In TLS 1.3, a server says that it wanted a certificate only after the handshake."""
     try:
-        await server.handshake()
-    except ssl.SSLCertVerificationError as error:
-        raise OutageError(
-            f"its certificate is not trusted ({error.verify_message}); for a private CA, the "
-            "operator sets upstream.ca_file"
-        ) from error
-    except OSError as error:
-        raise OutageError("TLS with the server failed") from error
+        yield
+    except ssl.SSLError as error:
+        raise refusal_by_server(error) or error from None

@@ -28,9 +28,10 @@ from sandbox_core.guest.agent.protocol import HOST_ADDRESS
 from sandbox_core.network import dns
 from sandbox_core.network.connections import OpenConnections, accept_each
 from sandbox_core.network.dialer import UpstreamDialer
-from sandbox_core.network.egress import EgressConnection, EgressContext
+from sandbox_core.network.egress import EgressConnection
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.injection.leases import Leases
+from sandbox_core.network.outbound import EgressContext
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.redirects import Redirects
 from sandbox_core.network.reverse import ReverseConnections
@@ -83,6 +84,7 @@ class Gateway:
         self.leases = Leases()
         self._scheduler = FairScheduler()
         self._open = OpenConnections()
+        self._slots_taken = 0
         self._known: tuple[tuple[object, ...], Access] | None = None
         self._redirects = Redirects(self._access, self.review_connections)
         self._context = EgressContext(
@@ -91,9 +93,10 @@ class Gateway:
             self.leases,
             self._redirects,
             settings=lambda: proxy.settings.current,
-            trust=lambda: proxy.trust(owner.tenant, self._policy()),
+            trust=lambda protocol: proxy.trust(owner.tenant, self._policy(), protocol),
             identity=lambda host: proxy.identity(owner.tenant, host),
             meter=self._meter,
+            slot=self._connection_slot,
         )
 
     async def serve(self, listeners: Listeners) -> None:
@@ -190,15 +193,17 @@ class Gateway:
     @contextmanager
     def _connection_slot(self) -> Iterator[None]:
         most = self._policy().egress.max_connections
-        if len(self._open) >= most:
+        if self._slots_taken >= most:
             raise DeniedError(f"over egress.max_connections ({most})", "Open fewer at once.")
         if self._proxy.free_connections <= 0:
             raise DeniedError("this host has all the connections that it can hold", "Try again.")
         self._proxy.free_connections -= 1
+        self._slots_taken += 1
         try:
             yield
         finally:
             self._proxy.free_connections += 1
+            self._slots_taken -= 1
 
     def _stream(self, accepted: socket.socket, on_traffic: Callable[[], None]) -> TcpStream:
         on_traffic()  # A flow tells of none in the first moments, which may be all that it lasts.

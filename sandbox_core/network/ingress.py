@@ -23,7 +23,7 @@ from sandbox_core.concurrency.tasks import Work, all_of
 from sandbox_core.config import IngressSite
 from sandbox_core.network.connections import OpenConnections, accept, accept_each
 from sandbox_core.network.gateway import Peer
-from sandbox_core.network.http import OutageError, ReadBody, Relay, RequestError, UpstreamRequest
+from sandbox_core.network.http import OutageError, ReadBody, RequestError, UpstreamRequest
 from sandbox_core.network.messages import (
     BadRequestError,
     Headers,
@@ -31,6 +31,7 @@ from sandbox_core.network.messages import (
     host_header,
     without,
 )
+from sandbox_core.network.relay import Http1Relay
 from sandbox_core.network.streams import FairScheduler, Flow, Stream, TcpStream, TlsStream
 from sandbox_core.system.addresses import Address
 from sandbox_core.system.tls import server_context
@@ -131,7 +132,7 @@ class IngressProxy:
                 if self._tls is not None:
                     stream = TlsStream(stream, self._tls, None)
                     await stream.handshake()
-                await Relay(stream, connection).run()
+                await Http1Relay(stream, connection).run()
         finally:
             self._connections.pop(connection, None)
 

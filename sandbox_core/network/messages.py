@@ -1,18 +1,23 @@
 """HTTP messages, from what was received to what is sent on. No I/O."""
 
+import re
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
+from http import HTTPStatus
 
 import h11
 
 from policies.network.hosts import BadHostError, parse_authority
 from policies.network.route import RequestSummary
+from sandbox_core.network.streams import CHUNK_BYTES
 
 Headers = list[tuple[bytes, bytes]]
 Body = AsyncIterator[bytes]
 
 MAX_REQUEST_HEAD_BYTES = 32 * 1024
 MAX_RESPONSE_HEAD_BYTES = 128 * 1024
+# Of a request that came in HTTP/2. No request line can say this, since it has no dot.
+VERSION_2 = b"2"
 
 _FOR_ONE_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te upgrade "
@@ -42,6 +47,9 @@ class RequestHead:
     port: int | None
     # Without `Host`, and without those that were meant for the proxy alone.
     headers: Headers
+    is_http2: bool = False
+    # Whether it asked for a protocol that the server will not be offered.
+    lost_its_upgrade: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,8 +67,7 @@ class UpstreamResponse:
 
     @property
     def length_bytes(self) -> int | None:
-        length = self.header(b"content-length")
-        return int(length) if length and not self.header(b"transfer-encoding") else None
+        return length_bytes(self.headers)
 
     def headers_for(self, length_bytes: int | None, *untrue: bytes) -> Headers:
         """For another body, without those whose names start as one of `untrue` does."""
@@ -72,8 +79,8 @@ class UpstreamResponse:
 def read_head(request: h11.Request) -> RequestHead:
     """Raises BadRequestError."""
     found = dict(request.headers)
-    if request.http_version not in (b"1.0", b"1.1"):
-        raise BadRequestError("only HTTP/1 is spoken here")
+    if request.http_version not in (b"1.0", b"1.1", VERSION_2):
+        raise BadRequestError("a request line must be of HTTP/1.0 or HTTP/1.1")
     if request.method == b"CONNECT" or not request.target.startswith(b"/"):
         raise BadRequestError("a request must be for a path, and not for another proxy")
     # The answer would hold whatever password the proxy had added.
@@ -98,7 +105,14 @@ def read_head(request: h11.Request) -> RequestHead:
     )
     headers = without(end_to_end(request), [b"host", b"trailer", *_among(found, _OTHER_HOSTS)])
     return RequestHead(
-        summary, request.target, host, port, headers + (WEBSOCKET if summary.websocket else [])
+        summary,
+        request.target,
+        host,
+        port,
+        headers + (WEBSOCKET if summary.websocket else []),
+        is_http2=request.http_version == VERSION_2,
+        # A client that offers HTTP/2 in this way goes on without it.
+        lost_its_upgrade=found.get(b"upgrade", b"h2c") != b"h2c" and not summary.websocket,
     )
 
 
@@ -114,6 +128,27 @@ def is_websocket(message: h11.Request | h11.InformationalResponse) -> bool:
 def end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
     named = tokens(message.headers, b"connection")
     return without(message.headers.raw_items(), _FOR_ONE_HOP.union(named) - _FRAMING)
+
+
+def for_every_hop(trailers: Headers) -> Headers:
+    return without(trailers, _FOR_ONE_HOP | _FRAMING)
+
+
+def is_grpc(headers: Headers) -> bool:
+    """Not gRPC-Web, which needs neither HTTP/2 nor trailers."""
+    kinds = tokens(headers, b"content-type")
+    return any(re.match(rb"application/grpc($|[+;])", kind) for kind in kinds)
+
+
+def length_bytes(headers: Headers) -> int | None:
+    """Of headers that h11 has checked."""
+    lengths = values(headers, b"content-length")
+    return int(lengths[0]) if lengths and not values(headers, b"transfer-encoding") else None
+
+
+def may_have_body(method: bytes, response: h11.Response) -> bool:
+    has_none = response.status_code in (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
+    return method != b"HEAD" and not has_none
 
 
 def is_framed(response: h11.Response) -> bool:
@@ -160,3 +195,33 @@ async def read_ahead(body: Body, limit_bytes: int) -> bytes:
         if len(held) > limit_bytes:
             break
     return bytes(held)
+
+
+class BodyReader:
+    """For a body that has frames of its own. Reading past its end raises EOFError."""
+
+    def __init__(self, body: Body) -> None:
+        self._body = body
+        self._unread = memoryview(b"")
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    async def has_more(self) -> bool:
+        while not self._unread:
+            if (data := await anext(self._body, None)) is None:
+                return False
+            self._unread = memoryview(data)
+        return True
+
+    async def pieces(self, size_bytes: int) -> Body:
+        while size_bytes:
+            if not await self.has_more():
+                raise EOFError
+            piece = bytes(self._unread[: min(size_bytes, CHUNK_BYTES)])
+            self._unread, size_bytes = self._unread[len(piece) :], size_bytes - len(piece)
+            yield piece
+
+    async def exactly(self, size_bytes: int) -> bytes:
+        return b"".join([piece async for piece in self.pieces(size_bytes)])

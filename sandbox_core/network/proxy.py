@@ -18,6 +18,8 @@ from sandbox_core.network.uplink import Uplink
 # Of its own, so that a guest which asks for certificates cannot take the threads of tool calls.
 _THREADS = 2
 
+_ByProtocol = dict[str | None, ssl.SSLContext]
+
 
 class Proxy:
     def __init__(self, home: Home, settings: SettingsCache, uplink: Uplink) -> None:
@@ -26,7 +28,7 @@ class Proxy:
         self.uplink = uplink
         self._threads = anyio.CapacityLimiter(_THREADS)
         self._authorities: dict[str, Authority] = {}
-        self._trust: dict[str, tuple[HostSettings, Policy, ssl.SSLContext]] = {}
+        self._trust: dict[str, tuple[HostSettings, Policy, _ByProtocol]] = {}
         self._making_trust = anyio.Lock(fast_acquire=True)
         # Each takes two descriptors, and half of those are left for the rest of the daemon.
         self.free_connections = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
@@ -42,15 +44,22 @@ class Proxy:
             authority.context_for, host, limiter=self._threads
         )
 
-    async def trust(self, tenant: str, policy: Policy) -> ssl.SSLContext:
-        """With which to verify servers."""
+    async def trust(
+        self, tenant: str, policy: Policy, protocol: str | None = None
+    ) -> ssl.SSLContext:
+        """With which to verify servers, and offer them `protocol`."""
         async with self._making_trust:
             settings, known = self.settings.current, self._trust.get(tenant)
             if known is None or known[0] is not settings or known[1] is not policy:
+                known = self._trust[tenant] = settings, policy, {}
+            contexts = known[2]
+            if protocol not in contexts:
                 extra = [str(policy.upstream.ca_file)] if policy.upstream.ca_file else []
                 make = replace(settings, ca_paths=(*settings.ca_paths, *extra)).trust
-                known = self._trust[tenant] = settings, policy, await to_thread.run_sync(make)
-            return known[2]
+                contexts[protocol] = await to_thread.run_sync(make)
+                if protocol is not None:
+                    contexts[protocol].set_alpn_protocols([protocol])
+            return contexts[protocol]
 
     async def forget(self, tenant: str) -> None:
         self._authorities.pop(tenant, None)

@@ -11,7 +11,7 @@ import socket
 import ssl
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 import anyio
@@ -73,6 +73,8 @@ class Stream(ABC):
         self._unread = b""
         # Whether it ended with no farewell, where its protocol has one.
         self.ended_abruptly = False
+        # By its name in ALPN, if both ends have agreed on one.
+        self.protocol: str | None = None
 
     async def receive(self, max_bytes: int = CHUNK_BYTES) -> bytes:
         """Empty at the end of the stream. Cancelling loses nothing."""
@@ -212,6 +214,7 @@ class TlsStream(Stream):
                     raise ConnectionResetError from None
                 self._incoming.write(data)
             else:
+                self.protocol = self._tls.selected_alpn_protocol()
                 return await self._flush()
 
     def peer_certificate(self) -> bytes:
@@ -273,15 +276,27 @@ def reset_on_close(connected: socket.socket) -> None:
     connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
 
-async def tunnel(one: Stream, other: Stream) -> None:
-    """Copy each into the other, until both directions have ended. One can outlast the other."""
-    await all_of(lambda: _copy(one, other), lambda: _copy(other, one))
+async def tunnel(
+    one: Stream,
+    other: Stream,
+    to_one: Callable[[AsyncIterator[bytes]], AsyncIterator[bytes]] = aiter,
+) -> None:
+    """Copy each into the other, until both directions have ended. One can outlast the other.
+
+    What `other` sends goes through `to_one`.
+    """
+    await all_of(lambda: _copy(_chunks(one), other), lambda: _copy(to_one(_chunks(other)), one))
     one.linger()
     other.linger()
 
 
-async def _copy(source: Stream, sink: Stream) -> None:
+async def _chunks(source: Stream) -> AsyncIterator[bytes]:
     while data := await source.receive():
+        yield data
+
+
+async def _copy(source: AsyncIterator[bytes], sink: Stream) -> None:
+    async for data in source:
         try:
             await sink.send(data)
         except ConnectionError:

@@ -21,6 +21,7 @@ class TrafficStats:
     def __init__(self) -> None:
         self._hosts: dict[str, dict[str, None]] = {"reached": {}, "denied": {}, "failed": {}}
         self._denials: dict[tuple[str, str], Denial] = {}
+        self._suspected: dict[str, DeniedError] = {}
 
     def add(self, kind: str, text: str) -> None:
         if len(self._hosts[kind]) < _MAX_COUNTED_HOSTS:
@@ -31,7 +32,21 @@ class TrafficStats:
             denial = Denial(host=host, rule=error.rule, remedy=error.remedy)
             self._denials[host, error.rule] = denial
 
+    def suspect(self, host: str, error: DeniedError) -> None:
+        if len(self._suspected) < _MAX_COUNTED_HOSTS:
+            self._suspected[host] = error
+
     def traffic(self) -> Traffic:
+        settled = TrafficStats()
+        settled._hosts = {kind: dict(hosts) for kind, hosts in self._hosts.items()}
+        settled._denials = dict(self._denials)
+        for host, error in self._suspected.items():
+            if host not in self._hosts["reached"]:
+                settled.add("denied", host)
+                settled.explain(host, error)
+        return settled._traffic()
+
+    def _traffic(self) -> Traffic:
         if not any(self._hosts.values()):
             return NO_TRAFFIC
         denials = list(self._denials.values())
@@ -92,6 +107,11 @@ class TrafficMonitor:
         for stats in self._collecting:
             stats.add("denied", host)
             stats.explain(host, error)
+
+    def suspected(self, host: str, error: DeniedError) -> None:
+        """A denial only for a job that never reaches the host, since clients also open spares."""
+        for stats in self._collecting:
+            stats.suspect(host, error)
 
     def failed(self, host: str, why: str) -> None:
         if self._trail:

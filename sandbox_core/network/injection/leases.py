@@ -58,8 +58,6 @@ class Leases:
             raise DeniedError("a request can carry only one credential", "Send one.")
         if route.credentials:
             KeyGuard(route.credentials).check_head(head.summary, head.headers)
-            if head.summary.websocket:
-                raise DeniedError("a credential's host takes no WebSocket", "Use plain requests.")
         return uses.pop() if uses else Use()
 
     def secrets_for(self, route: EgressRoute, use: Use) -> set[str]:
@@ -115,6 +113,13 @@ class Leases:
             raise DeniedError(
                 f"{whose} is limited to other methods or paths",
                 "See `credentials` in list_machines, or ask the operator.",
+            )
+        # Its handshake is a GET, and what follows can do anything.
+        is_granted = any(rule.websocket for rule in route.rules)
+        if summary.websocket and credential.methods is not None and not is_granted:
+            raise DeniedError(
+                f"{whose} is limited to some methods, which a WebSocket would get round",
+                "Ask the operator for a rule with websocket = true.",
             )
         if credential.mints(summary.method, summary.path):
             raise DeniedError(f"{whose} may not be traded for another", "Use it directly.")

@@ -4,6 +4,7 @@ import subprocess
 from contextlib import closing
 
 import botocore.session
+import grpc
 from botocore.config import Config
 
 from tests.sandbox_core.network.rig import API
@@ -42,6 +43,13 @@ class Clients:
         done = self.run("curl", "--silent", "--show-error", "--fail", *arguments)
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    def grpc(self, target, *, tls=True):
+        options = [("grpc.http_proxy", self._proxy), ("grpc.use_local_subchannel_pool", 1)]
+        if not tls:
+            return grpc.insecure_channel(target, options)
+        trust = grpc.ssl_channel_credentials(self._authority.read_bytes())
+        return grpc.secure_channel(target, trust, options)
 
     def s3(self, key_id):
         """It tries nothing twice."""

@@ -46,12 +46,16 @@ def portal():
 
 
 @pytest.fixture
-def rig(portal, authorities, faults, monkeypatch):
+def rig(request, portal, authorities, faults, monkeypatch):
     # Loading the system's roots would take longer than most of these tests.
     paths = ssl.get_default_verify_paths()._replace(openssl_cafile="\0", openssl_capath="\0")
     monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths)
     monkeypatch.setattr(settings, "SYSTEM_BUNDLES", ())
-    rig = Rig(portal, *authorities)
+    rig = Rig(
+        portal,
+        *authorities,
+        getattr(request, "param", "http/1.1"),
+    )
     yield rig
     rig.close()
 

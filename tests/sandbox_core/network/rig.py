@@ -28,6 +28,7 @@ from sandbox_core.network.streams import TcpStream
 from sandbox_core.network.traffic import TrafficStats
 from sandbox_core.network.uplink import Uplink, connect
 from sandbox_core.tenants.policy_file import parse_policy
+from tests.sandbox_core.network.http2 import Peer, in_http2
 from tests.sandbox_core.network.sockets import CUT, DEADLINE_S, Connection, Server, web
 
 API = "api.example.com"
@@ -37,6 +38,9 @@ NO_NAME, RESET = "no such name", "reset"
 PUBLIC = ip_address("11.0.0.1")
 
 either_scheme = pytest.mark.parametrize("port", [80, 443], ids=["plain", "tls"])
+# What the guest and the mock servers speak.
+either_version = pytest.mark.parametrize("rig", ["http/1.1", "h2"], indirect=True)
+only_http2 = pytest.mark.parametrize("rig", ["h2"], indirect=True)
 
 
 def rule(keys, host=API):
@@ -170,7 +174,8 @@ def trusting(pem):
 
 
 class Rig:
-    def __init__(self, portal, home, public_authority, public_file):
+    def __init__(self, portal, home, public_authority, public_file, protocol):
+        self.protocol = protocol
         self.call = portal.call
         self.uplink = FakeUplink()
         self.owner = FakeOwner()
@@ -193,6 +198,8 @@ class Rig:
         self.proxy = Proxy(home, SettingsCache(read, lambda work: None), uplink)
         self.gateway = Gateway(self.proxy, self.owner, 0)
         self.trusts_proxy = trusting(*(await self.proxy.guest_setup(self.owner.tenant)).values())
+        if self.protocol == "h2":
+            self.trusts_proxy.set_alpn_protocols(["h2"])
         with anyio.CancelScope() as scope, self.gateway.monitor.collecting(self._stats):
             task_status.started(lambda: self.call(scope.cancel))
             await self.gateway.serve(self.listeners)
@@ -233,13 +240,18 @@ class Rig:
     def server(self, handler=web, context=None):
         return self.keep(Server(handler, context))
 
-    def serve(self, host, port=443, handler=web, *, at=None, tls=None, named=None):
+    def serve(self, host, port=443, handler=web, *, at=None, tls=None, named=None, protocol=None):
         """Put a server in the outside, with TLS on port 443 unless told otherwise."""
         names = self.uplink.names
         at = at or (host if is_address(host) else str(PUBLIC + len(names)))
         at = names.setdefault(host, [at])[0]
         tls = port == 443 if tls is None else tls
         context = self.public_authority.context_for(named or host) if tls else None
+        protocol = protocol or self.protocol
+        if context:
+            context.set_alpn_protocols([protocol])
+        if handler and protocol == "h2":
+            handler = in_http2(handler)
         server = self.uplink.servers[at, port] = self.server(handler, context)
         return server
 
@@ -255,9 +267,15 @@ class Rig:
         return answer[0][0].address if answer else None
 
     def dial(self, host, port, *, address=None):
-        return self.open(host, port, tls=False, address=address)
+        return self.connect(host, port, tls=False, address=address)
 
-    def open(self, host, port=443, *, tls=None, trust=None, address=None):
+    def open(self, host, port=443, **how):
+        connection = self.connect(host, port, **how)
+        if self.protocol != "h2":
+            return connection
+        return Peer(connection, "https" if isinstance(connection.socket, ssl.SSLSocket) else "http")
+
+    def connect(self, host, port=443, *, tls=None, trust=None, address=None):
         address = address or (host if is_address(host) else self.lookup(host))
         assert address, f"{host} does not resolve"
         ours, theirs = connected_pair()

@@ -6,15 +6,16 @@ from ipaddress import ip_address
 import pytest
 
 from policies.network.presets import HOST_LOOPBACK, Source
-from sandbox_core.network import dialer, egress
+from sandbox_core.network import dialer, outbound
 from sandbox_core.network.authority import Authority
-from tests.sandbox_core.network.rig import API, OTHER, either_scheme, trusting
+from tests.sandbox_core.network.rig import API, OTHER, either_scheme, either_version, trusting
 from tests.sandbox_core.network.sockets import echo
 
 MIRROR = "mirror.example.com"
 OWN = "11.9.9.9"
 
 
+@either_version
 def test_the_address_that_was_checked_is_the_one_dialled(rig):
     rig.serve(API)
     inside = rig.serve(OTHER, at="10.0.0.1", named=API)
@@ -28,6 +29,7 @@ def test_the_address_that_was_checked_is_the_one_dialled(rig):
     assert not inside.connections
 
 
+@either_version
 def test_every_address_of_a_name_is_checked(rig):
     rig.serve(API, at="11.0.0.2")
     rig.uplink.names[API] = ["10.0.0.1", "11.0.0.1", "127.0.0.1", "11.0.0.2"]
@@ -77,6 +79,7 @@ def test_only_a_public_address_is_dialled(rig, address, kind):
     assert rig.fetch(API, 80) == 200
 
 
+@either_version
 def test_no_host_of_the_cluster_is_dialled_even_at_a_public_address(rig):
     rig.serve(API, 80, at="11.0.0.7")
     rig.allow("*")
@@ -86,6 +89,7 @@ def test_no_host_of_the_cluster_is_dialled_even_at_a_public_address(rig):
     assert "this cluster" in rig.rules_cited
 
 
+@either_version
 def test_naming_a_private_address_does_not_open_it_but_a_pin_does(rig):
     rig.serve("10.0.0.1", 80)
     rig.allow("10.0.0.1")
@@ -94,6 +98,7 @@ def test_naming_a_private_address_does_not_open_it_but_a_pin_does(rig):
     assert rig.fetch("10.0.0.1", 80) == 200
 
 
+@either_version
 @pytest.mark.parametrize(
     ("address", "as_mirror", "as_linked"),
     [
@@ -121,6 +126,7 @@ def test_a_mirror_may_be_inside_but_a_link_may_not_lead_to_this_host(
     assert len(rig.uplink.dialled) == [as_mirror, as_linked].count(200)
 
 
+@either_version
 @pytest.mark.parametrize(
     ("address", "status"), [("11.0.0.1", 200), ("10.0.0.1", 403), ("127.0.0.1", 403), (OWN, 403)]
 )
@@ -131,6 +137,7 @@ def test_github_is_never_inside(rig, address, status):
     assert rig.fetch("github.com") == status
 
 
+@either_version
 @pytest.mark.parametrize("line", ["GET /admin", "PUT /pypi/a"])
 def test_a_connection_to_a_private_mirror_serves_only_the_presets_reads(rig, line):
     server = rig.serve(MIRROR, at="10.0.0.1")
@@ -164,6 +171,7 @@ def test_pin_leads_one_name_inside_and_allows_nothing(rig, target):
     assert API not in rig.uplink.lookups
 
 
+@either_version
 def test_server_with_a_certificate_for_another_name_gets_no_request(rig):
     server = rig.serve(API, named=OTHER)
     rig.allow(API)
@@ -173,6 +181,7 @@ def test_server_with_a_certificate_for_another_name_gets_no_request(rig):
     assert not server.requests
 
 
+@either_version
 def test_private_authority_is_trusted_once_the_policy_names_it(rig, tmp_path):
     rig.public_authority = Authority.open(tmp_path / "company" / "authority.pem")
     (tmp_path / "ca.crt").write_text(rig.public_authority.certificate_pem, encoding="ascii")
@@ -199,9 +208,10 @@ def test_client_that_does_not_trust_the_proxy_is_reported(rig):
     with pytest.raises(ssl.SSLCertVerificationError):
         rig.open(API, trust=rig.trusts_public)
     rig.wait_released(*rig.accepted)
-    assert "refused TLS" in rig.traffic.hosts_failed[0]
+    assert "refused TLS" in rig.rules_cited
 
 
+@either_version
 def test_one_tenants_guest_does_not_trust_anothers_authority(rig):
     rig.serve(API)
     rig.allow(API)
@@ -210,6 +220,7 @@ def test_one_tenants_guest_does_not_trust_anothers_authority(rig):
         rig.open(API, trust=trusting(*rig.call(rig.proxy.guest_setup, "acme").values()))
 
 
+@either_version
 @either_scheme
 @pytest.mark.parametrize(("addresses", "why"), [([], "not resolve"), (["11.0.0.1"], "refused")])
 def test_outage_is_told_apart_from_a_refusal(rig, port, addresses, why):
@@ -222,14 +233,16 @@ def test_outage_is_told_apart_from_a_refusal(rig, port, addresses, why):
     assert rig.traffic.hosts_denied == rig.traffic.hosts_reached == []
 
 
+@either_version
 def test_server_that_never_shakes_hands_is_given_up_on(rig, monkeypatch):
-    monkeypatch.setattr(egress, "DIAL_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(outbound, "DIAL_TIMEOUT_S", 0.05)
     rig.serve(API, 443, None, tls=False)
     rig.allow(API)
     assert rig.fetch(API) == 502
     assert "did not answer" in rig.traffic.hosts_failed[0]
 
 
+@either_version
 def test_silent_address_gives_way_to_the_next(rig, monkeypatch):
     monkeypatch.setattr(dialer, "NEXT_ADDRESS_AFTER_S", 0.01)
     rig.serve(API, at="2a00::1")

@@ -5,9 +5,18 @@ import select
 
 import pytest
 
-from sandbox_core.network import egress, http
+from sandbox_core.network import egress
+from sandbox_core.network import exchange as exchanges
 from sandbox_core.network.streams import FairScheduler, Flow, TcpStream, reset_on_close
-from tests.sandbox_core.network.rig import API, MIB, OTHER, connected_pair, either_scheme, rule
+from tests.sandbox_core.network.rig import (
+    API,
+    MIB,
+    OTHER,
+    connected_pair,
+    either_scheme,
+    either_version,
+    rule,
+)
 from tests.sandbox_core.network.sockets import CUT, DEADLINE_S, OK, SWITCH, UPGRADE, chunk, request
 
 CHUNKED = "Transfer-Encoding: chunked"
@@ -29,6 +38,7 @@ def exchange(rig):
     return begin
 
 
+@either_version
 @either_scheme
 @pytest.mark.parametrize(
     "refused",
@@ -60,6 +70,7 @@ def test_a_pipelined_request_is_judged_by_itself(rig):
     assert server.lines == ["PUT /a"]
 
 
+@either_version
 @pytest.mark.parametrize("dots", ["/../", "/%2e%2E/", "/..%2f", "/%252e%252e/", "/..;/", "/..\\"])
 def test_dot_segments_are_refused_and_an_encoded_slash_is_untouched(rig, dots):
     server = rig.serve(API)
@@ -303,7 +314,7 @@ def test_client_that_has_closed_its_half_still_gets_its_answer(exchange, port):
 
 @either_scheme
 def test_silent_server_is_told_that_its_client_has_gone(rig, exchange, port, monkeypatch):
-    monkeypatch.setattr(http, "HALF_CLOSE_DELAY_S", 0)
+    monkeypatch.setattr(exchanges, "HALF_CLOSE_DELAY_S", 0)
     guest, far = exchange(port)
     guest.send_eof()
     assert far.rest() == b""
@@ -409,6 +420,7 @@ def test_requests_arrive_the_same_however_they_are_framed_and_split(rig, seed):
     assert [each.body for each in server.requests] == bodies
 
 
+@either_version
 def test_trace_is_never_passed_on(rig):
     server = rig.serve(API)
     rig.allow(API)
@@ -420,6 +432,7 @@ def test_trace_is_never_passed_on(rig):
     assert len(server.requests) == 1
 
 
+@either_version
 @pytest.mark.parametrize(("methods", "status"), [('["GET"]', 403), ('["GET", "POST"]', 200)])
 def test_a_rule_that_only_reads_lets_no_body_out(rig, methods, status):
     rig.serve(API)

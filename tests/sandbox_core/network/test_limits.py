@@ -9,7 +9,15 @@ from policies.network.route import EgressRoute
 from sandbox_core.network import egress
 from sandbox_core.network.messages import MAX_REQUEST_HEAD_BYTES, MAX_RESPONSE_HEAD_BYTES
 from sandbox_core.network.traffic import TrafficMonitor
-from tests.sandbox_core.network.rig import API, MIB, OTHER, RESET, either_scheme, rule
+from tests.sandbox_core.network.rig import (
+    API,
+    MIB,
+    OTHER,
+    RESET,
+    either_scheme,
+    either_version,
+    rule,
+)
 from tests.sandbox_core.network.sockets import CUT, DEADLINE_S, UPGRADE, echo, request
 
 
@@ -17,6 +25,7 @@ def fail(*arguments):
     raise RuntimeError("a fault of ours")
 
 
+@either_version
 @either_scheme
 def test_review_closes_exactly_the_connections_that_are_no_longer_allowed(rig, port):
     rig.serve(API, port)
@@ -76,6 +85,7 @@ def test_a_websocket_is_cut_with_its_rule(rig):
     assert plain.ask().status == 200
 
 
+@either_version
 def test_a_new_rule_binds_the_next_request_of_a_kept_connection(rig):
     rig.serve(API)
     rig.allow(API)
@@ -95,6 +105,7 @@ def test_a_connection_to_a_private_mirror_is_cut_with_its_preset(rig):
     assert connection.is_cut()
 
 
+@either_version
 @pytest.mark.parametrize(
     "where", [(EgressRoute, "admit"), (TrafficMonitor, "allowed")], ids=["rules", "audit"]
 )
@@ -109,6 +120,7 @@ def test_a_fault_cuts_that_connection_and_nothing_gets_out(rig, faults, monkeypa
     assert rig.fetch(API) == 200
 
 
+@either_version
 def test_a_fault_in_checking_an_address_denies(rig, faults):
     class Broken:
         __contains__ = fail
@@ -223,6 +235,7 @@ def test_a_handshake_that_stalls_is_cut(rig, monkeypatch):
     assert rig.dial(API, 443).send(b"\x16\x03").is_cut()
 
 
+@either_version
 @either_scheme
 def test_uploads_are_capped_across_connections(rig, port):
     server = rig.serve(API, port)
@@ -255,6 +268,7 @@ def test_a_tunnel_is_capped_in_what_it_sends_and_not_in_what_it_receives(rig):
     assert sum(sizes) <= MIB
 
 
+@either_version
 def test_the_name_that_is_looked_up_counts_as_an_upload(rig):
     rig.allow("*.example.com", more="max_upload_mib = 1")
     rig.gateway.uploaded_bytes = MIB - len(API)

@@ -11,6 +11,7 @@ from tests.sandbox_core.network.rig import (
     OTHER,
     RESET,
     either_scheme,
+    either_version,
     rule,
     trusting,
 )
@@ -34,6 +35,7 @@ def test_an_empty_or_unusable_list_denies_everything(rig, why):
     assert len(server.requests) == len(rig.uplink.dialled) == 1
 
 
+@either_version
 def test_no_lookup_of_a_guest_reaches_the_resolver(rig):
     rig.serve(API)
     rig.allow("*.example.com")
@@ -45,6 +47,7 @@ def test_no_lookup_of_a_guest_reaches_the_resolver(rig):
     assert rig.uplink.lookups == [API]
 
 
+@either_version
 @either_scheme
 def test_a_name_is_resolved_only_for_a_request_that_is_allowed(rig, port):
     rig.serve(API, port)
@@ -70,6 +73,7 @@ def test_a_host_header_outside_the_grammar_is_refused(rig, host):
     assert len(server.requests) == 1
 
 
+@either_version
 def test_case_and_a_trailing_dot_change_nothing_and_are_not_passed_on(rig):
     server = rig.serve(API)
     rig.allow(API, more=rule('methods = ["GET"]'))
@@ -81,6 +85,7 @@ def test_case_and_a_trailing_dot_change_nothing_and_are_not_passed_on(rig):
     assert rig.uplink.lookups == [API]
 
 
+@either_version
 def test_an_international_name_is_allowed_only_in_its_ascii_form(rig):
     host = "xn--fa-hia.test"
     rig.serve(host)
@@ -115,6 +120,7 @@ def test_a_malformed_hello_is_not_passed_through(rig):
     assert rig.fetch(API, trust=rig.trusts_public) == 200
 
 
+@either_version
 @either_scheme
 @pytest.mark.parametrize("host", [OTHER, f"{API}:8443"])
 def test_host_must_be_the_name_that_was_dialled_on_every_request(rig, port, host):
@@ -123,10 +129,11 @@ def test_host_must_be_the_name_that_was_dialled_on_every_request(rig, port, host
     connection = rig.open(API, port)
     assert connection.ask(host=f"{API}:{port}").status == 200
     assert connection.ask(host=host).status == 403
-    assert connection.rest() == b""
+    assert rig.protocol == "h2" or connection.rest() == b""
     assert len(server.requests) == 1
 
 
+@either_version
 @pytest.mark.parametrize("name", ["X-Forwarded-Host", "x_forwarded_host", "Forwarded", "X-Host"])
 def test_no_other_header_can_choose_the_site(rig, name):
     server = rig.serve(API)
@@ -143,6 +150,7 @@ def test_a_request_without_host_is_given_the_name_that_was_dialled(rig):
     assert server.requests[0].all("host") == [f"{API}:8080"]
 
 
+@either_version
 @either_scheme
 def test_an_allowed_name_opens_no_address_of_the_guests_choosing(rig, port):
     real, chosen = rig.serve(API, port), rig.serve(OTHER, port, named=API)
@@ -153,12 +161,14 @@ def test_an_allowed_name_opens_no_address_of_the_guests_choosing(rig, port):
     assert (len(real.requests), len(chosen.connections)) == (1, 0)
 
 
+@either_version
 def test_address_kept_from_before_a_restart_still_means_its_name(rig):
     rig.serve(API)
     rig.allow(API)
     assert rig.fetch(API, address=str(FakeIpTable().address(API))) == 200
 
 
+@either_version
 @either_scheme
 def test_an_address_is_refused_unless_an_entry_names_it(rig, port):
     rig.serve("11.1.2.3", port)
@@ -169,6 +179,7 @@ def test_an_address_is_refused_unless_an_entry_names_it(rig, port):
     assert rig.fetch("11.1.2.3", port) == 200
 
 
+@either_version
 @pytest.mark.parametrize("spelling", ["184615427", "0xb010203", "013.1.2.3", "11.1.515"])
 def test_no_other_spelling_of_an_address_passes_for_a_name(rig, spelling):
     rig.serve("11.1.2.3", 80)
@@ -233,6 +244,7 @@ def test_a_mail_port_is_closed_under_star(rig, port):
     assert rig.dial(API, port).echoes()
 
 
+@either_version
 def test_a_wildcard_stands_for_whole_labels_and_not_the_apex(rig):
     rig.serve("a.b.example.com")
     rig.allow("*.example.com")
@@ -241,6 +253,7 @@ def test_a_wildcard_stands_for_whole_labels_and_not_the_apex(rig):
         assert rig.fetch(host) == NO_NAME
 
 
+@either_version
 @pytest.mark.parametrize("ceilings", [{"offer": [API]}, {"offer": ["*"], "ceiling": (API,)}])
 def test_a_machine_gets_nothing_beyond_a_ceiling(rig, ceilings):
     rig.serve(API)

@@ -3,7 +3,7 @@
 import pytest
 
 from policies.network.presets import Source
-from tests.sandbox_core.network.rig import API, NO_NAME, OTHER, either_scheme
+from tests.sandbox_core.network.rig import API, NO_NAME, OTHER, either_scheme, either_version
 from tests.sandbox_core.network.sockets import request
 
 MIRROR = "mirror.example.com"
@@ -18,6 +18,7 @@ def tokens(server):
     return [each.all("authorization") for each in server.requests]
 
 
+@either_version
 @either_scheme
 def test_the_proxy_signs_in_to_a_mirror_and_refuses_a_guests_own_credentials(rig, port):
     server = rig.serve(MIRROR, port)
@@ -34,6 +35,7 @@ def test_the_proxy_signs_in_to_a_mirror_and_refuses_a_guests_own_credentials(rig
     assert "of-the-host" not in f"{answers} {rig.traffic}"
 
 
+@either_version
 def test_guests_credentials_pass_to_a_host_that_has_none_of_the_proxys(rig):
     server = rig.serve(API)
     rig.allow(API)
@@ -41,6 +43,7 @@ def test_guests_credentials_pass_to_a_host_that_has_none_of_the_proxys(rig):
     assert tokens(server) == [["Bearer theirs"]]
 
 
+@either_version
 @pytest.mark.parametrize(
     "line", ["GET /other", "GET /pypi", "GET /pypi/../a", "GET /pypi/%2e%2e/a", "OPTIONS /pypi/a"]
 )
@@ -55,6 +58,7 @@ def test_a_token_goes_only_with_reads_under_its_prefix(rig, line):
     assert tokens(server) == [[TOKEN], []]
 
 
+@either_version
 @pytest.mark.parametrize(("port", "tls"), [(443, False), (80, True)])
 def test_a_token_goes_only_by_its_own_scheme(rig, port, tls):
     server = rig.serve(MIRROR, port, tls=tls)
@@ -67,6 +71,7 @@ def test_a_token_goes_only_by_its_own_scheme(rig, port, tls):
     assert tokens(server) == [[]]
 
 
+@either_version
 def test_a_token_goes_to_no_other_port(rig):
     server = rig.serve(MIRROR, 8443, tls=True)
     rig.set_host(presets={"@pip": (mirror(),)})
@@ -75,6 +80,7 @@ def test_a_token_goes_to_no_other_port(rig):
     assert tokens(server) == [[]]
 
 
+@either_version
 def test_a_token_goes_to_no_server_that_is_not_verified(rig):
     server = rig.serve(MIRROR, named=OTHER)
     rig.set_host(presets={"@pip": (mirror(),)})
@@ -83,6 +89,7 @@ def test_a_token_goes_to_no_server_that_is_not_verified(rig):
     assert not server.requests
 
 
+@either_version
 def test_a_mirror_in_the_hosts_settings_opens_nothing_by_itself(rig):
     server = rig.serve(MIRROR)
     rig.set_host(presets={"@pip": (mirror(),)})
@@ -145,6 +152,7 @@ def test_a_presets_read_carries_no_body(rig, framing):
     assert len(server.requests) == 1
 
 
+@either_version
 @pytest.mark.parametrize(
     ("path", "status"),
     [
@@ -176,6 +184,7 @@ def test_a_session_that_the_proxy_began_stays_on_the_host(rig, token, cookies):
     assert rig.open(MIRROR).ask("GET /pypi/a").all("set-cookie") == cookies
 
 
+@either_version
 def test_a_host_that_policy_has_dropped_is_not_reached_through_a_preset(rig):
     rig.serve("github.com")
     rig.allow("github.com", offer=["@github"])

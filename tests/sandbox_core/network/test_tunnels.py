@@ -79,7 +79,8 @@ def test_http_on_another_port_is_held_to_its_host_too(rig, tls):
 def test_a_port_with_rules_carries_only_http(rig):
     server = rig.serve(API, 8080)
     rig.allow(f"{API}:8080", more=rule('methods = ["GET"]'))
-    assert rig.dial(API, 8080).send(b"\0\0\0\0").message().status == 400
+    assert rig.dial(API, 8080).send(b"\0\0\0\0").is_cut()
+    assert "only HTTP" in rig.rules_cited
     assert not server.connections
     assert rig.fetch(API, 8080) == 200
 

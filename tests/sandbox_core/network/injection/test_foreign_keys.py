@@ -2,12 +2,13 @@
 
 import pytest
 
-from tests.sandbox_core.network.rig import API, OTHER
+from tests.sandbox_core.network.rig import API, OTHER, either_version
 from tests.sandbox_core.network.sockets import chunk, request
 
 FORM = "Content-Type: application/x-www-form-urlencoded; charset=utf-8"
 
 
+@either_version
 @pytest.mark.parametrize(
     ("target", "header"),
     [
@@ -37,6 +38,7 @@ def test_a_key_in_the_url_or_a_header_is_refused_only_there(rig, new_lease, targ
     assert rig.fetch(OTHER, 443, f"GET {target}", header) == 200
 
 
+@either_version
 def test_names_that_only_look_like_a_keys_pass(rig, new_lease):
     rig.serve(API)
     line = "GET /key/token?pageToken=a&continuation-token=b&key-marker=c&sort_key=d&q=key%3De&key="
@@ -44,6 +46,7 @@ def test_names_that_only_look_like_a_keys_pass(rig, new_lease):
     assert rig.fetch(API, 443, line, *headers) == 200
 
 
+@either_version
 def test_the_operator_can_say_that_a_name_is_no_key(rig, new_lease):
     rig.serve(API)
     assert rig.fetch(API, 443, "GET /?key=a", new_lease().bearer) == 403
@@ -54,6 +57,7 @@ def test_the_operator_can_say_that_a_name_is_no_key(rig, new_lease):
     assert rig.fetch(API, 443, "GET /", "Authorization: Bearer theirs") == 403
 
 
+@either_version
 def test_githubs_link_to_a_private_file_passes(rig):
     rig.serve(raw := "raw.githubusercontent.com")
     rig.allow(

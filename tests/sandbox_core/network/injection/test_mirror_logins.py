@@ -6,6 +6,7 @@ import pytest
 
 from sandbox_core.network.host_settings.pip import read_pip
 from tests.sandbox_core.network.fake_provider import basic, sent
+from tests.sandbox_core.network.rig import either_version
 from tests.sandbox_core.network.sockets import OK, request
 
 MIRROR = "mirror.example.com"
@@ -38,6 +39,7 @@ def follow(rig):
     return follow
 
 
+@either_version
 @pytest.mark.parametrize("ceiling", ["@pip", "*"])
 def test_another_tenant_reads_only_what_needs_no_login(rig, follow, ceiling):
     server = rig.serve(MIRROR, 443, index)
@@ -70,6 +72,7 @@ def test_taking_the_login_away_cuts_a_download_that_used_it(rig, follow):
     assert connection.is_cut()
 
 
+@either_version
 @pytest.mark.parametrize("path", [f"/{TOKEN}/team/simple/", f"/simple/{TOKEN}/"])
 def test_a_token_in_the_path_stays_on_the_host_and_serves_only_those_granted(rig, follow, path):
     server, shown = rig.serve(MIRROR, 443, index), follow(f"https://{MIRROR}{path}")
@@ -85,6 +88,7 @@ def test_a_token_in_the_path_stays_on_the_host_and_serves_only_those_granted(rig
     assert len(server.requests) == 2
 
 
+@either_version
 def test_a_repositorys_long_name_is_not_taken_for_a_token(rig, follow):
     rig.serve(MIRROR, 443, index)
     path = "/artifactory/CompanyPackages-py311-k8s-i18n-public-20300101/20300101T000000Z/simple/"

@@ -10,7 +10,7 @@ import re
 import pytest
 
 from tests.sandbox_core.network.fake_provider import REAL, STARS, sent
-from tests.sandbox_core.network.rig import API, RESET
+from tests.sandbox_core.network.rig import API, RESET, either_version
 from tests.support import s3
 
 FILE = random.Random(0).randbytes(800_000)
@@ -88,6 +88,7 @@ def test_curl_gets_a_range_and_resumes_a_download(rig, new_lease, clients):
         assert is_whole
 
 
+@either_version
 @pytest.mark.parametrize(
     ("header", "spans"),
     [
@@ -119,6 +120,7 @@ def test_a_range_gets_just_its_bytes_and_costs_little_more(rig, new_lease, heade
     assert files.sent_bytes < 5000
 
 
+@either_version
 def test_ranges_share_one_connection_to_the_server(rig, new_lease):
     server, lease = rig.serve(API, 443, Files()), new_lease()
     connection = rig.open(API)
@@ -129,6 +131,7 @@ def test_ranges_share_one_connection_to_the_server(rig, new_lease):
     assert len(server.connections) == 1
 
 
+@either_version
 @pytest.mark.parametrize("text", ["800000-", "800001-800002", "900000-", "-0", "800000-,800009-"])
 def test_a_range_beyond_the_end_is_unsatisfiable(rig, new_lease, text):
     rig.serve(API, 443, Files())
@@ -137,6 +140,7 @@ def test_a_range_beyond_the_end_is_unsatisfiable(rig, new_lease, text):
     assert (answer.status, answer.all("content-range")) == (416, ["bytes */800000"])
 
 
+@either_version
 @pytest.mark.parametrize("most_ranges", [100, 1], ids=["in parts", "whole"])
 def test_if_range_gets_the_ranges_only_of_a_file_that_has_not_changed(rig, new_lease, most_ranges):
     rig.serve(API, 443, Files(most_ranges=most_ranges))
@@ -147,6 +151,7 @@ def test_if_range_gets_the_ranges_only_of_a_file_that_has_not_changed(rig, new_l
     assert (changed.status, changed.body == FILE) == (200, True)
 
 
+@either_version
 @pytest.mark.parametrize("form", [bytes, base64.b64encode, lambda data: data.hex().encode()])
 def test_an_echo_cannot_be_pieced_together_or_found_by_its_refusals(rig, new_lease, form):
     echo = form(REAL.encode())
@@ -166,6 +171,7 @@ def test_an_echo_cannot_be_pieced_together_or_found_by_its_refusals(rig, new_lea
             assert parts_of(answer) == expected(masked, *spans)
 
 
+@either_version
 def test_a_server_that_sends_less_than_was_asked_for_shows_no_start_of_the_secret(rig, new_lease):
     content = b"a" * 195 + REAL.encode() + b"z" * 200
     rig.serve(API, 443, Files(content, most_bytes=200))
@@ -174,6 +180,7 @@ def test_a_server_that_sends_less_than_was_asked_for_shows_no_start_of_the_secre
     assert (place, set(data)) == (f"bytes 0-{len(data) - 1}/{len(content)}", set(b"a"))
 
 
+@either_version
 @pytest.mark.parametrize(
     ("line", "headers", "status"),
     [
@@ -193,6 +200,7 @@ def test_a_piece_that_could_not_be_widened_is_an_error(rig, new_lease, line, hea
     assert (answer.status, answer.body == STARS) == (status, status == 206)
 
 
+@either_version
 def test_a_range_that_says_where_to_write_is_not_changed(rig, new_lease):
     server, lease = rig.serve(API), new_lease()
     assert rig.fetch(API, 443, "PUT /", lease.bearer, "Range: bytes=512-515", body=b"data") == 200

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from tests.sandbox_core.network.fake_provider import REAL, basic, sent
-from tests.sandbox_core.network.rig import API, OTHER
+from tests.sandbox_core.network.rig import API, OTHER, either_version
 from tests.support import oci
 
 CHALLENGE = f'WWW-Authenticate: Bearer realm="https://{API}/token",service="registry"'
@@ -86,6 +86,7 @@ def test_skopeo_pulls_and_pushes_with_a_login_and_pulls_with_none(rig, new_lease
         assert copy(f"docker://{API}/private/app:1", "oci:stolen").returncode != 0
 
 
+@either_version
 def test_the_token_for_a_login_stays_on_the_host_and_dies_with_the_lease(rig, new_lease):
     server, lease = rig.serve(API, 443, registry := TokenRegistry()), new_lease()
     grant = fetch_token(rig, login_of(lease))
@@ -98,6 +99,7 @@ def test_the_token_for_a_login_stays_on_the_host_and_dies_with_the_lease(rig, ne
     assert rig.fetch(API, 443, "GET /v2/private/a", bearer(grant)) == 403
 
 
+@either_version
 @pytest.mark.parametrize("scope", ["repository%3Ateam%2Fa%3Apull,push", "registry:catalog:*"])
 def test_a_script_that_skips_the_challenge_is_not_given_the_real_token(rig, new_lease, scope):
     rig.serve(API, 443, registry := TokenRegistry())
@@ -109,6 +111,7 @@ def test_a_script_that_skips_the_challenge_is_not_given_the_real_token(rig, new_
     assert rig.fetch(API, 443, "GET /v2/private/a", bearer(grant)) == 200
 
 
+@either_version
 def test_an_anonymous_token_needs_no_lease_and_goes_to_no_other_host(rig, new_lease):
     rig.serve(API, 443, TokenRegistry())
     other = rig.serve(OTHER)
@@ -118,6 +121,7 @@ def test_an_anonymous_token_needs_no_lease_and_goes_to_no_other_host(rig, new_le
     assert (rig.fetch(OTHER, 443, "GET /v2/public/a", bearer(grant)), other.requests) == (403, [])
 
 
+@either_version
 def test_the_credentials_limits_bind_its_tokens(rig, new_lease):
     rig.serve(API, 443, TokenRegistry())
     grant = fetch_token(rig, login_of(new_lease('methods = ["GET"]')))
@@ -125,6 +129,7 @@ def test_the_credentials_limits_bind_its_tokens(rig, new_lease):
     assert statuses == [200, 403]
 
 
+@either_version
 @pytest.mark.parametrize("line", ["POST /token", "GET /token?login=theirs", "GET /token/"])
 def test_no_other_request_makes_a_token_usable_or_shows_the_logins(rig, new_lease, line):
     rig.serve(API, 443, TokenRegistry())
@@ -134,6 +139,7 @@ def test_no_other_request_makes_a_token_usable_or_shows_the_logins(rig, new_leas
     assert rig.fetch(API, 443, "GET /v2/public/a", bearer(fetch_token(rig))) == 200
 
 
+@either_version
 def test_a_file_that_looks_like_a_token_is_neither_changed_nor_usable(rig, new_lease):
     rig.serve(API, 443, registry := TokenRegistry())
     grant = fetch_token(rig, new_lease().bearer, line="GET /files/token.json?service=registry")

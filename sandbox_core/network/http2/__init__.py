@@ -1,0 +1,1 @@
+"""HTTP/2, toward guests and toward servers."""
