@@ -37,6 +37,11 @@ class OutageError(Exception):
 class UnreadableError(OutageError):
     """It is the proxy that stands in the way: a connection that was passed through might work."""
 
+    def __init__(self, why: str, remedy: str | None = None) -> None:
+        """With a `remedy`, there is an easier way than that."""
+        super().__init__(why)
+        self.remedy = remedy
+
 
 # What a client is told of. Any other error is its own doing or a fault of ours, and cuts it off.
 RequestError = BadRequestError | DeniedError | OutageError

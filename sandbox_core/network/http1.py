@@ -100,7 +100,8 @@ class Http1Server(_Http1Side):
         except (OSError, h11.RemoteProtocolError) as error:
             if self.parser.trailing_data[0].startswith(_SETTINGS_FRAME, 3):
                 raise UnreadableError(
-                    "the server speaks only HTTP/2, and the client did not insist on it"
+                    "the server speaks only HTTP/2, and the client did not insist on it",
+                    "Have the client speak only HTTP/2, as a gRPC client does.",
                 ) from error
             broke_off = OutageError("the server broke off, or did not speak HTTP/1")
             raise refusal_by_server(error) or broke_off from error

@@ -121,8 +121,10 @@ class Outbound:
 
     def explain(self, error: RequestError) -> tuple[HTTPStatus, str]:
         status, remedy = HTTPStatus.FORBIDDEN, self.route.passthrough_remedy
+        if not self.is_terminated:  # HTTP without TLS is always read.
+            remedy = f"use TLS, and {remedy}"
         if isinstance(error, UnreadableError):
-            error = DeniedError(str(error), f"To connect directly, {remedy}")
+            error = DeniedError(str(error), error.remedy or f"To connect directly, {remedy}")
         elif isinstance(error, OutageError):
             self.context.monitor.failed(self.label, str(error))
             return HTTPStatus.BAD_GATEWAY, f"{self.label} is allowed, but {error}."

@@ -1,7 +1,7 @@
 """The connections to servers that one client's requests share."""
 
 from collections.abc import AsyncIterator, Hashable
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 
 import anyio
 from anyio.abc import TaskGroup
@@ -116,5 +116,5 @@ class Upstreams:
     async def _run(self, server: Http2Connection, stream: Stream) -> None:
         await server.run()
         self._streams.remove(stream)
-        with closing(stream), suppress(OSError):
-            stream.linger()
+        stream.linger()
+        stream.close()

@@ -124,7 +124,8 @@ class Http2Connection:
     @property
     def has_room(self) -> bool:
         most = self.codec.remote_settings.max_concurrent_streams
-        return not (self.failure or self._is_going_away) and len(self.streams) < most
+        is_ending = self.failure or self._is_going_away
+        return self._has_settings and not is_ending and len(self.streams) < most
 
     async def wait_for_settings(self) -> None:
         await self._changed.wait_until(lambda: self._has_settings or self.failure)

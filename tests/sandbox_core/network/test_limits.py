@@ -116,6 +116,7 @@ def test_a_fault_cuts_that_connection_and_nothing_gets_out(rig, faults, monkeypa
         patch.setattr(*where, fail)
         assert rig.fetch(API) == RESET
     assert not server.connections
+    rig.wait_released(rig.accepted[-1])
     assert faults.pop().exc_info[0] is RuntimeError
     assert rig.fetch(API) == 200
 
@@ -131,6 +132,7 @@ def test_a_fault_in_checking_an_address_denies(rig, faults):
     rig.uplink.own = Broken()
     assert rig.fetch(API) == RESET
     assert len(rig.uplink.dialled) == 1
+    rig.wait_released(rig.accepted[-1])
     assert faults.pop().exc_info[0] is RuntimeError
 
 

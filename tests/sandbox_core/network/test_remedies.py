@@ -98,7 +98,7 @@ def test_a_server_that_speaks_only_http2(rig):
     server.accept().send(SettingsFrame().serialize())
     assert guest.message().status == 403
     rig.serve(API, 80, protocol="h2")
-    assert "only HTTP/2" in rig.rules_cited
+    assert "speak only HTTP/2" in rig.traffic.denials[0].remedy
     assert Peer(rig.dial(API, 80), "http").ask().status == 200
 
 
