@@ -41,8 +41,8 @@ class CreateMachine(Request[MachineInfo], operation="create_isolated_machine"):
     the host or other machines, and reaches only the hosts in `egress`. It lasts until
     `destroy_machine` or `expires_at`, also between conversations.
 
-    The `base` image is Debian 13 with bash, python3 (a venv is on PATH), git, curl, jq and
-    ripgrep. `full` adds systemd, Docker (for root), Node.js and a C toolchain.
+    The `base` image is Debian 13 with bash, python3 (a venv is on PATH), node, git, curl, jq and
+    ripgrep. `full` adds systemd, Docker (for root) and a C toolchain.
     """
 
     name: Name | None = Field(
