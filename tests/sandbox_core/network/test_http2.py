@@ -1,9 +1,11 @@
 """What is peculiar to HTTP/2. The guards that both versions share are marked `either_version`."""
 
 import random
+from contextlib import suppress
 
 import pytest
 from h2 import events
+from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from hyperframe.frame import ContinuationFrame, GoAwayFrame, HeadersFrame, SettingsFrame
 
@@ -12,7 +14,7 @@ from sandbox_core.network.admission import Admission
 from sandbox_core.network.http2 import connection as limits
 from sandbox_core.network.messages import MAX_REQUEST_HEAD_BYTES
 from tests.sandbox_core.network.fake_provider import REAL, STARS
-from tests.sandbox_core.network.http2 import Peer
+from tests.sandbox_core.network.http2 import PREFACE, Peer
 from tests.sandbox_core.network.rig import (
     API,
     MIB,
@@ -248,6 +250,51 @@ def test_a_flood_ends_its_connection_with_a_denial(rig, rule_cited):
     guest.connection.rest()
     assert rule_cited in rig.rules_cited
     assert rig.fetch(API, 443, "GET /", f"X: {'a' * int(0.9 * MAX_REQUEST_HEAD_BYTES)}") == 200
+
+
+@only_http2
+def test_damaged_frames_cause_no_fault_and_reach_no_other_path(rig):
+    server = rig.serve(API, 80)
+    rig.allow(API, more=rule('paths = ["/ok"]'))
+    codec, chance = H2Connection(), random.Random(0)
+    codec.initiate_connection()
+    for stream_id, path in ((1, "/ok"), (3, "/no"), (5, "/ok")):
+        fields = {":method": "PUT", ":scheme": "http", ":authority": API, ":path": path}
+        codec.send_headers(stream_id, fields.items())
+        codec.send_data(stream_id, b"body", pad_length=3)
+        codec.increment_flow_control_window(10, stream_id)
+    codec.send_headers(1, [("x-trailer", "1")], end_stream=True)
+    codec.reset_stream(5)
+    codec.ping(b"12345678")
+    whole = codec.data_to_send()
+    for _ in range(200):
+        damaged = bytearray(whole)
+        for _ in range(chance.randrange(1, 4)):
+            damaged[chance.randrange(len(PREFACE), len(whole))] = chance.choice([*range(10), 255])
+        guest = rig.dial(API, 80).send(damaged)
+        with suppress(OSError):
+            guest.send_eof()
+        guest.is_cut()
+        guest.close()
+    assert rig.fetch(API, 80, "PUT /ok") == 200
+    assert {line.split()[1] for line in server.lines} == {"/ok"}
+
+
+@only_http2
+def test_an_upload_waits_for_a_server_that_does_not_read(rig):
+    rig.allow(API)
+    guest, stream_id, far = ends(rig)
+    far.opens_windows, sent_bytes = False, 0
+    for _ in range(20):
+        guest.data(stream_id, bytes(room := guest.codec.local_flow_control_window(stream_id)))
+        sent_bytes += room
+        guest.sync()
+    assert limits.GUEST_WINDOW_BYTES <= sent_bytes <= 2 * limits.GUEST_WINDOW_BYTES
+    far.codec.increment_flow_control_window(MIB)
+    far.codec.increment_flow_control_window(MIB, 1)
+    far.flush()
+    guest.data(stream_id, b"", ends=True)
+    assert len(far.body(1)[0]) == sent_bytes
 
 
 @only_http2
