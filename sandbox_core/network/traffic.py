@@ -21,7 +21,7 @@ class TrafficStats:
     def __init__(self) -> None:
         self._hosts: dict[str, dict[str, None]] = {"reached": {}, "denied": {}, "failed": {}}
         self._denials: dict[tuple[str, str], Denial] = {}
-        self._suspected: dict[str, DeniedError] = {}
+        self._suspected: dict[str, Denial] = {}
 
     def add(self, kind: str, text: str) -> None:
         if len(self._hosts[kind]) < _MAX_COUNTED_HOSTS:
@@ -34,25 +34,18 @@ class TrafficStats:
 
     def suspect(self, host: str, error: DeniedError) -> None:
         if len(self._suspected) < _MAX_COUNTED_HOSTS:
-            self._suspected[host] = error
+            self._suspected[host] = Denial(host=host, rule=error.rule, remedy=error.remedy)
 
     def traffic(self) -> Traffic:
-        settled = TrafficStats()
-        settled._hosts = {kind: dict(hosts) for kind, hosts in self._hosts.items()}
-        settled._denials = dict(self._denials)
-        for host, error in self._suspected.items():
-            if host not in self._hosts["reached"]:
-                settled.add("denied", host)
-                settled.explain(host, error)
-        return settled._traffic()
-
-    def _traffic(self) -> Traffic:
-        if not any(self._hosts.values()):
+        reached = self._hosts["reached"]
+        suspected = {host: each for host, each in self._suspected.items() if host not in reached}
+        by_kind = self._hosts | {"denied": self._hosts["denied"] | dict.fromkeys(suspected)}
+        if not any(by_kind.values()):
             return NO_TRAFFIC
-        denials = list(self._denials.values())
+        denials = [*self._denials.values(), *suspected.values()][:MAX_LISTED_DENIALS]
         lengths = [len(each.host + each.rule + each.remedy) for each in denials]
         fields: dict[str, object] = {"denials": denials[: _fitting(lengths, 2 * _MAX_LIST_CHARS)]}
-        for kind, hosts in self._hosts.items():
+        for kind, hosts in by_kind.items():
             first = list(hosts)[:MAX_LISTED_HOSTS]
             fields[f"hosts_{kind}"] = listed = first[: _fitting(map(len, first), _MAX_LIST_CHARS)]
             fields[f"more_hosts_{kind}"] = len(hosts) - len(listed)
