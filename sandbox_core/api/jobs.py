@@ -117,8 +117,8 @@ class Exec(MachineRequest[JobResult], operation="exec"):
     """Run a bash command in a machine. A command that fails is a normal result: check `status`
     and `exit_code`. `effects` lists the files that changed and the hosts reached or denied.
     One that outlasts `wait_s` returns `running` and goes on: follow it with
-    read_job. Long output is cut to its head and tail, and read_job pages through the gap. To
-    leave a server running, end the command with `>log 2>&1 &`.
+    read_job. Long output is cut to its head and tail, and read_job pages through the gap. Start a
+    server with `&`: it stays under this `job`.
     """
 
     command: Annotated[
@@ -166,7 +166,7 @@ class Exec(MachineRequest[JobResult], operation="exec"):
 class ReadJob(MachineRequest[JobResult], operation="read_job"):
     """Wait for a job to end, and get its result. Without offsets, you get the head and tail of its
     output. With them, one page from there: pass the last `next_stdout_offset` for what is new, or
-    a gap's `offset` for what was left out.
+    a gap's `offset` for what was left out. Also gives the output of what a job left running.
     """
 
     job: _JobName

@@ -1,5 +1,6 @@
 """Making, listing and ending machines."""
 
+import operator
 from datetime import datetime
 from http import HTTPStatus
 from typing import Literal, Self
@@ -83,6 +84,8 @@ class CreateService(CreateMachine, operation="create_service"):
 class RunningJob(BaseModel):
     job: str
     command: str
+    # Whether the command itself has ended, and it is its background processes that run.
+    left_running: bool = Field(False, exclude_if=operator.not_)
 
 
 class ListedMachine(MachineInfo):

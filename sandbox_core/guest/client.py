@@ -72,6 +72,8 @@ class JobEnd(BaseModel):
     )
     processes_left: list[tuple[Count, _Text]] = Field(max_length=protocol.MAX_LISTED_PROCESSES)
     processes_left_count: Count
+    # Whether the agent goes on keeping their output. That of release 0.1.0 never does.
+    left_running: bool = False
     files: FileSummary = FileSummary()
 
 
@@ -241,6 +243,15 @@ class Agent:
         """The report has output only if the job has ended."""
         answer = await self._ask(
             "wait", job=job, wait_s=wait_s, quiet_after_bytes=quiet_after_bytes
+        )
+        return _report(answer)
+
+    async def wait_for_leftovers(
+        self, job: str, wait_s: float, seen_bytes: int | None = None
+    ) -> JobReport:
+        """Only after an end with `left_running`. The report has output only if they have ended."""
+        answer = await self._ask(
+            "wait_for_leftovers", job=job, wait_s=wait_s, seen_bytes=seen_bytes
         )
         return _report(answer)
 

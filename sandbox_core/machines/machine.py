@@ -93,7 +93,10 @@ class Machine:
         row, info = self.row, self.info()
         return ListedMachine(
             **dict(info) | {"notes": info.notes + lifetimes.warnings(row, time.time())},
-            jobs=[RunningJob(job=job.name, command=job.row.command) for job in self.jobs.running()],
+            jobs=[
+                RunningJob(job=job.name, command=job.command, left_running=job.left_running)
+                for job in self.jobs.with_processes()
+            ],
             checkpoints=[each.name for each in self.checkpoints()],
             parent=None if row.id == caller.machine_id else row.parent,
             service=self.network.permissions.service,

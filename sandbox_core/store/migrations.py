@@ -118,6 +118,10 @@ MIGRATIONS = (
     ) WITHOUT ROWID;
     """,
     "ALTER TABLE machines RENAME COLUMN reach TO permissions;",
+    """
+    ALTER TABLE jobs ADD COLUMN left_running INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX leftovers ON jobs (machine_id) WHERE left_running;
+    """,
 )
 
 

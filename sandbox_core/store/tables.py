@@ -178,7 +178,7 @@ class SavedRow(NamedTuple):
     machine_id: str | None
     name: str
     manifest: str
-    # The jobs that were running, from `dump_jobs`.
+    # The jobs that were running or had left something running, from `dump_jobs`.
     jobs: str
     size_bytes: int
     created_at: float
@@ -214,6 +214,8 @@ class JobRow(NamedTuple):
     undo_bundle: str | None = None
     outcome: str | None = None
     output: bytes | None = None
+    # Whether it has ended, and the guest has its other processes and their later output.
+    left_running: bool = False
 
 
 def running_jobs(db: Connection, machine_id: str) -> list[tuple[JobRow, bool]]:
@@ -223,6 +225,17 @@ def running_jobs(db: Connection, machine_id: str) -> list[tuple[JobRow, bool]]:
     query = "SELECT * FROM jobs WHERE machine_id = ? AND outcome IS NULL ORDER BY rowid"
     rows = [JobRow(*row) for row in db.execute(query, (machine_id,))]
     return [(row, row.name in uninterrupted) for row in rows]
+
+
+def leftovers(db: Connection, machine_id: str) -> list[JobRow]:
+    """Without their output."""
+    query = "SELECT * FROM jobs WHERE machine_id = ? AND left_running ORDER BY rowid"
+    return [JobRow(*row)._replace(output=None) for row in db.execute(query, (machine_id,))]
+
+
+def end_leftovers(db: Connection, machine_id: str, name: str) -> None:
+    query = "UPDATE jobs SET left_running = 0 WHERE machine_id = ? AND name = ?"
+    db.execute(query, (machine_id, name))
 
 
 def all_jobs(db: Connection, machine_id: str) -> list[JobRow]:
@@ -259,6 +272,9 @@ def interrupt_jobs(db: Connection, machine_id: str) -> None:
 
 
 def put_jobs(db: Connection, machine_id: str, rows: Sequence[JobRow]) -> None:
+    """Those of the saved state that a machine comes from. It has no other leftovers."""
+    query = "UPDATE jobs SET left_running = 0 WHERE machine_id = ? AND left_running"
+    db.execute(query, (machine_id,))
     for row in rows:
         put_job(db, row._replace(machine_id=machine_id))
 
@@ -271,12 +287,20 @@ def load_jobs(text: str) -> list[JobRow]:
     return [JobRow(**fields) for fields in json.loads(text)]
 
 
-def end_job(db: Connection, machine_id: str, name: str, outcome: str, output: bytes) -> None:
+def end_job(
+    db: Connection,
+    machine_id: str,
+    name: str,
+    outcome: str,
+    output: bytes,
+    *,
+    left_running: bool = False,
+) -> None:
     db.execute(
         # It moves to the end of the table, so that pruning goes by when jobs ended.
-        "UPDATE jobs SET outcome = ?, output = ?, rowid = (SELECT max(rowid) + 1 FROM jobs) "
-        "WHERE machine_id = ? AND name = ?",
-        (outcome, output, machine_id, name),
+        "UPDATE jobs SET outcome = ?, output = ?, left_running = ?, "
+        "rowid = (SELECT max(rowid) + 1 FROM jobs) WHERE machine_id = ? AND name = ?",
+        (outcome, output, left_running, machine_id, name),
     )
 
 
@@ -288,7 +312,7 @@ def prune_jobs(db: Connection, machine_id: str) -> None:
     """Drop the output of the oldest jobs, and then the jobs, to keep a machine within bounds."""
     rows = db.execute(
         "SELECT rowid, length(output) FROM jobs WHERE machine_id = ? AND outcome IS NOT NULL "
-        "ORDER BY rowid DESC",
+        "AND NOT left_running ORDER BY rowid DESC",
         (machine_id,),
     ).fetchall()
     total_bytes = 0

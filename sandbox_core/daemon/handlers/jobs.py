@@ -45,17 +45,39 @@ async def read_job(call: Call, request: ReadJob) -> JobResult:
     machine = await call.use(request.machine)
     job = await machine.jobs.get(request.job)
     offsets, wait_s = (request.stdout_offset, request.stderr_offset), request.wait_s
+    if job.outcome is not None and job.outcome.left_running:
+        outcome = await _read_leftovers(machine, job, job.outcome, offsets, wait_s)
+        return await _shown(call, machine, job, outcome, offsets)
     await job.wake_machine()
-    if offsets != (None, None) and _has_a_page(await job.so_far(), offsets):
+    if offsets != (None, None) and _has(_PAGE_BYTES, await job.so_far(), offsets):
         wait_s = 0
     seen_bytes = job.shown_bytes if request.stdout_offset is None else request.stdout_offset
     await _wait(call, machine, job, wait_s, quiet_after_bytes=seen_bytes + 1)
     return await _shown(call, machine, job, await job.so_far(), offsets)
 
 
-def _has_a_page(outcome: Outcome, offsets: Offsets) -> bool:
+async def _read_leftovers(
+    machine: Machine, job: Job, ending: Outcome, offsets: Offsets, wait_s: float
+) -> Outcome:
+    """A server does not end, so this waits only for a caller who has seen all of its output."""
+    leftovers = machine.jobs.leftovers
+    outcome = await leftovers.so_far(job.row, ending)
+    if (
+        outcome.left_running
+        and wait_s
+        and offsets != (None, None)
+        and not _has(1, outcome, offsets)
+    ):
+        seen_bytes = outcome.stdout.size_bytes + outcome.stderr.size_bytes
+        await leftovers.wait_for_output(job.name, seen_bytes, wait_s)
+        outcome = await leftovers.so_far(job.row, ending)
+    return outcome
+
+
+def _has(size_bytes: int, outcome: Outcome, offsets: Offsets) -> bool:
+    """Whether some stream has that much after its offset."""
     return any(
-        offset is not None and capture.size_bytes - offset >= _PAGE_BYTES
+        offset is not None and capture.size_bytes - offset >= size_bytes
         for offset, capture in zip(offsets, (outcome.stdout, outcome.stderr), strict=True)
     )
 
@@ -70,16 +92,22 @@ async def send_to_job(call: Call, request: SendToJob) -> JobResult:
         notes.append("The job had already ended, so it did not get this input.")
     elif job.outcome is None and (data or request.close_stdin):
         await job.write_stdin(data, close=request.close_stdin)
+    ending = job.outcome
     if request.signal is not None:
-        had_ended = job.outcome is not None
         await job.signal(request.signal)
-        if had_ended:
+        if ending is not None and ending.left_running:
+            with anyio.move_on_after(_SIGNAL_WAIT_S):
+                await machine.jobs.wait_for_leftovers(job.name)
+        elif ending is not None:
             notes.append(
                 "The job had already ended. The signal went to anything that it left running."
             )
     wait_s = _REPLY_WAIT_S if job.row.interactive else _SIGNAL_WAIT_S
     await _wait(call, machine, job, wait_s, quiet_after_bytes=0)
     outcome = await job.so_far()
+    if ending is not None and ending.left_running:
+        outcome = await machine.jobs.leftovers.so_far(job.row, ending)
+        notes += [] if outcome.left_running else ["What it left running has ended."]
     if not job.row.interactive:
         result = await _shown(call, machine, job, outcome)
     else:
@@ -151,6 +179,19 @@ async def _shown(
             for each in outcome.traffic.denials
         ]
         outcome = replace(outcome, traffic=outcome.traffic.model_copy(update={"denials": denials}))
+    if not call.caller.operator and (note := _of_leftovers(job, outcome)):
+        outcome = replace(outcome, more_notes=(*outcome.more_notes, note))
     result = await outcome.result(job.name, offsets, machine.lifecycle.secrets)
     job.shown_bytes = max(job.shown_bytes, result.next_stdout_offset)
     return result
+
+
+def _of_leftovers(job: Job, outcome: Outcome) -> str | None:
+    if outcome.rolled_back or not (outcome.end and outcome.end.processes_left_count):
+        return None
+    if outcome.left_running:
+        can = "read_job shows their output, and send_to_job with TERM stops them."
+    else:
+        can = "Their output is discarded unless redirected, and send_to_job with TERM stops them."
+    unleased = " They have lost its credentials." if job.row.delivery else ""
+    return f"It left processes running under `{job.name}`. {can}{unleased}"

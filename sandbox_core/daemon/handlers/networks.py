@@ -64,7 +64,7 @@ async def expose_port(call: Call, request: api.ExposePort, host: HostNetwork) ->
         if await _nothing_listens(machine, request.port):
             notes.append(
                 f"Nothing listens on port {request.port} yet, so the URL gives an error until a "
-                "server does. Start one with exec, and end its command with `>log 2>&1 &`."
+                "server does. Start one with exec, and end its command with `&`."
             )
     else:
         raise Refusal(

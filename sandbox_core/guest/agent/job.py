@@ -1,4 +1,4 @@
-"""One process tree, from its start until its result is known."""
+"""One process tree, from its start until its result is known and what it left has ended."""
 
 import os
 import signal
@@ -56,7 +56,12 @@ class GuestJob:
         self.stderr = JobOutput(loop, child.stderr, self._on_output)
         self._is_durable = fields["durable"]
         self.end: Fields | None = None
+        # Told of output until its end, and then of that.
         self.listeners: list[Callable[[], None]] = []
+        # Whether it has ended, and the output of its other processes is still being kept.
+        self.left_running = False
+        # Told of that output, and when the last of them has ended.
+        self.leftover_listeners: list[Callable[[], None]] = []
 
         self._started = time.monotonic()
         self._oom_kills_before = cgroups.memory.kills
@@ -132,13 +137,13 @@ class GuestJob:
             self.kill()
 
     def _on_output(self) -> None:
-        if self._exit_code is not None and self.cgroup.task_count() == 0:
+        if self.end is None and self._exit_code is not None and self.cgroup.task_count() == 0:
             self._finish()
         else:
-            self._notify()
+            self._notify(self.leftover_listeners if self.end else self.listeners)
 
-    def _notify(self) -> None:
-        for listener in tuple(self.listeners):
+    def _notify(self, listeners: list[Callable[[], None]]) -> None:
+        for listener in tuple(listeners):
             listener()
 
     def on_exit(self, wait_status: int) -> None:
@@ -171,8 +176,8 @@ class GuestJob:
         self._finishing = True
         self._loop.cancel(self._timer)
         self.stdin.close()
-        self.stdout.seal()
-        self.stderr.seal()
+        self.stdout.catch_up()
+        self.stderr.catch_up()
         if self._exit_code != 0:
             # The event that reports this may not have reached us yet.
             self._cgroups.memory.count_kills()
@@ -192,24 +197,41 @@ class GuestJob:
         self._changes.summarize_and_unmark(self._mark, self._end_with)
 
     def _end_with(self, files: Fields) -> None:
-        nested = self._cgroups.has_systemd
-        left, left_count = (
-            self.cgroup.describe(nested=nested) if self.cgroup.task_count() else ([], 0)
-        )
         self.end = {
             "status": self._ended_by or "exited",
             "exit_code": self._exit_code,
             "exhausted": tuple(self._exhausted),
-            "processes_left": left,
-            "processes_left_count": left_count,
             "files": files,
+            **self._processes_left(),
         }
-        self._notify()
+        self._notify(self.listeners)
+
+    def _processes_left(self) -> Fields:
+        nested = self._cgroups.has_systemd
+        left, count = self.cgroup.describe(nested=nested) if self.cgroup.task_count() else ([], 0)
+        return {"processes_left": left, "processes_left_count": count}
+
+    def discard_later_output(self) -> None:
+        self.stdout.discard_the_rest()
+        self.stderr.discard_the_rest()
+
+    def on_leftovers_gone(self) -> None:
+        """Before its cgroup is given back."""
+        if self.left_running and self.end is not None:
+            self.left_running = False
+            self.end |= self._processes_left()
+            self.stdout.catch_up()
+            self.stderr.catch_up()
+            self.discard_later_output()
+            self._notify(self.leftover_listeners)
 
     def report(self, *, with_output: bool) -> Frame:
         """How the job stands. The payload is the head and tail of stdout, then of stderr."""
         now = self._exited if self.end else time.monotonic()
-        fields: Fields = {"end": self.end, "duration_ms": int((now - self._started) * 1000)}
+        end = self.end
+        if end is not None and self.left_running:
+            end = {**end, **self._processes_left(), "left_running": True}
+        fields: Fields = {"end": end, "duration_ms": int((now - self._started) * 1000)}
         parts: list[bytearray] = []
         for name, output in (("stdout", self.stdout), ("stderr", self.stderr)):
             kept = (output.head, output.tail) if with_output else (bytearray(), bytearray())

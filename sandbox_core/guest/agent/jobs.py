@@ -11,11 +11,13 @@ from .changes import Changes
 from .codec import Fields
 from .commands import Child, make_spare_pipes
 from .job import GuestJob
-from .loop import Loop
-from .protocol import MAX_RUNNING_JOBS, RefusedError
+from .loop import Loop, Timer
+from .protocol import MAX_LEFTOVERS, MAX_RUNNING_JOBS, RefusedError
 
 # The host says when it has stored a result. This bounds what a host that died leaves behind.
 _MAX_ENDED_JOBS = 64
+# Under systemd it is not we who reap orphans, so nothing tells us of their end.
+_LOOK_S = 1
 
 
 class GuestJobs:
@@ -27,6 +29,7 @@ class GuestJobs:
         self.running: dict[int, GuestJob] = {}  # By pid.
         # Ended jobs whose children live on. They can still be signalled.
         self._lingering: dict[str, GuestJob] = {}
+        self._next_look: Timer | None = None
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
         self._child_signals = libc.signalfd(signal.SIGCHLD)
         loop.watch(self._child_signals, select.EPOLLIN, self._reap)
@@ -40,8 +43,10 @@ class GuestJobs:
         name = fields["job"]
         if len(self.running) >= MAX_RUNNING_JOBS:
             raise RefusedError("too_many_jobs")
-        if len(self.by_name) >= _MAX_ENDED_JOBS + MAX_RUNNING_JOBS:
-            self.forget(next(old for old, job in self.by_name.items() if job.end))
+        if len(self.by_name) >= _MAX_ENDED_JOBS + MAX_RUNNING_JOBS + MAX_LEFTOVERS:
+            self.forget(
+                next(n for n, job in self.by_name.items() if job.end and not job.left_running)
+            )
         cgroup = self._cgroups.take()
         self._changes.mark(name)
         try:
@@ -64,6 +69,7 @@ class GuestJobs:
         job = self.by_name.get(name)
         if job is not None and job.end is not None:
             del self.by_name[name]
+            job.left_running = False
             job.stdout.free()
             job.stderr.free()
 
@@ -71,6 +77,10 @@ class GuestJobs:
         if job.end is None:
             return
         self._loop.call_later(0, make_spare_pipes)
+        has_room = sum(each.left_running for each in self._lingering.values()) < MAX_LEFTOVERS
+        job.left_running = job.end["processes_left_count"] > 0 and has_room
+        if not job.left_running:
+            job.discard_later_output()
         if job.end["processes_left_count"] or job.cgroup.killed:
             self._lingering[name] = job
             self._release_empty_cgroups()
@@ -81,7 +91,11 @@ class GuestJobs:
         for name, job in tuple(self._lingering.items()):
             if job.cgroup.task_count() == 0:
                 del self._lingering[name]
+                job.on_leftovers_gone()
                 self._cgroups.give_back(job.cgroup)
+        self._loop.cancel(self._next_look)
+        if self._lingering and self._cgroups.has_systemd:
+            self._next_look = self._loop.call_later(_LOOK_S, self._release_empty_cgroups)
 
     def _reap(self) -> None:
         exited = []

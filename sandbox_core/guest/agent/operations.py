@@ -29,7 +29,7 @@ from .root import Root
 from .setup import Setup
 from .systemd import start_systemd
 from .transport import HostRequest
-from .waiting import Wait
+from .waiting import Wait, WaitForLeftovers
 from .workers import Workers
 
 _MAX_REMEMBERED_REQUESTS = 128
@@ -197,6 +197,9 @@ class Operations:
 
     def wait(self, request: HostRequest) -> None:
         Wait(self._loop, request, self._jobs.get(request.fields["job"]))
+
+    def wait_for_leftovers(self, request: HostRequest) -> None:
+        WaitForLeftovers(self._loop, request, self._jobs.get(request.fields["job"]))
 
     def write_stdin(self, request: HostRequest) -> None:
         self._jobs.get(request.fields["job"]).write(request.payload, close=request.fields["close"])

@@ -14,6 +14,8 @@ KEPT_HEAD_BYTES = 512 * 1024
 KEPT_TAIL_BYTES = 512 * 1024
 
 MAX_RUNNING_JOBS = 64
+# Ended jobs whose processes live on, and whose output is still kept. That of any more is discarded.
+MAX_LEFTOVERS = 16
 MAX_SHELLS = 100
 MAX_PENDING_STDIN_BYTES = 1024 * 1024
 # Of each stream of an attached job. The job waits while this much is unread.

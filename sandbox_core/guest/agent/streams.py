@@ -21,7 +21,7 @@ class JobOutput:
         self._descriptor = descriptor
         self._on_change = on_change
         self._read_bytes = _PIPE_BYTES
-        self._keeping = True
+        self._keeping = self._can_hold = True
         self.head = bytearray()
         self.tail = bytearray()
         self.size_bytes = 0
@@ -36,7 +36,7 @@ class JobOutput:
         return self._descriptor is None
 
     def hold(self, held: bool) -> None:
-        held &= self._keeping
+        held &= self._can_hold
         if held != self.held and self._descriptor is not None:
             self._loop.unwatch(self._descriptor)
             if not held:
@@ -81,19 +81,21 @@ class JobOutput:
             self.tail += memoryview(data)[room:][-KEPT_TAIL_BYTES:]
             del self.tail[:-KEPT_TAIL_BYTES]
 
-    def seal(self) -> None:
-        """Take what has been written, then discard the rest.
-
-        Children left in the background still write here. Closing it would kill them.
-        """
+    def catch_up(self) -> None:
+        """Take what has been written. From then on it is never held, and `on_data` gets no more."""
         # No pipe or terminal holds more, and a child that writes without pause must not hold us.
         most_bytes = self.size_bytes + _FLOOD_PIPE_BYTES
         while self.size_bytes < most_bytes and self.read():
             pass
-        self._keeping = False
+        self.on_data, self._can_hold = None, False
         self.hold(False)
 
+    def discard_the_rest(self) -> None:
+        """Children left in the background still write here. Closing it would kill them."""
+        self._keeping = False
+
     def free(self) -> None:
+        self.discard_the_rest()
         self.head = self.tail = bytearray()
 
 

@@ -1,4 +1,4 @@
-"""A request that waits for a job."""
+"""Requests that wait for a job."""
 
 from .job import GuestJob
 from .loop import Loop, Timer
@@ -53,3 +53,29 @@ class Wait:
         self._job.listeners.remove(self._on_change)
         fields, payload = self._job.report(with_output=self._job.end is not None)
         self._request.answer({**fields, "quiet": quiet}, payload)
+
+
+class WaitForLeftovers:
+    """Answers when all that an ended job left running has ended, with its output, or else without.
+
+    That is after `wait_s`, or once its two streams together have more than `seen_bytes`.
+    """
+
+    def __init__(self, loop: Loop, request: HostRequest, job: GuestJob) -> None:
+        self._loop = loop
+        self._request = request
+        self._job = job
+        self._deadline = loop.call_later(request.fields["wait_s"], self._answer)
+        job.leftover_listeners.append(self._on_change)
+        self._on_change()
+
+    def _on_change(self) -> None:
+        job, seen_bytes = self._job, self._request.fields["seen_bytes"]
+        size_bytes = job.stdout.size_bytes + job.stderr.size_bytes
+        if not job.left_running or (seen_bytes is not None and size_bytes > seen_bytes):
+            self._answer()
+
+    def _answer(self) -> None:
+        self._loop.cancel(self._deadline)
+        self._job.leftover_listeners.remove(self._on_change)
+        self._request.answer(*self._job.report(with_output=not self._job.left_running))

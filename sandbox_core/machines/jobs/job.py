@@ -81,6 +81,8 @@ class Job:
         # Whether the guest is known to have had it.
         self.started = True
         self.outcome: Outcome | None = None
+        # Set before an `outcome` that has left something running: its row, without the output.
+        self.leftover: JobRow | None = None
         # Why it never started.
         self.refusal: FirecellError | None = None
         # Once it has ended: why its rollback, or the record of its end, has to wait.
@@ -118,7 +120,8 @@ class Job:
             end = await self._start_and_follow(min(first_wait_s, POLL_S))
             await self.credentials.settle()
             await (self._finish(end) if isinstance(end, Outcome) else self._withdraw(end))
-            self._supervisor.forget_job(self.name)
+            if self.leftover is None:
+                self._supervisor.forget_job(self.name)
         except Exception:
             logger.exception("Lost track of %s in %s", self.name, self._life.row.name)
             self.outcome = self.outcome or LOST_TRACK
@@ -198,13 +201,20 @@ class Job:
         if outcome is not _NOT_STARTED:
             outcome = self._with_what_the_host_saw(outcome)
         if self.row.undo_bundle is not None:
-            self.outcome = await self._finish_undoable(self.row.undo_bundle, outcome)
+            outcome = await self._finish_undoable(self.row.undo_bundle, outcome)
+            self.leftover, self.outcome = await self._row_if_left_running(outcome), outcome
         else:
             # The result goes out meanwhile. Until it is stored the guest still has it too.
-            self.outcome = outcome
+            self.leftover, self.outcome = await self._row_if_left_running(outcome), outcome
             self.announce()
             await anyio.sleep(_REPLY_FIRST_S)
             await self._store(outcome)
+
+    async def _row_if_left_running(self, outcome: Outcome) -> JobRow | None:
+        if not outcome.left_running:
+            return None
+        text, _ = (await outcome.masked(self._life.secrets)).dump()
+        return self.row._replace(undo_bundle=None, outcome=text, left_running=True)
 
     async def _finish_undoable(self, undo: str, outcome: Outcome) -> Outcome:
         """Nobody sees the outcome, and no other work begins, until any rollback has been made."""

@@ -18,6 +18,7 @@ from sandbox_core.guest.client import Command, GuestSetup
 from sandbox_core.machines.host_disk import too_full
 from sandbox_core.machines.jobs.credentials import CredentialBroker, JobCredentials
 from sandbox_core.machines.jobs.job import LOST_TRACK, POLL_S, Job
+from sandbox_core.machines.jobs.leftovers import Leftovers
 from sandbox_core.machines.jobs.outcome import Outcome
 from sandbox_core.machines.jobs.records import JobRecords
 from sandbox_core.machines.lifecycle import Lifecycle
@@ -48,25 +49,39 @@ class Jobs:
         self._open: dict[str, Job] = {}
         self._requests = KeyedLock[str]()
         self._others_at_work = 0
+        self.leftovers = Leftovers(
+            self._life, self._supervisor, self._records, self._background, self._wait_for_rollback
+        )
 
     def running(self) -> list[Job]:
         return [job for job in self._open.values() if job.outcome is None]
 
+    def with_processes(self) -> list[JobRow]:
+        """Those that have left something running, and then those that run."""
+        just_ended = [job.leftover for job in self._open.values() if job.leftover]
+        return [*self.leftovers.rows(), *just_ended, *(job.row for job in self.running())]
+
     def rows(self, names: Container[str]) -> list[JobRow]:
-        return [job.row for job in self.running() if job.name in names]
+        return [row for row in self.with_processes() if row.name in names]
 
     async def get(self, name: str) -> Job:
         if name in self._open:
             return self._open[name]
         if (row := await self._records.find(name)) is None:
-            running = ", ".join(job.name for job in self.running()) or "none"
+            running = ", ".join(each.name for each in self.with_processes()) or "none"
             raise not_found(
                 f"Machine `{self._life.row.name}` has no job `{name}`; it keeps its last "
                 f"{MAX_KEPT_JOBS}. Use the `job` of an exec's result. Running now: {running}."
             )
         job = self._job(row)
-        job.outcome = Outcome.load(row.outcome, row.output) if row.outcome else LOST_TRACK
+        job.outcome = Outcome.stored_in(row) or LOST_TRACK
         return job
+
+    async def wait_for_leftovers(self, name: str) -> None:
+        """Until all that an ended job has left running has ended too."""
+        while name in self._open:
+            await self._open[name].news.wait()
+        await self.leftovers.wait_for_end(name)
 
     async def start(self, request: Exec, who: str) -> Job:
         """Or return the job that an earlier request with the same `request_id` started."""
@@ -124,6 +139,10 @@ class Jobs:
                     "for it with read_job, or kill it with send_to_job."
                 )
 
+    async def _wait_for_rollback(self) -> None:
+        while undoable := [job for job in self.running() if job.row.rollback != "never"]:
+            await undoable[0].news.wait()
+
     @contextmanager
     def outside_rollback(self) -> Iterator[None]:
         """For work that a rollback would erase, or be confused by. The two exclude each other."""
@@ -143,6 +162,8 @@ class Jobs:
     async def adopt(self) -> list[str]:
         """Take over from an earlier daemon, and return the bundles to keep."""
         unfinished = await self._records.unfinished()
+        for row in await self._records.leftovers():
+            self.leftovers.follow(row)
         for row, may_be_unsent in unfinished:
             job = self._job(row)
             job.started = not may_be_unsent
@@ -150,13 +171,16 @@ class Jobs:
         return [row.undo_bundle for row, _ in unfinished if row.undo_bundle]
 
     async def take_on(self, rows: Sequence[JobRow]) -> None:
-        """Follow the jobs that were running in the saved state that the guest has come from."""
+        """Follow the jobs that had processes in the saved state that the guest has come from."""
         with anyio.CancelScope(shield=True):
             for row in rows:
                 while (job := self._open.get(row.name)) and job.outcome is not None:
                     job.runs_again = True
                     await job.news.wait()
-                if job is None:
+                if job is None and row.left_running:
+                    self.leftovers.follow(row._replace(machine_id=self._life.row.id))
+                elif job is None:
+                    self.leftovers.drop(row.name)
                     job = self._job(row._replace(machine_id=self._life.row.id))
                     self._open[job.name] = job
                     await self._records.reopen(job.row)
@@ -170,6 +194,8 @@ class Jobs:
     def on_going_back(self) -> None:
         for job in self._open.values():
             job.on_going_back()
+        for row in self.leftovers.rows():
+            self.leftovers.drop(row.name)
 
     async def discard_undo(self) -> None:
         """For a machine that has been destroyed."""
@@ -190,6 +216,8 @@ class Jobs:
             try:
                 with self._network.gateway.monitor.collecting(job.traffic_stats):
                     await job.run(first_wait_s)
+                if job.leftover is not None and not job.runs_again:
+                    self.leftovers.follow(job.leftover)
             finally:
                 self._close(job)
 

@@ -13,10 +13,16 @@ from sandbox_core.api.jobs import NO_TRAFFIC, Effects, Gap, JobResult, JobStatus
 from sandbox_core.guest.client import JobEnd, JobReport
 from sandbox_core.machines.jobs.hints import hints
 from sandbox_core.machines.sanitizing import INCOMPLETE, sanitize_in_thread, show_changes
+from sandbox_core.store.tables import JobRow
 
 Offsets = tuple[int | None, int | None]
 
 _NOTHING = Capture(b"", b"", 0)
+_NO_LEFTOVERS: dict[str, Any] = {
+    "processes_left": [],
+    "processes_left_count": 0,
+    "left_running": False,
+}
 # Up to this size, cleaning is too quick to be worth a thread.
 _INLINE_BYTES = 512
 
@@ -54,10 +60,34 @@ class Outcome:
     def succeeded(self) -> bool:
         return self.status == "exited" and self.end is not None and self.end.exit_code == 0
 
+    @property
+    def left_running(self) -> bool:
+        return self.end is not None and self.end.left_running and not self.rolled_back
+
     @classmethod
     def of(cls, report: JobReport) -> "Outcome":
         status: JobStatus = report.end.status if report.end else "running"
         return cls(status, report.end, report.duration_ms, report.stdout, report.stderr)
+
+    @classmethod
+    def stored_in(cls, row: JobRow) -> "Outcome | None":
+        if row.outcome is None:
+            return None
+        outcome = cls.load(row.outcome, row.output)
+        return outcome if row.left_running else outcome.without_leftovers()
+
+    def with_leftovers(self, report: JobReport) -> "Outcome":
+        """With the output and the processes of a later report, and all else as it was."""
+        if self.end is None or report.end is None:
+            return self.without_leftovers()
+        end = self.end.model_copy(update=report.end.model_dump(include=set(_NO_LEFTOVERS)))
+        return replace(self, end=end, stdout=report.stdout, stderr=report.stderr)
+
+    def without_leftovers(self) -> "Outcome":
+        """For when the guest has lost them."""
+        if self.end is None or not self.left_running:
+            return self
+        return replace(self, end=self.end.model_copy(update=_NO_LEFTOVERS))
 
     def without_text(self) -> "Outcome":
         """With none of the guest's words. Its output counts as dropped."""

@@ -39,6 +39,13 @@ class JobRecords:
         """Each with whether it may never have reached the guest."""
         return await self._store.run(tables.running_jobs, self._machine_id)
 
+    async def leftovers(self) -> list[JobRow]:
+        return await self._store.run(tables.leftovers, self._machine_id)
+
+    async def end_leftovers(self, name: str) -> None:
+        """For those that were lost, with any later output."""
+        await self._store.run(tables.end_leftovers, self._machine_id, name)
+
     async def accept(self, row: JobRow) -> None:
         await self._store.run(tables.accept_job, row)
         self._meter.add(self._tenant, "commands")
@@ -54,7 +61,9 @@ class JobRecords:
         await self._store.run(tables.remove_job, self._machine_id, name)
 
     def ending(self, name: str, outcome: Outcome) -> Transaction:
-        return lambda db: tables.end_job(db, self._machine_id, name, *outcome.dump())
+        return lambda db: tables.end_job(
+            db, self._machine_id, name, *outcome.dump(), left_running=outcome.left_running
+        )
 
     async def end(self, name: str, outcome: Outcome) -> None:
         await self._store.run(self.ending(name, outcome))
