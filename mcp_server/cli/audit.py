@@ -24,6 +24,7 @@ EVENTS = (
     *("call", "job_started", "job_ended", "egress", "credential_used", "copy_ended"),
     *("machine_created", "machine_hibernated", "machine_stopped"),
     *("machine_paused", "machine_failed", "machine_destroyed", "machine_moved"),
+    "machine_renamed",
     *("token_created", "token_revoked", "policy_set", "tenant_removed"),
     *("daemon_started", "daemon_stopped", "node_joined", chain.PRUNED, "records_lost"),
 )

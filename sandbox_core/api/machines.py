@@ -152,3 +152,7 @@ class ExtendMachine(MachineRequest[Extended], operation="extend_machine"):
 @route("DELETE", MACHINE)
 class DestroyMachine(MachineRequest[MachineResult], operation="destroy_machine"):
     """Destroy a machine with its processes and files, for good. Do this when the task is done."""
+
+    replace_with: Name | None = Field(
+        None, description="One of its forks, to go on under its name and exposed URLs."
+    )

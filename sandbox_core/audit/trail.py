@@ -32,6 +32,9 @@ class Trail:
         self._budget = Bucket(RECORDS_PER_S, BURST_RECORDS, time.monotonic())
         self._repeats: dict[_Repeat, int] = {}
 
+    def rename(self, name: str) -> None:
+        self._whose["machine"] = name
+
     def record(self, event: str, **fields: Any) -> None:
         self._auditor.record(event, self._whose | fields, self._secrets())
 

@@ -60,6 +60,7 @@ class Machine:
     save_snapshot = _plain(AsyncMachine.save_snapshot)
     extend = _plain(AsyncMachine.extend)
     destroy = _plain(AsyncMachine.destroy)
+    replace_with = _plain(AsyncMachine.replace_with)
 
 
 class Firecell:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 from policies.names import LOCAL_TENANT, NAME_RULE, is_name
 from sandbox_core.api import jobs, machines, networks, saving, trees
@@ -32,6 +32,10 @@ class ExecResult:
     @property
     def ok(self) -> bool:
         return self.status == "exited" and self.exit_code == 0
+
+
+class _Named(Protocol):
+    name: str
 
 
 class AsyncMachine:
@@ -129,6 +133,14 @@ class AsyncMachine:
         except FirecellError as error:
             if error.code != "not_found":
                 raise
+
+    async def replace_with(self, fork: _Named) -> None:
+        """Destroy it, and give its name and exposed URLs to one of its forks.
+
+        This object then stands for that fork, and `fork` for nothing.
+        """
+        arguments = {"machine": self.name, "replace_with": fork.name}
+        await self._transport.call(machines.DestroyMachine.parse(arguments))
 
     def _check_file(self, path: str, user: User) -> None:
         trees.StatPath.parse({"machine": self.name, "path": path, "user": user})

@@ -158,7 +158,9 @@ def _only_takes_away(request: Request[Any]) -> bool:
     match request:
         case SetEgress(allow=[]) | ExposePort(close=True) | SendToJob(signal="KILL", stdin=""):
             return True
-    return isinstance(request, ListMachines | SuspendMachine | DestroyMachine | DeleteSavedState)
+        case DestroyMachine(replace_with=None):
+            return True
+    return isinstance(request, ListMachines | SuspendMachine | DeleteSavedState)
 
 
 def _only_reads(request: Request[Any]) -> bool:

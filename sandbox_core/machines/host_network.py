@@ -60,6 +60,25 @@ class HostNetwork:
             here[network.name] = network
         return network
 
+    def rename(self, network: MachineNetwork) -> None:
+        """Once its machine has a new name."""
+        here = self._services_here[network.tenant]
+        here.pop(network.name, None)
+        network.name = network.lifecycle.row.name
+        # The gateway keeps its remedies, which name the machine, until it sees a new object here.
+        network.permissions = network.permissions.model_copy()
+        if network.permissions.service:
+            here[network.name] = network
+        self._review(network.tenant)
+
+    def move_ports(self, source: MachineNetwork, target: MachineNetwork) -> None:
+        """Once the store has that. Where both expose a port, the target loses its own URL."""
+        ports, source.ports = source.ports, {}
+        for port, label in ports.items():
+            if port in target.ports:
+                del self._exposed[target.ports[port]]
+            self.enter_port(target, port, label)
+
     def find_service(self, machine_id: str) -> MachineNetwork | None:
         network = self._networks.get(machine_id)
         return network if network and network.permissions.service else None
@@ -148,10 +167,7 @@ class HostNetwork:
         async with network.changing:
             if port in network.ports:
                 return
-            if len(network.ports) >= MAX_EXPOSED_PORTS:
-                raise limit_reached(
-                    f"A machine can have {MAX_EXPOSED_PORTS} exposed ports. Close one first."
-                )
+            check_port_count(len(network.ports) + 1)
             row = tables.PortRow(new_label(), network.machine_id, port)
             await self._store.run(tables.add_port, row)
             if row.machine_id not in self._networks:
@@ -160,6 +176,8 @@ class HostNetwork:
 
     async def withdraw(self, network: MachineNetwork, port: int) -> None:
         async with network.changing:
+            if network.machine_id not in self._networks:  # Its URL may live on with a fork.
+                raise network.lifecycle.error()
             if (label := network.ports.get(port)) is not None:
                 await self._store.run(tables.remove_port, label)
                 del network.ports[port]
@@ -181,6 +199,13 @@ class HostNetwork:
                 network.gateway.review()
         self.ingress.review()
         self.inbound.review()
+
+
+def check_port_count(count: int) -> None:
+    if count > MAX_EXPOSED_PORTS:
+        raise limit_reached(
+            f"A machine can have {MAX_EXPOSED_PORTS} exposed ports. Close one first."
+        )
 
 
 async def open_ingress(ingress: IngressProxy) -> None:

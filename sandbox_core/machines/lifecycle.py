@@ -113,6 +113,18 @@ class Lifecycle:
         if self._state in states.GONE:
             raise self.error()
 
+    def take_name_of(self, replaced: tables.MachineRow) -> None:
+        """Once the store has that."""
+        former_name = self._row.name
+        self._row = self._row._replace(name=replaced.name, parent=replaced.parent)
+        self.trail.rename(replaced.name)
+        self.trail.record("machine_renamed", former_name=former_name, replaces=replaced.id)
+
+    def follow_renaming(self, other: tables.MachineRow) -> None:
+        """Once the store has that."""
+        if self._row.ancestors.startswith(other.id):
+            self._row = self._row._replace(parent=other.name)
+
     def error(self) -> FirecellError:
         """Why the machine cannot be used."""
         row = self._row

@@ -23,7 +23,7 @@ from sandbox_core.engines.bundle import Size
 from sandbox_core.engines.engines import Engines
 from sandbox_core.engines.guests import Guest
 from sandbox_core.machines.capacity import Capacity
-from sandbox_core.machines.host_network import HostNetwork
+from sandbox_core.machines.host_network import HostNetwork, check_port_count
 from sandbox_core.machines.jobs.credentials import CredentialBroker
 from sandbox_core.machines.jobs.jobs import Jobs
 from sandbox_core.machines.jobs.records import JobRecords
@@ -33,6 +33,7 @@ from sandbox_core.machines.naming import Wanted, name_taken
 from sandbox_core.machines.refusals import made_and_destroyed, no_such_machine, reused_request_id
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.saver import Saver
+from sandbox_core.machines.state import FINISHED
 from sandbox_core.machines.supervisor import Supervisor
 from sandbox_core.network.dns import FakeIpTable
 from sandbox_core.store import Store, tables
@@ -108,6 +109,8 @@ class Registry:
     def __post_init__(self) -> None:
         self._tenants: dict[str, dict[str, Machine | Reserved]] = {}
         self._requests = KeyedLock[tuple[str, str]]()
+        # So that neither side of a replacement is removed in the middle of it.
+        self._names_changing = anyio.Lock(fast_acquire=True)
         self._capacity.awake_mib = lambda: sum(each.size.memory_mib for each in self.awake())
 
     def machines(self, tenant: str | None = None) -> list[Machine]:
@@ -251,20 +254,52 @@ class Registry:
 
     async def remove(self, machine: Machine, event: str, **fields: str) -> None:
         names, name = self._tenants[machine.row.tenant], machine.row.name
-        if names.get(name) is machine:
-            names[name] = Reserved(machine.size)
-            machine.network.gateway.leases.end_all()
-            self._network.remove(machine.network)
-            machine.lifecycle.trail.flush_repeats()
-            machine.lifecycle.trail.record(event, **fields)
-            try:
-                with anyio.CancelScope(shield=True):
-                    await machine.supervisor.destroy()
-                    for row in machine.checkpoints():
-                        await self._saved_states.remove(row)
-                    await machine.jobs.discard_undo()
-            finally:
-                del names[name]
+        with anyio.CancelScope(shield=True):
+            async with self._names_changing:
+                if names.get(name) is not machine:
+                    return
+                names[name] = Reserved(machine.size)
+                self._cut_off(machine, event, **fields)
+            await self._free(machine, name)
+
+    async def replace(self, machine: Machine, fork: Machine) -> None:
+        """Destroy `machine`, and give `fork` its name and exposed ports.
+
+        That is one transaction, so after any crash the name belongs to one or the other.
+        """
+        old, names, former_name = machine.row, self._tenants[machine.row.tenant], fork.row.name
+        with anyio.CancelScope(shield=True):
+            async with self._names_changing, machine.network.changing, fork.network.changing:
+                if names.get(old.name) is not machine:
+                    raise machine.lifecycle.error()
+                if names.get(former_name) is not fork or fork.lifecycle.state in FINISHED:
+                    raise fork.lifecycle.error()
+                check_port_count(len(machine.network.ports | fork.network.ports))
+                await self._store.run(tables.replace_machine, old, fork.row)
+                self._network.move_ports(machine.network, fork.network)
+                self._cut_off(machine, "machine_destroyed", reason=f"replaced by {former_name}")
+                names[old.name], names[former_name] = fork, Reserved(machine.size)
+                fork.lifecycle.take_name_of(old)
+                self._network.rename(fork.network)
+                for each in self.machines(old.tenant):
+                    each.lifecycle.follow_renaming(fork.row)
+            await self._store.flush()  # Or a power cut could bring back a machine with no files.
+            await self._free(machine, former_name)
+
+    def _cut_off(self, machine: Machine, event: str, **fields: str) -> None:
+        machine.network.gateway.leases.end_all()
+        self._network.remove(machine.network)
+        machine.lifecycle.trail.flush_repeats()
+        machine.lifecycle.trail.record(event, **fields)
+
+    async def _free(self, machine: Machine, reserved_name: str) -> None:
+        try:
+            await machine.supervisor.destroy()
+            for row in machine.checkpoints():
+                await self._saved_states.remove(row)
+            await machine.jobs.discard_undo()
+        finally:
+            del self._tenants[machine.row.tenant][reserved_name]
 
     async def forget(self, tenant: str) -> None:
         for machine in self.machines(tenant):

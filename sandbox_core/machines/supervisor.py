@@ -68,7 +68,7 @@ class Supervisor:
     _background: Background
 
     def __post_init__(self) -> None:
-        self._name, self._tenant = self._life.row.name, self._life.row.tenant
+        self._tenant = self._life.row.tenant
         self.manifest = Manifest.model_validate_json(self._life.row.manifest)
         self.guest: Guest | None = None
         # Each is run for every guest that the machine comes to have, until that guest ends.
@@ -76,6 +76,10 @@ class Supervisor:
         # Held for each change of state. Requests to the agent wait for it but do not hold it.
         self._lock = anyio.Lock(fast_acquire=True)
         self._rebooted_at = -math.inf
+
+    @property
+    def _name(self) -> str:
+        return self._life.row.name
 
     @property
     def bundle(self) -> Bundle:

@@ -122,6 +122,15 @@ def remove_machine(db: Connection, machine_id: str) -> None:
     db.execute("DELETE FROM machines WHERE id = ?", (machine_id,))
 
 
+def replace_machine(db: Connection, old: MachineRow, fork: MachineRow) -> None:
+    """Remove `old`, and give `fork` its name, its parent and its ports."""
+    db.execute("UPDATE OR REPLACE ports SET machine_id = ? WHERE machine_id = ?", (fork.id, old.id))
+    remove_machine(db, old.id)
+    query = "UPDATE machines SET name = ?, parent = ? WHERE id = ?"
+    db.execute(query, (old.name, old.parent, fork.id))
+    db.execute("UPDATE machines SET parent = ? WHERE instr(ancestors, ?) = 1", (old.name, fork.id))
+
+
 def named_bundles(db: Connection) -> set[str]:
     rows = db.execute(
         "SELECT bundle FROM machines UNION SELECT bundle FROM templates "

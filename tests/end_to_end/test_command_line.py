@@ -81,3 +81,5 @@ def test_checkpoints_diffs_forks_suspending_and_ports(cli, shared_home):
     asked["COMP_WORDS"] = "firecell machine diff by-hand-"
     completed = subprocess.check_output(FIRECELL, env=shared_home.environment | asked, text=True)
     assert completed.split() == ["by-hand-copy-1", "by-hand-copy-2"]
+    cli("remove", "by-hand", "--replace-with=by-hand-copy-2", "-y")
+    assert cli("exec", "by-hand", "cat file") == "two\n"

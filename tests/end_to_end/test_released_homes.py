@@ -26,6 +26,10 @@ async def test_a_released_home_opens(home, archive):
         machine = Machine(tools, "kept")
         assert await machine.run("cat file; rm file") == "late\n"
         assert await machine.run("echo late | tee file", request_id="the-last-command") == "late\n"
+        left = await machine.exec("sleep 300 &")
+        assert f"running under `{left['job']}`" in left["notes"][0]
+        await machine.call("send_to_job", job=left["job"], signal="TERM")
+        await machine.run("while pgrep -x sleep; do :; done")
         await (await machine.fork()).run("test ! -e file")
         await machine.call("restore_checkpoint", name="early")
         assert (await machine.call("read_file", path="file"))["text"] == "early\n"

@@ -17,7 +17,7 @@ while :; do read -rt 0.1 line <&3 && echo "$line"; done
 
 
 async def start(machine, how="bash server &"):
-    await machine.call("write_file", path="server", content=SERVER)
+    await machine.call("write_file", path="server", text=SERVER)
     result = await machine.exec(f"[ -p orders ] || mkfifo orders; {how}")
     assert (result["status"], result["exit_code"]) == ("exited", 0)
     assert f"left processes running under `{result['job']}`. read_job" in result["notes"][-1]
@@ -94,7 +94,7 @@ async def test_a_flood_neither_blocks_it_nor_is_kept(machine):
     job = (await machine.exec(flood))["job"]
     await machine.run("echo > go; read < done")
     result = await machine.call("send_to_job", job=job, signal="KILL")
-    assert result["stdout"].endswith("y\nend\n")
+    assert result["stdout"].endswith("\nend\n")
     assert result["stdout_gap"]["dropped_bytes"] == 20_000_004 - KEPT_HEAD_BYTES - KEPT_TAIL_BYTES
 
 

@@ -126,9 +126,18 @@ def extend(
 
 
 @commands.command()
-def remove(machine: MachineName, yes: Yes = False, tenant: Tenant = LOCAL_TENANT) -> None:
+def remove(
+    machine: MachineName,
+    replace_with: Annotated[
+        str | None, typer.Option(metavar="FORK", help="One to take its name and exposed URLs.")
+    ] = None,
+    yes: Yes = False,
+    tenant: Tenant = LOCAL_TENANT,
+) -> None:
     """Destroy a machine with its processes and files."""
-    request = DestroyMachine.parse({"machine": machine})
+    request = DestroyMachine.parse({"machine": machine, "replace_with": replace_with})
     confirm_removal(f"Destroy {machine} with its processes and files?", yes)
-    operator_for(tenant).call(request)
+    result = operator_for(tenant).call(request)
     print(f"Removed the machine {machine}.")
+    if replace_with is not None:
+        tell_notes(result)

@@ -18,7 +18,7 @@ from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.errors import invalid_argument
 from sandbox_core.home import Home
 from sandbox_core.images import base, custom
-from sandbox_core.machines import lifetimes
+from sandbox_core.machines import lifetimes, replacing
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.naming import Wanted
 from sandbox_core.machines.provisioning.provisioner import Provisioner
@@ -209,5 +209,12 @@ async def extend_machine(call: Call, request: api.ExtendMachine) -> api.Extended
 async def destroy_machine(
     call: Call, request: api.DestroyMachine, registry: Registry
 ) -> api.MachineResult:
-    await registry.destroy(call.find(request.machine), "asked")
-    return api.MachineResult(machine=request.machine)
+    machine = call.find(request.machine)
+    if request.replace_with is None:
+        await registry.destroy(machine, "asked")
+        return api.MachineResult(machine=request.machine)
+    fork = call.look_at(request.replace_with)
+    await replacing.replace(registry, machine, fork)
+    notes = [f"`{request.replace_with}` is now called `{request.machine}`."]
+    notes += lifetimes.warnings(fork.row, time.time())
+    return api.MachineResult(machine=request.machine, notes=notes)

@@ -16,6 +16,7 @@ from tests.support.engines import ABLE
 from tests.support.hosted import SMALL, eventually, new_token, refusal
 from tests.support.workloads import COUNTER
 from tests.support.workloads import count_by_rest as count
+from tests.support.world import start_server
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +59,9 @@ def test_fifteen_machines_from_one_snapshot_spread_over_the_nodes(cluster, acme)
     assert count(acme, machines[-1])[0] == secret
 
 
-def test_forks_stay_with_their_parent_while_there_is_room(cluster, acme):
+def test_forks_stay_with_their_parent_while_there_is_room_and_replace_it_from_anywhere(
+    cluster, acme
+):
     small = cluster.nodes[0]
     small.sandbox.configure(more="max_awake_memory_mib = 768")
     small.sandbox.cli("daemon", "stop")
@@ -82,6 +85,15 @@ def test_forks_stay_with_their_parent_while_there_is_room(cluster, acme):
         too_many = acme.post(f"{parent}/forks", json={"count": 40})
         assert refusal(too_many) == (429, "limit_reached")
         assert "No host of the cluster" in too_many.text
+
+        url = acme.ok("POST", f"{parent}/ports", port=8000)["url"]
+        assert refusal(acme.delete(f"/v1/machines/{near[0]}?replace_with={far[0]}"))[0] == 400
+        assert cluster.node_of(near[0]) is small
+        acme.run(f"/v1/machines/{far[0]}", start_server("127.0.0.1", 8000))
+        acme.ok("DELETE", f"{parent}?replace_with={far[0]}")
+        assert acme.names() == {"parent", *near, far[1]}
+        assert cluster.visit(url).text == f"hello from {far[0]}\n"
+        assert [each["left_running"] for each in acme.ok("GET", parent)["jobs"]] == [True, True]
     finally:
         small.sandbox.configure()
         small.sandbox.cli("daemon", "stop")

@@ -24,6 +24,16 @@ def code_of(call, *arguments, **options):
     return caught.value.code
 
 
+def test_a_fork_takes_the_place_of_its_parent(where):
+    with Firecell(**where).create("one", **SMALL) as machine:
+        with machine.fork() as winner:
+            winner.write("file", "won")
+            assert code_of(winner.replace_with, machine) == "invalid_argument"
+            machine.replace_with(winner)
+            assert code_of(machine.replace_with, winner) == "not_found"
+        assert machine.read("file") == b"won"
+
+
 @pytest.mark.slow
 def test_a_script_does_the_whole_job(where, acme):
     firecell, data = Firecell(**where), random.Random(3).randbytes(2**20 + 1)

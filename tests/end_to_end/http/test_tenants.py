@@ -147,6 +147,20 @@ def test_every_path_is_in_the_route_table_or_names_nothing_of_a_tenants(served):
     assert {t.request for t in HOSTED_TOOLS.values()} <= {route.request for route in ROUTES}
 
 
+def test_tokens_follow_a_fork_that_replaces_its_parent_and_gain_nothing(served, acme):
+    own, _ = acme.create("own"), acme.create("other")
+    acme.ok("POST", f"{own}/forks", name="try", count=2)
+    for_own, for_winner = (
+        served.rest(acme.ok("POST", f"/v1/machines/{name}/tokens")["token"])
+        for name in ("own", "try-1")
+    )
+    assert refusal(for_winner.delete(f"{own}?replace_with=try-1")) == (404, "not_found")
+    assert refusal(for_own.delete(f"{own}?replace_with=other")) == (404, "not_found")
+    for_own.ok("DELETE", f"{own}?replace_with=try-1")
+    assert (for_own.names(), for_winner.names()) == ({"own", "try-2"}, {"own"})
+    assert for_own.run(own, "hostname") == "try-1\n"
+
+
 @pytest.mark.slow
 def test_a_token_for_one_machine_has_its_forks_and_never_a_namesake(served, acme):
     own, other = acme.create("own"), acme.create("other")

@@ -77,3 +77,18 @@ async def test_exposing_a_port_on_which_nothing_listens_says_so(machine, url):
     (note,) = (await machine.call("expose_port", port=8001))["notes"]
     assert note.startswith("Nothing listens on port 8001")
     assert "notes" not in await machine.call("expose_port", port=8000)
+
+
+async def test_a_fork_that_replaces_its_parent_takes_its_urls(machine, url, world):
+    fork = await machine.fork()
+    await fork.run(start_server("127.0.0.1", 8001))
+    displaced, own = [(await fork.call("expose_port", port=port))["url"] for port in (8000, 8001)]
+    await machine.call("destroy_machine", replace_with=fork.name)
+    for _ in ("at once", "from the store"):
+        assert (await machine.tools.listed())[machine.name]["ports"] == {"8000": url, "8001": own}
+        for each in (url, own):
+            assert await visit(world, each) == (200, f"hello from {fork.name}\n")
+        assert (await visit(world, displaced))[0] == 404
+        denied = await machine.exec("echo > /dev/tcp/docs.example.com/80")
+        assert fork.name not in denied["effects"]["denials"][0]["remedy"]
+        world.sandbox.kill_daemon()

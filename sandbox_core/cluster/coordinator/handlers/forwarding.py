@@ -10,10 +10,11 @@ from sandbox_core.api.saving import DeleteSavedState
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
 from sandbox_core.cluster.coordinator.directory import Placed
-from sandbox_core.cluster.coordinator.remote_node import refresh_all
+from sandbox_core.cluster.coordinator.remote_node import NotHereError, refresh_all
 from sandbox_core.daemon.handlers.trees import end_copy as record_end_of_copy
-from sandbox_core.errors import FirecellError, invalid_argument
+from sandbox_core.errors import FirecellError, invalid_argument, not_ready
 from sandbox_core.machines.host_network import open_ingress
+from sandbox_core.machines.replacing import check_is_fork
 from sandbox_core.network.ingress import IngressProxy
 
 # These change an inventory in a way that the very next call can depend on.
@@ -33,6 +34,30 @@ async def forward(call: CoordinatorCall, request: Request[Any]) -> Result:
         return result
 
     return await call.on_machine(name, attempt)
+
+
+@handlers.add
+async def destroy_machine(call: CoordinatorCall, request: DestroyMachine) -> Result:
+    """Only a node can swap two machines in one step, so the one to be destroyed joins its fork."""
+    fork_name = request.replace_with
+
+    async def join(fork: Placed) -> None:
+        await call.on_machine(request.machine, lambda placed: _move_beside(call, placed, fork))
+
+    if fork_name is not None:
+        await call.on_machine(fork_name, join)
+    return await forward(call, request)
+
+
+async def _move_beside(call: CoordinatorCall, placed: Placed, fork: Placed) -> None:
+    machine = placed.machine
+    check_is_fork(machine.name, machine.id, fork.machine.name, fork.machine.ancestors)
+    if placed.node is not fork.node:
+        await call.progress(f"Moving {machine.name} to the host of {fork.machine.name}")
+        try:
+            await call.migrator.migrate(placed, fork.node)
+        except NotHereError as error:
+            raise not_ready(f"Nothing was destroyed. {error.why.message}") from None
 
 
 @handlers.add
