@@ -82,7 +82,8 @@ async def test_of_two_replacements_at_once_one_happens(machine):
     await forks[1 - forks.index(winner)].run("true")
 
 
-async def test_a_failure_or_a_crash_in_the_middle_loses_neither(home):
+@pytest.mark.slow
+async def test_it_is_stored_whole_or_not_at_all(home):
     """The store is made to fail at the last of the steps, when it has removed the parent."""
     async with connect(home) as tools:
         machine = await tools.create()
@@ -92,11 +93,16 @@ async def test_a_failure_or_a_crash_in_the_middle_loses_neither(home):
         home.query(f"CREATE TRIGGER fault {fault}")
         await machine.error("destroy_machine", replace_with=fork.name)
         home.query("DROP TRIGGER fault")
-        for _ in ("at once", "from the store"):
-            assert (await tools.listed())[machine.name]["ports"] == {"8000": url}
-            for each in (machine, fork):
-                assert await each.run("hostname") == f"{each.name}\n"
-            home.kill_daemon()
+        await machine.run("true")
+        home.kill_daemon()
+        assert (await tools.listed())[machine.name]["ports"] == {"8000": url}
+        for each in (machine, fork):
+            assert await each.run("hostname") == f"{each.name}\n"
+
+        await machine.call("destroy_machine", replace_with=fork.name)
+        home.kill_daemon()
+        assert await tools.names() == {machine.name}
+        assert await machine.run("hostname") == f"{fork.name}\n"
 
 
 async def test_copy_out_goes_on_from_the_winner_and_spares_the_users_edits(

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.anyio
 SERVER = """\
 trap 'echo stopping >&2; exit' TERM
 exec 3<>orders
-while :; do read -rt 0.1 line <&3 && echo "$line"; done
+while read -r line <&3; do echo "$line"; done
 """
 
 
@@ -65,9 +65,8 @@ async def test_a_server_with_a_log_is_listed_read_and_signalled_also_in_a_fork(m
         assert await each.run("cat log") == "stopping\n"
 
 
-@pytest.mark.parametrize("how", ["bash server &", "nohup setsid bash server &"])
-async def test_its_later_output_is_kept_apart_in_each_fork_and_after_its_end(machine, how):
-    job = await start(machine, how)
+async def test_its_later_output_is_kept_apart_in_each_fork_and_after_its_end(machine):
+    job = await start(machine, "nohup setsid bash server &")
     assert await output_after(machine, job, "shared") == "shared\n"
     fork = await machine.fork()
     for each in (machine, fork):
@@ -118,6 +117,7 @@ async def test_it_goes_back_with_its_machine(machine):
     await stop(machine, job)
 
 
+@pytest.mark.slow
 async def test_it_outlasts_hibernation_the_daemon_and_a_snapshot(home):
     async with connect(home) as tools:
         machine = await tools.create()

@@ -46,7 +46,7 @@ async def read_job(call: Call, request: ReadJob) -> JobResult:
     job = await machine.jobs.get(request.job)
     offsets, wait_s = (request.stdout_offset, request.stderr_offset), request.wait_s
     if job.outcome is not None and job.outcome.left_running:
-        outcome = await _read_leftovers(machine, job, job.outcome, offsets, wait_s)
+        outcome = await _read_leftovers(call, machine, job, job.outcome, offsets, wait_s)
         return await _shown(call, machine, job, outcome, offsets)
     await job.wake_machine()
     if offsets != (None, None) and _has(_PAGE_BYTES, await job.so_far(), offsets):
@@ -57,20 +57,18 @@ async def read_job(call: Call, request: ReadJob) -> JobResult:
 
 
 async def _read_leftovers(
-    machine: Machine, job: Job, ending: Outcome, offsets: Offsets, wait_s: float
+    call: Call, machine: Machine, job: Job, ending: Outcome, offsets: Offsets, wait_s: float
 ) -> Outcome:
     """A server does not end, so this waits only for a caller who has seen all of its output."""
-    leftovers = machine.jobs.leftovers
+    leftovers, deadline = machine.jobs.leftovers, anyio.current_time() + wait_s
     outcome = await leftovers.so_far(job.row, ending)
-    if (
-        outcome.left_running
-        and wait_s
-        and offsets != (None, None)
-        and not _has(1, outcome, offsets)
-    ):
-        seen_bytes = outcome.stdout.size_bytes + outcome.stderr.size_bytes
-        await leftovers.wait_for_output(job.name, seen_bytes, wait_s)
-        outcome = await leftovers.so_far(job.row, ending)
+    if offsets == (None, None) or _has(1, outcome, offsets) or not outcome.left_running:
+        return outcome
+    seen_bytes = outcome.stdout.size_bytes + outcome.stderr.size_bytes
+    while (left_s := deadline - anyio.current_time()) > 0:
+        if await leftovers.has_news(job.name, seen_bytes, min(left_s, _PROGRESS_INTERVAL_S)):
+            return await leftovers.so_far(job.row, ending)
+        await call.progress(f"{job.name} has printed nothing new")
     return outcome
 
 

@@ -84,12 +84,13 @@ class Leftovers:
             return _noted(outcome, _WITHHELD) if is_left else outcome.without_leftovers()
         return outcome.with_leftovers(report)
 
-    async def wait_for_output(self, name: str, seen_bytes: int, wait_s: float) -> None:
-        """Until its two streams together have more than that, or it has ended."""
-        with anyio.move_on_after(wait_s), suppress(FirecellError, RefusedError):
-            await self._supervisor.ask(
-                lambda agent: agent.wait_for_leftovers(name, wait_s, seen_bytes), wake=False
+    async def has_news(self, name: str, seen_bytes: int, wait_s: float) -> bool:
+        """Whether, within `wait_s`, it ends or its two streams together have more than that."""
+        with anyio.move_on_after(wait_s) as waiting, suppress(FirecellError, RefusedError):
+            await self._supervisor.ask(  # Its own wait is the longer, so an answer is news.
+                lambda agent: agent.wait_for_leftovers(name, wait_s + 1, seen_bytes), wake=False
             )
+        return not waiting.cancelled_caught
 
     async def wait_for_end(self, name: str) -> None:
         if name in self._followed:

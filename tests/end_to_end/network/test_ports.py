@@ -84,11 +84,12 @@ async def test_a_fork_that_replaces_its_parent_takes_its_urls(machine, url, worl
     await fork.run(start_server("127.0.0.1", 8001))
     displaced, own = [(await fork.call("expose_port", port=port))["url"] for port in (8000, 8001)]
     await machine.call("destroy_machine", replace_with=fork.name)
-    for _ in ("at once", "from the store"):
+    for is_restarted in (False, True):
+        if is_restarted:
+            world.sandbox.kill_daemon()
         assert (await machine.tools.listed())[machine.name]["ports"] == {"8000": url, "8001": own}
         for each in (url, own):
             assert await visit(world, each) == (200, f"hello from {fork.name}\n")
         assert (await visit(world, displaced))[0] == 404
         denied = await machine.exec("echo > /dev/tcp/docs.example.com/80")
-        assert fork.name not in denied["effects"]["denials"][0]["remedy"]
-        world.sandbox.kill_daemon()
+        assert f'machine="{machine.name}"' in denied["effects"]["denials"][0]["remedy"]
