@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import anyio
-import anyio.lowlevel
 
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.errors import FirecellError
@@ -97,51 +96,52 @@ class Leftovers:
             await self._followed[name].ended.wait()
 
     async def _follow(self, followed: _Followed) -> None:
-        row = followed.row
+        name = followed.row.name
         with followed.scope:
-            has_room = len(self._followed) <= _MAX_FOLLOWED
-            report = await self._last_report(row.name) if has_room else None
             try:
+                has_room = len(self._followed) <= _MAX_FOLLOWED
+                last = await self._last_outcome(followed.row) if has_room else None
                 if self._life.state not in GONE:
-                    await self._store_end(row, report)
+                    await self._store_end(name, last)
             except sqlite3.Error as error:  # The next daemon finds it unfinished, and asks again.
-                logger.warning("Could not record the end of what %s left: %r", row.name, error)
+                logger.warning("Could not record the end of what %s left: %r", name, error)
             finally:
-                if self._followed.get(row.name) is followed:
-                    self.drop(row.name)
+                if self._followed.get(name) is followed:
+                    self.drop(name)
+
+    async def _last_outcome(self, row: JobRow) -> Outcome | None:
+        """Fit to be stored, or None if there is no later output to store."""
+        while True:
+            generation, last = self._life.generation, None
+            report = await self._last_report(row.name)
+            if report and row.delivery != "env" and (outcome := Outcome.stored_in(row)):
+                last = await outcome.with_leftovers(report).masked(self._life.secrets)
+            await self._wait_for_any_rollback()
+            if self._life.generation == generation:  # Or else they may have come back.
+                return last
 
     async def _last_report(self, name: str) -> JobReport | None:
         """None if the guest has lost them."""
-        life = self._life
         while True:
-            generation, next_poll = life.generation, anyio.current_time() + _MIN_GAP_S
+            next_poll = anyio.current_time() + _MIN_GAP_S
             try:
                 report = await self._supervisor.ask(
                     lambda a: a.wait_for_leftovers(name, _POLL_S), wake=False, while_held=True
                 )
-                is_over = report.end is None or not report.end.left_running
+                if report.end is None or not report.end.left_running:
+                    return report
             except RefusedError:
-                report, is_over = None, True
+                return None
             except FirecellError:
-                report, is_over = None, life.state in FINISHED | {State.STOPPED}
-            if not is_over:
-                await anyio.sleep_until(next_poll)
-                continue
-            await self._wait_for_any_rollback()  # Which would bring them back.
-            if life.generation == generation:
-                return report
+                if self._life.state in FINISHED | {State.STOPPED}:
+                    return None
+            await anyio.sleep_until(next_poll)
 
-    async def _store_end(self, row: JobRow, report: JobReport | None) -> None:
-        if report is None or row.delivery == "env" or not (outcome := Outcome.stored_in(row)):
-            await self._records.end_leftovers(row.name)
-            self._supervisor.forget_job(row.name)
-            return
-        outcome = outcome.with_leftovers(report)
-        masked = await outcome.masked(self._life.secrets)
-        await anyio.lowlevel.checkpoint_if_cancelled()  # By a restore, whose rows must stand.
-        await self._records.end(row.name, masked)
-        self._supervisor.forget_job(row.name)
-        await self._records.prune_after(outcome)
+    async def _store_end(self, name: str, last: Outcome | None) -> None:
+        await (self._records.end(name, last) if last else self._records.end_leftovers(name))
+        self._supervisor.forget_job(name)
+        if last:
+            await self._records.prune_after(last)
 
 
 def _noted(outcome: Outcome, note: str) -> Outcome:
