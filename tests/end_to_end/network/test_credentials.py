@@ -92,6 +92,21 @@ async def test_the_command_has_a_placeholder_that_dies_with_it(machine, world, t
     assert len(keys_seen(world)) == 1
 
 
+async def test_what_a_command_leaves_running_has_no_credential_and_shows_no_secret(machine, tokens):
+    async def before_and_after(command, **arguments):
+        first = await machine.exec(f"{command}; (read < go; {command}; echo > done; sleep 300) &", **arguments)
+        assert "They have lost its credentials" in first["notes"][-1]
+        await until(lambda: not tokens.live())
+        await machine.run("echo > go; read < done")
+        return first["stdout"], (await machine.call("read_job", job=first["job"]))["stdout"]
+
+    await machine.run("mkfifo go done")
+    first, later = await before_and_after(CURL, **WITH_API)
+    assert (first, later.count(WELCOME), "its placeholder is dead" in later) == (WELCOME, 1, True)
+    _, later = await before_and_after("echo $PASSWORD", **IN_GUEST)
+    assert (later.count("\n"), tokens.issued[1] in later) == (1, False)
+
+
 async def test_what_cannot_be_leased_is_an_error_and_the_command_does_not_run(machine, tokens):
     offered = (await machine.tools.call("list_machines"))["credentials"]
     assert offered[0] == {"name": "api", "hosts": [API], "env": ["TOKEN"], "delivery": "proxy"}
