@@ -94,7 +94,9 @@ async def test_the_command_has_a_placeholder_that_dies_with_it(machine, world, t
 
 async def test_what_a_command_leaves_running_has_no_credential_and_shows_no_secret(machine, tokens):
     async def before_and_after(command, **arguments):
-        first = await machine.exec(f"{command}; (read < go; {command}; echo > done; sleep 300) &", **arguments)
+        first = await machine.exec(
+            f"{command}; (read < go; {command}; echo > done; sleep 300) &", **arguments
+        )
         assert "They have lost its credentials" in first["notes"][-1]
         await until(lambda: not tokens.live())
         await machine.run("echo > go; read < done")
