@@ -1,6 +1,7 @@
 """The presets, with the guest's real package managers."""
 
 import base64
+import json
 import secrets
 
 import pytest
@@ -36,7 +37,8 @@ async def test_a_company_mirror_behind_a_company_proxy_works_and_keeps_its_passw
     password, proxy_password = secrets.token_hex(16), secrets.token_hex(16)
     with open_world() as world:
         sandbox, servers = world.sandbox, world.servers
-        sandbox.configure(mirror=None, more='npm_registry = "http://mirror.test/npm/"')
+        others = 'npm_registry = "http://mirror.test/npm/"\ncargo_index = "http://mirror.test/"'
+        sandbox.configure(mirror=None, more=others)
         sandbox.set_policy()
         sandbox.environment |= {
             "PIP_CONFIG_FILE": "/dev/null",
@@ -68,6 +70,33 @@ async def test_a_company_mirror_behind_a_company_proxy_works_and_keeps_its_passw
         assert b"mirror.example.com/mirror/simple" in memory
         for secret in (password, proxy_password, servers.mirror_login.split()[1]):
             assert secret.encode() not in memory
+
+
+async def test_each_toolchain_is_told_of_its_private_mirror_and_needs_one_preset():
+    """With curl for the tools, which take minutes to install. `scripts/soak presets` has them."""
+    told = {
+        "@cargo": "grep -o 'https://[^\"]*' /.cargo/config.toml",
+        "@go": "echo $GOPROXY/",
+        "@maven": "set --; . /etc/mavenrc; echo $(grep -o 'https://[^<]*' $2)/",
+        "@gems": f"echo https://{API}/gems/",
+    }
+    with open_world() as world:
+        keys = {"cargo_index": "cargo", "go_proxy": "go", "maven_repository": "maven"}
+        mirror = "https://ci:hunter@mirror.example.com/mirror"
+        lines = [f'{key} = "{mirror}/{name}"' for key, name in keys.items()]
+        world.sandbox.configure(mirror=None, more="\n".join(lines))
+        world.set_policy(list(told), more=f'[presets.gems]\nurls = ["https://{API}/gems/"]')
+        world.servers.names.add("mirror.example.com")
+        world.servers.mirror_login = basic("ci:hunter")
+        async with connect(world.sandbox) as tools:
+            machine = await tools.create(memory_mib=256)
+            for preset, url in told.items():
+                await machine.call("set_egress", allow=[preset])
+                fetched = await machine.run(f"curl -sSf $({url})file")
+                assert fetched.startswith("hello from")
+                await machine.call("set_egress", allow=[each for each in told if each != preset])
+                assert (await machine.exec(f"curl -sSf $({url})file"))["exit_code"] in (6, 22)
+            assert "hunter" not in await machine.run("env; grep -rhI '' /run/firecell")
 
 
 @pytest.fixture(scope="module")
@@ -106,3 +135,21 @@ async def test_apt_installs_only_with_its_preset(real_tools):
     assert (result["exit_code"], result["effects"].get("denials")) == (0, None), result
     assert await machine.run("hello") == "Hello, world!\n"
     await machine.call("destroy_machine")
+
+
+async def test_npm_and_yarn_install_on_a_host_that_has_no_npm(tmp_path):
+    with open_home() as sandbox:
+        sandbox.configure(mirror=None)
+        recorded = {"HOME": str(tmp_path), "PATH": str(tmp_path)}
+        (sandbox.path / "environment.json").write_text(json.dumps(recorded))
+        async with connect(sandbox) as tools:
+            machine = await tools.create(egress=["@npm"])
+            await machine.run("npm install --prefix ~/tools yarn@1", **LONG)
+            hosts = []
+            # With another PREFIX it misses our settings, and uses the host that lock files name.
+            for variables in ("", "PREFIX=/none"):
+                yarn = f"{variables} ~/tools/node_modules/.bin/yarn --cache-folder cache"
+                result = await machine.exec(f"cd $(mktemp -d) && {yarn} add is-number", **LONG)
+                assert (result["exit_code"], result["effects"].get("denials")) == (0, None), result
+                hosts.append(set(result["effects"]["hosts_reached"]))
+            assert hosts[0] - hosts[1], "only the first asks npm's registry"

@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 import threading
@@ -56,6 +57,8 @@ def home(tmp_path, monkeypatch, index):
     home.create()
     origin = f"http://me:hunter2@127.0.0.1:{index.server_port}"
     home.config.write_text(f'pip_index = "{origin}/pypi/simple"\nnpm_registry = "{origin}/npm"\n')
+    # With none of the host's tools to ask, the other presets are empty.
+    (home.path / "environment.json").write_text(json.dumps({"PATH": str(tmp_path)}))
     yield home
     assert not home.lock.exists(), "a daemon was started"
 

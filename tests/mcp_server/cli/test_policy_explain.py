@@ -171,3 +171,13 @@ def test_bad_file_is_not_explained_as_standard(firecell, home):
 )
 def test_refusal_names_an_entry_that_nearly_matches(explain, host, note):
     assert note in explain(host)["notes"]
+
+
+def test_a_preset_of_the_operators_is_shown_and_suggested(explain, home):
+    own = '[presets.gems]\nurls = ["https://gems.test/ours/"]\n'
+    home.policy("local").write_text(own)
+    assert explain()["presets"]["@gems"]["allowed"] is False
+    assert explain("https://gems.test/ours/a")["command"] == f"{ALLOW} @gems"
+    home.policy("local").write_text(f'[egress]\nallow = ["@gems"]\n{own}')
+    assert explain("https://gems.test/ours/a")["presets"] == {"@gems": ["https://gems.test/ours/"]}
+    assert not explain("https://gems.test/theirs/a")["allowed"]
