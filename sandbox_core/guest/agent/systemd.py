@@ -15,8 +15,10 @@ from contextlib import suppress
 from typing import NoReturn
 
 from . import libc
+from .containers import set_up_containers
 from .loop import Loop
 from .root import CGROUPS, QUIET, Root
+from .setup import ENVIRONMENT
 
 _COMMAND = ("/sbin/init", "--show-status=no", "--log-target=journal")
 _NOTIFY = "firecell-systemd"
@@ -26,6 +28,7 @@ _BOOT_WAIT_S = 90
 
 def start_systemd(loop: Loop, root: Root, cgroup: str) -> None:
     """Returns when its units have started. Every later child of the agent is in its namespace."""
+    set_up_containers(root, ENVIRONMENT)  # Docker restarts some before the host has said anything.
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
         notices.bind(f"\0{_NOTIFY}")
         libc.unshare(libc.CLONE_NEWPID)

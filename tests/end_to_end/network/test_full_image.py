@@ -20,6 +20,15 @@ RUN ["/bin/busybox", "--install", "-s", "/bin"]
 RUN echo built > /made
 END
 """
+# An image with curl and its libraries, and no authority of its own.
+BUILD_OVER_HTTPS = f"""
+mkdir web && cp --parents /usr/bin/curl $(ldd /usr/bin/curl | grep -o '/[^ ]*') web/
+docker build -q -t web -f - web >&2 <<END
+FROM app
+COPY . /
+RUN curl -sS https://{API}/ > /fetched
+END
+"""
 UNIT = """
 printf '[Service]\\nExecStart=/bin/sleep 1d\\n[Install]\\nWantedBy=multi-user.target\\n' \
   > /etc/systemd/system/mine.service
@@ -64,6 +73,29 @@ async def test_egress_binds_a_container(computer, world):
     assert result["effects"]["hosts_reached"] == [API]
     assert set(result["effects"]["hosts_denied"]) == {DOCS, "192.0.2.1"}
     assert [seen.host for seen in world.servers.requests] == [API]
+
+
+async def test_containers_and_builds_trust_the_proxy_and_no_layer_keeps_that(computer, world):
+    await computer.run(BUILD_OVER_HTTPS, **ROOT)
+    hello, get = f"hello from {API}\n", f"curl -sS https://{API}/"
+    start = "docker run -d --name web -u 1 --read-only --ulimit memlock=-1 web sleep 1d >&2"
+    look = f"docker exec web sh -c 'cat /fetched; {get}'; docker rm -f web >&2"
+    assert await computer.run(f"{start} && {look}", **ROOT) == hello * 2
+    own = await computer.exec(f"docker run --rm -e CURL_CA_BUNDLE=/made web {get}", **ROOT)
+    assert own["exit_code"] == 77  # Its own setting wins, and names no certificate.
+
+    ours = '-e "$(sed -n 2p /run/firecell/ca.crt)" -e dev/firecell'
+    saved = (
+        f"docker save web > web.tar; grep -ac '{hello.strip()}' web.tar; grep -acF {ours} web.tar"
+    )
+    assert (await computer.exec(saved, **ROOT))["stdout"] == "1\n0\n"
+
+    mirror = f"printf '[global]\\nindex-url = https://{API}/mirror/simple/' > /etc/pip.conf"
+    system = "-v /usr:/usr:ro -v /usr/lib:/lib:ro -v /usr/lib64:/lib64:ro"
+    # Debian's pip does not start without a bundle. This one lacks the proxy's authority.
+    system += " -v /etc/ssl/certs/ISRG_Root_X1.pem:/etc/ssl/certs/ca-certificates.crt:ro"
+    pip = f"{mirror} && docker run --rm {system} app pip index versions tiny"
+    assert "tiny (1)" in await computer.run(pip, **ROOT)
 
 
 async def test_a_fork_has_the_running_container_and_a_reboot_keeps_the_disk(computer, world):
