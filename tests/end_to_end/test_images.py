@@ -79,11 +79,11 @@ async def test_an_image_with_no_bash_comes_from_a_registry_and_can_be_built_on(
     await machine.call("write_file", path="note", text="hello")
     assert await machine.run("echo $PWD $A; cat ~/note", shell="one") == "/tmp 1\nhello"
 
-    (tmp_path / "script").write_text("echo more > added")
+    (tmp_path / "script").write_text("echo more > added; echo export A=1 > ~agent/.profile")
     image(sandbox, "build", "app", "--from=app", "--script", tmp_path / "script", "--replace")
     built = await tools.create(image="app", memory_mib=256)
     image(sandbox, "remove", "app", "-y")
-    assert await built.run("cat added; echo $PATH") == "more\n/app/bin:/run/firecell/bin\n"
+    assert await built.run("cat added; echo $A $PATH") == "more\n1 /app/bin:/run/firecell/bin\n"
     child = await machine.fork()
     assert await child.run("test ! -e added && cat kept") == "second"
     assert "base, full" in await tools.error("create_isolated_machine", image="app")

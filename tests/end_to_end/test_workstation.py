@@ -41,6 +41,15 @@ async def test_the_callers_variables_and_a_named_shells_win_over_a_profile(machi
     assert await machine.run("echo ${B-none}", env={"BASH_ENV": ""}) == "none\n"
 
 
+async def test_a_profile_is_read_again_only_once_some_file_has_changed(machine):
+    await machine.run("echo one > version; echo 'export A=\"$(<version) $SRANDOM\"' >> ~/.profile")
+    first = await machine.run("echo $A")
+    assert first.startswith("one ")
+    assert await machine.run("echo $A") == first
+    await machine.call("write_file", path="version", text="two")
+    assert (await machine.run("echo $A")).startswith("two ")
+
+
 async def test_a_bad_profile_spoils_no_command(machine):
     async def run_after(profile):
         await machine.call("write_file", path=".bash_profile", text=f"export A=1\n{profile}\n")

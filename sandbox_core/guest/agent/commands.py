@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from . import libc, setup
 from .cgroups import Cgroup
-from .profiles import RESULT_DESCRIPTOR, SCRIPT_DESCRIPTOR, changed_profiles, profile_script
+from .profiles import RESULT_DESCRIPTOR, SCRIPT_DESCRIPTOR, Profiles
 from .protocol import HOMES, USER_IDS, RefusedError
 from .root import Root
 from .shells import COMMAND_VARIABLE, EVAL, SCRIPT, STATE_DESCRIPTOR, ShellRun, ShellState
@@ -82,17 +82,24 @@ def resize_terminal(master: int, rows: int, columns: int) -> None:
 
 
 def start_command(
-    root: Root, cgroup: Cgroup, request: HostRequest, state: ShellState, shell: ShellRun | None
+    root: Root,
+    profiles: Profiles,
+    cgroup: Cgroup,
+    request: HostRequest,
+    state: ShellState,
+    shell: ShellRun | None,
 ) -> Child:
     fields = request.fields
-    uid = USER_IDS[fields["user"]]
-    cwd = os.path.join(HOMES[fields["user"]], fields["cwd"]) if fields["cwd"] else state.cwd
+    user = fields["user"]
+    uid = USER_IDS[user]
+    cwd = os.path.join(HOMES[user], fields["cwd"]) if fields["cwd"] else state.cwd
     environment = state.environment | fields["env"] | fields["lent"]
-    script, descriptors = fields["command"], {}
+    kept = [COMMAND_VARIABLE, *fields["env"], *fields["lent"], *(shell.variables if shell else ())]
+    script, own, descriptors = fields["command"], {}, {}
     if shell is not None:
         descriptors[STATE_DESCRIPTOR] = shell.descriptor
     if shell is not None or _SEARCHES_PROCESSES.search(script):
-        environment[COMMAND_VARIABLE], script = script, SCRIPT if shell else EVAL
+        own[COMMAND_VARIABLE], script = script, SCRIPT if shell else EVAL
     argv = [root.bash, "-c", "--", script, "bash"]
     ours: list[int] = []
     theirs: list[int] = []
@@ -117,10 +124,13 @@ def start_command(
                 else:
                     os.fchmod(pipe, 0o666)
         with root, _as_real_user(uid):
-            if "BASH_ENV" not in environment and (paths := changed_profiles(root, fields["user"])):
-                kept = [*fields["env"], *fields["lent"], *(shell.variables if shell else ())]
-                descriptors |= _profile_files(profile_script(root.bash, paths, kept), shell, theirs)
-                environment["BASH_ENV"] = f"/dev/fd/{SCRIPT_DESCRIPTOR}"
+            if files := profiles.open(user, environment, kept, has_secrets=bool(fields["lent"])):
+                theirs += files.values()
+                descriptors |= files
+                if shell is not None:
+                    shell.profile_result = os.dup(files[RESULT_DESCRIPTOR])
+                own["BASH_ENV"] = f"/dev/fd/{SCRIPT_DESCRIPTOR}"
+            environment |= own
             try:
                 pid = libc.spawn(argv, environment, cwd, cgroup.descriptor, descriptors, terminal)
             except OSError as error:
@@ -134,13 +144,6 @@ def start_command(
         for descriptor in theirs:
             os.close(descriptor)
     return Child(pid, stdin, stdout, stderr)
-
-
-def _profile_files(script: bytes, shell: ShellRun | None, theirs: list[int]) -> dict[int, int]:
-    theirs.append(source := os.memfd_create("profile"))
-    os.write(source, script)
-    theirs.append(result := os.dup(shell.profile_result) if shell else os.memfd_create("profile"))
-    return {SCRIPT_DESCRIPTOR: source, RESULT_DESCRIPTOR: result}
 
 
 def _pipe(ours: list[int], theirs: list[int], *, agent_reads: bool) -> tuple[int, int]:

@@ -35,17 +35,21 @@ class Journal:
     def __init__(self) -> None:
         self._latest = _Segment()
         self._segments = {ORIGIN: self._latest}
+        # Rises with every change.
+        self.revision = 0
 
     @property
     def marks(self) -> list[str]:
         return list(self._segments)
 
     def record(self, path: str, before: int | None, after: int | None) -> None:
+        self.revision += 1
         self._latest.before.setdefault(path, before)
         self._latest.after[path] = after
         self._latest.drop_if_undone(path)
 
     def record_omission(self) -> None:
+        self.revision += 1
         self._latest.complete = False
 
     def mark(self, name: str) -> None:

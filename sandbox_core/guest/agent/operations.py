@@ -18,15 +18,17 @@ from .connections import (
     has_outside_connections,
     probe_outside_connections,
 )
+from .containers import set_up_containers
 from .identity import GuestIdentity
 from .job import GuestJob
 from .jobs import GuestJobs
 from .loop import Loop
 from .privileges import Privileges
+from .profiles import Profiles
 from .protocol import HOMES, MAX_CHANGES_PER_ANSWER, RefusedError
 from .relays import Relays
 from .root import Root
-from .setup import Setup
+from .setup import ENVIRONMENT, Setup
 from .systemd import start_systemd
 from .transport import HostRequest
 from .waiting import Wait, WaitForLeftovers
@@ -45,6 +47,7 @@ class Operations:
         self._changes = Changes(loop, is_gvisor=root.is_gvisor)
         self._jobs = GuestJobs(loop, self._cgroups, self._changes)
         self._shells: shells.Shells = {}
+        self._profiles = Profiles(root, self._changes.journal)
         self._workers = Workers(loop, root)
         self._setup = Setup(root)
         self._relays = Relays(loop)
@@ -169,6 +172,8 @@ class Operations:
             self._jobs.forget(name)
         if fields["setup"] is not None:
             self._setup.apply(fields["setup"])
+            if self._root.image.systemd:
+                set_up_containers(self._root, self._setup.added_to(ENVIRONMENT))
         Wait(self._loop, request, self._jobs.by_name.get(fields["job"]) or self._start(request))
 
     def _start(self, request: HostRequest) -> GuestJob:
@@ -180,7 +185,10 @@ class Operations:
             state = shell.before
         try:
             job = self._jobs.start(
-                fields, lambda cgroup: start_command(self._root, cgroup, request, state, shell)
+                fields,
+                lambda cgroup: start_command(
+                    self._root, self._profiles, cgroup, request, state, shell
+                ),
             )
         except BaseException:
             if shell is not None:

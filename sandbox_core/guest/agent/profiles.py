@@ -9,9 +9,9 @@ and functions. So a profile can print, fail, exit or hang, and the command still
 import os
 import shlex
 import stat
-from collections.abc import Iterable
 from contextlib import suppress
 
+from .journal import Journal
 from .protocol import HOMES, TOOLS
 from .root import Root
 
@@ -30,25 +30,75 @@ _READER = (
     "[[ $__file == */.bashrc && $__has_bashrc ]] && continue; "
     '[[ $__file != {shared}/* && $(<"$__file") == *.bashrc* ]] && __has_bashrc=1; '
     '. "$__file" 3>&- {result}>&-; set +eu; done; unset -v PWD OLDPWD SHLVL {kept}; '
-    "{{ declare -f; printf '\\0'; {tools}/env -0; }} >&{result} && echo >&3"
+    "{{ declare -f; printf '\\0'; {tools}/env -0 && printf .; }} >&{result} && echo >&3"
 )
-_SCRIPT = """
-unset BASH_ENV
-if read -t {timeout_s} _ < <(
+_READ = """
+if ! read -t {timeout_s} _ < <(
     exec {tools}/setsid {bash} --norc -ic {reader} 3>&1 &>/dev/null </dev/null
-); then {{
-    IFS= read -rd '' __text; shopt -s extglob; eval "$__text"; shopt -u extglob
-    while IFS= read -rd '' __text; do export "$__text"; done; unset __text
-}} </dev/fd/{result} 2>/dev/null; else
+); then
     echo "bash: ignoring a profile that exits or takes over {timeout_s} s; see" {files} >&2
 fi
 {{ kill -KILL -- -$!; wait $!; }} 2>/dev/null
-exec {script}<&- {result}<&-
+"""
+_APPLY = f"""
+{{
+    IFS= read -rd '' __text && {{ shopt -s extglob; eval "$__text"; shopt -u extglob; }}
+    while IFS= read -rd '' __text; do export "$__text"; done; unset __text
+}} 2>/dev/null </dev/fd/{RESULT_DESCRIPTOR}
+exec {SCRIPT_DESCRIPTOR}<&- {RESULT_DESCRIPTOR}<&-
 """
 
 
-def changed_profiles(root: Root, user: str) -> list[str]:
-    """Within `root`."""
+class Profiles:
+    """Reading takes several processes, so a result is used again until any file changes."""
+
+    def __init__(self, root: Root, journal: Journal) -> None:
+        self._root = root
+        self._journal = journal
+        # For each user: all that the latest result depends on, and its descriptor.
+        self._latest: dict[str, tuple[object, int]] = {}
+
+    def open(
+        self, user: str, environment: dict[str, str], kept: list[str], *, has_secrets: bool
+    ) -> dict[int, int]:
+        """Within the root. A command's descriptors, if it needs any, for the caller to close.
+
+        No profile changes the variables that are `kept`.
+        """
+        if "BASH_ENV" in environment or not (paths := _changed_profiles(self._root, user)):
+            return {}
+        inputs = (self._journal.revision, paths, dict(environment), kept)
+        earlier_inputs, result = self._latest.get(user, (None, -1))
+        if inputs == earlier_inputs and _is_whole(result):
+            return {SCRIPT_DESCRIPTOR: _script(""), RESULT_DESCRIPTOR: os.dup(result)}
+        result = os.memfd_create("profile")
+        if not has_secrets:
+            if user in self._latest:
+                os.close(self._latest[user][1])
+            self._latest[user] = inputs, os.dup(result)
+        return {SCRIPT_DESCRIPTOR: _script(self._reading(paths, kept)), RESULT_DESCRIPTOR: result}
+
+    def _reading(self, paths: list[str], kept: list[str]) -> str:
+        words = {"files": shlex.join(paths), "tools": TOOLS}
+        reader = _READER.format(
+            shared=_SHARED, kept=shlex.join(kept), result=RESULT_DESCRIPTOR, **words
+        )
+        return _READ.format(
+            reader=shlex.quote(reader), bash=self._root.bash, timeout_s=_TIMEOUT_S, **words
+        )
+
+
+def _script(reading: str) -> int:
+    descriptor = os.memfd_create("profile")
+    os.write(descriptor, os.fsencode(f"unset BASH_ENV{reading}{_APPLY}"))
+    return descriptor
+
+
+def _is_whole(result: int) -> bool:
+    return os.pread(result, 2, max(0, os.fstat(result).st_size - 2)) == b"\0."
+
+
+def _changed_profiles(root: Root, user: str) -> list[str]:
     paths = []
     with suppress(OSError):
         if os.stat(_SHARED).st_ctime > root.image.made_at:
@@ -69,22 +119,8 @@ def _is_to_be_read(path: str, user: str, made_at: float) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_ctime > made_at
 
 
-def profile_script(bash: str, paths: list[str], kept: Iterable[str]) -> bytes:
-    """For BASH_ENV. No profile changes the variables that are `kept`."""
-    words = {"files": shlex.join(paths), "tools": TOOLS, "result": RESULT_DESCRIPTOR}
-    reader = _READER.format(shared=_SHARED, kept=shlex.join(kept), **words)
-    script = _SCRIPT.format(
-        reader=shlex.quote(reader),
-        bash=bash,
-        timeout_s=_TIMEOUT_S,
-        script=SCRIPT_DESCRIPTOR,
-        **words,
-    )
-    return os.fsencode(script)
-
-
 def profile_variables(result: int) -> dict[str, str]:
-    """Those that the script has exported, from the file that it had as RESULT_DESCRIPTOR."""
+    """Those that profiles gave a command, from the file that it had as RESULT_DESCRIPTOR."""
     size_bytes = min(os.fstat(result).st_size, _MAX_RESULT_BYTES)
     _, *variables = os.fsdecode(os.pread(result, size_bytes, 0)).split("\0")
-    return {name: value for name, _, value in (each.partition("=") for each in variables)}
+    return {name: value for name, _, value in (each.partition("=") for each in variables[:-1])}

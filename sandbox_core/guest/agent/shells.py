@@ -52,17 +52,18 @@ class ShellRun:
         self.before = shells.setdefault(self._key, default)
         # What commands have set in it, which no profile may change.
         self.variables = [
-            k for k, _ in self.before.environment.items() - default.environment.items()
+            k for k, v in self.before.environment.items() if default.environment.get(k) != v
         ]
         self._leased = fields["lent"]
         secrets = (self._leased[name] for name in fields["secret_variables"])
         self._secrets = [value for value in secrets if len(value) >= _MIN_SECRET_CHARS]
         self.descriptor = os.memfd_create("shell")
-        self.profile_result = os.memfd_create("profile")
+        self.profile_result: int | None = None
 
     def close(self) -> None:
         os.close(self.descriptor)
-        os.close(self.profile_result)
+        if self.profile_result is not None:
+            os.close(self.profile_result)
 
     def on_change(self, job_end: Fields | None) -> None:
         if job_end is not None:
@@ -79,7 +80,7 @@ class ShellRun:
         cwd, *variables, _ = map(os.fsdecode, parts)
         after = {k: v for k, _, v in (each.partition("=") for each in variables) if k not in _OWN}
         # What was leased, any copy of a secret, and what a profile set, counts as unchanged.
-        from_profile = profile_variables(self.profile_result)
+        from_profile = {} if self.profile_result is None else profile_variables(self.profile_result)
         before, now = self.before, self._shells[self._key]
         for key, value in list(after.items()):
             is_secret = key in self._leased or any(secret in value for secret in self._secrets)
