@@ -12,7 +12,7 @@ from websockets.asyncio.client import connect as open_websocket
 from tests.support.clock import scaled
 from tests.support.mcp import connect
 
-pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+pytestmark = [pytest.mark.anyio, pytest.mark.soak]
 
 PAGE = '<h1>Hello</h1><script type="module" src="/main.ts"></script>'
 MODULE = "export const version: number = {}; import.meta.hot?.accept()"

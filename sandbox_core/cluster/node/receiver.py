@@ -28,11 +28,13 @@ from sandbox_core.home import Home
 from sandbox_core.images import base
 from sandbox_core.machines.host_disk import HostDisk, is_for_want_of_room
 from sandbox_core.machines.host_network import HostNetwork
+from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.naming import Wanted
 from sandbox_core.machines.provisioning.provisioner import Provisioner
 from sandbox_core.machines.provisioning.readiness import Readiness
 from sandbox_core.machines.registry import Birth, Registry
 from sandbox_core.machines.saved_states import SavedStates
+from sandbox_core.machines.state import GONE
 from sandbox_core.network.http import OutageError
 from sandbox_core.store import Store, tables
 from sandbox_core.store.tables import JobRow
@@ -185,7 +187,15 @@ class TransferReceiver:
         machine.lifecycle.trail.record("machine_moved", from_node=rows.former_nodes[-1])
         await machine.jobs.adopt()
         if rows.was_running:
-            self._background.start_soon(machine.supervisor.wake)
+            self._background.start_soon(_wake, machine)
+
+
+async def _wake(machine: Machine) -> None:
+    try:
+        await machine.supervisor.wake()
+    except FirecellError:
+        if machine.lifecycle.state not in GONE:  # As it soon is, if it came to be replaced.
+            raise
 
 
 def _failed(why: str) -> FirecellError:

@@ -13,7 +13,7 @@ from sandbox_core.api.jobs import Exec
 from sandbox_core.concurrency.clock import loop_options
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.errors import FirecellError
-from sandbox_core.guest.agent.protocol import RefusedError
+from sandbox_core.guest.agent.protocol import MAX_LEFTOVERS, MAX_RUNNING_JOBS, RefusedError
 from sandbox_core.guest.client import JobEnd, JobReport
 from sandbox_core.machines.jobs.credentials import CredentialBroker
 from sandbox_core.machines.jobs.jobs import Jobs
@@ -28,8 +28,8 @@ MACHINE = tables.MachineRow(
 )
 
 
-def job_end(code):
-    left = {"processes_left": [], "processes_left_count": 0}
+def job_end(code, left_running=False):
+    left = {"processes_left": [], "processes_left_count": 0, "left_running": left_running}
     return JobEnd(status="exited", exit_code=code, exhausted=[], **left)
 
 
@@ -43,6 +43,7 @@ class ScriptedGuest:
         self.loses_starts = self.loses_answers = self.disk_is_full = False
         self.refusal = None
         self.rollbacks = 0
+        self.leaves_running = False
 
     async def ask(self, request, wake=True, **_):
         await anyio.lowlevel.checkpoint()
@@ -74,10 +75,10 @@ class ScriptedGuest:
     async def wait(self, job, wait_s=0):
         if job not in self.exit_codes:
             raise RefusedError("unknown_job")
-        end = None if (code := self.exit_codes[job]) is None else job_end(code)
+        end = None if (code := self.exit_codes[job]) is None else job_end(code, self.leaves_running)
         return JobReport(end, 1, Capture(b"out", b"", 3), Capture(b"", b"", 0), False)
 
-    read = wait
+    read = wait_for_leftovers = wait
 
     async def signal(self, job, signal, once=None):
         self.exit_codes[job] = 137
@@ -310,5 +311,24 @@ def test_a_call_that_stops_waiting_does_not_undo_the_pause_of_a_held_machine(
             guest.lifecycle.apply(Event.RELEASE)
         assert (so_far.stdout.head, guest.lifecycle.state) == (output, with_room)
         assert "disk is too full" in so_far.note
+
+    play(scene)
+
+
+def test_leftovers_take_no_jobs_place_and_a_guest_can_claim_only_so_many(play):
+    async def scene(store, guest):
+        guest.leaves_running = True
+        async with a_daemon(store, guest) as jobs:
+            for _ in range(MAX_RUNNING_JOBS + 1):
+                await stored(jobs, job := await start(jobs, "true"))
+            await jobs.wait_for_leftovers(job.name)
+            names = [row.name for row in jobs.with_processes()]
+            assert MAX_LEFTOVERS <= len(names) <= 2 * MAX_LEFTOVERS
+        async with a_daemon(store, guest) as jobs:
+            assert [row.name for row in jobs.with_processes()] == names
+            guest.leaves_running = False
+            for name in names:
+                await jobs.wait_for_leftovers(name)
+            assert await store.run(tables.leftovers, MACHINE.id) == []
 
     play(scene)
