@@ -7,6 +7,12 @@ from typing import NamedTuple
 
 KINDS = ("added", "modified", "deleted")
 _RUNS_PROGRAMS = re.compile(r"(^|/)(config|hooks/.+)$")
+# Where package managers and toolchains keep their own files. A few changes there are still named.
+_KEPT_BY_TOOLS = re.compile(
+    r"(^/var/(lib/dpkg|log)|/(node_modules|site-packages|go/pkg|\.config/go|\.local/share/pnpm"
+    r"|\.(cargo/registry|gradle|m2|npm|rustup)))/$"
+)
+_FEW_PATHS = 3
 
 
 class _Group(NamedTuple):
@@ -61,6 +67,8 @@ def summarize(paths: list[str], max_lines: int) -> list[tuple[str, int]]:
         room = max_lines - len(lines) - len(closed)
         if group.end - group.start == 1:
             lines.append((paths[group.start], 0))
+        elif group.end - group.start > _FEW_PATHS and _KEPT_BY_TOOLS.search(group.prefix):
+            lines.append((group.prefix, group.end - group.start))
         elif (parts := _split(paths, group, room))[-1].end == group.end:
             closed += parts
         elif lines or closed:
