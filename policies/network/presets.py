@@ -5,6 +5,7 @@ from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
+from policies.network import reads
 from policies.network.path_tokens import alias, hide
 
 # Those for which the proxy can sign in as this host does.
@@ -20,7 +21,6 @@ LOGIN_PLACEHOLDER = "firecell-signs-in"
 # What a guest calls the host's `localhost`, since that name would not leave the guest.
 HOST_LOOPBACK = "localhost.firecell.internal"
 
-_GIT_FETCH = re.compile(r"/[\w.-]+/[\w.-]+/git-upload-pack")
 # Where registries hand a signed-in caller its password or a token: Artifactory's, and npm's.
 _HANDS_OUT_LOGINS = re.compile(
     r"/api/(security|npm/auth)(/|$)|/api/npm/[^/]+/auth/(?!-/)[^/]|/-/(npm/v1/(tokens|user)|user/)"
@@ -43,7 +43,8 @@ class Source:
     real_host: str | None = None
     # The value of an `Authorization` header, which only the proxy ever has.
     authorization: str | None = field(default=None, repr=False)
-    serves_git: bool = False
+    # Which reads by POST it also admits.
+    api: reads.Api | None = field(default=None, compare=False)
     # Whether only an index's pages name it. Those may not point at this host itself.
     is_linked: bool = field(default=False, compare=False)
     # The secrets in the mirror's paths, which only the proxy ever has.
@@ -73,11 +74,23 @@ class Source:
             target = target.replace(shown, token, 1)
         return target
 
-    def admits(self, method: str, path: str, query: str, *, has_body: bool) -> bool:
-        if self.serves_git and method == "POST":
-            return _GIT_FETCH.fullmatch(path) is not None
+    def body_check(self, path: str, query: str) -> reads.BodyCheck | None:
+        """For a POST whose body says whether it reads. A server may let a query override that."""
+        return None if query else reads.body_check(self.api, self._below_prefix(path))
+
+    def _below_prefix(self, path: str) -> str:
+        """One that is not below it keeps its first slash."""
+        return hide(path, self.path_tokens).removeprefix(self.path_prefix)
+
+    def admits(
+        self, method: str, path: str, query: str, *, has_body: bool, body_reads: bool = False
+    ) -> bool:
+        if method == "POST":
+            if self.body_check(path, query) is not None:
+                return body_reads
+            return reads.only_reads(self.api, self._below_prefix(path))
         # A push begins with this read. Refusing it here explains more than a password prompt.
-        if self.serves_git and "git-receive-pack" in query:
+        if self.api == "git" and "git-receive-pack" in query:
             return False
         if self.only_paths is not None and unquote(path) not in self.only_paths:
             return False
@@ -110,10 +123,11 @@ def granted(presets: Presets, logins: Collection[str]) -> Presets:
 
 
 GITHUB = (
-    Source("github.com", 443, tls=True, serves_git=True),
-    Source("api.github.com", 443, tls=True),
+    Source("github.com", 443, tls=True, api="git"),
+    Source("api.github.com", 443, tls=True, api="graphql"),
     Source("codeload.github.com", 443, tls=True),
     Source("raw.githubusercontent.com", 443, tls=True),
     Source("objects.githubusercontent.com", 443, tls=True),
+    Source("github-cloud.githubusercontent.com", 443, tls=True),  # For LFS.
     Source("release-assets.githubusercontent.com", 443, tls=True),
 )

@@ -6,6 +6,7 @@ from policies.credentials.tables import Credential
 from policies.network import paths
 from policies.network.hosts import WEB_PORTS, Pattern
 from policies.network.presets import Source
+from policies.network.reads import BodyCheck
 from policies.network.tables import Rule
 
 
@@ -39,6 +40,8 @@ class RequestSummary:
     overrides: bool = False
     # None for a request that is only being explained.
     tls: bool | None = None
+    # Whether it has passed its route's `body_check`.
+    body_reads: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,13 @@ class EgressRoute:
             text += f" Both egress.allow and the machine's egress need {self.host}:{self.port}."
         return text
 
+    def body_check(self, summary: RequestSummary) -> BodyCheck | None:
+        """For a request that only a preset could admit, and only after seeing its body."""
+        if summary.method != "POST" or self.entries:
+            return None
+        checks = (source.body_check(summary.path, summary.query) for source in self.sources)
+        return next(filter(None, checks), None)
+
     def admit(self, summary: RequestSummary) -> Source | None:
         """Return the source of a preset that the request reads, if any. Raises DeniedError."""
         rules = [rule for rule in self.rules if _admits(rule, summary)]
@@ -110,9 +120,12 @@ class EgressRoute:
                     "only a preset allows this host, and by another scheme",
                     f"Use {'http' if summary.tls else 'https'}://.",
                 )
+            reading = "downloads"
+            if self.body_check(summary):
+                reading = "queries and downloads, sent with a JSON Content-Type"
             raise DeniedError(
                 "only a preset allows this host, and presets are read-only",
-                f"Keep to downloads. For more, add {Pattern.of(self.host, self.port)} itself with "
+                f"Keep to {reading}. For more, add {Pattern.of(self.host, self.port)} itself with "
                 "set_egress, which may need the operator.",
             )
         may_upgrade = self._only_by_star or any(r.websocket or r.passthrough for r in rules)
@@ -126,10 +139,11 @@ class EgressRoute:
     def _source(self, summary: RequestSummary) -> Source | None:
         if summary.overrides or summary.websocket or paths.is_ambiguous(summary.path):
             return None
+        body = {"has_body": summary.has_body, "body_reads": summary.body_reads}
         admitting = [
             source
             for source in self._sources_by_scheme(summary)
-            if source.admits(summary.method, summary.path, summary.query, has_body=summary.has_body)
+            if source.admits(summary.method, summary.path, summary.query, **body)
         ]
         return max(admitting, key=lambda source: len(source.path_prefix), default=None)
 

@@ -6,6 +6,7 @@ from http import HTTPStatus
 
 from policies.network.hosts import Pattern
 from policies.network.presets import Source
+from policies.network.reads import is_json
 from policies.network.route import DeniedError, EgressRoute, RequestSummary
 from sandbox_core.credentials.lease import Lease
 from sandbox_core.network import dialer
@@ -24,6 +25,7 @@ from sandbox_core.network.messages import (
     UpstreamResponse,
     host_header,
     is_grpc,
+    values,
     without,
 )
 from sandbox_core.network.outbound import Outbound
@@ -51,13 +53,14 @@ class Admission:
 
     async def admit(self, head: RequestHead, read_body: ReadBody) -> UpstreamRequest:
         await self._context.monitor.wait_for_room()
-        outbound, route = self._outbound, self._outbound.route
+        body_reads = await self._body_reads(head, read_body)
+        outbound, route = self._outbound, self._outbound.route  # As it is after those waits.
         if head.host not in (None, route.host) or head.port not in (None, route.port):
             raise DeniedError(
                 "Host must be the name and port that were dialled",
                 "Leave that header to the client.",
             )
-        summary = replace(head.summary, tls=outbound.is_terminated)
+        summary = replace(head.summary, tls=outbound.is_terminated, body_reads=body_reads)
         source = route.admit(summary)
         port = head.port if head.host else Pattern.of(route.host, route.port).port
         headers = [host_header(route.host, port), *head.headers]
@@ -79,6 +82,11 @@ class Admission:
         if head.lost_its_upgrade:
             upstream = replace(upstream, steps=[*upstream.steps, self._explain_lost_upgrade])
         return self._addressed(upstream)
+
+    async def _body_reads(self, head: RequestHead, read_body: ReadBody) -> bool:
+        check = self._outbound.route.body_check(head.summary)
+        forms = (values(head.headers, name) for name in (b"content-type", b"content-encoding"))
+        return check is not None and is_json(*forms) and check(await read_body())
 
     def _addressed(self, upstream: UpstreamRequest) -> UpstreamRequest:
         outbound, route, protocol = self._outbound, self._outbound.route, self._protocol

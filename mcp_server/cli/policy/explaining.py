@@ -262,7 +262,7 @@ def _show_source(source: Source) -> str:
     url = f"{scheme}://{source.host}{port}{_LIKE_A_TOKEN.sub('...', source.path_prefix)}"
     remarks = [
         source.real_host and f"{source.real_host} on this host",
-        source.serves_git and "also git fetch",
+        source.api == "git" and "also git fetch",
         source.redirects_join and "and where it redirects",
         source.authorization and "the proxy signs in",
     ]

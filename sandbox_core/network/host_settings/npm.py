@@ -21,8 +21,8 @@ _PREFIX = "npm_config_"
 _REGISTRY_KEY = re.compile(r"(@[\w.~-]+:)?registry", re.ASCII)
 _REFERENCE = re.compile(r"(?<!\\)\$\{([^${}?]+)(\?)?\}")
 _NO_SIDE_EFFECTS = {"npm_config_update_notifier": "false", "npm_config_logs_max": "0"}
-# An audit is a POST, which a read-only preset refuses.
 _GUEST_SETTINGS = (
+    # These would lengthen the output of every install. `npm audit` still works.
     *("audit=false", "fund=false", "update-notifier=false"),
     # With its usual pauses, npm would take over a minute to accept a refusal.
     *("fetch-retry-mintimeout=250", "fetch-retry-maxtimeout=1000"),
@@ -59,6 +59,7 @@ async def read_npm(
     # Yarn's lock files name a registry of its own. That would be a way round a company's mirror.
     if defaults and registries["registry"].rstrip("/") == defaults.npm:
         found.add(parse_mirror(defaults.yarn))
+    found.sources = [replace(source, api="npm") for source in found.sources]
     if lines:
         found.guest_files["npmrc"] = "\n".join([*lines, *_GUEST_SETTINGS, ""])
     if cafile := settings.get("cafile"):
