@@ -47,11 +47,13 @@ class SettingsCache:
     def __post_init__(self) -> None:
         self._main = _Part(self._read, self._join)
         self._apart = {name: _Part(read, self._join) for name, read in self._read_apart.items()}
+        self._in_use = {self._main}
         self.current = _UNREAD
 
     async def ensure(self, egress: Collection[str] = ()) -> HostSettings:
         """Waits only for what has never been looked at."""
-        if lacking := [part for part in self._parts(egress) if not part.is_ready_for(egress)]:
+        self._in_use.update(parts := self._parts(egress))
+        if lacking := [part for part in parts if not part.is_ready_for(egress)]:
             await all_of(*(partial(part.ensure, egress) for part in lacking))
         return self.current
 
@@ -67,9 +69,9 @@ class SettingsCache:
         return [f"{name}: {problems[name]}" for name in (*egress, "proxy") if name in problems]
 
     async def refresh(self) -> None:
-        """All, so that a refusal can name any preset. In turn, to spare the processors."""
+        """In turn, to spare the processors. One not in use is read once, for refusals to name."""
         for part in (self._main, *self._apart.values()):
-            await part.refresh(FRESH_S)
+            await part.refresh(FRESH_S if part in self._in_use else math.inf)
 
     def _parts(self, egress: Collection[str]) -> list["_Part"]:
         return [self._main, *(self._apart[name] for name in _among(self._apart, egress))]

@@ -127,3 +127,16 @@ async def test_only_a_machine_with_its_preset_waits_for_a_slow_tool(world):
         may_answer.set()
     assert settings.current.presets == {"@pip": (INDEX, FILES), "@maven": (MOVED,)}
     assert settings.current.guest_files == {"maven.xml": "its"}
+
+
+async def test_a_tool_is_asked_again_only_once_a_machine_has_had_its_preset(world):
+    async def ask_maven():
+        world.calls.append("maven")
+        return HostSettings()
+
+    settings = SettingsCache(world.read, world.deferred.append, {"@maven": ask_maven})
+    for entry, times in (("@npm", 1), ("@npm", 1), ("@maven", 2), ("@npm", 3)):
+        world.now_s += FRESH_S
+        await settings.prepare([entry])
+        await world.run_deferred()
+        assert world.calls.count("maven") == times
