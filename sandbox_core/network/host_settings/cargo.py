@@ -72,10 +72,10 @@ async def read_cargo(configured: str | None, environment: Variables) -> PresetSe
     if default == _DEFAULT:  # Its token is for publishing, and so is never used.
         registries[default] = _Registry(index=_SPARSE + await _built_in_index(cargo, environment))
     elif default not in registries:
-        url, default = settings.source.get(default, _Source()).registry, _REPLACEMENT
-        # A source has no token of its own, and Cargo takes that of a registry with its address.
-        token = next((each.token for each in registries.values() if each.index == url), None)
-        registries[default] = _Registry(index=url, token=token)
+        url = settings.source.get(default, _Source()).registry
+        # A source has the token of the registry with its address, and Cargo refuses two of those.
+        default = next((name for name in registries if registries[name].index == url), _REPLACEMENT)
+        registries.setdefault(default, _Registry(index=url))
     indexes, problems = {}, []
     for name, registry in registries.items():
         try:

@@ -30,12 +30,14 @@ async def read_go(configured: str | None, environment: Variables) -> PresetSetti
             proxies += text.strip()
             break
         try:
-            url = await found.with_netrc_login(_parse(text), environment)
+            url = _parse(text)
         except SettingError as error:
             if configured:
                 raise managers.bad_config(_KEY, error) from None
             found.problems.append(f"An entry of go's GOPROXY {error}. Correct it {_REMEDY}")
         else:
+            if url.tls:  # go sends no login from netrc in the clear, and never the default one.
+                url = await found.with_netrc_login(url, environment, url.authority)
             proxies += found.add(url) + separator
     if not found.sources:
         raise SettingError(
@@ -63,13 +65,16 @@ async def _ask_go(environment: Variables) -> dict[str, str]:
 
 
 def _add_checksum_database(found: PresetSettings, setting: str) -> str:
-    """Returns the setting for a guest. Its form is NAME[+KEY] [URL], or `off`."""
+    """Returns the setting for a guest, with no login in it."""
     match setting.split():
-        case [name, url]:
+        case [] | ["off"]:
+            return setting
+        case [name, url] if "@" not in name:
             return f"{name} {found.add(_parse(url))}"
-        case [name] if name != "off":
+        case [name] if "@" not in name:
             found.add(_parse(name.partition("+")[0]))
-    return setting
+            return setting
+    raise SettingError("is not of the form NAME[+KEY] [URL]")
 
 
 def _parse(text: str) -> Url:

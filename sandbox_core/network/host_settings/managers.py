@@ -41,18 +41,20 @@ class PresetSettings:
         self.sources.append(url.source(url.directory))
         return url.in_guest.rstrip("/")
 
-    async def with_netrc_login(self, url: Url, environment: Variables) -> Url:
+    async def with_netrc_login(self, url: Url, environment: Variables, *machines: str) -> Url:
+        """From the first of those entries that the file has. Each tool looks for others."""
         path = user_path(environment.get("NETRC") or "~/.netrc", environment)
         try:
-            login = url.authorization or await to_thread.run_sync(_netrc_login, path, url.host)
+            login = url.authorization or await to_thread.run_sync(_netrc_login, path, machines)
         except (netrc.NetrcParseError, OSError, ValueError):
             self.problems.append(_BAD_NETRC)
             return url
         return replace(url, authorization=login)
 
 
-def _netrc_login(path: Path, host: str) -> str | None:
-    if not (path.is_file() and (login := netrc.netrc(str(path)).authenticators(host))):
+def _netrc_login(path: Path, machines: Sequence[str]) -> str | None:
+    entries = netrc.netrc(str(path)).hosts if path.is_file() else {}
+    if not (login := next((entries[name] for name in machines if name in entries), None)):
         return None
     user, account, password = ((word or "").encode() for word in login)
     return basic(user or account, password)

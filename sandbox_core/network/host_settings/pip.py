@@ -43,7 +43,8 @@ async def read_pip(configured: str | None, environment: Variables) -> PresetSett
         found.problems.append(f"pip has over {MAX_INDEXES} indexes. Remove some {_REMEDY}")
     for name, text in texts[:MAX_INDEXES]:
         try:
-            index = await found.with_netrc_login(parse_mirror(text), environment)
+            index = parse_mirror(text)
+            index = await found.with_netrc_login(index, environment, index.host, "default")
         except SettingError as error:
             found.problems.append(
                 f"pip's `{name}` {error}. Correct it {_REMEDY}"

@@ -117,6 +117,42 @@ async def test_cargo_follows_replacements_and_registries_and_keeps_their_tokens(
     assert "/company.pem" in settings.ca_paths
 
 
+async def test_cargo_in_a_guest_gets_one_name_for_an_index(host):
+    """It refuses to choose between the tokens of two."""
+    with_tool(host, "cargo")
+    host.write(
+        ".cargo/config.toml",
+        """
+        source.crates-io.replace-with = "mirror"
+        source.mirror.registry = "sparse+https://a.test/"
+        registries.ours = { index = "sparse+https://a.test/", token = "hunter" }
+        """,
+    )
+    settings = await read(host, "@cargo")
+    assert places(settings, "@cargo") == {("a.test", "/"): "hunter"}
+    guest = tomllib.loads(settings.guest_files["cargo.toml"])
+    assert list(guest["registries"]) == [guest["source"]["crates-io"]["replace-with"]] == ["ours"]
+
+
+async def test_go_gets_only_the_netrc_logins_that_it_would_send_itself(host):
+    with_tool(host, "go")
+    host.set(GOPROXY="https://a.test:8443,http://b.test,https://c.test", GOSUMDB="off")
+    entries = ("machine a.test:8443", "machine b.test", "default")
+    host.write(".netrc", "".join(f"{each} login me password hunter\n" for each in entries))
+    assert places(await read(host, "@go"), "@go") == {
+        ("a.test", "/"): basic(b"me", b"hunter"),
+        ("b.test", "/"): None,
+        ("c.test", "/"): None,
+    }
+
+
+@pytest.mark.parametrize("setting", ["https://me:hunter@b.test", "a b https://me:hunter@b.test"])
+async def test_a_malformed_checksum_database_is_kept_from_guests(host, setting):
+    with_tool(host, "go")
+    host.set(GOPROXY="https://a.test", GOSUMDB=setting)
+    assert "GOSUMDB is not" in (await read(host, "@go")).problems["@go"]
+
+
 async def test_go_follows_each_proxy_and_the_checksum_database(host):
     with_tool(host, "go")
     proxies = "https://me:hunter1@a.test/go|file:///srv/go,b.test,direct,https://unused.test"
