@@ -78,8 +78,8 @@ async def _masked(mask: Mask, reader: BodyReader, *, is_stream: bool) -> Body:
             if flags & _COMPRESSED:
                 message = await _decompressed(reader.pieces(size_bytes))
                 source, size_bytes = BodyReader(body_of(message)), len(message)
-            # Whatever follows a message starts with a byte that no secret has.
-            shown = mask.finish() + bytes([flags & ~_COMPRESSED]) + size_bytes.to_bytes(4)
+            # In an answer that only passes for gRPC, the length may be the start of a secret.
+            shown = mask.feed(bytes([flags & ~_COMPRESSED]) + size_bytes.to_bytes(4))
             async for piece in source.pieces(size_bytes):
                 yield shown + mask.feed(piece)
                 shown = b""

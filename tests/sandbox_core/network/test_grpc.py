@@ -147,8 +147,9 @@ def test_a_compressed_message_is_scrubbed_however_it_is_split(rig, new_lease, ki
         framed(gzip.compress(b"") + gzip.compress(REAL.encode()), 1),
         framed(gzip.compress(bytes(MAX_DECOMPRESSED_BYTES + 1)), 1),
         framed(REAL[:-1].encode()) + REAL[-1].encode() + b" and more",
+        b"\0" + REAL.encode() + b" and more",
     ],
-    ids=["unknown coding", "two members", "too large", "ends inside the secret"],
+    ids=["unknown coding", "two members", "too large", "ends inside it", "its length starts it"],
 )
 def test_a_message_that_cannot_be_searched_is_not_passed_on(rig, new_lease, body):
     guest, bearer = answer_with(rig, new_lease, body)
