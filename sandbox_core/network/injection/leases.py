@@ -115,7 +115,7 @@ class Leases:
                 "See `credentials` in list_machines, or ask the operator.",
             )
         # Its handshake is a GET, and what follows can do anything.
-        is_granted = any(rule.websocket for rule in route.rules)
+        is_granted = any(r.websocket and r.admits("GET", summary.path) for r in route.rules)
         if summary.websocket and credential.methods is not None and not is_granted:
             raise DeniedError(
                 f"{whose} is limited to some methods, which a WebSocket would get round",

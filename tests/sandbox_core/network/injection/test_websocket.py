@@ -14,6 +14,7 @@ from tests.sandbox_core.network.rig import API, PUBLIC, connected_pair, rule
 from tests.sandbox_core.network.sockets import DEADLINE_S, SWITCH, UPGRADE, request
 
 ALLOWED = rule("websocket = true")
+ELSEWHERE = rule("passthrough = true") + rule('websocket = true\npaths = ["/other"]')
 
 
 @contextmanager
@@ -97,6 +98,7 @@ def test_frames_that_cannot_be_searched_end_it(rig, new_lease, frames):
         ("*", "", "", 101),
         ("*", 'methods = ["GET"]', "", 403),
         ("*", 'methods = ["GET"]', ALLOWED, 101),
+        ("*", 'methods = ["GET"]', ELSEWHERE, 403),
     ],
 )
 def test_it_needs_a_rule_as_elsewhere_and_takes_no_other_key(
