@@ -167,6 +167,9 @@ class Exchange:
                 await client.flow.take_turn()
         # One may be all that tells of a failure.
         kept = self._hooks.response_headers(self._trailers) if self._trailers else []
+        if response.status == HTTPStatus.PARTIAL_CONTENT and upstream.steps:
+            # The range may have been widened, and its checksum would give the margin away.
+            kept = messages.without_prefixes(kept, messages.CONTENT_CHECKSUMS)
         trailers = upstream.scrubbed(client.trailers_taken(headers, kept))
         return await client.send(h11.EndOfMessage(headers=trailers))
 

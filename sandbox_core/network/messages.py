@@ -71,8 +71,7 @@ class UpstreamResponse:
 
     def headers_for(self, length_bytes: int | None, *untrue: bytes) -> Headers:
         """For another body, without those whose names start as one of `untrue` does."""
-        unwanted = (b"content-length", b"transfer-encoding", *untrue)
-        kept = [pair for pair in self.headers if not pair[0].lower().startswith(unwanted)]
+        kept = without_prefixes(self.headers, (*_FRAMING, *untrue))
         return kept if length_bytes is None else [*kept, (b"Content-Length", b"%d" % length_bytes)]
 
 
@@ -173,6 +172,10 @@ def tokens(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[bytes]
 def without(headers: Iterable[tuple[bytes, bytes]], names: Iterable[bytes]) -> Headers:
     unwanted = set(names)
     return [(name, value) for name, value in headers if name.lower() not in unwanted]
+
+
+def without_prefixes(headers: Headers, prefixes: tuple[bytes, ...]) -> Headers:
+    return [(name, value) for name, value in headers if not name.lower().startswith(prefixes)]
 
 
 def host_header(host: str, port: int | None) -> tuple[bytes, bytes]:

@@ -122,7 +122,9 @@ class Http2Relay:
             with client.stream.scope:
                 await self._exchange(client)
         except ServerResetError as error:
-            code = error.code  # It may say that the request is safe to repeat.
+            self._explain(error)
+            # It may say that the request is safe to repeat. Some clients take 0 for a whole answer.
+            code = error.code or code
         except (BadRequestError, DeniedError, OutageError) as error:
             status, text = self._explain(error)
             if not client.has_answer:  # Or else it is too late for words.

@@ -45,7 +45,11 @@ class FrameReader:
         size_bytes, kind = HEADER_BYTES + int.from_bytes(self._buffer[:3]), self._buffer[3]
         if size_bytes > HEADER_BYTES + MAX_FRAME_BYTES:
             raise LimitError("a frame must be valid HTTP/2, of at most 16 KiB")
-        self._head_bytes = size_bytes + (self._head_bytes if kind == FrameType.CONTINUATION else 0)
+        # No other frame starts the count again, since the library is never shown a GOAWAY.
+        if kind == FrameType.HEADERS:
+            self._head_bytes = size_bytes
+        elif kind == FrameType.CONTINUATION:
+            self._head_bytes += size_bytes
         if self._head_bytes > self._max_head_bytes:
             raise LimitError(f"a head must be under {self._max_head_bytes // 1024} KiB")
         self._frames += 1

@@ -157,6 +157,33 @@ def test_an_answer_that_is_cut_short_ends_in_a_reset(rig, how):
 
 
 @only_http2
+def test_an_answer_that_its_server_resets_is_a_failure_whatever_the_code(rig):
+    rig.allow(API)
+    guest, stream_id, far = ends(rig)
+    far.head(1, OK)
+    far.data(1, b"half")
+    far.codec.reset_stream(1, ErrorCodes.NO_ERROR)
+    far.flush()
+    code = guest.next(stream_id, events.StreamReset).error_code
+    assert rig.traffic.hosts_failed == [f"{API}: the server reset the request"]
+    assert code == ErrorCodes.INTERNAL_ERROR
+
+
+@only_http2
+def test_the_checksum_of_a_widened_range_does_not_come_as_a_trailer(rig, new_lease):
+    server, lease = rig.serve(API, 443, None), new_lease()
+    guest = rig.open(API)
+    stream_id = guest.start("GET /", lease.bearer, "Range: bytes=0-0")
+    far = Peer(server.accept(), is_client=False)
+    far.next(0, events.RequestReceived)
+    far.head(1, [(":status", "206"), ("content-range", "bytes 0-3/4")])
+    far.data(1, b"abcd")
+    far.head(1, [("content-digest", "sha-256=:AAAA:"), ("x-took", "1")], ends=True)
+    guest.next(stream_id, events.ResponseReceived)
+    assert guest.body(stream_id) == (b"a", [("x-took", "1")])
+
+
+@only_http2
 def test_a_reset_is_passed_on_in_either_direction(rig):
     rig.allow(API)
     guest, first, far = ends(rig)
@@ -222,8 +249,8 @@ def resets(guest):
     guest.flush()
 
 
-def continuations(guest):
-    frames = [HeadersFrame(1), *[ContinuationFrame(1, bytes(16000))] * 3]
+def continuations(guest, *between):
+    frames = [HeadersFrame(1), *[*between, ContinuationFrame(1, bytes(16000))] * 3]
     guest.connection.send(b"".join(each.serialize() for each in frames))
 
 
@@ -231,6 +258,7 @@ FLOODS = {
     "100 streams": too_many_streams,
     "at most 500": resets,
     "a head must be under": continuations,
+    "must be under 32": lambda guest: continuations(guest, GoAwayFrame()),
     "heads under": lambda guest: guest.start("GET /", *[f"X: {'a' * 1000}"] * 40),
     "at most 16 KiB": lambda guest: guest.connection.send(b"\xff\xff\xff\0\0\0\0\0\1"),
     "64 settings": lambda guest: guest.connection.send(
