@@ -10,7 +10,7 @@ _RUNS_PROGRAMS = re.compile(r"(^|/)(config|hooks/.+)$")
 # Where package managers and toolchains keep their own files. A few changes there are still named.
 _KEPT_BY_TOOLS = re.compile(
     r"(^/var/(lib/dpkg|log)|/(node_modules|site-packages|go/pkg|\.config/go|\.local/share/pnpm"
-    r"|\.(cargo/registry|gradle|m2|npm|rustup)))/$"
+    r"|target/(debug|release|classes|test-classes|surefire-reports)|\.(cargo/registry|gradle|m2|npm|rustup)))/$"
 )
 _FEW_PATHS = 3
 
