@@ -53,6 +53,8 @@ class Source:
     withheld_login: str | None = None
     # The name of its preset, if a machine may also read the places that it redirects to.
     redirects_join: str | None = field(default=None, compare=False)
+    # The host whose redirect led here, if that is how a machine came by it.
+    sent_by: str | None = None
     # If given, no other path is admitted. They are percent-decoded.
     only_paths: Container[str] | None = field(default=None, compare=False, repr=False)
 

@@ -10,6 +10,7 @@ import anyio
 import h11
 from anyio import to_thread
 
+from policies.network.addresses import address_class
 from policies.network.hosts import Pattern
 from policies.network.presets import Source
 from policies.network.route import DeniedError, EgressRoute
@@ -36,16 +37,23 @@ class UpstreamDialer:
     def __init__(self, uplink: Uplink) -> None:
         self._uplink = uplink
         self._lookups = anyio.CapacityLimiter(_LOOKUPS_AT_ONCE)
+        # Only these may redirect to a private address, or a public registry could open any.
+        self._private_mirrors: set[str] = set()
 
     async def dial(
         self, route: EgressRoute, source: Source | None, proxy: UpstreamProxy | None, flow: Flow
     ) -> TcpStream:
         """To the server, or else to `proxy`. Raises DeniedError or OutageError."""
+        if source and source.sent_by and source.sent_by not in self._private_mirrors:
+            source = None
         if route.pin is not None:
             addresses, port = await self._resolve(route.pin[0]), route.pin[1]
         else:
             found = await self._resolve(server_name(route, source))
             addresses, port = self._permitted(found, route, source), route.port
+        kinds = set(map(address_class, addresses))
+        if source and source.is_mirror and kinds and "public" not in kinds:
+            self._private_mirrors.add(route.host)
         if proxy is not None:
             # Behind a proxy, outside names often do not resolve. It then judges the address.
             addresses, port = await self._resolve(proxy.host), proxy.port

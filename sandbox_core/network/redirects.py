@@ -91,4 +91,6 @@ def _place(source: Source, summary: RequestSummary, url: Url) -> Source | None:
     was_asked_for = url.host in unquote(f"{summary.path}?{summary.query}").lower()
     if was_asked_for or is_off_limits(url.host) or (source.tls and not url.tls):
         return None
-    return Source(url.host, url.port, url.tls, "", is_mirror=source.is_mirror, is_linked=True)
+    return Source(
+        url.host, url.port, url.tls, "", source.is_mirror, is_linked=True, sent_by=source.host
+    )

@@ -12,6 +12,15 @@ HUB, CDN = "hub.example.com", "cdn.example.com"
 SOURCE = Source(HUB, 443, True, "/v2/", True, authorization="Basic x", redirects_join="@maven")
 
 
+def sending_to(host):
+    def handler(server, connection):
+        while connection.message():
+            head = f"HTTP/1.1 302 X\r\nLocation: https://{host}/v2/a\r\nContent-Length: 0\r\n\r\n"
+            connection.send(head.encode())
+
+    return handler
+
+
 @pytest.fixture
 def answer(rig):
     """Has the preset's server answer one request with that status and header."""
@@ -87,6 +96,26 @@ def test_a_redirect_does_not_lead_to_this_host(rig, answer):
     answer(f"Location: https://{CDN}/a")
     assert rig.fetch(CDN, 443, "GET /a") == 403
     assert not server.requests
+
+
+@pytest.mark.parametrize(("hub_at", "status"), [("10.0.0.1", 200), ("11.0.0.9", 403)])
+def test_only_a_private_server_leads_to_a_private_address(rig, hub_at, status):
+    rig.serve(HUB, handler=sending_to(CDN), at=hub_at)
+    server = rig.serve(CDN, at="10.0.0.2")
+    rig.set_host(presets={"@maven": (SOURCE,)})
+    rig.allow("@maven")
+    assert [rig.fetch(host, 443, "GET /v2/a") for host in (HUB, CDN)] == [302, status]
+    assert bool(server.requests) == (status == 200)
+
+
+@pytest.mark.parametrize(("cdn_at", "status"), [("10.0.0.2", 200), ("11.0.0.9", 403)])
+def test_a_public_server_on_the_way_leads_to_no_private_address(rig, cdn_at, status):
+    rig.serve(HUB, handler=sending_to(CDN), at="10.0.0.1")
+    rig.serve(CDN, handler=sending_to(OTHER), at=cdn_at)
+    rig.serve(OTHER, at="10.0.0.3")
+    rig.set_host(presets={"@maven": (SOURCE,)})
+    rig.allow("@maven")
+    assert [rig.fetch(host, 443, "GET /v2/a") for host in (HUB, CDN, OTHER)] == [302, 302, status]
 
 
 def test_tls_that_was_passed_through_still_is(rig, answer):
