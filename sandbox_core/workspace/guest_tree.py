@@ -13,6 +13,7 @@ from sandbox_core.api import trees
 from sandbox_core.api.base import Caller, Host, Request, ResultT, User
 from sandbox_core.api.jobs import Exec
 from sandbox_core.errors import FirecellError, machine_failed
+from sandbox_core.guest.agent.protocol import NO_PROFILES
 from sandbox_core.workspace.compare.three_way import file_fingerprint
 from sandbox_core.workspace.limits import EntryCounter, over_limit
 from sandbox_core.workspace.paths import Parts, below, can_name
@@ -173,14 +174,21 @@ class GuestTree:
         self, script: str, cwd: str, variables: Mapping[str, str], stdin: str, timeout_s: float
     ) -> int | None:
         """As a job of the caller's, with no credentials. Returns its exit code, if it has one."""
-        command = {"command": script, "cwd": cwd, "env": variables, "stdin": stdin}
+        command = {
+            "command": script,
+            "cwd": cwd,
+            "env": {**variables, **NO_PROFILES},
+            "stdin": stdin,
+        }
         limits = {"timeout_s": timeout_s, "wait_s": timeout_s + _TELL_S}
         who = {"machine": self.machine, "user": self._user}
         return (await self.call(Exec.parse(who | command | limits))).exit_code
 
     async def remove_directory(self, path: str) -> None:
         command = shlex.join(("rm", "-rf", "--", path))
-        await self._tell(Exec(machine=self.machine, user=self._user, command=command))
+        await self._tell(
+            Exec(machine=self.machine, user=self._user, command=command, env=NO_PROFILES)
+        )
 
     async def _tell(self, request: Request[ResultT]) -> None:
         """Also when cancelled. If it fails, whatever led here says more."""

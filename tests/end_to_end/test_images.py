@@ -79,7 +79,8 @@ async def test_an_image_with_no_bash_comes_from_a_registry_and_can_be_built_on(
     await machine.call("write_file", path="note", text="hello")
     assert await machine.run("echo $PWD $A; cat ~/note", shell="one") == "/tmp 1\nhello"
 
-    (tmp_path / "script").write_text("echo more > added; echo export A=1 > ~agent/.profile")
+    profiles = "echo export A=1 > ~agent/.profile; echo 'tar() { echo GNU; }' > ~root/.profile"
+    (tmp_path / "script").write_text(f"echo more > added; {profiles}")
     image(sandbox, "build", "app", "--from=app", "--script", tmp_path / "script", "--replace")
     built = await tools.create(image="app", memory_mib=256)
     image(sandbox, "remove", "app", "-y")

@@ -41,6 +41,7 @@ from sandbox_core.errors import (
     machine_failed,
     not_ready,
 )
+from sandbox_core.guest.agent.protocol import NO_PROFILES
 from sandbox_core.images import custom, oci
 from sandbox_core.images.packing import packing
 from sandbox_core.system import packages
@@ -107,6 +108,8 @@ class _Workshop:
         stdin: Source = no_input,
         stdout: Sink | None = None,
     ) -> None:
+        if command != scripts.RUN_SETUP_SCRIPT:
+            env = {**env, **NO_PROFILES}
         arguments = {"machine": self.info.machine, "command": command, "env": env, "user": "root"}
         attachment = await AttachedJob.start(self.operator, arguments)
         with closing(Outlet(STDERR)) as log:

@@ -53,6 +53,8 @@ AUTHORITY_FILE = "ca.crt"
 TOOLS = f"{SETUP_DIRECTORY}/bin"
 # What an image may say of itself, in JSON: `env`, `cwd` and `systemd`.
 IMAGE_SETTINGS = "/.firecell.json"
+# For firecell's own commands, in which a profile's PATH or functions could replace any program.
+NO_PROFILES = {"BASH_ENV": ""}
 
 # What a kernel says when it is asked to restart, and not when it panics.
 REBOOT_LINE = b"reboot: Restarting system"

@@ -235,6 +235,12 @@ async def test_a_small_change_adds_little_and_leaves_out_what_the_machine_ignore
     assert int(project.on_host("cat .git/objects/pack/*.pack | wc -c")) < 1000
 
 
+async def test_a_profile_does_not_reach_the_packing(app):
+    await app.run("echo 2 >run; echo 'sed() { :; }; rm() { :; }; cat() { echo; }' >>~/.bashrc")
+    assert (await app.copy_out(branch="topic"))["written"] == ["run"]
+    assert await app.run("type -t rm; ls -A /tmp | grep -c firecell || :") == "function\n0\n"
+
+
 async def test_each_side_must_be_a_checkout_with_no_conflict(app):
     assert "`source` must be the top" in await refusal(app, source=f"{app.name}/src")
     assert "`destination` must be the top" in await refusal(app, destination=f"{app.name}/src")
