@@ -71,6 +71,11 @@ _DUBIOUS_OWNERSHIP = (
     "programs. Run git as its owner, which for copied files is `agent`: leave out `user`. Adding "
     "safe.directory for root lets whatever can write there become root in this machine."
 )
+# The built-in images have ~/.local as npm's prefix, and npx fails where that is missing.
+_NO_NPM_PREFIX = re.compile(rb"npm ERR! enoent .* lstat '.*/\.local(?:/lib)?'")
+_NPM_PREFIX = (
+    "npx needs ~/.local/lib, which this HOME lacks. Make it, or set NPM_CONFIG_PREFIX=/usr/local."
+)
 
 
 def hints(exit_code: int | None, stdout: Capture, stderr: Capture) -> list[str]:
@@ -83,6 +88,8 @@ def hints(exit_code: int | None, stdout: Capture, stderr: Capture) -> list[str]:
         notes.append(_ANY_PROGRAM)
     if b"fatal: detected dubious ownership in repository" in text:
         notes.append(_DUBIOUS_OWNERSHIP)
+    if _NO_NPM_PREFIX.search(text):
+        notes.append(_NPM_PREFIX)
     return notes
 
 

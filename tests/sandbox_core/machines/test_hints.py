@@ -34,6 +34,13 @@ def test_another_program_gets_a_note_that_does_not_repeat_the_guest():
     assert notes(message, exit_code=0) == []
 
 
+def test_npx_in_a_bare_home_gets_its_remedy():
+    message = "npm ERR! enoent ENOENT: no such file or directory, lstat '/tmp/home/{}'\n"
+    (note,) = notes(message.format(".local"), exit_code=254)
+    assert "NPM_CONFIG_PREFIX" in note
+    assert notes(message.format("app"), exit_code=254) == []
+
+
 def test_other_failures_get_none():
     assert notes("cat: go: No such file or directory\n") == []
     assert notes("bash: line 1: go: command not found\n" + "later\n" * 1000) == []
