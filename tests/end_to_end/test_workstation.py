@@ -29,6 +29,11 @@ async def test_what_an_installer_adds_to_a_profile_works_in_the_next_command(mac
         assert await machine.run("echo $ALL", user=user) == "1\n"
 
 
+async def test_a_comment_does_not_pass_for_reading_bashrc(machine):
+    await machine.run("echo '# . ~/.bashrc' > ~/.bash_profile; echo 'export A=1' >> ~/.bashrc")
+    assert await machine.run("echo $A") == "1\n"
+
+
 async def test_the_callers_variables_and_a_named_shells_win_over_a_profile(machine):
     await machine.run("export A=shell", shell="s")
     await machine.run("echo 'export A=profile B=profile C=$C+' >> ~/.profile")
@@ -39,15 +44,25 @@ async def test_the_callers_variables_and_a_named_shells_win_over_a_profile(machi
     assert await machine.run("late; PATH=/first:$PATH", shell="s") == "late\n"
     assert await machine.run("late; echo ${PATH%%:*}", shell="s") == "late\n/first\n"
     assert await machine.run("echo ${B-none}", env={"BASH_ENV": ""}) == "none\n"
+    assert await machine.run("echo $B", env={"SHELLOPTS": "errexit:nounset"}) == "profile\n"
+    assert await machine.run("ls /dev/fd/", env={"POSIXLY_CORRECT": "1"}) == "0\n1\n2\n3\n"
 
 
-async def test_a_profile_is_read_again_only_once_some_file_has_changed(machine):
+async def test_a_profile_is_read_again_only_once_some_file_has_changed(tools):
+    machine = await tools.create(egress=["@go"])  # Else Go's variables could arrive meanwhile.
     await machine.run("echo one > version; echo 'export A=\"$(<version) $SRANDOM\"' >> ~/.profile")
     first = await machine.run("echo $A")
     assert first.startswith("one ")
     assert await machine.run("echo $A") == first
     await machine.call("write_file", path="version", text="two")
     assert (await machine.run("echo $A")).startswith("two ")
+
+
+async def test_a_fork_reads_its_profile_for_itself(machine):
+    await machine.run("echo 'export A=$HOSTNAME' >> ~/.profile")
+    assert await machine.run("echo $A") == f"{machine.name}\n"
+    fork = await machine.fork()
+    assert await fork.run("echo $A") == f"{fork.name}\n"
 
 
 async def test_a_bad_profile_spoils_no_command(machine):
@@ -71,7 +86,22 @@ async def test_root_reads_no_profile_that_agent_can_write(machine):
     await machine.run(f"{links}; echo 'export B=root' >> ~/.bashrc", user="root")
     look = {"command": "echo ${A-none} $B", "user": "root"}
     assert await machine.run(**look) == "none root\n"
-    assert await machine.run(**look, env={"HOME": "/home/agent"}) == "none root\n"
+
+
+async def test_root_reads_its_own_home_whatever_the_call_says(machine):
+    await machine.run("echo 'export A=agent' >> ~/.bashrc")
+    await machine.run("echo 'export B=root' >> ~/.profile", user="root")  # It reads ~/.bashrc.
+    look = machine.run("echo ${A-none} $B ~", user="root", env={"HOME": "/home/agent"})
+    assert await look == "none root /home/agent\n"
+
+
+async def test_root_follows_no_link_that_agent_can_redirect(machine):
+    links = """echo 'export A=1' > /opt/a; echo 'export B=1' | tee /opt/b > ~agent/b
+    ln -s /opt/b ~agent/link; ln -s ../../opt/a ~agent/b ~agent/link /etc/profile.d/
+    cd /etc/profile.d; for name in a b link; do mv $name $name.sh; done"""
+    await machine.run(links, user="root")
+    assert await machine.run("echo $A ${B-none}") == "1 1\n"
+    assert await machine.run("echo $A ${B-none}", user="root") == "1 none\n"
 
 
 @pytest.mark.parametrize("shell", [None, "s"])
@@ -88,7 +118,7 @@ async def test_a_search_for_processes_does_not_find_its_own_command(machine, she
 
 async def test_bash_still_becomes_the_last_program_of_a_command(machine):
     await machine.run("echo 'export A=1' >> ~/.profile")
-    assert await machine.run("cd / && cat /proc/$$/comm") == "cat\n"
+    assert await machine.run("cd / && cat /proc/$$/comm # a.ps ps.txt --ps $ps") == "cat\n"
 
 
 async def test_git_as_root_runs_nothing_of_agents_repository_and_says_why(machine):

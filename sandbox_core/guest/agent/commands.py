@@ -33,7 +33,9 @@ _DEFAULTS = {
 # A command that searches command lines would find its own pattern in that of its bash, so it goes
 # through `eval`. Others do not: only without `eval` does bash become the last program that it runs,
 # which saves a process, and lets a server handle a signal that would end bash.
-_SEARCHES_PROCESSES = re.compile(r"\b(?:pgrep|pkill|pidwait|ps|pstree|cmdline)\b")
+_SEARCHES_PROCESSES = re.compile(
+    r"(?<![\w.$-])(?:pgrep|pkill|pidwait|ps|pstree|cmdline)(?![\w./-])"
+)
 _ROWS_AND_COLUMNS = (50, 200)
 _TIOCGPTN = 0x80045430
 _TIOCSPTLCK = 0x40045431

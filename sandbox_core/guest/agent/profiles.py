@@ -25,11 +25,13 @@ _MAX_RESULT_BYTES = 4 * 1024 * 1024
 
 # On one line, so that it is parsed before any alias exists. The newline on 3 says that it is done.
 _READER = (
-    "cd; for __file in {files}; do "
+    # With the caller's HOME, root's ~/.profile could go on to the ~/.bashrc of `agent`.
+    "set +eu; HOME={home}; cd; for __file in {files}; do "
     # A profile most often reads ~/.bashrc itself, and nvm takes long enough once.
     "[[ $__file == */.bashrc && $__has_bashrc ]] && continue; "
-    '[[ $__file != {shared}/* && $(<"$__file") == *.bashrc* ]] && __has_bashrc=1; '
-    '. "$__file" 3>&- {result}>&-; set +eu; done; unset -v PWD OLDPWD SHLVL {kept}; '
+    '[[ $__file != {shared}/* ]] && {tools}/grep -q "^[^#]*[.]bashrc" "$__file" && '
+    "__has_bashrc=1; "
+    '. "$__file" 3>&- {result}>&-; set +eu; done; unset -v HOME PWD OLDPWD SHLVL {kept}; '
     "{{ declare -f; printf '\\0'; {tools}/env -0 && printf .; }} >&{result} && echo >&3"
 )
 _READ = """
@@ -65,9 +67,12 @@ class Profiles:
 
         No profile changes the variables that are `kept`.
         """
-        if "BASH_ENV" in environment or not (paths := _changed_profiles(self._root, user)):
+        # With the second, bash would ignore the script, and pass on its descriptors.
+        is_skipped = "BASH_ENV" in environment or "POSIXLY_CORRECT" in environment
+        if is_skipped or not (paths := _changed_profiles(self._root, user)):
             return {}
-        inputs = (self._journal.revision, paths, dict(environment), kept)
+        # A fork differs from its parent in no file that the journal sees, but has another name.
+        inputs = (self._journal.revision, os.uname().nodename, paths, dict(environment), kept)
         earlier_inputs, result = self._latest.get(user, (None, -1))
         if inputs == earlier_inputs and _is_whole(result):
             return {SCRIPT_DESCRIPTOR: _script(""), RESULT_DESCRIPTOR: os.dup(result)}
@@ -76,10 +81,11 @@ class Profiles:
             if user in self._latest:
                 os.close(self._latest[user][1])
             self._latest[user] = inputs, os.dup(result)
-        return {SCRIPT_DESCRIPTOR: _script(self._reading(paths, kept)), RESULT_DESCRIPTOR: result}
+        reading = self._reading(HOMES[user], paths, kept)
+        return {SCRIPT_DESCRIPTOR: _script(reading), RESULT_DESCRIPTOR: result}
 
-    def _reading(self, paths: list[str], kept: list[str]) -> str:
-        words = {"files": shlex.join(paths), "tools": TOOLS}
+    def _reading(self, home: str, paths: list[str], kept: list[str]) -> str:
+        words = {"home": home, "files": shlex.join(paths), "tools": TOOLS}
         reader = _READER.format(
             shared=_SHARED, kept=shlex.join(kept), result=RESULT_DESCRIPTOR, **words
         )
@@ -111,12 +117,21 @@ def _changed_profiles(root: Root, user: str) -> list[str]:
 def _is_to_be_read(path: str, user: str, made_at: float) -> bool:
     try:
         status = os.stat(path)
+        is_changed = stat.S_ISREG(status.st_mode) and status.st_ctime > made_at
+        return is_changed and (user != "root" or _only_root_can_change(path))
     except OSError:
         return False
-    others_can_write = status.st_uid != 0 or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    if user == "root" and others_can_write:
+
+
+def _only_root_can_change(path: str) -> bool:
+    """Whoever can write to a directory on the way can put another file in its place."""
+    parent = os.path.dirname(path)
+    if parent != path and not _only_root_can_change(parent):
         return False
-    return stat.S_ISREG(status.st_mode) and status.st_ctime > made_at
+    status = os.lstat(path)
+    if stat.S_ISLNK(status.st_mode):
+        return _only_root_can_change(os.path.join(parent, os.readlink(path)))
+    return status.st_uid == 0 and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def profile_variables(result: int) -> dict[str, str]:
