@@ -1,5 +1,7 @@
 """How a machine's files differ from what copy_in sent, by their contents."""
 
+import errno
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,6 +9,8 @@ from sandbox_core.workspace.compare.three_way import content_fingerprint, link_f
 from sandbox_core.workspace.guest_tree import GuestTree
 from sandbox_core.workspace.limits import EntryCounter
 from sandbox_core.workspace.paths import Parts, below
+
+_IS_GONE = (os.strerror(errno.ENOENT), os.strerror(errno.ENOTDIR))
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,13 @@ class CopiedIn:
         )
 
     async def modified_and_deleted(self, guest: GuestTree) -> tuple[list[str], list[str]]:
+        """What cannot be read counts as modified."""
         sent = {tuple(path.split("/")[1:]): each for path, each in self.fingerprints.items()}
         now, is_executable = dict[Parts, str | None](), dict[Parts, bool]()
-        counter = EntryCounter("/")
+        counter, unreadable = EntryCounter("/"), set[Parts]()
         async for directory, listing in guest.list_all("/", {path[:-1] for path in sent}):
+            if listing.problem not in (None, *_IS_GONE):
+                unreadable.add(directory)
             for entry in listing.entries:
                 counter.count(path := (*directory, entry.name), entry.target or "")
                 if path in sent and entry.kind == "file":
@@ -46,6 +53,7 @@ class CopiedIn:
                 elif path in sent and entry.kind == "link":
                     now[path] = link_fingerprint(entry.target or "")
         now |= {path: each async for path, each in guest.fingerprints("/", is_executable)}
+        now |= {path: None for path in sent if path[:-1] in unreadable}
         modified = (path for path in now if now[path] != sent[path])
         deleted = sent.keys() - now.keys()
         return sorted(below("/", x) for x in modified), sorted(below("/", x) for x in deleted)

@@ -61,6 +61,14 @@ async def test_each_fork_and_restore_compares_with_its_own_copy(project, machine
     assert "-first\n+again\n" in (await diff(machine, project))[1]
 
 
+async def test_what_cannot_be_listed_is_not_called_deleted(project, machine):
+    project.write({"loop/a": "a\n", "file/b": "b\n"})
+    await project.copy_in()
+    await project.run("rm -r loop file; ln -s loop loop; touch file")
+    files, _, _ = await diff(machine, project)
+    assert (files["modified"], files["deleted"]) == (["loop/a"], ["file/b"])
+
+
 async def test_a_machine_with_no_copy_says_so(machine):
     empty = await machine.tools.create()
     assert "Leave out `since`" in await empty.error("diff_machine", since="copy_in")
