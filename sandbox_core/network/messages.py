@@ -27,8 +27,13 @@ _FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 _OVERRIDES = frozenset(
     b"x-http-method x-http-method-override x-method-override x-original-url x-rewrite-url".split()
 )
-# Behind a shared reverse proxy, these can choose the site in place of `Host`.
-_OTHER_HOSTS = frozenset({b"x-forwarded-host", b"x-host", b"x-http-host-override", b"forwarded"})
+# Behind a shared reverse proxy, these can choose the site in place of `Host`. A mirror may also
+# build its redirects from them, and a preset follows those.
+_OTHER_HOSTS = frozenset(
+    {b"x-forwarded-host", b"x-host", b"x-http-host-override", b"forwarded"}
+    | {b"x-forwarded-port", b"x-forwarded-server", b"x-original-host"}
+    | {b"x-artifactory-override-base-url", b"x-jfrog-override-base-url"}
+)
 WEBSOCKET: Headers = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 # Of the bytes that were sent, and so untrue of any others.
 CONTENT_CHECKSUMS = (b"content-md5", b"content-digest", b"x-ms-content-crc64", b"x-amz-checksum-")

@@ -134,7 +134,10 @@ def test_host_must_be_the_name_that_was_dialled_on_every_request(rig, port, host
 
 
 @either_version
-@pytest.mark.parametrize("name", ["X-Forwarded-Host", "x_forwarded_host", "Forwarded", "X-Host"])
+@pytest.mark.parametrize(
+    "name",
+    ["X-Forwarded-Host", "x_forwarded_host", "Forwarded", "X-Host", "X-JFrog-Override-Base-Url"],
+)
 def test_no_other_header_can_choose_the_site(rig, name):
     server = rig.serve(API)
     rig.allow(API)
