@@ -73,6 +73,7 @@ class OfferDownload(MachineRequest[DownloadOffer], operation="copy_out", in_daem
     changed_only: bool = Field(
         False, description="Only what changed since copy_in and is not ignored; lists `deleted`."
     )
+    delete: bool = Field(False, description="Not used.")
     exclude: Patterns = Field([], description="Skip these. Gitignore syntax.")
     overwrite: bool = Field(False, description="Not used.")
     user: User = "agent"
