@@ -39,12 +39,13 @@ _LINKS = {"xdg/pip/pip.conf": "../../pip.conf", "xdg/uv/uv.toml": "../../uv.toml
 
 # https://github.com/opencontainers/runtime-spec/blob/main/config.md
 # For `runc exec`, the directory is the container's bundle. A container's own variables win.
+# The file is rewritten in place: it may lie in /tmp, where `agent` could make one beside it first.
 _SCRIPT = f"""#!/bin/sh
 edit() {{
-    jq --slurpfile add {_ADDITIONS} '
+    edited=$(jq --slurpfile add {_ADDITIONS} '
         def with_env: [.env[]? | split("=")[:1]] as $own
             | .env += ($add[0].env | delpaths($own) | to_entries | map(.key + "=" + .value));
-        '"$2" "$1" > "$1.new" && mv "$1.new" "$1"
+        '"$2" "$1") && printf %s "$edited" > "$1"
 }}
 for word; do
     case $last in
