@@ -285,7 +285,10 @@ def put_jobs(db: Connection, machine_id: str, rows: Sequence[JobRow]) -> None:
     query = "UPDATE jobs SET left_running = 0 WHERE machine_id = ? AND left_running"
     db.execute(query, (machine_id,))
     for row in rows:
-        put_job(db, row._replace(machine_id=machine_id))
+        # A saved state has a leftover's outcome without the output that goes with it.
+        stored = find_job(db, machine_id, row.name)
+        output = stored.output if stored and stored.outcome == row.outcome else row.output
+        put_job(db, row._replace(machine_id=machine_id, output=output))
 
 
 def dump_jobs(rows: Sequence[JobRow]) -> str:
