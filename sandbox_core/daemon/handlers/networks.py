@@ -17,7 +17,7 @@ from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.state import State
 
-_LOOK_S = 2
+_LOOK_S = 10
 _SOCKET_TABLES = ("/proc/net/tcp", "/proc/net/tcp6")
 # A row of those: the socket's own port, no peer, and the state LISTEN.
 _LISTENER = rb":%04X 0{8,32}:0000 0A "
@@ -77,7 +77,7 @@ async def expose_port(call: Call, request: api.ExposePort, host: HostNetwork) ->
 
 
 async def _nothing_listens(machine: Machine, port: int) -> bool:
-    """False if that cannot be told at once. A trial connection could use up a simple server."""
+    """False if that cannot be told soon. A trial connection could use up a simple server."""
     if machine.lifecycle.state is not State.RUNNING:
         return False
     files, listener = GuestFiles(machine.supervisor, "agent"), _LISTENER % port
