@@ -54,6 +54,7 @@ async def stop(machine, job):
 
 async def test_a_server_with_a_log_is_listed_read_and_signalled_also_in_a_fork(machine):
     job = await start(machine, "bash server >log 2>&1 &")
+    await machine.run(": > orders")  # Which waits until it has set its trap.
     fork = await machine.fork()
     for each in (fork, machine):
         (entry,) = (await machine.tools.listed())[each.name]["jobs"]
@@ -76,6 +77,15 @@ async def test_its_later_output_is_kept_apart_in_each_fork_and_after_its_end(mac
         last = await each.call("read_job", job=job)
         assert (last["stdout"], last["stderr"]) == (f"shared\n{each.name}\n", "stopping\n")
         assert "notes" not in last
+
+
+async def test_a_character_that_is_written_in_two_parts_is_read_whole(machine):
+    await machine.run("mkfifo go")
+    first = await machine.exec(r"printf 'a\xe2\x9c'; (read < go; printf '\x93'; sleep 300) &")
+    assert first["stdout"] == "a"
+    await machine.run("echo > go")
+    rest = await machine.call("read_job", job=first["job"], stdout_offset=1)
+    assert rest["stdout"] == "\N{CHECK MARK}"
 
 
 async def test_it_leaves_the_list_when_it_ends_by_itself(machine):

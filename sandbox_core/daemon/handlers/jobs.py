@@ -46,10 +46,9 @@ async def read_job(call: Call, request: ReadJob) -> JobResult:
     job = await machine.jobs.get(request.job)
     offsets, wait_s = (request.stdout_offset, request.stderr_offset), request.wait_s
     if job.outcome is not None and job.outcome.left_running:
-        outcome = await _read_leftovers(call, machine, job, job.outcome, offsets, wait_s)
-        return await _shown(call, machine, job, outcome, offsets)
+        return await _read_leftovers(call, machine, job, job.outcome, offsets, wait_s)
     await job.wake_machine()
-    if offsets != (None, None) and _has(_PAGE_BYTES, await job.so_far(), offsets):
+    if offsets != (None, None) and _has_a_page(await job.so_far(), offsets):
         wait_s = 0
     seen_bytes = job.shown_bytes if request.stdout_offset is None else request.stdout_offset
     await _wait(call, machine, job, wait_s, quiet_after_bytes=seen_bytes + 1)
@@ -58,24 +57,28 @@ async def read_job(call: Call, request: ReadJob) -> JobResult:
 
 async def _read_leftovers(
     call: Call, machine: Machine, job: Job, ending: Outcome, offsets: Offsets, wait_s: float
-) -> Outcome:
+) -> JobResult:
     """A server does not end, so this waits only for a caller who has seen all of its output."""
     leftovers, deadline = machine.jobs.leftovers, anyio.current_time() + wait_s
     outcome = await leftovers.so_far(job.row, ending)
-    if offsets == (None, None) or _has(1, outcome, offsets) or not outcome.left_running:
-        return outcome
+    result = await _shown(call, machine, job, outcome, offsets)
+    # By the page and not the size, since an incomplete last character or secret is held back.
+    ends = result.next_stdout_offset, result.next_stderr_offset
+    is_new = any(at is not None and end > at for at, end in zip(offsets, ends, strict=True))
+    if offsets == (None, None) or is_new or not outcome.left_running:
+        return result
     seen_bytes = outcome.stdout.size_bytes + outcome.stderr.size_bytes
     while (left_s := deadline - anyio.current_time()) > 0:
         if await leftovers.has_news(job.name, seen_bytes, min(left_s, _PROGRESS_INTERVAL_S)):
-            return await leftovers.so_far(job.row, ending)
+            outcome = await leftovers.so_far(job.row, ending)
+            return await _shown(call, machine, job, outcome, offsets)
         await call.progress(f"{job.name} has printed nothing new")
-    return outcome
+    return result
 
 
-def _has(size_bytes: int, outcome: Outcome, offsets: Offsets) -> bool:
-    """Whether some stream has that much after its offset."""
+def _has_a_page(outcome: Outcome, offsets: Offsets) -> bool:
     return any(
-        offset is not None and capture.size_bytes - offset >= size_bytes
+        offset is not None and capture.size_bytes - offset >= _PAGE_BYTES
         for offset, capture in zip(offsets, (outcome.stdout, outcome.stderr), strict=True)
     )
 
@@ -187,7 +190,7 @@ async def _shown(
 def _of_leftovers(job: Job, outcome: Outcome) -> str | None:
     if outcome.rolled_back or not (outcome.end and outcome.end.processes_left_count):
         return None
-    if outcome.left_running:
+    if outcome.left_running and job.row.delivery != "env":
         can = "read_job shows their output, and send_to_job with TERM stops them."
     else:
         can = "Their output is discarded unless redirected, and send_to_job with TERM stops them."

@@ -151,7 +151,7 @@ class Outcome:
             self.stderr,
             stdout_offset_bytes=offsets[0],
             stderr_offset_bytes=offsets[1],
-            finished=self.status != "running",
+            finished=self.status != "running" and not self.left_running,
             secrets=secrets,
         )
         report = stdout.report + stderr.report

@@ -98,6 +98,7 @@ async def test_what_a_command_leaves_running_has_no_credential_and_shows_no_secr
             f"{command}; (read < go; {command}; echo > done; sleep 300) &", **arguments
         )
         assert "They have lost its credentials" in first["notes"][-1]
+        assert ("read_job shows" in first["notes"][-1]) == (command == CURL)
         await until(lambda: not tokens.live())
         await machine.run("echo > go; read < done")
         return first["stdout"], (await machine.call("read_job", job=first["job"]))["stdout"]

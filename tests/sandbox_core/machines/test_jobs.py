@@ -17,6 +17,7 @@ from sandbox_core.guest.agent.protocol import MAX_LEFTOVERS, MAX_RUNNING_JOBS, R
 from sandbox_core.guest.client import JobEnd, JobReport
 from sandbox_core.machines.jobs.credentials import CredentialBroker
 from sandbox_core.machines.jobs.jobs import Jobs
+from sandbox_core.machines.jobs.outcome import Outcome
 from sandbox_core.machines.jobs.records import JobRecords
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.state import FINISHED, Event, State
@@ -330,5 +331,28 @@ def test_leftovers_take_no_jobs_place_and_a_guest_can_claim_only_so_many(play):
             for name in names:
                 await jobs.wait_for_leftovers(name)
             assert await store.run(tables.leftovers, MACHINE.id) == []
+
+    play(scene)
+
+
+def test_half_of_a_secret_from_a_leftover_is_left_for_a_later_page():
+    secret, nothing = "tok_4f9a1c07be52d6e83b1a", Capture(b"", b"", 0)
+
+    def page(text, left_running):
+        stdout = Capture(text.encode(), b"", len(text))
+        outcome = Outcome("exited", job_end(0, left_running), 1, stdout, nothing)
+        return anyio.run(outcome.result, "job", (0, None), [secret]).stdout
+
+    assert page(f"got {secret[:7]}", left_running=True) == "got "
+    assert page("got it", left_running=False) == "got it"
+
+
+def test_a_restore_keeps_the_output_of_a_command_that_left_something_running(play):
+    async def scene(store, guest):
+        guest.leaves_running = True
+        async with a_daemon(store, guest) as jobs:
+            await stored(jobs, job := await start(jobs, "true"))
+            await store.run(tables.put_jobs, MACHINE.id, jobs.rows([job.name]))
+            assert (await stored(jobs, job)).stdout.head == b"out"
 
     play(scene)
