@@ -15,6 +15,7 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.mark.lane(both_jails=True)
+@pytest.mark.nested(both_jails=True)
 async def test_a_command_runs_under_the_guests_own_kernel(tools, shared_home):
     created = await tools.call("create_isolated_machine", name="first", lifetime_s=3000)
     boundary = {"qemu": "emulated", "gvisor": "gvisor", "firecracker": "kvm"}[BACKEND]

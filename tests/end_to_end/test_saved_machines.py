@@ -23,6 +23,7 @@ SMALL = {"memory_mib": 256, "disk_gib": 1}
 
 @pytest.mark.lane
 @pytest.mark.parametrize(("hibernate", "state"), [(False, "paused"), (True, "hibernated")])
+@pytest.mark.nested
 async def test_any_use_wakes_a_suspended_machine(machine, shared_home, hibernate, state):
     await machine.run(f"{COUNTER}\nmkfifo go")
     before = await count(machine, 7)

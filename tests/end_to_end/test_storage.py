@@ -29,6 +29,7 @@ def write(path, size_mib):
 
 @pytest.mark.lane
 @pytest.mark.engine(keeps_disk=True)
+@pytest.mark.nested
 async def test_a_checkpoint_and_a_fork_store_what_has_changed(machine, shared_home):
     before_mib = stored_mib(shared_home.home.bundles)
     await machine.run(write("load", WRITTEN_MIB), **LONG)

@@ -20,17 +20,17 @@ from tests.lanes import firecracker_binaries, outer_machine
 from tests.support import unprivileged
 from tests.support.homes import BACKEND_SETTINGS, open_home
 
-LANE_TIMEOUT_S = 1800
+LANE_TIMEOUT_S = 3600
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.timeout(LANE_TIMEOUT_S + 900)]
 
 
 def pytest_command(python, marker="lane"):
-    """Only the files with lane tests are named: a nested machine is slow to collect the rest."""
+    """Only the files with such tests are named: a nested machine is slow to collect the rest."""
     paths = [
         str(path.relative_to(outer_machine.CHECKOUT))
         for path in sorted((outer_machine.CHECKOUT / "tests").rglob("test_*.py"))
-        if re.search(r"pytest\.mark\.lane\b", path.read_text())
+        if re.search(rf"pytest\.mark\.{marker.partition('(')[0]}\b", path.read_text())
     ]
     options = [
         "-p",
@@ -79,17 +79,17 @@ async def run_on_firecracker():
     """Directly where KVM works, and otherwise in one outer machine for both jails."""
     cache = Cache(cache_directory())
 
-    async def directly(as_root):
+    async def directly(as_root, _):
         if as_root and os.geteuid() != 0:
             pytest.skip("the jailer needs root")
         command = pytest_command(sys.executable)
         settings = firecracker_settings(firecracker_binaries.trusted(cache))
         return run_here(command if as_root else unprivileged.command(*command), settings)
 
-    async def nested(as_root):
+    async def nested(as_root, marker):
         python = outer_machine.PYTHON
         wrapper = [] if as_root else [python, "-m", "tests.support.unprivileged"]
-        marker = "lane" if as_root else "lane(both_jails=True)"
+        marker += "" if as_root else "(both_jails=True)"
         command = f"cd /mnt/checkout && {shlex.join([*wrapper, *pytest_command(python, marker)])}"
         settings = outer_machine.ENVIRONMENT | firecracker_settings(outer_machine.FIRECRACKER)
         return await outer.run(command, settings, LANE_TIMEOUT_S)
@@ -105,9 +105,19 @@ async def run_on_firecracker():
                 yield nested
 
 
-@pytest.mark.parametrize("as_root", [True, False], ids=["jailer", "namespaces"])
+either_jail = pytest.mark.parametrize("as_root", [True, False], ids=["jailer", "namespaces"])
+
+
+@either_jail
 async def test_on_firecracker(run_on_firecracker, as_root):
-    assert_passed(*await run_on_firecracker(as_root))
+    """Under emulation each test takes about a minute, so only KVM gets the whole lane."""
+    assert_passed(*await run_on_firecracker(as_root, "nested"))
+
+
+@pytest.mark.soak
+@either_jail
+async def test_the_whole_lane_runs_on_firecracker(run_on_firecracker, as_root):
+    assert_passed(*await run_on_firecracker(as_root, "lane"))
 
 
 @pytest.mark.parametrize("backend", ["qemu", "gvisor"])

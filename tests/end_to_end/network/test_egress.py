@@ -27,6 +27,7 @@ async def assert_cut(machine, job):
 
 
 @pytest.mark.lane(both_jails=True)
+@pytest.mark.nested
 async def test_an_allowed_host_is_reached_and_another_is_denied_also_in_a_fork(tools, world):
     parent = await tools.create(egress=[API])
     result = await parent.exec(f"curl -sS https://{API}/; {get(DOCS)}")

@@ -206,6 +206,7 @@ async def test_another_daemon_can_adopt_a_guest_that_was_left_in_mid_frame(bench
 
 @pytest.mark.engine(runs_linux=True)
 @pytest.mark.parametrize("has_fuse", [True, False])
+@pytest.mark.nested(both_jails=True)
 async def test_the_vmm_is_jailed(bench, has_fuse):
     guest = await bench.start(engine=dataclasses.replace(bench.engine, has_fuse=has_fuse))
     (vmm,) = processes.vmms(guest.bundle.path)
