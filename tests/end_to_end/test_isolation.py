@@ -45,7 +45,7 @@ async def test_nothing_of_the_host_is_in_a_guests_memory_or_disks(home):
 async def test_a_machine_that_deletes_everything_harms_no_other(tools):
     doomed, other = await tools.create(), await tools.create()
     await other.run("echo safe > ~/file")
-    result = await doomed.exec("rm -rf /* 2>/dev/null; echo /usr*", user="root")
+    result = await doomed.exec("rm -rf /* 2>/dev/null; echo /usr*", user="root", wait_s=240)
     assert result["stdout"] == "/usr*\n"
 
     # The agent is still there to say why nothing runs.

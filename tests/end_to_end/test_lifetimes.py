@@ -124,7 +124,7 @@ async def test_after_a_restart_of_the_host_each_machine_says_what_it_kept(home):
         assert await count(asleep) == before
         result = await awake.exec("cat file; pgrep -c bash")
         assert "booted from its disk" in result["notes"][0]
-        assert result["stdout"] == "kept\n0\n"
+        assert result["stdout"] == "kept\n1\n"  # The command's own, and not the counter's.
         await until(lambda: not leaks.find())
 
         # With no daemon, even these do not run for ever.
