@@ -23,7 +23,7 @@ async def fork(machine, **arguments):
 
 
 @pytest.mark.lane(both_jails=True)
-@pytest.mark.nested(both_jails=True)
+@pytest.mark.nested
 async def test_memory_goes_on_in_parent_and_child_and_then_differs(machine):
     await machine.run(COUNTER)
     secret, _ = await count(machine, 5)

@@ -112,7 +112,7 @@ async def test_twenty_boots_four_at_a_time(home):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["wheel", "git"])
+@pytest.mark.parametrize("kind", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
 def test_an_installed_copy_runs_the_demo(home, kind):
     outside = home.path.parent
     source = outside / "source"
@@ -142,7 +142,7 @@ def test_an_installed_copy_runs_the_demo(home, kind):
     assert processes.vmms(home.path) == []
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_an_ordinary_user_builds_the_image_from_nothing(home):
     if os.geteuid() == 0:

@@ -89,7 +89,6 @@ async def test_a_checkpoint_brings_back_a_machine_that_crashed(machine):
 
 
 @pytest.mark.lane
-@pytest.mark.nested
 async def test_rollback_undoes_a_failure_and_keeps_its_output_and_effects(machine, shared_home):
     await machine.run(f"{COUNTER}\necho old > file")
     before = await count(machine, 1)
