@@ -8,7 +8,7 @@ from tests.support.hosted import audit
 from tests.support.mcp import connect
 from tests.support.projects import Project
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 async def test_the_winner_goes_on_under_the_name_with_all_that_was_its_own(machine, shared_home):

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 INSTALL = """
 mkdir -p ~/.{0}/bin && printf '#!/bin/sh\\necho {0}' > ~/.{0}/bin/{0} && chmod +x ~/.{0}/bin/{0}
