@@ -23,17 +23,31 @@ PACKAGES = (
     *("iproute2", "less", "locales", "netbase", "passwd", "patch", "procps", "unzip", "xz-utils"),
     # For `firecell machine ssh-config`, which starts one for each connection. None listens.
     "openssh-server",
+    # For run_code.
+    "python3-ipython",
+    # Put out of sight by _SHELVE_SUDO.
+    "sudo",
 )
 # Debian's npm takes one small library from a package that depends on webpack, and so on 200 more
-# that npm never loads. An empty package answers for them. `apt-get install webpack` still works.
-_NO_WEBPACK = (
-    "Package: npm-without-webpack\\nVersion: 1\\nArchitecture: all\\nProvides: webpack\\n"
-    "Maintainer: firecell\\nDescription: keeps npm from bringing webpack\\n"
+# that npm never loads. IPython needs jedi and its thousands of stubs only to complete names. An
+# empty package answers for them. `apt-get install webpack` still works.
+_LEFT_OUT = (
+    "Package: firecell-left-out\\nVersion: 1\\nArchitecture: all\\n"
+    "Provides: webpack, python3-jedi (= 0.19)\\n"
+    "Maintainer: firecell\\n"
+    "Description: keeps npm and IPython from bringing what they never load\\n"
 )
 EARLY_COMMANDS = (
     'install -d -m 755 "$1/tmp/empty/DEBIAN"',
-    f'printf "{_NO_WEBPACK}" > "$1/tmp/empty/DEBIAN/control"',
+    f'printf "{_LEFT_OUT}" > "$1/tmp/empty/DEBIAN/control"',
     'chroot "$1" sh -c "dpkg-deb -b /tmp/empty && dpkg -i /tmp/empty.deb && rm -r /tmp/empty*"',
+)
+# Programs written for E2B expect sudo, which root can switch on by copying it onto PATH as setuid.
+# dpkg forgets the package, so that `apt-get install sudo` still does what it says.
+_SHELVE_SUDO = (
+    "cd / && mv usr/bin/sudo usr/libexec/sudo/ && "
+    "tar -cf tmp/sudo.tar usr/libexec/sudo etc/sudo.conf etc/sudoers* etc/pam.d/sudo* && "
+    "SUDO_FORCE_REMOVE=yes dpkg --purge sudo && tar -xf tmp/sudo.tar && rm tmp/sudo.tar"
 )
 COMMANDS = (
     # Many programs ask for this locale by name. Its sources are eight times its size.
@@ -44,6 +58,9 @@ COMMANDS = (
     'echo prefix=/usr/local > "$1/root/.npmrc"',
     'mkdir -p "$1/etc/skel/.local/lib"',
     'chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash --password "*" agent',
+    # Where programs written for E2B expect to work.
+    'chroot "$1" install -d -o agent -g agent /home/user',
+    f'chroot "$1" sh -c "{_SHELVE_SUDO}"',
     'chroot "$1" python3 -m venv /opt/venv',
     # mmdebstrap turns back the times of new files, which would leave pip's bytecode stale.
     'chroot "$1" python3 -m compileall -qf --invalidation-mode checked-hash /opt/venv',
