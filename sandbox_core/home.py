@@ -76,6 +76,7 @@ class Home:
     # Copies of cached files, made when the cache is on another filesystem.
     imports = _Place("imports")
     accounts = _Place("accounts.sqlite3")
+    e2b = _Place("e2b.sqlite3")
     audit = _Place("audit")
     leases = _Place("leases")
     ingress_port = _Place("ingress.port")

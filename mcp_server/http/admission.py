@@ -10,7 +10,7 @@ import anyio
 from starlette.requests import Request
 
 from mcp_server.http.allowances import Allowances
-from mcp_server.http.auth.accounts import PREFIX, Accounts
+from mcp_server.http.auth.accounts import PREFIXES, Accounts, Token
 from mcp_server.http.auth.oauth import BadTokenError, Claims, Issuer
 from mcp_server.http.auth.principal import ANYONE, Principal
 from mcp_server.http.exchanges import watched
@@ -24,6 +24,15 @@ METADATA_PATH = "/.well-known/oauth-protected-resource"
 RECHECK_S = 2
 
 _T = TypeVar("_T")
+
+
+def principal_of(token: Token | None) -> Principal:
+    if token is None or token.expires_at <= time.time():
+        raise BadTokenError("The token is wrong, has expired or has been revoked.")
+    caller = Caller(
+        who=f"token:{token.id}", hosted=True, machine_id=token.machine_id, tools=token.tools
+    )
+    return Principal(token.tenant, caller, token.expires_at, token.id, caller.is_narrowed)
 
 
 @dataclass(frozen=True)
@@ -44,20 +53,11 @@ class Admission:
             raise self._challenge("Send one header `Authorization: Bearer TOKEN`.", was_sent=False)
         bearer = bearer.strip()
         try:
-            if self.issuer is None or bearer.startswith(PREFIX):
-                return await self._by_token(bearer)
+            if self.issuer is None or bearer.startswith(PREFIXES):
+                return principal_of(await self.accounts.by_secret(bearer))
             return await self._by_claims(await self.issuer.verify(bearer))
         except BadTokenError as error:
             raise self._challenge(f"{error} Get another from the operator or issuer.") from None
-
-    async def _by_token(self, secret: str) -> Principal:
-        token = await self.accounts.by_secret(secret)
-        if token is None or token.expires_at <= time.time():
-            raise BadTokenError("The token is wrong, has expired or has been revoked.")
-        caller = Caller(
-            who=f"token:{token.id}", hosted=True, machine_id=token.machine_id, tools=token.tools
-        )
-        return Principal(token.tenant, caller, token.expires_at, token.id, caller.is_narrowed)
 
     async def _by_claims(self, claims: Claims) -> Principal:
         # The operator's own machines and credentials are not an issuer's to give away.

@@ -16,7 +16,9 @@ from mcp_server.http import console, openapi, rest, transfers
 from mcp_server.http.admission import METADATA_PATH, Admission
 from mcp_server.http.auth.principal import Principal
 from mcp_server.http.copies import Copies
-from mcp_server.http.gate import Gate
+from mcp_server.http.e2b import routes as e2b
+from mcp_server.http.e2b.records import Records
+from mcp_server.http.gate import Endpoint, Gate
 from mcp_server.http.mcp_endpoint import McpEndpoint
 from mcp_server.http.monitoring import Health, Metrics
 from mcp_server.http.problems import HttpError
@@ -25,10 +27,10 @@ from sandbox_core.api import Host
 from sandbox_core.api.catalog import ROUTES
 from sandbox_core.audit.auditor import Auditor
 
-Endpoint = Callable[[Request, Send], Awaitable[None]]
 
-
-def make_app(admission: Admission, host: Host, auditor: Auditor, tasks: TaskGroup) -> Gate:
+def make_app(
+    admission: Admission, host: Host, auditor: Auditor, records: Records, tasks: TaskGroup
+) -> Gate:
     """Blocks."""
     settings, allowances = admission.settings, admission.allowances
     metrics = Metrics()
@@ -50,6 +52,7 @@ def make_app(admission: Admission, host: Host, auditor: Auditor, tasks: TaskGrou
     paths["/mcp"]["GET"] = with_token(_no_stream)
     paths["/metrics"]["GET"] = with_token(partial(metrics.scrape, host))
     paths[transfers.PATH] = dict.fromkeys(("GET", "PUT", "POST"), copies.transfer)
+    paths.update(e2b.paths(admission, host_for, records))
 
     paths["/"]["GET"] = _for_anyone(partial(console.page, admission, console.read("index.html")))
     for name, media_type in console.ASSETS.items():

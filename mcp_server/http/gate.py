@@ -2,13 +2,14 @@
 
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
 import anyio
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mcp_server.http.monitoring import Metrics
@@ -16,6 +17,8 @@ from mcp_server.http.problems import HttpError, error_response
 from sandbox_core.errors import FirecellError, HostFaultError, not_found, policy_denied
 
 logger = logging.getLogger(__name__)
+
+Endpoint = Callable[[Request, Send], Awaitable[None]]
 
 # A body starts with this much time in hand, and earns more by coming at this rate.
 BODY_PATIENCE_S = 10
@@ -90,7 +93,9 @@ class Gate:
         finally:
             self._under_way.remove(request)
         if exchange.status is None:
-            return await error_response(error)(scope, exchange.receive, exchange.send)
+            # An endpoint that speaks another's protocol names the form of its errors.
+            respond = scope["state"].get("error_response", error_response)
+            return await respond(error)(scope, exchange.receive, exchange.send)
         # The connection is then cut, which is how the client knows that it lacks something.
         return logger.warning("A response was broken off: %s", error)
 

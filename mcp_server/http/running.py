@@ -19,6 +19,7 @@ from mcp_server.http.app import make_app
 from mcp_server.http.auth.accounts import open_accounts
 from mcp_server.http.auth.oauth import Issuer
 from mcp_server.http.connections import HEAD_TIMEOUT_S, CappedListener
+from mcp_server.http.e2b.records import open_records
 from mcp_server.http.gate import Gate
 from mcp_server.http.settings import Flags, Settings
 from policies.names import LOCAL_TENANT
@@ -83,13 +84,14 @@ async def _run(home: Home, settings: Settings, listener: CappedListener, address
         async with (
             _open_host(home, settings.cluster, policies, auditor) as host,
             open_accounts(home) as accounts,
+            open_records(home) as records,
             httpx2.AsyncClient() as http,
         ):
             issuer = Issuer(settings.oauth, http) if settings.oauth else None
             admission = Admission(settings, accounts, issuer, Allowances(policies))
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(auditor.run)
-                gate = make_app(admission, host, auditor, tasks)
+                gate = make_app(admission, host, auditor, records, tasks)
                 server = make_http_server(gate, listener, settings.tls)
                 tasks.start_soon(_stop_on_signal, signals, server, gate)
                 fields = {"url": settings.url, "listen": str(address)}

@@ -17,7 +17,7 @@ from mcp_server.cli.shared import (
     parse_duration_s,
 )
 from mcp_server.cli.terminal import print_table, tell
-from mcp_server.http.auth.accounts import PREFIX, Accounts, Token
+from mcp_server.http.auth.accounts import PREFIXES, Accounts, Token
 from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.api.hosted import check_tools
 from sandbox_core.errors import invalid_argument, not_found
@@ -38,6 +38,9 @@ def create_token(
     tool: Annotated[
         list[str] | None, typer.Option(help="Let it use only this tool. Can be repeated.")
     ] = None,
+    e2b: Annotated[
+        bool, typer.Option("--e2b", help="In the form that E2B's SDKs ask for.")
+    ] = False,
 ) -> None:
     """Print a new token, once. Makes the tenant if need be."""
     lifetime_s = parse_duration_s(lifetime, "--lifetime")
@@ -56,7 +59,12 @@ def create_token(
     async def create(accounts: Accounts) -> tuple[str, Token]:
         await accounts.add_tenant(tenant)
         return await accounts.create_token(
-            tenant, time.time() + lifetime_s, machine=machine, machine_id=machine_id, tools=tools
+            tenant,
+            time.time() + lifetime_s,
+            machine=machine,
+            machine_id=machine_id,
+            tools=tools,
+            for_e2b=e2b,
         )
 
     known = known_tenants(home)
@@ -101,7 +109,7 @@ def revoke_token(
     home = find_home()
 
     async def revoke(accounts: Accounts) -> Token | None:
-        find = accounts.by_secret if given.startswith(PREFIX) else accounts.by_id
+        find = accounts.by_secret if given.startswith(PREFIXES) else accounts.by_id
         if token := await find(given.encode(errors="replace").decode()):
             await accounts.revoke(token.id)
         return token

@@ -19,7 +19,7 @@ from sandbox_core.home import Home
 from sandbox_core.store import Store, open_store
 from sandbox_core.system.logs import timestamp
 
-PREFIX = "fc_"
+_PREFIX, _E2B_PREFIX = PREFIXES = "fc_", "e2b_"
 MAX_TOKENS_PER_TENANT = 10_000
 # Longer than a call waits, so that one under way can still be ended by revoking its token.
 _KEPT_AFTER_EXPIRY_S = 2 * 3600
@@ -90,9 +90,13 @@ class Accounts:
         machine_id: str | None = None,
         tools: Sequence[str] | None = None,
         parent_id: str | None = None,
+        for_e2b: bool = False,
     ) -> tuple[str, Token]:
         """The secret, which cannot be had again, and its row."""
-        secret = PREFIX + secrets.token_urlsafe(32)
+        # Some releases of E2B's SDKs refuse a key in any other form.
+        secret = (
+            _E2B_PREFIX + secrets.token_hex(32) if for_e2b else _PREFIX + secrets.token_urlsafe(32)
+        )
         names = None if tools is None else tuple(dict.fromkeys(tools))
         token_id, now = secrets.token_hex(8), time.time()
         token = Token(token_id, tenant, now, expires_at, machine, machine_id, names, parent_id)
