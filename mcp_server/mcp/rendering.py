@@ -8,7 +8,7 @@ from typing import Any
 
 from mcp import types
 
-from policies.output import fenced
+from policies.output import clean_line, fenced
 from sandbox_core.api import Result
 from sandbox_core.api.files import FileText
 from sandbox_core.errors import FirecellError
@@ -16,6 +16,7 @@ from sandbox_core.errors import FirecellError
 _RARE_IN_A_LISTING = ("service", "networks", "peers", "ports")
 # Each line of changed files has its own count, to which a model would add these.
 _COUNTED_IN_LINES = ("more_added", "more_modified", "more_deleted")
+_ONLY_FOR_PROGRAMS = ("created_at",)
 _KEPT_IF_NULL = ("exit_code", "expires_at")
 
 
@@ -62,14 +63,16 @@ def _without_empty_parts(fields: dict[str, Any], rare: tuple[str, ...] = ()) -> 
             value = _pruned(value)
         elif isinstance(value, dict) and name == "files":
             value = _without_empty_parts(value)
+        elif name == "labels":  # A program may have put a stranger's text in them.
+            value = {clean_line(key)[0]: clean_line(text)[0] for key, text in value.items()}
         elif name in ("machines", "credentials"):
             value = [
                 _without_empty_parts(each, _RARE_IN_A_LISTING) if isinstance(each, dict) else each
                 for each in value
             ]
-        if name in _COUNTED_IN_LINES and "added" in fields:
+        if name in _ONLY_FOR_PROGRAMS or (name in _COUNTED_IN_LINES and "added" in fields):
             continue
-        optional = name in ("notes", "persistent", *rare) or name.startswith("more_")
+        optional = name in ("notes", "persistent", "labels", *rare) or name.startswith("more_")
         if (value is not None or name in _KEPT_IF_NULL) and (value or not optional):
             kept[name] = value
     return kept

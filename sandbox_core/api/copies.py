@@ -66,15 +66,13 @@ class CopiedOut(_Copied):
 
 @tool("Copy into a machine", "destructive", "idempotent")
 class CopyIn(MachineRequest[Copied], operation="copy_in", in_daemon=False):
-    """Copy a file or directory from the host's workspace into a machine. What was changed in the
-    machine is kept, and listed in `conflicts`. Skips what git ignores, and untracked secrets.
+    """Copy a file or directory from the host's workspace into a machine. Files changed there are
+    kept, and listed in `conflicts`. Skips what git ignores, and untracked secrets.
     """
 
     source: _HostPath = Field(description="In the workspace; `.` is all of it.")
-    destination: GuestPath = Field(
-        description="The path that source gets, not its parent. Absolute, or from the user's home."
-    )
-    include: Patterns = Field([], description="Copy these even if ignored. Gitignore syntax.")
+    destination: GuestPath = Field(description="The path that source gets, not its parent.")
+    include: Patterns = Field([], description="Copy even if ignored. Gitignore syntax.")
     exclude: Patterns = Field([], description="Also skip these. Gitignore syntax.")
     overwrite: bool = Field(False, description="Replace conflicts, losing the machine's work.")
     user: User = "agent"
@@ -93,13 +91,13 @@ class CopyOut(MachineRequest[CopiedOut], operation="copy_out", in_daemon=False):
     )
     branch: BranchName | None = Field(
         None,
-        description="Make this branch there from your commits and all that is uncommitted. The "
-        "user's files stay as they are.",
+        description="Make this branch there from your commits and uncommitted work. The user's "
+        "files stay.",
     )
     changed_only: bool = Field(
         False, description="Only what changed since copy_in and is not ignored; lists `deleted`."
     )
-    delete: bool = Field(False, description="Also delete on the host what you deleted or renamed.")
+    delete: bool = Field(False, description="Also delete there what you deleted.")
     exclude: Patterns = Field([], description="Skip these. Gitignore syntax.")
     overwrite: bool = Field(False, description="Replace conflicting host files, losing them.")
     user: User = "agent"

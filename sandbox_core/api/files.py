@@ -29,8 +29,8 @@ class FileText(Result):
 @tool("Read a file", "read_only", "idempotent")
 @route("GET", f"{MACHINE}/text")
 class ReadFile(MachineRequest[FileText], operation="read_file"):
-    """Read about 10,000 characters of a file in a machine, or see a PNG or JPEG. Hidden characters
-    are shown as escapes, which edit_file understands.
+    """Read about 10,000 characters of a machine's file, see a PNG or JPEG, or list a directory.
+    Hidden characters are shown as escapes, which edit_file understands.
     """
 
     path: FilePath
@@ -53,10 +53,10 @@ class FileSize(Result):
 @tool("Write a file", "destructive", "idempotent")
 @route("PUT", f"{MACHINE}/text")
 class WriteFile(MachineRequest[FileSize], operation="write_file"):
-    """Make or replace a file in a machine, all at once, with any missing parents. Up to 8 MiB."""
+    """Make or replace a machine's file, with any missing parents. Up to 8 MiB."""
 
     path: FilePath
-    text: str | None = Field(None, description="Written as UTF-8, exactly as given.")
+    text: str | None = Field(None, description="Written as UTF-8.")
     base64: str | None = Field(None, description="Instead of text, for bytes.")
     user: User = "agent"
 
@@ -80,11 +80,9 @@ class WriteFile(MachineRequest[FileSize], operation="write_file"):
 @tool("Edit a file", "destructive")
 @route("PATCH", f"{MACHINE}/text")
 class EditFile(MachineRequest[FileSize], operation="edit_file"):
-    """Replace one piece of a file in a machine, and keep every other byte. Refused unless `old` is
-    found exactly once.
-    """
+    """Replace one piece of a machine's file. `old` must occur exactly once."""
 
     path: FilePath
     old: str = Field(min_length=1, max_length=2**20, description="As read_file showed it.")
-    new: str = Field(max_length=2**20, description="What to put in its place.")
+    new: str = Field(max_length=2**20, description="Its replacement.")
     user: User = "agent"

@@ -16,7 +16,7 @@ from sandbox_core.api.reports import CONSOLE, GetUsage
 METRICS = "metrics"
 
 # These are on stdio's tools too, so that one call works on both.
-_Label = Annotated[str, Field(max_length=4096, description="Your own path. Not used.")]
+_Label = Annotated[str, Field(max_length=4096, description="Not used.")]
 
 
 class ErrorDetail(BaseModel):
@@ -42,9 +42,7 @@ class OfferUpload(MachineRequest[UploadOffer], operation="copy_in", in_daemon=Fa
     """
 
     source: _Label = "."
-    destination: GuestPath = Field(
-        description="The directory to unpack in. Absolute, or from the user's home."
-    )
+    destination: GuestPath = Field(description="The directory to unpack in.")
     include: Patterns = Field([], description="Not used.")
     exclude: Patterns = Field([], description="Skip these. Gitignore syntax.")
     overwrite: bool = Field(False, description="Replace conflicts, losing the machine's work.")
@@ -67,8 +65,7 @@ class OfferDownload(MachineRequest[DownloadOffer], operation="copy_out", in_daem
     destination: _Label = "."
     branch: BranchName | None = Field(
         None,
-        description="Get a git bundle instead, with this branch of your commits and all that is "
-        "uncommitted.",
+        description="Get a git bundle with this branch of your commits and uncommitted work.",
     )
     changed_only: bool = Field(
         False, description="Only what changed since copy_in and is not ignored; lists `deleted`."

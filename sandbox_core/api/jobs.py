@@ -39,6 +39,7 @@ def _check_env(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
+Env = Annotated[dict[str, Annotated[str, NoNul]], AfterValidator(_check_env)]
 _Stdin = Annotated[str, at_most_bytes(MAX_STDIN_BYTES, "use write_file")]
 _JobName = Annotated[Name, Field(description="From exec's result.")]
 

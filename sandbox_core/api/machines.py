@@ -1,15 +1,17 @@
 """Making, listing and ending machines."""
 
+import json
 import operator
 from datetime import datetime
 from http import HTTPStatus
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from policies.limits import Boundary
 from sandbox_core.api.base import MachineRequest, Name, Request, RequestId, Result
 from sandbox_core.api.catalog import MACHINE, route, tool
+from sandbox_core.api.jobs import Env
 from sandbox_core.api.networks import Entries
 
 MachineState = Literal["running", "paused", "hibernated", "stopped", "failed", "unreachable"]
@@ -17,6 +19,30 @@ MachineState = Literal["running", "paused", "hibernated", "stopped", "failed", "
 DEFAULT_VCPUS = 1
 DEFAULT_MEMORY_MIB = 1024
 DEFAULT_DISK_GIB = 8
+MAX_LABELS = 64
+MAX_LABEL_KEY_CHARS = 128
+# Of all keys and values together. Each listing carries them for each machine.
+MAX_LABELS_BYTES = 8192
+
+
+def _check_labels(labels: dict[str, str]) -> dict[str, str]:
+    if len(labels) > MAX_LABELS:
+        raise ValueError(f"give at most {MAX_LABELS}")
+    if not all(0 < len(key) <= MAX_LABEL_KEY_CHARS for key in labels):
+        raise ValueError(f"a key must have 1 to {MAX_LABEL_KEY_CHARS} characters")
+    if sum(len((key + value).encode()) for key, value in labels.items()) > MAX_LABELS_BYTES:
+        raise ValueError(f"they are over {MAX_LABELS_BYTES} bytes; keep large values elsewhere")
+    return labels
+
+
+def _from_query(labels: object) -> object:
+    try:
+        return json.loads(labels) if isinstance(labels, str) else labels
+    except (ValueError, RecursionError):
+        raise ValueError('give a JSON object, such as {"team":"search"}') from None
+
+
+Labels = Annotated[dict[str, str], AfterValidator(_check_labels)]
 
 
 class MachineInfo(Result):
@@ -30,6 +56,9 @@ class MachineInfo(Result):
     disk_gib: int
     egress: list[str]
     egress_ceiling: list[str] | None = None
+    # As its creator gave them, and not sanitized.
+    labels: dict[str, str] = {}
+    created_at: datetime
     # None for a persistent machine.
     expires_at: datetime | None
     persistent: bool = False
@@ -38,36 +67,33 @@ class MachineInfo(Result):
 @tool("Create an isolated machine", "open_world")
 @route("POST", "/v1/machines", status=HTTPStatus.CREATED)
 class CreateMachine(Request[MachineInfo], operation="create_isolated_machine"):
-    """Create a Linux machine of your own for a task. It has its own kernel, shares nothing with
-    the host or other machines, and reaches only the hosts in `egress`. It lasts until
-    `destroy_machine` or `expires_at`, also between conversations.
+    """Create a Linux machine for a task. It shares nothing with the host or other machines, and
+    reaches only `egress`. It lasts until destroy_machine or `expires_at`.
 
     The `base` image is Debian 13 with bash, python3 (a venv is on PATH), node, git, curl, jq and
     ripgrep. `full` adds systemd, Docker (for root) and a C toolchain.
     """
 
-    name: Name | None = Field(
-        None, description="Lower-case letters, digits and hyphens. Default: a generated name."
-    )
-    image: Name | None = Field(None, description="One of `images` in list_machines. Default: base.")
+    name: Name | None = Field(None, description="Of a-z, 0-9 and hyphens. Default: generated.")
+    image: Name | None = Field(None, description="From list_machines. Default: base.")
     from_snapshot: Name | None = Field(
-        None, description="Start as this snapshot was saved, with its image and size."
+        None, description="Start as this was saved, with its size and env."
     )
     vcpus: int | None = Field(None, ge=1, le=32, description=f"Default {DEFAULT_VCPUS}.")
     memory_mib: int | None = Field(
-        None, ge=256, le=2**20, description=f"At least 256. Default {DEFAULT_MEMORY_MIB}."
+        None, ge=256, le=2**20, description=f"Default {DEFAULT_MEMORY_MIB}."
     )
     disk_gib: int | None = Field(None, ge=1, le=1024, description=f"Default {DEFAULT_DISK_GIB}.")
     egress: Entries = Field([], description="As `allow` in set_egress. Default: no network.")
     egress_ceiling: Entries | None = Field(
-        None, description="The most that it and its forks may ever reach. Default: the policy's."
+        None, description="The most that it and its forks may ever reach."
     )
-    lifetime_s: int | None = Field(
-        None, ge=1, description="When to destroy it, from now. Default: by policy, usually 8 hours."
-    )
+    lifetime_s: int | None = Field(None, ge=1, description="Default: by policy, usually 8 hours.")
     persistent: bool = Field(
-        False, description="Never expire, and keep its disk through any crash. If policy allows."
+        False, description="Never expire, and survive crashes. If policy allows."
     )
+    env: Env = Field({}, description="Variables for every command.")
+    labels: Labels = Field({}, description="To find it by in list_machines.")
     request_id: RequestId | None = None
 
     @model_validator(mode="after")
@@ -121,7 +147,11 @@ class MachineList(Result):
 @tool("List machines", "read_only", "idempotent")
 @route("GET", "/v1/machines")
 class ListMachines(Request[MachineList], operation="list_machines"):
-    """List your machines with their jobs and checkpoints, your snapshots and what policy offers."""
+    """List your machines, their jobs and checkpoints, snapshots, and what policy offers."""
+
+    labels: Annotated[Labels, BeforeValidator(_from_query)] = Field(
+        {}, description="Only machines with all these."
+    )
 
 
 @route("GET", MACHINE)
@@ -143,7 +173,7 @@ class Extended(MachineResult):
 @tool("Extend a machine", "destructive")
 @route("POST", f"{MACHINE}/extend")
 class ExtendMachine(MachineRequest[Extended], operation="extend_machine"):
-    """Set when a machine expires, within limits.max_lifetime_s of its birth."""
+    """Set when a machine expires, within limits.max_lifetime_s."""
 
     lifetime_s: int = Field(ge=1, description="From now.")
 
@@ -151,8 +181,6 @@ class ExtendMachine(MachineRequest[Extended], operation="extend_machine"):
 @tool("Destroy a machine", "destructive", "idempotent")
 @route("DELETE", MACHINE)
 class DestroyMachine(MachineRequest[MachineResult], operation="destroy_machine"):
-    """Destroy a machine with its processes and files, for good. Do this when the task is done."""
+    """Destroy a machine and its files for good, when the task is done."""
 
-    replace_with: Name | None = Field(
-        None, description="One of its forks, to go on under its name and exposed URLs."
-    )
+    replace_with: Name | None = Field(None, description="A fork of it, to take its name and URLs.")

@@ -35,7 +35,7 @@ class EgressResult(Result):
 @tool("Set egress", "destructive", "idempotent", "open_world")
 @route("PUT", f"{MACHINE}/egress")
 class SetEgress(MachineRequest[EgressResult], operation="set_egress"):
-    """Set the hosts that a machine may reach, at once. Allow only what the task needs, within
+    """Set the hosts that a machine may reach. Allow only what the task needs, within
     `egress_ceiling` in list_machines; for more, the user may be asked.
     """
 
@@ -55,12 +55,12 @@ class NetworksResult(Result):
 @tool("Set networks", "destructive", "idempotent")
 @route("PUT", f"{MACHINE}/networks")
 class SetNetworks(MachineRequest[NetworksResult], operation="set_networks"):
-    """Join networks on which the operator runs services, such as a database. The machine reaches
-    each of its `peers` by that name. Your own machines never reach each other.
+    """Join networks with the operator's services, such as a database, to reach each of `peers` by
+    name. Your own machines never reach each other.
     """
 
     networks: list[Annotated[Name, BeforeValidator(_tidy)]] = Field(
-        max_length=_MAX_NETWORKS, description="Replaces the list. See `networks` in list_machines."
+        max_length=_MAX_NETWORKS, description="Replaces the list. From list_machines."
     )
 
 
@@ -73,7 +73,7 @@ class PortResult(Result):
 @tool("Expose a port", "idempotent")
 @route("POST", f"{MACHINE}/ports")
 class ExposePort(MachineRequest[PortResult], operation="expose_port"):
-    """Get a URL at which the user can open an HTTP or WebSocket server that runs in a machine."""
+    """Get a URL for the user to open a machine's HTTP or WebSocket server."""
 
-    port: int = Field(ge=1, le=65535, description="The server's. It may listen on localhost.")
+    port: int = Field(ge=1, le=65535, description="It may be on localhost.")
     close: bool = Field(False, description="Withdraw the URL.")

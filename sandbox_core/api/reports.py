@@ -1,6 +1,5 @@
 """Usage, and what the console shows. These are not tools."""
 
-from datetime import datetime
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
@@ -68,7 +67,6 @@ class ShownMachine(ListedMachine):
     machine_id: str
     # The nearest of those that it was forked from, among the machines shown.
     ancestor_id: str | None
-    created_at: datetime
 
 
 class ShownService(BaseModel):

@@ -19,7 +19,7 @@ from sandbox_core.api.catalog import MACHINE, route, tool
 from sandbox_core.api.jobs import FileChanges
 from sandbox_core.api.machines import ListMachines, MachineState
 
-_NEW_NAME = "A new name: lower-case letters, digits and hyphens."
+_NEW_NAME = "New, of a-z, 0-9 and hyphens."
 # No checkpoint can have this name.
 COPY_IN = "copy_in"
 
@@ -32,12 +32,11 @@ class Forks(Result):
 @tool("Fork a machine")
 @route("POST", f"{MACHINE}/forks", status=HTTPStatus.CREATED)
 class Fork(MachineRequest[Forks], operation="fork_before_risky_op"):
-    """Make live copies of a machine, with its files, memory and running processes, in a moment.
-    Try something risky in a copy, or several attempts side by side; the original does not change.
-    Destroy the copies that you do not keep.
+    """Make live copies of a machine, with its files and processes, in a moment: for something
+    risky, or attempts side by side. Destroy those that you do not keep.
     """
 
-    name: Name | None = Field(None, description="For the copy. Several get `-1`, `-2` and so on.")
+    name: Name | None = Field(None, description="For the copy. Several get -1, -2...")
     count: int = Field(1, ge=1, le=1000, description="Default 1.")
     request_id: RequestId | None = None
 
@@ -50,8 +49,8 @@ class CheckpointResult(Result):
 @tool("Save a checkpoint")
 @route("POST", f"{MACHINE}/checkpoints", status=HTTPStatus.CREATED)
 class Checkpoint(MachineRequest[CheckpointResult], operation="checkpoint"):
-    """Save a machine as it is now, files, memory and processes, so that restore_checkpoint can go
-    back to it. The machine runs on. To undo one command, exec's `rollback` is simpler.
+    """Save a machine's files and processes for restore_checkpoint. It runs on. To undo one
+    command, exec's `rollback` is simpler.
     """
 
     name: Name = Field(description=_NEW_NAME)
@@ -60,8 +59,8 @@ class Checkpoint(MachineRequest[CheckpointResult], operation="checkpoint"):
 @tool("Restore a checkpoint", "destructive", "idempotent")
 @route("POST", f"{MACHINE}/checkpoints/{{name}}/restore")
 class RestoreCheckpoint(MachineRequest[CheckpointResult], operation="restore_checkpoint"):
-    """Put a machine back as it was at a checkpoint, even one that has crashed. All that it did
-    since is lost, but every checkpoint stays and can be restored again.
+    """Put a machine, even a crashed one, back to a checkpoint. All that it did since is lost, but
+    every checkpoint stays.
     """
 
     name: Name = Field(description="The checkpoint.")
@@ -82,9 +81,7 @@ def _check_since(since: str) -> str:
 @tool("Show what changed", "read_only", "idempotent")
 @route("GET", f"{MACHINE}/diff")
 class DiffMachine(MachineRequest[Diff], operation="diff_machine"):
-    """List the files that were added, modified or deleted in a machine. With `path`, also get a
-    unified patch of that file or directory.
-    """
+    """List a machine's added, modified and deleted files. With `path`, also get its patch."""
 
     since: Annotated[str, AfterValidator(_check_since)] | None = Field(
         None, description=f"`{COPY_IN}`, or a checkpoint. Default: its creation or fork."
@@ -99,8 +96,8 @@ class SavedResult(Result):
 @tool("Save a snapshot")
 @route("POST", f"{MACHINE}/snapshots", status=HTTPStatus.CREATED)
 class SaveSnapshot(MachineRequest[SavedResult], operation="save_snapshot"):
-    """Save a machine as a starting point that outlives it: install a toolchain once, then pass
-    `from_snapshot` to create_isolated_machine. It stays until delete_saved_state.
+    """Save a machine, say with a toolchain installed, for `from_snapshot` in
+    create_isolated_machine. It stays until delete_saved_state.
     """
 
     name: Name = Field(description=_NEW_NAME)
@@ -110,7 +107,7 @@ class SaveSnapshot(MachineRequest[SavedResult], operation="save_snapshot"):
 @route("DELETE", f"{MACHINE}/checkpoints/{{name}}", name="delete_checkpoint")
 @route("DELETE", "/v1/snapshots/{name}", name="delete_snapshot")
 class DeleteSavedState(Request[SavedResult], operation="delete_saved_state"):
-    """Delete a snapshot or a checkpoint. Machines that came from it are not affected."""
+    """Delete a snapshot or checkpoint. Machines from it live on."""
 
     name: Name = Field(description="The snapshot or checkpoint.")
     machine: Name | None = Field(None, description="For a checkpoint: its machine.")
@@ -124,9 +121,9 @@ class Suspended(Result):
 @tool("Suspend a machine", "idempotent")
 @route("POST", f"{MACHINE}/suspend")
 class SuspendMachine(MachineRequest[Suspended], operation="suspend_machine"):
-    """Stop a machine's processes where they are. Any later use wakes it. It still expires."""
+    """Pause a machine. Any use wakes it. It still expires."""
 
-    hibernate: bool = Field(False, description="Save it to disk, so that it takes no memory.")
+    hibernate: bool = Field(False, description="Save it to disk, freeing its memory.")
 
 
 class ResumeMachine(MachineRequest[Suspended], operation="resume_machine"):

@@ -65,6 +65,8 @@ class InventoryMachine(BaseModel):
     # The size of each, in bytes.
     checkpoints: dict[str, int]
     former_nodes: list[Name]
+    # The `labels` that it was created with.
+    own_labels: dict[str, str] = {}
 
     def has_expired(self, now: float) -> bool:
         return self.expires_at is not None and self.expires_at <= now
@@ -72,7 +74,7 @@ class InventoryMachine(BaseModel):
 
 class Inventory(BaseModel):
     machines: list[InventoryMachine] = []
-    # Without their jobs and ceilings.
+    # Without their jobs, ceilings and variables.
     snapshots: list[SavedRow] = []
     # By tenant.
     images: dict[Name, list[str]] = {}

@@ -13,6 +13,11 @@ def shown(expires_at: float) -> datetime | None:
     return None if expires_at == NEVER else datetime.fromtimestamp(int(expires_at), UTC)
 
 
+def shown_birth(created_at: float) -> datetime:
+    """To the millisecond, since programs sort machines by it."""
+    return datetime.fromtimestamp(round(created_at, 3), UTC)
+
+
 def warnings(row: MachineRow, now: float) -> list[str]:
     left_s = row.expires_at - now
     if left_s > WARNING_S:

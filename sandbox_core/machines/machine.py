@@ -1,9 +1,9 @@
 """One machine: its parts, and how it is shown to callers."""
 
+import json
 import time
 from collections.abc import Container
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
 import anyio
 
@@ -84,6 +84,8 @@ class Machine:
             **manifest.size.model_dump(),
             egress=self.network.egress(),
             egress_ceiling=None if ceiling is None else list(ceiling),
+            labels=json.loads(self.row.labels),
+            created_at=lifetimes.shown_birth(self.row.created_at),
             expires_at=lifetimes.shown(self.row.expires_at),
             persistent=life.is_persistent,
             notes=[life.error().message] if is_stuck else [],
@@ -111,5 +113,4 @@ class Machine:
             **dict(self.listing(caller)),
             machine_id=row.id,
             ancestor_id=next((each for each in row.ancestors.split() if each in ids_shown), None),
-            created_at=datetime.fromtimestamp(int(row.created_at), UTC),
         )

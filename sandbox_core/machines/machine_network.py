@@ -12,6 +12,7 @@ from sandbox_core.engines.guests import Guest
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.guest.client import GuestSetup
+from sandbox_core.machines import variables
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.supervisor import Supervisor
 from sandbox_core.network.gateway import Gateway, Peer
@@ -51,6 +52,7 @@ class MachineNetwork:
         # The label of each exposed port.
         self.ports: dict[int, str] = {}
         self.changing = anyio.Lock()
+        self._variables = variables.as_setup(row.env)
         self.supervisor.guest_tasks.append(self._serve)
 
     def policy(self) -> Policy | None:
@@ -85,7 +87,7 @@ class MachineNetwork:
 
     async def guest_setup(self) -> GuestSetup:
         await self._proxy.settings.ensure(self.permissions.allow)
-        return await self._proxy.guest_setup(self.tenant)
+        return {**await self._proxy.guest_setup(self.tenant), **self._variables}
 
     async def _serve(self, guest: Guest) -> None:
         """Until that guest ends. Meanwhile the kernel keeps what it sends."""

@@ -81,6 +81,9 @@ class Birth(NamedTuple):
     jobs: Sequence[tables.JobRow]
     permissions: NetworkPermissions
     who: str
+    # These two are in JSON.
+    env: str
+    labels: str
     parent: tables.MachineRow | None = None
     fake_ips: FakeIpTable | None = None
 
@@ -90,7 +93,9 @@ class Birth(NamedTuple):
     ) -> "Birth":
         """`parent` is from `Machine.latest_row`."""
         permissions = NetworkPermissions.model_validate_json(parent.permissions)
-        return cls(parent.expires_at, mark, jobs, permissions, who, parent)
+        return cls(
+            parent.expires_at, mark, jobs, permissions, who, parent.env, parent.labels, parent
+        )
 
 
 @dataclass(eq=False)
@@ -198,6 +203,8 @@ class Registry:
                 ancestors=f"{parent.id} {parent.ancestors}".strip() if parent else "",
                 problem=None,
                 lineage_created_at=parent.lineage_created_at if parent else now,
+                env=birth.env,
+                labels=birth.labels,
             )
             for name, guest in guests.items()
         ]

@@ -122,6 +122,11 @@ MIGRATIONS = (
     ALTER TABLE jobs ADD COLUMN left_running INTEGER NOT NULL DEFAULT 0;
     CREATE INDEX leftovers ON jobs (machine_id) WHERE left_running;
     """,
+    """
+    ALTER TABLE machines ADD COLUMN env TEXT NOT NULL DEFAULT '{}';
+    ALTER TABLE machines ADD COLUMN labels TEXT NOT NULL DEFAULT '{}';
+    ALTER TABLE saved_states ADD COLUMN env TEXT NOT NULL DEFAULT '{}';
+    """,
 )
 
 

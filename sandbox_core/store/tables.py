@@ -82,6 +82,9 @@ class MachineRow(NamedTuple):
     problem: str | None
     # When the first of those was created, from which the longest lifetime counts.
     lineage_created_at: float
+    # These two are in JSON.
+    env: str = "{}"
+    labels: str = "{}"
 
 
 def machines(db: Connection) -> list[MachineRow]:
@@ -193,6 +196,8 @@ class SavedRow(NamedTuple):
     created_at: float
     # In JSON: that of the machine that was saved, which binds those made from it.
     egress_ceiling: str
+    # In JSON: that machine's, which those made from it start with.
+    env: str = "{}"
 
 
 def saved_states(db: Connection) -> list[SavedRow]:

@@ -34,6 +34,8 @@ async def test_a_released_home_opens(home, archive):
         await machine.call("restore_checkpoint", name="early")
         assert (await machine.call("read_file", path="file"))["text"] == "early\n"
         assert await (await tools.create(from_snapshot="middle")).run("cat file") == "middle\n"
+        with_env = {"from_snapshot": "middle", "env": {"A": "b"}}
+        assert "earlier release" in await tools.error("create_isolated_machine", **with_env)
     home.cli("daemon", "stop")
     home.cli("audit", "verify")
     assert "echo middle > file" in home.cli("audit", "--json").stdout

@@ -21,6 +21,12 @@ from sandbox_core.api.networks import NetworksResult, SetNetworks
 from sandbox_core.errors import FirecellError
 
 
+def _pairs(texts: list[str] | None, flag: str) -> dict[str, str] | None:
+    if not all("=" in text for text in texts or ()):
+        raise typer.BadParameter("give a name, = and a value, as in team=search", param_hint=flag)
+    return dict(text.split("=", 1) for text in texts) if texts else None
+
+
 @commands.command()
 def new(
     name: Annotated[str | None, typer.Argument(help="Default: a generated name.")] = None,
@@ -43,6 +49,13 @@ def new(
     persistent: Annotated[
         bool, typer.Option("--persistent", help="Never expire, and outlive any crash.")
     ] = False,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A variable for every command. Repeatable."),
+    ] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="To find it by. Repeatable.")
+    ] = None,
     tenant: Tenant = LOCAL_TENANT,
     as_json: AsJson = False,
 ) -> None:
@@ -58,6 +71,8 @@ def new(
         "disk_gib": disk_gib,
         "lifetime_s": lifetime_s,
         "persistent": persistent or None,
+        "env": _pairs(env, "--env"),
+        "labels": _pairs(label, "--label"),
     }
     request = (CreateService if service else CreateMachine).parse(arguments)
     # Before the machine has a name, so that a bad name of a network costs no boot.
@@ -90,9 +105,16 @@ def _join_or_destroy(operator: Operator, machine: str, networks: list[str]) -> N
 
 
 @commands.command("list")
-def list_machines(tenant: Tenant = LOCAL_TENANT, as_json: AsJson = False) -> None:
+def list_machines(
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only those with it. Repeatable.")
+    ] = None,
+    tenant: Tenant = LOCAL_TENANT,
+    as_json: AsJson = False,
+) -> None:
     """List machines and services."""
-    machines = operator_for(tenant).call(ListMachines()).machines
+    request = ListMachines.parse({"labels": _pairs(label, "--label")})
+    machines = operator_for(tenant).call(request).machines
     if as_json:
         print(json.dumps({"machines": [each.model_dump(mode="json") for each in machines]}))
         return

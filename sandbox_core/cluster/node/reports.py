@@ -1,5 +1,6 @@
 """What a node tells its coordinator: what it has, what has been used, and its audit log."""
 
+import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class SyncReports:
         inventory = Inventory(
             machines=[self._describe(machine) for machine in self._host.registry.machines()],
             snapshots=[
-                row._replace(jobs="", egress_ceiling="")
+                row._replace(jobs="", egress_ceiling="", env="")
                 for row in self._host.saved_states.rows
                 if row.machine_id is None
             ],
@@ -103,6 +104,7 @@ class SyncReports:
             ],
             checkpoints={each.name: each.size_bytes for each in machine.checkpoints()},
             former_nodes=self._receiver.former_nodes.get(row.id, []),
+            own_labels=json.loads(row.labels),
         )
 
 

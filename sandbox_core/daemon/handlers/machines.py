@@ -18,7 +18,7 @@ from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.errors import invalid_argument
 from sandbox_core.home import Home
 from sandbox_core.images import base, custom
-from sandbox_core.machines import lifetimes, replacing
+from sandbox_core.machines import lifetimes, replacing, variables
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.naming import Wanted
 from sandbox_core.machines.provisioning.provisioner import Provisioner
@@ -51,6 +51,7 @@ async def create_machine(
             snapshot_size(request, snapshot, limits) if snapshot else size_wanted(request, limits)
         )
         permissions = _permissions(call, request, policy, snapshot)
+        env = variables.wanted(request, snapshot)
         with registry.reserve(call.tenant, Wanted.of(request, call.caller), size, limits) as names:
             image, engine, notes = request.image or base.NAME, None, list[str]()
             if not snapshot:
@@ -58,6 +59,8 @@ async def create_machine(
                     call.tenant, image, limits, call.progress, persistent=request.persistent
                 )
             notes += await proxy.settings.prepare(request.egress)  # @apt needs the image built.
+            setup = await proxy.guest_setup(call.tenant)
+            notes += variables.warnings(request.env, setup, policy)
             if snapshot:
                 saved, allow_root = states.bundle(snapshot), limits.allow_root
                 try:
@@ -67,13 +70,23 @@ async def create_machine(
                 except FileNotFoundError:
                     states.get(call.tenant, None, snapshot.name)  # It may just have been deleted.
                     raise
+                if env:
+                    await variables.check_agent(guests[names[0]])
                 mark, jobs = snapshot.bundle, load_jobs(snapshot.jobs)
             else:
-                setup = await proxy.guest_setup(call.tenant)
                 spec = GuestSpec(call.tenant, image, size, setup, engine)
                 guests = {names[0]: await provisioner.new_guest(spec, names[0], call.progress)}
                 mark, jobs = TEMPLATE_MARK, []
-            birth = Birth(time.time() + lifetime_s, mark, jobs, permissions, call.caller.who)
+            expires_at, who = time.time() + lifetime_s, call.caller.who
+            birth = Birth(
+                expires_at,
+                mark,
+                jobs,
+                permissions,
+                who,
+                json.dumps(env),
+                json.dumps(request.labels),
+            )
             (machine,) = await registry.add(call.tenant, guests, birth, retry)
             return _created(call, machine, notes)
 
@@ -150,10 +163,11 @@ async def list_machines(
     snapshots = [row.name for row in states.of(call.tenant, None)]
     images = await to_thread.run_sync(custom.names, home, call.tenant)
     machines = [each.listing(call.caller) for each in registry.visible(call.tenant, call.caller)]
-    return machine_list(call.caller, machines, images, snapshots, policy, notes)
+    return machine_list(request, call.caller, machines, images, snapshots, policy, notes)
 
 
 def machine_list(
+    request: api.ListMachines,
     caller: Caller,
     machines: list[api.ListedMachine],
     own_images: list[str],
@@ -162,7 +176,7 @@ def machine_list(
     notes: list[str],
 ) -> api.MachineList:
     return api.MachineList(
-        machines=machines,
+        machines=[each for each in machines if request.labels.items() <= each.labels.items()],
         images=[*custom.BUILT_IN, *([] if caller.machine_id else own_images)],
         snapshots=[] if caller.machine_id else snapshots,
         credentials=_offered(policy) if policy else [],

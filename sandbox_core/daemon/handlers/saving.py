@@ -81,6 +81,7 @@ async def _save(
                 size_bytes=0,
                 created_at=0,
                 egress_ceiling=json.dumps(machine.network.permissions.ceiling),
+                env=machine.row.env,
             )
             states.check_room(row, limits, call.caller.grant)
             saved, jobs = await machine.saver.save(durable=True)

@@ -28,7 +28,7 @@ from .profiles import Profiles
 from .protocol import HOMES, MAX_CHANGES_PER_ANSWER, RefusedError
 from .relays import Relays
 from .root import Root
-from .setup import ENVIRONMENT, Setup
+from .setup import Setup
 from .systemd import start_systemd
 from .transport import HostRequest
 from .waiting import Wait, WaitForLeftovers
@@ -173,7 +173,7 @@ class Operations:
         if fields["setup"] is not None:
             self._setup.apply(fields["setup"])
             if self._root.image.systemd:
-                set_up_containers(self._root, self._setup.added_to(ENVIRONMENT))
+                set_up_containers(self._root, self._setup.for_containers())
         Wait(self._loop, request, self._jobs.by_name.get(fields["job"]) or self._start(request))
 
     def _start(self, request: HostRequest) -> GuestJob:

@@ -48,6 +48,8 @@ TOKEN_BYTES = 16
 SETUP_DIRECTORY = "/run/firecell"
 # Before a name in it, for a variable of every command instead of a file.
 VARIABLE_MARK = "$"
+# The same for one of the machine's own `env`, which also replaces the image's.
+MACHINE_VARIABLE_MARK = "="
 AUTHORITY_FILE = "ca.crt"
 # bash and busybox, which need nothing of the image.
 TOOLS = f"{SETUP_DIRECTORY}/bin"

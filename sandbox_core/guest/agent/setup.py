@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from .java_store import trust_store
-from .protocol import AUTHORITY_FILE, SETUP_DIRECTORY, VARIABLE_MARK
+from .protocol import AUTHORITY_FILE, MACHINE_VARIABLE_MARK, SETUP_DIRECTORY, VARIABLE_MARK
 from .root import Root
 
 _SYSTEM_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
@@ -44,6 +44,7 @@ class Setup:
         self._root = root
         self._applied: dict[str, str] = {}
         self._variables: dict[str, str] = {}
+        self._machine_variables: dict[str, str] = {}
 
     def apply(self, given: dict[str, str]) -> None:
         """What the user has removed or replaced stays so, and no failure stops a command.
@@ -60,17 +61,24 @@ class Setup:
                     with suppress(OSError):
                         _write(name, text)
         self._applied = files
-        self._variables = {
-            name.removeprefix(VARIABLE_MARK): text
-            for name, text in files.items()
-            if name.startswith(VARIABLE_MARK) and text
-        }
+        self._variables = {k: v for k, v in _marked(files, VARIABLE_MARK).items() if v}
+        self._machine_variables = _marked(files, MACHINE_VARIABLE_MARK)
 
     def added_to(self, environment: dict[str, str]) -> dict[str, str]:
-        """An image's own variables win."""
+        """For a command. The machine's variables win, then the image's."""
+        return self._with_own(environment | self._machine_variables)
+
+    def for_containers(self) -> dict[str, str]:
+        return self._with_own(ENVIRONMENT)
+
+    def _with_own(self, environment: dict[str, str]) -> dict[str, str]:
         # Every JDK has a store of its own, and this is the one setting that all of them read.
         java = f"-Djavax.net.ssl.trustStore={_JAVA_STORE} {environment.get(_JAVA_OPTIONS, '')}"
         return {**self._variables, **environment, _JAVA_OPTIONS: java.strip()}
+
+
+def _marked(files: dict[str, str], mark: str) -> dict[str, str]:
+    return {name.removeprefix(mark): text for name, text in files.items() if name.startswith(mark)}
 
 
 def _write(name: str, text: str) -> None:

@@ -24,7 +24,8 @@ WAITING = "until [ -e go ]; do sleep 0.1; done; echo released"
 def test_a_drained_machine_goes_on_elsewhere_with_all_that_it_had(cluster, acme):
     node = cluster.nodes[0]
     with cluster.only(node):
-        machine, asleep = acme.create("busy"), acme.create("asleep")
+        machine = acme.create("busy", env={"STAGE": "test"}, labels={"team": "search"})
+        asleep = acme.create("asleep")
     acme.run(machine, COUNTER)
     secret, _ = count(acme, machine, 5)
     acme.ok("POST", f"{machine}/checkpoints", name="five")
@@ -55,6 +56,8 @@ def test_a_drained_machine_goes_on_elsewhere_with_all_that_it_had(cluster, acme)
     acme.run(machine, "touch go")
     assert acme.ok("GET", f"{machine}/jobs/{job['job']}")["stdout"] == "released\n"
     assert acme.ok("GET", machine) == before
+    found = acme.get("/v1/machines", params={"labels": '{"team":"search"}'}).json()["machines"]
+    assert [each["machine"] for each in found] == ["busy"]
     assert cluster.visit(url).text == "hello from busy\n"
     again = acme.ok("POST", f"{machine}/exec", command="echo once | tee -a log", request_id="once")
     assert (again["job"], again["stdout"]) == (ended["job"], "once\n")
@@ -69,7 +72,9 @@ def test_a_drained_machine_goes_on_elsewhere_with_all_that_it_had(cluster, acme)
 
     eventually(lambda: events() == ["machine_created", "machine_moved", "machine_moved"])
     node.sandbox.cli("daemon", "stop")
-    assert count(acme, acme.create(from_snapshot="kept")) == (secret, 5)
+    later = acme.create(from_snapshot="kept")
+    assert count(acme, later) == (secret, 5)
+    assert [acme.run(each, "echo $STAGE") for each in (machine, later)] == ["test\n"] * 2
 
 
 def test_a_machine_that_cannot_move_runs_on_and_is_reported(cluster, acme):

@@ -53,3 +53,16 @@ def test_a_machine_from_the_first_version_counts_its_lifetime_from_its_creation(
             db.execute(f"INSERT INTO machines VALUES ({', '.join('?' * len(row))})", row)
         migrate(db)
         assert tables.machines(db) == [tables.MachineRow(*row, lineage_created_at=100.0)]
+
+
+def test_machines_and_snapshots_from_before_env_and_labels_have_none():
+    machine = ("id", "local", "a", "running", "b", "{}", 1.0, 2.0, "m", None, "{}", 0, "", None, 1)
+    saved = ("bundle", "local", None, "name", "{}", "[]", 0, 1.0, "null")
+    with closing(sqlite3.connect(":memory:")) as db:
+        migrate(db, MIGRATIONS[:6])
+        with db:
+            for table, row in (("machines", machine), ("saved_states", saved)):
+                db.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+        migrate(db)
+        assert tables.machines(db) == [(*machine, "{}", "{}")]
+        assert tables.saved_states(db) == [(*saved, "{}")]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 
 import anyio
@@ -88,7 +87,8 @@ def _as_last_known(
         notes=[_UNREACHABLE] if state == "unreachable" else [],
         machine_id=machine.id,
         ancestor_id=None,
-        created_at=datetime.fromtimestamp(int(machine.created_at), UTC),
+        labels=machine.own_labels,
+        created_at=lifetimes.shown_birth(machine.created_at),
     )
 
 
@@ -100,6 +100,7 @@ async def list_machines(
     shown = await describe(call, directory.visible(call.tenant, call.caller))
     images = {i for n in directory.nodes.values() for i in n.inventory.images.get(call.tenant, ())}
     return machine_list(
+        request,
         call.caller,
         [machines.ListedMachine.model_validate(dict(each)) for each in shown],
         sorted(images),
