@@ -149,7 +149,7 @@ class Limits(BaseModel):
         self._require("allow_persistent", "A persistent machine", "Give it a lifetime_s")
 
     def check_root(self) -> None:
-        self._require("allow_root", "Acting as root", 'Use the user "agent"')
+        self._require("allow_root", "Acting as root, or as any other user,", 'Use the user "agent"')
 
     def allows(self, boundary: Boundary) -> bool:
         return {"kvm": True, "gvisor": self.allow_gvisor, "emulated": self.allow_emulated}[boundary]

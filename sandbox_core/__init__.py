@@ -9,18 +9,32 @@ from sandbox_core.credentials.provider import CredentialProvider, Order, Provide
 from sandbox_core.errors import FirecellError
 
 if TYPE_CHECKING:
-    from sandbox_core.client import AsyncFirecell, AsyncMachine, ExecResult, Firecell, Machine
+    from sandbox_core.client import (
+        AsyncFirecell,
+        AsyncJob,
+        AsyncMachine,
+        ExecResult,
+        Firecell,
+        Job,
+        Machine,
+        Output,
+        RunResult,
+    )
 
 __all__ = [
     "AsyncFirecell",
+    "AsyncJob",
     "AsyncMachine",
     "CredentialProvider",
     "ExecResult",
     "Firecell",
     "FirecellError",
+    "Job",
     "Machine",
     "Order",
+    "Output",
     "ProviderError",
+    "RunResult",
     "Secret",
 ]
 

@@ -51,7 +51,7 @@ def _operation(route: RestRoute) -> dict[str, Any]:
         "parameters": [each | {"schema": fields[each["name"]]} for each in parameters],
         "responses": _responses(route.status.value, answer),
     }
-    if route.request is hosted.UploadFile:
+    if route.takes_bytes:
         operation["requestBody"] = {"required": True, "content": _binary(BYTES)}
     elif route.has_json_body and route.other_names:
         schema["properties"] = {name: fields[name] for name in route.other_names}

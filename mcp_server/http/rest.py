@@ -11,11 +11,12 @@ from starlette.requests import Request
 from starlette.types import Send
 
 from mcp_server.http.auth.principal import Principal
-from mcp_server.http.exchanges import max_json_bytes, read_json_body, until_hung_up
+from mcp_server.http.exchanges import check_length, max_json_bytes, read_json_body, until_hung_up
 from mcp_server.http.problems import HttpError, json_response
 from mcp_server.http.tenant_host import HostFor
 from sandbox_core.api import hosted
 from sandbox_core.api.catalog import RestRoute
+from sandbox_core.api.streams import MAX_INPUT_BYTES, WriteInput
 from sandbox_core.errors import invalid_argument
 
 _MAX_QUERY_FIELDS = 32
@@ -31,7 +32,10 @@ async def answer(
     if route.has_json_body:
         most_bytes = max_json_bytes(route.request.operation)
         body = await read_json_body(http, host.admission.allowances, principal, most_bytes)
-    request = route.request.parse(_arguments(route, http, body))
+    arguments = _arguments(route, http, body)
+    if route.request is WriteInput:
+        arguments["data"] = await _read_input(http)
+    request = route.request.parse(arguments)
     if isinstance(request, hosted.UploadFile):
         return await host.copies.upload_file(request, http, send, principal)
     if isinstance(request, hosted.DownloadFile):
@@ -39,6 +43,15 @@ async def answer(
     call = partial(host.call, principal.tenant, request, caller=principal.caller)
     result = await until_hung_up(http, call)
     return await json_response(result, route.status)(http.scope, http.receive, send)
+
+
+async def _read_input(http: Request) -> bytes:
+    body, remedy = bytearray(), "Send it in pieces."
+    check_length(http.headers.get("content-length", 0), MAX_INPUT_BYTES, remedy)
+    async for chunk in http.stream():
+        body += chunk
+        check_length(len(body), MAX_INPUT_BYTES, remedy)
+    return bytes(body)
 
 
 def _arguments(route: RestRoute, http: Request, body: bytes) -> dict[str, Any]:

@@ -5,7 +5,6 @@ To add a tool, write its request with `@tool` and `@route`, and a handler in dae
 """
 
 from sandbox_core.api import (  # noqa: F401 (importing a request registers it)
-    attached,
     cluster,
     copies,
     daemon,
@@ -16,6 +15,7 @@ from sandbox_core.api import (  # noqa: F401 (importing a request registers it)
     networks,
     reports,
     saving,
+    streams,
     trees,
 )
 from sandbox_core.api.base import REQUESTS, Caller, Host, Request, Result

@@ -3,8 +3,9 @@
 import difflib
 import hashlib
 import json
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import pybase64
 from pydantic import (
@@ -39,6 +40,12 @@ def check_tenant(tenant: str) -> None:
         raise invalid_argument(f"Bad tenant name: {error}.") from None
 
 
+def _check_user(user: str) -> str:
+    if not re.fullmatch(r"\w[\w.@$-]{0,63}", user, re.ASCII):
+        raise ValueError("give `agent`, `root` or another account of the machine")
+    return user
+
+
 def _check_no_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("remove the NUL character, which Linux cannot pass on")
@@ -59,7 +66,7 @@ Name = Annotated[str, AfterValidator(check_name)]
 MachineName = Annotated[Name, Field(description="The machine's name.")]
 GuestPath = Annotated[str, Field(min_length=1), NoNul, at_most_bytes(4095, "use a shorter path")]
 FilePath = Annotated[GuestPath, Field(description="Absolute, or from the user's home.")]
-User = Annotated[Literal["agent", "root"], Field(description="Default: agent.")]
+User = Annotated[str, AfterValidator(_check_user), Field(description="Default: agent.")]
 # Bytes, which are base64 in JSON. The standard library's would take a quarter of a large copy.
 Data = Annotated[
     bytes,

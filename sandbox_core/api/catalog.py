@@ -28,7 +28,7 @@ class RestRoute:
     status: HTTPStatus = HTTPStatus.OK
     # For OpenAPI, if the request has more than one route.
     name: str | None = None
-    # Its body is a file's content, so its arguments are in the query.
+    # Its body is plain bytes, so its arguments are in the query.
     takes_bytes: bool = False
 
     @property
@@ -42,7 +42,8 @@ class RestRoute:
     @property
     def other_names(self) -> list[str]:
         """The arguments that are in its query or body. A machine is only ever in the path."""
-        return [n for n in self.request.model_fields if n not in (*self.path_names, "machine")]
+        elsewhere = (*self.path_names, "machine", *(["data"] if self.takes_bytes else []))
+        return [name for name in self.request.model_fields if name not in elsewhere]
 
 
 @dataclass(frozen=True)

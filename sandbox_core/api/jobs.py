@@ -1,7 +1,7 @@
 """Running commands."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Generic, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -12,12 +12,14 @@ from sandbox_core.api.base import (
     NoNul,
     RequestId,
     Result,
+    ResultT,
     User,
     at_most_bytes,
 )
 from sandbox_core.api.catalog import MACHINE, route, tool
 
 JobStatus = Literal["exited", "running", "timed_out", "killed", "lost", "not_started"]
+Signal = Literal["INT", "TERM", "KILL", "HUP", "QUIT", "USR1", "USR2"]
 Rollback = Literal["never", "on_failure", "always"]
 
 # The agent holds this much for a job that has yet to read it.
@@ -112,15 +114,8 @@ class JobResult(Result):
     rolled_back: bool
 
 
-@tool("Run a command", "destructive", "open_world")
-@route("POST", f"{MACHINE}/exec")
-class Exec(MachineRequest[JobResult], operation="exec"):
-    """Run a bash command in a machine. A command that fails is a normal result: check `status`
-    and `exit_code`. `effects` lists the files that changed and the hosts reached or denied.
-    One that outlasts `wait_s` returns `running` and goes on: follow it with
-    read_job. Long output is cut to its head and tail, and read_job pages through the gap. Start a
-    server with `&`: it stays under this `job`.
-    """
+class RunCommand(MachineRequest[ResultT], Generic[ResultT]):
+    """What every request has that starts a job."""
 
     command: Annotated[
         str, NoNul, at_most_bytes(_MAX_COMMAND_BYTES, "put it in a file and run that")
@@ -132,7 +127,9 @@ class Exec(MachineRequest[JobResult], operation="exec"):
     stdin: _Stdin = Field(
         "", description="Input for it. Default: none, so it cannot hang on a read."
     )
-    user: User = Field("agent", description="Default: agent. There is no sudo; ask for root here.")
+    user: User = Field(
+        "agent", description="Default: agent. There is no sudo; name root or any account here."
+    )
     shell: str | None = Field(
         None,
         min_length=1,
@@ -161,6 +158,23 @@ class Exec(MachineRequest[JobResult], operation="exec"):
     )
     request_id: RequestId | None = None
 
+    def script(self) -> str:
+        return self.command
+
+
+AnyCommand = RunCommand[Any]
+
+
+@tool("Run a command", "destructive", "open_world")
+@route("POST", f"{MACHINE}/exec")
+class Exec(RunCommand[JobResult], operation="exec"):
+    """Run a bash command in a machine. A command that fails is a normal result: check `status`
+    and `exit_code`. `effects` lists the files that changed and the hosts reached or denied.
+    One that outlasts `wait_s` returns `running` and goes on: follow it with
+    read_job. Long output is cut to its head and tail, and read_job pages through the gap. Start a
+    server with `&`: it stays under this `job`.
+    """
+
 
 @tool("Read a job", "read_only", "idempotent")
 @route("GET", f"{MACHINE}/jobs/{{job}}")
@@ -186,7 +200,7 @@ class SendToJob(MachineRequest[JobResult], operation="send_to_job"):
     job: _JobName
     stdin: _Stdin = Field("", description="End a line with a newline.")
     close_stdin: bool = Field(False, description="Then end its input, as Ctrl-D does.")
-    signal: Literal["INT", "TERM", "KILL", "HUP", "QUIT", "USR1", "USR2"] | None = Field(
+    signal: Signal | None = Field(
         None, description="INT is Ctrl-C. KILL ends it and all its children."
     )
 

@@ -3,7 +3,18 @@
 Each call goes through a transport: `local` to this host's daemon, or `remote` to `firecell serve`.
 """
 
-from sandbox_core.client.blocking import Firecell, Machine
+from sandbox_core.client.blocking import Firecell, Job, Machine
+from sandbox_core.client.jobs import AsyncJob, Output, RunResult
 from sandbox_core.client.machines import AsyncFirecell, AsyncMachine, ExecResult
 
-__all__ = ["AsyncFirecell", "AsyncMachine", "ExecResult", "Firecell", "Machine"]
+__all__ = [
+    "AsyncFirecell",
+    "AsyncJob",
+    "AsyncMachine",
+    "ExecResult",
+    "Firecell",
+    "Job",
+    "Machine",
+    "Output",
+    "RunResult",
+]

@@ -1,11 +1,13 @@
 """The API's blocking twin. Each method takes its signature and its docs from the async one."""
 
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from anyio import to_thread
 from anyio.from_thread import start_blocking_portal
 
+from sandbox_core.client.jobs import AsyncJob, Output
 from sandbox_core.client.machines import AsyncFirecell, AsyncMachine
 
 _P = ParamSpec("_P")
@@ -19,6 +21,9 @@ def _blocking(
     @functools.wraps(method, assigned=("__name__", "__doc__"))
     def call(self: Any, /, *arguments: _P.args, **options: _P.kwargs) -> _Result:
         # In a thread of its own, so that it works in a notebook too. Ctrl-C cancels it.
+        for name, callback in options.items():  # It may block, or make calls of its own.
+            if name.startswith("on_") and callable(callback):
+                options[name] = functools.partial(to_thread.run_sync, callback)
         with start_blocking_portal() as portal:
             return convert(portal.call(lambda: method(self._twin, *arguments, **options)))
 
@@ -29,6 +34,34 @@ def _plain(
     method: Callable[Concatenate[Any, _P], Awaitable[_T]],
 ) -> Callable[Concatenate[Any, _P], _T]:
     return _blocking(method, lambda result: result)
+
+
+class Job:
+    """One reader and writer of a job. Each such object has its own place in the output."""
+
+    def __init__(self, twin: AsyncJob) -> None:
+        """Get one from a machine's `start`, `job` or `jobs`."""
+        self._twin = twin
+        self.name, self.pid, self.label = twin.name, twin.pid, twin.label
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name}>"
+
+    @property
+    def missed_bytes(self) -> int:
+        return self._twin.missed_bytes
+
+    def stream(self, *, skip_gaps: bool = False) -> Iterator[Output]:
+        """All that `read` gives. The job waits for a slow loop, for up to two minutes a turn."""
+        return iter(lambda: self.read(skip_gaps=skip_gaps), None)
+
+    read = _plain(AsyncJob.read)
+    wait = _plain(AsyncJob.wait)
+    write = _plain(AsyncJob.write)
+    close_stdin = _plain(AsyncJob.close_stdin)
+    signal = _plain(AsyncJob.signal)
+    kill = _plain(AsyncJob.kill)
+    resize = _plain(AsyncJob.resize)
 
 
 def _machine(twin: AsyncMachine) -> "Machine":
@@ -53,6 +86,10 @@ class Machine:
         _plain(AsyncMachine.__aexit__)(self)
 
     exec = _plain(AsyncMachine.exec)
+    run = _plain(AsyncMachine.run)
+    start = _blocking(AsyncMachine.start, Job)
+    job = _blocking(AsyncMachine.job, Job)
+    jobs = _blocking(AsyncMachine.jobs, lambda twins: [Job(each) for each in twins])
     read = _plain(AsyncMachine.read)
     write = _plain(AsyncMachine.write)
     fork = _blocking(AsyncMachine.fork, _machine)

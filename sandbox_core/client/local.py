@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from sandbox_core.api.base import Caller, Request, ResultT, User
 from sandbox_core.api.trees import MAX_BATCH_BYTES
@@ -20,6 +21,9 @@ class LocalTransport:
 
     async def call(self, request: Request[ResultT]) -> ResultT:
         return await self._host.call(self._tenant, request, caller=self._caller)
+
+    def connected(self) -> AbstractAsyncContextManager["LocalTransport"]:
+        return nullcontext(self)
 
     async def read(self, machine: str, path: str, user: User) -> bytes:
         async with streaming.download_file(self._guest(machine, user), path) as (size, chunks):

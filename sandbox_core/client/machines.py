@@ -7,11 +7,10 @@ from typing import Any, Literal, Protocol, Self
 
 from policies.names import LOCAL_TENANT, NAME_RULE, is_name
 from sandbox_core.api import jobs, machines, networks, saving, trees
+from sandbox_core.client.commands import AsyncCommands
 from sandbox_core.client.transport import ClientTransport
 from sandbox_core.client.waiting import clean_up, run_to_end
 from sandbox_core.errors import FirecellError, invalid_argument, not_ready
-
-User = Literal["agent", "root"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +37,7 @@ class _Named(Protocol):
     name: str
 
 
-class AsyncMachine:
+class AsyncMachine(AsyncCommands):
     """One machine. Leaving it as a context manager destroys it."""
 
     def __init__(self, transport: ClientTransport, name: str) -> None:
@@ -62,7 +61,7 @@ class AsyncMachine:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         stdin: str | None = None,
-        user: User = "agent",
+        user: str = "agent",
         timeout_s: float = 600,
         credentials: Sequence[str] | None = None,
         rollback: Literal["never", "on_failure", "always"] = "never",
@@ -94,12 +93,12 @@ class AsyncMachine:
             notes=result.notes,
         )
 
-    async def read(self, path: str, *, user: User = "agent") -> bytes:
+    async def read(self, path: str, *, user: str = "agent") -> bytes:
         """A file's exact bytes, which are not sanitized."""
         self._check_file(path, user)
         return await self._transport.read(self.name, path, user)
 
-    async def write(self, path: str, data: bytes | str, *, user: User = "agent") -> None:
+    async def write(self, path: str, data: bytes | str, *, user: str = "agent") -> None:
         """Make or replace a file, all at once, with any missing parents. Text goes as UTF-8."""
         self._check_file(path, user)
         try:
@@ -142,7 +141,7 @@ class AsyncMachine:
         arguments = {"machine": self.name, "replace_with": fork.name}
         await self._transport.call(machines.DestroyMachine.parse(arguments))
 
-    def _check_file(self, path: str, user: User) -> None:
+    def _check_file(self, path: str, user: str) -> None:
         trees.StatPath.parse({"machine": self.name, "path": path, "user": user})
 
 

@@ -1,7 +1,10 @@
 """The transport to a `firecell serve`, by its REST routes. It works on any operating system."""
 
+import copy
 import re
 import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, cast
 
 import httpx2
@@ -12,6 +15,7 @@ from policies.urls import is_safe_url
 from sandbox_core.api.base import Request, ResultT, User
 from sandbox_core.api.catalog import ROUTES, RestRoute
 from sandbox_core.api.hosted import DownloadFile, ErrorBody, UploadFile
+from sandbox_core.api.streams import WriteInput
 from sandbox_core.client.transport import check_read_size
 from sandbox_core.errors import ErrorCode, FirecellError, HostFaultError, invalid_argument
 
@@ -41,9 +45,29 @@ class RemoteTransport:
         self._url = url.rstrip("/")
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._trust: ssl.SSLContext | None = None
+        self._http: httpx2.AsyncClient | None = None
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator["RemoteTransport"]:
+        async with self._client() as http:
+            twin = copy.copy(self)
+            twin._http = http
+            yield twin
+
+    @asynccontextmanager
+    async def _client(self) -> AsyncIterator[httpx2.AsyncClient]:
+        if self._http is not None:
+            yield self._http
+            return
+        if (trust := self._trust) is None:
+            trust = self._trust = await to_thread.run_sync(httpx2.create_ssl_context)
+        async with httpx2.AsyncClient(
+            headers=self._headers, timeout=_TIMEOUT, verify=trust
+        ) as http:
+            yield http
 
     async def call(self, request: Request[ResultT]) -> ResultT:
-        body = await self._send(request)
+        body = await self._send(request, request.data if isinstance(request, WriteInput) else None)
         try:
             return request.result_type().model_validate_json(body)
         except ValidationError:
@@ -56,17 +80,15 @@ class RemoteTransport:
         await self._send(UploadFile(machine=machine, path=path, user=user), data)
 
     async def _send(self, request: Request[Any], content: bytes | None = None) -> bytes:
-        arguments = request.model_dump(mode="json", exclude_unset=True)
+        arguments = request.model_dump(mode="json", exclude_unset=True, exclude={"data"})
         route = _route_for(request)
         # Each of these has been checked to be a name, which needs no quoting.
         url = self._url + route.path.format(**{n: arguments.pop(n) for n in route.path_names})
         options: dict[str, Any] = {"json" if route.has_json_body else "params": arguments}
         body = bytearray()
         try:
-            if (trust := self._trust) is None:
-                trust = self._trust = await to_thread.run_sync(httpx2.create_ssl_context)
             async with (
-                httpx2.AsyncClient(headers=self._headers, timeout=_TIMEOUT, verify=trust) as http,
+                self._client() as http,
                 http.stream(route.method, url, content=content, **options) as response,
             ):
                 async for chunk in response.aiter_bytes():

@@ -1,5 +1,6 @@
 """What the Python API needs of the place where machines are."""
 
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from sandbox_core.api.base import Request, ResultT, User
@@ -13,6 +14,9 @@ class ClientTransport(Protocol):
     """It holds no connection, so there is nothing to close. Each method raises FirecellError."""
 
     async def call(self, request: Request[ResultT]) -> ResultT: ...
+
+    def connected(self) -> AbstractAsyncContextManager["ClientTransport"]:
+        """One that is quicker for many calls in a row, while the block lasts."""
 
     async def read(self, machine: str, path: str, user: User) -> bytes: ...
 

@@ -6,9 +6,12 @@ from contextlib import suppress
 
 import anyio
 
-from sandbox_core.api.jobs import Exec, JobResult, ReadJob, SendToJob
+from sandbox_core.api.base import Request, ResultT
+from sandbox_core.api.jobs import AnyCommand, Exec, JobResult, ReadJob, RunCommand
+from sandbox_core.api.streams import SignalJob
 from sandbox_core.client.transport import ClientTransport
 from sandbox_core.errors import FirecellError, HostFaultError, not_ready
+from sandbox_core.guest.agent.protocol import ATTACHMENT_LEASE_S
 
 # An outage is sat out for as long as the command may run, within these bounds.
 _MIN_PATIENCE_S = 30
@@ -25,15 +28,14 @@ async def run_to_end(transport: ClientTransport, request: Exec) -> JobResult:
     request = request.model_copy(
         update={"request_id": secrets.token_hex(16), "wait_s": _FIRST_WAIT_S}
     )
-    patience_s = min(max(request.timeout_s, _MIN_PATIENCE_S), MAX_PATIENCE_S)
     job = None
     try:
-        result = await _patiently(transport, request, _is_outage, patience_s)
+        result = await start_patiently(transport, request)
         # Some notes are given only once.
         job, notes = result.job, dict.fromkeys(result.notes)
         while result.status == "running":
             read = ReadJob(machine=request.machine, job=job)
-            result = await _patiently(transport, read, _may_pass, patience_s)
+            result = await _patiently(transport, read, _may_pass, _patience_s(request))
             notes |= dict.fromkeys(result.notes)
     except FirecellError as error:
         if job is None:
@@ -41,10 +43,23 @@ async def run_to_end(transport: ClientTransport, request: Exec) -> JobResult:
         fate = f"The command was not killed, and may still be running as `{job}`."
         raise FirecellError(error.code, f"{error.message} {fate}") from error
     except BaseException:
-        with suppress(FirecellError):
-            await clean_up(lambda: _kill(transport, request, job))
+        await kill_started(transport, request, job)
         raise
     return result.model_copy(update={"notes": list(notes)})
+
+
+def _patience_s(request: AnyCommand) -> float:
+    return min(max(request.timeout_s, _MIN_PATIENCE_S), MAX_PATIENCE_S)
+
+
+async def start_patiently(transport: ClientTransport, request: RunCommand[ResultT]) -> ResultT:
+    """It must have a `request_id`."""
+    return await _patiently(transport, request, _is_outage, _patience_s(request))
+
+
+async def call_patiently(transport: ClientTransport, request: Request[ResultT]) -> ResultT:
+    """For a step of a stream, which is safe to repeat. By the end its lease has run out."""
+    return await _patiently(transport, request, _may_pass, ATTACHMENT_LEASE_S)
 
 
 def _is_outage(error: FirecellError) -> bool:
@@ -58,10 +73,10 @@ def _may_pass(error: FirecellError) -> bool:
 
 async def _patiently(
     transport: ClientTransport,
-    request: Exec | ReadJob,
+    request: Request[ResultT],
     is_worth_retrying: Callable[[FirecellError], bool],
     patience_s: float,
-) -> JobResult:
+) -> ResultT:
     deadline = None
     while True:
         try:
@@ -73,7 +88,13 @@ async def _patiently(
         await anyio.sleep(_RETRY_S)
 
 
-async def _kill(transport: ClientTransport, request: Exec, job: str | None) -> None:
+async def kill_started(transport: ClientTransport, request: AnyCommand, job: str | None) -> None:
+    """Kill what `request` has started, if anything, also when cancelled."""
+    with suppress(FirecellError):
+        await clean_up(lambda: _kill(transport, request, job))
+
+
+async def _kill(transport: ClientTransport, request: AnyCommand, job: str | None) -> None:
     if job is None:
         # Repeating the request gives the job's name, but would start one that never arrived. So
         # its id is first offered to a command that does nothing, which is refused if it is taken.
@@ -85,7 +106,7 @@ async def _kill(transport: ClientTransport, request: Exec, job: str | None) -> N
             if error.code != "invalid_argument":
                 raise
         job = (await transport.call(request.model_copy(update={"wait_s": 0}))).job
-    await transport.call(SendToJob(machine=request.machine, job=job, signal="KILL"))
+    await transport.call(SignalJob(machine=request.machine, job=job, signal="KILL"))
 
 
 async def clean_up(work: Callable[[], Awaitable[object]]) -> None:

@@ -122,7 +122,7 @@ class Call(BaseCall):
         """A policy that has been tightened also binds the machines that were made before."""
         machine, limits = self.find(name), await self.limits()
         limits.check_boundary(machine.boundary)
-        if user == "root":
+        if user != "agent":
             limits.check_root()
         self._meter.check_hours(self.tenant)
         return machine

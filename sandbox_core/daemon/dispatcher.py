@@ -13,10 +13,11 @@ from sandbox_core.api import Caller, Request, Result, trees
 from sandbox_core.api.base import MODEL, ResultT, check_tenant
 from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.files import ReadFile
-from sandbox_core.api.jobs import Exec, ReadJob, SendToJob
+from sandbox_core.api.jobs import ReadJob, RunCommand, SendToJob
 from sandbox_core.api.machines import DestroyMachine, GetMachine, ListMachines
 from sandbox_core.api.networks import ExposePort, SetEgress
 from sandbox_core.api.saving import DeleteSavedState, SuspendMachine
+from sandbox_core.api.streams import SignalJob
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.audit.redaction import arguments_of
 from sandbox_core.concurrency.progress import Progress, ignore_progress
@@ -143,9 +144,9 @@ class Dispatcher:
             "duration_ms": round(duration_s * 1000),
             "approved": call.approved or None,
         }
-        if isinstance(request, Exec) and call.job is None:  # Otherwise the job's own record has it.
-            fields["command"] = request.command[:_MAX_REFUSED_COMMAND_CHARS]
-            fields["command_length"] = len(request.command)
+        if isinstance(request, RunCommand) and call.job is None:  # Or the job's record has it.
+            fields["command"] = request.script()[:_MAX_REFUSED_COMMAND_CHARS]
+            fields["command_length"] = len(request.script())
         if (trail := call.trail()) is not None:
             trail.record("call", **fields)
         else:
@@ -158,7 +159,7 @@ def _only_takes_away(request: Request[Any]) -> bool:
     match request:
         case SetEgress(allow=[]) | ExposePort(close=True) | SendToJob(signal="KILL", stdin=""):
             return True
-        case DestroyMachine(replace_with=None):
+        case DestroyMachine(replace_with=None) | SignalJob(signal="KILL"):
             return True
     return isinstance(request, ListMachines | SuspendMachine | DeleteSavedState)
 

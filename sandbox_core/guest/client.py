@@ -83,9 +83,28 @@ class _JobAnswer(BaseModel):
     stdout: _Kept
     stderr: _Kept
     quiet: bool = False
+    pid: Count | None = None
+
+
+class RunningJobs(BaseModel):
+    """For each, its name, pid and label, and the sizes of its stdout and stderr."""
+
+    jobs: list[tuple[_Text, Count, _Text, Count, Count]] = Field(
+        max_length=4 * protocol.MAX_RUNNING_JOBS
+    )
+
+
+@dataclass(frozen=True)
+class OutputChunk:
+    """For stdout and stderr, an offset and the bytes from there. `ended` if they are the last."""
+
+    streams: Sequence[tuple[int, bytes]] = field(repr=False)
+    ended: bool
 
 
 class _OutputAnswer(BaseModel):
+    # The agent of release 0.1.0 leaves out nothing, and so does not say.
+    starts: tuple[Count, Count] | None = None
     stdout_bytes: Count
     ended: bool
 
@@ -107,6 +126,7 @@ class JobReport:
     stdout: Capture
     stderr: Capture
     quiet: bool
+    pid: int | None = None
 
 
 GuestSetup = Mapping[str, str]
@@ -132,6 +152,18 @@ class Command:
     attached: bool = False
     # The rows and columns of an interactive job's terminal.
     size: tuple[int, int] | None = None
+    open_stdin: bool = False
+    reader: str | None = None
+    unread: str = "drop"
+    label: str = ""
+    undoable: bool = False
+
+    @property
+    def needs_recent_agent(self) -> bool:
+        """That of release 0.1.0 ignores what it does not know."""
+        is_as_then = (self.unread, self.open_stdin, self.stdin) == ("hang_up", True, b"")
+        is_long = len(self.command.encode()) > protocol.MAX_ARGUMENT_BYTES
+        return is_long or self.user not in protocol.USER_IDS or (self.attached and not is_as_then)
 
 
 class Agent:
@@ -148,6 +180,7 @@ class Agent:
         # Whether what a job or a write has done must be on the disk before it is reported.
         self.is_durable = False
         self.requests_under_way = 0
+        self._is_recent = False
 
     def successor(self) -> "Agent":
         """For the same guest, on a new connection."""
@@ -205,20 +238,26 @@ class Agent:
 
     async def changes(self, mark: str, skip: int) -> ChangesPage:
         answer = await self._ask("changes", answer_s=_CATCH_UP_TIMEOUT_S, mark=mark, skip=skip)
-        try:
-            changes = json.loads(answer.payload)
-        except (ValueError, RecursionError):
-            changes = None
-        return validate(ChangesPage, {**answer.fields, "changes": changes})
+        return validate(ChangesPage, {**answer.fields, "changes": _loaded(answer.payload)})
 
     async def start(self, job: str, command: Command, wait_s: float) -> JobReport:
         """Start the job unless it exists, then as `wait`."""
+        if command.needs_recent_agent and not self._is_recent:
+            await self.list_jobs()
         forget, self._to_forget = self._to_forget, []
+        script = command.command.encode()
+        long_command = script if len(script) > protocol.MAX_ARGUMENT_BYTES else b""
         answer = await self._ask(
             "start",
-            command.stdin,
+            long_command + command.stdin,
             job=job,
-            command=command.command,
+            command="" if long_command else command.command,
+            command_bytes=len(long_command),
+            open_stdin=command.open_stdin,
+            reader=command.reader,
+            unread=command.unread,
+            label=command.label,
+            undoable=command.undoable,
             user=command.user,
             cwd=command.cwd,
             env=command.env or {},
@@ -264,24 +303,45 @@ class Agent:
     async def write_stdin(self, job: str, data: bytes, close: bool, once: str) -> None:
         await self._ask("write_stdin", data, job=job, close=close, once=once)
 
+    async def list_jobs(self) -> RunningJobs:
+        jobs = _loaded((await self._ask("list_jobs")).payload)
+        self._is_recent = True
+        return validate(RunningJobs, {"jobs": jobs})
+
     async def read_attached(
-        self, job: str, offsets: tuple[int, int], wait_s: float
-    ) -> tuple[bytes, bytes, bool]:
-        """stdout and stderr from those offsets on, and whether that is the last of them."""
-        answer = await self._ask("read_attached", job=job, offsets=offsets, wait_s=wait_s)
-        said = validate(_OutputAnswer, answer.fields)
-        return answer.payload[: said.stdout_bytes], answer.payload[said.stdout_bytes :], said.ended
+        self, job: str, offsets: tuple[int, int], reader: str | None, wait_s: float
+    ) -> OutputChunk:
+        # An older agent would take any read for its one reader's, and drop what that has not had.
+        if reader is None and not self._is_recent:
+            await self.list_jobs()
+        answer = await self._ask(
+            "read_attached", job=job, offsets=offsets, reader=reader, wait_s=wait_s
+        )
+        said, data = validate(_OutputAnswer, answer.fields), answer.payload
+        starts = said.starts or offsets
+        if starts[0] < offsets[0] or starts[1] < offsets[1]:
+            raise ProtocolError("output from before its offset")
+        streams = [(starts[0], data[: said.stdout_bytes]), (starts[1], data[said.stdout_bytes :])]
+        return OutputChunk(streams, said.ended)
 
     async def write_attached(
-        self, job: str, offset: int, data: bytes, close: bool, wait_s: float
+        self, job: str, writer: str, offset: int, data: bytes, close: bool, wait_s: float
     ) -> InputState:
         answer = await self._ask(
-            "write_attached", data, job=job, offset=offset, close=close, wait_s=wait_s
+            "write_attached",
+            data,
+            job=job,
+            writer=writer,
+            offset=offset,
+            close=close,
+            wait_s=wait_s,
         )
         return validate(InputState, answer.fields)
 
-    async def tend_attached(self, job: str, size: tuple[int, int] | None) -> None:
-        await self._ask("tend_attached", job=job, size=size)
+    async def tend_attached(
+        self, job: str, size: tuple[int, int] | None, reader: str | None, leave: bool
+    ) -> None:
+        await self._ask("tend_attached", job=job, size=size, reader=reader, leave=leave)
 
     async def connect(self, port: int, token: bytes, *, localhost: bool) -> None:
         """Have it join a server to the gateway. With `localhost`, also one that listens there."""
@@ -321,10 +381,19 @@ class Agent:
         self.clock_is_wrong &= not sets_clock
         if "refused" in answer.fields:
             refusal = validate(_Refusal, answer.fields["refused"])
+            if refusal.reason == "fault" and f"has no attribute '{op}'" in refusal.detail:
+                raise protocol.RefusedError("old_agent")
             raise protocol.RefusedError(refusal.reason, refusal.detail)
         if not isinstance(answer.fields.get("ok"), dict):
             raise ProtocolError("an answer that is neither yes nor no")
         return Frame(answer.fields["ok"], answer.payload)
+
+
+def _loaded(payload: bytes) -> object:
+    try:
+        return json.loads(payload)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _epoch_s() -> float:
@@ -355,4 +424,6 @@ def _report(answer: Frame) -> JobReport:
         head, tail = answer.payload[start:middle], answer.payload[middle:end]
         captures.append(Capture(head, tail, size_bytes))
         start = end
-    return JobReport(fields.end, fields.duration_ms, captures[0], captures[1], fields.quiet)
+    return JobReport(
+        fields.end, fields.duration_ms, captures[0], captures[1], fields.quiet, fields.pid
+    )

@@ -13,7 +13,12 @@ from sandbox_core.errors import (
     invalid_argument,
     not_found,
 )
-from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, MAX_SHELLS, RefusedError
+from sandbox_core.guest.agent.protocol import (
+    MAX_READERS,
+    MAX_RUNNING_JOBS,
+    MAX_SHELLS,
+    RefusedError,
+)
 from sandbox_core.machines.host_disk import MAKE_ROOM
 
 _MAX_SUGGESTED_NAMES = 20
@@ -38,8 +43,25 @@ _EXPLANATIONS: dict[str, tuple[ErrorCode, str]] = {
     "stdin_full": ("limit_reached", "The job has not read its earlier input. Wait, or kill it."),
     "not_attached": (
         "not_found",
-        "The command's streams are gone: the machine has restarted or been restored, or they were "
-        "left unread for too long. Run it again.",
+        "The job has no output at that offset. If the machine has been restored, read from 0.",
+    ),
+    "input_out_of_order": (
+        "invalid_argument",
+        "`offset` is past what this writer has sent. If the machine has been restored, write "
+        "again as a new writer.",
+    ),
+    "too_many_readers": (
+        "limit_reached",
+        f"The job has {MAX_READERS} readers. Have one leave, or read without `reader`.",
+    ),
+    "unknown_user": (
+        "invalid_argument",
+        "The machine has no such user. Use `agent` or `root`, or add the user as root first.",
+    ),
+    "old_agent": (
+        "not_ready",
+        "This machine comes from a release of firecell that could not do that. Create a new "
+        "machine, and copy your files there.",
     ),
     "no_such_file": (
         "not_found",

@@ -11,10 +11,7 @@ from subprocess import PIPE
 
 import pytest
 
-from sandbox_core.api.attached import Attach, ReadAttached
-from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import MAX_UNREAD_BYTES
-from sandbox_core.rpc.client import SocketHost
 from tests.support.clock import scaled
 from tests.support.homes import until
 from tests.support.oci import needs
@@ -80,17 +77,6 @@ async def test_a_slow_reader_holds_the_command_and_loses_nothing_to_a_fork(runni
         rest = process.stdout.read()
     assert len(rest) > 10 * MAX_UNREAD_BYTES
     assert rest == b"".join(b"%d\n" % n for n in range(2, 1_500_001))
-
-
-async def test_raw_output_is_for_the_operator_alone(shared_home, machine):
-    job = (await machine.exec("true"))["job"]
-    for request in (
-        Attach(machine=machine.name, command="true"),
-        ReadAttached(machine=machine.name, job=job, stdout_offset=0, stderr_offset=0),
-    ):
-        with pytest.raises(FirecellError, match="Only the operator"):
-            await SocketHost(shared_home.home).call("local", request)
-    assert shared_home.cli("machine", "exec", machine.name, "echo raw", input="").stdout == "raw\n"
 
 
 async def test_a_terminal_gets_colours_and_no_dangerous_escape(running):

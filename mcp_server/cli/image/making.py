@@ -30,8 +30,8 @@ from mcp_server.cli.operator import Operator, operator_for
 from mcp_server.cli.shared import Tenant
 from mcp_server.cli.terminal import tell, tell_progress
 from policies.names import LOCAL_TENANT
-from sandbox_core.api.attached import MAX_INPUT_BYTES
 from sandbox_core.api.machines import CreateService, DestroyMachine, MachineInfo
+from sandbox_core.api.streams import MAX_INPUT_BYTES
 from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.tasks import first_of
 from sandbox_core.errors import (

@@ -1,6 +1,7 @@
 """A command in a machine, with its streams joined to the caller's."""
 
 import os
+import secrets
 import select
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -12,17 +13,18 @@ from anyio import to_thread
 
 from mcp_server.cli.operator import Operator, tell_notes
 from policies.shield import Shield
-from sandbox_core.api.attached import (
+from sandbox_core.api.jobs import JobResult, ReadJob
+from sandbox_core.api.streams import (
     MAX_INPUT_BYTES,
-    Attach,
-    ReadAttached,
-    TendAttached,
+    ReadOutput,
+    SignalJob,
+    StartJob,
+    TendJob,
     TerminalSize,
-    WriteAttached,
+    WriteInput,
 )
-from sandbox_core.api.jobs import JobResult, ReadJob, SendToJob
 from sandbox_core.concurrency.tasks import all_of, first_of
-from sandbox_core.errors import FirecellError, HostFaultError
+from sandbox_core.errors import FirecellError, HostFaultError, not_found
 from sandbox_core.guest.agent.protocol import ATTACHMENT_LEASE_S
 
 Source = Callable[[], Awaitable[bytes]]
@@ -41,18 +43,21 @@ async def no_input() -> bytes:
 
 
 class AttachedJob:
-    def __init__(self, operator: Operator, machine: str, job: str) -> None:
+    def __init__(self, operator: Operator, machine: str, job: str, reader: str) -> None:
         self._ask = operator.ask
+        self._id = reader
         self._job: dict[str, Any] = {"machine": machine, "job": job}
 
     @classmethod
     async def start(cls, operator: Operator, arguments: Mapping[str, Any]) -> "AttachedJob":
-        """`arguments` are those of `Attach`. Then call `run`."""
-        request = Attach.parse({**arguments, "timeout_s": _TIMEOUT_S, "wait_s": 0})
+        """`arguments` are those of `StartJob`. Then call `run`."""
+        reader = secrets.token_hex(8)
+        streams = {"open_stdin": True, "unread": "hang_up", "reader": reader}
+        request = StartJob.parse({**arguments, **streams, "timeout_s": _TIMEOUT_S})
         started = await operator.ask(request)
-        if started.status == "running":  # Otherwise `run` gets the same notes again.
+        if started.end is None:  # Otherwise `run` gets the same notes again.
             tell_notes(started)
-        return cls(operator, request.machine, started.job)
+        return cls(operator, request.machine, started.job, reader)
 
     async def run(self, stdin: Source, stdout: Sink, stderr: Sink) -> JobResult:
         """Until the command ends. If this fails or is cancelled, it is killed."""
@@ -74,31 +79,39 @@ class AttachedJob:
 
     async def signal(self, name: Literal["INT", "KILL"]) -> None:
         with suppress(FirecellError):  # `run` meets the same fault, and reports it.
-            await self._ask(SendToJob(**self._job, signal=name))
+            await self._ask(SignalJob(**self._job, signal=name))
 
     async def resize(self, size: TerminalSize | None) -> None:
         with suppress(FirecellError):
-            await self._ask(TendAttached(**self._job, size=size))
+            await self._ask(TendJob(**self._job, size=size, reader=self._id))
 
     async def _read(self, stdout: Sink, stderr: Sink) -> None:
-        stdout_offset = stderr_offset = 0
+        request = ReadOutput(**self._job, reader=self._id)
         while True:
-            output = await self._ask(
-                ReadAttached(**self._job, stdout_offset=stdout_offset, stderr_offset=stderr_offset)
-            )
+            output = await self._ask(request)
+            if output.missed_bytes:
+                raise not_found(
+                    "Some of the command's output is gone: it was left unread for too long. Run "
+                    "it again."
+                )
             for sink, data in ((stdout, output.stdout), (stderr, output.stderr)):
                 if data:
                     await sink(data)
-            stdout_offset += len(output.stdout)
-            stderr_offset += len(output.stderr)
-            if output.ended:
+            if output.end is not None:
                 return
+            offsets = {
+                "stdout_offset": output.next_stdout_offset,
+                "stderr_offset": output.next_stderr_offset,
+            }
+            request = request.model_copy(update=offsets)
 
     async def _write(self, stdin: Source) -> None:
         offset = 0
         while True:
             data = await stdin()
-            request = WriteAttached(**self._job, offset=offset, data=data, close=not data)
+            request = WriteInput(
+                **self._job, writer=self._id, offset=offset, data=data, close=not data
+            )
             while not (state := await self._ask(request)).ready:
                 pass
             if not state.open:

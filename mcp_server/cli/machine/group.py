@@ -38,4 +38,4 @@ def _complete(context: typer.Context, incomplete: str) -> list[str]:
 
 commands = command_group()
 MachineName = Annotated[str, typer.Argument(autocompletion=_complete)]
-User = Annotated[str, typer.Option(help="agent or root.")]
+User = Annotated[str, typer.Option(help="agent, root or another account of the machine.")]

@@ -30,8 +30,8 @@ from mcp_server.cli.operator import Operator, operator_for, tell_notes
 from mcp_server.cli.shared import Tenant
 from mcp_server.cli.terminal import tell
 from policies.names import LOCAL_TENANT
-from sandbox_core.api.attached import TerminalSize
 from sandbox_core.api.jobs import Effects, JobResult
+from sandbox_core.api.streams import TerminalSize
 from sandbox_core.concurrency import clock
 from sandbox_core.errors import FirecellError, invalid_argument, limit_reached
 

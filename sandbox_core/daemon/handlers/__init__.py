@@ -1,7 +1,6 @@
 """What the daemon does for each request, by subject. Importing a subject registers its handlers."""
 
 from sandbox_core.daemon.handlers import (  # noqa: F401
-    attached,
     diffs,
     files,
     jobs,
@@ -9,6 +8,7 @@ from sandbox_core.daemon.handlers import (  # noqa: F401
     networks,
     reports,
     saving,
+    streams,
     tenants,
     trees,
 )

@@ -1,13 +1,15 @@
 """Running commands, and waiting for them. A call only watches a job, and can leave at any time."""
 
 import math
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import anyio
 
 from policies.network.access import without_asking
-from sandbox_core.api.jobs import Exec, JobResult, ReadJob, SendToJob
+from sandbox_core.api.jobs import AnyCommand, Exec, JobResult, ReadJob, SendToJob
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import RefusedError
@@ -22,17 +24,29 @@ _SIGNAL_WAIT_S = 5
 _PAGE_BYTES = 10_000
 _REPLY_BYTES = 8_000
 
+_T = TypeVar("_T")
+
 
 @handlers.add
 async def exec_command(call: Call, request: Exec) -> JobResult:
+    async def answer(machine: Machine, job: Job) -> JobResult:
+        return await shown(call, machine, job, await job.so_far())
+
+    return await run_job(call, request, request.wait_s, answer)
+
+
+async def run_job(
+    call: Call, request: AnyCommand, wait_s: float, answer: Callable[[Machine, Job], Awaitable[_T]]
+) -> _T:
+    """Start it, wait, and answer. If its caller cannot find it again, it is killed."""
     machine = await call.use(request.machine, request.user)
     job = await machine.jobs.start(request, call.caller.who)
     call.job = job.name
     try:
-        await _wait(call, machine, job, request.wait_s, quiet_after_bytes=0)
+        await wait_for(call, machine, job, wait_s, quiet_after_bytes=0)
         if job.outcome is not None and job.outcome.status == "not_started":
-            return await exec_command(call, request)  # A retry, whose first try never ran.
-        return await _shown(call, machine, job, await job.so_far())
+            return await run_job(call, request, wait_s, answer)  # A retry, whose first never ran.
+        return await answer(machine, job)
     except BaseException as error:
         # An error names a job that has started. Any other could run later, beside a retry.
         if request.request_id is None and not (job.started and isinstance(error, FirecellError)):
@@ -51,8 +65,8 @@ async def read_job(call: Call, request: ReadJob) -> JobResult:
     if offsets != (None, None) and _has_a_page(await job.so_far(), offsets):
         wait_s = 0
     seen_bytes = job.shown_bytes if request.stdout_offset is None else request.stdout_offset
-    await _wait(call, machine, job, wait_s, quiet_after_bytes=seen_bytes + 1)
-    return await _shown(call, machine, job, await job.so_far(), offsets)
+    await wait_for(call, machine, job, wait_s, quiet_after_bytes=seen_bytes + 1)
+    return await shown(call, machine, job, await job.so_far(), offsets)
 
 
 async def _read_leftovers(
@@ -61,7 +75,7 @@ async def _read_leftovers(
     """A server does not end, so this waits only for a caller who has seen all of its output."""
     leftovers, deadline = machine.jobs.leftovers, anyio.current_time() + wait_s
     outcome = await leftovers.so_far(job.row, ending)
-    result = await _shown(call, machine, job, outcome, offsets)
+    result = await shown(call, machine, job, outcome, offsets)
     # By the page and not the size, since an incomplete last character or secret is held back.
     ends = result.next_stdout_offset, result.next_stderr_offset
     is_new = any(at is not None and end > at for at, end in zip(offsets, ends, strict=True))
@@ -71,7 +85,7 @@ async def _read_leftovers(
     while (left_s := deadline - anyio.current_time()) > 0:
         if await leftovers.has_news(job.name, seen_bytes, min(left_s, _PROGRESS_INTERVAL_S)):
             outcome = await leftovers.so_far(job.row, ending)
-            return await _shown(call, machine, job, outcome, offsets)
+            return await shown(call, machine, job, outcome, offsets)
         await call.progress(f"{job.name} has printed nothing new")
     return result
 
@@ -104,25 +118,25 @@ async def send_to_job(call: Call, request: SendToJob) -> JobResult:
                 "The job had already ended. The signal went to anything that it left running."
             )
     wait_s = _REPLY_WAIT_S if job.row.interactive else _SIGNAL_WAIT_S
-    await _wait(call, machine, job, wait_s, quiet_after_bytes=0)
+    await wait_for(call, machine, job, wait_s, quiet_after_bytes=0)
     outcome = await job.so_far()
     if ending is not None and ending.left_running:
         outcome = await machine.jobs.leftovers.so_far(job.row, ending)
         notes += [] if outcome.left_running else ["What it left running has ended."]
     if not job.row.interactive:
-        result = await _shown(call, machine, job, outcome)
+        result = await shown(call, machine, job, outcome)
     else:
         # The reply is at the end, and must not wait behind pages of what came before it.
         unseen = job.shown_bytes
         start = max(unseen, outcome.stdout.size_bytes - _REPLY_BYTES)
-        result = await _shown(call, machine, job, outcome, (start, None))
+        result = await shown(call, machine, job, outcome, (start, None))
         if start > unseen:
             result = result.model_copy(update={"stdout_gap": gap_in(outcome.stdout, unseen, start)})
     return result.model_copy(update={"notes": notes + result.notes})
 
 
-async def _wait(
-    call: Call, machine: Machine, job: Job, wait_s: float, quiet_after_bytes: int
+async def wait_for(
+    call: Call, machine: Machine, job: Job, wait_s: float, quiet_after_bytes: int | None = None
 ) -> None:
     """Until the job ends or `wait_s` is up, or, if it has a terminal, until it waits for input."""
     life, began = machine.lifecycle, anyio.current_time()
@@ -133,7 +147,7 @@ async def _wait(
             return
         step_s = min(left_s, _PROGRESS_INTERVAL_S)
         with anyio.move_on_after(step_s) as step:
-            if job.started and job.row.interactive:
+            if job.started and job.row.interactive and quiet_after_bytes is not None:
                 if await _is_waiting_for_input(machine, job, step_s, quiet_after_bytes):
                     return
             else:
@@ -171,7 +185,7 @@ def _cut_off(machine: Machine, job: Job) -> FirecellError:
     return FirecellError(error.code, f"{error.message} If it recovers, the command {fate}.")
 
 
-async def _shown(
+async def shown(
     call: Call, machine: Machine, job: Job, outcome: Outcome, offsets: Offsets = (None, None)
 ) -> JobResult:
     if outcome.traffic.denials and not call.caller.can_ask:

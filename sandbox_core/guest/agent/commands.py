@@ -10,16 +10,17 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from . import libc, setup
+from .accounts import BUILT_IN, Account
 from .cgroups import Cgroup
 from .profiles import RESULT_DESCRIPTOR, SCRIPT_DESCRIPTOR, Profiles
-from .protocol import HOMES, USER_IDS, RefusedError
+from .protocol import MAX_ARGUMENT_BYTES, RefusedError
 from .root import Root
 from .shells import COMMAND_VARIABLE, EVAL, SCRIPT, STATE_DESCRIPTOR, ShellRun, ShellState
 from .transport import HostRequest
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# Root must not run what `agent` can write.
-_PATHS = {"root": _SYSTEM_PATH, "agent": f"/opt/venv/bin:/home/agent/.local/bin:{_SYSTEM_PATH}"}
+# Nobody else must run what `agent` can write.
+_AGENT_PATH = f"/opt/venv/bin:/home/agent/.local/bin:{_SYSTEM_PATH}"
 _DEFAULTS = {
     "LANG": "C.UTF-8",
     # The reader is a model: no colours, no pager, no question that nobody can answer.
@@ -36,6 +37,8 @@ _DEFAULTS = {
 _SEARCHES_PROCESSES = re.compile(
     r"(?<![\w.$-])(?:pgrep|pkill|pidwait|ps|pstree|cmdline)(?![\w./-])"
 )
+# A command that is too long for one argument comes in several.
+_JOIN = f"""IFS=; {COMMAND_VARIABLE}="$*"; IFS=$' \\t\\n'; set --; """
 _ROWS_AND_COLUMNS = (50, 200)
 _TIOCGPTN = 0x80045430
 _TIOCSPTLCK = 0x40045431
@@ -52,26 +55,31 @@ class Child(NamedTuple):
     stderr: int | None
 
 
-def default_state(root: Root, user: str) -> ShellState:
+def default_state(root: Root, account: Account) -> ShellState:
     """The directory is the image's, unless that is closed to the user."""
-    who = {"HOME": HOMES[user], "USER": user, "LOGNAME": user, "SHELL": root.bash}
-    environment = {"PATH": _PATHS[user], **_DEFAULTS, **root.image.env, **who, **setup.ENVIRONMENT}
-    with root, _as_real_user(USER_IDS[user]):
-        cwd = root.image.cwd
-        return ShellState(cwd if cwd and _can_enter(cwd) else HOMES[user], environment)
+    who = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, "SHELL": root.bash}
+    path = _AGENT_PATH if account.uid == BUILT_IN["agent"].uid else _SYSTEM_PATH
+    environment = {"PATH": path, **_DEFAULTS, **root.image.env, **who, **setup.ENVIRONMENT}
+    with root, _as_real_user(account):
+        places = (root.image.cwd, account.home)
+        return ShellState(next((p for p in places if p and _can_enter(p)), "/"), environment)
 
 
 @contextmanager
-def _as_real_user(uid: int) -> Iterator[None]:
+def _as_real_user(account: Account) -> Iterator[None]:
     """Only the real ids change. A child takes them as its effective ids before it changes
     directory, and loses the saved ones when it starts bash."""
-    os.setresgid(uid, 0, 0)
-    os.setresuid(uid, 0, 0)
     try:
+        if account.groups:
+            os.setgroups(account.groups)
+        os.setresgid(account.gid, 0, 0)
+        os.setresuid(account.uid, 0, 0)
         yield
     finally:
         os.setresuid(0, 0, 0)
         os.setresgid(0, 0, 0)
+        if account.groups:
+            os.setgroups([])
 
 
 def _can_enter(path: str) -> bool:
@@ -88,21 +96,28 @@ def start_command(
     profiles: Profiles,
     cgroup: Cgroup,
     request: HostRequest,
+    account: Account,
     state: ShellState,
     shell: ShellRun | None,
 ) -> Child:
     fields = request.fields
-    user = fields["user"]
-    uid = USER_IDS[user]
-    cwd = os.path.join(HOMES[user], fields["cwd"]) if fields["cwd"] else state.cwd
+    uid = account.uid
+    cwd = os.path.join(account.home, fields["cwd"]) if fields["cwd"] else state.cwd
     environment = state.environment | fields["env"] | fields["lent"]
     kept = [COMMAND_VARIABLE, *fields["env"], *fields["lent"], *(shell.variables if shell else ())]
     script, own, descriptors = fields["command"], {}, {}
     if shell is not None:
         descriptors[STATE_DESCRIPTOR] = shell.descriptor
-    if shell is not None or _SEARCHES_PROCESSES.search(script):
+    long_command = request.payload[: fields["command_bytes"]]
+    pieces = [
+        os.fsdecode(long_command[at : at + MAX_ARGUMENT_BYTES])
+        for at in range(0, len(long_command), MAX_ARGUMENT_BYTES)
+    ]
+    if pieces:
+        script = _JOIN + (SCRIPT if shell else EVAL)
+    elif shell is not None or _SEARCHES_PROCESSES.search(script):
         own[COMMAND_VARIABLE], script = script, SCRIPT if shell else EVAL
-    argv = [root.bash, "-c", "--", script, "bash"]
+    argv = [root.bash, "-c", "--", script, "bash", *pieces]
     ours: list[int] = []
     theirs: list[int] = []
     terminal = None
@@ -117,7 +132,7 @@ def start_command(
             stdout, child_stdout = _pipe(ours, theirs, agent_reads=True)
             stderr, child_stderr = _pipe(ours, theirs, agent_reads=True)
             stdin, child_stdin = None, root.null
-            if request.payload or fields["attached"]:
+            if len(request.payload) > len(long_command) or fields["open_stdin"]:
                 stdin, child_stdin = _pipe(ours, theirs, agent_reads=False)
             descriptors = {0: child_stdin, 1: child_stdout, 2: child_stderr, **descriptors}
             for pipe in ours:  # `> /dev/stderr` opens it anew, which needs permission.
@@ -125,8 +140,8 @@ def start_command(
                     os.fchown(pipe, uid, uid)
                 else:
                     os.fchmod(pipe, 0o666)
-        with root, _as_real_user(uid):
-            if files := profiles.open(user, environment, kept, has_secrets=bool(fields["lent"])):
+        with root, _as_real_user(account):
+            if files := profiles.open(account, environment, kept, has_secrets=bool(fields["lent"])):
                 theirs += files.values()
                 descriptors |= files
                 if shell is not None:

@@ -14,6 +14,7 @@ from .codec import Fields, Frame
 from .commands import Child, resize_terminal
 from .loop import Loop, Timer
 from .procfs import foreground_group
+from .protocol import KEPT_TAIL_BYTES
 from .root import DISK
 from .streams import JobInput, JobOutput
 
@@ -49,7 +50,8 @@ class GuestJob:
         self._mark = fields["job"]
         self._finishing = False
         self.cgroup = cgroup
-        self._pid = child.pid
+        self.pid = child.pid
+        self.label = fields["label"]
         self._terminal = child.stdout if fields["interactive"] else None
         self.stdin = JobInput(loop, child.stdin)
         self.stdout = JobOutput(loop, child.stdout, self._on_output)
@@ -108,7 +110,7 @@ class GuestJob:
         ):
             # As Ctrl-C would: a shell's background jobs are spared.
             with suppress(OSError):
-                if (group := foreground_group(self._pid)) > 0:
+                if (group := foreground_group(self.pid)) > 0:
                     os.killpg(group, number)
         else:
             self.cgroup.send(number)
@@ -231,10 +233,18 @@ class GuestJob:
         end = self.end
         if end is not None and self.left_running:
             end = {**end, **self._processes_left(), "left_running": True}
-        fields: Fields = {"end": end, "duration_ms": int((now - self._started) * 1000)}
+        fields: Fields = {
+            "end": end,
+            "duration_ms": int((now - self._started) * 1000),
+            "pid": self.pid,
+        }
         parts: list[bytearray] = []
         for name, output in (("stdout", self.stdout), ("stderr", self.stderr)):
-            kept = (output.head, output.tail) if with_output else (bytearray(), bytearray())
+            kept = (
+                (output.head, output.tail[-KEPT_TAIL_BYTES:])
+                if with_output
+                else (bytearray(), bytearray())
+            )
             fields[name] = (len(kept[0]), len(kept[1]), output.size_bytes)
             parts += kept
         return Frame(fields, b"".join(parts))

@@ -8,7 +8,8 @@ import traceback
 from contextlib import suppress
 
 from . import shells
-from .attachments import JobAttachment
+from .accounts import BUILT_IN, look_up
+from .attachments import Attachments
 from .cgroups import JobCgroups
 from .changes import Changes, printable
 from .codec import MAX_PAYLOAD_BYTES
@@ -25,7 +26,7 @@ from .jobs import GuestJobs
 from .loop import Loop
 from .privileges import Privileges
 from .profiles import Profiles
-from .protocol import HOMES, MAX_CHANGES_PER_ANSWER, RefusedError
+from .protocol import MAX_CHANGES_PER_ANSWER, RefusedError
 from .relays import Relays
 from .root import Root
 from .setup import Setup
@@ -51,8 +52,8 @@ class Operations:
         self._workers = Workers(loop, root)
         self._setup = Setup(root)
         self._relays = Relays(loop)
-        self._attachments: dict[str, JobAttachment] = {}
-        self._defaults = {user: default_state(root, user) for user in HOMES}
+        self._attachments = Attachments(loop, self._jobs)
+        self._defaults = {each: default_state(root, each) for each in BUILT_IN.values()}
         self._may_have_connections = True
         self._done_once: dict[str, HostRequest] = {}
         if root.image.systemd:
@@ -64,8 +65,8 @@ class Operations:
                 time.clock_settime_ns(time.CLOCK_REALTIME, request.fields["time_ns"])
             for job in self._jobs.running.values():
                 job.release_timeout()
-            for attachment in self._attachments.values():
-                attachment.renew()
+            for attachment in self._attachments.by_job.values():
+                attachment.renew_leases()
         if (once := request.fields.get("once")) is not None:
             if once in self._done_once:
                 self._done_once[once].repeated_by(request)
@@ -92,8 +93,8 @@ class Operations:
     def _hold_timeouts(self) -> None:
         for job in self._jobs.running.values():
             job.hold_timeout()
-        for attachment in self._attachments.values():
-            attachment.hold_lease()
+        for attachment in self._attachments.by_job.values():
+            attachment.hold_leases()
 
     def is_idle(self, request: HostRequest) -> None:
         request.answer({"idle": self._cgroups.are_empty()})
@@ -166,7 +167,10 @@ class Operations:
         self._changes.when_caught_up(answer)
 
     def start(self, request: HostRequest) -> None:
-        """Start a job unless it exists, with the payload as its stdin, then do as `wait`."""
+        """Start a job unless it exists, then do as `wait`.
+
+        The payload is the command, if that is too long for the fields, and then its stdin.
+        """
         fields = request.fields
         for name in fields["forget"]:
             self._jobs.forget(name)
@@ -177,8 +181,9 @@ class Operations:
         Wait(self._loop, request, self._jobs.by_name.get(fields["job"]) or self._start(request))
 
     def _start(self, request: HostRequest) -> GuestJob:
-        fields, name = request.fields, request.fields["job"]
-        state, shell = self._defaults[fields["user"]], None
+        fields = request.fields
+        account, shell = look_up(self._root, fields["user"]), None
+        state = self._defaults.get(account) or default_state(self._root, account)
         state = state._replace(environment=self._setup.added_to(state.environment))
         if fields["shell"] is not None:
             shell = shells.ShellRun(self._shells, fields, state)
@@ -187,7 +192,7 @@ class Operations:
             job = self._jobs.start(
                 fields,
                 lambda cgroup: start_command(
-                    self._root, self._profiles, cgroup, request, state, shell
+                    self._root, self._profiles, cgroup, request, account, state, shell
                 ),
             )
         except BaseException:
@@ -196,11 +201,11 @@ class Operations:
             raise
         if shell is not None:
             job.listeners.append(lambda: shell.on_change(job.end))
+        stdin = request.payload[fields["command_bytes"] :]
         if fields["attached"]:
-            attachments = self._attachments
-            attachments[name] = JobAttachment(self._loop, job, lambda: attachments.pop(name))
-        elif request.payload:
-            job.write(request.payload, close=not fields["interactive"])
+            self._attachments.start(job, fields)
+        if stdin:
+            job.write(stdin, close=not (fields["interactive"] or fields["open_stdin"]))
         return job
 
     def wait(self, request: HostRequest) -> None:
@@ -213,24 +218,31 @@ class Operations:
         self._jobs.get(request.fields["job"]).write(request.payload, close=request.fields["close"])
         request.answer()
 
+    def list_jobs(self, request: HostRequest) -> None:
+        """The name, pid, label and sizes of output of each job that runs."""
+        jobs = [
+            (name, job.pid, job.label, job.stdout.size_bytes, job.stderr.size_bytes)
+            for name, job in self._jobs.by_name.items()
+            if job.end is None
+        ]
+        request.answer({}, json.dumps(jobs).encode())
+
     def read_attached(self, request: HostRequest) -> None:
-        self._renewed(request).read(request)
+        self._attachments.get(request.fields["job"]).read(request)
 
     def write_attached(self, request: HostRequest) -> None:
-        self._renewed(request).write(request)
+        self._attachments.get(request.fields["job"]).write(request)
 
     def tend_attached(self, request: HostRequest) -> None:
-        """Renew the lease, and give the job's terminal any new size."""
-        job = self._renewed(request).job
-        if request.fields["size"]:
-            job.resize(*request.fields["size"])
+        """Renew or end a reader's lease, and give the job's terminal any new size."""
+        fields = request.fields
+        attachment = self._attachments.get(fields["job"])
+        if fields["reader"] is not None:
+            (attachment.leave if fields["leave"] else attachment.renew)(fields["reader"])
+            self._attachments.prune()
+        if fields["size"]:
+            attachment.job.resize(*fields["size"])
         request.answer()
-
-    def _renewed(self, request: HostRequest) -> JobAttachment:
-        if (attachment := self._attachments.get(request.fields["job"])) is None:
-            raise RefusedError("not_attached")
-        attachment.renew()
-        return attachment
 
     def connect(self, request: HostRequest) -> None:
         """Join a server to a new connection to the gateway, which begins with the payload."""

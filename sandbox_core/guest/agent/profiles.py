@@ -11,8 +11,9 @@ import shlex
 import stat
 from contextlib import suppress
 
+from .accounts import Account
 from .journal import Journal
-from .protocol import HOMES, TOOLS
+from .protocol import TOOLS
 from .root import Root
 
 SCRIPT_DESCRIPTOR = 61
@@ -58,10 +59,10 @@ class Profiles:
         self._root = root
         self._journal = journal
         # For each user: all that the latest result depends on, and its descriptor.
-        self._latest: dict[str, tuple[object, int]] = {}
+        self._latest: dict[Account, tuple[object, int]] = {}
 
     def open(
-        self, user: str, environment: dict[str, str], kept: list[str], *, has_secrets: bool
+        self, user: Account, environment: dict[str, str], kept: list[str], *, has_secrets: bool
     ) -> dict[int, int]:
         """Within the root. A command's descriptors, if it needs any, for the caller to close.
 
@@ -81,7 +82,7 @@ class Profiles:
             if user in self._latest:
                 os.close(self._latest[user][1])
             self._latest[user] = inputs, os.dup(result)
-        reading = self._reading(HOMES[user], paths, kept)
+        reading = self._reading(shlex.quote(user.home), paths, kept)
         return {SCRIPT_DESCRIPTOR: _script(reading), RESULT_DESCRIPTOR: result}
 
     def _reading(self, home: str, paths: list[str], kept: list[str]) -> str:
@@ -104,21 +105,21 @@ def _is_whole(result: int) -> bool:
     return os.pread(result, 2, max(0, os.fstat(result).st_size - 2)) == b"\0."
 
 
-def _changed_profiles(root: Root, user: str) -> list[str]:
+def _changed_profiles(root: Root, user: Account) -> list[str]:
     paths = []
     with suppress(OSError):
         if os.stat(_SHARED).st_ctime > root.image.made_at:
             names = sorted(name for name in os.listdir(_SHARED) if name.endswith(".sh"))
             paths = [f"{_SHARED}/{name}" for name in names[:_MAX_FILES]]
-    paths += [f"{HOMES[user]}/{name}" for name in _OWN]
+    paths += [f"{user.home}/{name}" for name in _OWN]
     return [path for path in paths if _is_to_be_read(path, user, root.image.made_at)]
 
 
-def _is_to_be_read(path: str, user: str, made_at: float) -> bool:
+def _is_to_be_read(path: str, user: Account, made_at: float) -> bool:
     try:
         status = os.stat(path)
         is_changed = stat.S_ISREG(status.st_mode) and status.st_ctime > made_at
-        return is_changed and (user != "root" or _only_root_can_change(path))
+        return is_changed and (user.uid != 0 or _only_root_can_change(path))
     except OSError:
         return False
 

@@ -18,10 +18,17 @@ MAX_RUNNING_JOBS = 64
 MAX_LEFTOVERS = 16
 MAX_SHELLS = 100
 MAX_PENDING_STDIN_BYTES = 1024 * 1024
-# Of each stream of an attached job. The job waits while this much is unread.
+# Of each stream of a job that has readers. The job waits while this much is unread.
 MAX_UNREAD_BYTES = 512 * 1024
-# An attached job whose reader has said nothing for this long is hung up on.
+# Of each stream, in one answer.
+MAX_CHUNK_BYTES = 1024 * 1024
+MAX_READERS = 32
+# A reader that has said nothing for this long has left.
 ATTACHMENT_LEASE_S = 120
+# A job that is started without a reader loses no output to one that comes within this time.
+FIRST_READER_WAIT_S = 30
+# Linux passes at most 128 KiB in one argument or variable.
+MAX_ARGUMENT_BYTES = 100_000
 # For each MiB of memory. gVisor keeps 2 KiB of its own for each file, and 5 KiB during a save.
 GVISOR_FILES_PER_MIB = 400
 MAX_LISTED_PROCESSES = 10

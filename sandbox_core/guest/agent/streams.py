@@ -7,27 +7,34 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .loop import Loop
-from .protocol import KEPT_HEAD_BYTES, KEPT_TAIL_BYTES, MAX_PENDING_STDIN_BYTES, RefusedError
+from .protocol import (
+    KEPT_HEAD_BYTES,
+    KEPT_TAIL_BYTES,
+    MAX_PENDING_STDIN_BYTES,
+    MAX_UNREAD_BYTES,
+    RefusedError,
+)
 
 _PIPE_BYTES = 64 * 1024
 _FLOOD_PIPE_BYTES = 1024 * 1024
 
 
 class JobOutput:
-    """Reads a stream, and keeps its start and its end. The job waits only while it is held."""
+    """Reads a stream, and keeps its start, its end, and all that a reader has yet to take."""
 
     def __init__(self, loop: Loop, descriptor: int | None, on_change: Callable[[], None]) -> None:
         self._loop = loop
         self._descriptor = descriptor
         self._on_change = on_change
         self._read_bytes = _PIPE_BYTES
-        self._keeping = self._can_hold = True
+        self._keeping = True
         self.head = bytearray()
         self.tail = bytearray()
         self.size_bytes = 0
         self.held = False
-        # Given all of it, in order.
-        self.on_data: Callable[[bytes], None] | None = None
+        self._unread_from: int | None = None
+        self._most_unread_bytes = MAX_UNREAD_BYTES
+        self._flood_bytes = _FLOOD_PIPE_BYTES
         if descriptor is not None:
             loop.watch(descriptor, select.EPOLLIN, self._on_readable)
 
@@ -35,8 +42,16 @@ class JobOutput:
     def ended(self) -> bool:
         return self._descriptor is None
 
-    def hold(self, held: bool) -> None:
-        held &= self._can_hold
+    def stay_within_the_tail(self) -> None:
+        """For a job that may be rolled back, after which its reader has only the job's result."""
+        self._most_unread_bytes, self._flood_bytes = KEPT_TAIL_BYTES // 2, _PIPE_BYTES
+
+    def keep_from(self, offset: int | None) -> None:
+        """Keep all from there on, and have the job wait while that is much."""
+        self._unread_from = offset
+        unread_bytes = 0 if offset is None else self.size_bytes - offset
+        del self.tail[: -max(KEPT_TAIL_BYTES, unread_bytes)]
+        held = unread_bytes >= self._most_unread_bytes
         if held != self.held and self._descriptor is not None:
             self._loop.unwatch(self._descriptor)
             if not held:
@@ -63,32 +78,27 @@ class JobOutput:
             os.close(self._descriptor)
             self._descriptor = None
             return False
-        if len(data) == _PIPE_BYTES == self._read_bytes:
-            self._read_bytes = _FLOOD_PIPE_BYTES
+        if len(data) == _PIPE_BYTES == self._read_bytes < self._flood_bytes:
+            self._read_bytes = self._flood_bytes
             with suppress(OSError):
-                fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, _FLOOD_PIPE_BYTES)
+                fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, self._flood_bytes)
         if self._keeping:
             self._keep(data)
-            if self.on_data is not None:
-                self.on_data(data)
         return True
 
     def _keep(self, data: bytes) -> None:
         self.size_bytes += len(data)
         room = KEPT_HEAD_BYTES - len(self.head)
         self.head += data[:room]
-        if len(data) > room:
-            self.tail += memoryview(data)[room:][-KEPT_TAIL_BYTES:]
-            del self.tail[:-KEPT_TAIL_BYTES]
+        self.tail += memoryview(data)[room:]
+        self.keep_from(self._unread_from)
 
     def catch_up(self) -> None:
-        """Take what has been written. From then on it is never held, and `on_data` gets no more."""
+        """Take what has been written, also while the job is held."""
         # No pipe or terminal holds more, and a child that writes without pause must not hold us.
         most_bytes = self.size_bytes + _FLOOD_PIPE_BYTES
         while self.size_bytes < most_bytes and self.read():
             pass
-        self.on_data, self._can_hold = None, False
-        self.hold(False)
 
     def discard_the_rest(self) -> None:
         """Children left in the background still write here. Closing it would kill them."""

@@ -16,9 +16,10 @@ from contextlib import suppress
 from typing import NoReturn
 
 from . import files, libc
+from .accounts import Account, look_up
 from .codec import SYNC, Decoder, Frame, Marker, encode
 from .loop import Loop, Timer
-from .protocol import HOMES, USER_IDS, RefusedError
+from .protocol import RefusedError
 from .root import Root
 from .transport import HostRequest
 
@@ -33,14 +34,14 @@ def _frames(decoder: Decoder, data: bytes) -> list[Frame]:
     return [each for each in iter(decoder.next_event, Marker.NEED_DATA) if isinstance(each, Frame)]
 
 
-def _serve(root: Root, user: str, connection: socket.socket) -> NoReturn:
+def _serve(root: Root, user: Account, connection: socket.socket) -> NoReturn:
     try:
         root.enter()
         os.closerange(0, connection.fileno())
         os.closerange(connection.fileno() + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-        uid = USER_IDS[user]
-        os.setresgid(uid, uid, uid)
-        os.setresuid(uid, uid, uid)
+        os.setgroups(user.groups)
+        os.setresgid(user.gid, user.gid, user.gid)
+        os.setresuid(user.uid, user.uid, user.uid)
         decoder = Decoder()
         while data := connection.recv(_RECEIVE_BYTES):
             for frame in _frames(decoder, data):
@@ -49,10 +50,10 @@ def _serve(root: Root, user: str, connection: socket.socket) -> NoReturn:
         os._exit(0)
 
 
-def _carry_out(frame: Frame, user: str) -> Frame:
+def _carry_out(frame: Frame, user: Account) -> Frame:
     try:
         try:
-            os.chdir(HOMES[user])
+            os.chdir(user.home)
         except OSError:
             os.chdir("/")
         answer: Frame = getattr(files, frame.fields["action"])(frame.fields, frame.payload)
@@ -66,7 +67,9 @@ def _carry_out(frame: Frame, user: str) -> Frame:
 
 
 class _Worker:
-    def __init__(self, loop: Loop, root: Root, user: str, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, loop: Loop, root: Root, user: Account, on_change: Callable[[], None]
+    ) -> None:
         self._loop = loop
         self._on_change = on_change
         self.user = user
@@ -160,12 +163,14 @@ class Workers:
                 return
             request, timer = self._waiting.popleft()
             self._loop.cancel(timer)
-            user = request.fields["user"]
-            worker = next((worker for worker in idle if worker.user == user), None)
             try:
+                user = look_up(self._root, request.fields["user"])
+                worker = next((worker for worker in idle if worker.user == user), None)
                 if worker is None:
                     worker = _Worker(self._loop, self._root, user, self._hand_out)
                     self._workers.append(worker)
+            except RefusedError as error:
+                request.refuse(error)
             except OSError as error:
                 request.refuse(RefusedError("fault", repr(error)))
             else:

@@ -10,7 +10,7 @@ import anyio.lowlevel
 
 from policies.credentials.tables import TOKEN, Credential, Delivery
 from policies.limits import Refusal
-from sandbox_core.api.jobs import Exec
+from sandbox_core.api.jobs import AnyCommand
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.credentials.issuer import SecretIssuer
 from sandbox_core.credentials.journal import LeaseRecord
@@ -94,7 +94,7 @@ class CredentialBroker:
         # Each secret that the guest has been given, with the id of its record.
         self._given: dict[str, str] = {}
 
-    async def lease(self, request: Exec, job: str) -> JobCredentials:
+    async def lease(self, request: AnyCommand, job: str) -> JobCredentials:
         """All or none. The caller must `end` the result."""
         leased = JobCredentials()
         if not request.credentials:
@@ -113,7 +113,7 @@ class CredentialBroker:
         leased.variables |= _for_git(list(wanted.values()), request.env)
         return leased
 
-    def _granted(self, request: Exec) -> dict[str, Credential]:
+    def _granted(self, request: AnyCommand) -> dict[str, Credential]:
         policy = self._network.policy()
         offered = policy.credentials if policy else {}
         if unknown := [name for name in request.credentials if name not in offered]:
@@ -133,7 +133,12 @@ class CredentialBroker:
         return wanted
 
     async def _add(
-        self, leased: JobCredentials, name: str, credential: Credential, request: Exec, job: str
+        self,
+        leased: JobCredentials,
+        name: str,
+        credential: Credential,
+        request: AnyCommand,
+        job: str,
     ) -> None:
         row, gateway = self._life.row, self._network.gateway
         wanted = LeaseRecord(

@@ -18,7 +18,7 @@ from typing import TypeVar
 import anyio
 
 from sandbox_core.errors import FirecellError, HostFullError, not_found
-from sandbox_core.guest.agent.protocol import RefusedError
+from sandbox_core.guest.agent.protocol import MAX_ARGUMENT_BYTES, RefusedError
 from sandbox_core.guest.client import ANSWER_TIMEOUT_S, Agent, Command, JobReport, new_once
 from sandbox_core.machines.jobs.credentials import JobCredentials
 from sandbox_core.machines.jobs.outcome import Outcome
@@ -80,6 +80,7 @@ class Job:
         self.runs_again = False
         # Whether the guest is known to have had it.
         self.started = True
+        self.pid: int | None = None
         self.outcome: Outcome | None = None
         # Set before an `outcome` that has left something running: its row, without the output.
         self.leftover: JobRow | None = None
@@ -97,7 +98,12 @@ class Job:
         """Unless this raises, `run` must follow."""
         self._command, self.started = command, False
         trail, leased = self._life.trail, [lease.name for lease in self.credentials.leases] or None
-        fields = {"user": command.user, "command": command.command, "credentials": leased}
+        fields = {
+            "user": command.user,
+            "command": command.command[:MAX_ARGUMENT_BYTES],
+            "command_length": size if (size := len(command.command)) > MAX_ARGUMENT_BYTES else None,
+            "credentials": leased,
+        }
         trail.record("job_started", who=who, job=self.name, **fields)
         for name in self.credentials.used():  # The guest has these, so no later use can be seen.
             trail.record("credential_used", credential=name, job=self.name, delivery="env")
@@ -171,7 +177,7 @@ class Job:
             return None
         if report is None:
             return None
-        self._command, self.started = None, True
+        self._command, self.started, self.pid = None, True, report.pid
         return None if report.end is None else Outcome.of(report)
 
     async def _start(self, agent: Agent, command: Command, wait_s: float) -> JobReport | None:

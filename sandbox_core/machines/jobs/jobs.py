@@ -3,13 +3,13 @@
 import secrets
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import anyio
 
 from policies.output import clean_line
-from sandbox_core.api.attached import Attach
-from sandbox_core.api.jobs import Exec
+from sandbox_core.api.jobs import AnyCommand
+from sandbox_core.api.streams import StartJob
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.errors import not_found, not_ready
@@ -32,6 +32,8 @@ from sandbox_core.store.tables import MAX_KEPT_JOBS, JobRow
 _LISTED_COMMAND_CHARS = 120
 # With the running ones, as many as the agent keeps the results of.
 _MAX_UNSTORED_JOBS = 64
+# A streamed command that ends within this needs one trip to the guest. Its output waits as long.
+_QUICK_S = 0.05
 
 
 @dataclass(eq=False)
@@ -83,7 +85,7 @@ class Jobs:
             await self._open[name].news.wait()
         await self.leftovers.wait_for_end(name)
 
-    async def start(self, request: Exec, who: str) -> Job:
+    async def start(self, request: AnyCommand, who: str) -> Job:
         """Or return the job that an earlier request with the same `request_id` started."""
         if request.request_id is None:
             return await self._admit(request, who)
@@ -96,7 +98,7 @@ class Jobs:
                     return job
             return await self._admit(request, who)
 
-    async def _admit(self, request: Exec, who: str) -> Job:
+    async def _admit(self, request: AnyCommand, who: str) -> Job:
         setup = await self._network.guest_setup()
         await self._supervisor.wake()
         if self._life.state is State.UNRESPONSIVE:  # Start nothing that nobody would wait for.
@@ -113,10 +115,10 @@ class Jobs:
             credentials.end()
             self._close(job)
             raise
-        self._run_soon(job, 0 if request.interactive else request.wait_s)
+        self._run_soon(job, _first_wait_s(request))
         return job
 
-    def _check_room(self, request: Exec) -> None:
+    def _check_room(self, request: AnyCommand) -> None:
         running = self.running()
         if len(running) >= MAX_RUNNING_JOBS:
             raise explain_refusal(RefusedError("too_many_jobs"))
@@ -229,8 +231,14 @@ class Jobs:
         job.announce()
 
 
-def _new_row(request: Exec, machine_id: str) -> JobRow:
-    shown, _ = clean_line(request.command[: 2 * _LISTED_COMMAND_CHARS], _LISTED_COMMAND_CHARS)
+def _first_wait_s(request: AnyCommand) -> float:
+    if request.interactive:
+        return 0
+    return min(request.wait_s, _QUICK_S) if isinstance(request, StartJob) else request.wait_s
+
+
+def _new_row(request: AnyCommand, machine_id: str) -> JobRow:
+    shown, _ = clean_line(request.script()[: 2 * _LISTED_COMMAND_CHARS], _LISTED_COMMAND_CHARS)
     return JobRow(
         machine_id=machine_id,
         # Random, so that no name comes round again after the guest has been rolled back.
@@ -238,16 +246,16 @@ def _new_row(request: Exec, machine_id: str) -> JobRow:
         command=shown,
         timeout_s=request.timeout_s,
         interactive=request.interactive,
-        as_root=request.user == "root",
+        as_root=request.user != "agent",
         request_id=request.request_id,
         request_digest=request.digest() if request.request_id else None,
         rollback=request.rollback,
     )
 
 
-def _command(request: Exec, setup: GuestSetup, credentials: JobCredentials) -> Command:
-    return Command(
-        request.command,
+def _command(request: AnyCommand, setup: GuestSetup, credentials: JobCredentials) -> Command:
+    command = Command(
+        request.script(),
         user=request.user,
         cwd=request.cwd,
         env=request.env,
@@ -258,6 +266,8 @@ def _command(request: Exec, setup: GuestSetup, credentials: JobCredentials) -> C
         setup=setup,
         leased=credentials.variables,
         secret_variables=[name for lease in credentials.leases for name in lease.variables],
-        attached=isinstance(request, Attach),
-        size=request.size if isinstance(request, Attach) else None,
     )
+    if not isinstance(request, StartJob):
+        return command
+    streams = request.model_dump(include={"size", "open_stdin", "reader", "unread", "label"})
+    return replace(command, attached=True, undoable=request.rollback != "never", **streams)

@@ -122,7 +122,7 @@ def test_a_wrong_server_or_token_is_explained(served, monkeypatch):
 
 def test_the_surface_is_deliberate_and_the_twins_agree():
     def methods(kind):
-        public = (name for name in vars(kind) if not name.startswith("_"))
+        public = (name for name in dir(kind) if not name.startswith("_"))
         return {name: inspect.signature(getattr(kind, name)).parameters for name in public}
 
     assert methods(Machine) == methods(AsyncMachine)

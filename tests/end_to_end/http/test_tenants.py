@@ -21,9 +21,15 @@ VALUES = {
     "allow": ["@github"],
     "networks": [],
     "port": 8000,
+    "writer": "one",
+    "signal": "USR2",
     "lifetime_s": 3600,
 }
-ALSO = {"write_file": {"text": "changed"}, "send_to_job": {"signal": "KILL"}}
+ALSO = {
+    "start_job": {"command": VALUES["command"]},
+    "write_file": {"text": "changed"},
+    "send_to_job": {"signal": "KILL"},
+}
 # The arguments that can name something of a tenant's.
 NAMING = ("machine", "job", "name", "id", "from_snapshot", "since")
 LISTINGS = {"list_machines", "list_snapshots", "get_usage", "get_overview"}
