@@ -68,7 +68,7 @@ class Copies:
     async def upload_file(
         self, request: hosted.UploadFile, http: Request, send: Send, principal: Principal
     ) -> None:
-        _check_upload(http)
+        check_upload(http)
         with self.allowances.hold(principal, "streams"):
             guest = self._guest(principal, request)
             size_bytes = await streaming.upload_file(guest, request.path, http.stream())
@@ -81,7 +81,7 @@ class Copies:
             guest = self._guest(principal, request)
             async with streaming.download_file(guest, request.path) as (size_bytes, chunks):
                 headers = {"content-type": BYTES, "content-length": str(size_bytes)}
-                rest = await _send_most(send, chunks, headers)
+                rest = await send_most(send, chunks, headers)
             await send({"type": "http.response.body", "body": rest})
 
         with self.allowances.hold(principal, "streams"):
@@ -100,10 +100,10 @@ class Copies:
             async with copying:
                 if request.branch is not None:
                     async with bundle.open_bundle(guest, request, request.branch) as chunks:
-                        rest = await _send_most(send, chunks, {"content-type": BYTES})
+                        rest = await send_most(send, chunks, {"content-type": BYTES})
                 else:
                     packing = await tar_out.plan(guest, request)
-                    rest = await _send_most(send, packing.stream(), {"content-type": TAR})
+                    rest = await send_most(send, packing.stream(), {"content-type": TAR})
             await send({"type": "http.response.body", "body": rest})
 
         async def carry_out() -> None:
@@ -111,7 +111,7 @@ class Copies:
                 self.transfers.use(secret, kind)  # Not before, so that a 429 can be tried again.
                 if isinstance(request, hosted.OfferDownload):
                     return await until_hung_up(http, partial(download, request))
-                _check_upload(http)
+                check_upload(http)
                 async with copying:
                     copied = await tar_in.unpack(guest, request, http.stream())
             return await json_response(copied)(http.scope, http.receive, send)
@@ -124,11 +124,11 @@ class Copies:
         return GuestTree(self.host, tenant, caller, request.machine, request.user)
 
 
-def _check_upload(http: Request) -> None:
+def check_upload(http: Request) -> None:
     check_length(http.headers.get("content-length", 0), MAX_COPY_BYTES, "Send less at once.")
 
 
-async def _send_most(send: Send, chunks: streaming.Chunks, headers: dict[str, str]) -> bytes:
+async def send_most(send: Send, chunks: streaming.Chunks, headers: dict[str, str]) -> bytes:
     """Return the end, since a client that has it hangs up, which would cancel what is left."""
     # A browser must never take a guest's bytes for a page of this origin.
     headers = {**headers, "content-disposition": "attachment"}

@@ -19,6 +19,7 @@ _CONNECT_CODES = {
     HTTPStatus.NOT_IMPLEMENTED: "unimplemented",
     HTTPStatus.BAD_GATEWAY: "unavailable",
     HTTPStatus.SERVICE_UNAVAILABLE: "unavailable",
+    HTTPStatus.GATEWAY_TIMEOUT: "deadline_exceeded",
 }
 
 
@@ -47,7 +48,14 @@ def error_response(error: FirecellError) -> Response:
     return JSONResponse(body, error.status, error.headers)
 
 
+def connect_error(error: HttpError) -> dict[str, str]:
+    code = _CONNECT_CODES.get(error.status, "invalid_argument")
+    return {
+        "code": error.code if error.code == "already_exists" else code,
+        "message": error.message,
+    }
+
+
 def connect_error_response(error: FirecellError) -> Response:
     error = as_http(error)
-    body = {"code": _CONNECT_CODES.get(error.status, "invalid_argument"), "message": error.message}
-    return JSONResponse(body, error.status, error.headers)
+    return JSONResponse(connect_error(error), error.status, error.headers)
