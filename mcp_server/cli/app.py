@@ -53,16 +53,16 @@ app.command()(install.install)
 @app.command()
 def setup(
     image: Annotated[
-        str, typer.Option(help="full: build that now too, rather than when it is first used.")
+        str, typer.Option(help="data or full: build that now too, rather than on first use.")
     ] = "base",
 ) -> None:
     """Install system packages, build the image and try a machine. Safe to repeat."""
-    if image not in ("base", "full"):
-        raise typer.BadParameter("use base or full", param_hint="--image")
+    if image not in ("base", "data", "full"):
+        raise typer.BadParameter("use base, data or full", param_hint="--image")
     home = find_home()
     from mcp_server.cli.setup import print_next_steps, run_setup
 
-    run_setup(home, with_full_image=image == "full")
+    run_setup(home, image=image)
     print_next_steps()
 
 

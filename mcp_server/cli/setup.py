@@ -31,8 +31,8 @@ def _timed_progress() -> Progress:
     return show
 
 
-def run_setup(home: Home, *, with_full_image: bool = False) -> None:
-    set_up = partial(setup.set_up, with_full_image=with_full_image)
+def run_setup(home: Home, *, image: str = "base") -> None:
+    set_up = partial(setup.set_up, image=image)
     choice = clock.run(set_up, home, _timed_progress())
     if choice.boundary in _WITHOUT_KVM:
         print(f"Ready. {_WITHOUT_KVM[choice.boundary]}\nWhy: {choice.reason}", flush=True)

@@ -12,10 +12,10 @@ from policies.names import is_name
 from sandbox_core.errors import not_found, not_ready
 from sandbox_core.guest.agent.protocol import IMAGE_SETTINGS
 from sandbox_core.home import Home
-from sandbox_core.images import base, full
+from sandbox_core.images import base, extra
 from sandbox_core.system.jailed import Jail, jailed
 
-BUILT_IN = (base.NAME, full.NAME)
+BUILT_IN = (base.NAME, *extra.RECIPES)
 _SUFFIX = ".img"
 _READ_TIMEOUT_S = 30
 _MAX_SUGGESTED_NAMES = 20

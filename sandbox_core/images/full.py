@@ -1,11 +1,7 @@
 """The `full` image: what `base` has, with systemd, Docker and a C toolchain."""
 
-from pathlib import Path
-
-from sandbox_core.concurrency.progress import Progress
 from sandbox_core.guest.agent.protocol import IMAGE_SETTINGS, SETUP_DIRECTORY
 from sandbox_core.images import base, debian
-from sandbox_core.images.cache import Cache, entry_name
 
 NAME = "full"
 
@@ -39,16 +35,3 @@ RECIPE = debian.Recipe(
     ),
     early_commands=base.EARLY_COMMANDS,
 )
-
-
-def entry(mirror: str | None) -> str:
-    return entry_name(NAME, repr(RECIPE), debian.SUITE, mirror or "")
-
-
-async def ensure(cache: Cache, mirror: str | None, progress: Progress) -> Path:
-    """Return its disk."""
-
-    async def build(directory: Path) -> None:
-        await debian.build_disk(RECIPE, directory / base.DISK, mirror, progress)
-
-    return await cache.ensure(entry(mirror), build, progress) / base.DISK

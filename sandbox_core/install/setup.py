@@ -14,7 +14,7 @@ from sandbox_core.engines.engines import open_engines
 from sandbox_core.engines.gvisor import runsc
 from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.home import Home, cache_directory, link_usual_places
-from sandbox_core.images import full
+from sandbox_core.images import base, extra
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import ensure_kit
 from sandbox_core.install.checks import host_checks
@@ -22,7 +22,7 @@ from sandbox_core.network.host_settings import record_environment
 from sandbox_core.system.packages import Requirement, install, missing_packages
 
 
-async def set_up(home: Home, progress: Progress, *, with_full_image: bool = False) -> Choice:
+async def set_up(home: Home, progress: Progress, *, image: str = base.NAME) -> Choice:
     config = await to_thread.run_sync(_prepare_home, home)
     await _install_packages(home, await to_thread.run_sync(certain_requirements, config), progress)
     await to_thread.run_sync(_check_host)
@@ -35,8 +35,8 @@ async def set_up(home: Home, progress: Progress, *, with_full_image: bool = Fals
 
     async def build() -> None:
         await ensure_kit(cache, config.debian_mirror, progress)
-        if with_full_image:
-            await full.ensure(cache, config.debian_mirror, progress)
+        if image in extra.RECIPES:
+            await extra.ensure(image, cache, config.debian_mirror, progress)
 
     await all_of(fetch, build)
     kit = await ensure_kit(cache, config.debian_mirror, progress)

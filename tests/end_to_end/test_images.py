@@ -62,7 +62,7 @@ async def test_an_image_with_no_bash_comes_from_a_registry_and_can_be_built_on(
         reference = registry.push("team/app", LAYERS, env=ENV, working_dir="/app")
         assert "--insecure" in image(sandbox, "import", "app", reference, check=False).stderr
         image(sandbox, "import", "app", reference, "--insecure")
-    assert (await tools.call("list_machines"))["images"] == ["base", "full", "app"]
+    assert (await tools.call("list_machines"))["images"] == ["base", "full", "data", "app"]
 
     machine = await tools.create(image="app", memory_mib=256)
     seen = await machine.run('pwd; whoami; echo "$HOME $GREETING"; ls . emptied; readlink link')

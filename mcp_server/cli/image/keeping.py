@@ -14,7 +14,7 @@ from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import load_config
 from sandbox_core.errors import invalid_argument
 from sandbox_core.home import Home, cache_directory
-from sandbox_core.images import base, custom, full
+from sandbox_core.images import base, custom, extra
 from sandbox_core.images.cache import Cache
 
 commands = command_group()
@@ -26,7 +26,8 @@ def list_images(tenant: Tenant = LOCAL_TENANT, as_json: AsJson = False) -> None:
     """List images."""
     home = find_home()
     cache, mirror = cache_directory(), load_config(home).debian_mirror
-    disks = {image.NAME: cache / image.entry(mirror) / base.DISK for image in (base, full)}
+    disks = {base.NAME: cache / base.entry(mirror) / base.DISK}
+    disks |= {name: cache / extra.entry(name, mirror) / base.DISK for name in extra.RECIPES}
     disks |= {name: custom.disk(home, tenant, name) for name in custom.names(home, tenant)}
     images: list[dict[str, Any]] = []
     rows = []
@@ -64,5 +65,6 @@ def refuse_built_in(name: str) -> None:
 
 def prepare(home: Home, image: str | None, progress: Progress) -> None:
     """The daemon would do this too, but tells its caller to come back later."""
-    if image == full.NAME:
-        clock.run(full.ensure, Cache(cache_directory()), load_config(home).debian_mirror, progress)
+    if image in extra.RECIPES:
+        cache, mirror = Cache(cache_directory()), load_config(home).debian_mirror
+        clock.run(extra.ensure, image, cache, mirror, progress)

@@ -19,7 +19,7 @@ from sandbox_core.engines.engine import Engine
 from sandbox_core.engines.engines import Engines
 from sandbox_core.errors import FirecellError, HostFaultError
 from sandbox_core.home import Home
-from sandbox_core.images import base, custom, full
+from sandbox_core.images import base, custom, extra, full
 from sandbox_core.images.cache import Cache
 from sandbox_core.images.kit import Kit, ensure_kit, file_identity
 
@@ -113,24 +113,27 @@ class Readiness:
             "firecell is still setting up, which happens once and takes a minute or two.",
             "firecell setup",
         )
-        self._full = Preparation(
-            partial(full.ensure, cache, config.debian_mirror),
-            background,
-            "The `full` image is being built, which happens once and takes a few minutes.",
-            "firecell setup --image full",
-        )
+        self._extras = {
+            name: Preparation(
+                partial(extra.ensure, name, cache, config.debian_mirror),
+                background,
+                f"The `{name}` image is being built, which happens once and takes a few minutes.",
+                f"firecell setup --image {name}",
+            )
+            for name in extra.RECIPES
+        }
 
     def start(self, image: str = base.NAME) -> None:
         """Also for when the cache has been cleared."""
         self.host.start()
-        if image == full.NAME:
-            self._full.start()
+        if image in self._extras:
+            self._extras[image].start()
 
     async def wait(self, tenant: str, image: str, progress: Progress) -> Ready:
         if image == base.NAME:
             return await self.host.wait(progress)
-        if image == full.NAME:
-            disk = await self._full.wait(progress)
+        if image in self._extras:
+            disk = await self._extras[image].wait(progress)
         else:
             disk = await to_thread.run_sync(custom.find, self._home, tenant, image)
         ready = await self.host.wait(progress)

@@ -4,7 +4,7 @@ import pytest
 
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.home import cache_directory
-from sandbox_core.images import full
+from sandbox_core.images import extra
 from sandbox_core.images.cache import Cache
 from tests.support.homes import until
 from tests.support.world import API, DOCS
@@ -38,7 +38,7 @@ systemctl enable -q --now mine
 
 @pytest.fixture(scope="module")
 async def computer(shared_world_tools):
-    await full.ensure(Cache(cache_directory()), None, ignore_progress)
+    await extra.ensure("full", Cache(cache_directory()), None, ignore_progress)
     machine = await shared_world_tools.create(image="full", egress=[API])
     await machine.run(BUILD, **ROOT)
     yield machine

@@ -33,7 +33,7 @@ def test_images_are_listed_and_removed_by_tenant(firecell, home):
         listed = json.loads(firecell("image", "list", "--json", *flags).out)["images"]
         return {each["name"]: each["size_bytes"] for each in listed}
 
-    assert sizes() == {"base": None, "full": None}
+    assert sizes() == {"base": None, "full": None, "data": None}
     assert "Add --yes" in firecell("image", "remove", "mine", "--tenant=other").err
     assert sizes("--tenant=other")["mine"] == 10
     assert "on first use" in firecell("image", "list", "--tenant=other").out
