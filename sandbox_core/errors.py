@@ -1,8 +1,9 @@
 """The errors that callers of a `Host` see."""
 
+import errno
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 ErrorCode = Literal[
     "invalid_argument",
@@ -17,12 +18,16 @@ ErrorCode = Literal[
 
 
 class FirecellError(Exception):
-    """A call failed. `code` says whose fault it was; `message` says why, and what to do next."""
+    """A call failed. `code` says whose fault it was; `message` says why, and what to do next.
 
-    def __init__(self, code: ErrorCode, message: str) -> None:
+    `reason` is a word that tells failures with one code apart, such as `is_directory`, if any.
+    """
+
+    def __init__(self, code: ErrorCode, message: str, reason: str | None = None) -> None:
         super().__init__(code, message)
         self.code: ErrorCode = code
         self.message = message
+        self.reason = reason
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
@@ -57,3 +62,47 @@ class HostFullError(FirecellError):
 
 class MovingError(FirecellError):
     """Nothing was done, since the machine is on its way to another node of a cluster."""
+
+
+class _FileError(FirecellError, OSError):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """OSError's own would take `code` for the `errno`."""
+        return as_file_error, (FirecellError(self.code, self.message, self.reason), self.filename)
+
+
+class _NoSuchFileError(_FileError, FileNotFoundError): ...
+
+
+class _NotPermittedError(_FileError, PermissionError): ...
+
+
+class _IsDirectoryError(_FileError, IsADirectoryError): ...
+
+
+class _NotDirectoryError(_FileError, NotADirectoryError): ...
+
+
+class _ExistsError(_FileError, FileExistsError): ...
+
+
+_FILE_ERRORS = {
+    "no_such_file": (_NoSuchFileError, errno.ENOENT),
+    "not_permitted": (_NotPermittedError, errno.EACCES),
+    "is_directory": (_IsDirectoryError, errno.EISDIR),
+    "not_directory": (_NotDirectoryError, errno.ENOTDIR),
+    "exists": (_ExistsError, errno.EEXIST),
+    "not_empty": (_FileError, errno.ENOTEMPTY),
+}
+
+
+def as_file_error(error: FirecellError, path: str) -> FirecellError:
+    """One that is also the built-in error for its reason, if there is such a one.
+
+    Only the Python API raises these. Our own code takes an OSError for a fault of the host's.
+    """
+    if error.reason not in _FILE_ERRORS:
+        return error
+    kind, number = _FILE_ERRORS[error.reason]
+    both = kind(error.code, error.message, error.reason)
+    both.errno, both.strerror, both.filename = number, error.message, path
+    return both

@@ -71,7 +71,7 @@ def for_tenant(fault: HostFaultError) -> HttpError:
 def error_response(error: FirecellError) -> Response:
     if isinstance(error, HostFaultError):
         error = for_tenant(error)
-    body = ErrorBody(error=ErrorDetail(code=error.code, message=error.message))
+    body = ErrorBody(error=ErrorDetail(code=error.code, message=error.message, reason=error.reason))
     if isinstance(error, HttpError):
         return json_response(body, error.status, error.headers)
     return json_response(body, STATUSES[error.code])

@@ -13,6 +13,7 @@ from sandbox_core.api import (  # noqa: F401 (importing a request registers it)
     jobs,
     machines,
     networks,
+    paths,
     reports,
     saving,
     streams,

@@ -14,7 +14,7 @@ MAX_IMAGE_BYTES = 3_500_000
 
 
 class FileText(Result):
-    untrusted = ("text",)
+    untrusted = ("text", "entries")
 
     text: str
     size_bytes: int
@@ -22,6 +22,8 @@ class FileText(Result):
     next_offset_bytes: int | None = None
     """Where to read on, if the file does not end here."""
     next_line: int | None = None
+    entries: list[str] | None = None
+    """Of a directory, each counting as a line. That of a subdirectory ends in a slash."""
     media_type: str | None = None
     image: Data | None = None
 

@@ -1,5 +1,6 @@
 """The requests that the HTTP server carries out itself, and the form of its errors."""
 
+import operator
 from collections.abc import Sequence
 from datetime import datetime
 from http import HTTPStatus
@@ -22,6 +23,8 @@ _Label = Annotated[str, Field(max_length=4096, description="Not used.")]
 class ErrorDetail(BaseModel):
     code: str
     message: str
+    # Tells failures with one code apart, such as `is_directory`.
+    reason: str | None = Field(None, exclude_if=operator.not_)
 
 
 class ErrorBody(BaseModel):

@@ -107,7 +107,7 @@ class RemoteTransport:
         except ValidationError:
             raise self._not_firecell(f"status {response.status_code}") from None
         kind = HostFaultError if response.is_server_error else FirecellError
-        raise kind(cast(ErrorCode, problem.code), problem.message)
+        raise kind(cast(ErrorCode, problem.code), problem.message, problem.reason)
 
     def _not_firecell(self, what: str) -> FirecellError:
         return HostFaultError(

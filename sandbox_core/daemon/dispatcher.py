@@ -16,6 +16,7 @@ from sandbox_core.api.files import ReadFile
 from sandbox_core.api.jobs import ReadJob, RunCommand, SendToJob
 from sandbox_core.api.machines import DestroyMachine, GetMachine, ListMachines
 from sandbox_core.api.networks import ExposePort, SetEgress
+from sandbox_core.api.paths import ListDirectory, StatFile
 from sandbox_core.api.saving import DeleteSavedState, SuspendMachine
 from sandbox_core.api.streams import SignalJob
 from sandbox_core.audit.auditor import Auditor
@@ -168,4 +169,4 @@ def _only_reads(request: Request[Any]) -> bool:
     """These get work out of a machine, so they go on while the audit log cannot be written."""
     if isinstance(request, trees.BeginCopy):
         return request.tool == "copy_out"
-    return isinstance(request, ReadFile | ReadJob | GetMachine)
+    return isinstance(request, ReadFile | ReadJob | GetMachine | ListDirectory | StatFile)

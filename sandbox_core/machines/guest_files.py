@@ -12,7 +12,8 @@ from typing import Annotated, Any, Protocol, TypeVar
 import anyio
 from pydantic import BaseModel, Field, ValidationError
 
-from sandbox_core.api import Result, trees
+from sandbox_core.api import Request, Result, paths, trees
+from sandbox_core.api.base import ResultT
 from sandbox_core.errors import FirecellError, limit_reached, not_ready
 from sandbox_core.guest.agent.codec import Fields, Frame, ProtocolError
 from sandbox_core.guest.agent.protocol import RefusedError
@@ -20,8 +21,12 @@ from sandbox_core.guest.client import Agent, Count, new_once, validate
 
 _TIMEOUT_S = 30
 _DISCARD_S = 5
-_DIGEST_TIMEOUT_S = 300
-_READING = ("digest_files", "get_files", "list_directories", "read_window", "stat_path")
+_SLOW_TIMEOUT_S = 300
+_SLOW = ("digest_files", "move_path", "remove_path")
+_READING = (
+    *("digest_files", "get_files", "list_directories", "list_directory", "read_window"),
+    *("stat_file", "stat_path"),
+)
 
 _T = TypeVar("_T")
 _Text = Annotated[str, Field(max_length=200)]
@@ -75,12 +80,17 @@ class GuestFiles:
         self, action: str, fields: Fields, parse: Callable[[Frame], _T], payload: bytes = b""
     ) -> _T:
         request = {**fields, "action": action, "user": self._user}
-        timeout_s = _DIGEST_TIMEOUT_S if action == "digest_files" else _TIMEOUT_S
+        timeout_s = _SLOW_TIMEOUT_S if action in _SLOW else _TIMEOUT_S
 
         async def ask(agent: Agent) -> _T:
             return parse(await agent.files(request, payload, timeout_s))
 
-        return await self._machine.ask(ask, while_held=action in _READING)
+        try:
+            return await self._machine.ask(ask, while_held=action in _READING)
+        except RefusedError as error:
+            if error.reason == "fault" and f"has no attribute '{action}'" in error.detail:
+                raise RefusedError("old_agent") from None
+            raise
 
     async def _change(self, action: str, fields: Fields, payload: bytes = b"") -> Result:
         if action != "discard_upload":  # That one can be repeated.
@@ -108,6 +118,18 @@ class GuestFiles:
                 data = fields.pop("data")
                 return await self._change("write_file", {**fields, "version": None}, data)
         return await self._change(action, fields)
+
+    async def carry_out(self, request: Request[ResultT], *, once: bool) -> ResultT:
+        """One of `api.paths`, which is the agent's action of the same name, fields and answer."""
+
+        def parse(answer: Frame) -> ResultT:
+            return validate(request.result_type(), {**answer.fields, "notes": []})
+
+        fields = request.model_dump(exclude={"machine"}) | {"once": new_once() if once else None}
+        return await self._ask(request.operation, fields, parse)
+
+    async def start_watch(self, request: paths.CreateWatch, watch: str) -> None:
+        await self._change(request.operation, request.model_dump() | {"watch": watch})
 
     async def read(
         self, path: str, offset_bytes: int, length_bytes: int, skip_lines: int = 0

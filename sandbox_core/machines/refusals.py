@@ -17,6 +17,8 @@ from sandbox_core.guest.agent.protocol import (
     MAX_READERS,
     MAX_RUNNING_JOBS,
     MAX_SHELLS,
+    MAX_WATCHED_DIRECTORIES,
+    MAX_WATCHES,
     RefusedError,
 )
 from sandbox_core.machines.host_disk import MAKE_ROOM
@@ -71,6 +73,19 @@ _EXPLANATIONS: dict[str, tuple[ErrorCode, str]] = {
         "invalid_argument",
         "This user may not do that to the file. Change its permissions, or pass another `user`.",
     ),
+    "is_directory": ("invalid_argument", "That is a directory. Name a file."),
+    "not_directory": ("invalid_argument", "That path needs a directory where there is none."),
+    "not_empty": ("invalid_argument", "The directory is not empty. Remove it with `recursive`."),
+    "exists": ("already_exists", "Something is already there. Remove it, or use another path."),
+    "no_such_watch": (
+        "not_found",
+        "There is no such watch. It may have been lost in a restart or a restore. Create another.",
+    ),
+    "too_many_watches": ("limit_reached", f"This machine has {MAX_WATCHES} watches. Remove one."),
+    "too_many_directories": (
+        "limit_reached",
+        f"A watch takes at most {MAX_WATCHED_DIRECTORIES} directories. Watch a smaller tree.",
+    ),
     "bad_path": ("invalid_argument", "That path cannot be used for a file. Look at it with exec."),
     "disk_full": (
         "limit_reached",
@@ -97,7 +112,7 @@ def explain_refusal(error: RefusedError) -> FirecellError:
     if error.detail:
         quoted = json.dumps(clean_line(error.detail)[0], ensure_ascii=False)
         message += f" The machine's own words, which are untrusted: {quoted}"
-    return FirecellError(code, message)
+    return FirecellError(code, message, error.reason if error.reason in _EXPLANATIONS else None)
 
 
 def reused_request_id() -> FirecellError:

@@ -55,6 +55,7 @@ class Reply(BaseModel):
     result: dict[str, Any] | None = None
     error: tuple[ErrorCode, str] | None = None
     error_kind: str = ""
+    error_reason: str | None = None
     # With an error: the entries of an ApprovalNeededError.
     to_approve: tuple[str, ...] = ()
 
@@ -63,6 +64,7 @@ class Reply(BaseModel):
         return cls(
             error=(error.code, error.message),
             error_kind=next((n for n, kind in _ERROR_KINDS.items() if isinstance(error, kind)), ""),
+            error_reason=error.reason,
             to_approve=error.entries if isinstance(error, ApprovalNeededError) else (),
         )
 
@@ -71,7 +73,7 @@ class Reply(BaseModel):
         if self.error is not None and self.to_approve:
             raise ApprovalNeededError(self.error[1], self.to_approve)
         if self.error is not None:
-            raise _ERROR_KINDS.get(self.error_kind, FirecellError)(*self.error)
+            raise _ERROR_KINDS.get(self.error_kind, FirecellError)(*self.error, self.error_reason)
         return request.result_type().model_validate(self.result)
 
 

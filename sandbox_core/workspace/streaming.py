@@ -13,6 +13,13 @@ from sandbox_core.workspace.limits import MAX_COPY_BYTES
 from sandbox_core.workspace.paths import Parts, joined
 from sandbox_core.workspace.summary import MAX_LISTED_PATH_CHARS
 
+# By the words of the guest's C library.
+_REASONS = {
+    "Is a directory": "is_directory",
+    "Permission denied": "not_permitted",
+    "Operation not permitted": "not_permitted",
+}
+
 Chunks = AsyncGenerator[bytes]
 Read = Callable[[int], Awaitable[bytes]]
 """Gives as many bytes as it is asked for, and fewer only at the end."""
@@ -69,10 +76,13 @@ async def download_file(guest: GuestTree, path: str) -> AsyncIterator[tuple[int,
     async with guest.copying("copy_out", path, "", "file"):
         found = await guest.status(path)
         if found.entry is None:
-            raise not_found("There is no such `path` in the machine.")
-        first = await first_piece(guest, found.path) if found.entry.kind == "file" else None
-        if first is None or first.problem is not None:
-            raise invalid_argument("`path` must be a regular file that this `user` can read.")
+            raise not_found("There is no such `path` in the machine.", "no_such_file")
+        first = await first_piece(guest, found.path)
+        if first.problem is not None:
+            raise invalid_argument(
+                "`path` must be a regular file that this `user` can read.",
+                _REASONS.get(first.problem, "bad_path"),
+            )
         if first.size_bytes > MAX_COPY_BYTES:
             raise limit_reached(f"The file is over {MAX_COPY_BYTES} bytes. Split it.")
         async with aclosing(whole_file(guest, found.path, first)) as chunks:

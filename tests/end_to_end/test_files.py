@@ -105,7 +105,7 @@ async def test_what_cannot_be_read_is_an_error_and_never_a_hang(machine):
     )
     cases = {
         "nothing": ("not_found", "No such file"),
-        "/tmp": ("invalid_argument", "Is a directory"),
+        "/root": ("invalid_argument", "Permission denied"),
         "/tmp/pipe": ("invalid_argument", "Not a regular file"),
         "/dev/zero": ("invalid_argument", "Not a regular file"),
         "/tmp/loop": ("invalid_argument", "symbolic links"),

@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from sandbox_core.api.paths import CreateWatch, StatFile
+from sandbox_core.errors import FirecellError
+from sandbox_core.rpc.client import SocketHost
 from tests.support import released_home
 from tests.support.mcp import Machine, connect
 
@@ -31,6 +34,9 @@ async def test_a_released_home_opens(home, archive):
         await machine.call("send_to_job", job=left["job"], signal="TERM")
         await machine.run("while pgrep -x sleep; do :; done")
         await (await machine.fork()).run("test ! -e file")
+        for request in (StatFile(machine="kept", path="."), CreateWatch(machine="kept", path=".")):
+            with pytest.raises(FirecellError, match="comes from a release"):
+                await SocketHost(home.home).call("local", request)
         await machine.call("restore_checkpoint", name="early")
         assert (await machine.call("read_file", path="file"))["text"] == "early\n"
         assert await (await tools.create(from_snapshot="middle")).run("cat file") == "middle\n"

@@ -6,6 +6,7 @@ from sandbox_core.daemon.handlers import (  # noqa: F401
     jobs,
     machines,
     networks,
+    paths,
     reports,
     saving,
     streams,

@@ -2,12 +2,17 @@
 
 from policies import output
 from sandbox_core.api import files as api
+from sandbox_core.api.paths import ListDirectory
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.errors import invalid_argument
+from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.machines.guest_files import GuestFiles, Window
 from sandbox_core.machines.sanitizing import sanitize_in_thread
 
 _WINDOW_BYTES = 64 * 1024
+_MAX_ENTRIES = 500
+_MAX_ENTRIES_CHARS = 10_000
+_MAX_NAME_CHARS = 255
 
 
 @handlers.add
@@ -15,7 +20,14 @@ async def read_file(call: Call, request: api.ReadFile) -> api.FileText:
     machine = await call.use(request.machine, request.user)
     files = GuestFiles(machine.supervisor, request.user)
     skip_lines = (request.start_line or 1) - 1
-    window = await files.read(request.path, request.offset_bytes or 0, _WINDOW_BYTES, skip_lines)
+    secrets = list(machine.lifecycle.secrets)
+    try:
+        offset_bytes = request.offset_bytes or 0
+        window = await files.read(request.path, offset_bytes, _WINDOW_BYTES, skip_lines)
+    except RefusedError as error:
+        if error.reason != "is_directory":
+            raise
+        return await _as_entries(files, request, secrets)
     notes = []
     if window.offset_bytes == 0 and output.looks_like_image(window.data):
         if image := await _as_image(files, request.path, window):
@@ -27,7 +39,7 @@ async def read_file(call: Call, request: api.ReadFile) -> api.FileText:
     if not window.data and window.size_bytes:
         notes.append("The file ends before that point.")
     at_end = len(window.data) < _WINDOW_BYTES
-    secrets, before = list(machine.lifecycle.secrets), b""
+    before = b""
     if secrets and request.offset_bytes:  # It may lie in the middle of one.
         start = max(0, window.offset_bytes - _WINDOW_BYTES)
         before = (await files.read(request.path, start, window.offset_bytes - start)).data
@@ -53,6 +65,33 @@ async def read_file(call: Call, request: api.ReadFile) -> api.FileText:
         next_line=skip_lines + 1 + page.lines if more and at_line_start else None,
         notes=notes,
     )
+
+
+async def _as_entries(files: GuestFiles, request: api.ReadFile, secrets: list[str]) -> api.FileText:
+    first_line = request.start_line or 1
+    limit = min(request.max_lines or _MAX_ENTRIES, _MAX_ENTRIES)
+    where = request.model_dump(include={"machine", "path", "user"})
+    listing = ListDirectory(**where, offset=first_line - 1, limit=limit)
+    page = await files.carry_out(listing, once=False)
+
+    def show() -> api.FileText:
+        entries, report, room_chars = list[str](), output.Report(), _MAX_ENTRIES_CHARS
+        for each in page.entries[:limit]:
+            name, found = output.clean_line(each.name, _MAX_NAME_CHARS, secrets=secrets)
+            if (room_chars := room_chars - len(name)) < 0:
+                break
+            entries.append(f"{name}/" if each.kind == "directory" else name)
+            report += found
+        more = page.next_offset is not None or len(entries) < len(page.entries)
+        return api.FileText(
+            text="",
+            size_bytes=0,
+            sanitized=report.as_dict(),
+            entries=entries,
+            next_line=first_line + len(entries) if more else None,
+        )
+
+    return await sanitize_in_thread(show)
 
 
 async def _as_image(files: GuestFiles, path: str, start: Window) -> api.FileText | None:

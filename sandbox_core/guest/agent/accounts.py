@@ -36,6 +36,15 @@ def look_up(root: Root, user: str) -> Account:
     return Account(name, int(uid), int(gid), home or "/", more)
 
 
+def names_by_id() -> tuple[dict[int, str], dict[int, str]]:
+    """Within the root. Of users, and of groups. The first name for an id counts."""
+    users, groups = (
+        {int(row[2]): row[0] for row in reversed(table)}
+        for table in (_table("/etc/passwd", 7), _table("/etc/group", 4))
+    )
+    return users, groups
+
+
 def _table(path: str, columns: int) -> list[list[str]]:
     data = b""
     with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:

@@ -28,12 +28,17 @@ _REASONS = {
     errno.ENOENT: "no_such_file",
     errno.EACCES: "not_permitted",
     errno.EPERM: "not_permitted",
+    errno.EISDIR: "is_directory",
+    errno.ENOTDIR: "not_directory",
+    # From making parents, where a file is in the way.
+    errno.EEXIST: "not_directory",
+    errno.ENOTEMPTY: "not_empty",
     errno.ENOSPC: "disk_full",
 }
 
 
 @contextmanager
-def _refusing(path: str) -> Iterator[None]:
+def refusing(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -54,9 +59,10 @@ def _reading(path: str) -> Iterator[tuple[int, os.stat_result]]:
 
 
 def _require_file(status: os.stat_result) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
     if not stat.S_ISREG(status.st_mode):
-        what = "Is a directory" if stat.S_ISDIR(status.st_mode) else "Not a regular file"
-        raise OSError(errno.EINVAL, what)
+        raise OSError(errno.EINVAL, "Not a regular file")
 
 
 def _read(descriptor: int, length: int, offset: int) -> bytes:
@@ -100,7 +106,7 @@ def _json(value: object) -> bytes:
 
 def stat_path(fields: Fields, payload: bytes) -> Frame:
     path = "/" + os.path.abspath(fields["path"]).lstrip("/")
-    with _refusing(path):
+    with refusing(path):
         status = _status(path)
     return Frame({"path": path, "entry": status and _entry(os.path.basename(path), status, path)})
 
@@ -168,7 +174,7 @@ def get_files(fields: Fields, payload: bytes) -> Frame:
 
 def read_window(fields: Fields, payload: bytes) -> Frame:
     """Some of a file, from an offset or after a number of lines."""
-    with _refusing(fields["path"]), _reading(fields["path"]) as (descriptor, status):
+    with refusing(fields["path"]), _reading(fields["path"]) as (descriptor, status):
         offset = _after_lines(descriptor, fields["skip_lines"]) + fields["offset_bytes"]
         data = _read(descriptor, fields["length_bytes"], offset)
     answer = {"offset_bytes": offset, "size_bytes": status.st_size, "version": _version(status)}
@@ -201,7 +207,7 @@ def patch(fields: Fields, payload: bytes) -> Frame:
     """
     path, new = fields["path"], None
     with (
-        _refusing(path),
+        refusing(path),
         suppress(FileNotFoundError, NotADirectoryError),
         _reading(path) as (descriptor, _),
     ):
@@ -226,7 +232,7 @@ def put_files(fields: Fields, payload: bytes) -> Frame:
         data = memoryview(payload)[start : start + part["data_bytes"]]
         start += len(data)
         path = os.path.abspath(part["path"])
-        with _refusing(path):
+        with refusing(path):
             if part["kind"] == "directory":
                 os.makedirs(path, exist_ok=True)
                 continue
@@ -245,7 +251,7 @@ def put_files(fields: Fields, payload: bytes) -> Frame:
 def remove_files(fields: Fields, payload: bytes) -> Frame:
     """Also each directory that this leaves empty, up to the one that is to be kept."""
     for path, version in fields["versions"].items():
-        with _refusing(path):
+        with refusing(path):
             _require_version(path, version)
             os.unlink(path)
         with suppress(OSError):
@@ -268,9 +274,9 @@ def write_file(fields: Fields, payload: bytes) -> Frame:
 
     A link is followed, and the mode and owner stay. With a `version`, the file must still have it.
     """
-    with _refusing(fields["path"]):
+    with refusing(fields["path"]):
         if fields["path"].endswith("/"):
-            raise OSError(errno.EINVAL, "Is a directory")
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         path = os.path.realpath(fields["path"])
         with _draft(path, fields["upload"]) as draft:
             old = _replaceable(path, fields["version"])

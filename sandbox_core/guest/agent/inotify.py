@@ -11,8 +11,17 @@ from .fanotify import EVENTS, MODIFY, OVERFLOW, FileEvent
 _WATCH_FLAGS = 0x01000000 | 0x02000000  # ONLYDIR DONT_FOLLOW
 _READ_BYTES = 64 * 1024
 _MAX_CHUNKS = 256
-# The watch, the mask, and the length of the name that follows.
-_EVENT = struct.Struct("=4sI4xI")
+# The watch, the mask, what pairs the halves of a move, and the length of the name that follows.
+_EVENT = struct.Struct("=iIII")
+
+
+def raw_events(chunk: bytes) -> Iterator[tuple[int, int, int, str]]:
+    """As `_EVENT`, with the name in place of its length."""
+    start = 0
+    while start < len(chunk):
+        watch, mask, cookie, length = _EVENT.unpack_from(chunk, start)
+        start += _EVENT.size + length
+        yield watch, mask, cookie, os.fsdecode(chunk[start - length : start].rstrip(b"\0"))
 
 
 class Inotify:
@@ -34,12 +43,8 @@ class Inotify:
 
     @staticmethod
     def events(chunk: bytes) -> Iterator[FileEvent | None]:
-        start = 0
-        while start < len(chunk):
-            watch, mask, length = _EVENT.unpack_from(chunk, start)
-            start += _EVENT.size + length
+        for watch, mask, _, name in raw_events(chunk):
             if mask & OVERFLOW:
                 yield None
-            elif length:  # What happens to a directory itself is also reported in its parent.
-                name = os.fsdecode(chunk[start - length : start].rstrip(b"\0"))
-                yield FileEvent(watch, name, bool(mask & MODIFY))
+            elif name:  # What happens to a directory itself is also reported in its parent.
+                yield FileEvent(struct.pack("=i", watch), name, bool(mask & MODIFY))

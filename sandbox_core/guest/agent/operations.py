@@ -7,7 +7,7 @@ import time
 import traceback
 from contextlib import suppress
 
-from . import shells
+from . import shells, watches
 from .accounts import BUILT_IN, look_up
 from .attachments import Attachments
 from .cgroups import JobCgroups
@@ -50,6 +50,7 @@ class Operations:
         self._shells: shells.Shells = {}
         self._profiles = Profiles(root, self._changes.journal)
         self._workers = Workers(loop, root)
+        self._watches = watches.Watches(loop, root)
         self._setup = Setup(root)
         self._relays = Relays(loop)
         self._attachments = Attachments(loop, self._jobs)
@@ -251,8 +252,11 @@ class Operations:
         request.answer()
 
     def files(self, request: HostRequest) -> None:
-        """Have a worker run the function of `files` that `action` names."""
-        self._workers.submit(request)
+        """Have a worker run the function of `files` or `paths` that `action` names, or watch."""
+        if (action := request.fields["action"]) in watches.ACTIONS:
+            getattr(self._watches, action)(request)
+        else:
+            self._workers.submit(request)
 
     def read(self, request: HostRequest) -> None:
         """Answer at once, with the output so far."""

@@ -31,6 +31,10 @@ FIRST_READER_WAIT_S = 30
 MAX_ARGUMENT_BYTES = 100_000
 # For each MiB of memory. gVisor keeps 2 KiB of its own for each file, and 5 KiB during a save.
 GVISOR_FILES_PER_MIB = 400
+MAX_WATCHES = 32
+MAX_WATCHED_DIRECTORIES = 20_000
+# A watch that has not been read for this long makes way for a new one, if its place is needed.
+WATCH_LEASE_S = 300
 MAX_LISTED_PROCESSES = 10
 MAX_EFFECT_LINES = 15
 MAX_CHANGES_PER_ANSWER = 5000

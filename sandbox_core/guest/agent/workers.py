@@ -13,9 +13,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from functools import partial
 
-from . import files, libc
+from . import files, libc, paths
 from .accounts import Account, look_up
 from .codec import SYNC, Decoder, Frame, Marker, encode
 from .loop import Loop, Timer
@@ -25,39 +25,70 @@ from .transport import HostRequest
 
 _MAX_WORKERS = 4
 _IDLE_S = 30
-_WRITING = ("put_files", "remove_files", "write_file")
+_WRITING = ("make_directory", "move_path", "put_files", "remove_files", "remove_path", "write_file")
 _RECEIVE_BYTES = 1024 * 1024
 
 
-def _frames(decoder: Decoder, data: bytes) -> list[Frame]:
+def frames(decoder: Decoder, data: bytes) -> list[Frame]:
     decoder.feed(data)
     return [each for each in iter(decoder.next_event, Marker.NEED_DATA) if isinstance(each, Frame)]
 
 
-def _serve(root: Root, user: Account, connection: socket.socket) -> NoReturn:
+class UserProcess:
+    """A fork that does `work` as the user, with the other end of `connection`."""
+
+    def __init__(self, root: Root, user: Account, work: Callable[[socket.socket], None]) -> None:
+        self.connection, theirs = socket.socketpair()
+        for each in (self.connection, theirs):
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _RECEIVE_BYTES)
+        with theirs:
+            if (pid := os.fork()) == 0:
+                try:
+                    _become(root, user, theirs.fileno())
+                    work(theirs)
+                finally:
+                    os._exit(0)
+        self._process = os.pidfd_open(pid)
+        self.connection.setblocking(False)
+
+    def end(self) -> None:
+        self.connection.close()
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._process, signal.SIGKILL)
+        os.close(self._process)
+
+
+def _become(root: Root, user: Account, kept_descriptor: int) -> None:
+    root.enter()
+    os.closerange(0, kept_descriptor)
+    os.closerange(kept_descriptor + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    os.setgroups(user.groups)
+    os.setresgid(user.gid, user.gid, user.gid)
+    os.setresuid(user.uid, user.uid, user.uid)
+    _go_home(user)
+
+
+def _go_home(user: Account) -> None:
     try:
-        root.enter()
-        os.closerange(0, connection.fileno())
-        os.closerange(connection.fileno() + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-        os.setgroups(user.groups)
-        os.setresgid(user.gid, user.gid, user.gid)
-        os.setresuid(user.uid, user.uid, user.uid)
-        decoder = Decoder()
-        while data := connection.recv(_RECEIVE_BYTES):
-            for frame in _frames(decoder, data):
-                connection.sendall(SYNC + encode(_carry_out(frame, user)))
-    finally:
-        os._exit(0)
+        os.chdir(user.home)
+    except OSError:
+        os.chdir("/")
+
+
+def _serve(user: Account, connection: socket.socket) -> None:
+    decoder = Decoder()
+    while data := connection.recv(_RECEIVE_BYTES):
+        for frame in frames(decoder, data):
+            connection.sendall(SYNC + encode(_carry_out(frame, user)))
 
 
 def _carry_out(frame: Frame, user: Account) -> Frame:
     try:
-        try:
-            os.chdir(user.home)
-        except OSError:
-            os.chdir("/")
-        answer: Frame = getattr(files, frame.fields["action"])(frame.fields, frame.payload)
-        if frame.fields["durable"] and frame.fields["action"] in _WRITING:
+        _go_home(user)  # It may have been made anew.
+        name = frame.fields["action"]
+        action = getattr(paths, name, None) or getattr(files, name)
+        answer: Frame = action(frame.fields, frame.payload)
+        if frame.fields["durable"] and name in _WRITING:
             libc.sync_filesystem("/")
     except RefusedError as error:
         return Frame({"refused": (error.reason, error.detail)})
@@ -78,15 +109,8 @@ class _Worker:
         self._decoder = Decoder()
         self._unsent = memoryview(b"")
         self._timer: Timer | None = None
-        self._connection, theirs = socket.socketpair()
-        for each in (self._connection, theirs):
-            each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _RECEIVE_BYTES)
-        with theirs:
-            pid = os.fork()
-            if pid == 0:
-                _serve(root, user, theirs)
-        self._process = os.pidfd_open(pid)
-        self._connection.setblocking(False)
+        self._process = UserProcess(root, user, partial(_serve, user))
+        self._connection = self._process.connection
         events = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
         loop.watch(self._connection.fileno(), events, self._on_ready)
 
@@ -106,7 +130,7 @@ class _Worker:
                 while self._unsent:
                     self._unsent = self._unsent[self._connection.send(self._unsent) :]
             while data := self._connection.recv(_RECEIVE_BYTES):
-                for frame in _frames(self._decoder, data):
+                for frame in frames(self._decoder, data):
                     self._answer(frame)
         except BlockingIOError:
             return
@@ -128,10 +152,7 @@ class _Worker:
         self.ended = True
         self._loop.cancel(self._timer)
         self._loop.unwatch(self._connection.fileno())
-        self._connection.close()
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._process, signal.SIGKILL)
-        os.close(self._process)
+        self._process.end()
         if self.request is not None:
             self.request.refuse(RefusedError(reason))
         self._loop.call_later(0, self._on_change)
