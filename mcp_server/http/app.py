@@ -26,10 +26,16 @@ from mcp_server.http.tenant_host import TenantHost
 from sandbox_core.api import Host
 from sandbox_core.api.catalog import ROUTES
 from sandbox_core.audit.auditor import Auditor
+from sandbox_core.tenants.policies import Policies
 
 
 def make_app(
-    admission: Admission, host: Host, auditor: Auditor, records: Records, tasks: TaskGroup
+    admission: Admission,
+    host: Host,
+    auditor: Auditor,
+    policies: Policies,
+    records: Records,
+    tasks: TaskGroup,
 ) -> Gate:
     """Blocks."""
     settings, allowances = admission.settings, admission.allowances
@@ -52,7 +58,7 @@ def make_app(
     paths["/mcp"]["GET"] = with_token(_no_stream)
     paths["/metrics"]["GET"] = with_token(partial(metrics.scrape, host))
     paths[transfers.PATH] = dict.fromkeys(("GET", "PUT", "POST"), copies.transfer)
-    paths.update(e2b.paths(admission, host_for, records))
+    paths.update(e2b.paths(admission, host_for, policies, records, tasks))
 
     paths["/"]["GET"] = _for_anyone(partial(console.page, admission, console.read("index.html")))
     for name, media_type in console.ASSETS.items():

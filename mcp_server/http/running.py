@@ -91,7 +91,7 @@ async def _run(home: Home, settings: Settings, listener: CappedListener, address
             admission = Admission(settings, accounts, issuer, Allowances(policies))
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(auditor.run)
-                gate = make_app(admission, host, auditor, records, tasks)
+                gate = make_app(admission, host, auditor, policies, records, tasks)
                 server = make_http_server(gate, listener, settings.tls)
                 tasks.start_soon(_stop_on_signal, signals, server, gate)
                 fields = {"url": settings.url, "listen": str(address)}

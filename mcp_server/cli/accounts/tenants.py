@@ -17,6 +17,7 @@ from mcp_server.cli.policy.files import cannot_write, read_checked, write_policy
 from mcp_server.cli.shared import AsJson, TenantName, Yes, command_group, find_home
 from mcp_server.cli.terminal import confirm, confirm_removal, has_terminal, print_table, tell
 from mcp_server.http.auth.accounts import Accounts, open_accounts
+from mcp_server.http.e2b.records import open_records
 from policies.names import LOCAL_TENANT
 from policies.network import advice
 from policies.policy import SHIPPED_NAMES
@@ -140,6 +141,11 @@ def set_policy(
     print(f"The policy of {tenant} is now {target}.")
 
 
+async def _forget_sandboxes(home: Home, tenant: str) -> None:
+    async with open_records(home) as records:
+        await records.forget_tenant(tenant)
+
+
 @commands.command("remove")
 def remove_tenant(tenant: TenantName, yes: Yes = False) -> None:
     """Remove a tenant with its tokens, machines, snapshots, policy and usage."""
@@ -153,5 +159,6 @@ def remove_tenant(tenant: TenantName, yes: Yes = False) -> None:
     # Its way in goes first and its policy last, so that it never has more than it had.
     with_accounts(home, lambda accounts: accounts.remove_tenant(tenant))
     Operator(home, tenant).call(RemoveTenant())
+    clock.run(_forget_sandboxes, home, tenant)
     PolicyFile(home, tenant).remove()
     print(f"Removed the tenant {tenant}.")

@@ -1,42 +1,80 @@
 """E2B's paths, and which kind of token each takes."""
 
-import json
-from collections import defaultdict
-from collections.abc import Awaitable, Callable
 from functools import partial
-from http import HTTPStatus
 
+from anyio.abc import TaskGroup
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Send
 
 from mcp_server.http.admission import Admission
-from mcp_server.http.e2b import envd, errors
+from mcp_server.http.e2b import creating, envd, errors, metrics, sandboxes, snapshots
 from mcp_server.http.e2b.access import Access
+from mcp_server.http.e2b.control import Control, ControlEndpoint
+from mcp_server.http.e2b.lifecycle import Lifecycle
 from mcp_server.http.e2b.records import Records
 from mcp_server.http.e2b.sandbox import Sandbox, SandboxEndpoint
-from mcp_server.http.exchanges import MAX_JSON_BYTES, read_json_body
 from mcp_server.http.gate import Endpoint
-from mcp_server.http.tenant_host import HostFor, TenantHost
-from sandbox_core.api.daemon import IdentifyMachine
-from sandbox_core.api.machines import CreateMachine, DestroyMachine
+from mcp_server.http.tenant_host import HostFor
+from sandbox_core.tenants.policies import Policies
 
 _CONNECT_SERVICES = ("/process.Process/", "/filesystem.Filesystem/")
 
 
+def _lacking(what: str, remedy: str) -> dict[str, ControlEndpoint]:
+    async def refuse(control: Control) -> Response:
+        raise errors.unsupported(what, remedy)
+
+    return dict.fromkeys(("GET", "POST", "PUT", "PATCH", "DELETE"), refuse)
+
+
+_TEMPLATES = _lacking(
+    "E2B's template builds",
+    "Start from a snapshot, or from an image that the operator makes with `firecell image`.",
+)
+_OTHERS = _lacking("this call of E2B's API", "Its page on E2B lists those that it has.")
+
+# The first path that matches is taken.
+_CONTROL: dict[str, dict[str, ControlEndpoint]] = {
+    "/sandboxes": {"POST": creating.create, "GET": sandboxes.list_all},
+    "/v2/sandboxes": {"POST": creating.create, "GET": sandboxes.list_all},
+    "/sandboxes/metrics": _OTHERS,
+    "/sandboxes/{id}": {"GET": sandboxes.get, "DELETE": sandboxes.kill},
+    "/sandboxes/{id}/connect": {"POST": sandboxes.connect},
+    "/v2/sandboxes/{id}/connect": {"POST": sandboxes.connect},
+    "/sandboxes/{id}/timeout": {"POST": sandboxes.set_timeout},
+    "/sandboxes/{id}/pause": {"POST": sandboxes.pause},
+    "/sandboxes/{id}/paused-retention": {"PUT": sandboxes.set_retention},
+    "/sandboxes/{id}/network": {"PUT": sandboxes.update_network},
+    "/sandboxes/{id}/metrics": {"GET": metrics.read},
+    "/sandboxes/{id}/fork": {"POST": creating.fork},
+    "/sandboxes/{id}/snapshots": {"POST": snapshots.create},
+    "/snapshots": {"GET": snapshots.list_all},
+    "/templates/tags": _TEMPLATES,
+    "/templates/{id:path}": _TEMPLATES | {"DELETE": snapshots.delete},
+    **{f"{version}/templates{{rest:path}}": _TEMPLATES for version in ("", "/v2", "/v3")},
+    "/default-templates": _TEMPLATES,
+    "/volume{rest:path}": _lacking("volumes", "Keep files in a snapshot, or a paused sandbox."),
+    "/secrets{rest:path}": _lacking("E2B's secrets", "Use the credentials of the tenant's policy."),
+    **{f"{version}/sandboxes/{{rest:path}}": _OTHERS for version in ("", "/v2", "/unstable")},
+}
+
+
 def paths(
-    admission: Admission, host_for: HostFor, records: Records
+    admission: Admission, host_for: HostFor, policies: Policies, records: Records, tasks: TaskGroup
 ) -> dict[str, dict[str, Endpoint]]:
     access = Access(admission, records.signing_key)
+    lifecycle = Lifecycle(host_for, policies, records)
+    tasks.start_soon(lifecycle.run)
+    control_for = partial(Control, access, lifecycle, records, admission.allowances, policies)
 
-    async def with_api_key(
-        answer: Callable[[Request, TenantHost], Awaitable[Response]], http: Request, send: Send
-    ) -> None:
+    async def with_api_key(answer: ControlEndpoint, http: Request, send: Send) -> None:
         http.state.error_response = errors.error_response
         principal = await access.by_api_key(http)
 
         async def work() -> None:
-            await (await answer(http, host_for(principal)))(http.scope, http.receive, send)
+            response = await answer(control_for(http, principal))
+            await response(http.scope, http.receive, send)
 
         await admission.run(http, principal, work)
 
@@ -46,44 +84,15 @@ def paths(
             errors.connect_error_response if is_rpc else errors.error_response
         )
         name, principal = await access.by_access_token(http)
-        sandbox = Sandbox(name, host_for(principal))
-        await admission.run(http, principal, lambda: answer(http, send, sandbox))
-
-    async def create(http: Request, host: TenantHost) -> Response:
-
-        tenant, caller = host.principal.tenant, host.principal.caller
-        body = json.loads(
-            await read_json_body(http, admission.allowances, host.principal, MAX_JSON_BYTES)
+        work = partial(answer, http, send, Sandbox(name, host_for(principal)))
+        await admission.run(
+            http, principal, partial(lifecycle.while_running, principal, name, work)
         )
-        template = body["templateID"]
-        wanted = {
-            "image": {"code-interpreter-v1": "data"}.get(template, template),
-            "lifetime_s": body.get("timeout", 300),
-            "memory_mib": body.get("memoryMB"),
-            "env": body.get("envVars") if "env" in CreateMachine.model_fields else None,
-        }
-        request = CreateMachine.parse({k: v for k, v in wanted.items() if v})
-        name = (await host.call(tenant, request, caller=caller)).machine
-        identity = await host.call(tenant, IdentifyMachine(machine=name), caller=caller)
-        made = {
-            "templateID": template,
-            "sandboxID": name,
-            "clientID": "firecell",
-            "envdVersion": envd.VERSION,
-            "envdAccessToken": access.token_for(host.principal, name, identity.machine_id),
-        }
-        return JSONResponse(made, HTTPStatus.CREATED)
 
-    async def kill(http: Request, host: TenantHost) -> Response:
-        request = DestroyMachine.parse({"machine": http.path_params["id"]})
-        await host.call(host.principal.tenant, request, caller=host.principal.caller)
-        return Response(status_code=HTTPStatus.NO_CONTENT)
-
-    found = defaultdict[str, dict[str, Endpoint]](dict)
-    for path in ("/sandboxes", "/v2/sandboxes"):
-        found[path]["POST"] = partial(with_api_key, create)
-    found["/sandboxes/{id}"]["DELETE"] = partial(with_api_key, kill)
-    for path, methods in envd.PATHS.items():
-        for method, inside in methods.items():
-            found[path][method] = partial(with_access_token, inside)
+    found: dict[str, dict[str, Endpoint]] = {}
+    # These first, since the router tries each path in turn and most requests are for them.
+    for path, inner in envd.PATHS.items():
+        found[path] = {method: partial(with_access_token, each) for method, each in inner.items()}
+    for path, outer in _CONTROL.items():
+        found[path] = {method: partial(with_api_key, each) for method, each in outer.items()}
     return found
