@@ -8,6 +8,7 @@ from pathlib import Path
 import anyio
 
 from benchmarks import (
+    cells,
     clusters,
     copies,
     crowds,
@@ -41,6 +42,7 @@ GROUPS = {
     "pool": machines.from_pool,
     "boot": machines.cold_boot,
     "exec": machines.warm_exec,
+    "code": cells.warm_cell,
     "flood": machines.flood,
     "sanitizer": sanitizer.scaling,
     "library": work.library,

@@ -17,7 +17,14 @@ from sandbox_core.concurrency.tasks import first_of
 MAX_JSON_BYTES = 4 * 1024 * 1024
 # With room for the most that these take: 1 MiB of stdin, two texts of 1 Mi characters, or a file of
 # 8 MiB. An escape in JSON is up to six bytes for a byte, and twelve for a character.
-_LARGER_JSON_MIB = {"exec": 8, "start_job": 10, "send_to_job": 8, "edit_file": 25, "write_file": 49}
+_LARGER_JSON_MIB = {
+    "exec": 8,
+    "start_job": 10,
+    "start_cell": 10,
+    "send_to_job": 8,
+    "edit_file": 25,
+    "write_file": 49,
+}
 LARGEST_JSON_BYTES = max(_LARGER_JSON_MIB.values()) * 1024 * 1024
 TOO_LARGE_REMEDY = "Send a large file by copy_in, or PUT it to the route `file`."
 # Parsing and validating cost by the part, and happen on the event loop.

@@ -11,6 +11,7 @@ from mcp import types
 from policies.output import clean_line, fenced
 from sandbox_core.api import Result
 from sandbox_core.api.files import FileText
+from sandbox_core.api.jobs import JobResult
 from sandbox_core.errors import FirecellError
 
 _RARE_IN_A_LISTING = ("service", "networks", "peers", "ports")
@@ -27,7 +28,13 @@ def render_error(error: FirecellError) -> types.CallToolResult:
 
 def render_result(result: Result) -> types.CallToolResult:
     fields = _without_empty_parts(result.model_dump(mode="json"))
-    image = fields.pop("image") if isinstance(result, FileText) and result.image else None
+    images = []
+    if isinstance(result, FileText) and result.image:
+        images = [{"data": fields.pop("image"), "media_type": result.media_type}]
+    elif isinstance(result, JobResult):
+        images = fields.pop("images")
+        if fields.pop("execution_count", None) is not None:
+            fields = {**fields, "result": result.result, "error": fields.get("error")}
     untrusted = {name: fields[name] for name in result.untrusted if fields.get(name)}
     ours = {name: value for name, value in fields.items() if name not in untrusted}
     parts = [_json(ours)]
@@ -37,11 +44,11 @@ def render_result(result: Result) -> types.CallToolResult:
         # Last, so that our own fields, and this warning, come before anything of the guest's.
         fields = {**ours, "untrusted": _warning(*untrusted), **untrusted}
     content: list[types.ContentBlock] = [types.TextContent(text="\n".join(parts))]
-    if image is not None:
-        content += [
-            types.TextContent(text=_warning("The image")),
-            types.ImageContent(data=image, mime_type=fields["media_type"]),
-        ]
+    if images:
+        content.append(
+            types.TextContent(text=_warning("Each image" if images[1:] else "The image"))
+        )
+        content += [types.ImageContent(data=i["data"], mime_type=i["media_type"]) for i in images]
         # Clients that have structured content show it in place of all else, the image included.
         return types.CallToolResult(content=content)
     return types.CallToolResult(content=content, structured_content=fields)
@@ -72,7 +79,13 @@ def _without_empty_parts(fields: dict[str, Any], rare: tuple[str, ...] = ()) -> 
             ]
         if name in _ONLY_FOR_PROGRAMS or (name in _COUNTED_IN_LINES and "added" in fields):
             continue
-        optional = name in ("notes", "persistent", "labels", *rare) or name.startswith("more_")
+        optional = name in (
+            "notes",
+            "persistent",
+            "context_lost",
+            "labels",
+            *rare,
+        ) or name.startswith("more_")
         if (value is not None or name in _KEPT_IF_NULL) and (value or not optional):
             kept[name] = value
     return kept

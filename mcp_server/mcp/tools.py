@@ -18,7 +18,8 @@ firecell gives you Linux machines in which to run code apart from the host.
 3. exec runs bash. Files and background processes stay from one call to the next. A long command \
 returns `running`: follow it with read_job, and type into it or stop it with send_to_job. Those \
 also reach a server that you start with `&`. read_file, write_file and edit_file work on one file. \
-Python and Node.js are installed, and a "command not found" says how to get other toolchains.
+run_code runs Python or JavaScript as a notebook does. For other toolchains, a "command not found" \
+says how to get them.
 4. Be bold, since any change in a machine can be undone. exec with rollback="on_failure" undoes a \
 command that fails, and "always" is a dry run. checkpoint and restore_checkpoint undo many steps. \
 fork_before_risky_op makes live copies, for attempts side by side. diff_machine shows what changed.

@@ -23,7 +23,7 @@ from policies.output._edits import EditError, apply_edit
 from policies.output._fence import fenced
 from policies.output._file_pages import show_file
 from policies.output._masking import Mask
-from policies.output._paging import MIN_BUDGET_CHARS, Page, PageGap, show_streams
+from policies.output._paging import MIN_BUDGET_CHARS, Page, PageGap, show_streams, show_text
 from policies.output._pictures import image_type, looks_like_image
 from policies.output._report import Report
 from policies.output._sanitizer import Sanitizer, clean_line
@@ -48,4 +48,5 @@ __all__ = [
     "looks_like_image",
     "show_file",
     "show_streams",
+    "show_text",
 ]

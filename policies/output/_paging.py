@@ -75,6 +75,25 @@ def show_streams(
     return out, err
 
 
+def show_text(text: str, budget_chars: int, secrets: Sequence[str] = ()) -> tuple[str, Report]:
+    """For a text that cannot be paged through: all of it if it fits, or else its two ends.
+
+    Raises:
+        ValueError: `budget_chars` is less than `MIN_BUDGET_CHARS`.
+    """
+    require_budget(budget_chars, MIN_BUDGET_CHARS)
+    part = Excerpter(text.encode(errors="replace"), budget_chars, Secrets.of(secrets))
+    whole = part.take(0, budget_chars)
+    if whole.size_bytes == len(part.data):
+        return whole.text, whole.report
+    note = marker("the middle is not shown; print it to page through it")
+    room = budget_chars - len("\n" + note)
+    head = part.take(0, room // 2)
+    tail = part.take(head.size_bytes, room - len(head.text), from_end=True)
+    newline = "" if head.text.endswith("\n") else "\n"
+    return head.text + newline + note + tail.text, head.report + tail.report
+
+
 def require_budget(budget_chars: int, minimum_chars: int) -> None:
     if budget_chars < minimum_chars:
         raise ValueError(f"budget_chars must be at least {minimum_chars}, not {budget_chars}")

@@ -6,6 +6,7 @@ To add a tool, write its request with `@tool` and `@route`, and a handler in dae
 
 from sandbox_core.api import (  # noqa: F401 (importing a request registers it)
     cluster,
+    code,
     copies,
     daemon,
     files,

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Generic, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from sandbox_core.api.base import (
+    Data,
     GuestPath,
     MachineRequest,
     Name,
@@ -25,9 +26,9 @@ Rollback = Literal["never", "on_failure", "always"]
 # The agent holds this much for a job that has yet to read it.
 MAX_STDIN_BYTES = 1024 * 1024
 # Linux passes at most 128 KiB in one argument or variable.
-_MAX_COMMAND_BYTES = 100_000
+MAX_TOOL_COMMAND_BYTES = 100_000
 _MAX_ENV_BYTES = 50_000
-_MAX_WAIT_S = 3600
+MAX_WAIT_S = 3600
 _MAX_CREDENTIALS = 8
 
 
@@ -42,6 +43,7 @@ def _check_env(env: dict[str, str]) -> dict[str, str]:
 
 
 Env = Annotated[dict[str, Annotated[str, NoNul]], AfterValidator(_check_env)]
+Credentials = Annotated[list[Name], Field(max_length=_MAX_CREDENTIALS)]
 _Stdin = Annotated[str, at_most_bytes(MAX_STDIN_BYTES, "use write_file")]
 _JobName = Annotated[Name, Field(description="From exec's result.")]
 
@@ -96,8 +98,19 @@ class Gap(BaseModel):
     dropped_bytes: int
 
 
+class CellError(BaseModel):
+    name: str
+    value: str
+    traceback: str
+
+
+class Picture(BaseModel):
+    media_type: str
+    data: Data
+
+
 class JobResult(Result):
-    untrusted = ("stdout", "stderr", "effects")
+    untrusted = ("stdout", "stderr", "result", "error", "effects")
 
     job: str
     status: JobStatus
@@ -112,18 +125,24 @@ class JobResult(Result):
     sanitized: dict[str, int]
     effects: Effects
     rolled_back: bool
+    # The rest is for a cell that has ended.
+    execution_count: int | None = None
+    result: str | None = None
+    """Its last value, as text."""
+    error: CellError | None = None
+    images: list[Picture] = []
+    context_lost: bool = False
+    """Whether the state from earlier cells is gone."""
 
 
 class RunCommand(MachineRequest[ResultT], Generic[ResultT]):
     """What every request has that starts a job."""
 
     command: Annotated[
-        str, NoNul, at_most_bytes(_MAX_COMMAND_BYTES, "put it in a file and run that")
+        str, NoNul, at_most_bytes(MAX_TOOL_COMMAND_BYTES, "put it in a file and run that")
     ] = Field(min_length=1, description="Run by `bash -c`. May have many lines.")
     cwd: GuestPath | None = Field(None, description="Default: the user's home, or the shell's.")
-    env: Annotated[dict[str, Annotated[str, NoNul]], AfterValidator(_check_env)] = Field(
-        {}, description="Variables to add."
-    )
+    env: Env = Field({}, description="Variables to add.")
     stdin: _Stdin = Field(
         "", description="Input for it. Default: none, so it cannot hang on a read."
     )
@@ -143,11 +162,10 @@ class RunCommand(MachineRequest[ResultT], Generic[ResultT]):
         600, gt=0, le=86400, description="Kill it and all its children after this. Default 600."
     )
     wait_s: float = Field(
-        45, ge=0, le=_MAX_WAIT_S, description="Default 45. Clients may give up after 60."
+        45, ge=0, le=MAX_WAIT_S, description="Default 45. Clients may give up after 60."
     )
-    credentials: list[Name] = Field(
+    credentials: Credentials = Field(
         [],
-        max_length=_MAX_CREDENTIALS,
         description="Names from list_machines. Each sets its variables to a placeholder that works "
         "as the secret toward its hosts until this command ends. git needs no set-up.",
     )
@@ -185,7 +203,7 @@ class ReadJob(MachineRequest[JobResult], operation="read_job"):
     """
 
     job: _JobName
-    wait_s: float = Field(45, ge=0, le=_MAX_WAIT_S, description="Default 45; 0 looks at once.")
+    wait_s: float = Field(45, ge=0, le=MAX_WAIT_S, description="Default 45; 0 looks at once.")
     stdout_offset: int | None = Field(None, ge=0, lt=2**53, description="In bytes.")
     stderr_offset: int | None = Field(None, ge=0, lt=2**53, description="In bytes.")
 

@@ -20,7 +20,7 @@ _MAX_ARGUMENTS = 4000
 _Cells = Annotated[int, Field(ge=0, lt=2**16)]
 _Offset = Annotated[int, Field(ge=0, lt=2**53, description="In bytes. Default 0.")]
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
-_Reader = Annotated[
+Reader = Annotated[
     _Id | None,
     Field(description="Any id for yourself. The job then waits for you, so that you miss nothing."),
 ]
@@ -76,7 +76,7 @@ class StartJob(RunCommand[StartedJob], operation="start_job"):
     interactive: bool = Field(False, description="Give it a terminal, which has only stdout.")
     size: TerminalSize | None = Field(None, description="The terminal's rows and columns.")
     open_stdin: bool = Field(False, description="Keep its input open for write_input.")
-    reader: _Reader = None
+    reader: Reader = None
     unread: Unread = Field(
         "drop",
         description="While it has no reader. drop: it runs on, and only the start and the end of "
@@ -144,7 +144,7 @@ class ReadOutput(_Step[JobOutput], operation="read_output"):
 
     stdout_offset: _Offset = 0
     stderr_offset: _Offset = 0
-    reader: _Reader = None
+    reader: Reader = None
     wait_s: float = Field(5, ge=0, le=MAX_READ_WAIT_S, description="For any output. Default 5.")
 
 
@@ -174,7 +174,7 @@ class TendJob(_Step[Result], operation="tend_job"):
     """
 
     size: TerminalSize | None = Field(None, description="Rows and columns.")
-    reader: _Reader = None
+    reader: Reader = None
     leave: bool = Field(False, description="The reader has left.")
 
     def tool_needed(self) -> str:

@@ -13,7 +13,7 @@ _MAX_ENV_NAME_CHARS = 64
 _TEXTS_KEPT = {
     *("allow", "credentials", "cwd", "destination", "egress", "egress_ceiling", "from_snapshot"),
     *("image", "job", "name", "networks", "path", "rollback", "shell", "signal", "since"),
-    *("replace_with", "source", "user", "via"),
+    *("context", "language", "replace_with", "source", "user", "via"),
 }
 # The fields in which somebody may have typed a key, and those that can hold a guest's words too.
 _TYPED = {"command", "path"}

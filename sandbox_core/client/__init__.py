@@ -4,6 +4,7 @@ Each call goes through a transport: `local` to this host's daemon, or `remote` t
 """
 
 from sandbox_core.client.blocking import Firecell, Job, Machine
+from sandbox_core.client.code import CodeResult, Display
 from sandbox_core.client.jobs import AsyncJob, Output, RunResult
 from sandbox_core.client.machines import AsyncFirecell, AsyncMachine, ExecResult
 
@@ -11,6 +12,8 @@ __all__ = [
     "AsyncFirecell",
     "AsyncJob",
     "AsyncMachine",
+    "CodeResult",
+    "Display",
     "ExecResult",
     "Firecell",
     "Job",

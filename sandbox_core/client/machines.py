@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, Self
 
 from policies.names import LOCAL_TENANT, NAME_RULE, is_name
 from sandbox_core.api import jobs, machines, networks, saving, trees
-from sandbox_core.client.commands import AsyncCommands
+from sandbox_core.client.code import AsyncCode
 from sandbox_core.client.transport import ClientTransport
 from sandbox_core.client.waiting import clean_up, run_to_end
 from sandbox_core.errors import FirecellError, invalid_argument, not_ready
@@ -37,7 +37,7 @@ class _Named(Protocol):
     name: str
 
 
-class AsyncMachine(AsyncCommands):
+class AsyncMachine(AsyncCode):
     """One machine. Leaving it as a context manager destroys it."""
 
     def __init__(self, transport: ClientTransport, name: str) -> None:

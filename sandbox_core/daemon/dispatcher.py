@@ -11,6 +11,7 @@ from policies.limits import Refusal
 from policies.network.permissions import NeedsApproval
 from sandbox_core.api import Caller, Request, Result, trees
 from sandbox_core.api.base import MODEL, ResultT, check_tenant
+from sandbox_core.api.code import RunCode, StartCell
 from sandbox_core.api.daemon import RemoveTenant
 from sandbox_core.api.files import ReadFile
 from sandbox_core.api.jobs import ReadJob, RunCommand, SendToJob
@@ -145,7 +146,8 @@ class Dispatcher:
             "duration_ms": round(duration_s * 1000),
             "approved": call.approved or None,
         }
-        if isinstance(request, RunCommand) and call.job is None:  # Or the job's record has it.
+        # If it has started a job, the job's own record has this.
+        if call.job is None and isinstance(request, RunCommand | RunCode | StartCell):
             fields["command"] = request.script()[:_MAX_REFUSED_COMMAND_CHARS]
             fields["command_length"] = len(request.script())
         if (trail := call.trail()) is not None:

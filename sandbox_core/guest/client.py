@@ -6,10 +6,10 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from anyio.abc import ByteStream
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from policies.output import Capture
 from sandbox_core.concurrency.clock import real_seconds
@@ -62,6 +62,32 @@ class _Refreshed(BaseModel):
     allow_root: bool | None = None
 
 
+_CellText = Annotated[str, Field(max_length=protocol.MAX_CELL_TEXT_CHARS)]
+
+
+class _Raised(BaseModel):
+    name: _CellText
+    value: _CellText
+    traceback: _CellText
+
+
+class CellEnd(BaseModel):
+    # None if it never began.
+    execution_count: Count | None
+    result: _CellText | None
+    error: _Raised | None
+    picture_sizes: list[Count] = Field(max_length=protocol.MAX_PICTURES)
+    pictures_left_out: Count
+    context_lost: bool
+    context_was_lost: bool
+
+    @model_validator(mode="after")
+    def _has_few_bytes_of_pictures(self) -> Self:
+        if sum(self.picture_sizes) > protocol.MAX_PICTURE_BYTES:
+            raise ValueError("too large pictures")
+        return self
+
+
 class JobEnd(BaseModel):
     """How a job ended, by the guest's own account. Its text is not sanitized."""
 
@@ -75,6 +101,7 @@ class JobEnd(BaseModel):
     # Whether the agent goes on keeping their output. That of release 0.1.0 never does.
     left_running: bool = False
     files: FileSummary = FileSummary()
+    cell: CellEnd | None = None
 
 
 class _JobAnswer(BaseModel):
@@ -157,6 +184,9 @@ class Command:
     unread: str = "drop"
     label: str = ""
     undoable: bool = False
+    # For a cell, whose code is the command.
+    language: str | None = None
+    context: str | None = None
 
     @property
     def needs_recent_agent(self) -> bool:
@@ -248,7 +278,8 @@ class Agent:
         script = command.command.encode()
         long_command = script if len(script) > protocol.MAX_ARGUMENT_BYTES else b""
         answer = await self._ask(
-            "start",
+            # An agent that knows no cells must not take the code for a command.
+            "start" if command.language is None else "start_cell",
             long_command + command.stdin,
             job=job,
             command="" if long_command else command.command,
@@ -257,6 +288,8 @@ class Agent:
             reader=command.reader,
             unread=command.unread,
             label=command.label,
+            language=command.language,
+            context=command.context,
             undoable=command.undoable,
             user=command.user,
             cwd=command.cwd,
@@ -342,6 +375,31 @@ class Agent:
         self, job: str, size: tuple[int, int] | None, reader: str | None, leave: bool
     ) -> None:
         await self._ask("tend_attached", job=job, size=size, reader=reader, leave=leave)
+
+    async def read_picture(self, job: str, index: int, size_bytes: int) -> bytes:
+        data = b""
+        for offset in range(0, size_bytes, protocol.PICTURE_CHUNK_BYTES):
+            data += (await self._ask("read_picture", job=job, index=index, offset=offset)).payload
+        if len(data) != size_bytes:
+            raise ProtocolError("a picture of another size than it was said to have")
+        return data
+
+    async def list_contexts(self) -> object:
+        """The answer is the caller's to validate, as is the next one's."""
+        return (await self._ask("list_contexts")).fields.get("contexts")
+
+    async def create_context(self, user: str, language: str, name: str, cwd: str | None) -> object:
+        answer = await self._ask(
+            "create_context", user=user, language=language, context=name, cwd=cwd
+        )
+        return answer.fields
+
+    async def end_context(
+        self, user: str, language: str, name: str, remove: bool, once: str
+    ) -> None:
+        await self._ask(
+            "end_context", user=user, language=language, context=name, remove=remove, once=once
+        )
 
     async def connect(self, port: int, token: bytes, *, localhost: bool) -> None:
         """Have it join a server to the gateway. With `localhost`, also one that listens there."""

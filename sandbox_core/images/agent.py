@@ -15,11 +15,13 @@ from sandbox_core.images import debian
 from sandbox_core.images.cache import Cache, entry_name
 
 DISK = "agent.img"
-_PACKAGE = Path(__file__).parent.parent / "guest" / "agent"
+_GUEST = Path(__file__).parent.parent / "guest"
+_PATTERNS = ("agent/*.py", "interpreters/*.py", "interpreters/*.js")
 
 
 def sources() -> dict[str, bytes]:
-    files = {f"agent/{path.name}": path.read_bytes() for path in sorted(_PACKAGE.glob("*.py"))}
+    paths = sorted(path for pattern in _PATTERNS for path in _GUEST.glob(pattern))
+    files = {str(path.relative_to(_GUEST)): path.read_bytes() for path in paths}
     return {"__main__.py": b"from agent.main import main\n\nmain()\n", **files}
 
 

@@ -14,6 +14,7 @@ from sandbox_core.errors import (
     not_found,
 )
 from sandbox_core.guest.agent.protocol import (
+    MAX_CONTEXTS,
     MAX_READERS,
     MAX_RUNNING_JOBS,
     MAX_SHELLS,
@@ -56,6 +57,12 @@ _EXPLANATIONS: dict[str, tuple[ErrorCode, str]] = {
         "limit_reached",
         f"The job has {MAX_READERS} readers. Have one leave, or read without `reader`.",
     ),
+    "too_many_contexts": (
+        "limit_reached",
+        f"The machine has {MAX_CONTEXTS} contexts. Use one of them, or end one: run "
+        "`import os; os._exit(0)` or `process.exit()` in it.",
+    ),
+    "unknown_context": ("not_found", "That user has no context of that name and language."),
     "unknown_user": (
         "invalid_argument",
         "The machine has no such user. Use `agent` or `root`, or add the user as root first.",

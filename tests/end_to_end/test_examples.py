@@ -26,6 +26,13 @@ def test_best_of_three(shared_home):
     ]
 
 
+def test_notebook(shared_home):
+    assert run_example(shared_home, "notebook.py").splitlines() == [
+        *("Mean: 286.25", "Without outliers, in a fork: 82"),
+        *("A runaway cell: timed_out", "Rows in the original: 4"),
+    ]
+
+
 def test_fleet(shared_home):
     assert run_example(shared_home, "fleet.py") == "15 machines found 239 primes up to 1500\n"
 

@@ -1,11 +1,11 @@
 import base64
 import hashlib
 import random
-import struct
-import zlib
 
 import anyio
 import pytest
+
+from tests.support.pictures import png
 
 pytestmark = pytest.mark.anyio
 
@@ -152,22 +152,6 @@ async def test_edits_sent_together_all_apply(machine):
                 lambda x=letter: machine.call("edit_file", path="f", old=x, new=x.upper())
             )
     assert await machine.run("cat f") == "A B C D E"
-
-
-def png(width, height):
-    def chunk(kind, data):
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
-
-    rows = b"".join(b"\0" + random.Random(row).randbytes(3 * width) for row in range(height))
-    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", header)
-        + chunk(b"IDAT", zlib.compress(rows))
-        + chunk(b"IEND", b"")
-    )
 
 
 async def test_an_image_comes_back_as_one_after_a_check(machine):

@@ -33,6 +33,7 @@ async def test_a_released_home_opens(home, archive):
         assert f"running under `{left['job']}`" in left["notes"][0]
         await machine.call("send_to_job", job=left["job"], signal="TERM")
         await machine.run("while pgrep -x sleep; do :; done")
+        assert "Create a new machine" in await machine.error("run_code", code="touch file")
         await (await machine.fork()).run("test ! -e file")
         for request in (StatFile(machine="kept", path="."), CreateWatch(machine="kept", path=".")):
             with pytest.raises(FirecellError, match="comes from a release"):

@@ -5,7 +5,7 @@ import { element, mark } from "./elements.js";
 const CHANGES = { added: "+", modified: "~", deleted: "\u2212" };
 const DECISION_TONES = { allowed: "good", denied: "bad", failed: "warn" };
 // These say nothing that a job's own records do not.
-const QUIET_CALLS = new Set(["exec", "read_job", "create_isolated_machine"]);
+const QUIET_CALLS = new Set(["exec", "run_code", "read_job", "create_isolated_machine"]);
 
 export function timeline(records, runningJobs) {
   const entries = [];

@@ -1,6 +1,7 @@
 """What the daemon does for each request, by subject. Importing a subject registers its handlers."""
 
 from sandbox_core.daemon.handlers import (  # noqa: F401
+    code,
     diffs,
     files,
     jobs,

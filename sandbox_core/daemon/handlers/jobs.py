@@ -13,6 +13,7 @@ from sandbox_core.api.jobs import AnyCommand, Exec, JobResult, ReadJob, SendToJo
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.errors import FirecellError
 from sandbox_core.guest.agent.protocol import RefusedError
+from sandbox_core.machines.jobs.cells import fetch_pictures
 from sandbox_core.machines.jobs.job import Job
 from sandbox_core.machines.jobs.outcome import Offsets, Outcome, gap_in
 from sandbox_core.machines.machine import Machine
@@ -198,13 +199,19 @@ async def shown(
         outcome = replace(outcome, more_notes=(*outcome.more_notes, note))
     result = await outcome.result(job.name, offsets, machine.lifecycle.secrets)
     job.shown_bytes = max(job.shown_bytes, result.next_stdout_offset)
+    cell = outcome.end and outcome.end.cell
+    if cell and (cell.picture_sizes or cell.pictures_left_out):
+        images, notes = await fetch_pictures(machine.supervisor, job.name, cell)
+        return result.model_copy(update={"images": images, "notes": result.notes + notes})
     return result
 
 
 def _of_leftovers(job: Job, outcome: Outcome) -> str | None:
     if outcome.rolled_back or not (outcome.end and outcome.end.processes_left_count):
         return None
-    if outcome.left_running and job.row.delivery != "env":
+    if outcome.end.cell is not None:
+        can = "They end with its context, and only a running cell shows their output."
+    elif outcome.left_running and job.row.delivery != "env":
         can = "read_job shows their output, and send_to_job with TERM stops them."
     else:
         can = "Their output is discarded unless redirected, and send_to_job with TERM stops them."

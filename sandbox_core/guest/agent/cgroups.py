@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from .codec import Fields
 from .file_limit import FileLimit
 from .loop import Loop
 from .memory import KernelLimit, PolledLimit
@@ -28,6 +29,21 @@ _SAMPLE_S = 0.1
 def _nested_pid(pid: int) -> int:
     words = read(f"/proc/{pid}/status").rpartition(b"\nNSpid:")[2].split()
     return int(words[1])
+
+
+def describe_processes(pids: list[int], *, nested: bool) -> Fields:
+    """The first few, each with its command, and how many there are.
+
+    If commands are `nested` in a pid namespace, the ids are those that they see.
+    """
+    listed = []
+    for pid in pids[:MAX_LISTED_PROCESSES]:
+        with suppress(OSError):
+            command = read(f"/proc/{pid}/cmdline", _MAX_COMMAND_BYTES).replace(b"\0", b" ")
+            command = command or read(f"/proc/{pid}/comm")
+            shown = _nested_pid(pid) if nested else pid
+            listed.append((shown, command.decode(errors="replace").strip()))
+    return {"processes_left": listed, "processes_left_count": len(pids)}
 
 
 class Cgroup:
@@ -59,21 +75,6 @@ class Cgroup:
 
     def pids(self) -> list[int]:
         return [int(word) for word in read(f"{self._path}/cgroup.procs").split()]
-
-    def describe(self, *, nested: bool) -> tuple[list[tuple[int, str]], int]:
-        """The first few processes, each with its command, and how many there are.
-
-        If commands are `nested` in a pid namespace, the ids are those that they see.
-        """
-        pids = self.pids()
-        listed = []
-        for pid in pids[:MAX_LISTED_PROCESSES]:
-            with suppress(OSError):
-                command = read(f"/proc/{pid}/cmdline", _MAX_COMMAND_BYTES).replace(b"\0", b" ")
-                command = command or read(f"/proc/{pid}/comm")
-                shown = _nested_pid(pid) if nested else pid
-                listed.append((shown, command.decode(errors="replace").strip()))
-        return listed, len(pids)
 
     def send(self, number: int) -> None:
         if number == signal.SIGKILL:
@@ -132,8 +133,8 @@ class JobCgroups:
             write(f"{_JOBS}/cgroup.freeze", str(int(frozen)))
             self._frozen = frozen
 
-    def are_empty(self) -> bool:
-        return int(read(f"{_JOBS}/pids.current")) == 0
+    def task_count(self) -> int:
+        return int(read(f"{_JOBS}/pids.current"))
 
     def take(self) -> Cgroup:
         self.memory.on_start()

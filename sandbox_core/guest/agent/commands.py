@@ -5,13 +5,14 @@ import os
 import re
 import struct
 import termios
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from . import libc, setup
 from .accounts import BUILT_IN, Account
 from .cgroups import Cgroup
+from .codec import Fields, Frame
 from .profiles import RESULT_DESCRIPTOR, SCRIPT_DESCRIPTOR, Profiles
 from .protocol import MAX_ARGUMENT_BYTES, RefusedError
 from .root import Root
@@ -51,7 +52,7 @@ class Child(NamedTuple):
 
     pid: int
     stdin: int | None
-    stdout: int
+    stdout: int | None
     stderr: int | None
 
 
@@ -87,6 +88,10 @@ def _can_enter(path: str) -> bool:
     return os.path.isdir(path) and os.access(path, os.X_OK)
 
 
+def starting_directory(fields: Fields, account: Account, state: ShellState) -> str:
+    return os.path.join(account.home, fields["cwd"]) if fields["cwd"] else state.cwd
+
+
 def resize_terminal(master: int, rows: int, columns: int) -> None:
     fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
 
@@ -95,17 +100,18 @@ def start_command(
     root: Root,
     profiles: Profiles,
     cgroup: Cgroup,
-    request: HostRequest,
+    request: HostRequest | Frame,
     account: Account,
     state: ShellState,
     shell: ShellRun | None,
+    more_descriptors: Mapping[int, int] | None = None,
 ) -> Child:
     fields = request.fields
     uid = account.uid
-    cwd = os.path.join(account.home, fields["cwd"]) if fields["cwd"] else state.cwd
+    cwd = starting_directory(fields, account, state)
     environment = state.environment | fields["env"] | fields["lent"]
     kept = [COMMAND_VARIABLE, *fields["env"], *fields["lent"], *(shell.variables if shell else ())]
-    script, own, descriptors = fields["command"], {}, {}
+    script, own, descriptors = fields["command"], {}, dict(more_descriptors or {})
     if shell is not None:
         descriptors[STATE_DESCRIPTOR] = shell.descriptor
     long_command = request.payload[: fields["command_bytes"]]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from . import libc
-from .cgroups import Cgroup, JobCgroups
+from .cgroups import Cgroup, JobCgroups, describe_processes
 from .changes import Changes
 from .codec import Fields, Frame
 from .commands import Child, resize_terminal
@@ -204,14 +204,16 @@ class GuestJob:
             "exit_code": self._exit_code,
             "exhausted": tuple(self._exhausted),
             "files": files,
-            **self._processes_left(),
+            **self._details(),
         }
         self._notify(self.listeners)
 
+    def _details(self) -> Fields:
+        return self._processes_left()
+
     def _processes_left(self) -> Fields:
-        nested = self._cgroups.has_systemd
-        left, count = self.cgroup.describe(nested=nested) if self.cgroup.task_count() else ([], 0)
-        return {"processes_left": left, "processes_left_count": count}
+        pids = self.cgroup.pids() if self.cgroup.task_count() else []
+        return describe_processes(pids, nested=self._cgroups.has_systemd)
 
     def discard_later_output(self) -> None:
         self.stdout.discard_the_rest()

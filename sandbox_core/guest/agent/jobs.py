@@ -4,6 +4,7 @@ import os
 import select
 import signal
 from collections.abc import Callable
+from typing import TypeVar
 
 from . import libc
 from .cgroups import Cgroup, JobCgroups
@@ -19,6 +20,8 @@ _MAX_ENDED_JOBS = 64
 # Under systemd it is not we who reap orphans, so nothing tells us of their end.
 _LOOK_S = 1
 
+_Job = TypeVar("_Job", bound=GuestJob)
+
 
 class GuestJobs:
     def __init__(self, loop: Loop, cgroups: JobCgroups, changes: Changes) -> None:
@@ -26,7 +29,8 @@ class GuestJobs:
         self._cgroups = cgroups
         self._changes = changes
         self.by_name: dict[str, GuestJob] = {}
-        self.running: dict[int, GuestJob] = {}  # By pid.
+        # By pid, who is to be told a child's wait status.
+        self.on_exit: dict[int, Callable[[int], None]] = {}
         # Ended jobs whose children live on. They can still be signalled.
         self._lingering: dict[str, GuestJob] = {}
         self._next_look: Timer | None = None
@@ -39,25 +43,40 @@ class GuestJobs:
             raise RefusedError("unknown_job")
         return self.by_name[name]
 
-    def start(self, fields: Fields, spawn: Callable[[Cgroup], Child]) -> GuestJob:
-        name = fields["job"]
+    @property
+    def running(self) -> list[GuestJob]:
+        return [job for job in self.by_name.values() if job.end is None]
+
+    def add(self, name: str, make: Callable[[], _Job]) -> _Job:
         if len(self.running) >= MAX_RUNNING_JOBS:
             raise RefusedError("too_many_jobs")
         if len(self.by_name) >= _MAX_ENDED_JOBS + MAX_RUNNING_JOBS + MAX_LEFTOVERS:
             self.forget(
                 next(n for n, job in self.by_name.items() if job.end and not job.left_running)
             )
-        cgroup = self._cgroups.take()
         self._changes.mark(name)
         try:
-            child = spawn(cgroup)
+            job = self.by_name[name] = make()
         except BaseException:
-            self._cgroups.give_back(cgroup)
             self._changes.summarize_and_unmark(name, lambda _: None)
             raise
-        job = GuestJob(self._loop, self._cgroups, self._changes, cgroup, child, fields)
-        self.by_name[name] = self.running[child.pid] = job
-        job.listeners.append(lambda: self._on_change(name, job))
+        return job
+
+    def start(self, fields: Fields, spawn: Callable[[Cgroup], Child]) -> GuestJob:
+        """Add a job that has a process of its own."""
+
+        def make() -> GuestJob:
+            cgroup = self._cgroups.take()
+            try:
+                child = spawn(cgroup)
+            except BaseException:
+                self._cgroups.give_back(cgroup)
+                raise
+            return GuestJob(self._loop, self._cgroups, self._changes, cgroup, child, fields)
+
+        job = self.add(fields["job"], make)
+        self.on_exit[job.pid] = job.on_exit
+        job.listeners.append(lambda: self._on_change(fields["job"], job))
         return job
 
     def send(self, name: str, number: int) -> None:
@@ -102,10 +121,10 @@ class GuestJobs:
         try:
             os.read(self._child_signals, 4096)
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                if child[0] in self.running:
+                if child[0] in self.on_exit:
                     exited.append(child)
         except (BlockingIOError, ChildProcessError):
             pass
         for pid, status in exited:
-            self.running.pop(pid).on_exit(status)
+            self.on_exit.pop(pid)(status)
         self._release_empty_cgroups()

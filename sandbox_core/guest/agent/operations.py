@@ -5,28 +5,30 @@ import os
 import signal
 import time
 import traceback
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from . import shells, watches
-from .accounts import BUILT_IN, look_up
+from .accounts import BUILT_IN, Account, look_up
 from .attachments import Attachments
-from .cgroups import JobCgroups
+from .cgroups import Cgroup, JobCgroups
 from .changes import Changes, printable
-from .codec import MAX_PAYLOAD_BYTES
-from .commands import default_state, start_command
+from .codec import MAX_PAYLOAD_BYTES, Fields, Frame
+from .commands import Child, default_state, start_command, starting_directory
 from .connections import (
     drop_outside_connections,
     has_outside_connections,
     probe_outside_connections,
 )
 from .containers import set_up_containers
+from .contexts import Contexts
 from .identity import GuestIdentity
 from .job import GuestJob
 from .jobs import GuestJobs
 from .loop import Loop
 from .privileges import Privileges
 from .profiles import Profiles
-from .protocol import MAX_CHANGES_PER_ANSWER, RefusedError
+from .protocol import MAX_CHANGES_PER_ANSWER, PICTURE_CHUNK_BYTES, RefusedError
 from .relays import Relays
 from .root import Root
 from .setup import Setup
@@ -47,6 +49,7 @@ class Operations:
         self._cgroups = JobCgroups(loop, is_gvisor=root.is_gvisor)
         self._changes = Changes(loop, is_gvisor=root.is_gvisor)
         self._jobs = GuestJobs(loop, self._cgroups, self._changes)
+        self._contexts = Contexts(loop, self._cgroups, self._changes, self._jobs)
         self._shells: shells.Shells = {}
         self._profiles = Profiles(root, self._changes.journal)
         self._workers = Workers(loop, root)
@@ -64,7 +67,7 @@ class Operations:
         if "time_ns" in request.fields:
             if not self._root.is_gvisor:  # Its clock is the host's.
                 time.clock_settime_ns(time.CLOCK_REALTIME, request.fields["time_ns"])
-            for job in self._jobs.running.values():
+            for job in self._jobs.running:
                 job.release_timeout()
             for attachment in self._attachments.by_job.values():
                 attachment.renew_leases()
@@ -92,13 +95,13 @@ class Operations:
         request.answer()
 
     def _hold_timeouts(self) -> None:
-        for job in self._jobs.running.values():
+        for job in self._jobs.running:
             job.hold_timeout()
         for attachment in self._attachments.by_job.values():
             attachment.hold_leases()
 
     def is_idle(self, request: HostRequest) -> None:
-        request.answer({"idle": self._cgroups.are_empty()})
+        request.answer({"idle": self._cgroups.task_count() == self._contexts.idle_tasks()})
 
     def freeze(self, request: HostRequest) -> None:
         """Get ready to be saved, and name the jobs that the saved guest will have.
@@ -172,6 +175,13 @@ class Operations:
 
         The payload is the command, if that is too long for the fields, and then its stdin.
         """
+        self._start_once(request, self._start)
+
+    def start_cell(self, request: HostRequest) -> None:
+        """As `start`, with a cell's code as the command."""
+        self._start_once(request, self._start_cell)
+
+    def _start_once(self, request: HostRequest, start: Callable[[HostRequest], GuestJob]) -> None:
         fields = request.fields
         for name in fields["forget"]:
             self._jobs.forget(name)
@@ -179,13 +189,16 @@ class Operations:
             self._setup.apply(fields["setup"])
             if self._root.image.systemd:
                 set_up_containers(self._root, self._setup.for_containers())
-        Wait(self._loop, request, self._jobs.by_name.get(fields["job"]) or self._start(request))
+        Wait(self._loop, request, self._jobs.by_name.get(fields["job"]) or start(request))
+
+    def _user(self, fields: Fields) -> tuple[Account, shells.ShellState]:
+        account = look_up(self._root, fields["user"])
+        state = self._defaults.get(account) or default_state(self._root, account)
+        return account, state._replace(environment=self._setup.added_to(state.environment))
 
     def _start(self, request: HostRequest) -> GuestJob:
-        fields = request.fields
-        account, shell = look_up(self._root, fields["user"]), None
-        state = self._defaults.get(account) or default_state(self._root, account)
-        state = state._replace(environment=self._setup.added_to(state.environment))
+        fields, shell = request.fields, None
+        account, state = self._user(fields)
         if fields["shell"] is not None:
             shell = shells.ShellRun(self._shells, fields, state)
             state = shell.before
@@ -208,6 +221,41 @@ class Operations:
         if stdin:
             job.write(stdin, close=not (fields["interactive"] or fields["open_stdin"]))
         return job
+
+    def _start_cell(self, request: HostRequest) -> GuestJob:
+        fields = request.fields
+        account, state = self._user(fields)
+
+        def spawn(cwd: str, cgroup: Cgroup, command: str, descriptors: Mapping[int, int]) -> Child:
+            # The cell's variables are not the interpreter's, which outlives them.
+            own = {"command": command, "command_bytes": 0, "cwd": cwd, "env": {}, "lent": {}}
+            start = Frame(fields | own, b"")
+            return start_command(
+                self._root, self._profiles, cgroup, start, account, state, None, descriptors
+            )
+
+        code = fields["command"] or request.payload.decode()
+        cwd = starting_directory(fields, account, state)
+        cell = self._contexts.start_cell(fields, code, cwd, spawn)
+        if fields["attached"]:
+            self._attachments.start(cell, fields)
+        return cell
+
+    def read_picture(self, request: HostRequest) -> None:
+        fields = request.fields
+        picture = self._contexts.picture(fields["job"], fields["index"])
+        request.answer({}, picture[fields["offset"] : fields["offset"] + PICTURE_CHUNK_BYTES])
+
+    def list_contexts(self, request: HostRequest) -> None:
+        request.answer({"contexts": self._contexts.listed()})
+
+    def create_context(self, request: HostRequest) -> None:
+        cwd = starting_directory(request.fields, *self._user(request.fields))
+        request.answer(self._contexts.create(request.fields, cwd).listing)
+
+    def end_context(self, request: HostRequest) -> None:
+        self._contexts.end(request.fields)
+        request.answer()
 
     def wait(self, request: HostRequest) -> None:
         Wait(self._loop, request, self._jobs.get(request.fields["job"]))

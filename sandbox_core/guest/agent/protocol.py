@@ -39,6 +39,18 @@ MAX_LISTED_PROCESSES = 10
 MAX_EFFECT_LINES = 15
 MAX_CHANGES_PER_ANSWER = 5000
 
+MAX_CONTEXTS = 16
+# A cell that is being stopped has this long to heed its interrupts. Then its context is killed.
+INTERRUPT_GRACE_S = 4
+# Of one line of a cell's events.
+MAX_EVENT_BYTES = 8 * 1024 * 1024
+# Of its last value, and of each part of its error, in the report of its end.
+MAX_CELL_TEXT_CHARS = 16_000
+# Of one cell for a model, and of those together, which is under the 5 MB that model APIs accept.
+MAX_PICTURES = 8
+MAX_PICTURE_BYTES = 3_500_000
+PICTURE_CHUNK_BYTES = 512 * 1024
+
 # The mark that every journal of changes has: the image, untouched.
 ORIGIN = "origin"
 # Of a file's signature. They count writes since the boot that left its size and time as they were.

@@ -51,7 +51,9 @@ class JobOutput:
         self._unread_from = offset
         unread_bytes = 0 if offset is None else self.size_bytes - offset
         del self.tail[: -max(KEPT_TAIL_BYTES, unread_bytes)]
-        held = unread_bytes >= self._most_unread_bytes
+        self.hold(unread_bytes >= self._most_unread_bytes)
+
+    def hold(self, held: bool) -> None:
         if held != self.held and self._descriptor is not None:
             self._loop.unwatch(self._descriptor)
             if not held:

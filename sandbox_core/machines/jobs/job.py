@@ -102,6 +102,8 @@ class Job:
             "user": command.user,
             "command": command.command[:MAX_ARGUMENT_BYTES],
             "command_length": size if (size := len(command.command)) > MAX_ARGUMENT_BYTES else None,
+            "language": command.language,
+            "context": command.context,
             "credentials": leased,
         }
         trail.record("job_started", who=who, job=self.name, **fields)

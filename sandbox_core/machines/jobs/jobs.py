@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import anyio
 
 from policies.output import clean_line
+from sandbox_core.api.code import CellCommand, StreamedCellCommand
 from sandbox_core.api.jobs import AnyCommand
 from sandbox_core.api.streams import StartJob
 from sandbox_core.concurrency.keyed_lock import KeyedLock
@@ -267,6 +268,8 @@ def _command(request: AnyCommand, setup: GuestSetup, credentials: JobCredentials
         leased=credentials.variables,
         secret_variables=[name for lease in credentials.leases for name in lease.variables],
     )
+    if isinstance(request, CellCommand | StreamedCellCommand):
+        command = replace(command, language=request.language, context=request.context)
     if not isinstance(request, StartJob):
         return command
     streams = request.model_dump(include={"size", "open_stdin", "reader", "unread", "label"})

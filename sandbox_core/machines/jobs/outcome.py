@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 from policies.output import Capture, Mask, Page, clean_line, show_streams
 from sandbox_core.api.jobs import NO_TRAFFIC, Effects, Gap, JobResult, JobStatus, Traffic
 from sandbox_core.guest.client import JobEnd, JobReport
+from sandbox_core.machines.jobs.cells import show_cell, text_size_chars
 from sandbox_core.machines.jobs.hints import hints
 from sandbox_core.machines.sanitizing import INCOMPLETE, sanitize_in_thread, show_changes
 from sandbox_core.store.tables import JobRow
@@ -92,7 +93,7 @@ class Outcome:
     def without_text(self) -> "Outcome":
         """With none of the guest's words. Its output counts as dropped."""
         end = self.end and self.end.model_copy(
-            update={"processes_left": [], "files": type(self.end.files)()}
+            update={"processes_left": [], "files": type(self.end.files)(), "cell": None}
         )
         stdout, stderr = (Capture(b"", b"", s.size_bytes) for s in (self.stdout, self.stderr))
         return replace(self, end=end, stdout=stdout, stderr=stderr)
@@ -141,7 +142,10 @@ class Outcome:
 
     async def result(self, job: str, offsets: Offsets, secrets: Sequence[str]) -> JobResult:
         """The one way from a job's raw output to a caller."""
-        if self.stdout.size_bytes + self.stderr.size_bytes <= _INLINE_BYTES and not secrets:
+        size_bytes = self.stdout.size_bytes + self.stderr.size_bytes
+        if self.end is not None and self.end.cell is not None:
+            size_bytes += text_size_chars(self.end.cell)
+        if size_bytes <= _INLINE_BYTES and not secrets:
             return self._result(job, offsets, secrets)
         return await sanitize_in_thread(self._result, job, offsets, secrets)
 
@@ -159,6 +163,10 @@ class Outcome:
         notes += self.more_notes
         notes += [_DENIED] if self.traffic.hosts_denied else []
         effects = dict(self.traffic)
+        of_cell: dict[str, Any] = {}
+        if self.end is not None and self.end.cell is not None:
+            of_cell, more_notes, changes = show_cell(self.end.cell, secrets)
+            notes, report = notes + more_notes, report + changes
         if self.end is not None:
             notes += [_EXHAUSTED[resource] for resource in dict.fromkeys(self.end.exhausted)]
             notes += hints(self.end.exit_code, self.stdout, self.stderr)
@@ -187,6 +195,7 @@ class Outcome:
             effects=Effects(**effects),
             rolled_back=self.rolled_back,
             notes=notes,
+            **of_cell,
         )
 
 

@@ -33,6 +33,7 @@ def test_a_drained_machine_goes_on_elsewhere_with_all_that_it_had(cluster, acme)
     acme.run(machine, f"echo new > file; {start_server('127.0.0.1', 8000)}")
     url = acme.ok("POST", f"{machine}/ports", port=8000)["url"]
     ended = acme.ok("POST", f"{machine}/exec", command="echo once | tee -a log", request_id="once")
+    acme.ok("POST", f"{asleep}/code", code="kept = 6", language="javascript")
     acme.ok("POST", f"{asleep}/suspend", hibernate=True)
     before = acme.ok("GET", machine)
 
@@ -53,6 +54,8 @@ def test_a_drained_machine_goes_on_elsewhere_with_all_that_it_had(cluster, acme)
     assert (node.machines(), node.sandbox.vmms()) == (set(), [])
     assert cluster.states()[node.name] == "drained"
     assert acme.ok("GET", asleep)["state"] == "hibernated"
+    assert acme.ok("POST", f"{asleep}/code", code="kept * 7", language="js")["result"] == "42"
+    assert len(acme.ok("GET", f"{asleep}/contexts")["contexts"]) == 1
     acme.run(machine, "touch go")
     assert acme.ok("GET", f"{machine}/jobs/{job['job']}")["stdout"] == "released\n"
     assert acme.ok("GET", machine) == before

@@ -21,12 +21,17 @@ VALUES = {
     "allow": ["@github"],
     "networks": [],
     "port": 8000,
+    "code": "open('/tmp/intruder', 'w')",
     "writer": "one",
     "signal": "USR2",
     "lifetime_s": 3600,
 }
 ALSO = {
     "start_job": {"command": VALUES["command"]},
+    **{
+        f"{verb}_context": {"language": "python", "context": "one"}
+        for verb in ("create", "restart", "remove")
+    },
     "write_file": {"text": "changed"},
     "send_to_job": {"signal": "KILL"},
 }
@@ -124,6 +129,8 @@ async def test_the_same_calls_reach_those_things_for_their_owner(served, acme):
             continue
         if route.request.operation == "read_job":
             acme.ok("POST", f"/v1/machines/theirs/jobs/{names['job']}", signal="KILL")
+        if route.request.operation == "restart_context":
+            acme.ok("PUT", "/v1/machines/theirs/contexts/python/one")
         if route.request.operation == "edit_file":
             acme.run("/v1/machines/theirs", "echo private > secret")
         status, text = send(acme, route, names)

@@ -92,6 +92,22 @@ async def test_the_command_has_a_placeholder_that_dies_with_it(machine, world, t
     assert len(keys_seen(world)) == 1
 
 
+async def test_a_cell_has_its_credentials_and_the_next_has_not(machine, tokens):
+    code = f"import os, subprocess; kept = os.environ['TOKEN']; subprocess.getoutput({CURL!r})"
+    result = await machine.call("run_code", code=code, **WITH_API)
+    assert (result["result"], result["effects"]["credentials_used"]) == (repr(WELCOME), ["api"])
+    after = await machine.call("run_code", code="print(kept, end=''); 'TOKEN' in os.environ")
+    assert after["result"] == "False"
+    assert await is_refused(machine, after["stdout"])
+
+    code = "secret = os.environ['PASSWORD']; raise ValueError(secret)"
+    failed = await machine.call("run_code", code=code, **IN_GUEST)
+    later = await machine.call("run_code", code="secret")
+    stored = await machine.call("read_job", job=failed["job"])
+    assert (failed["error"]["value"], later["result"]) == ("«redacted»", "'«redacted»'")
+    assert tokens.issued[1] not in str([failed, later, stored])
+
+
 async def test_what_a_command_leaves_running_has_no_credential_and_shows_no_secret(machine, tokens):
     async def before_and_after(command, **arguments):
         first = await machine.exec(
