@@ -33,6 +33,12 @@ def _responses(status: int, content: dict[str, Any]) -> dict[str, Any]:
     return {str(status): {"description": "Done.", "content": content}, "default": failure}
 
 
+def _parameter(schema: dict[str, Any]) -> dict[str, Any]:
+    """An object in a query is one argument, in JSON."""
+    plain = {"schema": schema}
+    return {"content": {"application/json": plain}} if schema["type"] == "object" else plain
+
+
 def _operation(route: RestRoute) -> dict[str, Any]:
     schema = flat_schema(route.request)
     fields, required = schema["properties"], schema["required"]
@@ -48,7 +54,7 @@ def _operation(route: RestRoute) -> dict[str, Any]:
     operation = {
         "operationId": route.name or route.request.operation,
         "description": description_of(route.request),
-        "parameters": [each | {"schema": fields[each["name"]]} for each in parameters],
+        "parameters": [each | _parameter(fields[each["name"]]) for each in parameters],
         "responses": _responses(route.status.value, answer),
     }
     if route.takes_bytes:

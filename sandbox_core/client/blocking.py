@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from anyio import to_thread
 from anyio.from_thread import start_blocking_portal
 
+from sandbox_core.client.files import AsyncWatch
 from sandbox_core.client.jobs import AsyncJob, Output
 from sandbox_core.client.machines import AsyncFirecell, AsyncMachine
 
@@ -64,6 +65,27 @@ class Job:
     resize = _plain(AsyncJob.resize)
 
 
+class Watch:
+    """What happens in a directory. Leaving it as a context manager closes it."""
+
+    def __init__(self, twin: AsyncWatch) -> None:
+        """Get one from a machine's `watch`."""
+        self._twin = twin
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _plain(AsyncWatch.__aexit__)(self)
+
+    read = _plain(AsyncWatch.read)
+    close = _plain(AsyncWatch.close)
+
+
+def _machines(twins: list[AsyncMachine]) -> list["Machine"]:
+    return [Machine(each) for each in twins]
+
+
 def _machine(twin: AsyncMachine) -> "Machine":
     return Machine(twin)
 
@@ -94,9 +116,30 @@ class Machine:
     contexts = _plain(AsyncMachine.contexts)
     remove_context = _plain(AsyncMachine.remove_context)
     read = _plain(AsyncMachine.read)
+    read_into = _plain(AsyncMachine.read_into)
     write = _plain(AsyncMachine.write)
+    read_page = _plain(AsyncMachine.read_page)
+    edit = _plain(AsyncMachine.edit)
+    stat = _plain(AsyncMachine.stat)
+    list = _plain(AsyncMachine.list)
+    mkdir = _plain(AsyncMachine.mkdir)
+    move = _plain(AsyncMachine.move)
+    remove = _plain(AsyncMachine.remove)
+    watch = _blocking(AsyncMachine.watch, Watch)
+    diff = _plain(AsyncMachine.diff)
+    copy_in = _plain(AsyncMachine.copy_in)
+    copy_out = _plain(AsyncMachine.copy_out)
+    info = _plain(AsyncMachine.info)
     fork = _blocking(AsyncMachine.fork, _machine)
+    forks = _blocking(AsyncMachine.forks, _machines)
+    checkpoint = _plain(AsyncMachine.checkpoint)
+    restore = _plain(AsyncMachine.restore)
+    delete_checkpoint = _plain(AsyncMachine.delete_checkpoint)
+    suspend = _plain(AsyncMachine.suspend)
     set_egress = _plain(AsyncMachine.set_egress)
+    set_networks = _plain(AsyncMachine.set_networks)
+    expose = _plain(AsyncMachine.expose)
+    unexpose = _plain(AsyncMachine.unexpose)
     save_snapshot = _plain(AsyncMachine.save_snapshot)
     extend = _plain(AsyncMachine.extend)
     destroy = _plain(AsyncMachine.destroy)
@@ -114,5 +157,6 @@ class Firecell:
 
     create = _blocking(AsyncFirecell.create, _machine)
     get = _blocking(AsyncFirecell.get, _machine)
-    machines = _blocking(AsyncFirecell.machines, lambda twins: [Machine(each) for each in twins])
+    machines = _blocking(AsyncFirecell.machines, _machines)
+    info = _plain(AsyncFirecell.info)
     delete_snapshot = _plain(AsyncFirecell.delete_snapshot)

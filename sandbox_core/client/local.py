@@ -2,20 +2,24 @@
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
-from sandbox_core.api.base import Caller, Request, ResultT, User
-from sandbox_core.api.trees import MAX_BATCH_BYTES
-from sandbox_core.client.transport import check_read_size
-from sandbox_core.home import Home
+from anyio import to_thread
+
+from sandbox_core.api.base import Caller, Request, ResultT
+from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
+from sandbox_core.api.hosted import DownloadFile, UploadFile
+from sandbox_core.home import Home, cache_directory
 from sandbox_core.rpc.client import SocketHost
-from sandbox_core.workspace import streaming
+from sandbox_core.workspace import Workspace, streaming
 from sandbox_core.workspace.guest_tree import GuestTree
+from sandbox_core.workspace.own_paths import located
 
 
 class LocalTransport:
     def __init__(self, tenant: str) -> None:
-        self._host = SocketHost(Home.from_environment())
+        self._home = Home.from_environment()
+        self._host = SocketHost(self._home)
         self._tenant = tenant
         self._caller = Caller(who=f"python:{os.getpid()}")
 
@@ -25,17 +29,19 @@ class LocalTransport:
     def connected(self) -> AbstractAsyncContextManager["LocalTransport"]:
         return nullcontext(self)
 
-    async def read(self, machine: str, path: str, user: User) -> bytes:
-        async with streaming.download_file(self._guest(machine, user), path) as (size, chunks):
-            check_read_size(size)
-            return b"".join([chunk async for chunk in chunks])
+    @asynccontextmanager
+    async def read(self, request: DownloadFile) -> AsyncIterator[AsyncIterator[bytes]]:
+        async with streaming.download_file(self._guest(request), request.path) as (_, chunks):
+            yield chunks
 
-    async def write(self, machine: str, path: str, user: User, data: bytes) -> None:
-        async def chunks() -> AsyncIterator[bytes]:
-            for start in range(0, len(data), MAX_BATCH_BYTES):
-                yield data[start : start + MAX_BATCH_BYTES]
+    async def write(self, request: UploadFile, chunks: AsyncIterator[bytes]) -> None:
+        await streaming.upload_file(self._guest(request), request.path, chunks)
 
-        await streaming.upload_file(self._guest(machine, user), path, chunks())
+    async def copy(self, request: CopyIn | CopyOut) -> Copied | CopiedOut:
+        top, request = await to_thread.run_sync(located, request)
+        protected = (self._home.path, cache_directory())
+        workspace = Workspace(self._host, top, protected, may_be_home=True)
+        return await workspace.copy(self._tenant, request, caller=self._caller)
 
-    def _guest(self, machine: str, user: User) -> GuestTree:
-        return GuestTree(self._host, self._tenant, self._caller, machine, user)
+    def _guest(self, request: DownloadFile | UploadFile) -> GuestTree:
+        return GuestTree(self._host, self._tenant, self._caller, request.machine, request.user)

@@ -1,13 +1,16 @@
 """The async API."""
 
+import builtins
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self
 
 from policies.names import LOCAL_TENANT, NAME_RULE, is_name
-from sandbox_core.api import jobs, machines, networks, saving, trees
+from sandbox_core.api import jobs, machines, networks, saving
+from sandbox_core.api.machines import ListMachines, MachineList
 from sandbox_core.client.code import AsyncCode
+from sandbox_core.client.files import AsyncFiles
 from sandbox_core.client.transport import ClientTransport
 from sandbox_core.client.waiting import clean_up, run_to_end
 from sandbox_core.errors import FirecellError, invalid_argument, not_ready
@@ -21,7 +24,7 @@ class ExecResult:
     exit_code: int | None
     stdout: str
     stderr: str
-    # Whether the middle of long output is left out. For all of it, write it to a file.
+    # Whether the middle of long output is left out. For all of it, use `run`.
     is_cut: bool
     duration_ms: int
     rolled_back: bool
@@ -37,7 +40,7 @@ class _Named(Protocol):
     name: str
 
 
-class AsyncMachine(AsyncCode):
+class AsyncMachine(AsyncCode, AsyncFiles):
     """One machine. Leaving it as a context manager destroys it."""
 
     def __init__(self, transport: ClientTransport, name: str) -> None:
@@ -62,6 +65,7 @@ class AsyncMachine(AsyncCode):
         env: Mapping[str, str] | None = None,
         stdin: str | None = None,
         user: str = "agent",
+        shell: str | None = None,
         timeout_s: float = 600,
         credentials: Sequence[str] | None = None,
         rollback: Literal["never", "on_failure", "always"] = "never",
@@ -75,6 +79,7 @@ class AsyncMachine(AsyncCode):
                 "env": env,
                 "stdin": stdin,
                 "user": user,
+                "shell": shell,
                 "timeout_s": timeout_s,
                 "credentials": credentials,
                 "rollback": rollback,
@@ -93,37 +98,58 @@ class AsyncMachine(AsyncCode):
             notes=result.notes,
         )
 
-    async def read(self, path: str, *, user: str = "agent") -> bytes:
-        """A file's exact bytes, which are not sanitized."""
-        self._check_file(path, user)
-        return await self._transport.read(self.name, path, user)
-
-    async def write(self, path: str, data: bytes | str, *, user: str = "agent") -> None:
-        """Make or replace a file, all at once, with any missing parents. Text goes as UTF-8."""
-        self._check_file(path, user)
-        try:
-            content = data.encode() if isinstance(data, str) else bytes(memoryview(data))
-        except (TypeError, UnicodeError):
-            raise invalid_argument("`data` must be bytes, or valid text.") from None
-        await self._transport.write(self.name, path, user, content)
+    async def info(self) -> machines.ListedMachine:
+        """Its state, size, labels, jobs and checkpoints, as `list_machines` gives them."""
+        return await self._call(machines.GetMachine)
 
     async def fork(self, name: str | None = None) -> "AsyncMachine":
         """A live copy, with its files, memory and processes."""
-        request = saving.Fork.parse({"machine": self.name, "name": name})
-        return AsyncMachine(self._transport, (await self._transport.call(request)).machines[0])
+        return (await self.forks(1, name))[0]
 
-    async def set_egress(self, allow: Sequence[str]) -> None:
-        """Replace the list of what it may reach. An empty one cuts everything."""
-        await self._transport.call(networks.SetEgress.parse({"machine": self.name, "allow": allow}))
+    async def forks(self, count: int, name: str | None = None) -> builtins.list["AsyncMachine"]:
+        """Copies of one moment, all or none. Several get `name` with -1, -2 and so on."""
+        made = await self._call(saving.Fork, name=name, count=count)
+        return [AsyncMachine(self._transport, each) for each in made.machines]
+
+    async def checkpoint(self, name: str) -> None:
+        """Save its files, memory and processes, for `restore`."""
+        await self._call(saving.Checkpoint, name=name)
+
+    async def restore(self, name: str) -> None:
+        """Go back to a checkpoint, which stays."""
+        await self._call(saving.RestoreCheckpoint, name=name)
+
+    async def delete_checkpoint(self, name: str) -> None:
+        await self._call(saving.DeleteSavedState, name=name)
 
     async def save_snapshot(self, name: str) -> None:
         """Save it as a starting point, for `from_snapshot`, that outlives it."""
-        await self._transport.call(saving.SaveSnapshot.parse({"machine": self.name, "name": name}))
+        await self._call(saving.SaveSnapshot, name=name)
+
+    async def suspend(self, *, hibernate: bool = False) -> None:
+        """Stop its processes until it is next used. To `hibernate` also frees its memory."""
+        await self._call(saving.SuspendMachine, hibernate=hibernate)
+
+    async def set_egress(self, allow: Sequence[str]) -> None:
+        """Replace the list of what it may reach. An empty one cuts everything."""
+        await self._call(networks.SetEgress, allow=allow)
+
+    async def set_networks(self, names: Sequence[str]) -> builtins.list[str]:
+        """Replace the networks that it is on, and return the services that it then reaches."""
+        return (await self._call(networks.SetNetworks, networks=names)).peers
+
+    async def expose(self, port: int) -> str:
+        """A URL for the HTTP or WebSocket server on one of its ports."""
+        url = (await self._call(networks.ExposePort, port=port)).url
+        assert url is not None
+        return url
+
+    async def unexpose(self, port: int) -> None:
+        await self._call(networks.ExposePort, port=port, close=True)
 
     async def extend(self, lifetime_s: int) -> None:
         """Have it expire this long from now."""
-        arguments = {"machine": self.name, "lifetime_s": lifetime_s}
-        await self._transport.call(machines.ExtendMachine.parse(arguments))
+        await self._call(machines.ExtendMachine, lifetime_s=lifetime_s)
 
     async def destroy(self) -> None:
         """A machine that has gone already is no error."""
@@ -138,11 +164,7 @@ class AsyncMachine(AsyncCode):
 
         This object then stands for that fork, and `fork` for nothing.
         """
-        arguments = {"machine": self.name, "replace_with": fork.name}
-        await self._transport.call(machines.DestroyMachine.parse(arguments))
-
-    def _check_file(self, path: str, user: str) -> None:
-        trees.StatPath.parse({"machine": self.name, "path": path, "user": user})
+        await self._call(machines.DestroyMachine, replace_with=fork.name)
 
 
 class AsyncFirecell:
@@ -171,6 +193,8 @@ class AsyncFirecell:
         egress_ceiling: Sequence[str] | None = None,
         lifetime_s: int | None = None,
         persistent: bool = False,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> AsyncMachine:
         """As the tool `create_isolated_machine`."""
         request = machines.CreateMachine.parse(
@@ -185,6 +209,8 @@ class AsyncFirecell:
                 "egress_ceiling": egress_ceiling,
                 "lifetime_s": lifetime_s,
                 "persistent": persistent or None,
+                "env": env,
+                "labels": labels,
             }
         )
         return AsyncMachine(self._transport, (await self._transport.call(request)).machine)
@@ -194,9 +220,14 @@ class AsyncFirecell:
         await self._transport.call(machines.GetMachine.parse({"machine": name}))
         return AsyncMachine(self._transport, name)
 
-    async def machines(self) -> list[AsyncMachine]:
-        listed = await self._transport.call(machines.ListMachines())
+    async def machines(self, *, labels: Mapping[str, str] | None = None) -> list[AsyncMachine]:
+        """All of them, or those that have all these `labels`."""
+        listed = await self.info(labels=labels)
         return [AsyncMachine(self._transport, each.machine) for each in listed.machines]
+
+    async def info(self, *, labels: Mapping[str, str] | None = None) -> MachineList:
+        """As the tool `list_machines`: also the images, the snapshots, and what policy offers."""
+        return await self._transport.call(ListMachines.parse({"labels": labels}))
 
     async def delete_snapshot(self, name: str) -> None:
         await self._transport.call(saving.DeleteSavedState.parse({"name": name}))

@@ -1,23 +1,32 @@
 """The transport to a `firecell serve`, by its REST routes. It works on any operating system."""
 
 import copy
+import json
 import re
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, cast
+from urllib.parse import urlsplit
 
 import httpx2
 from anyio import to_thread
 from pydantic import ValidationError
 
 from policies.urls import is_safe_url
-from sandbox_core.api.base import Request, ResultT, User
+from sandbox_core.api.base import Request, ResultT
 from sandbox_core.api.catalog import ROUTES, RestRoute
+from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.api.hosted import DownloadFile, ErrorBody, UploadFile
 from sandbox_core.api.streams import WriteInput
 from sandbox_core.client.transport import check_read_size
-from sandbox_core.errors import ErrorCode, FirecellError, HostFaultError, invalid_argument
+from sandbox_core.errors import (
+    ErrorCode,
+    FirecellError,
+    HostFaultError,
+    invalid_argument,
+    not_ready,
+)
 
 # REST sends no progress, and a large fork or a tenant's first boot can be silent for minutes.
 _TIMEOUT = httpx2.Timeout(600, connect=30)
@@ -31,6 +40,21 @@ def _route_for(request: Request[Any]) -> RestRoute:
         for route in ROUTES
         if route.request is type(request) and ("machine" in route.path_names) == has_machine
     )
+
+
+async def _whole(chunks: AsyncIterator[bytes]) -> bytes:
+    body = bytearray()
+    async for chunk in chunks:
+        body += chunk
+        check_read_size(len(body))
+    return bytes(body)
+
+
+def _load_trust() -> ssl.SSLContext:
+    try:
+        return httpx2.create_ssl_context()
+    except OSError as error:
+        raise not_ready(f"Cannot load the trusted CAs: {error}. Check SSL_CERT_FILE.") from error
 
 
 class RemoteTransport:
@@ -60,54 +84,82 @@ class RemoteTransport:
             yield self._http
             return
         if (trust := self._trust) is None:
-            trust = self._trust = await to_thread.run_sync(httpx2.create_ssl_context)
+            trust = self._trust = await to_thread.run_sync(_load_trust)
         async with httpx2.AsyncClient(
             headers=self._headers, timeout=_TIMEOUT, verify=trust
         ) as http:
             yield http
 
     async def call(self, request: Request[ResultT]) -> ResultT:
-        body = await self._send(request, request.data if isinstance(request, WriteInput) else None)
-        try:
-            return request.result_type().model_validate_json(body)
-        except ValidationError:
-            raise self._not_firecell("an unexpected answer") from None
+        content = request.data if isinstance(request, WriteInput) else None
+        return await self._result(request.result_type(), self._send(request, content))
 
-    async def read(self, machine: str, path: str, user: User) -> bytes:
-        return await self._send(DownloadFile(machine=machine, path=path, user=user))
+    def read(self, request: DownloadFile) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
+        return self._send(request)
 
-    async def write(self, machine: str, path: str, user: User, data: bytes) -> None:
-        await self._send(UploadFile(machine=machine, path=path, user=user), data)
+    async def write(self, request: UploadFile, chunks: AsyncIterator[bytes]) -> None:
+        await self._result(request.result_type(), self._send(request, chunks))
 
-    async def _send(self, request: Request[Any], content: bytes | None = None) -> bytes:
+    async def copy(self, request: CopyIn | CopyOut) -> Copied | CopiedOut:
+        from sandbox_core.client import remote_copies  # Which only Linux can import.
+
+        return await remote_copies.copy(self, request)
+
+    async def upload(self, transfer_url: str, chunks: AsyncIterator[bytes]) -> Copied:
+        answer = self._exchange("PUT", urlsplit(transfer_url).path, content=chunks)
+        return await self._result(Copied, answer)
+
+    def download(self, transfer_url: str) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
+        """From the server as we know it, whatever origin the URL has."""
+        return self._exchange("GET", urlsplit(transfer_url).path)
+
+    def _send(
+        self, request: Request[Any], content: bytes | AsyncIterator[bytes] | None = None
+    ) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
         arguments = request.model_dump(mode="json", exclude_unset=True, exclude={"data"})
         route = _route_for(request)
         # Each of these has been checked to be a name, which needs no quoting.
-        url = self._url + route.path.format(**{n: arguments.pop(n) for n in route.path_names})
-        options: dict[str, Any] = {"json" if route.has_json_body else "params": arguments}
-        body = bytearray()
+        path = route.path.format(**{n: arguments.pop(n) for n in route.path_names})
+        if route.has_json_body:
+            return self._exchange(route.method, path, json=arguments)
+        query = {k: json.dumps(v) if isinstance(v, dict) else v for k, v in arguments.items()}
+        return self._exchange(route.method, path, params=query, content=content)
+
+    @asynccontextmanager
+    async def _exchange(
+        self, method: str, path: str, **options: Any
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """The body of a successful answer. An OSError of the caller's own files passes through."""
+        url = f"{self._url}/{path.lstrip('/')}"
         try:
-            async with (
-                self._client() as http,
-                http.stream(route.method, url, content=content, **options) as response,
-            ):
-                async for chunk in response.aiter_bytes():
-                    body += chunk
-                    check_read_size(len(body))
-        except (httpx2.RequestError, httpx2.InvalidURL, OSError) as error:
+            async with self._client() as http, http.stream(method, url, **options) as response:
+                if not response.is_success:
+                    raise self._error(response, await _whole(response.aiter_bytes()))
+                yield response.aiter_bytes()
+        except (httpx2.RequestError, httpx2.InvalidURL, ssl.SSLError) as error:
             raise HostFaultError(
                 "not_ready",
                 f"The call to {self._url} failed, and may or may not have taken effect: {error!r}. "
                 "Check the URL and the server.",
             ) from error
-        if response.is_success:
-            return bytes(body)
+
+    async def _result(
+        self, kind: type[ResultT], answer: AbstractAsyncContextManager[AsyncIterator[bytes]]
+    ) -> ResultT:
+        async with answer as chunks:
+            body = await _whole(chunks)
+        try:
+            return kind.model_validate_json(body)
+        except ValidationError:
+            raise self._not_firecell("an unexpected answer") from None
+
+    def _error(self, response: httpx2.Response, body: bytes) -> FirecellError:
         try:
             problem = ErrorBody.model_validate_json(body).error
         except ValidationError:
-            raise self._not_firecell(f"status {response.status_code}") from None
+            return self._not_firecell(f"status {response.status_code}")
         kind = HostFaultError if response.is_server_error else FirecellError
-        raise kind(cast(ErrorCode, problem.code), problem.message, problem.reason)
+        return kind(cast(ErrorCode, problem.code), problem.message, problem.reason)
 
     def _not_firecell(self, what: str) -> FirecellError:
         return HostFaultError(

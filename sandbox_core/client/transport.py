@@ -1,9 +1,12 @@
 """What the Python API needs of the place where machines are."""
 
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from sandbox_core.api.base import Request, ResultT, User
+from sandbox_core.api.base import Request, ResultT
+from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
+from sandbox_core.api.hosted import DownloadFile, UploadFile
 from sandbox_core.errors import limit_reached
 
 # A whole file is held in memory, and a guest chooses its size.
@@ -18,11 +21,14 @@ class ClientTransport(Protocol):
     def connected(self) -> AbstractAsyncContextManager["ClientTransport"]:
         """One that is quicker for many calls in a row, while the block lasts."""
 
-    async def read(self, machine: str, path: str, user: User) -> bytes: ...
+    def read(self, request: DownloadFile) -> AbstractAsyncContextManager[AsyncIterator[bytes]]: ...
 
-    async def write(self, machine: str, path: str, user: User, data: bytes) -> None: ...
+    async def write(self, request: UploadFile, chunks: AsyncIterator[bytes]) -> None: ...
+
+    async def copy(self, request: CopyIn | CopyOut) -> Copied | CopiedOut:
+        """Its host path is as a program gave it."""
 
 
 def check_read_size(size_bytes: int) -> None:
     if size_bytes > MAX_READ_BYTES:
-        raise limit_reached(f"The file is over {MAX_READ_BYTES} bytes. Split it in the machine.")
+        raise limit_reached(f"The file is over {MAX_READ_BYTES} bytes. Use `read_into`.")

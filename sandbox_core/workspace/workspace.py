@@ -2,8 +2,8 @@
 
 import errno
 import os
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from anyio import to_thread
@@ -21,6 +21,23 @@ from sandbox_core.workspace.host_tree import HostTree
 from sandbox_core.workspace.summary import CopySummary
 
 _REMEDY = "Ask the user to start the server as `firecell mcp --workspace PROJECT_DIRECTORY`."
+
+
+@asynccontextmanager
+async def open_for_copy(
+    open_tree: Callable[[], HostTree], summary: CopySummary
+) -> AsyncIterator[HostTree]:
+    try:
+        with closing(await to_thread.run_sync(open_tree)) as tree:
+            yield tree
+    except OSError as error:
+        # Only `strerror`: the exception's file name may be one that the guest chose.
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        raise FirecellError(
+            "limit_reached" if full else "invalid_argument",
+            f"The copy failed on the host: {error.strerror}. {summary.files} whole files were "
+            "copied. Check the workspace's path, permissions and free space.",
+        ) from error
 
 
 class Workspace:
@@ -48,23 +65,16 @@ class Workspace:
     ) -> Copied | CopiedOut:
         guest = GuestTree(self._host, tenant, caller, request.machine, request.user)
         summary = CopySummary(progress)
-        try:
-            with closing(await to_thread.run_sync(self._open)) as tree:
-                paths = request.source, request.destination
-                async with guest.copying(request.operation, *paths, "workspace"):
-                    if isinstance(request, CopyIn):
-                        return await copy_in(request, tree, guest, summary)
-                    if request.branch is not None:
-                        return await copy_to_branch(request, request.branch, tree, guest, summary)
-                    return await copy_out(request, tree, guest, summary)
-        except OSError as error:
-            # Only `strerror`: the exception's file name may be one that the guest chose.
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            raise FirecellError(
-                "limit_reached" if full else "invalid_argument",
-                f"The copy failed on the host: {error.strerror}. {summary.files} whole files were "
-                "copied. Check the workspace's path, permissions and free space.",
-            ) from error
+        paths = request.source, request.destination
+        async with (
+            open_for_copy(self._open, summary) as tree,
+            guest.copying(request.operation, *paths, "workspace"),
+        ):
+            if isinstance(request, CopyIn):
+                return await copy_in(request, tree, guest, summary)
+            if request.branch is not None:
+                return await copy_to_branch(request, request.branch, tree, guest, summary)
+            return await copy_out(request, tree, guest, summary)
 
     def _open(self) -> HostTree:
         if holds_user_home(self._workspace) and not self._may_be_home:

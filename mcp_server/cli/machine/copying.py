@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 import typer
@@ -16,7 +16,7 @@ from policies.names import LOCAL_TENANT
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.api.trees import StatPath
 from sandbox_core.concurrency import clock
-from sandbox_core.errors import invalid_argument, not_found, policy_denied
+from sandbox_core.errors import invalid_argument
 from sandbox_core.home import cache_directory
 from sandbox_core.rpc.client import SocketHost
 
@@ -54,6 +54,7 @@ def cp(
     """Copy a file or a directory in or out. Skips secrets. Exits with 1 if incomplete."""
     # Late, or every other command of the group would wait for these.
     from sandbox_core.workspace import Workspace
+    from sandbox_core.workspace.own_paths import located
     from sandbox_core.workspace.summary import INCOMPLETE
 
     operator = operator_for(tenant)
@@ -61,33 +62,28 @@ def cp(
     if not source or not destination:
         raise invalid_argument("A path is empty. For this directory, write a dot.")
     out, into = _IN_A_MACHINE.fullmatch(source), _IN_A_MACHINE.fullmatch(destination)
-    try:
-        if into and not out:
-            if changed_only or delete or branch is not None:
-                raise invalid_argument(
-                    "--changed-only, --delete and --branch are for copies out of a machine."
-                )
-            options |= {"machine": into[1], "include": include}
-            top, request = _copy_in(operator, source, into[2] or ".", options)
-        elif out and not into:
-            if include:
-                raise invalid_argument("--include is for copies into a machine.")
-            options |= {
-                "machine": out[1],
-                "changed_only": changed_only,
-                "branch": branch,
-                "delete": delete,
-            }
-            top, request = _copy_out(out[2] or ".", destination, options)
-        else:
+    if into and not out:
+        if changed_only or delete or branch is not None:
             raise invalid_argument(
-                "Give one of the two as MACHINE:PATH. Write a path on this host that has a colon "
-                "as ./PATH."
+                "--changed-only, --delete and --branch are for copies out of a machine."
             )
-    except OSError as error:
+        options |= {"machine": into[1], "include": include}
+        top, request = located(_copy_in(operator, source, into[2] or ".", options))
+    elif out and not into:
+        if include:
+            raise invalid_argument("--include is for copies into a machine.")
+        options |= {
+            "machine": out[1],
+            "changed_only": changed_only,
+            "branch": branch,
+            "delete": delete,
+        }
+        top, request = located(_copy_out(out[2] or ".", destination, options))
+    else:
         raise invalid_argument(
-            f"Cannot use that path on this host: {error.strerror}. Check it."
-        ) from error
+            "Give one of the two as MACHINE:PATH. Write a path on this host that has a colon "
+            "as ./PATH."
+        )
     protected = (operator.home.path, cache_directory())
     workspace = Workspace(SocketHost(operator.home), top, protected, may_be_home=True)
     result = clock.run(workspace.copy, tenant, request, tell_progress, as_operator())
@@ -105,54 +101,18 @@ def _own_name(source: str) -> str:
     return "" if name in (".", "..") else name
 
 
-def _workspace_of(path: Path) -> Path:
-    """The rules see only what is below this, so it is the repository's top or as high as can be."""
-    home, highest = Path.home().resolve(), path.parent
-    for each in filter(os.path.isdir, (path, *path.parents)):
-        if not os.access(each, os.R_OK):
-            break
-        highest = each
-        if each == home or os.path.lexists(each / ".git"):
-            break
-    return highest
-
-
-def _copy_in(
-    operator: Operator, source: str, path: str, options: dict[str, Any]
-) -> tuple[Path, CopyIn | CopyOut]:
-    from sandbox_core.workspace.secrets import is_secret
-
-    real = Path(os.path.realpath(source))
-    if not os.path.lexists(real):
-        raise not_found(f"There is no {source} on this host.")
-    if is_secret(real.parts):
-        raise policy_denied("That looks like a secret, and those are never copied.")
+def _copy_in(operator: Operator, source: str, path: str, options: dict[str, Any]) -> CopyIn:
     where = {"machine": options["machine"], "user": options["user"]}
     there = operator.call(StatPath.parse(where | {"path": path})).entry
     if path.endswith("/") or (there is not None and there.kind == "directory"):
         path = str(PurePosixPath(path, _own_name(source)))
-    return _workspace_of(real), CopyIn.parse(options | {"source": str(real), "destination": path})
+    return CopyIn.parse(options | {"source": source, "destination": path})
 
 
-def _copy_out(
-    path: str, destination: str, options: dict[str, Any]
-) -> tuple[Path, CopyIn | CopyOut]:
+def _copy_out(path: str, destination: str, options: dict[str, Any]) -> CopyOut:
     if options["branch"] is None and (destination.endswith("/") or os.path.isdir(destination)):
         destination = os.path.join(destination, _own_name(path))
-    real = Path(os.path.realpath(destination))
-    if real.is_dir() and Path.home().resolve().is_relative_to(real):
-        raise invalid_argument(
-            "A machine's files would land all over your home. Name a directory within it."
-        )
-    # An earlier copy may have brought such a link, to have this one land somewhere else.
-    typed = Path(destination).absolute()
-    if any(
-        each.is_symlink() and os.access(each.parent, os.W_OK) for each in (typed, *typed.parents)
-    ):
-        raise invalid_argument(
-            f"The destination leads through a link. If you mean {str(real)!r}, give that."
-        )
-    return _workspace_of(real), CopyOut.parse(options | {"source": path, "destination": str(real)})
+    return CopyOut.parse(options | {"source": path, "destination": destination})
 
 
 def _describe(result: Copied | CopiedOut) -> None:

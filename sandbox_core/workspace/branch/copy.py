@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from anyio import to_thread
 
 from sandbox_core.api.copies import CopiedOut, CopyOut
-from sandbox_core.errors import invalid_argument, not_ready
+from sandbox_core.errors import FirecellError, invalid_argument, not_ready
 from sandbox_core.workspace.branch import names
 from sandbox_core.workspace.branch.packing import packed, split, too_much
 from sandbox_core.workspace.branch.quarantine import object_format, quarantined, unsound
@@ -52,6 +52,34 @@ async def copy_to_branch(
     return summary.branched(branch, commits)
 
 
+def bundle_to_branch(
+    given: str, branch: str, bundle: str, tree: HostTree, summary: CopySummary
+) -> CopiedOut:
+    """Blocks. The bundle is from a server, which has checked its objects."""
+    names.check_form(branch)
+    destination = tree.locate(given, "destination")
+    try:
+        repository = Repository(tree, tree.path.joinpath(*destination), branch)
+        tip = repository.unbundle(bundle)
+        if repository.old and not repository.contains(tip, repository.old):
+            raise _only_forward()
+        _describe(repository, tip, tree, destination, summary)
+        return summary.branched(branch, repository.move_to(tip))
+    except GitError:
+        raise not_ready(
+            "The repository in `destination` cannot take the machine's commits, so the branch was "
+            "not made. It must have all that the remotes of the machine's checkout have: fetch "
+            "those, and copy again."
+        ) from None
+
+
+def _only_forward() -> FirecellError:
+    return invalid_argument(
+        "`branch` has commits on the host that the machine lacks, and only moves forward. "
+        "Give a new name."
+    )
+
+
 def _describe(
     repository: Repository, tip: str, tree: HostTree, top: tuple[str, ...], summary: CopySummary
 ) -> None:
@@ -88,10 +116,7 @@ def _take(repository: Repository, tip: str, head: str | None, earlier: Delivery 
         is_ours = earlier is not None and earlier.tip == old
         base = earlier and earlier.head
         if not is_ours or (base and not (head and repository.contains(head, base))):
-            raise invalid_argument(
-                "`branch` has commits on the host that the machine lacks, and only moves forward. "
-                "Give a new name."
-            )
+            raise _only_forward()
         parents = [old] if head == base else [*parents, old]
     repository.take_objects(tip)
     tree = repository.tree_of(tip)

@@ -73,6 +73,10 @@ class Repository:
         """Until `take_objects`, git also sees those objects, and may be led astray by them."""
         self._git = replace(self._git, borrowed=objects)
 
+    def unbundle(self, bundle: str) -> str:
+        """Take its objects, and return its one tip."""
+        return self._lines("bundle", "unbundle", bundle)[0].partition(" ")[0]
+
     def _revisions(self, wanted: str) -> bytes:
         return "".join(f"{x}\n" for x in (wanted, *(f"^{tip}" for tip in self._tips))).encode()
 

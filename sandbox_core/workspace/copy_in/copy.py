@@ -10,7 +10,7 @@ from anyio import from_thread, to_thread
 
 from sandbox_core.api.copies import Copied, CopyIn
 from sandbox_core.api.trees import Part
-from sandbox_core.errors import invalid_argument, not_found, not_ready
+from sandbox_core.errors import FirecellError, invalid_argument, not_found, not_ready
 from sandbox_core.workspace.copy_in.destination import GuestDestination
 from sandbox_core.workspace.copy_in.scan import Files, HostScan, secret_source
 from sandbox_core.workspace.git import index as git_index
@@ -28,7 +28,7 @@ from sandbox_core.workspace.summary import CopySummary
 async def copy_in(
     request: CopyIn, tree: HostTree, guest: GuestTree, summary: CopySummary
 ) -> Copied:
-    source, is_directory = await to_thread.run_sync(_find_source, tree, request.source)
+    source, is_directory = await to_thread.run_sync(find_on_host, tree, request.source)
     found = await guest.status(request.destination)
     if found.entry is not None and (found.entry.kind == "directory") != is_directory:
         raise kinds_differ()
@@ -44,17 +44,21 @@ async def copy_in(
                 await to_thread.run_sync(scan.one_file)
             await _Upload(request, scan, destination, summary).run()
     except GitError:
-        raise not_ready(
-            "The host's git cannot read a repository in `source`, so nothing was copied. Ask the "
-            'user to run `git fsck` there, or pass `exclude=[".git"]`.'
-        ) from None
+        raise unreadable_repository() from None
     finally:
         with anyio.CancelScope(shield=True):
             await to_thread.run_sync(resources.close)
     return summary.copied()
 
 
-def _find_source(tree: HostTree, given: str) -> tuple[Parts, bool]:
+def unreadable_repository() -> FirecellError:
+    return not_ready(
+        "The host's git cannot read a repository in `source`, so nothing was copied. Ask the "
+        'user to run `git fsck` there, or pass `exclude=[".git"]`.'
+    )
+
+
+def find_on_host(tree: HostTree, given: str) -> tuple[Parts, bool]:
     source = tree.locate(given, "source")
     mode = status.st_mode if (status := tree.status(source)) else 0
     if is_secret(source, stat.S_ISDIR(mode)):

@@ -45,7 +45,8 @@ async def find_source(guest: GuestTree, source: str) -> tuple[str, Entry]:
     found = await guest.status(source)
     if found.entry is None:
         raise not_found(
-            "There is no such `source` in the machine. A relative path starts at the user's home."
+            "There is no such `source` in the machine. A relative path starts at the user's home.",
+            "no_such_file",
         )
     if found.entry.kind not in ("file", "directory"):
         raise invalid_argument("`source` must be a regular file or a directory.")
