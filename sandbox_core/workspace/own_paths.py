@@ -12,7 +12,7 @@ def located(request: CopyIn | CopyOut) -> tuple[Path, CopyIn | CopyOut]:
     """A workspace for the copy, and the request with its host path resolved."""
     try:
         if isinstance(request, CopyIn):
-            field, real = "source", _real_source(request.source)
+            field, real = "source", real_source(request.source)
         else:
             field, real = "destination", _real_destination(request.destination)
         return _workspace_of(real), request.parse({**request.model_dump(), field: str(real)})
@@ -34,7 +34,7 @@ def _workspace_of(path: Path) -> Path:
     return highest
 
 
-def _real_source(source: str) -> Path:
+def real_source(source: str) -> Path:
     real = Path(os.path.realpath(source))
     if not os.path.lexists(real):
         raise not_found(f"There is no {source} on this host.", "no_such_file")

@@ -102,11 +102,14 @@ def _own_name(source: str) -> str:
 
 
 def _copy_in(operator: Operator, source: str, path: str, options: dict[str, Any]) -> CopyIn:
+    from sandbox_core.workspace.own_paths import real_source
+
+    real = str(real_source(source))
     where = {"machine": options["machine"], "user": options["user"]}
     there = operator.call(StatPath.parse(where | {"path": path})).entry
     if path.endswith("/") or (there is not None and there.kind == "directory"):
         path = str(PurePosixPath(path, _own_name(source)))
-    return CopyIn.parse(options | {"source": source, "destination": path})
+    return CopyIn.parse(options | {"source": real, "destination": path})
 
 
 def _copy_out(path: str, destination: str, options: dict[str, Any]) -> CopyOut:

@@ -32,11 +32,13 @@ ALSO = {
         f"{verb}_context": {"language": "python", "context": "one"}
         for verb in ("create", "restart", "remove")
     },
+    "list_directory": {"path": "."},
+    "create_watch": {"path": "."},
     "write_file": {"text": "changed"},
     "send_to_job": {"signal": "KILL"},
 }
 # The arguments that can name something of a tenant's.
-NAMING = ("machine", "job", "name", "id", "from_snapshot", "since")
+NAMING = ("machine", "job", "name", "id", "from_snapshot", "since", "watch")
 LISTINGS = {"list_machines", "list_snapshots", "get_usage", "get_overview"}
 
 
@@ -71,6 +73,10 @@ async def try_everything(served, token, names):
     return answers
 
 
+def watch_of(client, machine):
+    return {"watch": client.ok("POST", f"{machine}/watches", path=".")["watch"]}
+
+
 def furnish(client):
     """Something of every kind that has a name."""
     machine = client.create("theirs")
@@ -79,7 +85,7 @@ def furnish(client):
     client.ok("POST", f"{machine}/snapshots", name="saved")
     job = client.ok("POST", f"{machine}/exec", command="sleep 600", wait_s=0)["job"]
     token = client.ok("POST", f"{machine}/tokens")
-    names = {"machine": "theirs", "job": job, "id": token["id"]}
+    names = {"machine": "theirs", "job": job, "id": token["id"]} | watch_of(client, machine)
     return names | dict.fromkeys(("name", "from_snapshot", "since"), "saved"), token["token"]
 
 
@@ -133,8 +139,12 @@ async def test_the_same_calls_reach_those_things_for_their_owner(served, acme):
             acme.ok("PUT", "/v1/machines/theirs/contexts/python/one")
         if route.request.operation == "edit_file":
             acme.run("/v1/machines/theirs", "echo private > secret")
+        if route.request.operation in ("read_watch", "remove_watch"):
+            names |= watch_of(acme, "/v1/machines/theirs")
         status, text = send(acme, route, names)
         assert status in (200, 201) or "already_exists" in text, (route.path, text)
+        if route.request.operation in ("move_path", "remove_path"):
+            acme.run("/v1/machines/theirs", "echo private > secret")
 
 
 @pytest.mark.slow
@@ -213,9 +223,21 @@ async def test_a_token_for_some_tools_has_no_others_by_any_route(served, acme):
     acme.run(machine, "echo text > secret")
     token = acme.ok("POST", f"{machine}/tokens", tools=["read_file"])
     names = dict.fromkeys(NAMING, "own") | {"id": token["id"]}
+    reading = {
+        "read_file",
+        "stat_file",
+        "list_directory",
+        "create_watch",
+        "read_watch",
+        "remove_watch",
+    }
+    names |= watch_of(acme, machine)
     for route in ROUTES:
         status, text = send(served.rest(token["token"]), route, names)
-        assert status == (200 if route.request.operation == "read_file" else 403), (route, text)
+        assert status in ((200, 201) if route.request.operation in reading else (403,)), (
+            route,
+            text,
+        )
     async with served.mcp(token["token"]) as tools:
         assert [tool.name for tool in (await tools.client.list_tools()).tools] == ["read_file"]
         assert (await tools.error("exec", machine="own", command="id")).startswith("policy_denied")

@@ -43,7 +43,7 @@ def script(monkeypatch):
         ("new My_Db", "`name` is not valid"),
         ("new --network a_b", "`networks.0` is not valid"),
         ("new --egress example.com/a", "has a path"),
-        ("exec db --user admin -- id", "`user` is not valid"),
+        ("exec db --user a/b -- id", "`user` is not valid"),
         ("connect db", "needs a terminal"),
         ("egress db @pip --none", "either this or a list"),
         ("remove db", "Add --yes"),
