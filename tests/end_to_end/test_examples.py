@@ -33,6 +33,13 @@ def test_notebook(shared_home):
     ]
 
 
+def test_fix_a_project(shared_home):
+    assert run_example(shared_home, "fix_a_project.py").splitlines() == [
+        *("Copied .gitignore prices.py test_prices.py", "The secret stayed here"),
+        *("Tests pass: False", "Tests pass: True", "def total(prices):"),
+    ]
+
+
 def test_fleet(shared_home):
     assert run_example(shared_home, "fleet.py") == "15 machines found 239 primes up to 1500\n"
 
