@@ -70,7 +70,10 @@ class Profiles:
         """
         # With the second, bash would ignore the script, and pass on its descriptors.
         is_skipped = "BASH_ENV" in environment or "POSIXLY_CORRECT" in environment
-        if is_skipped or not (paths := _changed_profiles(self._root, user)):
+        if is_skipped:
+            return {}
+        home, own = _own_profiles(self._root, user, environment.get("HOME", user.home))
+        if not (paths := _shared_profiles(self._root, user) + own):
             return {}
         # A fork differs from its parent in no file that the journal sees, but has another name.
         inputs = (self._journal.revision, os.uname().nodename, paths, dict(environment), kept)
@@ -82,7 +85,7 @@ class Profiles:
             if user in self._latest:
                 os.close(self._latest[user][1])
             self._latest[user] = inputs, os.dup(result)
-        reading = self._reading(shlex.quote(user.home), paths, kept)
+        reading = self._reading(shlex.quote(home), paths, kept)
         return {SCRIPT_DESCRIPTOR: _script(reading), RESULT_DESCRIPTOR: result}
 
     def _reading(self, home: str, paths: list[str], kept: list[str]) -> str:
@@ -105,14 +108,22 @@ def _is_whole(result: int) -> bool:
     return os.pread(result, 2, max(0, os.fstat(result).st_size - 2)) == b"\0."
 
 
-def _changed_profiles(root: Root, user: Account) -> list[str]:
+def _shared_profiles(root: Root, user: Account) -> list[str]:
     paths = []
     with suppress(OSError):
         if os.stat(_SHARED).st_ctime > root.image.made_at:
             names = sorted(name for name in os.listdir(_SHARED) if name.endswith(".sh"))
             paths = [f"{_SHARED}/{name}" for name in names[:_MAX_FILES]]
-    paths += [f"{user.home}/{name}" for name in _OWN]
     return [path for path in paths if _is_to_be_read(path, user, root.image.made_at)]
+
+
+def _own_profiles(root: Root, user: Account, given_home: str) -> tuple[str, list[str]]:
+    """A home and its changed profiles. Installers write to HOME, but root trusts only its own."""
+    for home in dict.fromkeys([given_home, user.home] if user.uid else [user.home]):
+        paths = [f"{home}/{name}" for name in _OWN]
+        if changed := [path for path in paths if _is_to_be_read(path, user, root.image.made_at)]:
+            return home, changed
+    return user.home, []
 
 
 def _is_to_be_read(path: str, user: Account, made_at: float) -> bool:
