@@ -7,7 +7,7 @@ is shown as an escape, such as `\\xff`.
 from http import HTTPStatus
 from typing import Annotated, Generic, Literal
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_validator
 
 from sandbox_core.api.base import FilePath, MachineRequest, Result, ResultT, User
 from sandbox_core.api.catalog import MACHINE, route
@@ -15,6 +15,7 @@ from sandbox_core.api.files import ReadFile, WriteFile
 
 MAX_PAGE_ENTRIES = 1000
 MAX_DEPTH = 100
+MAX_ATTRIBUTE_BYTES = 4096
 MAX_WATCH_WAIT_S = 30
 
 # Escapes take four characters for a byte.
@@ -23,13 +24,16 @@ _Count = Annotated[int, Field(ge=0, lt=2**53)]
 _Watch = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$", description="From create_watch.")]
 
 
+_Kind = Literal["file", "directory", "link", "other"]
+
+
 class FileInfo(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: _Text
     path: _Text
     """Absolute."""
-    kind: Literal["file", "directory", "link", "other"]
+    kind: _Kind
     size_bytes: Annotated[int, Field(ge=0, lt=2**63)]
     mode: Annotated[int, Field(ge=0, le=0o7777)]
     """The permission bits."""
@@ -39,6 +43,10 @@ class FileInfo(BaseModel):
     modified_at: AwareDatetime
     target: _Text | None = None
     """What `path` says, if it is a link."""
+    target_kind: _Kind | None = None
+    """What that leads to, if anything."""
+    attributes: dict[str, str] = {}
+    """Its extended attributes whose names start with `user.`, up to 4 KiB of them."""
 
 
 class FileStatus(Result):
@@ -112,6 +120,21 @@ class RemovePath(_Writing[Result], operation="remove_path"):
     path: FilePath
     recursive: bool = Field(False, description="Also all that is in it. No link is followed.")
     user: User = "agent"
+
+
+class SetAttributes(_Writing[Result], operation="set_attributes"):
+    """Give a file extended attributes. It keeps its others."""
+
+    path: FilePath
+    attributes: dict[Annotated[str, Field(pattern=r"^user\.[!-~]{1,250}$")], str]
+    user: User = "agent"
+
+    @field_validator("attributes")
+    @classmethod
+    def _fit(cls, attributes: dict[str, str]) -> dict[str, str]:
+        if len("".join((*attributes, *attributes.values())).encode()) > MAX_ATTRIBUTE_BYTES:
+            raise ValueError(f"they are over {MAX_ATTRIBUTE_BYTES} bytes; put them in a file")
+        return attributes
 
 
 class CreatedWatch(Result):

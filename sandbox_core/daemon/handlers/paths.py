@@ -26,7 +26,9 @@ async def look(call: Call, request: api.StatFile | api.ListDirectory) -> Result:
 
 
 @handlers.add
-async def change(call: Call, request: api.MakeDirectory | api.MovePath | api.RemovePath) -> Result:
+async def change(
+    call: Call, request: api.MakeDirectory | api.MovePath | api.RemovePath | api.SetAttributes
+) -> Result:
     machine = await call.use(request.machine, request.user)
     with machine.jobs.outside_rollback():
         files = GuestFiles(machine.supervisor, request.user)

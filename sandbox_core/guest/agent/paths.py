@@ -17,6 +17,7 @@ from .files import refusing
 from .protocol import RefusedError
 
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
+_MAX_ATTRIBUTE_BYTES = 4096
 # The end of the year 9999.
 _LATEST_TIME_S = 253_402_300_799
 
@@ -42,7 +43,35 @@ class _Describer:
             "group": printable(self._groups.get(status.st_gid, str(status.st_gid))),
             "modified_at": f"{time.strftime('%FT%T', moment)}.{nanoseconds // 1000:06}Z",
             "target": printable(os.readlink(path)) if is_link else None,
+            "target_kind": _kind_behind(path) if is_link else None,
+            "attributes": _attributes(path),
         }
+
+
+def _kind_behind(link: str) -> str | None:
+    try:
+        return _KINDS.get(stat.S_IFMT(os.stat(link).st_mode), "other")
+    except OSError:
+        return None
+
+
+def _attributes(path: str) -> dict[str, str]:
+    found, room_bytes = {}, _MAX_ATTRIBUTE_BYTES
+    with suppress(OSError):  # Not every filesystem has them, and not every user may read them.
+        for name in os.listxattr(path):
+            if name.startswith("user."):
+                value = os.getxattr(path, name)
+                if (room_bytes := room_bytes - len(name) - len(value)) < 0:
+                    break
+                found[printable(name)] = value.decode(errors="backslashreplace")
+    return found
+
+
+def set_attributes(fields: Fields, payload: bytes) -> Frame:
+    with refusing(fields["path"]):
+        for name, value in fields["attributes"].items():
+            os.setxattr(fields["path"], name, value.encode())
+    return Frame({})
 
 
 def stat_file(fields: Fields, payload: bytes) -> Frame:

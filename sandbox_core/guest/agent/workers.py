@@ -25,7 +25,15 @@ from .transport import HostRequest
 
 _MAX_WORKERS = 4
 _IDLE_S = 30
-_WRITING = ("make_directory", "move_path", "put_files", "remove_files", "remove_path", "write_file")
+_WRITING = (
+    "make_directory",
+    "move_path",
+    "put_files",
+    "remove_files",
+    "remove_path",
+    "set_attributes",
+    "write_file",
+)
 _RECEIVE_BYTES = 1024 * 1024
 
 

@@ -56,6 +56,8 @@ def test_files_are_described_and_listed_in_pages(files):
         "owner": "agent",
         "group": "agent",
         "target": "file",
+        "target_kind": "file",
+        "attributes": {},
     }
     assert files.ok("GET", "path", path="d/link", follow_links=False)["entry"]["kind"] == "link"
 
