@@ -14,6 +14,7 @@ from benchmarks import (
     crowds,
     directories,
     downloads,
+    e2b_commands,
     forks,
     machines,
     proxy,
@@ -64,6 +65,7 @@ GROUPS = {
     "proxy": proxy.proxy_alone,
     "cluster": clusters.cluster,
     "directory": directories.directory,
+    "e2b": e2b_commands.commands,
 }
 SETS = {
     "gvisor": (

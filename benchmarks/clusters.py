@@ -31,7 +31,7 @@ from sandbox_core.rpc import control
 from sandbox_core.rpc.client import SocketHost
 from sandbox_core.system import unix
 
-_FIRECELL = (sys.executable, "-P", "-m", "mcp_server")
+FIRECELL = (sys.executable, "-P", "-m", "mcp_server")
 _START_TIMEOUT_S = 120
 _MAX_LINE_BYTES = 2**16
 _WARM_UP_RUNS = 10
@@ -51,7 +51,7 @@ async def cluster(rig: Rig) -> None:
 
 
 @asynccontextmanager
-async def _running(
+async def running(
     command: Sequence[str], settings: dict[str, str], ready: bytes
 ) -> AsyncIterator[None]:
     """From when it has printed `ready`."""
@@ -88,19 +88,19 @@ async def _measure(workspace: Path, like: Home, ray_directory: Path, runs: int) 
             return home, shared | {"FIRECELL_HOME": str(home.path)}
 
         async def serve(port: int, home: Home, settings: dict[str, str], *flags: str) -> Client:
-            command = [*_FIRECELL, "serve", "--no-auth", "--listen", f"127.0.0.1:{port}", *flags]
-            await stack.enter_async_context(_running(command, settings, b"Listening"))
+            command = [*FIRECELL, "serve", "--no-auth", "--listen", f"127.0.0.1:{port}", *flags]
+            await stack.enter_async_context(running(command, settings, b"Listening"))
             return await stack.enter_async_context(Client(f"http://127.0.0.1:{port}/mcp"))
 
         coordinator, coordinator_settings = new_home("coordinator")
         await stack.enter_async_context(
-            _running(ray_start(None), coordinator_settings | ray, _RAY_STARTED)
+            running(ray_start(None), coordinator_settings | ray, _RAY_STARTED)
         )
         for ip_address in NODE_IP_ADDRESSES:
             _, settings = new_home(ip_address)
-            await anyio.run_process([*_FIRECELL, "daemon", "start"], env=os.environ | settings)
+            await anyio.run_process([*FIRECELL, "daemon", "start"], env=os.environ | settings)
             await stack.enter_async_context(
-                _running(ray_start(ip_address), settings | ray, _RAY_STARTED)
+                running(ray_start(ip_address), settings | ray, _RAY_STARTED)
             )
         client = await serve(8001, coordinator, coordinator_settings | ray, "--cluster", HEAD)
         many = Product(coordinator, client, config.pool_size * len(NODE_IP_ADDRESSES))
