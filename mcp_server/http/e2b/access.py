@@ -15,6 +15,9 @@ from mcp_server.http.auth.oauth import BadTokenError
 from mcp_server.http.auth.principal import ANYONE, Principal
 from mcp_server.http.problems import HttpError
 
+# No header holds a newline, so no name can pass for this.
+_FOR_TRAFFIC = "traffic\n"
+
 
 @dataclass(frozen=True)
 class Access:
@@ -36,8 +39,20 @@ class Access:
     async def by_access_token(self, http: Request) -> tuple[str, Principal]:
         """The sandbox's name, and the key's principal with sight of that sandbox alone."""
         name, given = _header(http, "E2b-Sandbox-Id"), _header(http, "X-Access-Token")
+        return await self._by_signature(name, given, name)
+
+    def traffic_token_for(self, principal: Principal, name: str, machine_id: str) -> str:
+        return self.token_for(principal, _FOR_TRAFFIC + name, machine_id)
+
+    async def by_traffic_token(self, http: Request) -> tuple[str, Principal]:
+        """For contexts, to which the SDKs send no access token. It passes for nothing else."""
+        name, given = _header(http, "E2b-Sandbox-Id"), _header(http, "E2B-Traffic-Access-Token")
+        return await self._by_signature(name, given, _FOR_TRAFFIC + name)
+
+    async def _by_signature(self, name: str, given: str, subject: str) -> tuple[str, Principal]:
         key_id, machine_id, *_ = *given.split(".", 2), ""
-        if not hmac.compare_digest(given.encode(), self._signed(key_id, name, machine_id).encode()):
+        wanted = self._signed(key_id, subject, machine_id)
+        if not hmac.compare_digest(given.encode(), wanted.encode()):
             raise _refused("The access token is not this sandbox's. Connect to it again.")
         principal = ANYONE
         if not self._admission.settings.no_auth:

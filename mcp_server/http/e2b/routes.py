@@ -83,7 +83,10 @@ def paths(
         http.state.error_response = (
             errors.connect_error_response if is_rpc else errors.error_response
         )
-        name, principal = await access.by_access_token(http)
+        is_context = http.scope["path"].startswith("/contexts")
+        name, principal = await (access.by_traffic_token if is_context else access.by_access_token)(
+            http
+        )
         work = partial(answer, http, send, Sandbox(name, host_for(principal)))
         await admission.run(
             http, principal, partial(lifecycle.while_running, principal, name, work)

@@ -28,8 +28,12 @@ def started_at(record: SandboxRecord) -> datetime:
 
 def connected(found: Found, access: Access) -> dict[str, Any]:
     record = found.record
-    token = access.token_for(found.principal, record.name, record.machine_id)
-    return _common(found.machine, record) | {"envdAccessToken": token, "domain": DOMAIN}
+    whose = found.principal, record.name, record.machine_id
+    return _common(found.machine, record) | {
+        "envdAccessToken": access.token_for(*whose),
+        "trafficAccessToken": access.traffic_token_for(*whose),
+        "domain": DOMAIN,
+    }
 
 
 def listed(machine: MachineInfo, record: SandboxRecord) -> dict[str, Any]:

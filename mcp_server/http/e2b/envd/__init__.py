@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from mcp_server.http.e2b.envd import files, filesystem, processes
+from mcp_server.http.e2b.envd import files, filesystem, interpreter, processes
 from mcp_server.http.e2b.envd.exchange import Answer, Exchange
 from mcp_server.http.e2b.sandbox import Sandbox, SandboxEndpoint
 
@@ -33,6 +33,10 @@ _ANSWERS: dict[str, dict[str, Answer]] = {
         f"/filesystem.Filesystem/{name}": {"POST": each}
         for name, each in filesystem.METHODS.items()
     },
+    "/execute": {"POST": interpreter.execute},
+    "/contexts": {"GET": interpreter.list_contexts, "POST": interpreter.create_context},
+    "/contexts/{id}": {"DELETE": interpreter.remove_context},
+    "/contexts/{id}/restart": {"POST": interpreter.restart_context},
 }
 # By path and method. An error that one raises before it answers is sent in E2B's form.
 PATHS: dict[str, dict[str, SandboxEndpoint]] = {

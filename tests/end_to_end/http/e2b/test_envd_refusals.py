@@ -29,6 +29,7 @@ class Envd:
         self.http = served.rest()
         self.http.headers["E2b-Sandbox-Id"] = name or box.sandbox_id
         self.http.headers["X-Access-Token"] = box._envd_access_token
+        self.http.headers["E2B-Traffic-Access-Token"] = box.traffic_access_token
 
     def outcome(self, method, path, body, **headers):
         """`ok`, or Connect's name for the error. A stream is left after its first message."""
@@ -72,22 +73,28 @@ def every_request(box):
         f"{FILESYSTEM}Move": {"source": "e", "destination": "g"},
         f"{FILESYSTEM}Remove": {"path": "g"},
         "/files?path=f": b"x",
+        "/execute": {"code": "1"},
+        "/contexts": {"language": "python"},
+        "/contexts/python-default/restart": b"",
     }
     return [
         *(("POST", path, body) for path, body in posts.items()),
         ("GET", "/files?path=f", b""),
+        ("GET", "/contexts", b""),
+        ("DELETE", "/contexts/python-default", b""),
     ]
 
 
 def test_each_route_is_refused_to_another_tenant_and_to_a_narrowed_key(box, create, served, globex):
     requests = every_request(box)
-    covered = {(method, path.split("?")[0]) for method, path, _ in requests} | {("GET", "/health")}
+    covered = {("GET", "/health")} | {
+        (method, path.split("?")[0].replace("python-default", "{id}"))
+        for method, path, _ in requests
+    }
     assert covered == {(method, path) for path, methods in envd.PATHS.items() for method in methods}
 
     theirs = create(api_key=new_token(served.sandbox, "globex", for_e2b=True))
-    key = new_token(
-        served.sandbox, "acme", for_e2b=True, tools=("create_isolated_machine", "list_machines")
-    )
+    key = new_token(served.sandbox, "acme", for_e2b=True, tools=("extend_machine", "list_machines"))
     narrowed = e2b.Sandbox.connect(box.sandbox_id, api_key=key)
     for client, wanted in (
         (Envd(served, theirs, box.sandbox_id), "unauthenticated"),
@@ -98,6 +105,9 @@ def test_each_route_is_refused_to_another_tenant_and_to_a_narrowed_key(box, crea
             each[:2]: wanted for each in requests
         }
         assert (client.outcome("GET", "/health", b"") == "ok") == (wanted != "unauthenticated")
+
+    client.http.headers["X-Access-Token"] = box.traffic_access_token
+    assert client.outcome("POST", "/execute", {"code": "1"}) == "unauthenticated"
 
     assert box.commands.run("id -u", user="root").stdout == "0\n"
     set_policy(served.sandbox, "acme", "allow_root = false")

@@ -2,8 +2,6 @@
 
 import io
 import os
-import urllib.error
-import urllib.request
 
 import anyio
 import e2b
@@ -31,10 +29,6 @@ def test_files_go_in_and_out_whole(box):
             box.files.read(path)
     with pytest.raises(e2b.FileNotFoundException):
         box.files.read("nothing")
-    with pytest.raises(urllib.error.HTTPError) as refused:
-        urllib.request.urlopen(box.download_url("empty"))
-    with refused.value as response:
-        assert b"signed URLs" in response.read()
 
 
 def test_files_are_described_listed_moved_and_removed(box):

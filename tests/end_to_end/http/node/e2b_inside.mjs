@@ -43,4 +43,12 @@ await files.remove('d')
 await assert.rejects(files.read('d/big'), FileNotFoundError)
 await assert.rejects(files.getInfo('d'), FileNotFoundError)
 
+await box.runCode('x = 6')
+const cell = await box.runCode('print("é"); x * 7')
+assert.deepEqual([cell.logs.stdout, cell.text], [['é\n'], '42'])
+const context = await box.createCodeContext({ language: 'javascript' })
+assert.equal((await box.runCode('x', { context })).error.name, 'ReferenceError')
+await box.removeCodeContext(context)
+assert.equal((await box.listCodeContexts()).length, 2)
+
 console.log('done')
