@@ -81,6 +81,7 @@ async def test_python_errors_keep_the_context(machine):
         "class A:\n    def __repr__(self): raise KeyError\nA()": "KeyError",
     }.items():
         assert (await cell(machine, code))["error"]["name"] == name
+    assert (await cell(machine, "ff"))["error"]["value"] == "name 'ff' is not defined"
     assert "pip install" in (await cell(machine, "import pandas"))["notes"][0]
     assert await value(machine, "f.__name__") == "'f'"
 
@@ -99,6 +100,8 @@ async def test_javascript_is_as_in_a_notebook(machine):
     assert (await cell(machine, child, **JS))["stdout"] == "child\n"
     error = (await cell(machine, "function f() { null.x }\nf()", **JS))["error"]
     assert (error["name"], "at f (cell-5:1" in error["traceback"]) == ("TypeError", True)
+    assert "same keyword" in (await cell(machine, "let a", **JS))["notes"][0]
+    assert await value(machine, "{a, b: 1}", **JS) == "{ a: 2, b: 1 }"
     assert (await cell(machine, "let (", **JS))["error"]["name"] == "SyntaxError"
     stray = "Promise.reject(new Error('stray')); await new Promise(r => setTimeout(r, 1)); a"
     result = await cell(machine, stray, **JS)
@@ -113,6 +116,7 @@ async def test_a_runaway_cell_is_interrupted_and_the_context_kept(machine):
             "while True: print(x)",
             "import asyncio\ntry: await asyncio.sleep(600)\nfinally: x += 0",
             "!sleep 600",
+            "import os\nwhile True: os.system('sleep 600')",
         ],
         "javascript": [
             "while (true) console.log(x)",
@@ -152,8 +156,9 @@ async def test_a_cell_is_followed_signalled_queued_and_cancelled(machine):
 
 
 async def test_a_lost_context_is_reported_and_replaced(machine):
-    await cell(machine, "import os, signal; x = 1")
-    deaf = await cell(machine, "signal.signal(2, signal.SIG_IGN)\nwhile True: pass", timeout_s=0.5)
+    await cell(machine, "import time; x = 1")
+    code = "while True:\n    try: time.sleep(600)\n    except KeyboardInterrupt: pass"
+    deaf = await cell(machine, code, timeout_s=0.5)
     assert (deaf["status"], deaf["context_lost"]) == ("timed_out", True)
     assert "LOST" in deaf["notes"][0]
     assert (await cell(machine, "x"))["error"]["name"] == "NameError"
@@ -166,6 +171,8 @@ async def test_a_lost_context_is_reported_and_replaced(machine):
     assert full["context_lost"]
     assert any("out of memory" in note for note in full["notes"])
 
+    ended = await cell(machine, "process.exit(3)", **JS)
+    assert (ended["exit_code"], ended["stderr"], ended["context_lost"]) == (3, "", True)
     pid = await value(machine, "process.pid", **JS)
     await machine.run(f"kill -9 {pid}; while [ -e /proc/{pid} ]; do sleep 0.05; done")
     after = await cell(machine, "1 + 1", **JS)

@@ -21,7 +21,7 @@ from .loop import Loop, Timer
 from .protocol import INTERRUPT_GRACE_S, MAX_CELL_TEXT_CHARS, MAX_PICTURE_BYTES, MAX_PICTURES
 from .streams import JobOutput
 
-# A cell may catch an interrupt, or be in a call that ignores one, as `os.system` is.
+# A cell may catch an interrupt, or miss it.
 _REPEAT_S = 1
 _INTERRUPTIONS = ("KeyboardInterrupt", "Interrupted")
 _INTERRUPTED_CODE = 128 + signal.SIGINT
@@ -105,7 +105,7 @@ class GuestCell(GuestJob):
             self._stopping = self._loop.call_later(
                 _REPEAT_S, lambda: self._stop(left_s - _REPEAT_S)
             )
-            self._interpreter.interrupt()
+            self._interpreter.interrupt(again=left_s < INTERRUPT_GRACE_S)
         else:
             self._interpreter.kill()
 
@@ -214,7 +214,7 @@ def _as_text(data: Fields) -> str:
             text = data[kind] if isinstance(data[kind], str) else json.dumps(data[kind])
             if not text.startswith(_NO_TEXT):
                 return _valid(text)
-    return _valid(f"({', '.join(data)}: only text, PNG and JPEG can be shown)")
+    return "(Only text, PNG and JPEG can be shown.)"
 
 
 def _valid(text: object) -> str:

@@ -6,7 +6,7 @@ It runs one of `guest/interpreters`, and has these descriptors beyond its standa
     4  requests: a line of JSON for each cell
     5  replies: lines of a letter and JSON. R is ready, D a display, and E a cell's end and error
     6  receipts: a byte for each display, which it waits for, so that later output comes later
-    7  interrupts, for JavaScript: a line with the cell's number. Python gets SIGINT
+    7  interrupts, for JavaScript: a line with the cell's number. Python gets a signal
 
 A cell's code can write to any of them, so a reply that makes no sense only ends the process.
 """
@@ -131,10 +131,10 @@ class Interpreter:
         """The processes that the running cell has started."""
         return self._pids() - self._earlier_pids
 
-    def interrupt(self) -> None:
+    def interrupt(self, *, again: bool = False) -> None:
         """As Ctrl-C would, but what earlier cells have started is spared."""
-        if self._language == "python":
-            self.signal({self.pid}, signal.SIGINT)
+        if self._language == "python":  # A cell may ignore SIGINT, as `os.system` does.
+            self.signal({self.pid}, signal.SIGURG if again else signal.SIGINT)
         else:
             self._write(_INTERRUPTS, b"%d\n" % self._number)
         self.signal(self.new_pids(), signal.SIGINT)

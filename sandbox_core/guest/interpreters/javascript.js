@@ -13,7 +13,8 @@ const { MessageChannel, Worker } = require("worker_threads");
 const [REQUESTS, REPLIES, RECEIPTS, INTERRUPTS] = [4, 5, 6, 7];
 const MAX_ERROR_CHARS = 200000;
 const PICTURES = { "image/png": "89504e470d0a1a0a", "image/jpeg": "ffd8ff" };
-const IMPORT = /import\s*(?:([\w$\s,*{}]+?)\s*from\s*)?("[^"\n]+"|'[^'\n]+')(?:\s*with\s*({[^}]*}))?/y;
+const IMPORT =
+  /import\s*(?:([\w$\s,*{}]+?)\s*from\s*)?("[^"\n]+"|'[^'\n]+')(?:\s*with\s*({[^}]*}))?/y;
 
 // The number of the running cell or 0, and how many interrupts this thread has taken.
 const shared = new Int32Array(new SharedArrayBuffer(8));
@@ -34,7 +35,8 @@ function cut(text) {
 }
 
 function formats(value) {
-  const data = { "text/plain": typeof value === "string" ? value : util.inspect(value, { depth: 4 }) };
+  const text = typeof value === "string" ? value : util.inspect(value, { depth: 4 });
+  const data = { "text/plain": text };
   if (value instanceof Uint8Array) {
     const bytes = Buffer.from(value);
     for (const [type, start] of Object.entries(PICTURES)) {
@@ -61,9 +63,10 @@ function described(error) {
   }
   // The frames below the cell's own are ours.
   const lines = String(error.stack).split("\n");
-  const isFrame = (line) => /^\s+at /.test(line);
-  while (isFrame(lines[lines.length - 1]) && !/\bcell-\d+:/.test(lines[lines.length - 1])) lines.pop();
-  return { name: String(error.name), value: cut(String(error.message)), traceback: cut(lines.join("\n")) };
+  const isOurs = (line) => /^\s+at /.test(line) && !/\bcell-\d+:/.test(line);
+  while (isOurs(lines[lines.length - 1])) lines.pop();
+  const traceback = cut(lines.join("\n"));
+  return { name: String(error.name), value: cut(String(error.message)), traceback };
 }
 
 function finish(which, error) {
@@ -146,7 +149,9 @@ function run(which) {
   which.before = Object.keys(which.env).map((name) => [name, process.env[name]]);
   Object.assign(process.env, which.env);
   Atomics.store(shared, 0, which.number);
-  const code = withoutImportCalls(withoutImportStatements(which.code));
+  let code = withoutImportCalls(withoutImportStatements(which.code));
+  // An object by itself would be taken for a block.
+  if (/^\s*{[^]*}\s*$/.test(code) && !syntaxErrorIn(`(${code})`)) code = `(${code})`;
   const expression = `${code}\n//# sourceURL=cell-${which.number}`;
   const options = { expression, replMode: true, awaitPromise: true, objectGroup: "cell" };
   session.post("Runtime.evaluate", options, async (failure, answer) => {
@@ -168,14 +173,20 @@ function watchForInterrupts() {
   const { shared, descriptor } = workerData;
   const BUSY_MS = 250;
   const session = new (require("inspector").Session)();
-  session.connectToMainThread();
   const input = new (require("net").Socket)({ fd: descriptor, writable: false });
   require("readline").createInterface({ input }).on("line", (line) => {
     const number = Number(line);
     const taken = Atomics.load(shared, 1);
     parentPort.postMessage(number);
-    if (Atomics.wait(shared, 1, taken, BUSY_MS) === "timed-out" && Atomics.load(shared, 0) === number) {
-      session.post("Runtime.terminateExecution", () => parentPort.postMessage(number));
+    const isBusy = Atomics.wait(shared, 1, taken, BUSY_MS) === "timed-out";
+    if (isBusy && Atomics.load(shared, 0) === number) {
+      // Only for now, since Node announces a connected debugger as it exits.
+      session.disconnect();
+      session.connectToMainThread();
+      session.post("Runtime.terminateExecution", () => {
+        session.disconnect();
+        parentPort.postMessage(number);
+      });
     }
   });
 }
@@ -196,7 +207,7 @@ watcher.on("message", (number) => {
   }
 });
 
-// A stream that is terminated in the middle of a write would never write again. These keep no state.
+// A stream that is terminated in mid-write would never write again. These writes keep no state.
 for (const stream of [process.stdout, process.stderr]) {
   stream._handle.setBlocking(true);
   stream.write = (data, ...rest) => {
@@ -206,7 +217,8 @@ for (const stream of [process.stdout, process.stderr]) {
     return true;
   };
 }
-globalThis.console = new console.Console({ stdout: process.stdout, stderr: process.stderr, ignoreErrors: false });
+const { stdout, stderr } = process;
+globalThis.console = new console.Console({ stdout, stderr, ignoreErrors: false });
 globalThis.display = (value, { raw = false } = {}) => display(raw ? value : formats(value), false);
 process.on("uncaughtException", (error) => console.error(`Uncaught ${described(error).traceback}`));
 process.on("SIGINT", () => {});

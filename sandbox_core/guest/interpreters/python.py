@@ -54,6 +54,10 @@ class Channel:
         self.cell: dict[str, Any] = {}
         self.is_interruptible = self.is_interrupted = False
 
+    def take_interrupts(self) -> None:
+        for number in (signal.SIGINT, signal.SIGURG):
+            signal.signal(number, self.on_interrupt)
+
     def on_interrupt(self, *_: object) -> None:
         if self.is_interruptible:
             raise KeyboardInterrupt
@@ -234,7 +238,7 @@ def _ipython_runner(channel: Channel) -> Callable[[str], None]:
         colors="nocolor",
     )
     shell.user_ns.update(exit=sys.exit, quit=sys.exit)
-    warnings.filterwarnings("ignore", "To exit: use")
+    warnings.filterwarnings("ignore", "To exit: use|This is now an optional IPython")
     _add_formats(shell.display_formatter, channel)
 
     def run(code: str) -> None:
@@ -281,9 +285,12 @@ def _described(error: BaseException) -> dict[str, str] | None:
     frames = [frame for frame in report.stack if frame.filename != "<interpreter>"]
     first = next((n for n, f in enumerate(frames) if f.filename.startswith("<cell")), len(frames))
     report.stack = traceback.StackSummary.from_list(frames[first:])
+    value = ""
+    with suppress(Exception):
+        value = str(error)
     return {
         "name": type(error).__name__,
-        "value": _cut(str(report)),
+        "value": _cut(value),
         "traceback": _cut("".join(report.format())),
     }
 
@@ -304,7 +311,7 @@ def _run_cell(channel: Channel, steps: list[Callable[[], None]]) -> BaseExceptio
             errors.append(error)
         if os.getpid() != channel.pid:  # The cell has forked, and this is the child.
             os._exit(0)
-        signal.signal(signal.SIGINT, channel.on_interrupt)
+        channel.take_interrupts()
     for name, value in before.items():
         os.environ.pop(name, None)
         os.environ.update({} if value is None else {name: value})
@@ -313,7 +320,7 @@ def _run_cell(channel: Channel, steps: list[Callable[[], None]]) -> BaseExceptio
 
 def main() -> None:
     channel = Channel()
-    signal.signal(signal.SIGINT, channel.on_interrupt)
+    channel.take_interrupts()
     # By the line, so that one `print` is one event.
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         stream = os.fdopen(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)

@@ -27,6 +27,7 @@ _NO_MODULE = (
     'To get a module, allow the egress ["@pip"] and run `!pip install NAME`. The image `data` has '
     "those for analysis and plots."
 )
+_REDECLARED = "A later cell can declare a name again only with the same keyword as before."
 _LEFT_OUT = (
     f"Some images are not shown. A cell can show {MAX_PICTURES} whole PNGs or JPEGs, of "
     f"{MAX_PICTURE_BYTES} bytes together and at most 8000 pixels a side."
@@ -63,6 +64,7 @@ def show_cell(cell: CellEnd, secrets: Sequence[str]) -> tuple[dict[str, Any], li
         _NEVER_RAN: cell.execution_count is None,
         _LOST: cell.context_lost and cell.execution_count is not None,
         _NO_MODULE: error is not None and error.name == "ModuleNotFoundError",
+        _REDECLARED: error is not None and error.value.endswith("has already been declared"),
     }
     return fields, [note for note, applies in notes.items() if applies], Report.total(reports)
 
