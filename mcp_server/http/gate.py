@@ -19,6 +19,7 @@ from sandbox_core.errors import FirecellError, HostFaultError, not_found, policy
 logger = logging.getLogger(__name__)
 
 Endpoint = Callable[[Request, Send], Awaitable[None]]
+_Respond = Callable[[FirecellError], ASGIApp]
 
 # A body starts with this much time in hand, and earns more by coming at this rate.
 BODY_PATIENCE_S = 10
@@ -94,7 +95,7 @@ class Gate:
             self._under_way.remove(request)
         if exchange.status is None:
             # An endpoint that speaks another's protocol names the form of its errors.
-            respond = scope["state"].get("error_response", error_response)
+            respond: _Respond = scope["state"].get("error_response", error_response)
             return await respond(error)(scope, exchange.receive, exchange.send)
         # The connection is then cut, which is how the client knows that it lacks something.
         return logger.warning("A response was broken off: %s", error)

@@ -13,6 +13,7 @@ from starlette.requests import Request
 from mcp_server.http.admission import Admission, principal_of
 from mcp_server.http.auth.oauth import BadTokenError
 from mcp_server.http.auth.principal import ANYONE, Principal
+from mcp_server.http.e2b.errors import unsupported
 from mcp_server.http.problems import HttpError
 
 # No header holds a newline, so no name can pass for this.
@@ -78,6 +79,9 @@ def meant_for(principal: Principal, machine_id: str) -> Principal:
 
 def _header(http: Request, name: str) -> str:
     if len(given := http.headers.getlist(name)) != 1:
+        if "signature" in http.query_params:
+            # Such a URL names its sandbox only in its host, which here is the same for all.
+            raise unsupported("signed URLs", "Use the SDK's `files`, or a transfer URL.")
         raise _refused(f"Send one header `{name}`.")
     return given[0]
 

@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from mcp_server.http.e2b import network, snapshots, views
 from mcp_server.http.e2b.bodies import NewForks, NewSandbox
 from mcp_server.http.e2b.control import Control, check_running
-from mcp_server.http.e2b.lifecycle import Found
+from mcp_server.http.e2b.lifecycle import Found, seconds
 from sandbox_core.api.jobs import Exec
 from sandbox_core.api.machines import CreateMachine, DestroyMachine
 from sandbox_core.api.saving import Fork
@@ -66,11 +66,11 @@ async def create(control: Control) -> Response:
         if found.record.expires_at is None:  # Otherwise this request is a repeat.
             if policy.limits.allow_root and control.principal.caller.may_use(Exec.operation):
                 await _add_user(control, found)
-            expires_at, now = found.machine.expires_at, time.time()
+            now = time.time()
             found.record = found.record.but(
                 template=body.template,
                 started_at=now,
-                expires_at=expires_at and expires_at.timestamp(),
+                expires_at=seconds(found.machine.expires_at),
                 pauses_on_timeout=body.auto_pause,
                 pause_at=now + body.timeout if body.auto_pause else None,
                 auto_resume=body.auto_resume.enabled,

@@ -6,14 +6,11 @@ is paused, has all the life that policy allows, and `Lifecycle.run` pauses it wh
 
 import logging
 import math
-import sqlite3
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import NoReturn
+from datetime import datetime
 
 import anyio
 
@@ -22,7 +19,7 @@ from mcp_server.http.e2b.access import meant_for
 from mcp_server.http.e2b.bodies import DEFAULT_TIMEOUT_S
 from mcp_server.http.e2b.errors import not_running
 from mcp_server.http.e2b.records import Records, SandboxRecord
-from mcp_server.http.exchanges import watched
+from mcp_server.http.e2b.visits import Visits
 from mcp_server.http.tenant_host import HostFor
 from policies.names import is_name
 from sandbox_core.api import Caller, Request
@@ -38,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 _TICK_S = 0.5
 _AGAIN_S = 60
+_UNDO_S = 10
 # How often a record is compared with its machine, which others can destroy or extend.
 _REVIEW_S = 3600
 # For a call to reach the daemon, which counts a lifetime from its own now.
@@ -68,9 +66,12 @@ def first_record(tenant: str, machine_id: str, machine: MachineInfo) -> SandboxR
     )
 
 
+def seconds(moment: datetime | None) -> float | None:
+    return None if moment is None else moment.timestamp()
+
+
 def ends_at(machine: MachineInfo, record: SandboxRecord) -> float | None:
-    expires_at = machine.expires_at and machine.expires_at.timestamp()
-    return min(filter(None, (expires_at, record.pause_at)), default=None)
+    return min(filter(None, (seconds(machine.expires_at), record.pause_at)), default=None)
 
 
 @dataclass(eq=False)
@@ -81,8 +82,7 @@ class Lifecycle:
 
     def __post_init__(self) -> None:
         self._locks = KeyedLock[str]()
-        # By machine id, one for each request under way inside it.
-        self._pausing = defaultdict[str, set[anyio.Event]](set)
+        self._visits = Visits()
 
     async def call(self, principal: Principal, request: Request[ResultT]) -> ResultT:
         host = self._host_for(principal)
@@ -138,17 +138,19 @@ class Lifecycle:
     async def pause(self, found: Found) -> None:
         before, suspend = found.record, SuspendMachine(machine=found.record.name, hibernate=True)
         found.principal.caller.check_tool(suspend.operation)
-        # Before it sleeps, since a request inside it would wake it again.
         found.record = before.but(is_paused=True, pause_at=None)
-        await self.keep(found)
-        for event in self._pausing.get(before.machine_id, ()):
-            event.set()
         try:
+            # First, or it could expire while it is being saved, or be woken by a request inside it.
+            await self.retain(found)
+            await self._visits.end(before.machine_id)
             await self.call(found.principal, suspend)
         except BaseException:
-            await self._records.put_sandbox(before, time.time() + _AGAIN_S)
+            found.record = before
+            with anyio.move_on_after(_UNDO_S, shield=True), suppress(FirecellError):
+                await self._records.put_sandbox(before, time.time() + _AGAIN_S)
+                if (expires_at := seconds(found.machine.expires_at)) is not None:
+                    await self._extend(found, max(0, int(expires_at - time.time())))
             raise
-        await self.retain(found)
 
     async def retain(self, found: Found) -> None:
         """Set when a paused one expires."""
@@ -165,7 +167,7 @@ class Lifecycle:
         if lifetime_s >= 0:  # Otherwise it is within its last seconds.
             request = ExtendMachine(machine=found.record.name, lifetime_s=max(1, lifetime_s))
             expires_at = (await self.call(found.principal, request)).expires_at
-            found.record = found.record.but(expires_at=expires_at and expires_at.timestamp())
+            found.record = found.record.but(expires_at=seconds(expires_at))
 
     async def kill(self, principal: Principal, name: str) -> None:
         """Without `find`, so that neither its lock nor a full audit log stands in the way."""
@@ -177,26 +179,17 @@ class Lifecycle:
         self, principal: Principal, name: str, work: Callable[[], Awaitable[None]]
     ) -> None:
         """A request inside a sandbox, which a pause keeps out or ends."""
-        machine_id, pausing = principal.caller.meant_machine_id, anyio.Event()
+        machine_id = principal.caller.meant_machine_id
         assert machine_id is not None
-        paused = partial(not_running, name, "It is paused, until something connects to it")
-
-        async def watch() -> NoReturn:
-            await pausing.wait()
-            raise paused()
-
-        self._pausing[machine_id].add(pausing)
-        try:
-            record = await self._records.sandbox(machine_id)
-            if record is not None and record.is_paused:
-                if not record.auto_resume:
-                    raise paused()
-                await self._resume_by_itself(principal, name)
-            await watched(work, watch)
-        finally:
-            self._pausing[machine_id].remove(pausing)
-            if not self._pausing[machine_id]:
-                del self._pausing[machine_id]
+        while True:
+            # Before the record is read, so that no pause can miss it.
+            with self._visits.visit(machine_id) as scope:
+                record = await self._records.sandbox(machine_id)
+                if record is None or not record.is_paused:
+                    return await work()
+            if scope.cancelled_caught or not (record and record.auto_resume):
+                raise not_running(name, "It is paused, until something connects to it")
+            await self._resume_by_itself(principal, name)
 
     async def _resume_by_itself(self, principal: Principal, name: str) -> None:
         try:
@@ -211,7 +204,7 @@ class Lifecycle:
                 await anyio.sleep(_TICK_S)
                 try:
                     due = await self._records.take_due(time.time(), time.time() + _AGAIN_S)
-                except sqlite3.Error:
+                except Exception:
                     logger.exception("The timeouts of E2B's sandboxes could not be read")
                     await anyio.sleep(_AGAIN_S)
                     continue
@@ -222,8 +215,10 @@ class Lifecycle:
         """If this fails, the record comes due again."""
         try:
             await self._pause_or_forget(record)
-        except (FirecellError, sqlite3.Error) as error:
+        except FirecellError as error:
             logger.warning("The sandbox %s could not be tended: %s", record.name, error)
+        except Exception:
+            logger.exception("The sandbox %s could not be tended", record.name)
 
     async def _pause_or_forget(self, record: SandboxRecord) -> None:
         principal = meant_for(Principal(record.tenant, _TIMER), record.machine_id)

@@ -6,6 +6,7 @@ import e2b
 import pytest
 from e2b import Sandbox, SandboxQuery, SandboxState
 
+from tests.support import oci
 from tests.support.hosted import audit, eventually, set_policy
 
 
@@ -49,10 +50,22 @@ def test_a_sandbox_runs_until_it_is_killed(create, acme, served):
     assert {"create_isolated_machine", "destroy_machine"} <= {each["operation"] for each in calls}
 
 
-def test_a_policy_without_root_gives_no_sudo(create, acme, served):
+def test_a_policy_without_root_gives_no_sudo(create, box, acme, served):
+    assert acme.run(path(box), "sudo id -u") == "0\n"
     set_policy(served.sandbox, "acme", "allow_root = false")
+    assert acme.run(path(box), "sudo id -u || echo refused") == "refused\n"
     said = acme.run(path(create()), "touch /home/user/mine; id -u; command -v sudo || echo none")
     assert said.split() == ["1000", "none"]
+
+
+@pytest.mark.slow
+@oci.needs("skopeo")
+def test_any_image_is_a_template(create, acme, served, tmp_path):
+    oci.write_archive(tmp_path / "bare.tar", [[oci.file("only", b"this")]])
+    served.sandbox.cli("image", "import", "bare", tmp_path / "bare.tar", "--tenant", "acme")
+    box = create("bare")
+    assert box.commands.run("whoami; pwd; cat /only").stdout == "user\n/home/user\nthis"
+    assert box.get_metrics()[0].mem_used > 0
 
 
 def test_listing_filters_and_pages(create, acme):
@@ -109,6 +122,19 @@ def test_a_pause_keeps_processes_and_stops_the_clock(create, acme):
     assert box.is_running()
     assert left_s(box) <= 900
     acme.run(path(box), f"kill -0 {pid}")
+
+
+def test_a_pause_ends_what_would_wake_it(box, acme):
+    command = box.commands.run("read -r line; echo $line", background=True, stdin=True)
+    box.pause()
+    with pytest.raises(e2b.SandboxException):
+        command.wait()
+    with pytest.raises(e2b.TimeoutException, match="It is paused"):
+        box.files.list(".")
+    assert acme.ok("GET", path(box))["state"] == "hibernated"
+    command = box.connect().commands.connect(command.pid)
+    command.send_stdin("still here\n")
+    assert command.wait().stdout == "still here\n"
 
 
 @pytest.mark.parametrize("auto_resume", [False, True])

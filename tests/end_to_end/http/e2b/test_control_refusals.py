@@ -123,6 +123,7 @@ def test_what_cannot_be_done_is_refused_and_makes_nothing(own, acme):
     for query in ("limit=0", "state=gone", "startedAfter=soon", "colour=red"):
         assert own.get(f"/v2/sandboxes?{query}").status_code == 400
     assert own.get("/sandboxes/Not%20a%20name").status_code == 404
+    assert own.get("/files?path=a&signature=v1_b").status_code == 501
     assert acme.names() == set()
 
 
