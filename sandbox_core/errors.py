@@ -65,6 +65,9 @@ class MovingError(FirecellError):
 
 
 class _FileError(FirecellError, OSError):
+    def __str__(self) -> str:
+        return f"{super().__str__()} ({self.reason}: {self.filename!r})"
+
     def __reduce__(self) -> tuple[Any, ...]:
         """OSError's own would take `code` for the `errno`."""
         return as_file_error, (FirecellError(self.code, self.message, self.reason), self.filename)
