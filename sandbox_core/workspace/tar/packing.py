@@ -15,6 +15,7 @@ from sandbox_core.workspace.copy_in.source_file import SourceFile
 from sandbox_core.workspace.git.command import GitError
 from sandbox_core.workspace.host_tree import HostTree
 from sandbox_core.workspace.paths import joined
+from sandbox_core.workspace.streaming import kinds_differ
 from sandbox_core.workspace.summary import CopySummary
 
 
@@ -22,6 +23,8 @@ def pack(request: CopyIn, tree: HostTree, summary: CopySummary, archive: IO[byte
     """Blocks. Returns the machine's directory to unpack it in."""
     source, is_directory = find_on_host(tree, request.source)
     parent, summary.source_name = os.path.split(request.destination.rstrip("/"))
+    if not is_directory and summary.source_name in ("", ".", ".."):
+        raise kinds_differ()
     with ExitStack() as resources:
         scan = HostScan(tree, source, request.destination, summary, resources)
         try:

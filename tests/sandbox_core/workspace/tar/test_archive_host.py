@@ -1,4 +1,4 @@
-"""Unpacking the archive of a server that lies."""
+"""Copies with a server, whose archive may lie."""
 
 import io
 import tarfile
@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from sandbox_core.api.copies import CopyOut
+from sandbox_core.api.copies import CopyIn, CopyOut
 from sandbox_core.api.hosted import DownloadOffer
 from sandbox_core.client import remote_copies
 from sandbox_core.errors import FirecellError
@@ -75,3 +75,10 @@ async def test_a_damaged_archive_writes_nothing(tmp_path, archive):
     with pytest.raises(FirecellError, match="damaged"):
         await unpack(archive, tmp_path / "top")
     assert not (tmp_path / "top").exists()
+
+
+async def test_a_file_is_not_sent_to_a_path_that_only_a_directory_can_have(tmp_path):
+    (tmp_path / "file").touch()
+    request = CopyIn(machine="m", source=str(tmp_path / "file"), destination=".")
+    with pytest.raises(FirecellError, match="end it with the new name"):
+        await remote_copies.copy(Server(b""), request)
