@@ -21,6 +21,7 @@ from benchmarks import (
     sanitizer,
     saves,
     steps,
+    streaming,
     work,
 )
 from benchmarks.bare import Bare
@@ -66,6 +67,7 @@ GROUPS = {
     "cluster": clusters.cluster,
     "directory": directories.directory,
     "e2b": e2b_commands.commands,
+    "streaming": streaming.streaming,
 }
 SETS = {
     "gvisor": (

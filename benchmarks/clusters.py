@@ -53,8 +53,8 @@ async def cluster(rig: Rig) -> None:
 @asynccontextmanager
 async def running(
     command: Sequence[str], settings: dict[str, str], ready: bytes
-) -> AsyncIterator[None]:
-    """From when it has printed `ready`."""
+) -> AsyncIterator[int]:
+    """Its pid, from when it has printed `ready`."""
     process = await anyio.open_process(command, env=os.environ | settings, stderr=subprocess.STDOUT)
     try:
         assert process.stdout is not None
@@ -62,7 +62,7 @@ async def running(
             await BufferedByteReceiveStream(process.stdout).receive_until(ready, _MAX_LINE_BYTES)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_discard, process.stdout)
-            yield
+            yield process.pid
             tasks.cancel_scope.cancel()
     finally:
         with anyio.CancelScope(shield=True):
