@@ -93,8 +93,8 @@ class _Watcher:
 
     def _on_change(self, path: str, mask: int, cookie: int) -> Iterator[_Event]:
         kinds = [kind for bit, kind in _KINDS.items() if mask & bit]
-        if mask & _MOVED_TO and cookie == self._upload_cookie:  # It was written under another name.
-            kinds.append("write")
+        if mask & _MOVED_TO and cookie == self._upload_cookie:
+            kinds += ["write", "chmod"]  # Which happened under another name.
         yield from ((kind, path) for kind in kinds)
         if mask & _IS_DIRECTORY and self._recursive:
             if "create" in kinds:

@@ -134,9 +134,9 @@ def test_a_watch_tells_what_happens_until_its_directory_has_gone(files):
     assert files.ok("GET", flat)["events"] == []
     files.ok("PUT", "text", path="d/f", text="hello")
     files.run("cd d; touch old/x; chmod 600 f; mv f g; rm g")
-    story = ["create f", "write f", "chmod f", "rename f", "create g", "remove g"]
+    story = ["create f", "write f", "chmod f", "chmod f", "rename f", "create g", "remove g"]
     assert files.events_until(flat, "remove g") == story
-    assert len(files.ok("GET", flat, offset=2)["events"]) == 4
+    assert len(files.ok("GET", flat, offset=2)["events"]) == 5
     assert "create old/x" in files.events_until(deep, "remove g")
     files.run("mkdir -p d/new/sub; echo text > d/new/sub/y")
     files.events_until(deep, "write new/sub/y")

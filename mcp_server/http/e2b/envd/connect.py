@@ -153,10 +153,9 @@ async def _answer_with_stream(
             with _deadline(exchange):
                 await work(exchange, emit)
     except FirecellError as error:
-        end = {"error": connect_error(error := as_http(error))}
-        if exchange.has_begun and error.status == HTTPStatus.BAD_GATEWAY:
-            # In these words, the SDKs go on to say that it was killed during the request.
-            end["error"]["message"] = "The sandbox has stopped"
+        if (failure := as_http(error)).status == HTTPStatus.BAD_GATEWAY:
+            raise  # The SDKs know a sandbox that has gone by a stream that is broken off.
+        end = {"error": connect_error(failure)}
     await exchange.write(_enveloped(end, _END_OF_STREAM), STREAM, last=True)
 
 

@@ -91,7 +91,7 @@ async def _change_context(
         try:
             await exchange.call(kind, **found)
         except FirecellError as error:  # A default one that has run no cell is empty already.
-            if error.code != "not_found" or not error.reason:
+            if error.reason != "unknown_context":
                 raise
     await exchange.reply(None)
 

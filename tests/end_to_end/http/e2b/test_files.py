@@ -57,10 +57,11 @@ def test_a_directory_is_watched_by_polling_and_by_a_stream(box):
     box.files.make_dir("d/sub")
     watch, seen = box.files.watch_dir("d", recursive=True, include_entry=True), []
     box.files.write("d/sub/f", "hello")
-    eventually(lambda: seen.extend(watch.get_new_events()) or len(seen) == 2)
+    eventually(lambda: seen.extend(watch.get_new_events()) or len(seen) == 3)
     assert [(each.type.value, each.name, each.entry.size) for each in seen] == [
         ("create", "sub/f", 5),
         ("write", "sub/f", 5),
+        ("chmod", "sub/f", 5),
     ]
     watch.stop()
 
