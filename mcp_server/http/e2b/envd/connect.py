@@ -153,9 +153,10 @@ async def _answer_with_stream(
             with _deadline(exchange):
                 await work(exchange, emit)
     except FirecellError as error:
-        if (failure := as_http(error)).status == HTTPStatus.BAD_GATEWAY:
-            raise  # The SDKs know a sandbox that has gone by a stream that is broken off.
-        end = {"error": connect_error(failure)}
+        end = {"error": connect_error(failure := as_http(error))}
+        if exchange.has_begun and failure.status == HTTPStatus.BAD_GATEWAY:
+            # The SDKs say this themselves when a stream is reset, which takes HTTP/2.
+            end["error"]["message"] = "The sandbox was killed or reached its end of life"
     await exchange.write(_enveloped(end, _END_OF_STREAM), STREAM, last=True)
 
 
