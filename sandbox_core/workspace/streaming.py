@@ -83,6 +83,11 @@ async def download_file(guest: GuestTree, path: str) -> AsyncIterator[tuple[int,
                 "`path` must be a regular file that this `user` can read.",
                 _REASONS.get(first.problem, "bad_path"),
             )
+        # Files in /proc claim to be empty, and those in /sys to be of one page.
+        if max(first.size_bytes, len(first.data)) < MAX_BATCH_BYTES:
+            first = first.model_copy(update={"size_bytes": len(first.data)})
+        elif not first.size_bytes:
+            raise limit_reached("The file is long, and does not say its size. Read it with `cat`.")
         if first.size_bytes > MAX_COPY_BYTES:
             raise limit_reached(f"The file is over {MAX_COPY_BYTES} bytes. Split it.")
         async with aclosing(whole_file(guest, found.path, first)) as chunks:

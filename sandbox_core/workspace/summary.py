@@ -130,8 +130,8 @@ class CopySummary:
         fields = self._fields(_COPY_IN_NOTES, "tracked_secrets")
         return Copied(**fields | {"tracked_secrets": fields["tracked_secrets"] or None})
 
-    def copied_out(self, *, has_deleted: bool = False) -> CopiedOut:
-        notes = {k: v for k, v in _COPY_OUT_NOTES.items() if not (has_deleted and k == "deleted")}
+    def copied_out(self, *, suggest_delete: bool = False) -> CopiedOut:
+        notes = {k: v for k, v in _COPY_OUT_NOTES.items() if suggest_delete or k != "deleted"}
         return CopiedOut(**self._fields(notes, "written"))
 
     def branched(self, branch: str, commits: list[str]) -> CopiedOut:

@@ -42,7 +42,7 @@ async def copy_out(
         raise
     finally:
         await bases.save(summary)
-    return summary.copied_out(has_deleted=request.delete)
+    return summary.copied_out(suggest_delete=not request.delete)
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,11 @@ def test_errors_are_also_the_built_in_ones(machine):
         )
 
 
+def test_a_file_is_read_whatever_size_it_claims(machine):
+    assert machine.stat("/proc/version").size_bytes == 0
+    assert machine.read("/proc/version") == machine.run("cat /proc/version").stdout != b""
+
+
 def test_a_big_file_flows_in_bounded_memory(machine):
     class Digest:
         write = (digest := hashlib.sha256()).update
@@ -111,7 +116,7 @@ def test_a_big_file_flows_in_bounded_memory(machine):
     assert machine.stat("big").size_bytes == 48 * MIB
 
 
-def test_a_project_goes_in_and_comes_out_as_files_or_a_branch(machine, project, tmp_path):
+def test_a_project_goes_in_and_comes_out_as_files_or_a_branch(machine, where, project, tmp_path):
     copied = machine.copy_in(project, "app")
     assert {each.split()[0] for each in copied.skipped} == {".env", "x.log"}
     assert machine.run("git status -s; ls -A; cat link", cwd="app").stdout.split() == [
@@ -133,6 +138,10 @@ def test_a_project_goes_in_and_comes_out_as_files_or_a_branch(machine, project, 
     assert machine.copy_out("app", project, changed_only=True).conflicts == ["app.py"]
     assert (project / "app.py").read_text() == "mine\n"
     assert machine.copy_out("app", project, changed_only=True, overwrite=True).written == ["app.py"]
+
+    machine.remove("app/src/lib.py")
+    out = machine.copy_out("app", project, changed_only=True)
+    assert (out.deleted, "`delete`" in str(out.notes)) == (["src/lib.py"], "url" not in where)
 
 
 def test_one_file_is_copied_under_another_name(machine, tmp_path):
