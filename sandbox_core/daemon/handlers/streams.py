@@ -20,6 +20,8 @@ from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.state import SUSPENDED
 
 _Offsets = tuple[int, int]
+# A job waits for its reader, so a sound guest has far less than this left when the job ends.
+_MAX_BEHIND_BYTES = 32 * MAX_CHUNK_BYTES
 
 
 @handlers.add
@@ -106,7 +108,9 @@ async def _once_ended(
     places = list(zip((outcome.stdout, outcome.stderr), offsets, strict=True))
     if reader is not None and any(is_in_the_gap(*place) for place in places):
         with suppress(RefusedError, FirecellError):  # The guest keeps more for a reader, if it can.
-            return await machine.supervisor.ask(lambda a: a.read_attached(job, offsets, reader, 0))
+            chunk = await machine.supervisor.ask(lambda a: a.read_attached(job, offsets, reader, 0))
+            if chunk.ended or _nears_the_end(chunk, outcome):
+                return chunk
     streams = [read_from(*place, MAX_CHUNK_BYTES) for place in places]
     is_all = all(
         start + len(data) >= kept.size_bytes
@@ -115,12 +119,23 @@ async def _once_ended(
     return OutputChunk(streams, ended=is_all)
 
 
+def _nears_the_end(chunk: OutputChunk, outcome: Outcome) -> bool:
+    """No timeout applies to an ended job, so a guest must not be able to keep its reader."""
+    return any(len(data) >= MAX_CHUNK_BYTES for _, data in chunk.streams) and all(
+        0 <= kept.size_bytes - start - len(data) <= _MAX_BEHIND_BYTES
+        for (start, data), kept in zip(chunk.streams, (outcome.stdout, outcome.stderr), strict=True)
+    )
+
+
 @handlers.add
 async def write_input(call: Call, request: api.WriteInput) -> api.InputWritten:
     machine = await _allowed(call, request.machine)
     job = await machine.jobs.get(request.job)
     if job.row.as_root and request.data:
         (await call.limits()).check_root()
+    if not job.started:  # The machine was suspended first, and would take the job for an ended one.
+        await job.wake_machine()
+        await wait_for(call, machine, job, 0)
     try:
         if job.outcome is None:
             state = await machine.supervisor.ask(
