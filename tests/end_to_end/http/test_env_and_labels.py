@@ -32,6 +32,14 @@ def test_env_is_the_default_of_commands_in_forks_and_snapshots_too(served, acme)
     assert "$private" not in json.dumps([audit(served.sandbox), acme.ok("GET", "/v1/machines")])
 
 
+def test_the_command_line_gives_env_and_labels(served, acme):
+    new = ("machine", "new", "one", "--tenant=acme")
+    assert "team=search" in served.sandbox.cli(*new, "--label=team", check=False).stderr
+    served.sandbox.cli(*new, "--env=A=b=c", "--env=B=", "--label=team=a b")
+    assert acme.run("/v1/machines/one", "echo $A ${B-unset}") == "b=c\n"
+    assert found(acme, team="a b") == ["one"]
+
+
 def test_env_breaks_neither_the_proxy_nor_a_credential_silently(served, acme, tmp_path):
     refused = acme.post("/v1/machines", json={"env": {"SSL_CERT_FILE": "/dev/null"}})
     assert refusal(refused) == (400, "invalid_argument")
