@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Iterator
+from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from anyio import to_thread
+import anyio
 from anyio.from_thread import start_blocking_portal
 
 from sandbox_core.client.files import AsyncWatch
@@ -21,12 +22,24 @@ def _blocking(
 ) -> Callable[Concatenate[Any, _P], _Result]:
     @functools.wraps(method, assigned=("__name__", "__doc__"))
     def call(self: Any, /, *arguments: _P.args, **options: _P.kwargs) -> _Result:
-        # In a thread of its own, so that it works in a notebook too. Ctrl-C cancels it.
-        for name, callback in options.items():  # It may block, or make calls of its own.
+        # Callbacks run in the caller's thread, where they may block and Ctrl-C reaches them.
+        due = SimpleQueue[tuple[Callable[[], object], anyio.Event] | None]()
+
+        async def hand_over(callback: Callable[[object], object], value: object) -> None:
+            due.put((functools.partial(callback, value), done := anyio.Event()))
+            await done.wait()
+
+        for name, callback in options.items():
             if name.startswith("on_") and callable(callback):
-                options[name] = functools.partial(to_thread.run_sync, callback)
+                options[name] = functools.partial(hand_over, callback)
+        # In a thread of its own, so that it works in a notebook too. Any exception cancels it.
         with start_blocking_portal() as portal:
-            return convert(portal.call(lambda: method(self._twin, *arguments, **options)))
+            result = portal.start_task_soon(lambda: method(self._twin, *arguments, **options))
+            result.add_done_callback(lambda _: due.put(None))
+            for call_back, done in iter(due.get, None):
+                call_back()
+                portal.call(done.set)
+            return convert(result.result())
 
     return call
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from sandbox_core.api import streams as api
 from sandbox_core.api.jobs import ReadJob, Rollback
-from sandbox_core.client.jobs import AsyncJob, Input, OnOutput, RunResult, feed_and_wait
+from sandbox_core.client.inputs import Input
+from sandbox_core.client.jobs import AsyncJob, OnOutput, RunResult, feed_and_wait
 from sandbox_core.client.transport import ClientTransport
 from sandbox_core.client.waiting import clean_up, kill_started, start_patiently
 from sandbox_core.errors import FirecellError

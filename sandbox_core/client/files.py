@@ -12,7 +12,7 @@ from anyio import to_thread
 
 from sandbox_core.api import copies, files, hosted, paths, saving
 from sandbox_core.api.base import Request, ResultT
-from sandbox_core.client.jobs import Input, pieces_of
+from sandbox_core.client.inputs import Input, pieces_of
 from sandbox_core.client.transport import ClientTransport, check_read_size
 from sandbox_core.client.waiting import clean_up
 from sandbox_core.errors import FirecellError, as_file_error, limit_reached, not_ready

@@ -3,28 +3,32 @@
 import inspect
 import io
 import secrets
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import IO, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import anyio
-from anyio import to_thread
 
+from policies.rates import Bucket
 from sandbox_core.api import streams as api
 from sandbox_core.api.jobs import Signal
+from sandbox_core.client.inputs import Input, pieces_of
 from sandbox_core.client.transport import MAX_READ_BYTES, ClientTransport
 from sandbox_core.client.waiting import call_patiently
 from sandbox_core.concurrency.tasks import all_of, first_of
-from sandbox_core.errors import FirecellError, invalid_argument, limit_reached, not_found
+from sandbox_core.errors import FirecellError, limit_reached, not_found
 from sandbox_core.guest.agent.protocol import ATTACHMENT_LEASE_S, KEPT_HEAD_BYTES
 
 OnOutput = Callable[[bytes], object]
 """If it returns something to await, the job waits for that too."""
-Input = bytes | str | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]
 
 _LEAVE_TIMEOUT_S = 5
+# A job that prints line by line would otherwise use up all of a tenant's rate of requests.
+_SMALL_READS_PER_S = 20
+_SMALL_READ_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +80,9 @@ class AsyncJob:
         self._first = first
         self._offsets: dict[str, Any] = {}
         self._last: api.JobOutput | None = None
+        self._small_reads = Bucket(_SMALL_READS_PER_S, _SMALL_READS_PER_S, time.monotonic())
+        # What came with the stdout that a callback has, in case that is cancelled or raises.
+        self._held_stderr = b""
         self._kept = io.BytesIO(), io.BytesIO()
         self._written_bytes = 0
         self._unconfirmed: api.WriteInput | None = None
@@ -98,7 +105,11 @@ class AsyncJob:
             yield output
 
     async def _read(self, transport: ClientTransport, skip_gaps: bool) -> Output | None:
+        if self._held_stderr:
+            output, self._held_stderr = Output(b"", self._held_stderr), b""
+            return output
         while self._last is None:
+            await anyio.sleep(self._small_reads.wait_s(time.monotonic()))
             request = api.ReadOutput(**self._which, **self._offsets, reader=self._id)
             chunk, self._first = self._first or await call_patiently(transport, request), None
             if chunk.missed_bytes and not skip_gaps:
@@ -107,6 +118,8 @@ class AsyncJob:
                     f"nobody reads, only its first and last {KEPT_HEAD_BYTES} are kept. Pass "
                     "skip_gaps=True, or start the job with wait_for_reader=True."
                 )
+            if len(chunk.stdout) + len(chunk.stderr) < _SMALL_READ_BYTES:
+                self._small_reads.spend(1, time.monotonic())
             self.missed_bytes += chunk.missed_bytes
             self._offsets = {
                 "stdout_offset": chunk.next_stdout_offset,
@@ -130,13 +143,18 @@ class AsyncJob:
         After a TimeoutError, or if this is cancelled, the job goes on and can be waited for again.
         """
         kept = self._kept
-        sinks = on_stdout or partial(_keep, kept[0]), on_stderr or partial(_keep, kept[1])
+        to_stdout = on_stdout or partial(_keep, kept[0])
+        to_stderr = on_stderr or partial(_keep, kept[1])
 
         async def drain(transport: ClientTransport) -> None:
             while (output := await self._read(transport, skip_gaps)) is not None:
-                for sink, data in zip(sinks, output, strict=True):
-                    if data and inspect.isawaitable(taken := sink(data)):
-                        await taken
+                if output.stdout:
+                    self._held_stderr = output.stderr
+                    taken = to_stdout(output.stdout)
+                else:
+                    taken = to_stderr(output.stderr)
+                if inspect.isawaitable(taken):
+                    await taken
 
         try:
             with anyio.fail_after(timeout_s):
@@ -176,17 +194,20 @@ class AsyncJob:
         await self._write(self._transport, b"", close=True)
 
     async def _write(self, transport: ClientTransport, data: bytes, *, close: bool) -> bool:
-        request = api.WriteInput(
+        # A write that was cancelled may have arrived, so it is finished before the next.
+        while self._unconfirmed is not None:
+            await self._confirm(transport, self._unconfirmed)
+        self._unconfirmed = request = api.WriteInput(
             **self._which, data=data, writer=self._id, offset=self._written_bytes, close=close
         )
         self._written_bytes += len(data)
-        # A write that was cancelled may have arrived, so it is finished before the next.
-        for each in (self._unconfirmed, request):
-            if each is not None:
-                self._unconfirmed = each
-                while not (state := await call_patiently(transport, each)).ready:
-                    pass
-        self._unconfirmed = None
+        return await self._confirm(transport, request)
+
+    async def _confirm(self, transport: ClientTransport, request: api.WriteInput) -> bool:
+        while not (state := await call_patiently(transport, request)).ready:
+            pass
+        if self._unconfirmed is request:
+            self._unconfirmed = None
         return state.open
 
     async def signal(self, name: Signal) -> None:
@@ -225,33 +246,3 @@ def _keep(kept: io.BytesIO, data: bytes) -> None:
             f"The output is over {MAX_READ_BYTES} bytes. Take it with on_stdout and on_stderr."
         )
     kept.write(data)
-
-
-async def pieces_of(source: Input) -> AsyncIterator[bytes]:
-    async for part in _parts(source):
-        try:
-            whole = memoryview(part.encode() if isinstance(part, str) else part).cast("B")
-        except (TypeError, UnicodeError):
-            raise invalid_argument(
-                "Input must be bytes, valid text, a binary file, or an iterable of bytes."
-            ) from None
-        for start in range(0, len(whole), api.MAX_INPUT_BYTES):
-            yield bytes(whole[start : start + api.MAX_INPUT_BYTES])
-
-
-async def _parts(source: Any) -> AsyncIterator[Any]:
-    if isinstance(source, AsyncIterable):
-        async for part in source:
-            yield part
-    elif isinstance(source, bytes | bytearray | memoryview | str) or not isinstance(
-        source, Iterable
-    ):
-        yield source
-    else:
-        # read1 gives what a pipe has, without waiting for more.
-        read = getattr(source, "read1", None) or getattr(source, "read", None)
-        parts = iter(lambda: read(api.MAX_INPUT_BYTES) or None, None) if read else iter(source)
-        while (
-            part := await to_thread.run_sync(next, parts, None, abandon_on_cancel=True)
-        ) is not None:
-            yield part

@@ -12,7 +12,7 @@ from sandbox_core.api.base import MODEL, Request, ResultT
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
 from sandbox_core.api.hosted import OfferDownload, OfferUpload
 from sandbox_core.api.paths import StatFile
-from sandbox_core.client.jobs import pieces_of
+from sandbox_core.client.inputs import pieces_of
 from sandbox_core.concurrency.progress import ignore_progress
 from sandbox_core.errors import invalid_argument
 from sandbox_core.home import Home, cache_directory

@@ -4,8 +4,10 @@ import hashlib
 import io
 import os
 import random
+import signal
 import subprocess
 import sys
+import threading
 
 import anyio
 import pytest
@@ -198,6 +200,70 @@ async def test_cancelling_run_kills_it_and_cancelling_wait_does_not(where):
     assert [each.name for each in await machine.jobs()] == [job.name]
     await job.kill()
     assert (await job.wait()).status == "killed"
+
+
+@only_local
+async def test_cancelling_loses_no_output_and_spoils_no_input(where):
+    machine = await AsyncFirecell(**where).create("one", **SMALL)
+
+    async def cancel(data):
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    job = await machine.start("echo out; echo err >&2")
+    await (await machine.job(job.name)).wait()  # So that both streams come in one answer.
+    with anyio.CancelScope() as scope:
+        await job.wait(on_stdout=cancel)
+    result = await job.wait()
+    assert (result.stdout, result.stderr) == (b"", b"err\n")
+
+    job = await machine.start("until [ -e go ]; do sleep .05; done; tr -d '\\0'")
+    for data in (bytes(MAX_INPUT_BYTES), b"never sent"):
+        with anyio.move_on_after(0.3) as scope:
+            await job.write(data)
+        assert scope.cancelled_caught
+    await machine.write("go", "")
+    await job.write("last", close=True)
+    assert (await job.wait()).stdout == b"last"
+
+
+@only_local
+def test_a_fault_or_ctrl_c_in_the_caller_kills_the_command(machine):
+    command, released, main = (
+        "trap '' HUP; echo up; sleep 600",
+        threading.Event(),
+        threading.get_ident(),
+    )
+
+    def fail(data=None):
+        raise LookupError
+
+    def interrupt_and_block(data=None):
+        signal.pthread_kill(main, signal.SIGINT)
+        assert released.wait(60)
+
+    for kind, options in [
+        (LookupError, {"on_stdout": fail}),
+        (LookupError, {"stdin": iter(fail, None)}),
+        (KeyboardInterrupt, {"on_stdout": interrupt_and_block}),
+        (KeyboardInterrupt, {"stdin": iter(interrupt_and_block, None)}),
+    ]:
+        with pytest.raises(kind):
+            machine.run(command, **options)
+        assert all(job.wait(timeout_s=30).status == "killed" for job in machine.jobs())
+    released.set()
+    threads = set()
+    machine.run("echo", on_stdout=lambda _: threads.add(threading.get_ident()))
+    assert threads == {main}
+
+
+@only_local
+def test_a_trickle_of_output_is_gathered(machine):
+    pieces = []
+    trickle = "import time\nfor n in range(1000): print(n); time.sleep(0.001)"
+    result = machine.run(["python3", "-c", trickle], on_stdout=pieces.append)
+    assert b"".join(pieces).split() == [b"%d" % n for n in range(1000)]
+    assert len(pieces) <= 40 + 25 * result.duration_ms / 1000
 
 
 def test_routes_need_their_tools_and_refuse_bad_input(served, acme):
