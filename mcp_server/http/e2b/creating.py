@@ -15,7 +15,7 @@ from mcp_server.http.e2b.bodies import NewForks, NewSandbox
 from mcp_server.http.e2b.control import Control, check_running
 from mcp_server.http.e2b.lifecycle import Found, seconds
 from sandbox_core.api.jobs import Exec
-from sandbox_core.api.machines import CreateMachine, DestroyMachine
+from sandbox_core.api.machines import CreateMachine, DestroyMachine, ExtendMachine
 from sandbox_core.api.saving import Fork
 from sandbox_core.errors import FirecellError, machine_failed
 from sandbox_core.images.custom import BUILT_IN
@@ -25,7 +25,8 @@ _ID_BYTES = 10
 _CLEAN_UP_S = 30
 
 # E2B's programs expect the account `user`, at /home/user and with sudo. It becomes the first name
-# of uid 1000, which stays `agent` too. A snapshot may have had all this before.
+# of uid 1000, which stays `agent` too. `openai-agents` works in /workspace, which E2B's file calls
+# would make as root. A snapshot may have had all this before.
 _ADD_USER = r"""
 set -e
 for file in /etc/{passwd,group,shadow}; do
@@ -33,7 +34,9 @@ for file in /etc/{passwd,group,shadow}; do
   [[ $text =~ $'\n'agent(:[^$'\n']*) ]] || continue
   echo "user${BASH_REMATCH[1]/\/home\/agent/\/home\/user}$text" >$file
 done
-[ -d /home/user ] || { mkdir -p /home/user; chown 1000:1000 /home/user; }
+for directory in /home/user /workspace; do
+  [ -e $directory ] || { mkdir -p $directory; chown 1000:1000 $directory; }
+done
 if [ -d /etc/sudoers.d ]; then
   echo '#1000 ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
   shelved=/usr/libexec/sudo/sudo
@@ -86,6 +89,7 @@ async def fork(control: Control) -> Response:
     body, lifecycle, made = await control.body(NewForks), control.lifecycle, []
     async with control.sandbox() as parent:
         check_running(parent)
+        control.principal.caller.check_tool(ExtendMachine.operation)  # For the forks' timeouts.
         request = Fork(machine=parent.record.name, name=_new_id(), count=body.count)
         names = (await lifecycle.call(parent.principal, request)).machines
     async with _destroyed_on_failure(control, names):

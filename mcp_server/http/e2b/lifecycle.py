@@ -128,6 +128,8 @@ class Lifecycle:
 
     async def connect(self, found: Found, timeout_s: int) -> None:
         """It never shortens the time of one that runs, or fails for want of time."""
+        if found.record.is_paused:
+            found.principal.caller.check_tool(ExtendMachine.operation)  # Before it is woken.
         if found.machine.state != "running":
             await self._call_for_any_tool(found.principal, ResumeMachine(machine=found.record.name))
         timeout_s = min(timeout_s, await self.left_s(found))

@@ -36,7 +36,7 @@ def test_the_sdk_for_javascript(e2b_environment):
     assert done.stdout == "done\n", done.stderr
 
 
-def test_the_calls_of_release_2_31(served, e2b_environment):
+def test_the_calls_of_release_2_31(served, acme, e2b_environment):
     """As `openai-agents` has it make them. It cannot be installed beside a later release."""
     client = served.rest()
     client.headers["X-API-KEY"] = e2b_environment["E2B_API_KEY"]
@@ -58,6 +58,7 @@ def test_the_calls_of_release_2_31(served, e2b_environment):
     assert made.status_code == 201
     assert {"templateID", "sandboxID", "clientID", "envdVersion"} <= made.json().keys()
     path = f"/sandboxes/{made.json()['sandboxID']}"
+    assert acme.run(f"/v1/machines/{made.json()['sandboxID']}", "touch /workspace/a") == ""
     assert client.post(f"{path}/pause", json={"memory": True}).status_code == 204
     resumed, again = (client.post(f"{path}/connect", json={"timeout": 300}) for _ in range(2))
     assert (resumed.status_code, again.status_code) == (201, 200)
