@@ -12,10 +12,12 @@ from policies.names import is_name
 from sandbox_core.errors import not_found, not_ready
 from sandbox_core.guest.agent.protocol import IMAGE_SETTINGS
 from sandbox_core.home import Home
-from sandbox_core.images import base, extra
+from sandbox_core.images import base, extra, full
 from sandbox_core.system.jailed import Jail, jailed
 
 BUILT_IN = (base.NAME, *extra.RECIPES)
+# An image of your own may take the place of any other.
+RESERVED = (base.NAME, full.NAME)
 _SUFFIX = ".img"
 _READ_TIMEOUT_S = 30
 _MAX_SUGGESTED_NAMES = 20
@@ -27,7 +29,11 @@ def disk(home: Home, tenant: str, name: str) -> Path:
 
 def names(home: Home, tenant: str) -> list[str]:
     stems = (path.stem for path in home.images(tenant).glob(f"*{_SUFFIX}"))
-    return sorted(stem for stem in stems if is_name(stem) and stem not in BUILT_IN)
+    return sorted(stem for stem in stems if is_name(stem) and stem not in RESERVED)
+
+
+def is_built_in(home: Home, tenant: str, name: str) -> bool:
+    return name in RESERVED or (name in BUILT_IN and not disk(home, tenant, name).exists())
 
 
 def of_all_tenants(home: Home) -> dict[str, list[str]]:
@@ -40,7 +46,7 @@ def of_all_tenants(home: Home) -> dict[str, list[str]]:
 def find(home: Home, tenant: str, name: str) -> Path:
     known = names(home, tenant)
     if name not in known:
-        offered = ", ".join([*BUILT_IN, *known][:_MAX_SUGGESTED_NAMES])
+        offered = ", ".join([*dict.fromkeys((*BUILT_IN, *known))][:_MAX_SUGGESTED_NAMES])
         raise not_found(
             f"There is no image `{name}`. Use one of: {offered}. The operator adds others with "
             "`firecell image`."

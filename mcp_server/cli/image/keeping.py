@@ -12,7 +12,7 @@ from policies.names import LOCAL_TENANT
 from sandbox_core.concurrency import clock
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.config import load_config
-from sandbox_core.errors import invalid_argument
+from sandbox_core.errors import FirecellError, invalid_argument
 from sandbox_core.home import Home, cache_directory
 from sandbox_core.images import base, custom, extra
 from sandbox_core.images.cache import Cache
@@ -51,20 +51,25 @@ def list_images(tenant: Tenant = LOCAL_TENANT, as_json: AsJson = False) -> None:
 @commands.command()
 def remove(name: ImageName, yes: Yes = False, tenant: Tenant = LOCAL_TENANT) -> None:
     """Remove an image. Machines and snapshots that came from it are not affected."""
-    refuse_built_in(name)
+    if custom.is_built_in(find_home(), tenant, name):
+        raise _built_in(name)
     disk = custom.find(find_home(), tenant, name)
     confirm_removal(f"Remove the image {name}?", yes)
     disk.unlink(missing_ok=True)
     print(f"Removed the image {name}.")
 
 
-def refuse_built_in(name: str) -> None:
-    if name in custom.BUILT_IN:
-        raise invalid_argument(f"`{name}` is built in. Name another image.")
+def refuse_reserved(name: str) -> None:
+    if name in custom.RESERVED:
+        raise _built_in(name)
 
 
-def prepare(home: Home, image: str | None, progress: Progress) -> None:
+def _built_in(name: str) -> FirecellError:
+    return invalid_argument(f"`{name}` is built in. Name another image.")
+
+
+def prepare(home: Home, tenant: str, image: str | None, progress: Progress) -> None:
     """The daemon would do this too, but tells its caller to come back later."""
-    if image in extra.RECIPES:
+    if image in extra.RECIPES and custom.is_built_in(home, tenant, image):
         cache, mirror = Cache(cache_directory()), load_config(home).debian_mirror
         clock.run(extra.ensure, image, cache, mirror, progress)

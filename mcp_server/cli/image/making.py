@@ -70,7 +70,7 @@ class _NewImage:
         return custom.disk(self.operator.home, self.operator.tenant, self.name)
 
     def check(self) -> None:
-        keeping.refuse_built_in(self.name)
+        keeping.refuse_reserved(self.name)
         if self.disk.exists() and not self.replace:
             raise already_exists(
                 f"There is already an image `{self.name}`. Choose another name, or add --replace."
@@ -194,7 +194,7 @@ def build(
     egress = [*(egress or ()), "@apt"] if names else egress
     request = _request({"image": parent, "egress": egress, "disk_gib": disk_gib})
     target.check()
-    keeping.prepare(target.operator.home, parent, tell_progress)
+    keeping.prepare(target.operator.home, tenant, parent, tell_progress)
 
     async def make(draft: Path) -> None:
         async with _workshop(target.operator, request) as machine:

@@ -80,7 +80,7 @@ def new(
     if request.image is not None:
         from mcp_server.cli.image.keeping import prepare
 
-        prepare(operator.home, request.image, tell_progress)
+        prepare(operator.home, operator.tenant, request.image, tell_progress)
     created = operator.call(request, tell_progress)
     joined = NetworksResult(machine=created.machine, networks=[], peers=[])
     if networks:

@@ -177,7 +177,7 @@ def machine_list(
 ) -> api.MachineList:
     return api.MachineList(
         machines=[each for each in machines if request.labels.items() <= each.labels.items()],
-        images=[*custom.BUILT_IN, *([] if caller.machine_id else own_images)],
+        images=list(dict.fromkeys([*custom.BUILT_IN, *([] if caller.machine_id else own_images)])),
         snapshots=[] if caller.machine_id else snapshots,
         credentials=_offered(policy) if policy else [],
         egress_ceiling=list(policy.egress.allow) if policy else [],

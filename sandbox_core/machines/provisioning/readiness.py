@@ -132,7 +132,7 @@ class Readiness:
     async def wait(self, tenant: str, image: str, progress: Progress) -> Ready:
         if image == base.NAME:
             return await self.host.wait(progress)
-        if image in self._extras:
+        if await to_thread.run_sync(custom.is_built_in, self._home, tenant, image):
             disk = await self._extras[image].wait(progress)
         else:
             disk = await to_thread.run_sync(custom.find, self._home, tenant, image)
@@ -141,7 +141,9 @@ class Readiness:
         return replace(ready, kit=kit, kit_identity=await to_thread.run_sync(kit.identity))
 
     async def runs_systemd(self, tenant: str, image: str) -> bool:
-        if image in custom.BUILT_IN:
+        if image == base.NAME or await to_thread.run_sync(
+            custom.is_built_in, self._home, tenant, image
+        ):
             return image == full.NAME
         disk = await to_thread.run_sync(custom.find, self._home, tenant, image)
         identity = await to_thread.run_sync(file_identity, disk)

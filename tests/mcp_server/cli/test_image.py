@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from sandbox_core.images import custom
+
 
 @pytest.mark.parametrize(
     ("command", "cause"),
@@ -39,3 +41,15 @@ def test_images_are_listed_and_removed_by_tenant(firecell, home):
     assert "on first use" in firecell("image", "list", "--tenant=other").out
     assert firecell("image", "remove", "mine", "--tenant=other", "-y").code == 0
     assert "mine" not in sizes("--tenant=other")
+
+
+def test_an_image_of_your_own_named_data_takes_the_place_of_ours(firecell, home):
+    home.images("local").mkdir(parents=True)
+    (home.images("local") / "data.img").write_bytes(bytes(10))
+    assert [custom.is_built_in(home, tenant, "data") for tenant in ("local", "other")] == [
+        False,
+        True,
+    ]
+    assert json.loads(firecell("image", "list", "--json").out)["images"][-1]["size_bytes"] == 10
+    assert firecell("image", "remove", "data", "-y").code == 0
+    assert "is built in" in firecell("image", "remove", "data", "-y").err
