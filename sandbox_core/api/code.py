@@ -3,7 +3,7 @@
 A context is known by its user, its language and its name. The first cell that names one makes it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from typing import Annotated, Any, Generic, Literal
 
@@ -44,6 +44,8 @@ from sandbox_core.errors import FirecellError
 DEFAULT_CONTEXT = "default"
 # The media type of a pandas DataFrame's values: a list for each column.
 TABLE = "application/vnd.firecell.table+json"
+# That of a matplotlib figure's data, in the form of E2B's `chart`.
+CHART = "application/vnd.firecell.chart+json"
 # As the guest agent has them.
 MAX_EVENT_BYTES = 8 * 1024 * 1024
 MAX_CONTEXTS = 16
@@ -110,6 +112,7 @@ class StartCell(_InContext[StartedJob], operation="start_cell"):
         0, ge=0, le=MAX_READ_WAIT_S, description="For its first output, or its end. Default 0."
     )
     credentials: Credentials = Field([], description="For this cell alone.")
+    charts: bool = Field(False, description=f"Give a plot's data too, as {CHART}.")
     reader: Reader = None
     unread: Unread = Field("drop", description="As for start_job. hang_up interrupts it.")
     label: str = Field("", max_length=2048, description="As for start_job.")
@@ -131,6 +134,7 @@ class StreamedCellCommand(StartJob):
 
     language: Language
     context: str
+    charts: bool = False
 
 
 class StreamEvent(BaseModel):
@@ -167,16 +171,18 @@ _EVENTS = TypeAdapter[CellEvent](Annotated[CellEvent, Field(discriminator="type"
 class CellEvents:
     """Takes a StartCell's stdout in pieces. Its events are a guest's own, and are not sanitized."""
 
-    def __init__(self) -> None:
+    def __init__(self, screen: Callable[[bytes], bytes] = bytes) -> None:
+        """`screen` sees each line before it is parsed, and may put another in its place."""
+        self._screen = screen
         self._line = bytearray()
 
     def feed(self, data: bytes) -> Iterator[tuple[CellEvent, int]]:
         """Each event that is now whole, with its size in bytes. Raises FirecellError."""
         *ends, rest = data.split(b"\n")
         for end in ends:
-            line, self._line = self._line + end, bytearray()
+            line, self._line = bytes(self._line + end), bytearray()
             try:
-                yield _EVENTS.validate_json(line), len(line)
+                yield _EVENTS.validate_json(self._screen(line)), len(line)
             except ValidationError:
                 raise _garbled() from None
         self._line += rest

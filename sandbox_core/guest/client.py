@@ -187,6 +187,7 @@ class Command:
     # For a cell, whose code is the command.
     language: str | None = None
     context: str | None = None
+    charts: bool = False
 
     @property
     def needs_recent_agent(self) -> bool:
@@ -290,6 +291,7 @@ class Agent:
             label=command.label,
             language=command.language,
             context=command.context,
+            charts=command.charts,
             undoable=command.undoable,
             user=command.user,
             cwd=command.cwd,

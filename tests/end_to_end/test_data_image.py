@@ -57,5 +57,6 @@ async def test_tables_plots_and_pip(tools, shared_home, monkeypatch):
     program = await AsyncFirecell().get(machine.name)
     table, plot = (await program.run_code("plt.plot([1]); frame[['column_3']]")).displays
     assert (table.table, "<table" in table.html) == ({"column_3": [3, None]}, True)
+    assert set(plot.data) == {"text/plain", "image/png"}  # Nobody has asked for its chart.
     assert await anyio.to_thread.run_sync(image_type, plot.image) == "image/png"
     assert (await program.run_code(WHEEL, context="fresh")).result == "'99'"

@@ -15,7 +15,7 @@ from .cgroups import JobCgroups, describe_processes
 from .changes import Changes
 from .codec import Fields
 from .commands import Child
-from .interpreter import Interpreter
+from .interpreter import Interpreter, read_source
 from .job import GuestJob
 from .loop import Loop, Timer
 from .protocol import INTERRUPT_GRACE_S, MAX_CELL_TEXT_CHARS, MAX_PICTURE_BYTES, MAX_PICTURES
@@ -66,6 +66,8 @@ class GuestCell(GuestJob):
         self._interpreter = interpreter
         self._is_for_program = fields["attached"]
         self._request = {"code": code, "env": fields["env"] | fields["lent"]}
+        if fields.get("charts"):
+            self._request["charts"] = read_source("charts.py").decode()
         self._outputs = {
             name: _Fed(loop, lambda: self._notify(self.listeners), self._hold_if_unread)
             for name in ("stdout", "stderr")

@@ -222,6 +222,11 @@ class Interpreter:
             self._cgroups.give_back(self.cgroup)
 
 
+def read_source(name: str) -> bytes:
+    with open(os.path.join(_SOURCES, name), "rb") as source:
+        return source.read()
+
+
 def _start(cgroup: Cgroup, language: str, spawn: _Spawn) -> tuple[Child, dict[int, int]]:
     """Also returns the agent's end of each pipe."""
     name, command = _LANGUAGES[language]
@@ -229,8 +234,7 @@ def _start(cgroup: Cgroup, language: str, spawn: _Spawn) -> tuple[Child, dict[in
     theirs: dict[int, int] = {}
     try:
         theirs[_SOURCE] = os.memfd_create(name)
-        with open(os.path.join(_SOURCES, name), "rb") as source:
-            os.pwrite(theirs[_SOURCE], source.read(), 0)
+        os.pwrite(theirs[_SOURCE], read_source(name), 0)
         for number in (_REQUESTS, _REPLIES, _RECEIPTS, _INTERRUPTS):
             ends = os.pipe()
             ours[number], theirs[number] = ends if number == _REPLIES else ends[::-1]

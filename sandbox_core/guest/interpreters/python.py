@@ -28,6 +28,7 @@ import types
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -36,6 +37,7 @@ _REQUESTS, _REPLIES, _RECEIPTS, _UNUSED = 4, 5, 6, 7
 _DEBIAN_PACKAGES = "/usr/lib/python3/dist-packages"
 _BACKEND = "firecell_plots"
 _TABLE = "application/vnd.firecell.table+json"
+_CHART = "application/vnd.firecell.chart+json"
 _MAX_TABLE_VALUES = 100_000
 _MAX_ERROR_CHARS = 200_000
 _REPRESENTATIONS = {"image/png": "png", "image/jpeg": "jpeg", "text/html": "html"}
@@ -106,6 +108,16 @@ def _cut(text: str) -> str:
     return text if len(text) <= 2 * half else f"{text[:half]}...{text[-half:]}"
 
 
+def _as_chart(channel: Channel, figure: Any) -> Any:
+    """A cell that asks for charts comes with the source of `charts.py`."""
+    if source := channel.cell.get("charts"):
+        module: dict[str, Any] = {}
+        with suppress(Exception):  # A figure that cannot be read is still shown.
+            exec(source, module)
+            return json.loads(json.dumps(module["describe"](figure), allow_nan=False))
+    return None
+
+
 class Plots:
     """matplotlib's backend, set as pyplot is imported. MPLBACKEND would reach child processes."""
 
@@ -125,7 +137,10 @@ class Plots:
         pyplot: Any = sys.modules.get("matplotlib.pyplot")
         for number in pyplot.get_fignums() if hasattr(pyplot, "get_fignums") else ():
             figure = pyplot.figure(number)
-            self._channel.display({"text/plain": repr(figure), "image/png": self.png(figure)})
+            data = {"text/plain": repr(figure), "image/png": self.png(figure)}
+            if chart := _as_chart(self._channel, figure):
+                data[_CHART] = chart
+            self._channel.display(data)
 
     @staticmethod
     def png(figure: Any) -> bytes:
@@ -269,13 +284,16 @@ def _add_formats(formats: Any, channel: Channel) -> None:
             for name, column in frame.items()
         }
 
-    formats.formatters[_TABLE] = type(formats.formatters["application/json"])(
-        parent=formats, format_type=_TABLE, print_method="_repr_firecell_table_"
-    )
+    for media_type, name in ((_TABLE, "table"), (_CHART, "chart")):
+        formats.formatters[media_type] = type(formats.formatters["application/json"])(
+            parent=formats, format_type=media_type, print_method=f"_repr_firecell_{name}_"
+        )
     for module in ("pandas", "pandas.core.frame"):
         formats.formatters["text/plain"].for_type_by_name(module, "DataFrame", as_text)
         formats.formatters[_TABLE].for_type_by_name(module, "DataFrame", as_table)
     formats.formatters["image/png"].for_type_by_name("matplotlib.figure", "Figure", Plots.png)
+    as_chart = partial(_as_chart, channel)
+    formats.formatters[_CHART].for_type_by_name("matplotlib.figure", "Figure", as_chart)
 
 
 def _described(error: BaseException) -> dict[str, str] | None:

@@ -272,5 +272,7 @@ def _command(request: AnyCommand, setup: GuestSetup, credentials: JobCredentials
         command = replace(command, language=request.language, context=request.context)
     if not isinstance(request, StartJob):
         return command
-    streams = request.model_dump(include={"size", "open_stdin", "reader", "unread", "label"})
+    streams = request.model_dump(
+        include={"size", "open_stdin", "reader", "unread", "label", "charts"}
+    )
     return replace(command, attached=True, undoable=request.rollback != "never", **streams)

@@ -2,16 +2,17 @@
 
 import codecs
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing
 from functools import partial
 from secrets import token_hex
 
+import anyio
 import pydantic_core
 
 from mcp_server.http.e2b.envd.connect import Json, Message, read_message
 from mcp_server.http.e2b.envd.exchange import E2B_HOME, OUR_USER, Exchange
-from mcp_server.http.exchanges import MAX_JSON_BYTES, until_hung_up
+from mcp_server.http.exchanges import MAX_JSON_BYTES, check_parts, until_hung_up
 from sandbox_core.api import code as api
 from sandbox_core.api.streams import MAX_TIMEOUT_S
 from sandbox_core.errors import FirecellError, invalid_argument, machine_failed, not_found
@@ -19,6 +20,13 @@ from sandbox_core.errors import FirecellError, invalid_argument, machine_failed,
 _LINES = "application/x-ndjson"
 # A short cell is over by then, and costs one request.
 _FIRST_OUTPUT_S = 1
+# Events are parsed on the event loop, at a cost for each part. The largest table fits in this.
+MAX_EVENT_PARTS = 250_000
+_TOO_MANY_PARTS = api.DisplayEvent(
+    type="display",
+    data={"text/plain": "(This has too many parts to show. Write it to a file.)"},
+    is_result=False,
+)
 # E2B has these from the start. Ours are made by their first cell.
 _DEFAULTS = tuple(
     api.ContextInfo(context=api.DEFAULT_CONTEXT, language=language, user=OUR_USER, cwd=E2B_HOME)
@@ -35,7 +43,8 @@ _FORMATS = {
     "application/pdf": "pdf",
     "application/json": "json",
     "application/javascript": "javascript",
-    "application/vnd.firecell.table+json": "data",
+    api.TABLE: "data",
+    api.CHART: "chart",
 }
 
 
@@ -124,6 +133,7 @@ async def _run(exchange: Exchange, cell: _Cell) -> None:
         wait_s=_FIRST_OUTPUT_S,
         reader=reader,
         unread="hang_up",
+        charts=True,
     )
     async with aclosing(exchange.follow(started, reader)) as outputs:
         with ExitStack() as held:
@@ -134,7 +144,8 @@ async def _run(exchange: Exchange, cell: _Cell) -> None:
                     < translator.held_bytes + len(output.stdout)
                 ):
                     held.enter_context(exchange.hold("large_bodies"))
-                await exchange.write(b"".join(translator.feed(output.stdout)), _LINES)
+                lines = [line async for line in translator.feed(output.stdout)]
+                await exchange.write(b"".join(lines), _LINES)
                 if translator.held_bytes <= MAX_JSON_BYTES:
                     held.close()
     if not translator.has_ended:
@@ -147,16 +158,17 @@ class _Translator:
     def __init__(self) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {name: decoder("replace") for name in ("stdout", "stderr")}
-        self._events = api.CellEvents()
+        self._events = api.CellEvents(_screened)
         # Of an event that is not yet whole.
         self.held_bytes = 0
         self.has_ended = False
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
+    async def feed(self, data: bytes) -> AsyncIterator[bytes]:
         self.held_bytes += len(data)
         for event, size_bytes in self._events.feed(data):
             self.held_bytes -= size_bytes + 1
-            yield from self._lines(event)
+            yield b"".join(self._lines(event))
+            await anyio.lowlevel.checkpoint()  # One piece of output may hold thousands.
 
     def _lines(self, event: api.CellEvent) -> Iterator[bytes]:
         match event:
@@ -178,6 +190,14 @@ class _Translator:
     def _text(self, stream: str, data: bytes) -> Iterator[bytes]:
         if text := self._decoders[stream].decode(data, final=self.has_ended):
             yield _line(type=stream, text=text, timestamp=time.time_ns())
+
+
+def _screened(line: bytes) -> bytes:
+    try:
+        check_parts(line, MAX_EVENT_PARTS)
+    except FirecellError:
+        return _TOO_MANY_PARTS.model_dump_json().encode()
+    return line
 
 
 def _result(event: api.DisplayEvent) -> bytes:
