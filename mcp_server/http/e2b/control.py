@@ -19,8 +19,10 @@ from mcp_server.http.exchanges import MAX_JSON_BYTES, read_json_body
 from policies.policy import Policy
 from sandbox_core import api
 from sandbox_core.api.base import ResultT
-from sandbox_core.errors import not_ready
+from sandbox_core.errors import invalid_argument, not_ready
 from sandbox_core.tenants.policies import Policies
+
+MAX_QUERY_PARAMETERS = 32
 
 _Body = TypeVar("_Body", bound=Body)
 
@@ -43,6 +45,9 @@ class Control:
 
     def query(self, kind: type[_Body]) -> _Body:
         given = self.http.query_params
+        # `getlist` goes through them all, so the cost is their square.
+        if len(given.multi_items()) > MAX_QUERY_PARAMETERS:
+            raise invalid_argument(f"Send at most {MAX_QUERY_PARAMETERS} parameters in the query.")
         return kind.parse({name: ",".join(given.getlist(name)) for name in given})
 
     async def call(self, request: api.Request[ResultT]) -> ResultT:

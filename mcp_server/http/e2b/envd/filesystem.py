@@ -2,7 +2,7 @@
 
 import posixpath
 import stat
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from pydantic import Field
 
@@ -16,6 +16,7 @@ from sandbox_core.errors import FirecellError, limit_reached
 METADATA_PREFIX = "user.e2b."
 # A listing is answered whole.
 MAX_LISTING_CHARS = 16 * 1024 * 1024
+_SHORT_LISTING_CHARS = 1024 * 1024
 _LEAST_PAGE_CHARS = 16 * 1024
 _TYPES = {"file": "FILE", "directory": "DIRECTORY", "link": "SYMLINK", "other": "UNSPECIFIED"}
 _FORMATS = {"directory": stat.S_IFDIR, "link": stat.S_IFLNK}
@@ -109,14 +110,17 @@ async def _list(exchange: Exchange, message: _Listing) -> Json:
     entries: list[Json] = []
     offset: int | None = 0
     chars = 0
-    while offset is not None:
-        page = await exchange.call(paths.ListDirectory, **where, depth=depth, offset=offset)
-        entries += map(_described, page.entries)
-        # An empty page counts too, or a guest could send them for ever.
-        chars += max(len(page.model_dump_json()), _LEAST_PAGE_CHARS)
-        if chars > MAX_LISTING_CHARS:
-            raise limit_reached("The listing is too long. Lower `depth`, or run `find`.")
-        offset = page.next_offset
+    with ExitStack() as held:
+        while offset is not None:
+            page = await exchange.call(paths.ListDirectory, **where, depth=depth, offset=offset)
+            # An empty page counts too, or a guest could send them for ever.
+            before, chars = chars, chars + max(len(page.model_dump_json()), _LEAST_PAGE_CHARS)
+            if chars > MAX_LISTING_CHARS:
+                raise limit_reached("The listing is too long. Lower `depth`, or run `find`.")
+            if before <= _SHORT_LISTING_CHARS < chars:
+                held.enter_context(exchange.hold("large_bodies"))
+            entries += map(_described, page.entries)
+            offset = page.next_offset
     return {"entries": entries}
 
 

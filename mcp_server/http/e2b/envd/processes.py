@@ -6,6 +6,7 @@ from functools import partial
 from secrets import token_hex
 from typing import Literal
 
+import anyio
 import pybase64
 from pydantic import Base64UrlBytes, Field, ValidationError
 
@@ -20,6 +21,7 @@ _MAX_LABEL_CHARS = 2048
 _MAX_TAG_CHARS = 256
 # A short command is over by then, and costs one request. A silent one's pid comes this late.
 _FIRST_OUTPUT_S = 0.05
+_STALLED_INPUT_S = 60
 
 
 class _Config(Message):
@@ -233,7 +235,11 @@ async def _stream_input(exchange: Exchange, events: AsyncIterator[_InputEvent]) 
     writer = _Writer(exchange, await _find(exchange, first.start))
     async for event in events:
         if event.data is not None:
-            await writer.write(event.data)
+            # A client that has gone is noticed only when the next message is read.
+            with anyio.move_on_after(_STALLED_INPUT_S) as stalled:
+                await writer.write(event.data)
+            if stalled.cancelled_caught:
+                raise DeadlineError
     return {}
 
 
