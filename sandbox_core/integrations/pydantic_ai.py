@@ -4,6 +4,7 @@ import errno
 import io
 import math
 import posixpath
+import re
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -32,12 +33,13 @@ from sandbox_core.integrations._translation import timeout_or_longest
 PROVIDER = "firecell"
 MAX_OUTPUT_BYTES = 10 * 1024 * 1024
 _NAME_PREFIX = "pydantic-ai-"
+_RANDOM_NAME = re.compile(_NAME_PREFIX + "[0-9a-f]{16}")
 
 
 class FirecellWorkspaceBackend:
     """Makes its machine on first use, unless `ref` names one.
 
-    A run never destroys the machine. Leaving this as a context manager does.
+    A run never destroys the machine. Leaving this as a context manager does, if it made it.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class FirecellWorkspaceBackend:
             raise ValueError(f"`ref` must have the provider {PROVIDER!r}, not {ref.provider!r}.")
         self._firecell = firecell or AsyncFirecell()
         self._ref = ref
+        self._owns_machine = ref is None
         self._user = user
         self._credentials = credentials
         self._create_options = create_options
@@ -65,7 +68,7 @@ class FirecellWorkspaceBackend:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        if self._machine is not None:
+        if self._machine is not None and self._owns_machine:
             await self._machine.__aexit__(*exception)
 
     @property
@@ -230,6 +233,6 @@ class FirecellWorkspace(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, ref: WorkspaceRef | None
     ) -> FirecellWorkspaceBackend | None:
         # A history may come from a client, which must not pick any of the tenant's machines.
-        if ref is not None and not (ref.provider == PROVIDER and ref.id.startswith(_NAME_PREFIX)):
+        if ref is not None and not (ref.provider == PROVIDER and _RANDOM_NAME.fullmatch(ref.id)):
             return None
         return FirecellWorkspaceBackend(self.firecell, ref=ref, **self.options)

@@ -77,6 +77,17 @@ async def test_a_conversation_keeps_its_machine_and_cannot_name_another(labels, 
     await agent.run("Another conversation.")
     assert counts == [1, 2, 1]
     assert capability.get_workspace(None, ref=shared_ref) is None
+    guessable = WorkspaceRef(provider="firecell", id="pydantic-ai-staging")
+    assert capability.get_workspace(None, ref=guessable) is None
+
+
+async def test_a_block_destroys_only_the_machine_that_it_made(labels):
+    async with FirecellWorkspaceBackend(labels=labels) as maker:
+        await maker.write_bytes("/tmp/kept", b"1")
+        async with FirecellWorkspaceBackend(ref=maker.ref) as borrower:
+            assert await borrower.exists("/tmp/kept")
+        assert await maker.exists("/tmp/kept")
+    assert await AsyncFirecell().machines(labels=labels) == []
 
 
 def test_the_example(shared_home, scripted):
