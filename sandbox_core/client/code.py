@@ -71,7 +71,8 @@ class _Collector:
     def __init__(self, callbacks: Mapping[str, Callable[[Any], object] | None]) -> None:
         self._callbacks = callbacks
         self._events = api.CellEvents()
-        self._kept: dict[str, list[Any]] = {kind: [] for kind in callbacks}
+        self._streams = {"stdout": bytearray(), "stderr": bytearray()}
+        self._displays: list[Display] = []
         self._kept_bytes = 0
         self._result: str | None = None
         self._end: api.EndEvent | None = None
@@ -87,7 +88,7 @@ class _Collector:
                 self._result = display.text if display.is_result else self._result
                 await self._take(event.type, display, size_bytes)
 
-    async def _take(self, kind: str, item: object, size_bytes: int) -> None:
+    async def _take(self, kind: str, item: bytes | Display, size_bytes: int) -> None:
         if (callback := self._callbacks[kind]) is not None:
             if inspect.isawaitable(taken := callback(item)):
                 await taken
@@ -98,15 +99,18 @@ class _Collector:
                 f"The output is over {MAX_READ_BYTES} bytes. Take it with on_stdout, on_stderr "
                 "and on_display."
             )
-        self._kept[kind].append(item)
+        if isinstance(item, Display):
+            self._displays.append(item)
+        else:
+            self._streams[kind] += item  # A list of tiny pieces would outgrow what is counted.
 
     def result(self, ran: RunResult) -> CodeResult:
         end, fields = self._end, dict(vars(ran))
-        fields |= {name: b"".join(self._kept[name]) for name in ("stdout", "stderr")}
+        fields |= {name: bytes(kept) for name, kept in self._streams.items()}
         return CodeResult(
             **fields,
             result=self._result,
-            displays=self._kept["display"],
+            displays=self._displays,
             error=end.error if end else None,
             execution_count=end.execution_count if end else None,
             context_lost=end is None or end.context_lost or end.context_was_lost,

@@ -78,6 +78,7 @@ async def test_python_errors_keep_the_context(machine):
         "input('name? ')": "EOFError",
         "exit(3)": "SystemExit",
         "%no_such_magic": "UsageError",
+        "display('text', raw=True)": "TypeError",
         "class A:\n    def __repr__(self): raise KeyError\nA()": "KeyError",
     }.items():
         assert (await cell(machine, code))["error"]["name"] == name
@@ -103,6 +104,9 @@ async def test_javascript_is_as_in_a_notebook(machine):
     assert "same keyword" in (await cell(machine, "let a", **JS))["notes"][0]
     assert await value(machine, "{a, b: 1}", **JS) == "{ a: 2, b: 1 }"
     assert (await cell(machine, "let (", **JS))["error"]["name"] == "SyntaxError"
+    assert (await cell(machine, "display('a', {raw: true})", **JS))["error"]["name"] == "TypeError"
+    unreadable = "throw Object.assign(new Error(), {message: Object.create(null)})"
+    assert "cannot be shown" in (await cell(machine, unreadable, **JS))["error"]["value"]
     stray = "Promise.reject(new Error('stray')); await new Promise(r => setTimeout(r, 1)); a"
     result = await cell(machine, stray, **JS)
     assert (result["result"], "stray" in result["stderr"]) == ("2", True)

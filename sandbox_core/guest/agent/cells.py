@@ -141,6 +141,9 @@ class GuestCell(GuestJob):
 
     def on_display(self, event: bytes) -> None:
         if self._is_for_program:
+            if b"\\ud" in event:  # Half of a surrogate pair is JSON that strict parsers refuse.
+                text = json.dumps(json.loads(event), ensure_ascii=False, separators=(",", ":"))
+                event = text.encode(errors="replace")
             self._add("stdout", event + b"\n")
             return
         shown = json.loads(event)

@@ -48,6 +48,9 @@ function formats(value) {
 
 function display(data, isResult) {
   if (!cell) return;
+  if (data?.constructor?.name !== "Object") {
+    throw new TypeError("A raw display must be an object, with a value for each media type.");
+  }
   const event = (data) => JSON.stringify({ type: "display", data, is_result: isResult });
   const text = event(data);
   const size = Buffer.byteLength(text);
@@ -57,6 +60,14 @@ function display(data, isResult) {
 }
 
 function described(error) {
+  try {
+    return description(error);
+  } catch {
+    return { name: "Error", value: "What was thrown cannot be shown.", traceback: "" };
+  }
+}
+
+function description(error) {
   if (!(error instanceof Error)) {
     const value = cut(formats(error)["text/plain"]);
     return { name: "Error", value, traceback: `Uncaught ${value}` };

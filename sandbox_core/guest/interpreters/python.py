@@ -213,6 +213,7 @@ def _ipython_runner(channel: Channel) -> Callable[[str], None]:
 
     class Publisher(core.DisplayPublisher):  # type: ignore[misc]
         def publish(self, data: dict[str, Any], *_: object, **__: object) -> None:
+            self._validate_data(data)
             channel.display(data)
 
         def clear_output(self, wait: bool = False) -> None:

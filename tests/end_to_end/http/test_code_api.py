@@ -49,6 +49,9 @@ def test_a_program_gets_everything_whole_and_in_order(where):
         )
         assert machine.run_code(f"len('{'x' * 500_000}')").result == "500000"
         assert machine.run_code("").ok
+        halved = machine.run_code("'😀😀'.slice(0, 3)", language="javascript")
+        assert halved.result == "😀?"
+        assert machine.run_code("HTML('😀\\udc80')").displays[0].html == "😀?"
 
 
 def test_variables_last_for_a_cell_and_contexts_can_be_removed(remote, acme):
