@@ -84,6 +84,8 @@ async def test_python_errors_keep_the_context(machine):
         assert (await cell(machine, code))["error"]["name"] == name
     assert (await cell(machine, "ff"))["error"]["value"] == "name 'ff' is not defined"
     assert "pip install" in (await cell(machine, "import pandas"))["notes"][0]
+    await cell(machine, "import sys\nwith open('log', 'w') as sys.stdout: print('aside')")
+    assert (await cell(machine, "print('back')"))["stdout"] == "back\n"
     assert await value(machine, "f.__name__") == "'f'"
 
 
@@ -205,6 +207,8 @@ async def test_what_a_model_sees_is_sanitized_and_bounded(machine):
     assert result["result"].endswith("99999end")
     assert "[firecell: the middle is not shown" in result["result"]
     assert "result" in result["untrusted"]
+    mostly_escapes = r"t = 'a' + '\x1b[0m' * 5000 + 'lost' + '\x1b[0m' * 5000; A()"
+    assert "The middle is left out" in await value(machine, mostly_escapes)
     assert "too many to show" in await value(machine, "'x' * 10**7")
 
 

@@ -43,6 +43,8 @@ async def test_tables_plots_and_pip(tools, shared_home, monkeypatch):
     result = await machine.call("run_code", code=imports + wide)
     assert all(f"column_{n}" in result["result"] for n in range(12))
     assert (result["effects"], result["stderr"]) == ({}, "")
+    wider = await machine.call("run_code", code="frame.add_suffix('_' * 20)")
+    assert len(wider["result"].splitlines()) == 3
     for code, count in {
         "frame.plot()": 1,
         "1": 0,

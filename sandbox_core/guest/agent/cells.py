@@ -30,6 +30,7 @@ _PICTURE_TYPES = ("image/png", "image/jpeg")
 _TEXT_TYPES = ("text/markdown", "text/plain", "application/json", "text/latex", "text/html")
 # All that IPython says in plain text of its own classes for display.
 _NO_TEXT = "<IPython.core.display."
+_GAP = "\n(The middle is left out.)\n"
 
 
 class _Fed(JobOutput):
@@ -227,6 +228,6 @@ def _valid(text: object) -> str:
 
 
 def _cut(text: str) -> str:
-    """The host shows less than this of each end, and says that it has."""
-    half = MAX_CELL_TEXT_CHARS // 2
-    return text if len(text) <= 2 * half else text[:half] + text[-half:]
+    """The host cuts further, and says so, unless sanitizing has left little."""
+    half = (MAX_CELL_TEXT_CHARS - len(_GAP)) // 2
+    return text if len(text) <= MAX_CELL_TEXT_CHARS else text[:half] + _GAP + text[-half:]

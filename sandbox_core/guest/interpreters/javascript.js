@@ -10,6 +10,9 @@ const util = require("util");
 const vm = require("vm");
 const { MessageChannel, Worker } = require("worker_threads");
 
+// A cell may use these names for itself, as `function process(rows)` does.
+const { Atomics, Buffer, Error, JSON, Object, String, process } = globalThis;
+
 const [REQUESTS, REPLIES, RECEIPTS, INTERRUPTS] = [4, 5, 6, 7];
 const MAX_ERROR_CHARS = 200000;
 const PICTURES = { "image/png": "89504e470d0a1a0a", "image/jpeg": "ffd8ff" };
@@ -229,7 +232,8 @@ for (const stream of [process.stdout, process.stderr]) {
   };
 }
 const { stdout, stderr } = process;
-globalThis.console = new console.Console({ stdout, stderr, ignoreErrors: false });
+const console = new globalThis.console.Console({ stdout, stderr, ignoreErrors: false });
+globalThis.console = console;
 globalThis.display = (value, { raw = false } = {}) => display(raw ? value : formats(value), false);
 process.on("uncaughtException", (error) => console.error(`Uncaught ${described(error).traceback}`));
 process.on("SIGINT", () => {});

@@ -272,8 +272,8 @@ def _add_formats(formats: Any, channel: Channel) -> None:
         pandas = sys.modules["pandas"]
         # By default pandas fits a terminal of 80 characters, and leaves out the other columns.
         columns = pandas.get_option("display.max_columns")
-        wide = ("display.max_columns", 30 if columns == 0 else columns, "display.width", 200)
-        with pandas.option_context(*wide):
+        wide = ("display.max_columns", 30 if columns == 0 else columns)
+        with pandas.option_context(*wide, "display.expand_frame_repr", False):
             printer.text(repr(frame))
 
     def as_table(frame: Any) -> dict[str, Any] | None:
@@ -337,13 +337,19 @@ def _run_cell(channel: Channel, steps: list[Callable[[], None]]) -> BaseExceptio
     return errors[0] if errors else None
 
 
+def _open_streams(*, only_closed: bool) -> None:
+    """By the line, so that one `print` is one event. One that a cell has closed is made again."""
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        with suppress(Exception):  # A cell may have put anything there.
+            if not only_closed or getattr(sys, name).closed:
+                stream = os.fdopen(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)
+                vars(sys).update({name: stream, f"__{name}__": stream})
+
+
 def main() -> None:
     channel = Channel()
     channel.take_interrupts()
-    # By the line, so that one `print` is one event.
-    for name, descriptor in (("stdout", 1), ("stderr", 2)):
-        stream = os.fdopen(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)
-        vars(sys).update({name: stream, f"__{name}__": stream})
+    _open_streams(only_closed=False)
     sys.argv = [""]
     if sys.base_prefix == "/usr" and _DEBIAN_PACKAGES not in sys.path:
         sys.path.append(_DEBIAN_PACKAGES)
@@ -356,6 +362,7 @@ def main() -> None:
     channel.send("R", "")
     for line in channel.requests:
         channel.cell = json.loads(line)
+        _open_streams(only_closed=True)
         error = _run_cell(channel, [lambda: run(channel.cell["code"]), plots.show])
         channel.send("E", json.dumps(None if error is None else _described(error)))
 

@@ -64,6 +64,11 @@ def test_variables_last_for_a_cell_and_contexts_can_be_removed(remote, acme):
             first = machine.run_code(code, language=language, cwd="/tmp", env={"A": "a", "B": "b"})
             assert first.stdout == b"/tmp a b\n"
             assert machine.run_code(code, language=language).stdout == b"/tmp machine no\n"
+        machine.run_code("const { env } = process", language="javascript")
+        machine.run_code("function process() {}; var Buffer = 1", language="javascript")
+        shadowed = machine.run_code("env.B", language="javascript", env={"B": "b"})
+        after = machine.run_code("console.log('B' in env)", language="javascript")
+        assert (shadowed.result, after.stdout) == ("b", b"false\n")
         with pytest.raises(FirecellError, match="cwd"):
             machine.run_code("1", context="astray", cwd="/nowhere")
         listed = [(each.language, each.context, each.cwd) for each in machine.contexts()]
