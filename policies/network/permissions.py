@@ -28,6 +28,18 @@ def allow_command(tenant: str, entries: Iterable[str]) -> str:
     return shlex.join(["firecell", "policy", "allow", *flags, *entries])
 
 
+class RunPermissions(BaseModel):
+    """What a person has given the machine of `firecell run`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    # Ports on the host's loopback.
+    forwards: tuple[int, ...] = ()
+    # Whether it may make machines of its own, and the credentials that it may use in them.
+    delegate: bool = False
+    credentials: tuple[str, ...] = ()
+
+
 class NetworkPermissions(BaseModel):
     """Stored, so fields can only be added. A fork inherits all of it."""
 
@@ -41,6 +53,13 @@ class NetworkPermissions(BaseModel):
     networks: tuple[str, ...] = ()
     # Whether peers can connect to it. Fixed at birth.
     service: bool = False
+    # Set at birth, and only by the operator.
+    run: RunPermissions | None = None
+
+    @property
+    def is_hidden(self) -> bool:
+        """From tools and tokens, so that no model can use what a person gave it."""
+        return self.service or self.run is not None
 
     def policy_ceiling(self, policy: Policy) -> Allowlist:
         """Turning `ask` off is a tightening too, so it withdraws the approvals."""

@@ -16,6 +16,7 @@ from sandbox_core.api import (  # noqa: F401 (importing a request registers it)
     networks,
     paths,
     reports,
+    runs,
     saving,
     streams,
     trees,

@@ -20,6 +20,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from policies.names import NAME_RULE, is_name
+from policies.network.permissions import NetworkPermissions
 from policies.output import clean_line
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import invalid_argument, policy_denied
@@ -179,7 +180,7 @@ class Caller(BaseModel):
     # A daemon that ignored a later release's way of narrowing a caller would fail open.
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    # A person at this host's command line, who alone can make and use services.
+    # A person at this host's command line, who alone can make and use services and runs.
     operator: bool = False
     # Entries beyond the policy's ceiling that a person has said yes to, for this call.
     approved: tuple[str, ...] = ()
@@ -201,13 +202,13 @@ class Caller(BaseModel):
     def is_narrowed(self) -> bool:
         return self.machine_id is not None or self.tools is not None
 
-    def can_see(self, machine_id: str, ancestors: str, *, is_service: bool) -> bool:
+    def can_see(self, machine_id: str, ancestors: str, permissions: NetworkPermissions) -> bool:
         """`ancestors` are ids, joined by spaces."""
         if self.meant_machine_id not in (None, machine_id):
             return False
         if self.machine_id is not None and self.machine_id not in (machine_id, *ancestors.split()):
             return False
-        return self.operator or not is_service
+        return self.operator or not permissions.is_hidden
 
     def check_operator(self) -> None:
         if not self.operator:

@@ -14,6 +14,7 @@ _TEXTS_KEPT = {
     *("allow", "credentials", "cwd", "destination", "egress", "egress_ceiling", "from_snapshot"),
     *("image", "job", "name", "networks", "path", "rollback", "shell", "signal", "since"),
     *("context", "language", "replace_with", "source", "user", "via"),
+    *("delegated_credentials", "forwards"),
 }
 # The fields in which somebody may have typed a key, and those that can hold a guest's words too.
 _TYPED = {"command", "path"}

@@ -68,8 +68,7 @@ class Machine:
                 return saved, self.jobs.rows(jobs)
 
     def is_visible_to(self, caller: Caller) -> bool:
-        is_service = self.network.permissions.service
-        return caller.can_see(self.row.id, self.row.ancestors, is_service=is_service)
+        return caller.can_see(self.row.id, self.row.ancestors, self.network.permissions)
 
     def info(self) -> MachineInfo:
         life, manifest = self.lifecycle, self.supervisor.manifest

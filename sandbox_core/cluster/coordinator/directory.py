@@ -21,7 +21,7 @@ class Placed(NamedTuple):
 
     def is_visible_to(self, caller: Caller) -> bool:
         machine = self.machine
-        return caller.can_see(machine.id, machine.ancestors, is_service=machine.permissions.service)
+        return caller.can_see(machine.id, machine.ancestors, machine.permissions)
 
     def standing(self) -> tuple[bool, bool]:
         """Of two copies of one machine, the greater is the real one."""

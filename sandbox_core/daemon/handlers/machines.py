@@ -7,11 +7,12 @@ from anyio import to_thread
 
 from policies.limits import Limits, Refusal
 from policies.network.allowlist import Allowlist
-from policies.network.permissions import NetworkPermissions, check_presets
+from policies.network.permissions import NetworkPermissions, RunPermissions, check_presets
 from policies.policy import Policy
 from sandbox_core.api import Caller
 from sandbox_core.api import machines as api
 from sandbox_core.api.daemon import IdentifyMachine
+from sandbox_core.api.runs import CreateRun
 from sandbox_core.api.trees import MachineIdentity
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.engines.bundle import Manifest, Size
@@ -32,7 +33,7 @@ from sandbox_core.store.tables import SavedRow, load_jobs
 @handlers.add
 async def create_machine(
     call: Call,
-    request: api.CreateMachine | api.CreateService,
+    request: api.CreateMachine | api.CreateService | CreateRun,
     registry: Registry,
     states: SavedStates,
     provisioner: Provisioner,
@@ -105,6 +106,8 @@ def _lifetime_s(request: api.CreateMachine, limits: Limits) -> float:
 def check_may_create(request: api.CreateMachine, caller: Caller) -> None:
     if isinstance(request, api.CreateService) and not caller.operator:
         raise Refusal("Only the operator can make a service: `firecell machine new --service`.")
+    if isinstance(request, CreateRun):
+        caller.check_operator()
     caller.check_whole_tenant("create another")
 
 
@@ -123,8 +126,17 @@ def _permissions(
     permissions = NetworkPermissions(
         ceiling=None if ceiling is None else tuple(dict.fromkeys(ceiling)),
         service=isinstance(request, api.CreateService),
+        run=_run_permissions(request) if isinstance(request, CreateRun) else None,
     )
     return permissions.with_egress(request.egress, policy, call.tenant, call.approved)
+
+
+def _run_permissions(request: CreateRun) -> RunPermissions:
+    return RunPermissions(
+        forwards=tuple(dict.fromkeys(request.forwards)),
+        delegate=request.delegate,
+        credentials=tuple(request.delegated_credentials),
+    )
 
 
 def snapshot_size(request: api.CreateMachine, row: SavedRow, limits: Limits) -> Size:

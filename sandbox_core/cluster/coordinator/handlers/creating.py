@@ -6,6 +6,7 @@ from functools import partial
 
 from policies.limits import Limits
 from sandbox_core.api import machines as api
+from sandbox_core.api.runs import CreateRun
 from sandbox_core.api.saving import Fork, Forks
 from sandbox_core.cluster import messages
 from sandbox_core.cluster.coordinator.call import CoordinatorCall, handlers
@@ -16,11 +17,18 @@ from sandbox_core.cluster.coordinator.remote_node import RemoteNode, or_elsewher
 from sandbox_core.cluster.coordinator.scheduler import Scheduler
 from sandbox_core.daemon.handlers.machines import check_may_create, size_wanted, snapshot_size
 from sandbox_core.engines.bundle import Manifest, Size
-from sandbox_core.errors import HostFullError, not_ready
+from sandbox_core.errors import HostFullError, invalid_argument, not_ready
 from sandbox_core.images import custom, full
 from sandbox_core.machines.naming import Wanted
 from sandbox_core.machines.refusals import made_and_destroyed
 from sandbox_core.machines.registry import Retry
+
+
+@handlers.add
+async def create_run(call: CoordinatorCall, request: CreateRun) -> api.MachineInfo:
+    """Its login and its forwarded ports are on one host, and a cluster may move it to another."""
+    call.caller.check_operator()
+    raise invalid_argument("A cluster does not take runs. Use `firecell run` on a single host.")
 
 
 @handlers.add
