@@ -121,6 +121,9 @@ class Home:
     def images(self, tenant: str) -> Path:
         return self.path / "images" / tenant
 
+    def logins(self, tenant: str) -> Path:
+        return self.path / "logins" / tenant
+
     def authority(self, tenant: str) -> Path:
         return self.path / "authorities" / f"{tenant}.pem"
 

@@ -26,6 +26,7 @@ EVENTS = (
     *("machine_paused", "machine_failed", "machine_destroyed", "machine_moved"),
     "machine_renamed",
     *("token_created", "token_revoked", "policy_set", "tenant_removed"),
+    *("login_saved", "login_removed"),
     *("daemon_started", "daemon_stopped", "node_joined", chain.PRUNED, "records_lost"),
 )
 _FOLLOW_POLL_S = 0.2

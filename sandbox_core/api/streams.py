@@ -83,6 +83,11 @@ class StartJob(RunCommand[StartedJob], operation="start_job"):
         "its output are kept. wait: it waits for one. hang_up: it gets SIGHUP.",
     )
     label: str = Field("", max_length=2048, description="Any text, which list_jobs gives back.")
+    lasting_credentials: bool = Field(
+        False,
+        description="For the operator only. Its placeholders last as long as it runs: through a "
+        "restart of the daemon, and through a restore or a fork that the operator makes.",
+    )
 
     @model_validator(mode="after")
     def _has_one_command(self) -> Self:

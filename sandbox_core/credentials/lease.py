@@ -3,13 +3,15 @@
 import re
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
 import anyio
 
 from policies.credentials.tables import Credential
 from policies.output import MIN_SECRET_CHARS
 from sandbox_core.credentials.issuer import NOT_SECRET, Issued, SecretIssuer
+from sandbox_core.credentials.journal import LeaseRecord
 from sandbox_core.credentials.provider import ProviderError
 
 # Known by its form, so that one is also recognised when it is dead, or another machine's.
@@ -26,6 +28,13 @@ def new_placeholder() -> str:
     return f"firecell_{secrets.token_hex(16)}"
 
 
+class Revocable(Protocol):
+    """A connection that has used it is closed when it is no longer live."""
+
+    @property
+    def is_live(self) -> bool: ...
+
+
 class Lease:
     """It owns its secrets. `run` must run, once."""
 
@@ -33,28 +42,31 @@ class Lease:
         self,
         issuer: SecretIssuer,
         credential: Credential,
-        first: Issued,
+        first: Issued | LeaseRecord,
         on_end: Callable[[], None],
+        variables: Mapping[str, str] | None = None,
     ) -> None:
+        """Given only a record, it mints on first use. `variables` are an earlier lease's."""
         self._issuer = issuer
         self.credential = credential
-        self.name, self.job = first.record.credential, first.record.job
+        self._wanted = first.record if isinstance(first, Issued) else first
+        self.name, self.job = self._wanted.credential, self._wanted.job
         self._on_end = on_end
-        self._issued = deque([first])
+        self._issued = deque([first] if isinstance(first, Issued) else [])
         self._renewing = anyio.Lock(fast_acquire=True)
         self._renewed_at = anyio.current_time()
         self._ended = anyio.Event()
         self._term = anyio.CancelScope()
         self.revoked = anyio.Event()
-        self.was_used = first.record.in_guest
+        self.was_used = self._wanted.in_guest
         # The field that each placeholder stands for, and the value of each variable.
         self.placeholders: dict[bytes, str] = {}
         self.variables: dict[str, str] = {}
         for variable, field in credential.variables.items():
-            if first.record.in_guest:
-                self.variables[variable] = first.fields[field]
+            if self._wanted.in_guest:
+                self.variables[variable] = self._issued[0].fields[field]
             else:
-                self.variables[variable] = new_placeholder()
+                self.variables[variable] = variables[variable] if variables else new_placeholder()
                 self.placeholders[self.variables[variable].encode()] = field
 
     @property
@@ -69,22 +81,27 @@ class Lease:
         values = (each.fields[field] for each in self._issued for field in wanted)
         return {value for value in values if len(value) >= MIN_SECRET_CHARS}
 
+    def secret_in_use(self) -> Revocable:
+        """What `fields` last gave. A secret that has been renewed is good until the lease ends."""
+        return self
+
     async def fields(self) -> dict[str, str]:
         """Of a secret that has some time left. Raises ProviderError."""
         async with self._renewing:
-            if self.is_live and self._issued[-1].is_due:
+            if self.is_live and (not self._issued or self._issued[-1].is_due):
                 await self._renew()
         if not self.is_live:
             raise ProviderError("Its job has ended.")
         return self._issued[-1].fields
 
     async def _renew(self) -> None:
-        last = self._issued[-1]
         await anyio.sleep_until(self._renewed_at + _RENEW_AT_MOST_EVERY_S)
         try:
-            self._issued.append(await self._issuer.mint(last.record, self.credential.secret_fields))
+            self._issued.append(
+                await self._issuer.mint(self._wanted, self.credential.secret_fields)
+            )
         except ProviderError:
-            if last.record.is_expired:
+            if not self._issued or self._issued[-1].record.is_expired:
                 raise
         finally:
             self._renewed_at = anyio.current_time()
@@ -101,9 +118,12 @@ class Lease:
         """It is the guest that says when its job has ended, so that is not left to it alone."""
         self._term.deadline = anyio.current_time() + longest_s
 
+    async def _wait_for_end(self) -> None:
+        await self._ended.wait()
+
     async def run(self) -> None:
         with self._term:
-            await self._ended.wait()
+            await self._wait_for_end()
         self.end()
         try:
             async with self._renewing, anyio.create_task_group() as tasks:

@@ -19,6 +19,7 @@ from sandbox_core.config import Config
 from sandbox_core.credentials.issuer import SecretIssuer
 from sandbox_core.credentials.journal import LeaseJournal
 from sandbox_core.credentials.lease import wait_until_revoked
+from sandbox_core.credentials.logins import SavedLogins
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.daemon.dispatcher import Dispatcher
 from sandbox_core.daemon.handlers.reports import HostReports
@@ -87,8 +88,8 @@ class Daemon:
             LeaseJournal(home.leases), partial(_provider_client, proxy, policies)
         )
         self.registry = registry = Registry(
-            *(auditor, engines, background, capacity, self._issuer, meter, self.network),
-            *(policies, saved_states, store),
+            *(auditor, engines, background, capacity, self._issuer, SavedLogins(home), meter),
+            *(self.network, policies, saved_states, store),
         )
         self._chores = MachineChores(registry, meter, background)
         self.reports = HostReports(
@@ -152,11 +153,14 @@ class Daemon:
             self.background.repeat(chore, interval_s)
 
     async def hibernate_all(self) -> None:
-        machines = self.registry.machines()
-        leases = [lease for each in machines for lease in each.network.gateway.leases.live()]
+        tables = [machine.network.gateway.leases for machine in self.registry.machines()]
+        leases = [lease for table in tables for lease in table.ordinary()]
         for lease in leases:
             lease.end()
         await self._chores.hibernate_all()
+        for table in tables:  # Only now, so that no guest sees a lasting placeholder refused.
+            leases += table.live()
+            table.end_all()
         await wait_until_revoked(leases)  # Any that is left is in the journal, for the next daemon.
         await self.network.record_uploads()
         await self.meter.save()

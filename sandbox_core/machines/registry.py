@@ -4,8 +4,9 @@ import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from sqlite3 import Connection
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -19,6 +20,7 @@ from sandbox_core.audit.auditor import Auditor
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.tasks import Background
 from sandbox_core.credentials.issuer import SecretIssuer
+from sandbox_core.credentials.logins import SavedLogins
 from sandbox_core.engines.bundle import Size
 from sandbox_core.engines.engines import Engines
 from sandbox_core.engines.guests import Guest
@@ -86,6 +88,8 @@ class Birth(NamedTuple):
     labels: str
     parent: tables.MachineRow | None = None
     fake_ips: FakeIpTable | None = None
+    # Only then do the lasting credentials of its parent's jobs work in a fork.
+    by_operator: bool = False
 
     @classmethod
     def by_fork(
@@ -105,6 +109,7 @@ class Registry:
     _background: Background
     _capacity: Capacity
     _issuer: SecretIssuer
+    _logins: SavedLogins
     _meter: Meter
     _network: HostNetwork
     _policies: Policies
@@ -139,8 +144,9 @@ class Registry:
         keep = set()
         for row in await self._store.run(tables.machines):
             machine = self.enter(row)
-            await machine.supervisor.adopt()
-            keep |= {row.bundle, *await machine.jobs.adopt()}
+            with machine.network.gateway.leases.catching_up():
+                await machine.supervisor.adopt()
+                keep |= {row.bundle, *await machine.jobs.adopt()}
         return keep
 
     @asynccontextmanager
@@ -210,11 +216,17 @@ class Registry:
         ]
         is_persistent = birth.expires_at == math.inf
         request = retry and tables.RequestRow(tenant, *retry, " ".join(row.id for row in rows), now)
+
+        def add_rows(db: Connection) -> None:
+            tables.add_machines(db, rows, birth.jobs, request)
+            if parent and birth.by_operator:
+                tables.inherit_placeholders(db, parent.id, rows)
+
         try:
             for guest in guests.values() if is_persistent else ():
                 await to_thread.run_sync(guest.bundle.sync)
             await anyio.lowlevel.checkpoint_if_cancelled()
-            await self._store.run(tables.add_machines, rows, birth.jobs, request)
+            await self._store.run(add_rows)
         except BaseException:
             for guest in guests.values():
                 await guest.destroy()
@@ -233,8 +245,11 @@ class Registry:
                 egress=machine.network.egress(),
             )
         self._meter.add(tenant, "machines_created", len(machines))
-        for machine in machines:
-            await machine.jobs.take_on(birth.jobs)
+        with ExitStack() as stack:  # Nothing has been awaited since their guests were attached.
+            for machine in machines:
+                stack.enter_context(machine.network.gateway.leases.catching_up())
+            for machine in machines:
+                await machine.jobs.take_on(birth.jobs, by_operator=birth.by_operator)
         if is_persistent:
             await self._store.flush()
         return machines
@@ -249,7 +264,7 @@ class Registry:
         )
         saver = Saver(life, supervisor, engines, capacity.disk)
         network = self._network.add(life, supervisor)
-        broker = CredentialBroker(life, network, self._issuer, background)
+        broker = CredentialBroker(life, network, self._issuer, self._logins, background)
         records = JobRecords(row, store, meter, capacity.disk)
         jobs = Jobs(life, supervisor, saver, network, broker, records, background)
         machine = Machine(life, supervisor, saver, network, jobs, states)

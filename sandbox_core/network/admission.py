@@ -8,7 +8,7 @@ from policies.network.hosts import Pattern
 from policies.network.presets import Source
 from policies.network.reads import is_json
 from policies.network.route import DeniedError, EgressRoute, RequestSummary
-from sandbox_core.credentials.lease import Lease
+from sandbox_core.credentials.lease import Revocable
 from sandbox_core.network import dialer
 from sandbox_core.network.http import (
     HTTP1,
@@ -37,7 +37,7 @@ _WANTS_THE_UPGRADE = (HTTPStatus.BAD_REQUEST, HTTPStatus.UPGRADE_REQUIRED)
 class Admission:
     """The relay's hooks. It adds each lease that a request uses to `leases`."""
 
-    def __init__(self, outbound: Outbound, leases: set[Lease]) -> None:
+    def __init__(self, outbound: Outbound, leases: set[Revocable]) -> None:
         self._outbound = outbound
         self._context = outbound.context
         self._leases = leases
@@ -76,6 +76,7 @@ class Admission:
             learn = partial(self._context.redirects.learn, source, summary)
             upstream = replace(upstream, steps=[*upstream.steps, learn])
         if use.lease is not None:
+            self._leases.add(use.lease.secret_in_use())
             use.lease.was_used = True
             self._context.monitor.credential_used(use.lease, outbound.label, summary)
         self._context.monitor.allowed(outbound.label, summary.method)

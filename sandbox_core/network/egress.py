@@ -17,7 +17,7 @@ import anyio
 from policies.network.hosts import WEB_PORTS, is_address
 from policies.network.route import DeniedError, EgressRoute
 from sandbox_core.concurrency.tasks import first_of
-from sandbox_core.credentials.lease import Lease
+from sandbox_core.credentials.lease import Revocable
 from sandbox_core.network import client_hello
 from sandbox_core.network.admission import Admission
 from sandbox_core.network.http import HTTP2, OutageError, refusal_by_server
@@ -44,7 +44,7 @@ class EgressConnection:
         self._passed_through = False
         self._tunnelled = False
         self._admissions: set[Admission] = set()
-        self._leases: set[Lease] = set()
+        self._leases: set[Revocable] = set()
 
     @property
     def _route(self) -> EgressRoute:

@@ -101,6 +101,7 @@ class Gateway:
 
     async def serve(self, listeners: Listeners) -> None:
         """Until they are closed."""
+        await self.leases.wait_until_caught_up()
         inbound = WeakSet[TcpStream]()
 
         async def handle(accepted: socket.socket) -> None:
@@ -172,7 +173,7 @@ class Gateway:
                 if peer := self._owner.peers().get(host):
                     await self._to_peer(accepted, host, port, peer)
                 else:
-                    await self._to_upstream(accepted, self._access().route(host, port))
+                    await self._to_upstream(accepted, self._route(host, port))
         except DeniedError as error:
             self._deny(host, port, error)
 
@@ -219,7 +220,7 @@ class Gateway:
             if connection.has_outlived_a_lease:
                 return False
             try:
-                connection.follow(self._access().route(route.host, route.port))
+                connection.follow(self._route(route.host, route.port))
             except DeniedError as error:
                 self._deny(route.host, route.port, error)
                 return False
@@ -269,6 +270,9 @@ class Gateway:
         if (policy := self._owner.policy()) is None:
             raise DeniedError("there is no usable policy", "Ask the operator to fix it.")
         return policy
+
+    def _route(self, host: str, port: int) -> EgressRoute:
+        return self.leases.with_logins(self._access().route(host, port))
 
     def _access(self) -> Access:
         owner, policy, redirects = self._owner, self._policy(), self._redirects.sources

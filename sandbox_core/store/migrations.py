@@ -127,6 +127,15 @@ MIGRATIONS = (
     ALTER TABLE machines ADD COLUMN labels TEXT NOT NULL DEFAULT '{}';
     ALTER TABLE saved_states ADD COLUMN env TEXT NOT NULL DEFAULT '{}';
     """,
+    """
+    CREATE TABLE placeholders (
+        machine_id TEXT NOT NULL REFERENCES machines ON DELETE CASCADE,
+        job TEXT NOT NULL,
+        given TEXT NOT NULL,
+        revoked INTEGER NOT NULL,
+        PRIMARY KEY (machine_id, job)
+    ) WITHOUT ROWID;
+    """,
 )
 
 

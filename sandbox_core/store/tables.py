@@ -296,6 +296,40 @@ def put_jobs(db: Connection, machine_id: str, rows: Sequence[JobRow]) -> None:
         put_job(db, row._replace(machine_id=machine_id, output=output))
 
 
+class PlaceholdersRow(NamedTuple):
+    """Of a job with lasting credentials. It outlives the job, which a restore may bring back.
+
+    It is apart from the job's row, so that no snapshot or migration takes it to another machine.
+    """
+
+    machine_id: str
+    job: str
+    # In JSON.
+    given: str
+    # Whether they are dead even if the job runs.
+    revoked: bool = False
+
+
+def placeholders(db: Connection, machine_id: str) -> list[PlaceholdersRow]:
+    query = "SELECT * FROM placeholders WHERE machine_id = ?"
+    return [PlaceholdersRow(*row) for row in db.execute(query, (machine_id,))]
+
+
+def add_placeholders(db: Connection, row: PlaceholdersRow) -> None:
+    _insert(db, "placeholders", row)
+
+
+def set_placeholders_revoked(db: Connection, machine_id: str, job: str, revoked: bool) -> None:
+    query = "UPDATE placeholders SET revoked = ? WHERE machine_id = ? AND job = ?"
+    db.execute(query, (revoked, machine_id, job))
+
+
+def inherit_placeholders(db: Connection, parent_id: str, forks: Sequence[MachineRow]) -> None:
+    for row in placeholders(db, parent_id):
+        for fork in () if row.revoked else forks:
+            add_placeholders(db, row._replace(machine_id=fork.id))
+
+
 def dump_jobs(rows: Sequence[JobRow]) -> str:
     return json.dumps([row._asdict() for row in rows])
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import ExitStack
 from datetime import UTC, datetime
 
 from sandbox_core.api import saving as api
@@ -33,7 +34,9 @@ async def fork(
                 finally:
                     await remove_bundle(saved)
                 birth = Birth.by_fork(parent.latest_row(), saved.name, jobs, call.caller.who)
-                birth = birth._replace(fake_ips=parent.network.gateway.fake_ips)
+                birth = birth._replace(
+                    fake_ips=parent.network.gateway.fake_ips, by_operator=call.caller.operator
+                )
                 children = await registry.add(call.tenant, guests, birth, retry)
     return api.Forks(machines=[child.row.name for child in children], parent=request.machine)
 
@@ -103,16 +106,17 @@ async def restore_checkpoint(
     call: Call, request: api.RestoreCheckpoint, states: SavedStates
 ) -> api.CheckpointResult:
     machine = await call.use(request.machine)
-    with machine.jobs.outside_rollback():
+    with machine.jobs.outside_rollback(), ExitStack() as stack:
         async with machine.supervisor.locked():
             row = states.get(call.tenant, machine.row.id, request.name)
             jobs = load_jobs(row.jobs)
-            machine.jobs.revoke_credentials()
+            machine.jobs.revoke_credentials({job.name for job in jobs if not job.left_running})
+            stack.enter_context(machine.network.gateway.leases.catching_up())
             await machine.saver.go_back(
                 states.bundle(row), lambda db: put_jobs(db, machine.row.id, jobs)
             )
             machine.jobs.on_going_back()
-        await machine.jobs.take_on(jobs)
+        await machine.jobs.take_on(jobs, by_operator=call.caller.operator)
     return api.CheckpointResult(machine=request.machine, name=request.name, notes=[NETWORK_NOTE])
 
 

@@ -33,6 +33,8 @@ async def start_job(call: Call, request: api.StartJob) -> api.StartedJob:
             first = api.JobOutput(job=job.name, next_stdout_offset=0, next_stderr_offset=0)
         return api.StartedJob(**dict(first), pid=job.pid)
 
+    if request.lasting_credentials:
+        call.caller.check_operator()
     return await run_job(call, request, 0, answer)
 
 

@@ -45,7 +45,8 @@ async def remove_tenant(
         with anyio.CancelScope(shield=True):
             for holder in holdings:
                 await holder.forget(tenant)
-            await to_thread.run_sync(shutil.rmtree, home.images(tenant), True)
+            for directory in (home.logins(tenant), home.images(tenant)):
+                await to_thread.run_sync(shutil.rmtree, directory, True)
             usage = reports.usage(tenant, this_month(), None)
             last_usage = usage.model_dump(exclude={"notes", "now", "limits", "tenant"})
             fields = {"tenant": tenant, "who": call.caller.who, "usage": last_usage}

@@ -1,20 +1,26 @@
 """Leasing credentials to the jobs of one machine."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import anyio
 import anyio.lowlevel
+from anyio import to_thread
 
 from policies.credentials.tables import TOKEN, Credential, Delivery
 from policies.limits import Refusal
+from policies.logins import AGENT_OF_CREDENTIAL, Login
 from sandbox_core.api.jobs import AnyCommand
+from sandbox_core.api.streams import StartJob
 from sandbox_core.concurrency.tasks import Background
-from sandbox_core.credentials.issuer import SecretIssuer
+from sandbox_core.credentials.issuer import Issued, SecretIssuer
 from sandbox_core.credentials.journal import LeaseRecord
+from sandbox_core.credentials.lasting import LastingLease, Placeholders
 from sandbox_core.credentials.lease import Lease, wait_until_revoked
+from sandbox_core.credentials.login_lease import LoginLease
+from sandbox_core.credentials.logins import SavedLogins
 from sandbox_core.credentials.provider import ProviderError
 from sandbox_core.errors import (
     credential_failed,
@@ -24,6 +30,7 @@ from sandbox_core.errors import (
 )
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.machine_network import MachineNetwork
+from sandbox_core.store.tables import JobRow
 
 # For the time that the job takes to start, and so to begin its own timeout.
 _GRACE_S = 5
@@ -40,7 +47,9 @@ _WITHHELD = "Its output is withheld, since the secret that it was given can no l
 class JobCredentials:
     """The leases of one job, and the variables through which its command uses them."""
 
+    # Every one that it has had, which includes those of `lasting`.
     leases: list[Lease] = field(default_factory=list)
+    lasting: list[LastingLease] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict, repr=False)
     notes: list[str] = field(default_factory=list)
     # A secret that a guest was given is known only to the daemon that gave it.
@@ -59,20 +68,32 @@ class JobCredentials:
         return min((lease.credential.delivery for lease in self.leases), default=None)
 
     def used(self) -> list[str]:
-        return [lease.name for lease in self.leases if lease.was_used]
+        return list(dict.fromkeys(lease.name for lease in self.leases if lease.was_used))
+
+    def to_store(self) -> list[Placeholders]:
+        return [each.placeholders for each in self.lasting]
+
+    def _ordinary(self) -> list[Lease]:
+        lasting = {each.placeholders.credential for each in self.lasting}
+        return [lease for lease in self.leases if lease.name not in lasting]
 
     def end_after(self, timeout_s: float) -> None:
-        for lease in self.leases:
+        """A lasting one ends by the host's count of the job's time, which a suspension stops."""
+        for lease in self._ordinary():
             lease.end_within(timeout_s + _GRACE_S)
 
     def end(self) -> None:
+        for lasting in self.lasting:
+            lasting.end()
         for lease in self.leases:
             lease.end()
 
-    def revoke(self) -> None:
+    def revoke(self, *, keep_lasting: bool) -> None:
         """End them while the job goes on, and say so in its result."""
-        self.end()
-        if self.leases and _REVOKED not in self.notes:
+        ending = self._ordinary() if keep_lasting else self.leases
+        for each in (*ending, *(() if keep_lasting else self.lasting)):
+            each.end()
+        if ending and _REVOKED not in self.notes:
             self.notes.append(_REVOKED)
 
     async def settle(self) -> None:
@@ -87,6 +108,7 @@ class CredentialBroker:
     _life: Lifecycle
     _network: MachineNetwork
     _issuer: SecretIssuer
+    _logins: SavedLogins
     _background: Background
 
     def __post_init__(self) -> None:
@@ -99,7 +121,7 @@ class CredentialBroker:
         leased = JobCredentials()
         if not request.credentials:
             return leased
-        wanted = self._granted(request)
+        wanted = await self._granted(request)
         try:
             for name, credential in wanted.items():
                 await self._add(leased, name, credential, request, job)
@@ -113,15 +135,61 @@ class CredentialBroker:
         leased.variables |= _for_git(list(wanted.values()), request.env)
         return leased
 
-    def _granted(self, request: AnyCommand) -> dict[str, Credential]:
+    def resume(self, row: JobRow, given: Sequence[Placeholders]) -> JobCredentials:
+        """For a job that was begun earlier or elsewhere. The caller must `end` the result."""
+        leased = JobCredentials.of_earlier_job(row.delivery)
+        if given:
+            if row.delivery == "proxy":
+                leased.notes.clear()
+            for each in given:
+                self._make_last(leased, each, row.name, row.timeout_s)
+            self._network.gateway.review()
+        return leased
+
+    def guard_logins(self, given: Iterable[Placeholders]) -> None:
+        for each in given:
+            if each.login is not None:
+                self._network.gateway.leases.guard(each.login)
+
+    def _make_last(
+        self,
+        leased: JobCredentials,
+        given: Placeholders,
+        job: str,
+        timeout_s: float,
+        first: Lease | None = None,
+    ) -> None:
+        def new_lease(credential: Credential) -> Lease:
+            wanted = self._record(given.credential, credential, job, timeout_s)
+            return self._begin(leased, credential, wanted, given.variables)
+
+        leased.lasting.append(LastingLease(given, new_lease, first))
+        self._network.gateway.leases.add_lasting(leased.lasting[-1])
+
+    async def _saved_login(self, agent: str) -> Login:
+        saved = await to_thread.run_sync(self._logins.read, self._life.row.tenant, agent)
+        if saved is None:
+            raise credential_failed(
+                f"No login is saved for {agent}, so the command did not run. Run "
+                f"`firecell login {agent}`."
+            )
+        return saved.login
+
+    async def _granted(self, request: AnyCommand) -> dict[str, Credential]:
+        logins = {
+            name: await self._saved_login(AGENT_OF_CREDENTIAL[name])
+            for name in request.credentials
+            if name in AGENT_OF_CREDENTIAL
+        }
         policy = self._network.policy()
         offered = policy.credentials if policy else {}
-        if unknown := [name for name in request.credentials if name not in offered]:
+        granted = {**offered, **logins}
+        if unknown := [name for name in request.credentials if name not in granted]:
             raise Refusal(
                 f"The policy grants no credential `{unknown[0]}`, so the command did not run. It "
                 f"offers: {', '.join(offered) or 'none'}. Ask the operator to add it."
             )
-        wanted = {name: offered[name] for name in request.credentials}
+        wanted = {name: granted[name] for name in request.credentials}
         taken = dict.fromkeys(request.env, "`env`")
         for name, credential in wanted.items():
             for variable in credential.variables:
@@ -132,16 +200,9 @@ class CredentialBroker:
                 taken[variable] = f"`{name}`"
         return wanted
 
-    async def _add(
-        self,
-        leased: JobCredentials,
-        name: str,
-        credential: Credential,
-        request: AnyCommand,
-        job: str,
-    ) -> None:
-        row, gateway = self._life.row, self._network.gateway
-        wanted = LeaseRecord(
+    def _record(self, name: str, credential: Credential, job: str, timeout_s: float) -> LeaseRecord:
+        row = self._life.row
+        return LeaseRecord(
             id="",
             provider=credential.provider,
             credential=name,
@@ -150,27 +211,61 @@ class CredentialBroker:
             machine=row.name,
             machine_id=row.id,
             job=job,
-            timeout_s=request.timeout_s,
+            timeout_s=timeout_s,
             in_guest=credential.delivery == "env",
         )
+
+    def _begin(
+        self,
+        leased: JobCredentials,
+        credential: Credential,
+        first: Issued | LeaseRecord,
+        variables: Mapping[str, str] | None = None,
+    ) -> Lease:
+        gateway = self._network.gateway
+        on_end = gateway.review_connections
+        if isinstance(credential, Login) and isinstance(first, LeaseRecord):
+            lease: Lease = LoginLease(
+                self._issuer, credential, first, on_end, variables, self._logins
+            )
+        else:
+            lease = Lease(self._issuer, credential, first, on_end, variables)
+        self._background.start_soon(lease.run)
+        leased.leases.append(lease)
+        gateway.leases.add(lease)
+        return lease
+
+    async def _mint(self, wanted: LeaseRecord, credential: Credential) -> Issued:
         if wanted.in_guest and len(self._issuer.in_guest(wanted.machine_id)) >= _MAX_LIVE_IN_GUEST:
             raise limit_reached(
                 f"This machine holds {_MAX_LIVE_IN_GUEST} secrets that are not yet dead. Wait for "
                 "some to expire, and do more in each command."
             )
         try:
-            issued = await self._issuer.mint(wanted, credential.secret_fields)
+            return await self._issuer.mint(wanted, credential.secret_fields)
         except ProviderError as error:
             raise credential_failed(
-                f"The credential `{name}` could not be had, so the command did not run. {error}"
+                f"The credential `{wanted.credential}` could not be had, so the command did not "
+                f"run. {error}"
             ) from None
-        lease = Lease(self._issuer, credential, issued, gateway.review_connections)
-        self._background.start_soon(lease.run)
-        leased.leases.append(lease)
-        gateway.leases.add(lease)
+
+    async def _add(
+        self,
+        leased: JobCredentials,
+        name: str,
+        credential: Credential,
+        request: AnyCommand,
+        job: str,
+    ) -> None:
+        gateway = self._network.gateway
+        wanted = self._record(name, credential, job, request.timeout_s)
+        issued = None if isinstance(credential, Login) else await self._mint(wanted, credential)
+        lease = self._begin(leased, credential, issued or wanted)
+        if isinstance(request, StartJob) and request.lasting_credentials and not wanted.in_guest:
+            self._make_last(leased, Placeholders.of(lease), job, request.timeout_s, lease)
         plain = {k: v for k, v in credential.plain_variables().items() if k not in request.env}
         leased.variables |= plain | lease.variables
-        if wanted.in_guest:
+        if issued and wanted.in_guest:
             self._redact(dict.fromkeys(lease.secrets(), issued.record.id))
         # Few commands need all of its hosts, and one that misses any gets a denial for it.
         if credential.hosts and not any(map(gateway.may_reach, credential.hosts)):
@@ -209,7 +304,7 @@ def _for_git(credentials: Sequence[Credential], own: Mapping[str, str]) -> dict[
     """Settings with which git signs in by itself. They follow any that the caller gave."""
     settings = []
     for each in credentials:
-        is_a_token = list(each.variables.values()) == [TOKEN]
+        is_a_token = list(each.variables.values()) == [TOKEN] and not isinstance(each, Login)
         if is_a_token and each.delivery == "proxy" and "authorization" in each.headers:
             (variable,) = each.variables
             helper = f'!f() {{ echo "password=${variable}"; }}; f'

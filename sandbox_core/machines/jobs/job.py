@@ -112,7 +112,7 @@ class Job:
         try:
             if self.row.rollback != "never":
                 self.row = self.row._replace(undo_bundle=await self._saver.save_for_rollback())
-            await self._records.accept(self.row)
+            await self._records.accept(self.row, self.credentials.to_store())
         except BaseException:
             await self.discard_undo()
             self.refusal = not_found("That job was never started.")
@@ -299,9 +299,16 @@ class Job:
             self.credentials.end()
         return is_news
 
+    async def _record_kill(self) -> None:
+        """Or a guest that ignores it would have its placeholders back from the next daemon."""
+        self.want_killed()
+        if self.credentials.lasting:
+            with anyio.CancelScope(shield=True):
+                await self._records.set_placeholders_revoked(self.name, True)
+
     async def kill(self) -> None:
         """If this comes too early or is not heard, the next poll repeats it."""
-        self.want_killed()
+        await self._record_kill()
         with suppress(FirecellError, RefusedError):
             await self._supervisor.ask(
                 lambda agent: agent.signal(self.name, "KILL"), wake=False, while_held=True
@@ -309,7 +316,7 @@ class Job:
 
     async def signal(self, signal: str) -> None:
         if signal == "KILL":
-            self.want_killed()  # Even if the guest hangs.
+            await self._record_kill()  # Even if the guest hangs.
         once = new_once()
         await self._supervisor.ask(
             lambda agent: agent.signal(self.name, signal, once), while_held=True

@@ -13,6 +13,7 @@ from sandbox_core.api.jobs import AnyCommand
 from sandbox_core.api.streams import StartJob
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.tasks import Background
+from sandbox_core.credentials.lasting import Placeholders
 from sandbox_core.errors import not_found, not_ready
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
 from sandbox_core.guest.client import Command, GuestSetup
@@ -164,17 +165,26 @@ class Jobs:
 
     async def adopt(self) -> list[str]:
         """Take over from an earlier daemon, and return the bundles to keep."""
-        unfinished = await self._records.unfinished()
+        unfinished, lasting = await self._records.unfinished(), await self._lasting()
         for row in await self._records.leftovers():
             self.leftovers.follow(row)
         for row, may_be_unsent in unfinished:
-            job = self._job(row)
+            job = self._job(row, self._broker.resume(row, lasting.get(row.name, [])))
             job.started = not may_be_unsent
             self._run_soon(job, 0)
         return [row.undo_bundle for row, _ in unfinished if row.undo_bundle]
 
-    async def take_on(self, rows: Sequence[JobRow]) -> None:
-        """Follow the jobs that had processes in the saved state that the guest has come from."""
+    async def _lasting(self) -> dict[str, list[Placeholders]]:
+        """By job, the placeholders that work if it runs."""
+        stored = await self._records.placeholders()
+        self._broker.guard_logins(each for given, _ in stored.values() for each in given)
+        return {job: given for job, (given, revoked) in stored.items() if not revoked}
+
+    async def take_on(self, rows: Sequence[JobRow], *, by_operator: bool = False) -> None:
+        """Follow the jobs that had processes in the saved state that the guest has come from.
+
+        Only the operator brings a job's lasting credentials back with it.
+        """
         with anyio.CancelScope(shield=True):
             for row in rows:
                 while (job := self._open.get(row.name)) and job.outcome is not None:
@@ -184,15 +194,23 @@ class Jobs:
                     self.leftovers.follow(row._replace(machine_id=self._life.row.id))
                 elif job is None:
                     self.leftovers.drop(row.name)
-                    job = self._job(row._replace(machine_id=self._life.row.id))
+                    given: list[Placeholders] = []
+                    if row.delivery is not None:
+                        await self._records.set_placeholders_revoked(row.name, not by_operator)
+                        given = (await self._lasting()).get(row.name, [])
+                    credentials = self._broker.resume(row, given)
+                    job = self._job(row._replace(machine_id=self._life.row.id), credentials)
                     self._open[job.name] = job
                     await self._records.reopen(job.row)
                     self._run_soon(job, POLL_S)
 
-    def revoke_credentials(self) -> None:
-        """Before a restore, so that no placeholder in the checkpoint works for even a moment."""
+    def revoke_credentials(self, going_on: Container[str] = ()) -> None:
+        """Before a restore, so that no placeholder in the checkpoint works for even a moment.
+
+        The jobs in `going_on` keep their lasting ones.
+        """
         for job in self.running():
-            job.credentials.revoke()
+            job.credentials.revoke(keep_lasting=job.name in going_on)
 
     def on_going_back(self) -> None:
         for job in self._open.values():

@@ -4,6 +4,9 @@ import logging
 import sqlite3
 from contextlib import suppress
 
+from pydantic import TypeAdapter
+
+from sandbox_core.credentials.lasting import Placeholders
 from sandbox_core.machines.host_disk import MAKE_ROOM, HostDisk, is_for_want_of_room
 from sandbox_core.machines.jobs.outcome import Outcome
 from sandbox_core.machines.lifecycle import Transaction
@@ -16,6 +19,7 @@ logger = logging.getLogger(__name__)
 _PRUNE_EVERY_BYTES = 4 * 1024 * 1024
 # What a row counts for, so that many small jobs also lead to pruning.
 _BYTES_PER_ROW = 64 * 1024
+_GIVEN = TypeAdapter(list[Placeholders])
 
 
 class JobRecords:
@@ -46,9 +50,26 @@ class JobRecords:
         """For those that were lost, with any later output."""
         await self._store.run(tables.end_leftovers, self._machine_id, name)
 
-    async def accept(self, row: JobRow) -> None:
-        await self._store.run(tables.accept_job, row)
+    async def accept(self, row: JobRow, lasting: list[Placeholders]) -> None:
+        def add(db: sqlite3.Connection) -> None:
+            tables.accept_job(db, row)
+            if lasting:
+                given = _GIVEN.dump_json(lasting).decode()
+                tables.add_placeholders(db, tables.PlaceholdersRow(row.machine_id, row.name, given))
+
+        await self._store.run(add)
         self._meter.add(self._tenant, "commands")
+
+    async def placeholders(self) -> dict[str, tuple[list[Placeholders], bool]]:
+        """By job, each with whether they are revoked."""
+        rows = await self._store.run(tables.placeholders, self._machine_id)
+        return {row.job: (_GIVEN.validate_json(row.given), row.revoked) for row in rows}
+
+    async def set_placeholders_revoked(self, name: str, revoked: bool) -> None:
+        try:
+            await self._store.run(tables.set_placeholders_revoked, self._machine_id, name, revoked)
+        except sqlite3.Error:
+            logger.exception("Could not record what became of the placeholders of %s", name)
 
     async def reopen(self, row: JobRow) -> None:
         """For a job that runs again in a restored guest. Its earlier end may have been stored."""

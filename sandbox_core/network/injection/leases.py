@@ -1,11 +1,16 @@
 """The leases of one machine, and what they make of each of its requests."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import anyio
 
 from policies.credentials.aws import AwsSts
+from policies.logins import Login
 from policies.network.route import DeniedError, EgressRoute
 from policies.policy import Policy
+from sandbox_core.credentials.lasting import LastingLease
 from sandbox_core.credentials.lease import Lease
 from sandbox_core.credentials.provider import ProviderError
 from sandbox_core.network.http import OutageError, ReadBody
@@ -29,6 +34,10 @@ class Use:
 class Leases:
     def __init__(self) -> None:
         self._live: list[Lease] = []
+        self._lasting: list[LastingLease] = []
+        # Kept when their leases end, or a guest could end its job to be rid of the guard on keys.
+        self._logins: list[Login] = []
+        self._catching_up: list[anyio.Event] = []
         self.registries = Registries()
 
     def live(self) -> list[Lease]:
@@ -37,15 +46,57 @@ class Leases:
 
     def add(self, lease: Lease) -> None:
         self._live = [*self.live(), lease]
+        if isinstance(lease.credential, Login):
+            self.guard(lease.credential)
+
+    def add_lasting(self, lasting: LastingLease) -> None:
+        self._lasting = [*(each for each in self._lasting if each.is_live), lasting]
+
+    def guard(self, login: Login) -> None:
+        """From now on its hosts are a credential's hosts, for this machine."""
+        if login not in self._logins:
+            self._logins.append(login)
+
+    def with_logins(self, route: EgressRoute) -> EgressRoute:
+        logins = [each for each in self._logins if each.is_for(route.host, route.port)]
+        return replace(route, credentials=(*route.credentials, *logins)) if logins else route
+
+    @contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """A guest that begins in the block is served after it, when its leases are known again.
+
+        An agent would take a refusal of its placeholder for a bad key, and give up.
+        """
+        self._catching_up.append(done := anyio.Event())
+        try:
+            yield
+        finally:
+            self._catching_up.remove(done)
+            done.set()
+
+    async def wait_until_caught_up(self) -> None:
+        while self._catching_up:
+            await self._catching_up[0].wait()
+
+    def ordinary(self) -> list[Lease]:
+        lasting = [each.lease for each in self._lasting]
+        return [lease for lease in self.live() if lease not in lasting]
 
     def end_all(self) -> None:
+        for lasting in self._lasting:
+            lasting.end()
         for lease in self.live():
             lease.end()
 
     def follow(self, policy: Policy | None) -> None:
         """A credential that the operator has changed or taken away ends its leases."""
+        for lasting in self._lasting:
+            lasting.follow(policy)
         for lease in self.live():
-            if policy is None or policy.credentials.get(lease.name) != lease.credential:
+            if policy is None or (
+                not isinstance(lease.credential, Login)
+                and policy.credentials.get(lease.name) != lease.credential
+            ):
                 lease.end()
 
     def use_of(self, route: EgressRoute, head: RequestHead) -> Use:
@@ -110,6 +161,11 @@ class Leases:
                 f"{whose} goes with no header that overrides the method or path", "Leave it out."
             )
         if not credential.admits(summary.method, summary.path):
+            if isinstance(credential, Login):
+                raise DeniedError(
+                    f"{whose} is only for calls to the model",
+                    "For more, ask the operator for a credential in the policy.",
+                )
             raise DeniedError(
                 f"{whose} is limited to other methods or paths",
                 "See `credentials` in list_machines, or ask the operator.",

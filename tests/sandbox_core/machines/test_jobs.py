@@ -107,7 +107,7 @@ async def a_daemon(store, guest, is_stopping=False):
         background.is_stopping = is_stopping
         life = guest.lifecycle = Lifecycle(MACHINE, store, Mock(), disk)
         network = SimpleNamespace(guest_setup=AsyncMock(), gateway=Mock(monitor=TrafficMonitor()))
-        broker = CredentialBroker(life, network, None, background)
+        broker = CredentialBroker(life, network, None, None, background)
         records = JobRecords(MACHINE, store, Mock(), disk)
         jobs = Jobs(life, guest, guest, network, broker, records, background)
         await jobs.adopt()
