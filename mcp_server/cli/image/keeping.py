@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -56,7 +57,13 @@ def remove(name: ImageName, yes: Yes = False, tenant: Tenant = LOCAL_TENANT) -> 
     disk = custom.find(find_home(), tenant, name)
     confirm_removal(f"Remove the image {name}?", yes)
     disk.unlink(missing_ok=True)
+    recipe_file(disk).unlink(missing_ok=True)
     print(f"Removed the image {name}.")
+
+
+def recipe_file(disk: Path) -> Path:
+    """What an agent's image was made from."""
+    return disk.with_suffix(".json")
 
 
 def refuse_reserved(name: str) -> None:
