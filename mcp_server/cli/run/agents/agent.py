@@ -1,17 +1,21 @@
 """What every agent has to say about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from types import MappingProxyType
+
+from mcp_server.cli.run.agents.personal import PersonalFiles
+
+HELP_OPTIONS = ("-h", "--help", "--version")
 
 
 @dataclass(frozen=True)
 class McpServer:
-    """As the guest reaches it: by a `url` with streamable HTTP, or else by a `command`."""
+    """As the guest reaches it, by Streamable HTTP."""
 
-    url: str | None = None
-    command: Sequence[str] = ()
+    url: str
     name: str = "firecell"
 
 
@@ -38,3 +42,13 @@ class Agent(ABC):
     @abstractmethod
     def is_headless(self, arguments: Sequence[str]) -> bool:
         """Whether these make it do one task and exit, with no need of a terminal."""
+
+    @abstractmethod
+    def configure(self, files: PersonalFiles, project: Project) -> None:
+        """Choose what its home in the guest starts with. Blocks."""
+
+
+def has_option(arguments: Sequence[str], options: Collection[str]) -> bool:
+    """Also as `--option=value`. What follows `--` is no option."""
+    words = takewhile(lambda word: word != "--", arguments)
+    return any(word.partition("=")[0] in options for word in words)

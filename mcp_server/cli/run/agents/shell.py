@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from mcp_server.cli.run.agents.agent import Agent
+from mcp_server.cli.run.agents.agent import Agent, Project
+from mcp_server.cli.run.agents.personal import PersonalFiles
 
 _TAKES_A_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|--rcfile|--init-file")
 
@@ -25,3 +26,6 @@ class Shell(Agent):
             elif word in ("--help", "--version") or not word.startswith(("-", "+")):
                 return True
         return False
+
+    def configure(self, files: PersonalFiles, project: Project) -> None:
+        """Nothing comes along: a shell's start-up files are where people keep their tokens."""
