@@ -7,6 +7,7 @@ Names are those of https://invisible-island.net/xterm/ctlseqs/ctlseqs.html.
 """
 
 import codecs
+import copy
 import re
 
 # Between the introducer and the final character. Any excess is shown as plain text.
@@ -33,6 +34,8 @@ _WITHIN_SCREEN = re.compile(
     rf"|\x1b\[(?:{_COUNT}[@A-GILMPSTXZ`abde]|{_COUNT}(?:;{_COUNT})?[Hfr]"
     r"|[012]?[JK]|[03]?g|4[hl]|[su]|[0-6]? q|6n)"
 )
+
+_REGION = re.compile(rf"\x1b\[({_COUNT});?({_COUNT})r")
 
 _SGR = re.compile(r"\x1b\[([0-9:;]*)m")
 # An extended colour is one attribute with its arguments: the 8 in `38;5;8` does not conceal.
@@ -94,6 +97,8 @@ class Shield:
         self._string_end = _STRING_END
         self._string_left_chars = 0
         self._changes = _Changes()
+        self.last_row: int | None = None
+        """If set, the rows below it never scroll."""
 
     def feed(self, data: bytes) -> bytes:
         """What is safe to write now. An incomplete sequence or character is held back."""
@@ -127,6 +132,10 @@ class Shield:
         changes, self._changes = self._changes, _Changes()
         return changes.undo().encode()
 
+    def interlude(self) -> tuple[bytes, bytes]:
+        """What resets the guest's settings for a while, and what then sets its modes again."""
+        return copy.deepcopy(self._changes).undo().encode(), self._changes.redo().encode()
+
     def _skip_string(self, text: str, start: int) -> int:
         stop = min(len(text), start + self._string_left_chars)
         if end := self._string_end.search(text, start, stop):
@@ -141,6 +150,9 @@ class Shield:
         if modes := _PRIVATE_MODES.fullmatch(control):
             return self._admit_modes(modes[1], modes[2])
         if self._allowed.fullmatch(control):
+            if self.last_row and (region := _REGION.fullmatch(control)):
+                bottom = min(int(region[2] or 0) or self.last_row, self.last_row)
+                control = f"\x1b[{region[1] or 1};{bottom}r"
             self._changes.note(control)
             return control
         return ""
@@ -177,6 +189,10 @@ class _Changes:
             self._saved |= self._owed & _SAVED_WITH_CURSOR
         elif control in _RESTORES_CURSOR:
             self._owed |= self._saved
+
+    def redo(self) -> str:
+        modes = (each for each in _RESETS if each.startswith(("\x1b[?", "\x1b=")))
+        return "".join(each for each in modes if _RESETS[each] in self._owed)
 
     def undo(self) -> str:
         # Leaving the alternate screen restores a saved cursor, so it precedes the other resets.

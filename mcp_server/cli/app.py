@@ -7,11 +7,13 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from mcp_server.cli import install
+from mcp_server.cli import install, login
 from mcp_server.cli.shared import AsJson, Tenant, find_home
 
 # By name: the module that has its `commands`, be they one or many, and its line in the help.
 _GROUPS = {
+    "run": ("run.command", "Run a coding agent in a machine, on a copy of a project."),
+    "runs": ("run.managing", "List runs, allow a host for one, or stop or remove one."),
     "daemon": ("daemon", "The process that owns the machines."),
     "snapshot": ("snapshots", "Saved machines that new ones can start from."),
     "machine": ("machine.commands", "Machines and services, for people."),
@@ -48,6 +50,8 @@ app = typer.Typer(
 for _name, (_, _summary) in _GROUPS.items():
     app.add_typer(typer.Typer(help=_summary), name=_name)
 app.command()(install.install)
+app.command()(login.login)
+app.command()(login.logout)
 
 
 @app.command()

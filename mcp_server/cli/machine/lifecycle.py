@@ -7,7 +7,7 @@ import typer
 
 from mcp_server.cli.machine.group import MachineName, commands
 from mcp_server.cli.operator import Operator, operator_for, tell_notes
-from mcp_server.cli.shared import AsJson, Tenant, Yes, parse_duration_s
+from mcp_server.cli.shared import AsJson, Tenant, Yes, parse_duration_s, parse_pairs
 from mcp_server.cli.terminal import confirm_removal, print_table, tell, tell_progress
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.machines import (
@@ -19,12 +19,6 @@ from sandbox_core.api.machines import (
 )
 from sandbox_core.api.networks import NetworksResult, SetNetworks
 from sandbox_core.errors import FirecellError
-
-
-def _pairs(texts: list[str] | None, flag: str) -> dict[str, str] | None:
-    if not all("=" in text for text in texts or ()):
-        raise typer.BadParameter("give a name, = and a value, as in team=search", param_hint=flag)
-    return dict(text.split("=", 1) for text in texts) if texts else None
 
 
 @commands.command()
@@ -71,8 +65,8 @@ def new(
         "disk_gib": disk_gib,
         "lifetime_s": lifetime_s,
         "persistent": persistent or None,
-        "env": _pairs(env, "--env"),
-        "labels": _pairs(label, "--label"),
+        "env": parse_pairs(env, "--env"),
+        "labels": parse_pairs(label, "--label"),
     }
     request = (CreateService if service else CreateMachine).parse(arguments)
     # Before the machine has a name, so that a bad name of a network costs no boot.
@@ -113,7 +107,7 @@ def list_machines(
     as_json: AsJson = False,
 ) -> None:
     """List machines and services."""
-    request = ListMachines.parse({"labels": _pairs(label, "--label")})
+    request = ListMachines.parse({"labels": parse_pairs(label, "--label")})
     machines = operator_for(tenant).call(request).machines
     if as_json:
         print(json.dumps({"machines": [each.model_dump(mode="json") for each in machines]}))

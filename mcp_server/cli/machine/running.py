@@ -6,7 +6,7 @@ import sys
 import termios
 import tty
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -16,33 +16,33 @@ import typer
 from anyio.abc import TaskGroup, TaskStatus
 
 from mcp_server.cli.machine.attachment import (
+    INTERRUPTS_TO_KILL,
+    MAX_TYPED_AHEAD,
+    NO_EXIT_CODE,
     STDERR,
     STDIN,
     STDOUT,
+    TERMINAL_ENV,
     AttachedJob,
     Outlet,
     Source,
+    exit_code_of,
     no_input,
     read_stdin,
+    restoring_terminal,
+    terminal_size,
 )
 from mcp_server.cli.machine.group import MachineName, User, commands
 from mcp_server.cli.operator import Operator, operator_for, tell_notes
-from mcp_server.cli.shared import Tenant
+from mcp_server.cli.shared import CredentialNames, Tenant, Variables, parse_pairs
 from mcp_server.cli.terminal import tell
 from policies.names import LOCAL_TENANT
 from sandbox_core.api.jobs import Effects, JobResult
-from sandbox_core.api.streams import TerminalSize
 from sandbox_core.concurrency import clock
 from sandbox_core.errors import FirecellError, invalid_argument, limit_reached
 
-# As with ssh, for a command that has no exit code of its own.
-_NO_EXIT_CODE = 255
-_INTERRUPTS_TO_KILL = 3
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGWINCH)
-# What the shield lets through, whatever the person's own terminal is.
-_TERMINAL_ENV = {"TERM": "xterm-256color", "PAGER": "less", "DEBIAN_FRONTEND": ""}
 _WAY_OUT = b"\r~."
-_MAX_TYPED_AHEAD = 4096
 _LAST_WORDS_S = 10
 
 
@@ -51,10 +51,13 @@ def exec_command(
     machine: MachineName,
     command: Annotated[list[str], typer.Argument(help="After --. Joined by spaces, for bash.")],
     user: User = "agent",
+    credentials: CredentialNames = None,
+    env: Variables = None,
     tenant: Tenant = LOCAL_TENANT,
 ) -> None:
     """Run a command, with any piped input, and exit with its code. A third Ctrl-C kills it."""
-    arguments = {"machine": machine, "command": " ".join(command), "user": user}
+    given = {"user": user, "credentials": credentials, "env": parse_pairs(env, "--env")}
+    arguments = {"machine": machine, "command": " ".join(command), **given}
     raise typer.Exit(run_command(operator_for(tenant), arguments))
 
 
@@ -73,16 +76,20 @@ def connect(
     machine: MachineName,
     command: Annotated[list[str] | None, typer.Argument(help="After --. Default: a shell.")] = None,
     user: User = "agent",
+    credentials: CredentialNames = None,
+    env: Variables = None,
     tenant: Tenant = LOCAL_TENANT,
 ) -> None:
     """Open a terminal in a machine."""
     if not (os.isatty(STDIN) and os.isatty(STDOUT)):
         raise invalid_argument("`connect` needs a terminal. Use `firecell machine exec`.")
     line = " ".join(command or ()) or 'exec "$SHELL" -i'
-    terminal = {"interactive": True, "size": _terminal_size(), "env": _TERMINAL_ENV}
-    arguments = {"machine": machine, "command": line, "user": user, **terminal}
+    variables = TERMINAL_ENV | (parse_pairs(env, "--env") or {})
+    given = {"user": user, "credentials": credentials, "env": variables}
+    terminal = {"interactive": True, "size": terminal_size()}
+    arguments = {"machine": machine, "command": line, **given, **terminal}
     session = _Session(operator_for(tenant), arguments)
-    with _restoring_terminal(), closing(Outlet(STDOUT, full_screen=True)) as screen:
+    with restoring_terminal(), closing(Outlet(STDOUT, full_screen=True)) as screen:
         end = clock.run(session.run, None, screen, screen)
     raise typer.Exit(_exit_code(end, screen))
 
@@ -90,24 +97,8 @@ def connect(
 def _exit_code(end: "_End", stderr: Outlet) -> int:
     if isinstance(end, FirecellError):
         tell(end.message)
-        return _NO_EXIT_CODE
+        return NO_EXIT_CODE
     return end if isinstance(end, int) else show_result(end, is_in_a_line=stderr.is_in_a_line)
-
-
-def _terminal_size() -> TerminalSize:
-    size = os.get_terminal_size(STDOUT)
-    return size.lines, size.columns
-
-
-@contextmanager
-def _restoring_terminal() -> Iterator[None]:
-    before = termios.tcgetattr(STDIN)
-    try:
-        yield
-    finally:
-        with suppress(termios.error):  # It has gone.
-            # Unread input goes too: it may be the terminal's answer to the machine.
-            termios.tcsetattr(STDIN, termios.TCSAFLUSH, before)
 
 
 _End = JobResult | FirecellError | int
@@ -122,7 +113,7 @@ class _Session:
     arguments: Mapping[str, Any]
     hang_up_grace_s: float = 0
     _attachment: AttachedJob | None = None
-    _end: _End = _NO_EXIT_CODE
+    _end: _End = NO_EXIT_CODE
 
     async def run(self, stdin: Source | None, stdout: Outlet, stderr: Outlet) -> _End:
         """With no `stdin`, it has the person's keyboard."""
@@ -144,8 +135,8 @@ class _Session:
             interrupts += number == signal.SIGINT
             if number == signal.SIGWINCH:
                 if self._attachment is not None and "size" in self.arguments:
-                    tasks.start_soon(self._attachment.resize, _terminal_size())
-            elif self._attachment and number == signal.SIGINT and interrupts < _INTERRUPTS_TO_KILL:
+                    tasks.start_soon(self._attachment.resize, terminal_size())
+            elif self._attachment and number == signal.SIGINT and interrupts < INTERRUPTS_TO_KILL:
                 tasks.start_soon(self._attachment.signal, "INT")
             else:
                 self._end = 128 + number
@@ -168,7 +159,7 @@ async def _read_keys(session: anyio.CancelScope, *, task_status: TaskStatus[Sour
     """Ahead of the machine, so that the way out works even if that hangs."""
     tell("To leave at any time, press Enter, then ~ and a full stop.")
     tty.setraw(STDIN, termios.TCSADRAIN)
-    typed, unsent = anyio.create_memory_object_stream[bytes](_MAX_TYPED_AHEAD)
+    typed, unsent = anyio.create_memory_object_stream[bytes](MAX_TYPED_AHEAD)
     with typed, unsent:
         task_status.started(unsent.receive)
         last = _WAY_OUT[:1]
@@ -189,11 +180,7 @@ def show_result(result: JobResult, *, is_in_a_line: bool) -> int:
     for remark in remarks:
         tell(remark)
     tell_notes(result)
-    code = result.exit_code
-    # The system keeps only the low byte, which would make a success of 256.
-    if code is None or not 0 <= code <= 255 or (code == 0 and result.status != "exited"):
-        return _NO_EXIT_CODE
-    return code
+    return exit_code_of(result)
 
 
 def _network_remarks(effects: Effects) -> Iterator[str]:

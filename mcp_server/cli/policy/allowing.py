@@ -41,15 +41,23 @@ def allow_entries(home: Home, tenant: str, texts: Sequence[str]) -> None:
             "Only a person may raise the ceiling, so nothing was changed. Have the operator run "
             "this command in a terminal."
         )
+    _edited(current, tenant, added)  # Nobody is asked about a file that cannot be edited.
+    print(*consequences(current, tenant, added), sep="\n", file=sys.stderr)
+    if not confirm(f"Add to egress.allow in {current.file.path}?"):
+        raise policy_denied("Nothing was changed. To go ahead, answer y.")
+    add_entries(home, tenant, current, added)
+    print(f"Added {', '.join(added)} to egress.allow. Machines can now ask for it.")
+
+
+def add_entries(home: Home, tenant: str, current: Version, added: Sequence[str]) -> None:
+    """Only after a person has seen the `consequences`, and said yes."""
     content = _edited(current, tenant, added)
-    _ask(current, tenant, added)
     try:
         _save(home, tenant, current, content)
     except OSError as error:
         raise cannot_write(current.file.path, error) from error
     sha256 = hashlib.sha256(content).hexdigest()
     put_on_record(home, "policy_set", tenant, allowed=added, sha256=sha256)
-    print(f"Added {', '.join(added)} to egress.allow. Machines can now ask for it.")
 
 
 def _parse_entries(texts: Sequence[str], presets: Sequence[str]) -> list[str]:
@@ -83,17 +91,14 @@ def _edited(current: Version, tenant: str, added: Sequence[str]) -> bytes:
     )
 
 
-def _ask(current: Version, tenant: str, added: Sequence[str]) -> None:
+def consequences(current: Version, tenant: str, added: Sequence[str]) -> list[str]:
     known = set(advice.warnings(current.policy))
     warnings = advice.warnings(with_entries(current.policy, added))
-    lines = [
+    return [
         f"Any machine of the tenant {tenant} could then be given egress to:",
         *(f"  {entry}" for entry in added),
         *(f"warning: {each}" for each in warnings if each not in known),
     ]
-    print(*lines, sep="\n", file=sys.stderr)
-    if not confirm(f"Add to egress.allow in {current.file.path}?"):
-        raise policy_denied("Nothing was changed. To go ahead, answer y.")
 
 
 def _save(home: Home, tenant: str, current: Version, content: bytes) -> None:
