@@ -43,10 +43,12 @@ class Admission:
     accounts: Accounts
     issuer: Issuer | None
     allowances: Allowances
+    # Whom every request speaks for, if none needs a token.
+    anyone: Principal = ANYONE
 
     async def identify(self, request: Request) -> Principal:
         if self.settings.no_auth:
-            return ANYONE
+            return self.anyone
         given = request.headers.getlist("authorization")
         scheme, _, bearer = (given[0] if len(given) == 1 else "").partition(" ")
         if scheme.lower() != "bearer":

@@ -22,11 +22,14 @@ from mcp_server.http.gate import Endpoint, Gate
 from mcp_server.http.mcp_endpoint import McpEndpoint
 from mcp_server.http.monitoring import Health, Metrics
 from mcp_server.http.problems import HttpError
-from mcp_server.http.tenant_host import TenantHost
+from mcp_server.http.tenant_host import HostFor, TenantHost
 from sandbox_core.api import Host
 from sandbox_core.api.catalog import ROUTES
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.tenants.policies import Policies
+
+# The endpoint of each method, by path.
+_Paths = dict[str, dict[str, Endpoint]]
 
 
 def make_app(
@@ -38,26 +41,9 @@ def make_app(
     tasks: TaskGroup,
 ) -> Gate:
     """Blocks."""
-    settings, allowances = admission.settings, admission.allowances
-    metrics = Metrics()
-    copies = Copies(host, transfers.Transfers(settings.url), admission, allowances)
-    host_for = partial(TenantHost, host, copies, auditor, admission, metrics)
-    mcp = McpEndpoint(host_for, allowances, tasks)
-
-    def with_token(answer: Callable[[Request, Send, Principal], Awaitable[None]]) -> Endpoint:
-        async def endpoint(http: Request, send: Send) -> None:
-            principal = await admission.identify(http)
-            await admission.run(http, principal, lambda: answer(http, send, principal))
-
-        return endpoint
-
-    paths = defaultdict[str, dict[str, Endpoint]](dict)
-    for route in ROUTES:
-        paths[route.path][route.method] = with_token(partial(rest.answer, host_for, route))
-    paths["/mcp"] = dict.fromkeys(("POST", "DELETE"), with_token(mcp.answer))
-    paths["/mcp"]["GET"] = with_token(_no_stream)
-    paths["/metrics"]["GET"] = with_token(partial(metrics.scrape, host))
-    paths[transfers.PATH] = dict.fromkeys(("GET", "PUT", "POST"), copies.transfer)
+    settings, metrics = admission.settings, Metrics()
+    paths, host_for = _api(admission, host, auditor, metrics, tasks, stateless=False)
+    paths["/metrics"]["GET"] = _with_token(admission, partial(metrics.scrape, host))
     paths.update(e2b.paths(admission, host_for, policies, records, tasks))
 
     paths["/"]["GET"] = _for_anyone(partial(console.page, admission, console.read("index.html")))
@@ -66,7 +52,6 @@ def make_app(
             Response(console.read(name), media_type=media_type)
         )
     paths["/healthz"] = dict.fromkeys(("GET", "HEAD"), _for_anyone(Health(host, auditor).answer))
-    paths["/v1/openapi.json"]["GET"] = _fixed(JSONResponse(openapi.document(settings.url)))
     if (oauth := settings.oauth) is not None:
         for suffix in ("", "/mcp"):
             metadata = {
@@ -76,8 +61,56 @@ def make_app(
                 "bearer_methods_supported": ["header"],
             }
             paths[METADATA_PATH + suffix]["GET"] = _fixed(JSONResponse(metadata))
+    return _gate(paths, settings.url, metrics)
+
+
+def make_delegation_app(
+    admission: Admission, host: Host, auditor: Auditor, tasks: TaskGroup
+) -> Gate:
+    """MCP and REST alone. It keeps no sessions, since its clients outlive a restart."""
+    metrics = Metrics()
+    paths, _ = _api(admission, host, auditor, metrics, tasks, stateless=True)
+    public = {path: methods for path, methods in paths.items() if path.startswith(("/v1/", "/mcp"))}
+    return _gate(public, admission.settings.url, metrics)
+
+
+def _api(
+    admission: Admission,
+    host: Host,
+    auditor: Auditor,
+    metrics: Metrics,
+    tasks: TaskGroup,
+    *,
+    stateless: bool,
+) -> tuple[_Paths, HostFor]:
+    url, allowances = admission.settings.url, admission.allowances
+    copies = Copies(host, transfers.Transfers(url), admission, allowances)
+    host_for = partial(TenantHost, host, copies, auditor, admission, metrics)
+    mcp = McpEndpoint(host_for, allowances, tasks, stateless=stateless)
+    with_token = partial(_with_token, admission)
+    paths: _Paths = defaultdict(dict)
+    for route in ROUTES:
+        paths[route.path][route.method] = with_token(partial(rest.answer, host_for, route))
+    paths["/mcp"] = dict.fromkeys(("POST", "DELETE"), with_token(mcp.answer))
+    paths["/mcp"]["GET"] = with_token(_no_stream)
+    paths[transfers.PATH] = dict.fromkeys(("GET", "PUT", "POST"), copies.transfer)
+    paths["/v1/openapi.json"]["GET"] = _fixed(JSONResponse(openapi.document(url)))
+    return paths, host_for
+
+
+def _with_token(
+    admission: Admission, answer: Callable[[Request, Send, Principal], Awaitable[None]]
+) -> Endpoint:
+    async def endpoint(http: Request, send: Send) -> None:
+        principal = await admission.identify(http)
+        await admission.run(http, principal, lambda: answer(http, send, principal))
+
+    return endpoint
+
+
+def _gate(paths: _Paths, url: str, metrics: Metrics) -> Gate:
     routes = [routing.Route(path, _Path(path, methods)) for path, methods in paths.items()]
-    return Gate(routing.Router(routes, redirect_slashes=False), settings.url, metrics)
+    return Gate(routing.Router(routes, redirect_slashes=False), url, metrics)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,14 @@ _HEADER = "mcp-session-id"
 class McpEndpoint:
     """Each tenant's sessions are apart, so that none can use up another's."""
 
-    def __init__(self, host_for: HostFor, allowances: Allowances, tasks: TaskGroup) -> None:
+    def __init__(
+        self,
+        host_for: HostFor,
+        allowances: Allowances,
+        tasks: TaskGroup,
+        *,
+        stateless: bool = False,
+    ) -> None:
         def client_of(context: Context) -> McpCaller:
             """By the request that carried this message, never by what opened its session."""
             assert context.request is not None
@@ -50,6 +57,7 @@ class McpEndpoint:
 
         self._allowances = allowances
         self._tasks = tasks
+        self._stateless = stateless
         self._server = make_server(HOSTED_TOOLS, HOSTED_INSTRUCTIONS, client_of)
         self._sessions: dict[str, Sessions] = {}
         self._starting = KeyedLock[str]()
@@ -65,7 +73,8 @@ class McpEndpoint:
         # With no settings for Host and Origin, since the gate checks those for every route.
         manager = StreamableHTTPSessionManager(
             self._server,
-            session_idle_timeout=SESSION_IDLE_S,
+            stateless=self._stateless,
+            session_idle_timeout=None if self._stateless else SESSION_IDLE_S,
             max_request_body_size=LARGEST_JSON_BYTES,
         )
         async with manager.run():

@@ -92,7 +92,7 @@ async def _run(home: Home, settings: Settings, listener: CappedListener, address
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(auditor.run)
                 gate = make_app(admission, host, auditor, policies, records, tasks)
-                server = make_http_server(gate, listener, settings.tls)
+                server = make_http_server(partial(listener.serve, gate), settings.tls)
                 tasks.start_soon(_stop_on_signal, signals, server, gate)
                 fields = {"url": settings.url, "listen": str(address)}
                 logger.info("Listening", extra={"fields": fields})
@@ -109,11 +109,9 @@ async def _stop_on_signal(signals: AsyncIterator[int], server: uvicorn.Server, g
     gate.give_up()
 
 
-def make_http_server(
-    app: ASGIApp, listener: CappedListener, tls: ssl.SSLContext | None
-) -> uvicorn.Server:
+def make_http_server(app: ASGIApp, tls: ssl.SSLContext | None) -> uvicorn.Server:
     config = uvicorn.Config(
-        partial(listener.serve, app),
+        app,
         interface="asgi3",
         http="h11",
         ws="none",

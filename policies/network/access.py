@@ -8,6 +8,7 @@ machine that asked for more before.
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from policies.network.allowlist import Allowlist
 from policies.network.hosts import MAIL_PORTS, Pattern, parse_pattern
@@ -23,7 +24,10 @@ _ASKS = ", which asks the user. For good: "
 
 
 class Access:
-    """Hosts come from `parse_host`. `tenant` and `machine` serve only to spell out remedies."""
+    """Hosts come from `parse_host`. `tenant` and `machine` serve only to spell out remedies.
+
+    A machine that a run has made is also held `within` all that the run's own machine may do.
+    """
 
     def __init__(
         self,
@@ -33,7 +37,9 @@ class Access:
         tenant: str,
         machine: str,
         redirects: Presets | None = None,
+        within: "Access | None" = None,
     ) -> None:
+        self._within = within
         self.policy = policy
         self._permissions = permissions
         self._presets = policy.with_own_presets(granted(presets, policy.upstream.mirror_logins))
@@ -51,14 +57,30 @@ class Access:
         """Raises DeniedError unless some port of `host` is allowed."""
         ports = [port for each in (self._own, *self._ceilings) for port in each.ports(host)]
         ports += [source.port for _, source in self._sources(host)]
-        for port in dict.fromkeys(ports):
+        first, *others = dict.fromkeys(ports or [443])
+        for port in others:
             with suppress(DeniedError):
                 self.route(host, port)
                 return
-        raise self._denial(host, ports[0] if ports else 443)
+        self.route(host, first)
 
     def route(self, host: str, port: int) -> EgressRoute:
         """Raises DeniedError."""
+        if self._within is None:
+            return self._own_route(host, port)
+        try:
+            outer = self._within.route(host, port)
+        except DeniedError:
+            raise DeniedError(
+                "beyond the egress of the run that made this machine",
+                "Ask the user to allow it for the run.",
+            ) from None
+        own = self._own_route(host, port)
+        entries = own.entries + outer.entries if own.entries and outer.entries else ()
+        sources = tuple(each for each in outer.sources if own.entries or each in own.sources)
+        return replace(outer, entries=entries, sources=sources)
+
+    def _own_route(self, host: str, port: int) -> EgressRoute:
         found = [self._own.matching(host, port), *(c.covering(host, port) for c in self._ceilings)]
         entries = tuple(entry for entry in found if entry is not None)
         if len(entries) < len(found):

@@ -55,11 +55,13 @@ class NetworkPermissions(BaseModel):
     service: bool = False
     # Set at birth, and only by the operator.
     run: RunPermissions | None = None
+    # The id of the run's machine, if it was made by a run that delegates.
+    delegator: str | None = None
 
     @property
     def is_hidden(self) -> bool:
         """From tools and tokens, so that no model can use what a person gave it."""
-        return self.service or self.run is not None
+        return self.service or self.run is not None or self.delegator is not None
 
     def policy_ceiling(self, policy: Policy) -> Allowlist:
         """Turning `ask` off is a tightening too, so it withdraws the approvals."""

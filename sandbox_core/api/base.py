@@ -194,18 +194,26 @@ class Caller(BaseModel):
     machine_id: str | None = None
     # If set, the call is meant for the machine with this id, and for no other that has its name.
     meant_machine_id: str | None = None
+    # If set, they are the agent in the run's machine with this id, and see only what it has made.
+    delegate_of: str | None = None
     # If set, they may use only these.
     tools: tuple[str, ...] | None = None
     grant: Grant | None = None
 
     @property
     def is_narrowed(self) -> bool:
-        return self.machine_id is not None or self.tools is not None
+        return not self.has_whole_tenant or self.tools is not None
+
+    @property
+    def has_whole_tenant(self) -> bool:
+        return self.machine_id is None and self.delegate_of is None
 
     def can_see(self, machine_id: str, ancestors: str, permissions: NetworkPermissions) -> bool:
         """`ancestors` are ids, joined by spaces."""
         if self.meant_machine_id not in (None, machine_id):
             return False
+        if self.delegate_of is not None:
+            return permissions.delegator == self.delegate_of
         if self.machine_id is not None and self.machine_id not in (machine_id, *ancestors.split()):
             return False
         return self.operator or not permissions.is_hidden
@@ -218,6 +226,8 @@ class Caller(BaseModel):
         return self.tools is None or tool in self.tools
 
     def check_tool(self, tool: str) -> None:
+        if self.delegate_of is not None and not self.may_use(tool):
+            raise policy_denied(f"A run is not given {tool}.")
         if not self.may_use(tool):
             raise policy_denied(
                 f"Your token is limited to {', '.join(self.tools or ()) or 'no tools'}. Ask "
@@ -225,6 +235,8 @@ class Caller(BaseModel):
             )
 
     def check_whole_tenant(self, what: str) -> None:
+        if self.delegate_of is not None:
+            raise policy_denied(f"A run has only the machines that it makes, so it cannot {what}.")
         if self.machine_id is not None:
             raise policy_denied(
                 f"Your token is limited to one machine and its forks, so it cannot {what}. "

@@ -12,6 +12,8 @@ from policies.policy import Policy
 from sandbox_core.api import Caller, Request, Result
 from sandbox_core.audit.trail import Trail
 from sandbox_core.concurrency.progress import Progress
+from sandbox_core.daemon.delegates import check_delegated
+from sandbox_core.errors import policy_denied
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.refusals import moving
@@ -78,11 +80,18 @@ class BaseCall:
     @property
     def may_be_approved(self) -> bool:
         """On HTTP it is the tenant who would be asked, so only the operator's own word counts."""
+        if self.caller.delegate_of is not None:
+            return False
         return not self.caller.hosted or self._policies.turns_ask_on(self.tenant)
 
     @property
     def approved(self) -> tuple[str, ...]:
         return self.caller.approved if self.may_be_approved else ()
+
+    def admit(self, request: Request[Any]) -> None:
+        """Raises FirecellError, unless its caller may make this request at all."""
+        if (tool := request.tool_needed()) is not None:
+            self.caller.check_tool(tool)
 
     def trail(self) -> Trail | None:
         """The part of the audit log that it belongs in, if that is a machine's."""
@@ -102,6 +111,36 @@ class Call(BaseCall):
     _meter: Meter
     # The machine that it is about, whose notes go out with its result.
     _machine: Machine | None = field(default=None, init=False)
+
+    def run(self) -> Machine | None:
+        """The machine from which it comes, if its caller is a run that delegates."""
+        if self.caller.delegate_of is None:
+            return None
+        for machine in self._registry.machines(self.tenant):
+            given = machine.network.permissions.run
+            if machine.row.id == self.caller.delegate_of and given and given.delegate:
+                return machine
+        raise policy_denied("This run has ended.")
+
+    def admit(self, request: Request[Any]) -> None:
+        super().admit(request)
+        if (run := self.run()) is not None:
+            check_delegated(request, run)
+
+    async def policy(self) -> Policy:
+        return self._narrowed(await super().policy())
+
+    async def policy_if_any(self) -> tuple[Policy | None, list[str]]:
+        policy, notes = await super().policy_if_any()
+        return policy and self._narrowed(policy), notes
+
+    def _narrowed(self, policy: Policy) -> Policy:
+        run = self.run()
+        return policy if run is None else run.network.for_delegates(policy)
+
+    def within_run(self, expires_at: float) -> float:
+        run = self.run()
+        return expires_at if run is None else min(expires_at, run.row.expires_at)
 
     def look_at(self, name: str) -> Machine:
         """Unlike `find`, this leaves an idle machine idle, and keeps its notes for its user."""

@@ -42,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 # Of a command that never ran. It costs its caller nothing, so it must not cost the log much.
 _MAX_REFUSED_COMMAND_CHARS = 500
+_AS_A_RUN = " Your policy is narrowed to what your own machine has, which only the user can widen."
 
 
 @dataclass(eq=False)
@@ -101,8 +102,7 @@ class Dispatcher:
         return True
 
     async def _carry_out(self, call: BaseCall, request: Request[Any]) -> Result:
-        if (tool := request.tool_needed()) is not None:
-            call.caller.check_tool(tool)
+        call.admit(request)
         if (handler := self.handlers.get(type(request)) or self.handlers.get(Request)) is None:
             raise invalid_argument("Only a cluster takes this request.")
         try:
@@ -121,7 +121,8 @@ class Dispatcher:
         if isinstance(error, NeedsApproval) and call.may_be_approved:
             return ApprovalNeededError(str(error), error.entries)
         if isinstance(error, Refusal):
-            return FirecellError(error.code, str(error))
+            why = _AS_A_RUN if call.caller.delegate_of and error.code == "policy_denied" else ""
+            return FirecellError(error.code, f"{error}{why}")
         if isinstance(error, RefusedError):
             return explain_refusal(error)
         logger.error("A call failed", exc_info=error)

@@ -53,7 +53,8 @@ class HostNetwork:
         here = self._services_here[lifecycle.row.tenant]
         services = ChainMap(here, self._services_elsewhere[lifecycle.row.tenant])
         network = MachineNetwork(
-            lifecycle, supervisor, self.proxy, self._policies, services, self._url
+            *(lifecycle, supervisor, self.proxy, self._policies, services, self._url),
+            *(self._networks, self._home),
         )
         self._networks[network.machine_id] = network
         if network.permissions.service:
@@ -98,7 +99,7 @@ class HostNetwork:
         self._services_here[network.tenant].pop(network.name, None)
         for label in network.ports.values():
             del self._exposed[label]
-        if network.permissions.service or network.ports:
+        if network.permissions.is_hidden or network.ports:
             self._review(network.tenant)
 
     async def start(self) -> None:

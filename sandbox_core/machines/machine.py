@@ -49,6 +49,10 @@ class Machine:
     def boundary(self) -> Boundary:
         return self.supervisor.manifest.capabilities.boundary
 
+    @property
+    def delegator(self) -> str | None:
+        return self.network.permissions.delegator
+
     def latest_row(self) -> tables.MachineRow:
         return self.row._replace(
             permissions=self.network.permissions.model_dump_json(),

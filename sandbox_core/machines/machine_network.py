@@ -1,18 +1,23 @@
 """One machine's place on the network: what it may reach, and the way in to it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import aclosing
 from dataclasses import dataclass
+from importlib import resources
 from typing import Protocol
 
 import anyio
 
+from policies import delegation
 from policies.network.permissions import NetworkPermissions
 from policies.policy import Policy
 from sandbox_core.engines.guests import Guest
 from sandbox_core.errors import FirecellError
-from sandbox_core.guest.agent.protocol import RefusedError
+from sandbox_core.guest.agent.protocol import COMMAND_FILE, FORWARDS, RefusedError
 from sandbox_core.guest.client import GuestSetup
+from sandbox_core.home import Home
 from sandbox_core.machines import variables
+from sandbox_core.machines.delegation_server import DelegationServer
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.supervisor import Supervisor
 from sandbox_core.network.gateway import Gateway, Peer
@@ -23,6 +28,7 @@ from sandbox_core.tenants.policies import Policies
 
 _UNAVAILABLE = "the machine does not answer"
 _NO_ROOM = "a limit keeps the machine from waking"
+_COMMAND = resources.files("sandbox_core.guest").joinpath("command.py").read_text("utf-8")
 
 
 class Service(Peer, Protocol):
@@ -42,12 +48,20 @@ class MachineNetwork:
     # Those of its tenant, at each moment.
     _services: Mapping[str, Service]
     _url_of_label: Callable[[str], str | None]
+    # Of every machine on this host, by id.
+    _networks: Mapping[str, "MachineNetwork"]
+    _home: Home
 
     def __post_init__(self) -> None:
         row = self.lifecycle.row
         self.machine_id, self.tenant, self.name = row.id, row.tenant, row.name
         self.permissions = NetworkPermissions.model_validate_json(row.permissions)
-        self.gateway = Gateway(self._proxy, self, row.uploaded_bytes, self.lifecycle.trail)
+        self._delegator = self._networks.get(self.permissions.delegator or "")
+        self._for_delegates: tuple[Policy, NetworkPermissions, Policy] | None = None
+        within = self._delegator.gateway if self._delegator else None
+        self.gateway: Gateway = Gateway(
+            self._proxy, self, row.uploaded_bytes, self.lifecycle.trail, within
+        )
         self.recorded_upload_bytes = self.metered_upload_bytes = row.uploaded_bytes
         # The label of each exposed port.
         self.ports: dict[int, str] = {}
@@ -56,7 +70,24 @@ class MachineNetwork:
         self.supervisor.guest_tasks.append(self._serve)
 
     def policy(self) -> Policy | None:
-        return self._policies.latest(self.tenant)
+        if (policy := self._policies.latest(self.tenant)) is None or self.has_lost_its_run:
+            return None
+        return self._delegator.for_delegates(policy) if self._delegator else policy
+
+    @property
+    def has_lost_its_run(self) -> bool:
+        if self.permissions.delegator is None:
+            return False
+        return self._delegator is None or self._delegator.machine_id not in self._networks
+
+    def for_delegates(self, policy: Policy) -> Policy:
+        """The same object until either changes, since gateways keep what they derive from it."""
+        known = self._for_delegates
+        if known is None or known[0] is not policy or known[1] is not self.permissions:
+            size = self.supervisor.manifest.size.model_dump()
+            narrowed = delegation.narrowed(policy, self.permissions, size)
+            known = self._for_delegates = policy, self.permissions, narrowed
+        return known[2]
 
     def allows_ingress(self) -> bool:
         policy = self.policy()
@@ -87,13 +118,22 @@ class MachineNetwork:
 
     async def guest_setup(self) -> GuestSetup:
         await self._proxy.settings.ensure(self.permissions.allow)
-        return {**await self._proxy.guest_setup(self.tenant), **self._variables}
+        setup = {**await self._proxy.guest_setup(self.tenant), **self._variables}
+        if (run := self.permissions.run) is not None:
+            setup[FORWARDS] = " ".join(map(str, run.forwards))
+            if run.delegate:
+                setup[COMMAND_FILE] = _COMMAND
+        return setup
 
     async def _serve(self, guest: Guest) -> None:
         """Until that guest ends. Meanwhile the kernel keeps what it sends."""
         await self._policies.known(self.tenant)
         await self._proxy.settings.ensure(self.permissions.allow)
-        await self.gateway.serve(guest.process.listeners)
+        if not (self.permissions.run and self.permissions.run.delegate):
+            return await self.gateway.serve(guest.process.listeners)
+        async with aclosing(DelegationServer(self._home, self.lifecycle.row)) as server:
+            self.gateway.delegation_server = server
+            return await self.gateway.serve(guest.process.listeners)
 
     async def wake(self) -> None:
         self.on_traffic()

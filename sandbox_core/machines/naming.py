@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+from policies import delegation
 from policies.limits import Limits
 from policies.names import MAX_NAME_CHARS
 from sandbox_core.api.base import Caller, Grant
@@ -25,6 +26,8 @@ class Wanted(NamedTuple):
     names: Iterator[str]
     number: int
     exact: bool
+    # The id of the run's machine, if it is a run that wants them.
+    delegator: str | None = None
 
     @classmethod
     def granted(cls, grant: Grant) -> "Wanted":
@@ -34,6 +37,14 @@ class Wanted(NamedTuple):
     def of(cls, request: CreateMachine | Fork, caller: Caller) -> "Wanted":
         if caller.grant is not None:
             return cls.granted(caller.grant)
+        wanted, run_id = cls._as_asked(request), caller.delegate_of
+        if run_id is None:
+            return wanted
+        names = (delegation.check_name(delegation.own_name(x, run_id)) for x in wanted.names)
+        return wanted._replace(names=names, delegator=run_id)
+
+    @classmethod
+    def _as_asked(cls, request: CreateMachine | Fork) -> "Wanted":
         if isinstance(request, Fork):
             return cls(_fork_names(request), request.count, exact=bool(request.name))
         if request.name:

@@ -13,6 +13,7 @@ import anyio
 import anyio.lowlevel
 from anyio import to_thread
 
+from policies import delegation
 from policies.limits import Limits
 from policies.network.permissions import NetworkPermissions
 from sandbox_core.api import Caller, Request
@@ -50,6 +51,7 @@ class Reserved:
     """Holds the place of a machine that is being made or destroyed."""
 
     size: Size
+    delegator: str | None = None
 
 
 class Retry(NamedTuple):
@@ -63,7 +65,8 @@ class Retry(NamedTuple):
         """Callers who see different machines cannot replay, or use up, each other's ids."""
         if request_id is None:
             return None
-        return cls(f"{caller.machine_id or ''} {request_id}", request.digest())
+        scope = f"run:{caller.delegate_of}" if caller.delegate_of else caller.machine_id
+        return cls(f"{scope or ''} {request_id}", request.digest())
 
     def made(self, row: tables.RequestRow | None, by_id: Mapping[str, _T]) -> list[_T]:
         """What is left of the machines that were made for the stored request."""
@@ -134,9 +137,10 @@ class Registry:
         return [machine for machine in self.machines(tenant) if machine.is_visible_to(caller)]
 
     def get(self, tenant: str, name: str, caller: Caller) -> Machine:
-        machine = self._tenants.get(tenant, {}).get(name)
-        if isinstance(machine, Machine) and machine.is_visible_to(caller):
-            return machine
+        aliases = [delegation.own_name(name, caller.delegate_of)] if caller.delegate_of else []
+        for machine in map(self._tenants.get(tenant, {}).get, (name, *aliases)):
+            if isinstance(machine, Machine) and machine.is_visible_to(caller):
+                return machine
         raise no_such_machine(name, [machine.row.name for machine in self.visible(tenant, caller)])
 
     async def load(self) -> set[str]:
@@ -164,19 +168,24 @@ class Registry:
         self, tenant: str, wanted: Wanted, size: Size, limits: Limits
     ) -> Iterator[list[str]]:
         """Hold names, and room in the quotas and on the host. It never waits, so it cannot race."""
-        taken = {name: each.size for name, each in self._tenants.get(tenant, {}).items()}
-        chosen = wanted.choose(taken, size, limits)
+        places = self._tenants.get(tenant, {})
+        if wanted.delegator is not None:
+            own = sum(each.delegator == wanted.delegator for each in places.values())
+            delegation.check_count(existing=own, adding=wanted.number)
+        chosen = wanted.choose({name: each.size for name, each in places.items()}, size, limits)
         self._meter.check_hours(tenant)
         with (
             self._capacity.starting(size.memory_mib, len(chosen)),
-            self.holding(tenant, chosen, size),
+            self.holding(tenant, chosen, size, wanted.delegator),
         ):
             yield chosen
 
     @contextmanager
-    def holding(self, tenant: str, chosen: Sequence[str], size: Size) -> Iterator[None]:
+    def holding(
+        self, tenant: str, chosen: Sequence[str], size: Size, delegator: str | None = None
+    ) -> Iterator[None]:
         """Keep these names for machines that are entered within the block."""
-        names, place = self._tenants.setdefault(tenant, {}), Reserved(size)
+        names, place = self._tenants.setdefault(tenant, {}), Reserved(size, delegator)
         if taken := names.keys() & chosen:
             raise name_taken(min(taken))
         names.update(dict.fromkeys(chosen, place))

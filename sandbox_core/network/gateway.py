@@ -19,18 +19,21 @@ from policies.names import is_name
 from policies.network.access import Access
 from policies.network.hosts import Pattern
 from policies.network.permissions import NetworkPermissions
+from policies.network.presets import Presets
 from policies.network.route import DeniedError, EgressRoute
 from policies.policy import Policy
+from sandbox_core.api.runs import DELEGATION_HOST
 from sandbox_core.audit.trail import Trail
 from sandbox_core.concurrency.tasks import first_of
 from sandbox_core.engines.listeners import Listeners
-from sandbox_core.guest.agent.protocol import HOST_ADDRESS
+from sandbox_core.guest.agent.protocol import FORWARD_ADDRESS, HOST_ADDRESS
 from sandbox_core.network import dns
 from sandbox_core.network.connections import OpenConnections, accept_each
 from sandbox_core.network.dialer import UpstreamDialer
 from sandbox_core.network.egress import EgressConnection
 from sandbox_core.network.http import OutageError
 from sandbox_core.network.injection.leases import Leases
+from sandbox_core.network.loopback import Loopback
 from sandbox_core.network.outbound import EgressContext
 from sandbox_core.network.proxy import Proxy
 from sandbox_core.network.redirects import Redirects
@@ -73,8 +76,17 @@ class Owner(Protocol):
 
 class Gateway:
     def __init__(
-        self, proxy: Proxy, owner: Owner, uploaded_bytes: int, trail: Trail | None = None
+        self,
+        proxy: Proxy,
+        owner: Owner,
+        uploaded_bytes: int,
+        trail: Trail | None = None,
+        within: "Gateway | None" = None,
     ) -> None:
+        """`within` is the gateway of the run that made this machine, whose limits it shares."""
+        self._within = within
+        # What answers at DELEGATION_HOST, for a run that delegates.
+        self.delegation_server: Peer | None = None
         self._proxy = proxy
         self._owner = owner
         self.uploaded_bytes = uploaded_bytes
@@ -154,7 +166,7 @@ class Gateway:
 
     def _fake_ip(self, host: str) -> IPv4Address | None:
         try:
-            if host not in self._owner.peers():
+            if host not in self._peers():
                 self._access().check_name(host)
         except DeniedError as error:
             # Programs ask for service records unbidden, as apt does, and go on without them.
@@ -170,12 +182,30 @@ class Gateway:
         try:
             host = self._host_meant(address)
             with self._connection_slot():
-                if peer := self._owner.peers().get(host):
+                if peer := self._peer(host, port):
                     await self._to_peer(accepted, host, port, peer)
                 else:
                     await self._to_upstream(accepted, self._route(host, port))
         except DeniedError as error:
             self._deny(host, port, error)
+
+    def _peers(self) -> Mapping[str, Peer]:
+        if self.delegation_server is None:
+            return self._owner.peers()
+        return {**self._owner.peers(), DELEGATION_HOST: self.delegation_server}
+
+    def _peer(self, host: str, port: int) -> Peer | None:
+        if self._is_forwarded(host, port):
+            return Loopback(self._proxy.uplink)
+        return self._peers().get(host)
+
+    def _is_forwarded(self, host: str, port: int | None) -> bool:
+        run = self._owner.permissions.run
+        return host == FORWARD_ADDRESS and run is not None and port in run.forwards
+
+    def _label(self, host: str, port: int | None) -> str:
+        is_forwarded = self._is_forwarded(host, port)
+        return f"localhost:{port}" if is_forwarded else str(Pattern.of(host, port))
 
     def _host_meant(self, address: IPv4Address) -> str:
         if address not in dns.FAKE_IP_RANGE:
@@ -185,7 +215,7 @@ class Gateway:
         raise DeniedError("this address stands for no name", "Look the name up again.")
 
     def _named_hosts(self) -> Iterator[str]:
-        yield from self._owner.peers()
+        yield from self._peers()
         yield from (e.partition(":")[0] for e in self._owner.permissions.allow if e[0] not in "@*")
         presets, policy = self._proxy.settings.current.presets, self._owner.policy()
         for sources in (policy.with_own_presets(presets) if policy else presets).values():
@@ -234,8 +264,8 @@ class Gateway:
             self._owner.on_traffic()
             peer.on_traffic()
 
-        guest, label = self._stream(accepted, on_traffic), str(Pattern.of(host, port))
-        with self._open.hold(guest.flow, lambda: self._owner.peers().get(host) == peer):
+        guest, label = self._stream(accepted, on_traffic), self._label(host, port)
+        with self._open.hold(guest.flow, lambda: self._peer(host, port) == peer):
             self.monitor.allowed(label)
             try:
                 server = await peer.connect(port, guest.flow, localhost=False)
@@ -247,6 +277,9 @@ class Gateway:
                 await tunnel(guest, server)
 
     def _meter(self, size_bytes: int) -> None:
+        if self._within is not None:  # Or each new machine would bring a new allowance.
+            self._within._meter(size_bytes)
+            return
         most_mib = self._policy().egress.max_upload_mib
         if self.uploaded_bytes + size_bytes > most_mib * _MIB:
             raise DeniedError(
@@ -264,7 +297,7 @@ class Gateway:
                 "not a service on one of this machine's networks",
                 "See `peers` and `networks` in list_machines, and call set_networks.",
             )
-        self.monitor.denied(str(Pattern.of(host, port)), error)
+        self.monitor.denied(self._label(host, port), error)
 
     def _policy(self) -> Policy:
         if (policy := self._owner.policy()) is None:
@@ -272,13 +305,21 @@ class Gateway:
         return policy
 
     def _route(self, host: str, port: int) -> EgressRoute:
-        return self.leases.with_logins(self._access().route(host, port))
+        """The guard on foreign keys that a run's login brings also binds what the run makes."""
+        route = self.leases.with_logins(self._access().route(host, port))
+        return self._within.leases.with_logins(route) if self._within else route
 
     def _access(self) -> Access:
-        owner, policy, redirects = self._owner, self._policy(), self._redirects.sources
-        presets = self._proxy.settings.current.presets
-        inputs = policy, owner.permissions, presets, redirects
+        """A change to a run gives the machines that it has made a new policy."""
+        policy, redirects = self._policy(), self._redirects.sources
+        inputs = policy, self._owner.permissions, self._proxy.settings.current.presets, redirects
         if self._known is None or not all(map(operator.is_, inputs, self._known[0])):
-            access = Access(policy, owner.permissions, presets, owner.tenant, owner.name, redirects)
-            self._known = inputs, access
+            self._known = inputs, self._new_access(redirects)
         return self._known[1]
+
+    def _new_access(self, redirects: Presets) -> Access:
+        owner, presets = self._owner, self._proxy.settings.current.presets
+        within = self._within._new_access(redirects) if self._within else None
+        return Access(
+            self._policy(), owner.permissions, presets, owner.tenant, owner.name, redirects, within
+        )

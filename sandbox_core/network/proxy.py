@@ -7,6 +7,7 @@ from dataclasses import replace
 import anyio
 from anyio import to_thread
 
+from policies.network.tables import Upstream
 from policies.policy import Policy
 from sandbox_core.guest.agent.protocol import AUTHORITY_FILE
 from sandbox_core.guest.client import GuestSetup
@@ -28,7 +29,7 @@ class Proxy:
         self.uplink = uplink
         self._threads = anyio.CapacityLimiter(_THREADS)
         self._authorities: dict[str, Authority] = {}
-        self._trust: dict[str, tuple[HostSettings, Policy, _ByProtocol]] = {}
+        self._trust: dict[str, tuple[HostSettings, Upstream, _ByProtocol]] = {}
         self._making_trust = anyio.Lock(fast_acquire=True)
         # Each takes two descriptors, and half of those are left for the rest of the daemon.
         self.free_connections = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
@@ -50,8 +51,8 @@ class Proxy:
         """With which to verify servers, and offer them `protocol`."""
         async with self._making_trust:
             settings, known = self.settings.current, self._trust.get(tenant)
-            if known is None or known[0] is not settings or known[1] is not policy:
-                known = self._trust[tenant] = settings, policy, {}
+            if known is None or known[0] is not settings or known[1] is not policy.upstream:
+                known = self._trust[tenant] = settings, policy.upstream, {}
             contexts = known[2]
             if protocol not in contexts:
                 extra = [str(policy.upstream.ca_file)] if policy.upstream.ca_file else []

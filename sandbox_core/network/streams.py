@@ -133,7 +133,8 @@ class TcpStream(Stream):
         # Told of all that is about to be sent, and may forbid it by raising.
         self.meter: Callable[[int], None] | None = None
         connected.setblocking(False)
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if connected.family != socket.AF_UNIX:
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         reset_on_close(connected)
 
     async def _receive(self) -> bytes:

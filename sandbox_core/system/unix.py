@@ -4,6 +4,7 @@ A socket address holds 107 bytes, so paths are reached through /proc/self/fd ins
 """
 
 import os
+import secrets
 import socket
 import struct
 from contextlib import suppress
@@ -22,9 +23,14 @@ def _connected(path: Path) -> socket.socket:
     A jailed VMM controls the directory of its sockets. Following a link would let it aim the
     daemon at any socket on the host.
     """
-    with opened(path, os.O_PATH | os.O_NOFOLLOW) as target, socket.socket(socket.AF_UNIX) as client:
+    with opened(path, os.O_PATH | os.O_NOFOLLOW) as target:
+        return connect_by_handle(target)
+
+
+def connect_by_handle(handle: int) -> socket.socket:
+    with socket.socket(socket.AF_UNIX) as client:
         client.setblocking(False)
-        client.connect(f"/proc/self/fd/{target}")
+        client.connect(f"/proc/self/fd/{handle}")
         return client.dup()
 
 
@@ -45,6 +51,16 @@ def listen(path: Path) -> socket.socket:
     with opened(path.parent, os.O_PATH | os.O_DIRECTORY) as directory:
         address = f"/proc/self/fd/{directory}/{path.name}"
         return socket.create_server(address, family=socket.AF_UNIX, backlog=_BACKLOG)
+
+
+def listen_unnamed(directory: Path) -> tuple[socket.socket, int]:
+    """A listener that has no name, and the only handle by which to connect to it."""
+    path = directory / f"{secrets.token_hex(8)}.sock"
+    try:
+        with listen(path) as listener:
+            return listener.dup(), os.open(path, os.O_PATH)
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def peer_pid(stream: UNIXSocketStream) -> int:

@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from sandbox_core.api import Caller, Request
 from sandbox_core.api.machines import CreateMachine
+from sandbox_core.api.runs import CreateRun
 from sandbox_core.api.saving import Checkpoint, Fork, SaveSnapshot
 from sandbox_core.cluster.connection import ConnectRequest, NodeDialer
 from sandbox_core.cluster.identity import TlsIdentity
@@ -113,6 +114,8 @@ class Node:
         """Around every call. Only the coordinator knows which names and how much quota are free."""
         if isinstance(request, NodeRequest):
             caller.check_operator()
+        if self._member is not None and isinstance(request, CreateRun):
+            raise policy_denied("This host is a cluster's node, and a cluster does not take runs.")
         if caller.grant is not None:
             self.claims.append(caller.grant.claim)
         elif (

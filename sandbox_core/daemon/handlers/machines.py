@@ -15,6 +15,7 @@ from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.api.runs import CreateRun
 from sandbox_core.api.trees import MachineIdentity
 from sandbox_core.daemon.call import Call, handlers
+from sandbox_core.daemon.delegates import as_delegated
 from sandbox_core.engines.bundle import Manifest, Size
 from sandbox_core.errors import invalid_argument
 from sandbox_core.home import Home
@@ -78,7 +79,7 @@ async def create_machine(
                 spec = GuestSpec(call.tenant, image, size, setup, engine)
                 guests = {names[0]: await provisioner.new_guest(spec, names[0], call.progress)}
                 mark, jobs = TEMPLATE_MARK, []
-            expires_at, who = time.time() + lifetime_s, call.caller.who
+            expires_at, who = call.within_run(time.time() + lifetime_s), call.caller.who
             birth = Birth(
                 expires_at,
                 mark,
@@ -108,7 +109,8 @@ def check_may_create(request: api.CreateMachine, caller: Caller) -> None:
         raise Refusal("Only the operator can make a service: `firecell machine new --service`.")
     if isinstance(request, CreateRun):
         caller.check_operator()
-    caller.check_whole_tenant("create another")
+    if caller.delegate_of is None:
+        caller.check_whole_tenant("create another")
 
 
 def _permissions(
@@ -126,12 +128,20 @@ def _permissions(
     permissions = NetworkPermissions(
         ceiling=None if ceiling is None else tuple(dict.fromkeys(ceiling)),
         service=isinstance(request, api.CreateService),
-        run=_run_permissions(request) if isinstance(request, CreateRun) else None,
+        run=_run_permissions(request, policy) if isinstance(request, CreateRun) else None,
+        delegator=call.caller.delegate_of,
     )
     return permissions.with_egress(request.egress, policy, call.tenant, call.approved)
 
 
-def _run_permissions(request: CreateRun) -> RunPermissions:
+def _run_permissions(request: CreateRun, policy: Policy) -> RunPermissions:
+    if unknown := [
+        name for name in request.delegated_credentials if name not in policy.credentials
+    ]:
+        raise Refusal(
+            f"A run can delegate only the policy's credentials, and `{unknown[0]}` is not one. It "
+            f"offers: {', '.join(policy.credentials) or 'none'}."
+        )
     return RunPermissions(
         forwards=tuple(dict.fromkeys(request.forwards)),
         delegate=request.delegate,
@@ -175,7 +185,8 @@ async def list_machines(
     snapshots = [row.name for row in states.of(call.tenant, None)]
     images = await to_thread.run_sync(custom.names, home, call.tenant)
     machines = [each.listing(call.caller) for each in registry.visible(call.tenant, call.caller)]
-    return machine_list(request, call.caller, machines, images, snapshots, policy, notes)
+    listed = machine_list(request, call.caller, machines, images, snapshots, policy, notes)
+    return listed if (run := call.run()) is None else as_delegated(listed, run)
 
 
 def machine_list(
@@ -189,8 +200,10 @@ def machine_list(
 ) -> api.MachineList:
     return api.MachineList(
         machines=[each for each in machines if request.labels.items() <= each.labels.items()],
-        images=list(dict.fromkeys([*custom.BUILT_IN, *([] if caller.machine_id else own_images)])),
-        snapshots=[] if caller.machine_id else snapshots,
+        images=list(
+            dict.fromkeys([*custom.BUILT_IN, *(own_images if caller.has_whole_tenant else [])])
+        ),
+        snapshots=snapshots if caller.has_whole_tenant else [],
         credentials=_offered(policy) if policy else [],
         egress_ceiling=list(policy.egress.allow) if policy else [],
         networks=list(policy.networks.allow) if policy else [],
@@ -225,7 +238,7 @@ async def extend_machine(call: Call, request: api.ExtendMachine) -> api.Extended
         return api.Extended(machine=request.machine, expires_at=None, notes=notes)
     now, before = time.time(), life.row.expires_at
     limits.check_extension(age_s=now - life.row.lineage_created_at, lifetime_s=request.lifetime_s)
-    await life.set_expiry(now + request.lifetime_s)
+    await life.set_expiry(call.within_run(now + request.lifetime_s))
     notes = ["That is SOONER than it was to expire."] if life.row.expires_at < before else []
     expires_at = lifetimes.shown(life.row.expires_at)
     return api.Extended(machine=request.machine, expires_at=expires_at, notes=notes)

@@ -37,6 +37,9 @@ class MachineChores:
         # By the wall clock, which unlike a timer goes on while the host sleeps.
         for machine in self._registry.expired(time.time()):
             self._background.start_soon(self._registry.destroy, machine, "expired")
+        for machine in self._registry.machines():
+            if machine.network.has_lost_its_run:
+                self._background.start_soon(self._registry.destroy, machine, "its run has ended")
 
     async def _tend_logs(self) -> None:
         for machine in self._registry.machines():

@@ -22,13 +22,14 @@ from .connections import (
 )
 from .containers import set_up_containers
 from .contexts import Contexts
+from .forwards import Forwards
 from .identity import GuestIdentity
 from .job import GuestJob
 from .jobs import GuestJobs
 from .loop import Loop
 from .privileges import Privileges
 from .profiles import Profiles
-from .protocol import MAX_CHANGES_PER_ANSWER, PICTURE_CHUNK_BYTES, RefusedError
+from .protocol import FORWARDS, MAX_CHANGES_PER_ANSWER, PICTURE_CHUNK_BYTES, RefusedError
 from .relays import Relays
 from .root import Root
 from .setup import Setup
@@ -56,6 +57,7 @@ class Operations:
         self._watches = watches.Watches(loop, root)
         self._setup = Setup(root)
         self._relays = Relays(loop)
+        self._forwards = Forwards(loop, self._relays)
         self._attachments = Attachments(loop, self._jobs)
         self._defaults = {each: default_state(root, each) for each in BUILT_IN.values()}
         self._may_have_connections = True
@@ -187,6 +189,7 @@ class Operations:
             self._jobs.forget(name)
         if fields["setup"] is not None:
             self._setup.apply(fields["setup"])
+            self._forwards.follow(set(map(int, fields["setup"].get(FORWARDS, "").split())))
             if self._root.image.systemd:
                 set_up_containers(self._root, self._setup.for_containers())
         Wait(self._loop, request, self._jobs.by_name.get(fields["job"]) or start(request))

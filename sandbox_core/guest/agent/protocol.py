@@ -66,6 +66,8 @@ PREFIX_LENGTH = 30
 # At HOST_ADDRESS. The agent connects here, and sends a token, to let a connection in.
 GATEWAY_PORT = 1024
 TOKEN_BYTES = 16
+# Stands for the host's loopback, on the ports that a run forwards.
+FORWARD_ADDRESS = "100.127.255.5"
 
 # Where the host's `GuestSetup` goes.
 SETUP_DIRECTORY = "/run/firecell"
@@ -74,6 +76,10 @@ VARIABLE_MARK = "$"
 # The same for one of the machine's own `env`, which also replaces the image's.
 MACHINE_VARIABLE_MARK = "="
 AUTHORITY_FILE = "ca.crt"
+# Not a file, but the forwarded ports, joined by spaces.
+FORWARDS = "forwards"
+# The command line of a run that may delegate.
+COMMAND_FILE = "firecell"
 # bash and busybox, which need nothing of the image.
 TOOLS = f"{SETUP_DIRECTORY}/bin"
 # What an image may say of itself, in JSON: `env`, `cwd` and `systemd`.

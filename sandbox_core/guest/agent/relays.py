@@ -1,4 +1,4 @@
-"""Lets a connection in, by joining a server in the guest to the host's gateway.
+"""Joins a server in the guest, or the client of a forwarded port, to the host's gateway.
 
 The host never dials a guest: it could not reach a server on the guest's own localhost that way.
 """
@@ -9,7 +9,7 @@ import socket
 import struct
 
 from .loop import Loop
-from .protocol import GATEWAY_PORT, GUEST_ADDRESS, HOST_ADDRESS, RefusedError
+from .protocol import FORWARD_ADDRESS, GATEWAY_PORT, GUEST_ADDRESS, HOST_ADDRESS, RefusedError
 
 _MAX_RELAYS = 1024
 _CHUNK_BYTES = 64 * 1024
@@ -58,17 +58,26 @@ class Relays:
         self._count = 0
 
     def open(self, port: int, token: bytes, *, localhost: bool) -> None:
-        if self._count >= _MAX_RELAYS:
-            raise RefusedError("too_many_connections")
         server = _connect(
             ("127.0.0.1", "::1", GUEST_ADDRESS) if localhost else (GUEST_ADDRESS,), port
         )
+        self._join(server, HOST_ADDRESS, GATEWAY_PORT, token)
+
+    def forward(self, client: socket.socket, port: int) -> None:
+        client.setblocking(False)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._join(client, FORWARD_ADDRESS, port, b"")
+
+    def _join(self, local: socket.socket, address: str, port: int, first: bytes) -> None:
+        """Takes the socket over."""
         try:
-            host = _connect((HOST_ADDRESS,), GATEWAY_PORT)
+            if self._count >= _MAX_RELAYS:
+                raise RefusedError("too_many_connections")
+            host = _connect((address,), port)
         except BaseException:
-            server.close()
+            local.close()
             raise
-        flows = (_Flow(server, host, token), _Flow(host, server))
+        flows = (_Flow(local, host, first), _Flow(host, local))
 
         def pump() -> None:
             if host.fileno() < 0:
@@ -77,13 +86,13 @@ class Relays:
                 if sum(flow.move() for flow in flows):
                     self._loop.call_later(0, pump)
             except OSError:
-                self._close(server, host, reset=True)
+                self._close(local, host, reset=True)
             else:
                 if all(flow.ended for flow in flows):
-                    self._close(server, host, reset=False)
+                    self._close(local, host, reset=False)
 
         self._count += 1
-        for each in (server, host):
+        for each in (local, host):
             self._loop.watch(each.fileno(), _EVENTS, pump)
 
     def _close(self, *sockets: socket.socket, reset: bool) -> None:
@@ -102,7 +111,7 @@ def _connect(addresses: tuple[str, ...], port: int) -> socket.socket:
         client = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         number = client.connect_ex((address, port))
         if number == errno.EINPROGRESS:
-            if address != HOST_ADDRESS:
+            if address not in (HOST_ADDRESS, FORWARD_ADDRESS):
                 outcome = select.poll()
                 outcome.register(client, select.POLLOUT)
                 outcome.poll(_REFUSAL_WAIT_MS)

@@ -4,7 +4,13 @@ import os
 from contextlib import suppress
 
 from .java_store import trust_store
-from .protocol import AUTHORITY_FILE, MACHINE_VARIABLE_MARK, SETUP_DIRECTORY, VARIABLE_MARK
+from .protocol import (
+    AUTHORITY_FILE,
+    COMMAND_FILE,
+    MACHINE_VARIABLE_MARK,
+    SETUP_DIRECTORY,
+    VARIABLE_MARK,
+)
 from .root import Root
 
 _SYSTEM_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
@@ -22,6 +28,7 @@ _LINKS = {
     "mavenrc": "/etc/mavenrc",
 }
 _FILES = (*_LINKS, "maven.xml")
+_COMMAND = "/usr/local/bin/firecell"
 _MAVEN_SETTINGS = f"{SETUP_DIRECTORY}/maven.xml"
 _MAVENRC = f'[ ! -s {_MAVEN_SETTINGS} ] || set -- "$@" -gs {_MAVEN_SETTINGS}\n'
 _JAVA_OPTIONS = "JAVA_TOOL_OPTIONS"
@@ -60,6 +67,11 @@ class Setup:
                 if text != self._applied.get(name):
                     with suppress(OSError):
                         _write(name, text)
+            if COMMAND_FILE in given:
+                with suppress(OSError):
+                    _write(COMMAND_FILE, given[COMMAND_FILE])
+                    os.chmod(f"{SETUP_DIRECTORY}/{COMMAND_FILE}", 0o755)  # noqa: S103
+                    _link(COMMAND_FILE, _COMMAND)
         self._applied = files
         self._variables = {k: v for k, v in _marked(files, VARIABLE_MARK).items() if v}
         self._machine_variables = _marked(files, MACHINE_VARIABLE_MARK)
@@ -85,9 +97,8 @@ def _write(name: str, text: str) -> None:
     path = f"{SETUP_DIRECTORY}/{name}"
     with open(path, "w", encoding="utf-8", opener=_without_waiting) as file:
         file.write(text)
-    if name in _LINKS and not os.path.lexists(_LINKS[name]):
-        os.makedirs(os.path.dirname(_LINKS[name]), exist_ok=True)
-        os.symlink(path, _LINKS[name])
+    if name in _LINKS:
+        _link(name, _LINKS[name])
     if name == AUTHORITY_FILE:
         os.makedirs(os.path.dirname(_SYSTEM_BUNDLE), exist_ok=True)
         with open(_SYSTEM_BUNDLE, "a+b", opener=_without_waiting) as bundle:
@@ -96,6 +107,12 @@ def _write(name: str, text: str) -> None:
                 bundle.write(text.encode())
         with open(_JAVA_STORE, "wb", opener=_without_waiting) as store:
             store.write(trust_store(trusted + text.encode()))
+
+
+def _link(name: str, link: str) -> None:
+    if not os.path.lexists(link):
+        os.makedirs(os.path.dirname(link), exist_ok=True)
+        os.symlink(f"{SETUP_DIRECTORY}/{name}", link)
 
 
 def _without_waiting(path: str, flags: int) -> int:

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.mcp import connect
+from tests.support.runs import Operator
 from tests.support.world import open_world
 
 
@@ -32,3 +33,9 @@ async def tools(world, shared_world_tools):
     yield shared_world_tools
     for name in await shared_world_tools.names():
         await shared_world_tools.call("destroy_machine", machine=name)
+
+
+@pytest.fixture
+async def operator(world):
+    yield (operator := Operator(world.sandbox))
+    await operator.destroy_all()

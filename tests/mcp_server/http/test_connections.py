@@ -2,6 +2,7 @@
 
 import ssl
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 import anyio
 import pytest
@@ -46,7 +47,7 @@ async def listening(tls=None, most=100):
     app = App()
     with CappedListener(Address("127.0.0.1", 0).listen(), most) as listener:
         async with anyio.create_task_group() as tasks, AsyncExitStack() as clients:
-            server = make_http_server(app, listener, tls)
+            server = make_http_server(partial(listener.serve, app), tls)
             tasks.start_soon(server.serve, [listener])
 
             async def connect(path=None):
