@@ -25,7 +25,7 @@ _VENDORS = {"claude": r"sk-ant-", "codex": r"sk-(?!ant-)", "gemini": r"AIza|AQ\.
 
 # A byte order mark, what web pages put in long words, and a terminal's marks around a paste.
 _INVISIBLE = re.compile("[\ufeff\u00ad\u200b-\u200f\u2060]|\x1b\\[20[01]~")
-_LEAD = re.compile(r"((export|set)\s+|\$env:)?[A-Za-z_]\w*\s*=\s*(?=[^=])|Bearer\s+", re.IGNORECASE)
+_LEAD = re.compile(r'((export|set)\s+"?|\$env:)?\w*(key|token)\s*=\s*|Bearer\s+', re.IGNORECASE)
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
 

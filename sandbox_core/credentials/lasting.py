@@ -31,7 +31,7 @@ class Placeholders(BaseModel):
 
     def credential_under(self, policy: Policy | None) -> Credential | None:
         """What they stand for now, if anything."""
-        found = policy and (self.login or policy.credentials.get(self.credential))
+        found = (self.login or policy.credentials.get(self.credential)) if policy else None
         fits = found and found.delivery == "proxy" and set(found.variables) == set(self.variables)
         return found if fits else None
 
@@ -52,8 +52,8 @@ class LastingLease:
 
     def follow(self, policy: Policy | None) -> None:
         wanted, old = self.placeholders.credential_under(policy), self.lease
-        if self.is_live and wanted != (old and old.credential):
-            self.lease = wanted and self._new_lease(wanted)
+        if self.is_live and wanted != (old.credential if old else None):
+            self.lease = self._new_lease(wanted) if wanted else None
             if old is not None:
                 old.end()
 

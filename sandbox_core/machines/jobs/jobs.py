@@ -13,7 +13,6 @@ from sandbox_core.api.jobs import AnyCommand
 from sandbox_core.api.streams import StartJob
 from sandbox_core.concurrency.keyed_lock import KeyedLock
 from sandbox_core.concurrency.tasks import Background
-from sandbox_core.credentials.lasting import Placeholders
 from sandbox_core.errors import not_found, not_ready
 from sandbox_core.guest.agent.protocol import MAX_RUNNING_JOBS, RefusedError
 from sandbox_core.guest.client import Command, GuestSetup
@@ -22,7 +21,7 @@ from sandbox_core.machines.jobs.credentials import CredentialBroker, JobCredenti
 from sandbox_core.machines.jobs.job import LOST_TRACK, POLL_S, Job
 from sandbox_core.machines.jobs.leftovers import Leftovers
 from sandbox_core.machines.jobs.outcome import Outcome
-from sandbox_core.machines.jobs.records import JobRecords
+from sandbox_core.machines.jobs.records import JobRecords, StoredPlaceholders
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.machine_network import MachineNetwork
 from sandbox_core.machines.refusals import explain_refusal, reused_request_id
@@ -165,7 +164,8 @@ class Jobs:
 
     async def adopt(self) -> list[str]:
         """Take over from an earlier daemon, and return the bundles to keep."""
-        unfinished, lasting = await self._records.unfinished(), await self._lasting()
+        unfinished, stored = await self._records.unfinished(), await self._placeholders()
+        lasting = {job: each.given for job, each in stored.items() if not each.revoked}
         for row in await self._records.leftovers():
             self.leftovers.follow(row)
         for row, may_be_unsent in unfinished:
@@ -174,11 +174,11 @@ class Jobs:
             self._run_soon(job, 0)
         return [row.undo_bundle for row, _ in unfinished if row.undo_bundle]
 
-    async def _lasting(self) -> dict[str, list[Placeholders]]:
-        """By job, the placeholders that work if it runs."""
+    async def _placeholders(self) -> dict[str, StoredPlaceholders]:
+        """By job. Even those of one that has ended keep other keys off a login's hosts."""
         stored = await self._records.placeholders()
-        self._broker.guard_logins(each for given, _ in stored.values() for each in given)
-        return {job: given for job, (given, revoked) in stored.items() if not revoked}
+        self._broker.guard_logins(each for row in stored.values() for each in row.given)
+        return stored
 
     async def take_on(self, rows: Sequence[JobRow], *, by_operator: bool = False) -> None:
         """Follow the jobs that had processes in the saved state that the guest has come from.
@@ -186,6 +186,7 @@ class Jobs:
         Only the operator brings a job's lasting credentials back with it.
         """
         with anyio.CancelScope(shield=True):
+            stored = await self._placeholders() if rows or by_operator else {}
             for row in rows:
                 while (job := self._open.get(row.name)) and job.outcome is not None:
                     job.runs_again = True
@@ -194,10 +195,9 @@ class Jobs:
                     self.leftovers.follow(row._replace(machine_id=self._life.row.id))
                 elif job is None:
                     self.leftovers.drop(row.name)
-                    given: list[Placeholders] = []
-                    if row.delivery is not None:
+                    if row.name in stored:
                         await self._records.set_placeholders_revoked(row.name, not by_operator)
-                        given = (await self._lasting()).get(row.name, [])
+                    given = stored[row.name].given if by_operator and row.name in stored else []
                     credentials = self._broker.resume(row, given)
                     job = self._job(row._replace(machine_id=self._life.row.id), credentials)
                     self._open[job.name] = job

@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 from contextlib import suppress
+from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -20,6 +21,11 @@ _PRUNE_EVERY_BYTES = 4 * 1024 * 1024
 # What a row counts for, so that many small jobs also lead to pruning.
 _BYTES_PER_ROW = 64 * 1024
 _GIVEN = TypeAdapter(list[Placeholders])
+
+
+class StoredPlaceholders(NamedTuple):
+    given: list[Placeholders]
+    revoked: bool
 
 
 class JobRecords:
@@ -60,10 +66,13 @@ class JobRecords:
         await self._store.run(add)
         self._meter.add(self._tenant, "commands")
 
-    async def placeholders(self) -> dict[str, tuple[list[Placeholders], bool]]:
-        """By job, each with whether they are revoked."""
+    async def placeholders(self) -> dict[str, StoredPlaceholders]:
+        """By job."""
         rows = await self._store.run(tables.placeholders, self._machine_id)
-        return {row.job: (_GIVEN.validate_json(row.given), row.revoked) for row in rows}
+        return {
+            row.job: StoredPlaceholders(_GIVEN.validate_json(row.given), row.revoked)
+            for row in rows
+        }
 
     async def set_placeholders_revoked(self, name: str, revoked: bool) -> None:
         try:
