@@ -6,6 +6,7 @@ import pytest
 
 from mcp_server.http import transfers
 from sandbox_core.api.catalog import HOSTED_TOOLS, ROUTES
+from sandbox_core.credentials.logins import SavedLogins
 from tests.support.hosted import audit, eventually, new_token, refusal, set_policy
 
 pytestmark = pytest.mark.anyio
@@ -275,6 +276,7 @@ def test_a_tenant_has_its_own_policy_and_never_hears_of_the_hosts_files(served, 
 def test_removing_a_tenant_leaves_nothing_for_the_next_of_its_name(served, acme):
     sandbox, doomed, kept = served.sandbox, served.tenant("doomed", "machines = 7"), acme.create()
     furnish(doomed)
+    SavedLogins(sandbox.home).save("doomed", "codex", "sk-proj-of-the-doomed")
     before = json.loads(sandbox.cli("tenant", "list", "--json").stdout)["tenants"]
     (listed,) = [each for each in before if each["tenant"] == "doomed"]
     assert (listed["machines"], listed["tokens"]) == (1, 2)
