@@ -15,6 +15,7 @@ import sys
 import tarfile
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
@@ -23,6 +24,7 @@ from urllib.parse import quote, urlencode, urlsplit
 _HOST = "firecell.internal"
 # Longer than any call waits.
 _TIMEOUT_S = 900
+_MAX_TRIES = 30
 _INPUT_BYTES = 256 * 1024
 _READER = "command-line"
 _NO_EXIT_CODE = 125
@@ -37,11 +39,18 @@ class RefusedError(Exception):
 
 
 def send(method: str, path: str, body: bytes | IO[bytes] | None = None) -> http.client.HTTPResponse:
-    connection = http.client.HTTPConnection(_HOST, timeout=_TIMEOUT_S, blocksize=_INPUT_BYTES)
+    """Waits while the server asks it to, as it does when a command's output comes quickly."""
     accepted = "application/json, text/event-stream"
     headers = {"Content-Type": "application/json", "Accept": accepted, "Connection": "close"}
-    connection.request(method, path, body, headers)
-    response = connection.getresponse()
+    for _ in range(_MAX_TRIES):
+        connection = http.client.HTTPConnection(_HOST, timeout=_TIMEOUT_S, blocksize=_INPUT_BYTES)
+        if not isinstance(body, bytes | None):
+            body.seek(0)
+        connection.request(method, path, body, headers)
+        response = connection.getresponse()
+        if (wait_s := response.getheader("Retry-After")) is None:
+            break
+        time.sleep(int(wait_s))
     if response.status >= http.client.BAD_REQUEST:
         raise RefusedError("{code}: {message}".format_map(json.load(response)["error"]))
     return response
@@ -194,7 +203,6 @@ def copy_in(options: Options, machine: str, path: str) -> Json:
     with tempfile.TemporaryFile() as file:
         with tarfile.open(fileobj=file, mode="w") as archive:
             archive.add(os.path.realpath(options.source), name, filter=wanted)
-        file.seek(0)
         _, url = offer(machine, "in", destination=directory or ".", overwrite=options.overwrite)
         return told(json.load(send("PUT", url, file)))
 

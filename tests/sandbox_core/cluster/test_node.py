@@ -13,6 +13,7 @@ from sandbox_core.api import REQUESTS, Caller
 from sandbox_core.api.jobs import Exec
 from sandbox_core.api.machines import CreateMachine, ListMachines
 from sandbox_core.api.reports import GetUsage
+from sandbox_core.api.runs import CreateRun
 from sandbox_core.api.saving import SaveSnapshot
 from sandbox_core.cluster import messages
 from sandbox_core.cluster.connection import ConnectRequest
@@ -105,6 +106,11 @@ async def test_only_the_operator_sends_what_is_meant_for_a_node(sandbox, node):
     assert not (await ask(sandbox, request)).has_diverged
     with pytest.raises(FirecellError, match="Only the operator"):
         await SocketHost(sandbox.home).call("local", request)
+
+
+async def test_a_node_takes_no_run(sandbox, node):
+    with pytest.raises(FirecellError, match="does not take runs"):
+        await ask(sandbox, CreateRun(forwards=[5432]))
 
 
 async def test_a_node_answers_each_of_its_requests_about_what_it_does_not_have(node):
