@@ -54,7 +54,7 @@ npm view --json -- "$PACKAGE@$VERSION" > "$scratch/package.json"
 packages=$(node -e '{_CHOOSE_PACKAGES}' < "$scratch/package.json")
 npm install --prefix . --omit=optional --engine-strict --no-audit --no-fund -- $packages
 ln -sf "$prefix/node_modules/.bin/$AGENT" {AGENT_PROGRAMS}
-HOME=$scratch GEMINI_CLI_NO_RELAUNCH=true "{AGENT_PROGRAMS}/$AGENT" --version
+HOME=$scratch "{AGENT_PROGRAMS}/$AGENT" --version
 rm -rf "$scratch"
 """
 

@@ -146,7 +146,7 @@ async def take_over(run: Run, job: AttachedJob) -> tuple[Record, AttachedJob] | 
             return None
         tell("Interrupting the agent.")
         ended = ReadJob(machine=run.name, job=job.name, wait_s=_INTERRUPT_WAIT_S)
-        await job.signal("INT")
+        await job.signal(agents.find(record.agent).stop_signal)
         if (await run.operator.ask(ended)).status == "running":
             await job.signal("KILL")
             await run.operator.ask(ended)

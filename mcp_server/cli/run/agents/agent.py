@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from types import MappingProxyType
+from typing import Literal
 
 from mcp_server.cli.run.agents.personal import PersonalFiles
 
@@ -34,6 +35,8 @@ class Agent(ABC):
     env: Mapping[str, str] = MappingProxyType({})
     # They open its last conversation in a terminal.
     continue_arguments: Sequence[str] = ()
+    # It ends a headless run so that its conversation can be continued.
+    stop_signal: Literal["INT", "KILL"] = "INT"
 
     @abstractmethod
     def argv(self, arguments: Sequence[str]) -> list[str]:

@@ -39,7 +39,13 @@ const state = JSON.parse(fs.readFileSync(path, "utf8"));
 state.customApiKeyResponses = {approved: [process.env.ANTHROPIC_API_KEY.slice(-20)], rejected: []};
 fs.writeFileSync(path, JSON.stringify(state));
 """
-_WITH_APPROVED_KEY = f"""[ -z "$ANTHROPIC_API_KEY" ] || node -e '{_APPROVE_KEY}'; exec "$@" """
+_IN_A_TERMINAL = f"""[ -z "$ANTHROPIC_API_KEY" ] || node -e '{_APPROVE_KEY}'; exec "$@" """
+# `--continue` passes over a conversation that was headless, but its id opens it. If it was
+# interrupted before it had one, it starts afresh.
+_WITH_LAST_CONVERSATION = """
+last=$(ls -t ~/.claude/projects/*/*.jsonl 2> /dev/null | head -n 1)
+[ -z "$last" ] || set -- "$@" --resume "$(basename "$last" .jsonl)"
+"""
 
 
 class Claude(Agent):
@@ -62,11 +68,12 @@ class Claude(Agent):
             # Here, because a project's settings would win over the user's.
             *("--settings", '{"sandbox":{"enabled":false}}'),
             f"--{'allow-' if has_mode else ''}dangerously-skip-permissions",
-            *arguments,
         ]
+        if tuple(arguments) == self.continue_arguments:
+            return ["sh", "-c", _WITH_LAST_CONVERSATION + _IN_A_TERMINAL, self.name, *argv]
         if self.is_headless(arguments):
-            return argv
-        return ["sh", "-c", _WITH_APPROVED_KEY, self.name, *argv]
+            return [*argv, *arguments]
+        return ["sh", "-c", _IN_A_TERMINAL, self.name, *argv, *arguments]
 
     def is_headless(self, arguments: Sequence[str]) -> bool:
         return has_option(arguments, ["-p", "-cp", "--print", "-v", *HELP_OPTIONS])

@@ -46,6 +46,8 @@ class Gemini(Agent):
         }
     )
     continue_arguments = ("--resume", "latest")
+    # On any signal that it can catch it forgets the whole turn, and a headless run has only one.
+    stop_signal = "KILL"
 
     def argv(self, arguments: Sequence[str]) -> list[str]:
         has_mode = has_option(arguments, ["-y", "--yolo", "--approval-mode"])
