@@ -1,6 +1,7 @@
-"""Run a coding agent inside a machine. Its API key is lent for that one command.
+"""Run an agent of your own inside a machine. Its API key is lent for that one command.
 
 The agent has a placeholder where it expects the key, so no command that it runs can leak the key.
+For Claude Code, Codex and Gemini CLI, `firecell run` is the easy way, and does all this for you.
 """
 
 import os

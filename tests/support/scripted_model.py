@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 LAST_WORD = "done"
 _SILENCE_TIMEOUT_S = 30
+_KEY_HEADERS = ("x-api-key", "x-goog-api-key", "authorization")
 
 
 @dataclass(frozen=True)
@@ -159,9 +160,8 @@ class GeminiRequest:
 
     def reply(self, step, number):
         if isinstance(step, Call):
-            part = {
-                "functionCall": {"name": f"{step.namespace}_{step.tool}", "args": step.arguments}
-            }
+            name = f"{step.namespace}_{step.tool}" if step.namespace else step.tool
+            part = {"functionCall": {"name": name, "args": step.arguments}}
         else:
             part = {"text": step}
         content = {"role": "model", "parts": [part]}
@@ -198,7 +198,7 @@ class ScriptedModel:
         self.url = url
         # Those of the main conversation. The last one holds every result.
         self.requests = []
-        # The `x-api-key` of every request.
+        # The key or token of every request, as its header had it.
         self.keys = []
         self.failures = []
         self._script = list(script)
@@ -216,6 +216,10 @@ class ScriptedModel:
 class _Handler(BaseHTTPRequestHandler):
     timeout = _SILENCE_TIMEOUT_S
 
+    def do_GET(self):
+        """As for an account with no managed settings. Claude Code retries a 501 for 20 s."""
+        self.send_error(404)
+
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         path = urlsplit(self.path).path
@@ -227,7 +231,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(404)
 
     def _converse(self, api, body):
-        self.server.model.keys.append(self.headers["x-api-key"])
+        self.server.model.keys.append(next(filter(None, map(self.headers.get, _KEY_HEADERS)), None))
         try:
             request = api(json.loads(body))
             reply = self.server.model.answer(request)
