@@ -195,7 +195,8 @@ def _keep(document: Settings, kept: Settings, keys: list[str], kind: type) -> No
         return
     if kind is list and isinstance(value, str):
         value = [value]
-    if type(value) is not kind or (kind is list and not all(type(x) is str for x in value)):
+    has_other_items = isinstance(value, list) and not all(isinstance(x, str) for x in value)
+    if has_other_items or type(value) is not kind:
         raise _LeftOutError("its value is of the wrong kind")
     if looks_secret("", str(value).encode(errors="replace")):
         raise _LeftOutError("it seems to hold a secret")
