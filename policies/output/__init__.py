@@ -27,6 +27,7 @@ from policies.output._paging import MIN_BUDGET_CHARS, Page, PageGap, show_stream
 from policies.output._pictures import image_type, looks_like_image
 from policies.output._report import Report
 from policies.output._sanitizer import Sanitizer, clean_line
+from policies.output._screen import last_screen
 from policies.output._secret_forms import MIN_PIECE_CHARS as MIN_SECRET_CHARS
 from policies.output._secrets import REDACTED
 
@@ -45,6 +46,7 @@ __all__ = [
     "clean_line",
     "fenced",
     "image_type",
+    "last_screen",
     "looks_like_image",
     "show_file",
     "show_streams",
