@@ -18,6 +18,7 @@ from mcp_server.http.problems import HttpError
 from mcp_server.http.settings import Settings
 from policies.names import LOCAL_TENANT
 from sandbox_core.api import Caller
+from sandbox_core.api.catalog import CONSOLE_PATH
 from sandbox_core.errors import policy_denied
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
@@ -35,6 +36,10 @@ def principal_of(token: Token | None) -> Principal:
     return Principal(token.tenant, caller, token.expires_at, token.id, caller.is_narrowed)
 
 
+def _is_for_the_console(request: Request) -> bool:
+    return bool(request.scope["path"].startswith(CONSOLE_PATH))
+
+
 @dataclass(frozen=True)
 class Admission:
     """Nothing is cached, so a revocation holds from the next request."""
@@ -47,9 +52,11 @@ class Admission:
     anyone: Principal = ANYONE
 
     async def identify(self, request: Request) -> Principal:
-        if self.settings.no_auth:
-            return self.anyone
         given = request.headers.getlist("authorization")
+        # With --no-auth too, only a console token shows that it is the operator who asks.
+        offers_token = given and self.anyone is ANYONE and _is_for_the_console(request)
+        if self.settings.no_auth and not offers_token:
+            return self.anyone
         scheme, _, bearer = (given[0] if len(given) == 1 else "").partition(" ")
         if scheme.lower() != "bearer":
             raise self._challenge("Send one header `Authorization: Bearer TOKEN`.", was_sent=False)
@@ -84,6 +91,8 @@ class Admission:
         self, request: Request, principal: Principal, work: Callable[[], Awaitable[None]]
     ) -> None:
         request.state.principal = principal
+        if principal.caller.has_console_token and not _is_for_the_console(request):
+            raise policy_denied("This token is only for the console. Make another for a program.")
         await self.allowances.spend_request(principal)
         with self.allowances.hold(principal, "requests"):
             request.state.is_admitted = True

@@ -15,7 +15,8 @@ from mcp_server.http.exchanges import check_length, max_json_bytes, read_json_bo
 from mcp_server.http.problems import HttpError, json_response
 from mcp_server.http.tenant_host import HostFor
 from sandbox_core.api import hosted
-from sandbox_core.api.catalog import RestRoute
+from sandbox_core.api.catalog import CONSOLE_PATH, RestRoute
+from sandbox_core.api.reports import CONSOLE
 from sandbox_core.api.streams import MAX_INPUT_BYTES, WriteInput
 from sandbox_core.errors import invalid_argument
 
@@ -26,8 +27,13 @@ async def answer(
     host_for: HostFor, route: RestRoute, http: Request, send: Send, principal: Principal
 ) -> None:
     # The console says which machine it shows, since the name may be another's by now.
-    meant = {"meant_machine_id": http.headers.get("Firecell-Machine-Id")}
-    principal = replace(principal, caller=principal.caller.model_copy(update=meant))
+    meant, at_console = http.headers.get("Firecell-Machine-Id"), route.path.startswith(CONSOLE_PATH)
+    if at_console:
+        principal.caller.check_tool(CONSOLE)
+    caller = principal.caller.model_copy(
+        update={"meant_machine_id": meant, "at_console": at_console}
+    )
+    principal = replace(principal, caller=caller)
     host, body = host_for(principal), b""
     if route.has_json_body:
         most_bytes = max_json_bytes(route.request.operation)

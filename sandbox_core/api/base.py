@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from enum import IntEnum
 from typing import Annotated, Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import pybase64
@@ -26,6 +27,8 @@ from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import invalid_argument, policy_denied
 
 _MAX_REPORTED_PROBLEMS = 5
+# Among the tools of a console token. Only the command line can put it there.
+OPERATORS_CONSOLE = "operators_console"
 
 
 def check_name(name: str) -> str:
@@ -174,6 +177,16 @@ class Grant(BaseModel):
     saved_bytes: int = 0
 
 
+class Rank(IntEnum):
+    """Whoever ends a pause must rank as high as whoever made it. Stored, as its number."""
+
+    TOOL = 0
+    # At the console, with a token for one machine or for the whole tenant.
+    MACHINE = 1
+    TENANT = 2
+    OPERATOR = 3
+
+
 class Caller(BaseModel):
     """What a server vouches for. It is apart from the request, so that no model can claim it."""
 
@@ -190,6 +203,8 @@ class Caller(BaseModel):
     who: str = "unnamed"
     # On HTTP, and so perhaps a stranger to the operator.
     hosted: bool = False
+    # By one of the console's routes.
+    at_console: bool = False
     # If set, they see only the machine with this id, and its forks.
     machine_id: str | None = None
     # If set, the call is meant for the machine with this id, and for no other that has its name.
@@ -208,6 +223,18 @@ class Caller(BaseModel):
     def has_whole_tenant(self) -> bool:
         return self.machine_id is None and self.delegate_of is None
 
+    @property
+    def has_console_token(self) -> bool:
+        return OPERATORS_CONSOLE in (self.tools or ())
+
+    @property
+    def rank(self) -> Rank:
+        if self.operator or (self.at_console and self.has_console_token):
+            return Rank.OPERATOR
+        if not self.at_console:
+            return Rank.TOOL
+        return Rank.TENANT if self.has_whole_tenant else Rank.MACHINE
+
     def can_see(self, machine_id: str, ancestors: str, permissions: NetworkPermissions) -> bool:
         """`ancestors` are ids, joined by spaces."""
         if self.meant_machine_id not in (None, machine_id):
@@ -216,7 +243,7 @@ class Caller(BaseModel):
             return permissions.delegator == self.delegate_of
         if self.machine_id is not None and self.machine_id not in (machine_id, *ancestors.split()):
             return False
-        return self.operator or not permissions.is_hidden
+        return self.rank is Rank.OPERATOR or not permissions.is_hidden
 
     def check_operator(self) -> None:
         if not self.operator:

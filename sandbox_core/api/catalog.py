@@ -13,6 +13,8 @@ from typing import Any, Literal, TypeVar
 from sandbox_core.api.base import Request
 
 MACHINE = "/v1/machines/{machine}"
+CONSOLE_PATH = "/console/"
+AT_CONSOLE = CONSOLE_PATH + "machines/{machine}"
 
 _Kind = TypeVar("_Kind", bound=type[Request[Any]])
 Hint = Literal["read_only", "destructive", "idempotent", "open_world"]

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_va
 
 from policies.limits import Boundary
 from sandbox_core.api.base import MachineRequest, Name, Request, RequestId, Result
-from sandbox_core.api.catalog import MACHINE, route, tool
+from sandbox_core.api.catalog import AT_CONSOLE, MACHINE, route, tool
 from sandbox_core.api.jobs import Env
 from sandbox_core.api.networks import Entries
 
@@ -179,6 +179,7 @@ class ExtendMachine(MachineRequest[Extended], operation="extend_machine"):
 
 
 @tool("Destroy a machine", "destructive", "idempotent")
+@route("DELETE", AT_CONSOLE)
 @route("DELETE", MACHINE)
 class DestroyMachine(MachineRequest[MachineResult], operation="destroy_machine"):
     """Destroy a machine and its files for good, when the task is done."""

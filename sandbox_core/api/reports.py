@@ -1,15 +1,30 @@
 """Usage, and what the console shows. These are not tools."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from policies.limits import Boundary
-from sandbox_core.api.base import MachineRequest, Request, Result
-from sandbox_core.api.catalog import route
-from sandbox_core.api.machines import ListedMachine, MachineState
+from policies.network.permissions import NetworkPermissions
+from sandbox_core.api.base import OPERATORS_CONSOLE, MachineRequest, Name, Request, Result
+from sandbox_core.api.catalog import AT_CONSOLE, route
+from sandbox_core.api.jobs import JobStatus, ReadJob, SendToJob
+from sandbox_core.api.machines import DestroyMachine, ListedMachine, MachineState
+from sandbox_core.api.saving import DiffMachine, RestoreCheckpoint, SuspendMachine
 
 CONSOLE = "console"
+# Those of the two kinds of console token, which work only on the console's routes.
+VIEWERS_TOOLS: tuple[str, ...] = (
+    OPERATORS_CONSOLE,
+    CONSOLE,
+    ReadJob.operation,
+    DiffMachine.operation,
+)
+OPERATORS_TOOLS = VIEWERS_TOOLS + tuple(
+    each.operation for each in (SendToJob, SuspendMachine, RestoreCheckpoint, DestroyMachine)
+)
+
+Kind = Literal["isolated", "service", "run", "delegated"]
 
 Month = Annotated[
     str,
@@ -63,23 +78,42 @@ class ListUsage(Request[UsageList], operation="list_usage"):
     month: Month | None = None
 
 
+def kind_of(permissions: NetworkPermissions) -> Kind:
+    if permissions.service:
+        return "service"
+    if permissions.delegator is not None:
+        return "delegated"
+    return "isolated" if permissions.run is None else "run"
+
+
 class ShownMachine(ListedMachine):
     machine_id: str
     # The nearest of those that it was forked from, among the machines shown.
     ancestor_id: str | None
+    # The one that it was forked from, which may have been destroyed.
+    parent_id: str | None = None
+    kind: Kind = "isolated"
+    # The `Rank` of the person who has paused it, or 0.
+    pause_rank: int = 0
 
 
-class ShownService(BaseModel):
+class ClosedMachine(BaseModel):
+    """A service or a run, to a caller whose quota it counts in and who may not look inside."""
+
     machine: str
     state: MachineState
     boundary: Boundary
+    kind: Kind
 
 
 class Overview(Result):
     tenant: str
     machines: list[ShownMachine]
-    services: list[ShownService]
+    closed: list[ClosedMachine] = []
     usage: Usage | None
+    # The caller's own, so that the page offers only what will work.
+    tools: tuple[str, ...] | None = None
+    rank: int = 0
 
 
 @route("GET", "/console/overview")
@@ -95,15 +129,61 @@ class Timeline(Result):
     read_at: float
     records: list[dict[str, Any]]
     """Of the audit log, oldest first, with their texts sanitized."""
+    has_earlier: bool = False
+    """Whether more of those that were asked for come before these."""
 
 
-@route("GET", "/console/machines/{machine}/timeline")
+@route("GET", f"{AT_CONSOLE}/timeline")
 class GetTimeline(MachineRequest[Timeline], operation="get_timeline"):
     audited = False
 
     # The last record's `hash` and the `read_at` of an earlier result, to get only what is new.
     after: str = Field("", max_length=64)
     read_at: float = 0
+    # The `hash` and `time` of a record, to get those before it.
+    before: str = Field("", max_length=64)
+    before_time: str = Field("", max_length=64)
+    # The id of a machine that this one was forked from, to get that one's records instead.
+    ancestor: str = Field("", max_length=64)
 
     def tool_needed(self) -> str:
         return CONSOLE
+
+
+class ShownOutput(Result):
+    untrusted = ("stdout", "stderr")
+
+    status: JobStatus
+    is_live: bool
+    """Whether more may come."""
+    has_terminal: bool
+    size_bytes: int
+    # None if they are as the caller has seen them, or cannot be read now.
+    stdout: str | None = None
+    stderr: str | None = None
+
+
+@route("GET", f"{AT_CONSOLE}/jobs/{{job}}/output")
+class ShowOutput(MachineRequest[ShownOutput], operation="show_output"):
+    """A job's sanitized output. This never wakes its machine, and the job never waits for it."""
+
+    audited = False
+
+    job: Name
+    # The `size_bytes` of an earlier result.
+    seen_bytes: int | None = None
+    # For a terminal: each line that was ever printed, instead of what is left on its screen.
+    as_log: bool = False
+
+    def tool_needed(self) -> str:
+        return ReadJob.operation
+
+
+@route("POST", f"{AT_CONSOLE}/jobs/{{job}}/stop")
+class StopJob(MachineRequest[Result], operation="stop_job"):
+    """Kill a job and its children. In a paused machine, that happens when it is resumed."""
+
+    job: Name
+
+    def tool_needed(self) -> str:
+        return SendToJob.operation

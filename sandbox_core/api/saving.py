@@ -15,7 +15,7 @@ from sandbox_core.api.base import (
     Result,
     check_name,
 )
-from sandbox_core.api.catalog import MACHINE, route, tool
+from sandbox_core.api.catalog import AT_CONSOLE, MACHINE, route, tool
 from sandbox_core.api.jobs import FileChanges
 from sandbox_core.api.machines import ListMachines, MachineState
 
@@ -57,6 +57,7 @@ class Checkpoint(MachineRequest[CheckpointResult], operation="checkpoint"):
 
 
 @tool("Restore a checkpoint", "destructive", "idempotent")
+@route("POST", f"{AT_CONSOLE}/checkpoints/{{name}}/restore")
 @route("POST", f"{MACHINE}/checkpoints/{{name}}/restore")
 class RestoreCheckpoint(MachineRequest[CheckpointResult], operation="restore_checkpoint"):
     """Put a machine, even a crashed one, back to a checkpoint. All that it did since is lost, but
@@ -79,6 +80,7 @@ def _check_since(since: str) -> str:
 
 
 @tool("Show what changed", "read_only", "idempotent")
+@route("GET", f"{AT_CONSOLE}/diff")
 @route("GET", f"{MACHINE}/diff")
 class DiffMachine(MachineRequest[Diff], operation="diff_machine"):
     """List a machine's added, modified and deleted files. With `path`, also get its patch."""
@@ -119,6 +121,7 @@ class Suspended(Result):
 
 
 @tool("Suspend a machine", "idempotent")
+@route("POST", f"{AT_CONSOLE}/suspend")
 @route("POST", f"{MACHINE}/suspend")
 class SuspendMachine(MachineRequest[Suspended], operation="suspend_machine"):
     """Pause a machine. Any use wakes it. It still expires."""
@@ -126,8 +129,20 @@ class SuspendMachine(MachineRequest[Suspended], operation="suspend_machine"):
     hibernate: bool = Field(False, description="Save it to disk, freeing its memory.")
 
 
+@route("POST", f"{AT_CONSOLE}/pause")
+class PauseMachine(MachineRequest[Suspended], operation="pause_machine"):
+    """For a person: suspend a machine so that no use wakes it."""
+
+    def tool_needed(self) -> str:
+        return SuspendMachine.operation
+
+
+@route("POST", f"{AT_CONSOLE}/resume")
 class ResumeMachine(MachineRequest[Suspended], operation="resume_machine"):
-    """Not a tool: any use wakes a machine."""
+    """Wake a machine. It ends a person's pause if the caller ranks as high as they did."""
+
+    def tool_needed(self) -> str:
+        return SuspendMachine.operation
 
 
 class SnapshotInfo(BaseModel):

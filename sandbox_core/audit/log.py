@@ -113,9 +113,18 @@ class AuditLog:
                             offset += len(line)
                             yield line[:-1], Position(path.name, offset)
 
-    def latest(self, machine_id: str, *, after: str, since: float, most: int) -> list[Record]:
+    def latest(
+        self,
+        machine_id: str,
+        *,
+        after: str,
+        since: float,
+        most: int,
+        before: tuple[str, str] | None = None,
+    ) -> list[Record]:
         """A machine's last records, oldest first, after the one with the hash `after`.
 
+        `before` is the time and hash of a record at which to end, which may be in another log.
         It looks at a bounded part of the log, and at no segment last written before `since`.
         """
         needle, found = f'"machine_id":"{machine_id}"'.encode(), list[Record]()
@@ -130,10 +139,15 @@ class AuditLog:
             while end > 0 and (at := data.rfind(needle, 0, end)) >= 0:
                 end = data.rfind(b"\n", 0, at) + 1
                 record = chain.parse(data[end : data.index(b"\n", at)])
-                if record is not None and record.get("machine_id") == machine_id:
-                    if record["hash"] == after or len(found) == most:
-                        return found[::-1]
-                    found.append(record)
+                if record is None or record.get("machine_id") != machine_id:
+                    continue
+                if before and (record["time"] > before[0] or record["hash"] == before[1]):
+                    found.clear()  # Those of the same moment that came after it.
+                    continue
+                is_full = len(found) >= most and not (before and record["time"] == before[0])
+                if record["hash"] == after or is_full:
+                    return found[::-1]
+                found.append(record)
         return found[::-1]
 
     def _locked(self) -> AbstractContextManager[None]:

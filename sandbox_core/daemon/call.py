@@ -16,7 +16,7 @@ from sandbox_core.daemon.delegates import check_delegated
 from sandbox_core.errors import policy_denied
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.machine import Machine
-from sandbox_core.machines.refusals import moving
+from sandbox_core.machines.refusals import moving, paused
 from sandbox_core.machines.registry import Registry
 from sandbox_core.machines.state import GONE
 from sandbox_core.tenants.meter import Meter
@@ -149,7 +149,10 @@ class Call(BaseCall):
     def find(self, name: str) -> Machine:
         if self._machine is None and self.look_at(name).is_leaving:
             raise moving(name)
-        return self._machine or self.be_about(self.look_at(name))
+        machine = self._machine or self.be_about(self.look_at(name))
+        if self.caller.rank < machine.row.pause_rank:
+            raise paused(name)
+        return machine
 
     def be_about(self, machine: Machine) -> Machine:
         machine.lifecycle.touch()
@@ -170,7 +173,7 @@ class Call(BaseCall):
         return self._machine.lifecycle.trail if self._machine else None
 
     def take_notes(self) -> list[str]:
-        if self._machine is None:
+        if self._machine is None or self.caller.at_console:  # They are for the machine's user.
             return []
         life = self._machine.lifecycle
         notes, life.notes = life.notes, []

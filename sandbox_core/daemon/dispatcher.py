@@ -18,7 +18,8 @@ from sandbox_core.api.jobs import ReadJob, RunCommand, SendToJob
 from sandbox_core.api.machines import DestroyMachine, GetMachine, ListMachines
 from sandbox_core.api.networks import ExposePort, SetEgress
 from sandbox_core.api.paths import ListDirectory, StatFile
-from sandbox_core.api.saving import DeleteSavedState, SuspendMachine
+from sandbox_core.api.reports import StopJob
+from sandbox_core.api.saving import DeleteSavedState, PauseMachine, SuspendMachine
 from sandbox_core.api.streams import SignalJob
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.audit.redaction import arguments_of
@@ -165,7 +166,9 @@ def _only_takes_away(request: Request[Any]) -> bool:
             return True
         case DestroyMachine(replace_with=None) | SignalJob(signal="KILL"):
             return True
-    return isinstance(request, ListMachines | SuspendMachine | DeleteSavedState)
+    return isinstance(
+        request, ListMachines | SuspendMachine | PauseMachine | StopJob | DeleteSavedState
+    )
 
 
 def _only_reads(request: Request[Any]) -> bool:

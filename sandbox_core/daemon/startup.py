@@ -22,6 +22,7 @@ from sandbox_core.credentials.lease import wait_until_revoked
 from sandbox_core.credentials.logins import SavedLogins
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.daemon.dispatcher import Dispatcher
+from sandbox_core.daemon.handlers.outputs import Outputs
 from sandbox_core.daemon.handlers.reports import HostReports
 from sandbox_core.daemon.handlers.tenants import TenantHoldings
 from sandbox_core.daemon.upkeep.chores import MachineChores
@@ -100,6 +101,7 @@ class Daemon:
         bound = handlers.bind(
             *(auditor, engines, capacity, home, meter, policies, proxy, registry, saved_states),
             *(store, tenant_calls, self.holdings, self.network, self.provisioner, self.reports),
+            Outputs(),
         )
         new_call = partial(Call, _policies=policies, _registry=registry, _meter=meter)
         log = str(home.log)

@@ -113,6 +113,15 @@ class Lifecycle:
         if self._state in states.GONE:
             raise self.error()
 
+    async def set_pause_rank(self, rank: int) -> None:
+        await self._store.run(tables.set_pause_rank, self._row.id, rank)
+        self._row = self._row._replace(pause_rank=rank)
+        await self._store.flush()
+
+    def check_not_paused(self) -> None:
+        if self._row.pause_rank:
+            raise refusals.paused(self._row.name)
+
     def take_name_of(self, replaced: tables.MachineRow) -> None:
         """Once the store has that."""
         former_name = self._row.name

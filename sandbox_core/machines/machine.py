@@ -10,12 +10,13 @@ import anyio
 from policies.limits import Boundary
 from sandbox_core.api import Caller
 from sandbox_core.api.machines import ListedMachine, MachineInfo, RunningJob
-from sandbox_core.api.reports import ShownMachine
+from sandbox_core.api.reports import ShownMachine, kind_of
 from sandbox_core.engines.bundle import Bundle, Size
 from sandbox_core.machines import lifetimes
 from sandbox_core.machines.jobs.jobs import Jobs
 from sandbox_core.machines.lifecycle import Lifecycle
 from sandbox_core.machines.machine_network import MachineNetwork
+from sandbox_core.machines.refusals import paused
 from sandbox_core.machines.saved_states import SavedStates
 from sandbox_core.machines.saver import Saver
 from sandbox_core.machines.state import HELD
@@ -78,6 +79,8 @@ class Machine:
         life, manifest = self.lifecycle, self.supervisor.manifest
         ceiling = self.network.permissions.ceiling
         is_stuck = life.state in HELD or life.shown_state == "failed"
+        notes = [life.error().message] if is_stuck else []
+        notes += [paused(self.row.name).message] if self.row.pause_rank else []
         return MachineInfo(
             machine=self.row.name,
             state=life.shown_state,
@@ -91,7 +94,7 @@ class Machine:
             created_at=lifetimes.shown_birth(self.row.created_at),
             expires_at=lifetimes.shown(self.row.expires_at),
             persistent=life.is_persistent,
-            notes=[life.error().message] if is_stuck else [],
+            notes=notes,
         )
 
     def listing(self, caller: Caller) -> ListedMachine:
@@ -116,4 +119,7 @@ class Machine:
             **dict(self.listing(caller)),
             machine_id=row.id,
             ancestor_id=next((each for each in row.ancestors.split() if each in ids_shown), None),
+            parent_id=None if row.id == caller.machine_id else row.ancestors.split(" ")[0] or None,
+            kind=kind_of(self.network.permissions),
+            pause_rank=row.pause_rank,
         )

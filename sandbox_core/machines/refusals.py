@@ -166,6 +166,15 @@ def held(name: str, *, can_be_read: bool) -> HostFullError:
     )
 
 
+def paused(name: str) -> FirecellError:
+    return FirecellError(
+        "not_ready",
+        f"A person has paused `{name}`, and no call wakes it. Ask them to resume it, in the "
+        f"console or with `firecell machine resume {name}`.",
+        "paused",
+    )
+
+
 def moving(name: str) -> MovingError:
     return MovingError(
         "not_ready", f"Machine `{name}` is being moved to another host. Call again in a moment."

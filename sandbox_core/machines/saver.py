@@ -91,7 +91,7 @@ class Saver:
                     # One whose agent hangs can still be saved, and may be worth it.
                     with suppress(UnresponsiveError):
                         if life.state is not State.UNRESPONSIVE:
-                            await supervisor.awake_guest()
+                            await supervisor.awake_guest(to_suspend=True)
                             if was_paused:  # It must run to sync its disk. Its processes need not.
                                 await guest.freeze(target.name, marks, sync=False)
                             await guest.freeze(target.name, marks, sync=True)
@@ -111,6 +111,7 @@ class Saver:
         With `consume`, the state's disk is taken over instead of copied, and it must not be used
         again.
         """
+        self._life.check_not_paused()
         with self._supervisor.room_to_wake():
             guest = await self._engines.revive(
                 saved, self._supervisor.bundle.birth, consume=consume, may_boot=True

@@ -24,6 +24,7 @@ from sandbox_core.engines.guests import (
 )
 from sandbox_core.errors import FirecellError, HostFullError, machine_failed
 from sandbox_core.guest.agent.codec import ProtocolError
+from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.guest.channel import ClosedError, UnresponsiveError
 from sandbox_core.guest.client import Agent
 from sandbox_core.machines.capacity import Capacity
@@ -42,6 +43,8 @@ _STORE_DELAY_S = 0.1
 _JAIL_LAG_S = 0.2
 # Until its agent has frozen them, a held machine's processes can write.
 _FREEZE_TIMEOUT_S = 15
+# A guest that does not answer must not be able to put off a person's pause.
+_PAUSE_NOTICE_S = 2
 # One that reboots again sooner than this waits to be used, so that a loop costs the host nothing.
 _REBOOT_GAP_S = 120
 _LOST_MEMORY = (
@@ -144,6 +147,7 @@ class Supervisor:
         while True:
             async with self._lock:
                 if wake and life.state in SUSPENDED:
+                    life.check_not_paused()
                     self._meter.check_hours(self._tenant)
                     await self.release_if_there_is_room()
                 if not wake and life.state is State.STOPPED:
@@ -160,9 +164,11 @@ class Supervisor:
                 changed = life.changed
             await changed.wait()
 
-    async def awake_guest(self) -> Guest:
-        """Locked. The guest, running."""
+    async def awake_guest(self, *, to_suspend: bool = False) -> Guest:
+        """Locked. The guest, running. If a person has paused it, that is only `to_suspend` it."""
         life = self._life
+        if not to_suspend:
+            life.check_not_paused()
         await self.release_if_there_is_room()
         if life.state in (State.HIBERNATED, State.STOPPED):
             await self._start_from_disk()
@@ -212,7 +218,7 @@ class Supervisor:
             await self.hold()
             await self._life.commit(Event.PAUSE)
         elif self._life.state not in SUSPENDED:
-            guest = await self.awake_guest()
+            guest = await self.awake_guest(to_suspend=True)
             with anyio.CancelScope(shield=True):
                 try:
                     await guest.agent.hold_timeouts()
@@ -222,6 +228,22 @@ class Supervisor:
                     guest.stale = True  # Which lets its timeouts run again.
                     await self.recover(guest, error)
                     raise
+
+    async def pause_until_resumed(self, rank: int) -> None:
+        """Locked. Unlike `pause`, this needs no help from the guest."""
+        life, guest = self._life, self.guest
+        if life.state in FINISHED:
+            raise life.error()
+        with anyio.CancelScope(shield=True):
+            if life.state in SUSPENDED or guest is None:
+                await self.pause()
+            else:
+                with anyio.move_on_after(_PAUSE_NOTICE_S), suppress(RefusedError, *GUEST_FAULTS):
+                    await guest.agent.hold_timeouts()
+                await guest.pause()
+                life.apply(Event.PAUSE)
+                await life.store()
+            await life.set_pause_rank(rank)
 
     async def hold(self) -> None:
         """Locked. Pause it until the host's disk has room."""

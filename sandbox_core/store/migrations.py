@@ -136,6 +136,7 @@ MIGRATIONS = (
         PRIMARY KEY (machine_id, job)
     ) WITHOUT ROWID;
     """,
+    "ALTER TABLE machines ADD COLUMN pause_rank INTEGER NOT NULL DEFAULT 0;",
 )
 
 

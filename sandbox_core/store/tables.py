@@ -85,6 +85,8 @@ class MachineRow(NamedTuple):
     # These two are in JSON.
     env: str = "{}"
     labels: str = "{}"
+    # The `Rank` of the person who has paused it, or 0.
+    pause_rank: int = 0
 
 
 def machines(db: Connection) -> list[MachineRow]:
@@ -111,6 +113,10 @@ def update_machine(db: Connection, row: MachineRow) -> None:
 
 def set_expiry(db: Connection, machine_id: str, expires_at: float) -> None:
     db.execute("UPDATE machines SET expires_at = ? WHERE id = ?", (expires_at, machine_id))
+
+
+def set_pause_rank(db: Connection, machine_id: str, rank: int) -> None:
+    db.execute("UPDATE machines SET pause_rank = ? WHERE id = ?", (rank, machine_id))
 
 
 def set_permissions(db: Connection, machine_id: str, permissions: str) -> None:

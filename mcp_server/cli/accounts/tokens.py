@@ -20,12 +20,14 @@ from mcp_server.cli.terminal import print_table, tell
 from mcp_server.http.auth.accounts import PREFIXES, Accounts, Token
 from sandbox_core.api.daemon import IdentifyMachine
 from sandbox_core.api.hosted import check_tools
+from sandbox_core.api.reports import OPERATORS_TOOLS, VIEWERS_TOOLS
 from sandbox_core.errors import invalid_argument, not_found
 from sandbox_core.system.logs import timestamp
 
 commands = command_group()
 
 _MAX_LIFETIME_DAYS = 3650
+_KINDS = {None: "all", OPERATORS_TOOLS: "(console)", VIEWERS_TOOLS: "(console, view only)"}
 
 
 @commands.command("create")
@@ -41,6 +43,12 @@ def create_token(
     e2b: Annotated[
         bool, typer.Option("--e2b", help="In the form that E2B's SDKs ask for.")
     ] = False,
+    console: Annotated[
+        bool, typer.Option("--console", help="For a person: only the console, with runs in it.")
+    ] = False,
+    view_only: Annotated[
+        bool, typer.Option("--view-only", help="As --console, but it can change nothing.")
+    ] = False,
 ) -> None:
     """Print a new token, once. Makes the tenant if need be."""
     lifetime_s = parse_duration_s(lifetime, "--lifetime")
@@ -51,6 +59,10 @@ def create_token(
         tools = check_tools(tool) if tool else None
     except ValueError as error:
         raise invalid_argument(f"With --tool, {error}.") from None
+    if console or view_only:
+        if tool or e2b:
+            raise invalid_argument("A console token has no tools. Leave out --tool and --e2b.")
+        tools = VIEWERS_TOOLS if view_only else OPERATORS_TOOLS
     machine_id = None
     if machine is not None:
         asked = IdentifyMachine.parse({"machine": machine})
@@ -88,7 +100,7 @@ def list_tokens(tenant: AnyTenant = None, as_json: AsJson = False) -> None:
             "id": each.id,
             "tenant": each.tenant,
             "machine": each.machine or "any",
-            "tools": " ".join(each.tools or ["all"]),
+            "tools": _KINDS.get(each.tools) or " ".join(each.tools or ()),
             "expires": timestamp(each.expires_at),
         }
         for each in tokens

@@ -1,4 +1,4 @@
-"""`firecell machine fork`, `diff`, `checkpoint`, `suspend` and `resume`."""
+"""`firecell machine fork`, `diff`, `checkpoint`, `suspend`, `pause` and `resume`."""
 
 import json
 from typing import Annotated
@@ -96,8 +96,14 @@ def suspend(
 
 
 @commands.command()
+def pause(machine: MachineName, tenant: Tenant = LOCAL_TENANT) -> None:
+    """Stop a machine's processes until you resume it, whatever its agent does."""
+    _show(operator_for(tenant).call(saving.PauseMachine.parse({"machine": machine})))
+
+
+@commands.command()
 def resume(machine: MachineName, tenant: Tenant = LOCAL_TENANT) -> None:
-    """Wake a suspended machine."""
+    """Wake a paused or suspended machine."""
     _show(operator_for(tenant).call(saving.ResumeMachine.parse({"machine": machine})))
 
 

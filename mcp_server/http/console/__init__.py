@@ -13,8 +13,19 @@ from starlette.responses import Response
 from mcp_server.http.admission import Admission
 from mcp_server.http.problems import HttpError
 
+_SCRIPTS = (
+    "changes",
+    "console",
+    "elements",
+    "history",
+    "machines",
+    "output",
+    "pane",
+    "server",
+    "timeline",
+)
 ASSETS = {
-    **dict.fromkeys(("console.js", "elements.js", "machines.js", "timeline.js"), "text/javascript"),
+    **{f"{name}.js": "text/javascript" for name in _SCRIPTS},
     "console.css": "text/css",
     "icon.svg": "image/svg+xml",
 }

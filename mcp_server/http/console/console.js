@@ -1,110 +1,90 @@
-// Signing in, polling and actions.
+// Signing in, polling, the banner, and which machine is shown.
 
 import { byId, draw } from "./elements.js";
-import { facts, forkTree, marks, usageTiles } from "./machines.js";
-import { timeline } from "./timeline.js";
+import { forkTree, usageTiles } from "./machines.js";
+import { clearPane, isViewOnly, Pane } from "./pane.js";
+import { ask } from "./server.js";
 
 const POLL_MS = 2000;
-const POLL_TIMEOUT_MS = 30_000;
-const ACTION_TIMEOUT_MS = 600_000;
-const MAX_RECORDS = 2000;
+const IS_NARROW = matchMedia("(width < 820px)");
 
 let overview = null;
-let history = { machineId: null, records: [] };
-// The machine in the pane, on which the buttons act.
-let shown;
-let actionProblem = "";
-let isActing = false;
+let pane = null;
+// The address that `pane` is for.
+let paneHash;
+// Why the last poll failed, and what the last action had to say.
+let outage = "";
+let notice = { message: "" };
 let polls = 0;
 let timer;
 
-// A name can pass to another machine, so a request about one also gives its id.
-async function ask(method, path, machineId, body) {
-  const token = sessionStorage.getItem("token");
-  const response = await fetch(path, {
-    method,
-    headers: {
-      ...(token && { Authorization: `Bearer ${token}` }),
-      ...(machineId && { "Firecell-Machine-Id": machineId }),
-      ...(body && { "Content-Type": "application/json" }),
-    },
-    body: body && JSON.stringify(body),
-    signal: AbortSignal.timeout(method === "GET" ? POLL_TIMEOUT_MS : ACTION_TIMEOUT_MS),
-  }).catch(() => Promise.reject(new Error("The server does not answer.")));
-  const answer = await response.json().catch(() => ({}));
-  if (response.ok) return answer;
-  const message = answer.error?.message ?? `The server answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
-}
-
-function selected() {
-  return overview?.machines.find((each) => `#${each.machine_id}` === location.hash);
-}
+// The address is `#ID`, or `#ID/ANCESTOR` for a destroyed machine that this one was forked from.
+const address = () => location.hash.slice(1).split("/");
+const idOf = (machine) => machine.machine_id ?? machine.machine;
+const rows = () => (overview ? [...overview.machines, ...overview.closed] : []);
+const selected = () => rows().find((each) => idOf(each) === address()[0]);
 
 // An address with a name, or with nothing, comes to mean one machine for good.
 function pinSelection() {
-  const named = (each) => [`#${each.machine}`, ""].includes(location.hash);
-  const machine = selected() ?? overview.machines.find(named);
-  if (machine) window.history.replaceState(null, "", `#${machine.machine_id}`);
+  const named = !selected() && rows().find((each) => [each.machine, ""].includes(address()[0]));
+  if (named) history.replaceState(null, "", `#${idOf(named)}`);
 }
 
 async function poll() {
   clearTimeout(timer);
   const mine = ++polls;
   try {
-    const latest = await ask("GET", "/console/overview");
+    const latest = await ask("overview");
     if (mine !== polls) return;
-    overview = latest;
+    [overview, outage] = [latest, ""];
     pinSelection();
-    const longer = selected() && (await readOn(selected()));
-    if (mine !== polls) return;
-    history = longer ?? history;
-    show(overview.notes.join(" "));
+    show();
+    if (selected()?.machine_id) await pane.history.readOn(selected());
   } catch (error) {
     if (mine !== polls) return;
     if (error.status === 401 || error.status === 403) return signOut(error.message);
-    show(error.status === 404 ? "" : error.message);
+    if (error.status !== 404) [outage, notice] = [error.message, { message: "" }];
   }
+  if (mine !== polls) return;
+  show();
   if (!document.hidden) timer = setTimeout(poll, POLL_MS);
 }
 
-async function readOn({ machine, machine_id }) {
-  const known = history.machineId === machine_id ? history : { records: [], readAt: 0 };
-  const query = `after=${known.records.at(-1)?.hash ?? ""}&read_at=${known.readAt}`;
-  const more = await ask("GET", `/console/machines/${machine}/timeline?${query}`, machine_id);
-  const records = [...known.records, ...more.records].slice(-MAX_RECORDS);
-  return { machineId: machine_id, records, readAt: more.read_at };
+// If the server did not answer, the poll says whether that is still so.
+function report(answer) {
+  notice = answer.status ? answer : { message: "" };
+  poll();
 }
 
-function show(problem) {
-  const machine = (shown = selected());
-  byId("problem").textContent = actionProblem || problem;
-  byId("problem").hidden = !(actionProblem || problem);
+function showBanner() {
+  const text = outage || notice.message || (overview?.notes.join(" ") ?? "");
+  draw(byId("problem"), text, () => [text]);
+  byId("banner").hidden = !text;
+  byId("banner").classList.toggle("calm", !outage && notice.status === 200);
+  byId("dismiss").hidden = Boolean(outage) || !notice.message;
+}
+
+function show() {
+  const machine = selected();
+  showBanner();
   byId("main").hidden = !overview;
   byId("detail").hidden = !machine;
-  byId("gone").hidden = Boolean(machine) || !overview?.machines.length;
-  byId("sign-out").hidden = !sessionStorage.getItem("token");
+  byId("gone").hidden = Boolean(machine) || !rows().length;
+  byId("sign-out").hidden = !overview;
+  byId("sign-out").textContent = sessionStorage.getItem("token") ? "Sign out" : "Use a token";
+  byId("view-only").hidden = !overview || !isViewOnly(overview);
   byId("tenant").textContent = overview?.tenant ?? "";
-  if (!overview) return;
-  byId("sign-in").hidden = true;
-  const { usage, machines, services } = overview;
+  if (overview) byId("sign-in").hidden = true;
+  const { usage, machines, closed } = overview ?? {};
   draw(byId("usage"), usage, () => (usage ? usageTiles(usage) : []));
-  draw(byId("machines"), [machines, services, machine], () => forkTree(overview, machine));
-  if (machine) showMachine(machine);
-}
-
-function showMachine(machine) {
-  const records = history.machineId === machine.machine_id ? history.records : null;
-  const running = machine.jobs.map((each) => each.job);
-  draw(byId("name"), machine.machine, () => [machine.machine]);
-  draw(byId("marks"), machine, () => marks(machine));
-  draw(byId("facts"), machine, () => facts(machine));
-  draw(byId("timeline"), [machine.machine_id, records?.at(-1)?.hash, !records, running], () =>
-    records ? timeline(records, running) : [],
-  );
-  byId("pause").disabled = isActing || machine.state !== "running";
-  byId("hibernate").disabled = isActing || !["running", "paused"].includes(machine.state);
-  byId("destroy").disabled = isActing;
+  draw(byId("machines"), [machines, closed, machine], () => (overview ? forkTree(overview, machine) : []));
+  if (!machine || paneHash !== location.hash) {
+    pane?.close();
+    clearPane();
+    pane = machine ? new Pane(address()[1], report) : null;
+    paneHash = machine && location.hash;
+  }
+  pane?.show(overview, machine);
 }
 
 function signOut(why = "") {
@@ -112,46 +92,20 @@ function signOut(why = "") {
   sessionStorage.removeItem("token");
   clearTimeout(timer);
   polls++;
-  [overview, history, actionProblem] = [null, { machineId: null, records: [] }, ""];
-  for (const id of ["usage", "machines", "name", "marks", "facts", "timeline"]) {
-    draw(byId(id), undefined, () => []);
-  }
-  show(hadToken ? why : "");
+  [overview, outage, notice] = [null, hadToken ? why : "", { message: "" }];
+  byId("confirm").close();
+  byId("question").textContent = "";
+  show();
   byId("sign-in").hidden = false;
   byId("token").focus();
 }
 
-async function act({ machine, machine_id }, method, action, body) {
-  [isActing, actionProblem] = [true, ""];
-  show("");
-  try {
-    await ask(method, `/v1/machines/${machine}${action}`, machine_id, body);
-  } catch (error) {
-    const isGone = error.status === 404;
-    actionProblem = isGone ? `${machine} was already gone, so nothing was done.` : error.message;
-  }
-  isActing = false;
-  await poll();
-}
-
-function suspend(hibernate) {
-  act(shown, "POST", "/suspend", { hibernate });
-}
-
-byId("pause").onclick = () => suspend(false);
-byId("hibernate").onclick = () => suspend(true);
-byId("destroy").onclick = () => {
-  const machine = shown;
-  byId("question").textContent = `Destroy ${machine.machine}, with its processes and files?`;
-  byId("really").onclick = () => {
-    byId("confirm").close();
-    act(machine, "DELETE", "");
-  };
-  byId("confirm").showModal();
+byId("dismiss").onclick = () => {
+  notice = { message: "" };
+  showBanner();
 };
-byId("keep").onclick = () => byId("confirm").close();
 byId("sign-out").onclick = () => {
-  window.history.replaceState(null, "", "/");
+  history.replaceState(null, "", "/");
   signOut();
 };
 byId("sign-in").onsubmit = (event) => {
@@ -160,9 +114,18 @@ byId("sign-in").onsubmit = (event) => {
   byId("token").value = "";
   poll();
 };
+// On a phone the pane is below the list.
+byId("machines").onclick = (event) => {
+  const row = event.target.closest("a");
+  if (!row || !IS_NARROW.matches) return;
+  event.preventDefault();
+  location.hash = row.hash;
+  show();
+  byId("detail").scrollIntoView();
+};
 addEventListener("hashchange", () => {
-  actionProblem = "";
-  show("");
+  notice = { message: "" };
+  show();
   poll();
 });
 document.addEventListener("visibilitychange", () => !document.hidden && overview && poll());

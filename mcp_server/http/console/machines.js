@@ -1,8 +1,14 @@
 // The usage, the fork tree and one machine's facts.
 
-import { counted, element, mark, term } from "./elements.js";
+import { counted, element, link, mark, term } from "./elements.js";
 
-const STATE_TONES = { running: "good", failed: "bad", unreachable: "warn" };
+const STATE_TONES = { running: "good", failed: "bad", paused: "warn", unreachable: "warn" };
+const KINDS = {
+  isolated: "No machine can reach it",
+  service: "Machines on its networks can reach it",
+  run: "An agent runs inside it, from firecell run",
+  delegated: "The agent of a run has made it",
+};
 
 export function usageTiles(usage) {
   const { now, limits } = usage;
@@ -24,19 +30,21 @@ function tile(name, amount, most) {
   return term(name, number(amount), element("span", "quiet", ` of ${number(most)}`), bar);
 }
 
-export function marks(machine, isService = false) {
-  const boundary = mark(machine.boundary, machine.boundary === "kvm" ? "" : "warn");
-  if (machine.boundary !== "kvm") boundary.title = "Emulation is not a hardware boundary";
-  const kind = mark(isService ? "service" : "isolated", isService ? "" : "info");
-  kind.title = isService ? "Machines on its networks can reach it" : "No machine can reach it";
-  return [mark(machine.state, STATE_TONES[machine.state]), boundary, kind];
+export function marks({ state, boundary, kind }) {
+  const titled = (made, title) => Object.assign(made, { title });
+  const isHardware = boundary === "kvm";
+  return [
+    mark(state, STATE_TONES[state]),
+    titled(mark(boundary, isHardware ? "" : "warn"), isHardware ? "" : "Not a hardware boundary"),
+    titled(mark(kind, kind === "isolated" ? "" : "info"), KINDS[kind]),
+  ];
 }
 
-export function forkTree({ machines, services }, selected) {
-  if (!machines.length && !services.length) {
-    return [element("p", "quiet", "None yet. An agent makes one with create_isolated_machine.")];
+export function forkTree({ machines, closed }, selected) {
+  if (!machines.length && !closed.length) {
+    return [element("p", "quiet", "None yet. Make one with firecell run, or have an agent do so.")];
   }
-  const forks = Map.groupBy(machines, (machine) => machine.ancestor_id);
+  const forks = Map.groupBy([...machines, ...closed], (machine) => machine.ancestor_id ?? null);
   const branch = (id) =>
     forks.has(id) &&
     element(
@@ -44,23 +52,30 @@ export function forkTree({ machines, services }, selected) {
       "",
       forks.get(id).map((each) => element("li", "", row(each, selected), branch(each.machine_id))),
     );
-  const service = (each) => element("li", "", element("div", "machine", label(each, true)));
-  return [branch(null), services.length > 0 && element("ul", "", services.map(service))];
+  return [branch(null)];
 }
-
-const label = (machine, isService) => [
-  element("strong", "", machine.machine),
-  element("span", "marks", marks(machine, isService)),
-];
 
 function row(machine, selected) {
-  const link = element("a", "machine", label(machine, false));
-  link.href = `#${encodeURIComponent(machine.machine_id)}`;
-  if (machine === selected) link.ariaCurrent = "true";
-  return link;
+  const jobs = machine.jobs ?? [];
+  const more = jobs.length > 1 && element("span", "quiet small", `and ${jobs.length - 1} more`);
+  const made = link(
+    machine.machine_id ?? machine.machine,
+    "machine",
+    element("strong", "", machine.machine),
+    element("span", "marks", marks(machine)),
+    jobs.length > 0 && element("span", "job", element("code", "", jobs.at(-1).command), more),
+  );
+  if (machine === selected) made.ariaCurrent = "true";
+  return made;
 }
 
-export function facts(machine) {
+// A name can pass to a stranger, so the parent is found by its id.
+function parentLink(machine, parent) {
+  if (parent) return link(parent.machine_id, "", parent.machine);
+  return link(`${machine.machine_id}/${machine.parent_id}`, "", `${machine.parent} (destroyed)`);
+}
+
+export function facts(machine, parent) {
   const listed = (name, values) => values.length > 0 && term(name, values.join(", "));
   const time = (text) =>
     new Date(text).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
@@ -70,9 +85,7 @@ export function facts(machine) {
     term("Egress", machine.egress.join(", ") || "none"),
     listed("Networks", machine.networks),
     listed("Exposed ports", Object.keys(machine.ports)),
-    listed("Checkpoints", machine.checkpoints),
-    machine.parent && term("Forked from", machine.parent),
+    machine.parent && machine.parent_id && term("Forked from", parentLink(machine, parent)),
     term("Expires", machine.expires_at ? time(machine.expires_at) : "Never"),
-    ...machine.notes.map((note) => term("Note", note)),
   ];
 }

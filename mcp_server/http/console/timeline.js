@@ -1,13 +1,18 @@
 // One machine's audit records, newest first. What happened while a command ran stands under it.
 
+import { changedFiles, fileLabel } from "./changes.js";
 import { element, mark } from "./elements.js";
 
-const CHANGES = { added: "+", modified: "~", deleted: "\u2212" };
 const DECISION_TONES = { allowed: "good", denied: "bad", failed: "warn" };
-// These say nothing that a job's own records do not.
-const QUIET_CALLS = new Set(["exec", "run_code", "read_job", "create_isolated_machine"]);
+// These say nothing that other records do not.
+const QUIET_CALLS = new Set([
+  ...["exec", "start_job", "run_code", "read_job"],
+  ...["create_isolated_machine", "create_service", "create_run", "pause_machine"],
+]);
+const EVENTS = { machine_paused: "Paused", machine_resumed: "Resumed", machine_destroyed: "Destroyed" };
 
-export function timeline(records, runningJobs) {
+// Items for `drawList`. `outputOf` gives the element with a job's output, if that belongs here.
+export function timeline(records, runningJobs, outputOf) {
   const entries = [];
   const open = new Map();
   for (const record of records) {
@@ -19,12 +24,29 @@ export function timeline(records, runningJobs) {
       open.delete(record.job);
     } else if (record.event === "egress" || record.event === "credential_used") {
       addTraffic(entries, open, record);
+    } else if (isRefusedAgain(entries.at(-1)?.record, record)) {
+      entries.at(-1).count++;
     } else if (!(record.outcome === "ok" && QUIET_CALLS.has(record.operation))) {
-      entries.push({ record });
+      entries.push({ record, count: 1 });
     }
   }
-  if (!entries.length) return [element("li", "quiet", "Nothing on record.")];
-  return entries.reverse().map((entry) => item(entry, runningJobs));
+  if (!entries.length) return [["none", null, () => [element("p", "quiet", "Nothing on record.")]]];
+  const today = new Date().toDateString();
+  const withOutput = new Set();
+  return entries.reverse().map((entry) => {
+    const { record, end, network, count } = entry;
+    const isRunning = runningJobs.includes(record.job);
+    // A job that a restore has brought back ends twice, and only its last output is kept.
+    const isJob = record.event.startsWith("job_") && !isRunning && !withOutput.has(record.job);
+    const output = isJob && withOutput.add(record.job) && outputOf(record.job);
+    const data = [today, end?.hash, [...(network?.values() ?? [])], count, isRunning, !output];
+    return [record.hash, data, () => item(entry, isRunning, output)];
+  });
+}
+
+function isRefusedAgain(last, record) {
+  const gist = (each) => JSON.stringify([each.operation, each.outcome, each.command, each.arguments]);
+  return last && record.event === "call" && record.outcome !== "ok" && gist(last) === gist(record);
 }
 
 function addTraffic(entries, open, record) {
@@ -36,7 +58,7 @@ function addTraffic(entries, open, record) {
   entry ||= open.get(record.job) ?? (open.size === 1 && [...open.values()][0]);
   if (!entry) {
     if (entries.at(-1)?.record.event !== "network") {
-      entries.push({ record: { event: "network", time: record.time }, network: new Map() });
+      entries.push({ record: { ...record, event: "network" }, network: new Map() });
     }
     entry = entries.at(-1);
   }
@@ -44,15 +66,18 @@ function addTraffic(entries, open, record) {
   entry.network.set(key, { ...record, count });
 }
 
-function item({ record, end, network }, runningJobs) {
-  const time = element("time", "quiet", new Date(record.time).toLocaleTimeString());
+function item({ record, end, network, count }, isRunning, output) {
+  const moment = new Date(record.time);
+  const isToday = moment.toDateString() === new Date().toDateString();
+  const day = !isToday && element("span", "day", moment.toLocaleDateString([], { dateStyle: "medium" }));
+  const time = element("time", "quiet", day, moment.toLocaleTimeString());
   time.title = [record.time, record.who].filter(Boolean).join(", by ");
   const parts =
     record.event === "job_started"
-      ? command(record, end, runningJobs.includes(record.job))
-      : [element("div", "line", happening(record))];
+      ? command(record, end, isRunning)
+      : [element("div", "line", happening(record), count > 1 && mark(`\u00d7${count}`))];
   const traffic = [...(network?.values() ?? [])].map(trafficLine);
-  return element("li", "", time, element("div", "entry", parts, traffic));
+  return [time, element("div", "entry", parts, traffic, output)];
 }
 
 function command(start, end, isRunning) {
@@ -77,14 +102,7 @@ function ending(end) {
   ].filter(Boolean);
 }
 
-function fileLines(files) {
-  return Object.entries(CHANGES).flatMap(([kind, sign]) =>
-    (files[kind] ?? []).map((path) => {
-      const change = Object.assign(element("span", kind, sign), { title: kind });
-      return element("li", "", change, element("code", "", path));
-    }),
-  );
-}
+const fileLines = (files) => changedFiles(files).map((each) => element("li", "", fileLabel(each)));
 
 function trafficLine(record) {
   const { credential, decision, method, host, path, reason, count } = record;
@@ -100,7 +118,8 @@ function trafficLine(record) {
 }
 
 function happening(record) {
-  const why = record.reason ? `: ${record.reason}` : "";
+  const reason = record.reason && record.reason !== "asked" ? `: ${record.reason}` : "";
+  const why = record.who ? ` by ${record.who}` : reason;
   switch (record.event) {
     case "call":
       return call(record);
@@ -113,7 +132,7 @@ function happening(record) {
     case "job_ended":
       return ["An earlier command ended", ...ending(record)];
     default:
-      return [record.event.replaceAll("_", " ") + why];
+      return [(EVENTS[record.event] ?? record.event.replaceAll("_", " ")) + why];
   }
 }
 

@@ -7,6 +7,7 @@ from sandbox_core.daemon.handlers import (  # noqa: F401
     jobs,
     machines,
     networks,
+    outputs,
     paths,
     reports,
     saving,

@@ -11,10 +11,12 @@ import anyio
 from policies.output import clean_line
 from policies.policy import Policy
 from sandbox_core.api import reports as api
+from sandbox_core.api.base import Caller, Rank
 from sandbox_core.api.daemon import DaemonStatus, GetStatus
 from sandbox_core.audit.auditor import Auditor
 from sandbox_core.audit.log import AuditLog
-from sandbox_core.daemon.call import Call, handlers
+from sandbox_core.daemon.call import BaseCall, Call, handlers
+from sandbox_core.errors import not_found
 from sandbox_core.machines.capacity import Capacity
 from sandbox_core.machines.naming import total_size
 from sandbox_core.machines.provisioning.pool import Pool
@@ -131,34 +133,68 @@ async def get_overview(
     visible = registry.visible(call.tenant, call.caller)
     ids = {machine.row.id for machine in visible}
     machines = [machine.for_the_console(call.caller, ids) for machine in visible]
-    # Only those that the caller could find anyway, by joining their network.
-    joinable = set(policy.networks.allow if policy else ())
-    services = [
-        api.ShownService(
-            machine=each.row.name, state=each.lifecycle.shown_state, boundary=each.boundary
+    closed = [
+        api.ClosedMachine(
+            machine=each.row.name,
+            state=each.lifecycle.shown_state,
+            boundary=each.boundary,
+            kind=api.kind_of(each.network.permissions),
         )
         for each in registry.machines(call.tenant)
-        if each.network.permissions.service and joinable.intersection(each.network.networks())
+        if each.network.permissions.is_hidden
     ]
-    usage = None if call.caller.machine_id else reports.usage(call.tenant, this_month(), policy)
+    usage = reports.usage(call.tenant, this_month(), policy)
+    return overview(call, machines, closed, usage, notes)
+
+
+def overview(
+    call: BaseCall,
+    machines: list[api.ShownMachine],
+    closed: list[api.ClosedMachine],
+    usage: api.Usage,
+    notes: list[str],
+) -> api.Overview:
+    caller = call.caller
     return api.Overview(
-        tenant=call.tenant, machines=machines, services=services, usage=usage, notes=notes
+        tenant=call.tenant,
+        machines=machines,
+        closed=closed if caller.rank is Rank.TENANT else [],
+        usage=usage if caller.has_whole_tenant else None,
+        tools=caller.tools,
+        rank=caller.rank,
+        notes=notes,
     )
 
 
 @handlers.add
 async def get_timeline(call: Call, request: api.GetTimeline, reports: HostReports) -> api.Timeline:
     row, logs = call.look_at(request.machine).row, [reports.auditor.log]
+    check_ancestor(request, call.caller, row.ancestors)
+    born_at = row.lineage_created_at if request.ancestor else row.created_at
     async with reports.reading:
-        return await sanitize_in_thread(timeline, request, row.id, row.created_at, logs)
+        return await sanitize_in_thread(
+            timeline, request, request.ancestor or row.id, born_at, logs
+        )
+
+
+def check_ancestor(request: api.GetTimeline, caller: Caller, ancestors: str) -> None:
+    """A token for one machine sees nothing of those that came before that machine."""
+    seen = ancestors.split()
+    if caller.machine_id is not None:
+        seen = seen[: seen.index(caller.machine_id) + 1] if caller.machine_id in seen else []
+    if request.ancestor and request.ancestor not in seen:
+        raise not_found(f"`{request.machine}` was not forked from a machine with that id.")
 
 
 def timeline(
     request: api.GetTimeline, machine_id: str, created_at: float, logs: Sequence[AuditLog]
 ) -> api.Timeline:
     """Blocks. `logs` are those of each host that the machine has been on."""
-    read_at, records, chars = time.time(), [], 0
-    latest = partial(AuditLog.latest, machine_id=machine_id, most=_MAX_TIMELINE_RECORDS)
+    read_at, records, chars = time.time(), list[dict[str, Any]](), 0
+    before = (request.before_time, request.before) if request.before else None
+    latest = partial(
+        AuditLog.latest, machine_id=machine_id, most=_MAX_TIMELINE_RECORDS + 1, before=before
+    )
     if len(logs) == 1:
         since = max(created_at, request.read_at) - _CLOCK_SLACK_S
         found = latest(logs[0], after=request.after, since=since)
@@ -166,16 +202,20 @@ def timeline(
         since = created_at - _CLOCK_SLACK_S
         found = [record for log in logs for record in latest(log, after="", since=since)]
         found.sort(key=lambda record: record["time"])
-    for record in reversed(found[-_MAX_TIMELINE_RECORDS:]):
+    has_earlier = False
+    for record in reversed(found):
         if record["hash"] == request.after:
             break
         kept = {name: value for name, value in record.items() if name not in _NOT_SHOWN}
         if len(kept.get("command", "")) > _MAX_SHOWN_COMMAND_CHARS:
             kept |= {"command": kept["command"][:_MAX_SHOWN_COMMAND_CHARS], "is_cut": True}
-        if (chars := chars + len(str(kept))) > _MAX_TIMELINE_CHARS:
+        chars += len(str(kept))
+        if has_earlier := chars > _MAX_TIMELINE_CHARS or len(records) == _MAX_TIMELINE_RECORDS:
             break
         records.append(_cleaned(kept))
-    return api.Timeline(machine_id=machine_id, read_at=read_at, records=records[::-1])
+    return api.Timeline(
+        machine_id=machine_id, read_at=read_at, records=records[::-1], has_earlier=has_earlier
+    )
 
 
 def _cleaned(value: Any) -> Any:

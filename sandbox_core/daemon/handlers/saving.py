@@ -6,9 +6,12 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 
 from sandbox_core.api import saving as api
+from sandbox_core.api.base import Rank
 from sandbox_core.daemon.call import Call, handlers
+from sandbox_core.daemon.handlers.outputs import Outputs
 from sandbox_core.engines.bundle import Manifest
 from sandbox_core.engines.guests import remove_bundle
+from sandbox_core.errors import policy_denied
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.naming import Wanted
 from sandbox_core.machines.provisioning.provisioner import Provisioner
@@ -143,8 +146,25 @@ async def suspend_machine(call: Call, request: api.SuspendMachine) -> api.Suspen
 
 
 @handlers.add
+async def pause_machine(call: Call, request: api.PauseMachine, outputs: Outputs) -> api.Suspended:
+    if call.caller.rank is Rank.TOOL:
+        raise policy_denied("Only a person can pause a machine for good. Use suspend_machine.")
+    machine = call.find(request.machine)
+    await outputs.keep_for_a_pause(machine)
+    async with machine.supervisor.locked():
+        await machine.supervisor.pause_until_resumed(max(call.caller.rank, machine.row.pause_rank))
+        machine.lifecycle.trail.record("machine_paused", who=call.caller.who, reason="asked")
+        return api.Suspended(machine=request.machine, state=machine.lifecycle.shown_state)
+
+
+@handlers.add
 async def resume_machine(call: Call, request: api.ResumeMachine) -> api.Suspended:
-    machine = await call.use(request.machine)
+    machine = call.find(request.machine)
+    async with machine.supervisor.locked():
+        if call.find(request.machine).row.pause_rank:  # Again, since it may have risen meanwhile.
+            await machine.lifecycle.set_pause_rank(0)
+            machine.lifecycle.trail.record("machine_resumed", who=call.caller.who)
+    await call.use(request.machine)
     await machine.supervisor.wake()
     return api.Suspended(machine=request.machine, state=machine.lifecycle.shown_state)
 

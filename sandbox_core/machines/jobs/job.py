@@ -24,7 +24,7 @@ from sandbox_core.machines.jobs.credentials import JobCredentials
 from sandbox_core.machines.jobs.outcome import Outcome
 from sandbox_core.machines.jobs.records import JobRecords
 from sandbox_core.machines.lifecycle import Lifecycle
-from sandbox_core.machines.refusals import explain_refusal
+from sandbox_core.machines.refusals import explain_refusal, paused
 from sandbox_core.machines.saver import NETWORK_NOTE, Saver
 from sandbox_core.machines.state import FINISHED, GONE, HELD, SUSPENDED, State
 from sandbox_core.machines.supervisor import Supervisor
@@ -341,6 +341,7 @@ class Job:
             return self.outcome
         if life.state in SUSPENDED - HELD:
             note = self.delay or "Another call has suspended the machine. read_job wakes it."
+            note = paused(life.row.name).message if life.row.pause_rank else note
             return replace(outcome, note=note)
         try:
             awaits_rollback = life.state in FINISHED and self.row.undo_bundle

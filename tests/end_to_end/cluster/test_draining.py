@@ -74,6 +74,12 @@ def test_a_drained_machine_goes_on_elsewhere_with_all_that_it_had(cluster, acme)
         return [r["event"] for r in records if r["event"].startswith("machine_")]
 
     eventually(lambda: events() == ["machine_created", "machine_moved", "machine_moved"])
+    acme.ok("POST", "/console/machines/busy/pause")
+    assert "has paused" in acme.post(f"{machine}/exec", json={"command": "true"}).text
+    assert (
+        acme.ok("GET", f"/console/machines/busy/jobs/{ended['job']}/output")["stdout"] == "once\n"
+    )
+    assert acme.ok("POST", "/console/machines/busy/resume")["state"] == "running"
     node.sandbox.cli("daemon", "stop")
     later = acme.create(from_snapshot="kept")
     assert count(acme, later) == (secret, 5)

@@ -144,6 +144,8 @@ async def test_the_same_calls_reach_those_things_for_their_owner(served, acme):
             names |= watch_of(acme, "/v1/machines/theirs")
         status, text = send(acme, route, names)
         assert status in (200, 201) or "already_exists" in text, (route.path, text)
+        if route.request.operation == "pause_machine":
+            acme.ok("POST", "/console/machines/theirs/resume")
         if route.request.operation in ("move_path", "remove_path"):
             acme.run("/v1/machines/theirs", "echo private > secret")
 

@@ -621,7 +621,8 @@ async def test_a_machine_reaches_a_service_by_name_while_on_its_network(tenant):
     await tenant.call(SetNetworks(machine="db", networks=["data"]), OPERATOR)
     await tenant.run("db", start_server("0.0.0.0", 80), OPERATOR, user="root")
     await tenant.create("one")
-    assert [each.machine for each in (await tenant.call(GetOverview())).services] == ["db"]
+    overview = await tenant.call(GetOverview(), Caller(at_console=True))
+    assert [(each.machine, each.kind) for each in overview.closed] == [("db", "service")]
 
     await tenant.refused("policy_denied", SetNetworks(machine="one", networks=["secret"]))
     joined = await tenant.call(SetNetworks(machine="one", networks=["data"]))

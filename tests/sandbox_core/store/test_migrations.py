@@ -64,5 +64,5 @@ def test_machines_and_snapshots_from_before_env_and_labels_have_none():
             for table, row in (("machines", machine), ("saved_states", saved)):
                 db.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
         migrate(db)
-        assert tables.machines(db) == [(*machine, "{}", "{}")]
+        assert tables.machines(db) == [(*machine, "{}", "{}", 0)]
         assert tables.saved_states(db) == [(*saved, "{}")]

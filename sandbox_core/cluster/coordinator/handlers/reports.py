@@ -18,7 +18,7 @@ from sandbox_core.cluster.coordinator.remote_node import NodeLostError, RemoteNo
 from sandbox_core.cluster.inventory import InventoryMachine
 from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.daemon.handlers.machines import machine_list
-from sandbox_core.daemon.handlers.reports import timeline, usage_from
+from sandbox_core.daemon.handlers.reports import check_ancestor, overview, timeline, usage_from
 from sandbox_core.errors import FirecellError, not_ready
 from sandbox_core.home import Home
 from sandbox_core.machines import lifetimes
@@ -35,7 +35,8 @@ async def describe(call: CoordinatorCall, wanted: Sequence[Placed]) -> list[api.
     """Each as its node has it now, or else as `unreachable`. One that has gone is left out."""
     answers: dict[RemoteNode, dict[str, api.ShownMachine]] = {}
     # Nodes are asked as by the console, which a token that may list machines need not allow.
-    asking = replace(call, caller=call.caller.model_copy(update={"tools": None}))
+    tools = None if call.caller.tools is None else (*call.caller.tools, api.CONSOLE)
+    asking = replace(call, caller=call.caller.model_copy(update={"tools": tools}))
     policy, _ = await call.policy_if_any()
 
     async def ask(node: RemoteNode) -> None:
@@ -87,6 +88,7 @@ def _as_last_known(
         notes=[_UNREACHABLE] if state == "unreachable" else [],
         machine_id=machine.id,
         ancestor_id=None,
+        kind=api.kind_of(permissions),
         labels=machine.own_labels,
         created_at=lifetimes.shown_birth(machine.created_at),
     )
@@ -163,22 +165,18 @@ async def list_usage(
 async def get_overview(call: CoordinatorCall, request: api.GetOverview) -> api.Overview:
     policy, notes = await call.policy_if_any()
     shown = await describe(call, call.directory.visible(call.tenant, call.caller))
-    joinable = set(policy.networks.allow if policy else ())
-    services = [
-        api.ShownService(
+    closed = [
+        api.ClosedMachine(
             machine=machine.name,
             state=machine.state if node.is_reachable else "unreachable",
             boundary=machine.manifest.capabilities.boundary,
+            kind=api.kind_of(machine.permissions),
         )
         for node, machine in call.directory.machines(call.tenant)
-        if machine.permissions.service and joinable.intersection(machine.networks)
+        if machine.permissions.is_hidden
     ]
-    used = None
-    if call.caller.machine_id is None:
-        used = _usage(call.directory, call.tenant, this_month(), policy)
-    return api.Overview(
-        tenant=call.tenant, machines=shown, services=services, usage=used, notes=notes
-    )
+    used = _usage(call.directory, call.tenant, this_month(), policy)
+    return overview(call, shown, closed, used, notes)
 
 
 @handlers.add
@@ -187,12 +185,18 @@ async def get_timeline(
 ) -> api.Timeline:
     """From the coordinator's copies of the logs, which have it on each node that it has been on."""
     node, machine = call.find(request.machine)
+    check_ancestor(request, call.caller, machine.ancestors)
     if node.is_reachable:
         with anyio.move_on_after(_ANSWER_WAIT_S), suppress(FirecellError, OSError):
             await members.audit_copies[node.name].catch_up()
-    logs = [AuditLog(home.node_audits / name) for name in {*machine.former_nodes, node.name}]
+    names, born_at = {*machine.former_nodes, node.name}, machine.created_at
+    if request.ancestor:  # Nothing is kept of where and when it lived.
+        names, born_at = set(members.audit_copies), 0
+    logs = [AuditLog(home.node_audits / name) for name in names]
     async with members.reading_audit_copies:
-        return await sanitize_in_thread(timeline, request, machine.id, machine.created_at, logs)
+        return await sanitize_in_thread(
+            timeline, request, request.ancestor or machine.id, born_at, logs
+        )
 
 
 @handlers.add
