@@ -8,6 +8,7 @@ from pathlib import Path
 import anyio
 
 from benchmarks import (
+    agent_runs,
     cells,
     clusters,
     copies,
@@ -68,6 +69,8 @@ GROUPS = {
     "directory": directories.directory,
     "e2b": e2b_commands.commands,
     "streaming": streaming.streaming,
+    "run": agent_runs.of_shell,
+    "run-claude": agent_runs.of_claude,
 }
 SETS = {
     "gvisor": (

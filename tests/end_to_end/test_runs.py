@@ -113,6 +113,23 @@ def test_outside_git_the_changed_files_are_put_aside(home, tmp_path):
     assert (tmp_path / "edited").read_text() == (tmp_path / "gone").read_text() == "old\n"
 
 
+def test_a_run_and_a_command_in_its_kept_machine_get_placeholders(home, project, tmp_path):
+    (tmp_path / "token").write_text("the-real-secret")
+    table = f'provider = "static"\nfrom_file = "{tmp_path}/token"\nenv = "KEY"'
+    home.set_policy(more=f'[credentials.api]\n{table}\nhosts = ["api.example.com"]')
+    flags, script = ("--credentials", "api", "--env", "WORD=given"), "echo $WORD ${KEY:?}"
+    try:
+        first = run(home, project, "kept", script, "--keep", *flags)
+        flags += ("--env", "WORD=again")
+        second = home.cli("machine", "exec", "kept", *flags, "--", script, input="")
+    finally:
+        home.set_policy()
+    assert [each.stdout.split()[0] for each in (first, second)] == ["given", "again"]
+    assert "the-real-secret" not in first.stdout + second.stdout
+    home.cli("runs", "remove", "kept", "--yes")
+    assert "kept" not in machines(home)
+
+
 def test_without_a_terminal_nothing_goes_beyond_policy(home, project):
     done = run(home, project, "wide", "true", "--egress", "example.com")
     assert done.returncode == 1
@@ -257,5 +274,7 @@ async def test_a_person_takes_over_a_headless_run(home, project, terminal):
     assert "no.example.com" in home.cli("machine", "egress", "over").stdout
 
     await see("agent@over:~/app$", f'{terminal.command} over --take-over; echo "ended $?"')
-    await see("ended 0", "echo by hand >> notes; exit")
+    await see("written", "echo by hand >> notes; echo writ''ten")
+    assert "The work is on the branch" in home.cli("runs", "stop", "over").stderr
+    await see("ended 129")
     assert git(project, "show", "firecell/over:notes") == "begun\nby hand\n"

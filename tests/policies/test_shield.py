@@ -110,6 +110,23 @@ def test_finish_undoes_what_was_left_changed(text, expected):
     assert shield.finish() == b""
 
 
+def test_an_interlude_resets_the_modes_and_sets_them_again():
+    shield = Shield(full_screen=True)
+    shield.feed(b"\x1b[?1049;1000;2004h\x1b[?1000l\x1b[?25l")
+    leaving, returning = shield.interlude()
+    assert set(returning.split(b"\x1b")) == {b"", b"[?1049h", b"[?2004h", b"[?25l"}
+    assert leaving == shield.finish() == b"\x1b[?1049l\x1b[?2004l\x1b[?25h"
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"), [("", "1;23"), ("2;9", "2;9"), ("5", "5;23"), (";99", "1;23")]
+)
+def test_no_scrolling_region_passes_the_last_row(given, kept):
+    shield = Shield(full_screen=True)
+    shield.last_row = 23
+    assert shield.feed(f"\x1b[{given}r".encode()) == f"\x1b[{kept}r".encode()
+
+
 def test_finish_puts_tab_stops_back():
     shield = Shield(full_screen=True)
     shield.feed(b"\x1b[3g")

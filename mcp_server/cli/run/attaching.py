@@ -35,13 +35,13 @@ from mcp_server.cli.run.prompt import PROMPT_KEY, PROMPT_KEY_NAME
 from mcp_server.cli.run.record import Record, Run
 from mcp_server.cli.run.screen import Screen
 from mcp_server.cli.run.traffic import Traffic
+from sandbox_core.api.machines import GetMachine
 from sandbox_core.api.streams import ListJobs
 from sandbox_core.errors import FirecellError, limit_reached
 
 Parting = Literal["ended", "take_over"] | int
 """A number is the code to exit with, for a person who has left a run that goes on."""
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGWINCH)
 _TRAFFIC_POLL_S = 0.3
 _MAX_TOLD_HOSTS = 20
 _LEAVE_TIMEOUT_S = 2
@@ -54,6 +54,12 @@ def has_keyboard() -> bool:
     with suppress(OSError):
         return os.isatty(STDOUT) and os.tcgetpgrp(STDIN) == os.getpgrp()
     return False
+
+
+def _signals() -> list[signal.Signals]:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    hang_up = [] if is_under_nohup else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGWINCH, *hang_up]
 
 
 def piped_input() -> Source | None:
@@ -86,7 +92,7 @@ class _Session:
 
     async def attach(self) -> Parting:
         try:
-            with anyio.open_signal_receiver(*_SIGNALS) as signals, ExitStack() as stack:
+            with anyio.open_signal_receiver(*_signals()) as signals, ExitStack() as stack:
                 await self._open(stack)
                 async with anyio.create_task_group() as self._tasks:
                     self._tasks.start_soon(self._follow_signals, signals)
@@ -120,9 +126,14 @@ class _Session:
                 self._part(128 + number)
 
     async def _watch_traffic(self) -> None:
+        if not self._is_new:  # Some that were refused may have been allowed since.
+            with suppress(FirecellError):
+                machine = await self._run.operator.ask(GetMachine(machine=self._run.name))
+                self._allowed.update(machine.egress)
         while True:
             await anyio.sleep(_TRAFFIC_POLL_S)
-            if hosts := await to_thread.run_sync(self._traffic.catch_up):
+            refused = await to_thread.run_sync(self._traffic.catch_up)
+            if hosts := [host for host in refused if host not in self._allowed]:
                 await self._on_refusal(hosts)
 
     async def _read_keys(self, typed: MemoryObjectSendStream[bytes] | None = None) -> None:
@@ -141,6 +152,7 @@ class _Session:
         headless = self._record.is_headless
         with restoring_terminal():
             mode = [*self._line_mode]
+            mode[tty.LFLAG] |= termios.ICANON | termios.ECHO
             mode[tty.LFLAG] &= ~termios.ISIG  # Ctrl-C here is not meant for the agent.
             termios.tcsetattr(STDIN, termios.TCSAFLUSH, mode)
             refused = dict(self._traffic.refused)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +16,8 @@ from mcp_server.cli.run.record import Record, Run
 from mcp_server.cli.run.summary import listed
 from mcp_server.cli.terminal import tell_progress
 from sandbox_core.api.copies import Copied, CopiedOut, CopyIn, CopyOut
-from sandbox_core.api.streams import StartJob
-from sandbox_core.errors import FirecellError, limit_reached, not_ready
+from sandbox_core.api.jobs import Exec
+from sandbox_core.errors import FirecellError, HostFaultError, limit_reached, not_ready
 from sandbox_core.home import cache_directory
 from sandbox_core.rpc.client import SocketHost
 from sandbox_core.system.files import require_room, sync_path
@@ -33,9 +34,10 @@ _ARCHIVE_TIMEOUT_S = 600
 _ARCHIVE = "tar -cz --exclude=node_modules --exclude=.venv --exclude=__pycache__ . || [ $? = 1 ]"
 # Commits that the branch does not get. The user's own were copied in, and the host has those.
 _OTHER_TIPS = """
-git for-each-ref --no-merged HEAD --format='%(objectname)' refs/heads refs/stash | head -n 1000
+git for-each-ref --no-merged HEAD --format='%(objectname)' refs/heads refs/stash | sort -u
 git worktree list --porcelain | grep '^worktree ' | tail -n +2
 """
+_OBJECT_ID = re.compile("[0-9a-f]{40,64}")
 _ROUTINE = (".git/", "__pycache__/", "node_modules/", ".venv/")
 
 
@@ -63,21 +65,31 @@ def _worth_telling(skipped: Sequence[str]) -> list[str]:
 async def bring_out(run: Run, record: Record) -> tuple[list[str], bool]:
     """Returns lines for the summary, and whether all the work is out. Safe to repeat."""
     try:
-        copied, where = await (_to_branch if record.is_checkout else _to_directory)(run, record)
+        copied, where = await _copy_work(run, record)
         lines = [where, *_describe(copied)]
         missing = _worth_telling(copied.skipped) + copied.conflicts
-        if record.is_checkout and await _has_other_commits(run, record):
+        if record.is_checkout and await _may_have_other_commits(run, record):
             missing.append("another branch, a stash or a work tree")
         if not missing and not any(note.startswith(INCOMPLETE) for note in copied.notes):
             return lines, True
         lines += listed("Left out", missing)
     except FirecellError as error:
+        record.branch = None
         lines = [f"The work could not be copied out. {error.message}"]
     try:
         await _archive(run, record)
     except FirecellError as error:
         return [*lines, f"It could not be archived. {error.message}"], False
     return [*lines, f"The machine's whole project is in {run.archive}, unchecked."], True
+
+
+async def _copy_work(run: Run, record: Record) -> tuple[CopiedOut, str]:
+    copy = _to_branch if record.is_checkout else _to_directory
+    try:
+        return await copy(run, record)
+    except HostFaultError:  # The daemon may have stopped meanwhile. This waits for the next.
+        await run.has_machine(record)
+        return await copy(run, record)
 
 
 def _describe(copied: CopiedOut) -> list[str]:
@@ -133,15 +145,18 @@ async def _ask_git(record: Record, *arguments: str, stdin: bytes = b"") -> list[
         raise not_ready(f"git cannot read the repository in {record.project}.") from None
 
 
-async def _has_other_commits(run: Run, record: Record) -> bool:
+async def _may_have_other_commits(run: Run, record: Record) -> bool:
     where = {"machine": run.name, "cwd": record.guest_directory}
-    # One write, so that the first output is all of it.
-    request = StartJob.parse({**where, "command": f'printf %s "$({_OTHER_TIPS})"', "wait_s": 30})
-    tips = (await run.operator.ask(request)).stdout.splitlines()
-    if not all(tip.isalnum() for tip in tips):
+    try:
+        listing = await run.operator.ask(Exec.parse({**where, "command": _OTHER_TIPS}))
+        tips = listing.stdout.split()
+        if listing.status != "exited" or not all(map(_OBJECT_ID.fullmatch, tips)):
+            return True
+        asked = "".join(f"{tip}\n" for tip in tips).encode()
+        found = await _ask_git(record, "cat-file", "--batch-check", stdin=asked) if tips else []
+    except FirecellError:
         return True
-    found = tips and await _ask_git(record, "cat-file", "--batch-check", stdin=b"\n".join(tips))
-    return any(" commit " not in line for line in map(str, found))
+    return any(" commit " not in line for line in found)
 
 
 async def _archive(run: Run, record: Record) -> None:

@@ -26,6 +26,11 @@ class Options:
     take_over: bool
 
     @property
+    def shapes_the_machine(self) -> bool:
+        given = self.egress, self.credentials, self.env, self.image, self.forwards, self.delegate
+        return any((*given, self.vcpus, self.memory_mib, self.keep))
+
+    @property
     def guest_directory(self) -> str:
         # A hidden one could be where the agent keeps its settings.
         is_plain = re.fullmatch(r"\w[\w.+-]*", self.project.name, re.ASCII)

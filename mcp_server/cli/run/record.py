@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,8 +80,11 @@ class Run:
 
     def load(self) -> Record:
         if (record := self.find()) is None:
-            raise not_found(f"There is no run {self.name!r}. See `firecell runs`.")
+            raise self._unknown()
         return record
+
+    def _unknown(self) -> FirecellError:
+        return not_found(f"There is no run {self.name!r}. See `firecell runs`.")
 
     def save(self, record: Record) -> None:
         replace_whole(self.directory / "run.json", record.model_dump_json().encode())
@@ -104,9 +107,16 @@ class Run:
         flags = () if tenant == LOCAL_TENANT else ("--tenant", tenant)
         return f"`{' '.join(('firecell', *words, *flags))}`"
 
-    def locked(self) -> AbstractAsyncContextManager[None]:
+    @asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
         """Its holder starts or ends the run, and each step of that has a deadline."""
-        return _when_free(self.directory / "lock")
+        while self.directory.is_dir():
+            with try_lock(self.directory / "lock") as taken:
+                if taken:
+                    yield
+                    return
+            await anyio.sleep(_LOCK_POLL_S)
+        raise self._unknown()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -118,13 +128,3 @@ class Run:
     def is_attached(self) -> bool:
         with try_lock(self.directory / "attached.lock") as taken:
             return not taken
-
-
-@asynccontextmanager
-async def _when_free(path: Path) -> AsyncIterator[None]:
-    while True:
-        with try_lock(path) as taken:
-            if taken:
-                yield
-                return
-        await anyio.sleep(_LOCK_POLL_S)

@@ -29,6 +29,8 @@ def run_agent(operator: Operator, agent_name: str, name: str | None, options: Op
     if (record := run.find()) is not None:
         _check_same(run, record, agent, options)
         if (record := clock.run(settle_start, run)) is not None:
+            if options.shapes_the_machine:
+                tell(f"The run {run.name} exists, and keeps the flags that it was started with.")
             return clock.run(_rejoin, run, options)
     if options.take_over:
         raise invalid_argument("--take-over needs the --name of a run. See `firecell runs`.")

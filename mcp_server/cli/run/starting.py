@@ -25,7 +25,7 @@ from sandbox_core.concurrency.tasks import all_of
 from sandbox_core.errors import FirecellError
 
 CHECKPOINT = "start"
-_DEFAULT_VCPUS = 2
+DEFAULT_VCPUS = 2
 _DETACHED_SIZE = 24, 80
 # For bringing the work out before the machine expires.
 _ENDING_S = 900
@@ -60,7 +60,7 @@ def machine_wanted(
         {
             "name": run.name,
             "image": image,
-            "vcpus": options.vcpus or min(_DEFAULT_VCPUS, limits.max_vcpus),
+            "vcpus": options.vcpus or min(DEFAULT_VCPUS, limits.max_vcpus),
             "memory_mib": options.memory_mib or min(agent.memory_mib, limits.max_memory_mib),
             "egress": granted.egress,
             "lifetime_s": limits.max_lifetime_s,
