@@ -124,6 +124,9 @@ class Home:
     def logins(self, tenant: str) -> Path:
         return self.path / "logins" / tenant
 
+    def runs(self, tenant: str) -> Path:
+        return self.path / "runs" / tenant
+
     def authority(self, tenant: str) -> Path:
         return self.path / "authorities" / f"{tenant}.pem"
 

@@ -108,7 +108,10 @@ def _main(tenant: str, name: str) -> None:
     # Without its directory, the run has been removed.
     with suppress(FileNotFoundError), try_lock(run.directory / "keeper.lock") as taken:
         if taken:
-            clock.run(_keep, run)
+            try:
+                clock.run(_keep, run)
+            except FirecellError as error:  # For the log. Attaching tries again.
+                sys.exit(error.message)
 
 
 if __name__ == "__main__":

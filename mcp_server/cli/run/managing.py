@@ -11,7 +11,7 @@ from mcp_server.cli.machine.attachment import AttachedJob
 from mcp_server.cli.operator import operator_for
 from mcp_server.cli.run import ending, prompt
 from mcp_server.cli.run.keeper import settle_start
-from mcp_server.cli.run.record import Record, Run, directory_of_runs
+from mcp_server.cli.run.record import Record, Run
 from mcp_server.cli.shared import AsJson, Tenant, Yes, check_name, command_group
 from mcp_server.cli.terminal import confirm, confirm_removal, has_terminal, print_table, tell
 from policies.names import LOCAL_TENANT
@@ -30,7 +30,8 @@ def show(context: typer.Context, tenant: Tenant = LOCAL_TENANT, as_json: AsJson 
         return
     operator = operator_for(tenant)
     runs = (
-        Run(operator, each.parent.name) for each in directory_of_runs(operator).glob("*/run.json")
+        Run(operator, each.parent.name)
+        for each in operator.home.runs(operator.tenant).glob("*/run.json")
     )
     found = [(run.name, record) for run in runs if (record := run.find())]
     rows = [_row(*each) for each in sorted(found, key=lambda each: each[1].started_at)]

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from mcp_server.cli.operator import Operator
 from mcp_server.cli.policy.files import read_current
 from mcp_server.cli.run.agents import Agent
-from mcp_server.cli.run.record import directory_of_runs
 from mcp_server.cli.terminal import confirm, has_terminal
 from policies import logins
 from policies.limits import Limits
@@ -92,7 +91,7 @@ def _ask_once(
     beyond: Sequence[str],
 ) -> None:
     """And again only if it needs more than was agreed to."""
-    path = directory_of_runs(operator) / f".agreed-{agent.name}.json"
+    path = operator.home.runs(operator.tenant) / f".agreed-{agent.name}.json"
     needed = [agent.name, *api, *presets]
     with suppress(FileNotFoundError, ValueError):
         if not beyond and set(needed) <= set(json.loads(path.read_bytes())):

@@ -54,10 +54,6 @@ class Record(BaseModel):
     ending: Ending | None = None
 
 
-def directory_of_runs(operator: Operator) -> Path:
-    return operator.home.path / "runs" / operator.tenant
-
-
 @dataclass(frozen=True)
 class Run:
     """Its machine has the same name. Change its record only while it is `locked`."""
@@ -67,7 +63,7 @@ class Run:
 
     @property
     def directory(self) -> Path:
-        return directory_of_runs(self.operator) / self.name
+        return self.operator.home.runs(self.operator.tenant) / self.name
 
     @property
     def archive(self) -> Path:

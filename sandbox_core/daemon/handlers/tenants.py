@@ -45,7 +45,7 @@ async def remove_tenant(
         with anyio.CancelScope(shield=True):
             for holder in holdings:
                 await holder.forget(tenant)
-            for directory in (home.logins(tenant), home.images(tenant)):
+            for directory in (home.logins(tenant), home.runs(tenant), home.images(tenant)):
                 await to_thread.run_sync(shutil.rmtree, directory, True)
             usage = reports.usage(tenant, this_month(), None)
             last_usage = usage.model_dump(exclude={"notes", "now", "limits", "tenant"})
