@@ -17,6 +17,7 @@ from policies.shield import Shield
 from sandbox_core.api.jobs import JobResult, ReadJob, Signal
 from sandbox_core.api.streams import (
     MAX_INPUT_BYTES,
+    JobOutput,
     ReadOutput,
     SignalJob,
     StartJob,
@@ -49,6 +50,11 @@ TERMINAL_ENV = {"TERM": "xterm-256color", "PAGER": "less", "DEBIAN_FRONTEND": ""
 
 async def no_input() -> bytes:
     return b""
+
+
+def next_read(request: ReadOutput, output: JobOutput) -> ReadOutput:
+    stdout, stderr = output.next_stdout_offset, output.next_stderr_offset
+    return request.model_copy(update={"stdout_offset": stdout, "stderr_offset": stderr})
 
 
 async def _refuse_gap(_: int) -> None:
@@ -131,11 +137,7 @@ class AttachedJob:
                     await sink(data)
             if output.end is not None:
                 return
-            offsets = {
-                "stdout_offset": output.next_stdout_offset,
-                "stderr_offset": output.next_stderr_offset,
-            }
-            request = request.model_copy(update=offsets)
+            request = next_read(request, output)
 
     async def write(self, stdin: Source) -> None:
         """All of it, and then the end of input. Call it once."""

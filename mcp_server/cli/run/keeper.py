@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import anyio
 
-from mcp_server.cli.machine.attachment import AttachedJob, no_input
+from mcp_server.cli.machine.attachment import AttachedJob, next_read, no_input
 from mcp_server.cli.operator import operator_for
 from mcp_server.cli.run import ending
 from mcp_server.cli.run.patience import PatientOperator
@@ -23,6 +23,7 @@ from sandbox_core.system.locks import try_lock
 # It is no child of its starter's, and takes no processor time until its input has been closed.
 _LAUNCH = 'exec 3<&0; { read -r _ <&3; exec "$@" 3<&-; } &'
 _POLL_S = 0.5
+_CLOSE_WAIT_S = 5
 
 
 @contextmanager
@@ -85,8 +86,9 @@ async def _wait_for_agent(run: Run, record: Record, name: str) -> None:
             await job.signal("KILL")
         try:
             if awaits_input and not run.is_attached():  # Whoever was sending it has gone.
-                await job.write(no_input)
-                awaits_input = False
+                with anyio.move_on_after(_CLOSE_WAIT_S):  # It may never read what came before.
+                    await job.write(no_input)
+                    awaits_input = False
             output = await run.operator.ask(request)
         except FirecellError as error:
             if error.code in ("not_found", "machine_failed") or time.time() >= record.stop_at:
@@ -95,11 +97,7 @@ async def _wait_for_agent(run: Run, record: Record, name: str) -> None:
         else:
             if output.end is not None:
                 return
-            offsets = {
-                "stdout_offset": output.next_stdout_offset,
-                "stderr_offset": output.next_stderr_offset,
-            }
-            request = request.model_copy(update=offsets)
+            request = next_read(request, output)
         await anyio.sleep(_POLL_S)
 
 

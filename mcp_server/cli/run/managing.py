@@ -29,10 +29,7 @@ def show(context: typer.Context, tenant: Tenant = LOCAL_TENANT, as_json: AsJson 
     if context.invoked_subcommand is not None:
         return
     operator = operator_for(tenant)
-    runs = (
-        Run(operator, each.parent.name)
-        for each in operator.home.runs(operator.tenant).glob("*/run.json")
-    )
+    runs = (Run(operator, each.name) for each in operator.home.runs(tenant).glob("*/"))
     found = [(run.name, record) for run in runs if (record := run.find())]
     rows = [_row(*each) for each in sorted(found, key=lambda each: each[1].started_at)]
     if as_json:
