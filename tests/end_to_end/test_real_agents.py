@@ -207,3 +207,19 @@ def test_it_fixes_a_bug_with_a_key_that_stays_on_the_host(bench, agent, key_pref
         assert key not in done.stdout + done.stderr
     finally:
         sandbox.cli("runs", "remove", name, "--yes")
+
+
+def test_a_new_parent_needs_the_pinned_version_again_and_a_policy_that_allows_it(bench):
+    bench.log_in(CLAUDE)
+    recipe = bench.sandbox.home.images("local") / f"{image_of(bench.sandbox, 'claude').name}.json"
+    current = json.loads(recipe.read_text())
+    recipe.rename(aside := recipe.with_suffix(".aside"))
+    recipe.write_text(json.dumps(current | {"parent": "an older base"}))
+    try:
+        with bench.model(CLAUDE):
+            done = bench.sandbox.cli(*bench.words(CLAUDE, "stale"), input="", check=False)
+    finally:
+        aside.replace(recipe)
+    assert done.returncode != 0
+    assert f"Installing {PACKAGES['claude']}@{current['version']} " in done.stderr
+    assert "must have `allow_root = true` in [limits] and `@npm`" in done.stderr
