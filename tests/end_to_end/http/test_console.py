@@ -5,16 +5,21 @@ import shlex
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from sandbox_core.api.reports import VIEWERS_TOOLS
+from mcp_server.cli.operator import Operator
+from sandbox_core.api.jobs import Exec
+from sandbox_core.api.machines import CreateService
+from sandbox_core.api.reports import OPERATORS_TOOLS, VIEWERS_TOOLS
+from sandbox_core.api.runs import CreateRun
 from tests.support.clock import scaled
 from tests.support.engines import ABLE
 from tests.support.homes import FIRECELL
-from tests.support.hosted import eventually, new_token, serve
+from tests.support.hosted import SMALL, eventually, new_token, serve
 from tests.support.world import API, DOCS, open_world
 
 pytestmark = pytest.mark.slow
@@ -262,6 +267,38 @@ def test_a_destroyed_parent_keeps_its_history_when_its_name_is_reused(page, serv
     assert page.locator("#marks").inner_text() == "destroyed"
     assert "stranger" not in page.locator("#detail").inner_text()
     assert not page.locator("#destroy").is_visible()
+
+
+def test_a_run_and_a_service_are_rows_that_a_console_token_opens(page, served, acme):
+    operator = Operator(served.sandbox.home, "acme")
+    person = served.rest(new_token(served.sandbox, "acme", tools=OPERATORS_TOOLS))
+    frames = r"printf '\033[?1049h\033[3;1H> prompt\033[1;1Hthinking\033[1;1Hall done'; sleep 600"
+    try:
+        with ThreadPoolExecutor(1) as thread:  # Playwright has this one's event loop.
+            for request in (
+                CreateRun(name="agent", **SMALL),
+                CreateService(name="db", **SMALL),
+                Exec(machine="agent", command=frames, interactive=True, wait_s=0),
+            ):
+                thread.submit(operator.call, request).result()
+        page.goto(served.url)
+        sign_in(page, acme.token)
+        page.get_by_text("This token cannot look inside").wait_for()
+        assert page.locator("#machines .info").all_inner_texts() == ["run", "service"]
+        assert "thinking" not in page.content()
+        page.get_by_role("button", name="Sign out").click()
+        sign_in(page, person.token)
+        page.locator(".screen").get_by_text("all done").wait_for()
+        assert page.locator(".screen").inner_text() == "all done\n\n> prompt"
+        page.get_by_label("Show every line").check()
+        page.locator(".printed").get_by_text("thinking").wait_for()
+        page.get_by_role("link", name="db").click()
+        page.locator("#name").get_by_text("db").wait_for()
+        press(page, "Destroy", confirm=True)
+        page.get_by_role("link", name="db").wait_for(state="detached")
+    finally:
+        for name in ("agent", "db"):
+            person.delete(f"/console/machines/{name}")
 
 
 def test_a_viewer_on_a_phone_has_no_buttons_and_sees_yesterdays_date(page, served, acme):
