@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import anyio
 
+from sandbox_core.concurrency.descriptors import close_after_waiters
 from sandbox_core.engines.errors import EngineError
 from sandbox_core.engines.launch_plan import MAX_MESSAGE_BYTES
 
@@ -66,5 +67,4 @@ class Listeners:
     def close(self) -> None:
         while self._sockets:
             _, each = self._sockets.popitem()
-            anyio.notify_closing(each)
-            each.close()
+            close_after_waiters(each.fileno(), each.close)

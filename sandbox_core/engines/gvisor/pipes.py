@@ -2,11 +2,14 @@
 
 import os
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import anyio
 from anyio.abc import ByteStream
 from anyio.lowlevel import checkpoint
+
+from sandbox_core.concurrency.descriptors import close_after_waiters
 
 
 class Pipes(ByteStream):
@@ -49,5 +52,4 @@ class Pipes(ByteStream):
         if not self._is_closed:
             self._is_closed = True
             for descriptor in (self._outgoing, self._incoming):
-                anyio.notify_closing(descriptor)
-                os.close(descriptor)
+                close_after_waiters(descriptor, partial(os.close, descriptor))
