@@ -44,7 +44,7 @@ def drop_outside_connections() -> None:
 
 
 def probe_outside_connections() -> None:
-    """For gVisor, which can end none. Each sends a keepalive, and the host answers with a reset."""
+    """For gVisor, which can end none. Each is made to send, and the host answers with a reset."""
     tables = b"".join(read(f"/proc/net/{name}") for name in ("tcp", "tcp6"))
     if _OWN[::-1].hex().upper().encode() not in tables:
         return
@@ -65,6 +65,9 @@ def _probe_if_outside(descriptor: int) -> None:
             if own.endswith(GUEST_ADDRESS) and peer != own:
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
                 each.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                # No keepalive goes out while data awaits its acknowledgement, and a restored
+                # gVisor has no timer that would send that data again. A FIN does go out.
+                each.shutdown(socket.SHUT_WR)
 
 
 def _has_tcp_sockets() -> bool:

@@ -163,6 +163,18 @@ async def test_going_back_gives_back_no_egress_and_ends_old_connections(tools):
     await tools.call("delete_saved_state", name="bounded")
 
 
+@pytest.mark.engine(runs_linux=False)
+async def test_waking_ends_a_connection_whose_data_was_never_acknowledged(tools):
+    """Without its address the guest gets no acknowledgement. It has that again when it wakes."""
+    machine = await tools.create(egress=[DATABASE])
+    cut_off = "ip addr del $(ip -4 -o addr show scope global | awk '{print $4, \"dev\", $2}')"
+    script = HOLD.replace("touch greeted", f"{cut_off} && echo lost >&3 && touch /tmp/sent")
+    job = (await machine.exec(script, user="root", wait_s=0))["job"]
+    await machine.run("until [ -e /tmp/sent ]; do sleep 0.05; done", wait_s=20)
+    await machine.call("suspend_machine", hibernate=True)
+    assert "reset by peer" in (await assert_cut(machine, job))["stderr"]
+
+
 @pytest.mark.slow
 async def test_with_the_daemon_killed_a_guest_reaches_nothing(tools, world):
     machine = await tools.create(egress=[API, DATABASE])
