@@ -13,7 +13,6 @@ from policies.credentials.oauth import OAuth2
 from policies.credentials.sources import COMMAND_FORM, SecretSource
 from policies.credentials.tables import Credential
 from policies.credentials.vault import Vault
-from policies.logins import AGENT_OF_CREDENTIAL
 from policies.names import NAME_RULE, is_name
 from policies.network.tables import mistake, requiring
 from policies.toml_file import Key, suggest_key
@@ -118,9 +117,4 @@ def _closest(word: str, choices: list[str], cutoff: float = 0.6) -> str | None:
 
 
 _NAME = requiring(is_name, "is not a credential's name", f"Use {NAME_RULE}")
-_NO_LOGIN = requiring(
-    lambda name: name not in AGENT_OF_CREDENTIAL, "is the name of a saved login", "Choose another"
-)
-Credentials = dict[
-    Annotated[str, _NAME, _NO_LOGIN], Annotated[Credential, WrapValidator(_by_provider)]
-]
+Credentials = dict[Annotated[str, _NAME], Annotated[Credential, WrapValidator(_by_provider)]]

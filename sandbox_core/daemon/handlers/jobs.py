@@ -8,7 +8,6 @@ from typing import TypeVar
 
 import anyio
 
-from policies.logins import AGENT_OF_CREDENTIAL
 from policies.network.access import without_asking
 from sandbox_core.api.jobs import AnyCommand, Exec, JobResult, ReadJob, SendToJob
 from sandbox_core.daemon.call import Call, handlers
@@ -41,10 +40,8 @@ async def run_job(
     call: Call, request: AnyCommand, wait_s: float, answer: Callable[[Machine, Job], Awaitable[_T]]
 ) -> _T:
     """Start it, wait, and answer. If its caller cannot find it again, it is killed."""
-    if not AGENT_OF_CREDENTIAL.keys().isdisjoint(request.credentials):
-        call.caller.check_operator()
     machine = await call.use(request.machine, request.user)
-    job = await machine.jobs.start(request, call.caller.who)
+    job = await machine.jobs.start(request, call.caller)
     call.job = job.name
     try:
         await wait_for(call, machine, job, wait_s, quiet_after_bytes=0)

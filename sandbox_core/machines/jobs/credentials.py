@@ -12,6 +12,7 @@ from anyio import to_thread
 from policies.credentials.tables import TOKEN, Credential, Delivery
 from policies.limits import Refusal
 from policies.logins import AGENT_OF_CREDENTIAL, Login
+from sandbox_core.api import Caller
 from sandbox_core.api.jobs import AnyCommand
 from sandbox_core.api.streams import StartJob
 from sandbox_core.concurrency.tasks import Background
@@ -116,12 +117,12 @@ class CredentialBroker:
         # Each secret that the guest has been given, with the id of its record.
         self._given: dict[str, str] = {}
 
-    async def lease(self, request: AnyCommand, job: str) -> JobCredentials:
+    async def lease(self, request: AnyCommand, job: str, caller: Caller) -> JobCredentials:
         """All or none. The caller must `end` the result."""
         leased = JobCredentials()
         if not request.credentials:
             return leased
-        wanted = await self._granted(request)
+        wanted = await self._granted(request, caller)
         try:
             for name, credential in wanted.items():
                 await self._add(leased, name, credential, request, job)
@@ -175,15 +176,15 @@ class CredentialBroker:
             )
         return saved.login
 
-    async def _granted(self, request: AnyCommand) -> dict[str, Credential]:
-        logins = {
-            name: await self._saved_login(AGENT_OF_CREDENTIAL[name])
-            for name in request.credentials
-            if name in AGENT_OF_CREDENTIAL
-        }
+    async def _granted(self, request: AnyCommand, caller: Caller) -> dict[str, Credential]:
         policy = self._network.policy()
         offered = policy.credentials if policy else {}
-        granted = {**offered, **logins}
+        granted = dict(offered)
+        for name in request.credentials:
+            # A policy's own credential keeps its name, also if a login would have the same.
+            if name in AGENT_OF_CREDENTIAL and name not in offered:
+                caller.check_operator()
+                granted[name] = await self._saved_login(AGENT_OF_CREDENTIAL[name])
         if unknown := [name for name in request.credentials if name not in granted]:
             raise Refusal(
                 f"The policy grants no credential `{unknown[0]}`, so the command did not run. It "

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import anyio
 
 from policies.output import clean_line
+from sandbox_core.api import Caller
 from sandbox_core.api.code import CellCommand, StreamedCellCommand
 from sandbox_core.api.jobs import AnyCommand
 from sandbox_core.api.streams import StartJob
@@ -86,10 +87,10 @@ class Jobs:
             await self._open[name].news.wait()
         await self.leftovers.wait_for_end(name)
 
-    async def start(self, request: AnyCommand, who: str) -> Job:
+    async def start(self, request: AnyCommand, caller: Caller) -> Job:
         """Or return the job that an earlier request with the same `request_id` started."""
         if request.request_id is None:
-            return await self._admit(request, who)
+            return await self._admit(request, caller)
         async with self._requests.hold(request.request_id):
             if (found := await self._records.find_request(request.request_id)) is not None:
                 if found[1] != request.digest():
@@ -97,21 +98,21 @@ class Jobs:
                 job = await self.get(found[0])
                 if job.outcome is None or job.outcome.status != "not_started":
                     return job
-            return await self._admit(request, who)
+            return await self._admit(request, caller)
 
-    async def _admit(self, request: AnyCommand, who: str) -> Job:
+    async def _admit(self, request: AnyCommand, caller: Caller) -> Job:
         setup = await self._network.guest_setup()
         await self._supervisor.wake()
         if self._life.state is State.UNRESPONSIVE:  # Start nothing that nobody would wait for.
             await self._supervisor.ask(lambda agent: agent.ping())
         self._check_room(request)
         row = _new_row(request, self._life.row.id)
-        credentials = await self._broker.lease(request, row.name)
+        credentials = await self._broker.lease(request, row.name, caller)
         job = self._job(row._replace(delivery=credentials.delivery), credentials)
         try:
             self._check_room(request)
             self._open[job.name] = job
-            await job.accept(_command(request, setup, credentials), who)
+            await job.accept(_command(request, setup, credentials), caller.who)
         except BaseException:
             credentials.end()
             self._close(job)

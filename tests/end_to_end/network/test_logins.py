@@ -7,14 +7,13 @@ import shlex
 import pytest
 
 from sandbox_core.api import Caller
-from sandbox_core.api.jobs import SendToJob
+from sandbox_core.api.jobs import Exec, SendToJob
 from sandbox_core.api.saving import Fork, RestoreCheckpoint
 from sandbox_core.api.streams import StartJob
 from sandbox_core.credentials.logins import SavedLogins
 from sandbox_core.errors import FirecellError
 from sandbox_core.rpc.client import SocketHost
 from tests.end_to_end.network.test_credentials import files_with
-from tests.support.clock import scaled
 from tests.support.world import API
 
 pytestmark = pytest.mark.anyio
@@ -28,10 +27,7 @@ ASK = (
     f'$({_CURL} -H "Authorization: Bearer $TOKEN" https://{API}/private)'
 )
 # It never rests, so that a request is under way whenever the guest comes back. That one is lost.
-AGENT = (
-    "export -p | grep -E 'API_KEY|TOKEN' > held; "
-    f"while :; do {ASK.replace('curl', f'curl --max-time {scaled(1)}')} >> log; done"
-)
+AGENT = f"export -p | grep -E 'API_KEY|TOKEN' > held; while :; do {ASK} >> log; done"
 WORKS, DEAD = "200/200", "403/403"
 
 
@@ -117,6 +113,19 @@ async def test_only_the_operator_names_a_login_and_only_the_tenants_own(bench, m
     result = await machine.call("send_to_job", job=job, signal="KILL")
     assert result["effects"]["credentials_used"] == ["login-claude", "api"]
     assert await answer_in(machine) == DEAD
+
+
+async def test_a_policys_own_credential_keeps_the_name_of_a_login(bench, machine, tmp_path):
+    (tmp_path / "own").write_text("the-policys-own-key")
+    bench.set_policy(
+        f'[credentials.login-claude]\nprovider = "static"\nfrom_file = "{tmp_path}/own"\n'
+        f'env = "OWN"\nhosts = ["{ANTHROPIC}"]\nheaders = ["x-api-key"]\n'
+    )
+    ask = f'{_CURL} -H "X-Api-Key: $OWN$ANTHROPIC_API_KEY" -d hi https://{ANTHROPIC}/v1/messages'
+    assert await machine.run(ask, credentials=["login-claude"]) == "200"
+    await bench.call(Exec(machine=machine.name, command=ask, credentials=["login-claude"]))
+    keys = [seen.headers["X-Api-Key"] for seen in bench.world.servers.requests[-2:]]
+    assert keys == ["the-policys-own-key"] * 2
 
 
 @pytest.mark.slow

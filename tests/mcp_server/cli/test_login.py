@@ -107,14 +107,6 @@ def test_a_key_is_never_an_argument_and_a_tenant_must_exist(login, home, argumen
     assert not (home.path / "logins").exists()
 
 
-def test_a_policy_cannot_take_the_name_of_a_login(firecell, home):
-    table = 'provider = "static"\nfrom_env = "A"\nenv = "A"\nhosts = ["api.example.com"]\n'
-    for name, is_refused in (("login-claude", True), ("login-other", False)):
-        home.policy("local").write_text(f"[credentials.{name}]\n{table}")
-        done = firecell("policy", "check", home.policy("local"))
-        assert ("the name of a saved login" in done.out + done.err) == is_refused
-
-
 def test_a_terminal_shows_nothing_of_a_wrapped_key_and_the_shell_gets_none_of_it(home):
     keyboard, terminal = pty.openpty()
     command = [*FIRECELL, "login", "claude"]

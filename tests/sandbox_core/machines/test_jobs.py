@@ -9,6 +9,7 @@ import anyio
 import pytest
 
 from policies.output import Capture
+from sandbox_core.api import Caller
 from sandbox_core.api.jobs import Exec
 from sandbox_core.concurrency.clock import loop_options
 from sandbox_core.concurrency.tasks import Background
@@ -127,7 +128,8 @@ def play(tmp_path):
 
 
 async def start(jobs, command, **arguments):
-    return await jobs.start(Exec(machine="box", command=command, wait_s=0, **arguments), "test")
+    request = Exec(machine="box", command=command, wait_s=0, **arguments)
+    return await jobs.start(request, Caller(who="test"))
 
 
 async def until(job, condition):
