@@ -7,7 +7,10 @@ answers as its vendor's API. So this says nothing of what a real model or accoun
 import json
 import os
 import secrets
+import shlex
 import subprocess
+import threading
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +23,7 @@ from sandbox_core.home import cache_directory
 from tests.end_to_end.network.test_credentials import files_with
 from tests.support.clock import scaled
 from tests.support.homes import open_home
-from tests.support.hosted import audit
+from tests.support.hosted import audit, eventually
 from tests.support.projects import Project
 from tests.support.scripted_model import GEMINI_MODEL, LAST_WORD, Call, serve_model
 from tests.support.world import open_world
@@ -156,6 +159,24 @@ class Bench:
         assert self.project.on_host(f"git diff --name-only main firecell/{name}") == "add.py\n"
         assert "a - b" in self.project.read("add.py")
 
+    @contextmanager
+    def terminal(self, words):
+        """Yields a function that gives commands to the tmux in which `firecell` runs."""
+        tmux = ["tmux", "-S", self._user / "tmux", "-f", os.devnull]
+
+        def command(*arguments):
+            return subprocess.check_output(
+                [*tmux, *arguments], env=self.sandbox.environment, text=True
+            )
+
+        script = shlex.join(map(str, [*self.sandbox.command, *words])) + "; echo exit $?; sleep 600"
+        command("new-session", "-d", "-x", "120", "-y", "50", "bash", "-c", script)
+        try:
+            yield command
+        finally:
+            print(command("capture-pane", "-p"))
+            command("kill-server")
+
 
 @pytest.fixture(scope="module")
 def world():
@@ -207,6 +228,39 @@ def test_it_fixes_a_bug_with_a_key_that_stays_on_the_host(bench, agent, key_pref
         assert key not in done.stdout + done.stderr
     finally:
         sandbox.cli("runs", "remove", name, "--yes")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("agent", [CLAUDE], ids=lambda agent: agent.name)
+def test_a_person_takes_over_its_conversation_and_meets_no_dialogue(bench, agent):
+    bench.log_in(agent)
+    name, asked, taken_over = f"over-{agent.name}", threading.Event(), threading.Event()
+
+    def think_for_ever(_):
+        asked.set()
+        taken_over.wait(scaled(120))
+        return LAST_WORD
+
+    with bench.model(agent, agent.shell(FIX), think_for_ever) as model:
+        flags = ("--detach", "--delegate", "--", *agent.headless)
+        bench.sandbox.cli(*bench.words(agent, name, *flags), stdin=subprocess.DEVNULL)
+        assert asked.wait(scaled(90))
+        with bench.terminal(bench.words(agent, name, "--take-over")) as tmux:
+
+            def wait_for(*texts):
+                eventually(lambda: all(x in tmux("capture-pane", "-p") for x in texts), 60)
+
+            try:
+                wait_for(TASK, agent.prompt)
+            finally:
+                taken_over.set()
+            tmux("send-keys", "-l", "/quit")
+            wait_for("/quit")
+            # Each takes an Enter that follows typing at once for a part of a paste.
+            eventually(lambda: tmux("send-keys", "Enter") or "exit 0" in tmux("capture-pane", "-p"))
+            wait_for("Hosts refused: none")
+    bench.assert_fixed(name)
+    assert "create_isolated_machine" in json.dumps(model.requests[-1].body)
 
 
 def test_a_new_parent_needs_the_pinned_version_again_and_a_policy_that_allows_it(bench):
