@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,13 +53,17 @@ async def copy_in(run: Run, record: Record) -> list[str]:
     paths = {"source": str(record.project), "destination": record.guest_directory}
     exclude = [] if record.is_checkout else [f"/{_WORK_DIRECTORY}/"]
     copied = await _copy(run, CopyIn.parse({"machine": run.name, "exclude": exclude, **paths}))
-    return listed("Not copied in", _worth_telling(copied.skipped))
+    return listed("Not copied in", _worth_telling(copied))
 
 
-def _worth_telling(skipped: Sequence[str]) -> list[str]:
-    reasons = (Reason.IGNORED.value, Reason.EXCLUDED.value)
-    routine = (*(f"({each})" for each in reasons), *(f"{each} (protected)" for each in _ROUTINE))
-    return [each for each in skipped if not each.endswith(routine)]
+def _worth_telling(copied: Copied | CopiedOut) -> list[str]:
+    unwanted = tuple(f"({each.value})" for each in (Reason.IGNORED, Reason.EXCLUDED))
+    routine = (*unwanted, *(f"{each} (protected)" for each in _ROUTINE))
+    told = [each for each in copied.skipped if not each.endswith(routine)]
+    # The unwanted come last in the list, so any other that is cut off may be somebody's work.
+    if copied.more_skipped and not copied.skipped[-1].endswith(unwanted):
+        told.append(f"up to {copied.more_skipped} paths that are not named here")
+    return told
 
 
 async def bring_out(run: Run, record: Record) -> tuple[list[str], bool]:
@@ -67,7 +71,7 @@ async def bring_out(run: Run, record: Record) -> tuple[list[str], bool]:
     try:
         copied, where = await _copy_work(run, record)
         lines = [where, *_describe(copied)]
-        missing = _worth_telling(copied.skipped) + copied.conflicts
+        missing = _worth_telling(copied) + copied.conflicts
         if record.is_checkout and await _may_have_other_commits(run, record):
             missing.append("another branch, a stash or a work tree")
         if not missing and not any(note.startswith(INCOMPLETE) for note in copied.notes):
