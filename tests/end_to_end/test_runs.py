@@ -102,6 +102,29 @@ def test_work_that_no_branch_can_hold_is_archived(home, project):
     assert "Add --yes" in home.cli("runs", "remove", "aside", check=False, input="").stderr
 
 
+async def test_work_that_could_not_come_out_does_when_its_person_attaches_again(home, project):
+    assert run(home, project, "stuck", f"{WAIT}; echo late > notes", "-d").returncode == 0
+    directory = home.path / "runs/local/stuck"
+    (directory / "work.tar.draft").symlink_to("/dev/full")
+    (project / ".git").rename(project.parent / "away")
+    release(home, "stuck")
+    await until(lambda: json.loads((directory / "run.json").read_text())["ending"], 60)
+    assert "To try again" in (directory / "run.json").read_text()
+
+    (project.parent / "away").rename(project / ".git")
+    done = run(home, project, "stuck", None)
+    assert (done.returncode, done.stdout) == (0, "up\n"), done.stderr
+    assert git(project, "show", "firecell/stuck:notes") == "late\n"
+    assert "stuck" not in machines(home)
+
+
+def test_what_could_not_come_out_is_archived_even_behind_many_caches(home, tmp_path):
+    script = "for n in {10..50}; do mkdir -p $n/__pycache__; touch $n/{,__pycache__/}a; done"
+    assert run(home, tmp_path, "caches", f"{script}; ln -s /etc/hosts link").returncode == 0
+    with tarfile.open(home.path / "runs/local/caches/work.tar.gz") as archive:
+        assert "./link" in archive.getnames()
+
+
 def test_outside_git_the_changed_files_are_put_aside(home, tmp_path):
     for name in ("same", "edited", "gone"):
         (tmp_path / name).write_text("old\n")

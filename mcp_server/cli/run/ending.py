@@ -24,10 +24,13 @@ def gap_notice(size_bytes: int) -> bytes:
 
 
 async def end(run: Run, job: str | None) -> Record:
-    """Bring the work out. It does nothing if the run has ended, or has another job by now."""
+    """Bring the work out. It does nothing if that is done, or the run has another job by now."""
     async with run.locked():
         record = run.load()
-        if record.ending is None and record.job == job:
+        if record.job == job and (
+            record.ending is None
+            or (not record.ending.work_is_out and await run.has_machine(record))
+        ):
             record.ending = await _ending(run, record)
             run.save(record)
         return record
@@ -40,6 +43,9 @@ async def _ending(run: Run, record: Record) -> Ending:
         exit_code, lines = await _fate_of_agent(run, record)
         about_work, is_out = await bring_out(run, record)
         lines += about_work
+        if not is_out:
+            again = run.command("run", record.agent, "--name", run.name)
+            lines.append(f"To try again, run {again} in {record.project}.")
         if record.keep or not is_out:
             lines.append(
                 f"The machine is kept until it expires: {run.command('machine connect', run.name)}."
@@ -90,7 +96,9 @@ async def _save_output(run: Run, job: AttachedJob) -> None:
             lambda size_bytes: keep(stderr, gap_notice(size_bytes)),
         )
     for name, data in zip(STREAMS, kept, strict=True):
-        (run.directory / name).write_bytes(data)
+        with suppress(OSError):  # The project's disk may have room where the home's has none.
+            if data:  # Or a second try could erase what the first has saved.
+                (run.directory / name).write_bytes(data)
 
 
 async def free_machine(run: Run, record: Record) -> bool:

@@ -91,7 +91,7 @@ async def _wait_for_agent(run: Run, record: Record, name: str) -> None:
                     awaits_input = False
             output = await run.operator.ask(request)
         except FirecellError as error:
-            if error.code in ("not_found", "machine_failed") or time.time() >= record.stop_at:
+            if error.code == "not_found" or time.time() >= record.stop_at:
                 return
             request = first  # The machine may have gone back to a checkpoint.
         else:

@@ -33,6 +33,12 @@ def grant(operator: Operator, agent: Agent, egress: Sequence[str]) -> Granted:
     """Blocks. `egress` is what the command line adds. Nothing beyond policy without a yes."""
     current = read_current(operator.home, operator.tenant)
     policy, has_login = current.policy, agent.name in logins.AGENTS
+    login = [logins.credential_name(agent.name)] if has_login else []
+    if login and login[0] in policy.credentials:
+        raise invalid_argument(
+            f"The policy has a credential `{login[0]}` of its own, which hides your saved login. "
+            f"Rename it in {current.file.path}."
+        )
     ceiling = Allowlist(policy.egress.allow)
     api = list(logins.hosts_of(agent.name)) if has_login else []
     presets = [each for each in policy.preset_names if ceiling.covers(each)]
@@ -47,7 +53,6 @@ def grant(operator: Operator, agent: Agent, egress: Sequence[str]) -> Granted:
             ask_and_save(operator.home, operator.tenant, agent.name)
     elif beyond or lacks_login:
         raise _cannot_ask(operator, agent, beyond, lacks_login)
-    login = [logins.credential_name(agent.name)] if has_login else []
     return Granted(wanted, login, policy.limits)
 
 

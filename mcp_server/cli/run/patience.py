@@ -1,4 +1,4 @@
-"""A way to the daemon that sits out its restarts."""
+"""A way to the daemon that sits out its restarts, and a machine that hangs for a while."""
 
 import time
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from mcp_server.cli.operator import Operator
 from mcp_server.cli.run.record import Record, Run
 from sandbox_core.api.base import Request, ResultT
 from sandbox_core.api.saving import ResumeMachine
+from sandbox_core.api.streams import ReadOutput, WriteInput
 from sandbox_core.concurrency.progress import Progress, ignore_progress
 from sandbox_core.errors import FirecellError
 
@@ -32,17 +33,28 @@ class PatientOperator(Operator):
 
     async def ask(self, request: Request[ResultT], progress: Progress = ignore_progress) -> ResultT:
         was_cut_off = False
+        passing = {"not_ready"}
+        # If the machine is lost for good, so is the job, and these two then say that it has ended.
+        if isinstance(request, ReadOutput | WriteInput):
+            passing.add("machine_failed")
         while True:
             is_late = time.time() >= self.stop_at
             # A daemon that ends in good order removes its socket.
             if is_late or self.home.socket.exists() or self.home.is_coordinator():
                 try:
                     if was_cut_off:  # A daemon that stops hibernates its machines.
-                        await super().ask(ResumeMachine(machine=self.run.name))
+                        await self._resume()
                     return await super().ask(request, progress)
                 except FirecellError as error:
-                    if is_late or error.code != "not_ready":
+                    if is_late or error.code not in passing:
                         raise
             was_cut_off = True
             await anyio.sleep(_RETRY_S)
             self.run.load()  # Which fails if the run, or the whole home, has been removed.
+
+    async def _resume(self) -> None:
+        try:
+            await super().ask(ResumeMachine(machine=self.run.name))
+        except FirecellError as error:
+            if error.code != "machine_failed":  # Only the job can tell whether that is for good.
+                raise

@@ -94,7 +94,7 @@ async def _rejoin(run: Run, options: Options) -> int:
 
 
 async def _wake(run: Run, record: Record) -> bool:
-    """Returns whether the agent still runs."""
+    """Returns whether the agent may still be running."""
     try:
         if await run.has_machine(record):
             jobs = (await run.operator.ask(ListJobs(machine=run.name))).jobs
@@ -102,6 +102,7 @@ async def _wake(run: Run, record: Record) -> bool:
     except FirecellError as error:
         if error.code != "machine_failed":
             raise
+        return True  # It may only be busy. Reading the agent's output will tell.
     return False
 
 
