@@ -55,6 +55,7 @@ async def _compare(rig: Rig, agent: agents.Agent, arguments: list[str]) -> None:
     size = {"image": image, "vcpus": DEFAULT_VCPUS, "memory_mib": agent.memory_mib}
     command = [sys.executable, "-P", "-m", "mcp_server", "run", agent.name, str(project)]
     environment = {**os.environ, "FIRECELL_HOME": str(product.home.path)}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed copy has its bytecode.
 
     async def by_hand() -> float:
         started = time.perf_counter()
