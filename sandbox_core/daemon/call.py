@@ -150,9 +150,12 @@ class Call(BaseCall):
         if self._machine is None and self.look_at(name).is_leaving:
             raise moving(name)
         machine = self._machine or self.be_about(self.look_at(name))
-        if self.caller.rank < machine.row.pause_rank:
-            raise paused(name)
+        self.check_outranks_pause(machine)
         return machine
+
+    def check_outranks_pause(self, machine: Machine) -> None:
+        if self.caller.rank < machine.row.pause_rank:
+            raise paused(machine.row.name)
 
     def be_about(self, machine: Machine) -> Machine:
         machine.lifecycle.touch()

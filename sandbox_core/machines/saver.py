@@ -100,8 +100,10 @@ class Saver:
                     await to_thread.run_sync(target.sync)
                     await supervisor.move_to(target, None)
             except Exception:
-                if was_paused:
-                    with suppress(FirecellError):
+                with suppress(FirecellError):
+                    if life.row.pause_rank:  # Or a guest could end the pause by failing the save.
+                        await supervisor.pause_until_resumed(life.row.pause_rank)
+                    elif was_paused:
                         await supervisor.pause()
                 raise
 

@@ -24,7 +24,6 @@ from sandbox_core.engines.guests import (
 )
 from sandbox_core.errors import FirecellError, HostFullError, machine_failed
 from sandbox_core.guest.agent.codec import ProtocolError
-from sandbox_core.guest.agent.protocol import RefusedError
 from sandbox_core.guest.channel import ClosedError, UnresponsiveError
 from sandbox_core.guest.client import Agent
 from sandbox_core.machines.capacity import Capacity
@@ -238,7 +237,9 @@ class Supervisor:
             if life.state in SUSPENDED or guest is None:
                 await self.pause()
             else:
-                with anyio.move_on_after(_PAUSE_NOTICE_S), suppress(RefusedError, *GUEST_FAULTS):
+                if guest.paused:  # After a failed save or an adoption, so it may really run.
+                    await guest.resume()
+                with anyio.move_on_after(_PAUSE_NOTICE_S), suppress(*GUEST_FAULTS):
                     await guest.agent.hold_timeouts()
                 await guest.pause()
                 life.apply(Event.PAUSE)

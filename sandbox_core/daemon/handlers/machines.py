@@ -253,6 +253,7 @@ async def destroy_machine(
         await registry.destroy(machine, "asked")
         return api.MachineResult(machine=request.machine)
     fork = call.look_at(request.replace_with)
+    call.check_outranks_pause(fork)
     await replacing.replace(registry, machine, fork)
     notes = [f"`{request.replace_with}` is now called `{request.machine}`."]
     notes += lifetimes.warnings(fork.row, time.time())

@@ -118,7 +118,7 @@ async def stop_job(call: Call, request: api.StopJob) -> Result:
     machine = call.find(request.machine)
     job = await machine.jobs.get(request.job)
     if job.outcome is None and machine.row.pause_rank:
-        job.want_killed()
+        await job.record_kill()
         return Result(notes=["The job will be killed when the machine is resumed."])
     if job.outcome is None or job.outcome.left_running:
         await job.signal("KILL")

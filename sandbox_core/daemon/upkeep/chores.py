@@ -94,7 +94,8 @@ class MachineChores:
         async with self._limiter, supervisor.locked():
             in_use = supervisor.guest is None or supervisor.guest.agent.requests_under_way
             is_sound = life.state in (State.RUNNING, State.PAUSED)
-            if life.used_at == used_at and not in_use and is_sound:
+            # A save lets the guest run, which only a person may decide once they have paused it.
+            if life.used_at == used_at and not in_use and is_sound and not life.row.pause_rank:
                 logger.info("Machine %s is idle", machine.row.name)
                 await machine.saver.hibernate()
                 life.trail.record("machine_hibernated", reason="idle")

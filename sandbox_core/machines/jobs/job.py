@@ -299,7 +299,7 @@ class Job:
             self.credentials.end()
         return is_news
 
-    async def _record_kill(self) -> None:
+    async def record_kill(self) -> None:
         """Or a guest that ignores it would have its placeholders back from the next daemon."""
         self.want_killed()
         if self.credentials.lasting:
@@ -308,7 +308,7 @@ class Job:
 
     async def kill(self) -> None:
         """If this comes too early or is not heard, the next poll repeats it."""
-        await self._record_kill()
+        await self.record_kill()
         with suppress(FirecellError, RefusedError):
             await self._supervisor.ask(
                 lambda agent: agent.signal(self.name, "KILL"), wake=False, while_held=True
@@ -316,7 +316,7 @@ class Job:
 
     async def signal(self, signal: str) -> None:
         if signal == "KILL":
-            await self._record_kill()  # Even if the guest hangs.
+            await self.record_kill()  # Even if the guest hangs.
         once = new_once()
         await self._supervisor.ask(
             lambda agent: agent.signal(self.name, signal, once), while_held=True
