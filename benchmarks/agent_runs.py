@@ -19,6 +19,7 @@ from policies import logins
 from policies.names import LOCAL_TENANT
 from sandbox_core.credentials.logins import SavedLogins
 
+_FIRECELL = sys.executable, "-P", "-m", "mcp_server"
 _FILES = 1000
 _FILE_BYTES = 4000
 _MAX_RUNS = 10
@@ -35,6 +36,8 @@ async def of_claude(rig: Rig) -> None:
     (host,) = logins.hosts_of("claude")
     home.policy(LOCAL_TENANT).write_text(f'[egress]\nallow = ["@npm", "{host}"]\n')
     SavedLogins(home).save(LOCAL_TENANT, "claude", "not-a-key")
+    environment = {**os.environ, "FIRECELL_HOME": str(home.path)}
+    await anyio.run_process([*_FIRECELL, "image", "agent", "claude"], env=environment)
     await _compare(rig, agents.find("claude"), ["--help"])
 
 
@@ -53,7 +56,7 @@ async def _compare(rig: Rig, agent: agents.Agent, arguments: list[str]) -> None:
         agents.ensure_image, Operator(product.home, LOCAL_TENANT), agent
     )
     size = {"image": image, "vcpus": DEFAULT_VCPUS, "memory_mib": agent.memory_mib}
-    command = [sys.executable, "-P", "-m", "mcp_server", "run", agent.name, str(project)]
+    command = [*_FIRECELL, "run", agent.name, str(project)]
     environment = {**os.environ, "FIRECELL_HOME": str(product.home.path)}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed copy has its bytecode.
 
