@@ -15,6 +15,7 @@ from sandbox_core.api.jobs import Env
 from sandbox_core.api.networks import Entries
 
 MachineState = Literal["running", "paused", "hibernated", "stopped", "failed", "unreachable"]
+Kind = Literal["isolated", "service", "run", "delegated"]
 
 DEFAULT_VCPUS = 1
 DEFAULT_MEMORY_MIB = 1024
@@ -119,6 +120,7 @@ class ListedMachine(MachineInfo):
     checkpoints: list[str]
     parent: str | None
     service: bool = False
+    kind: Kind = Field("isolated", exclude_if=lambda kind: kind == "isolated")
     networks: list[str] = []
     peers: list[str] = []
     # The URL of each exposed port.

@@ -1,6 +1,6 @@
 """Usage, and what the console shows. These are not tools."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
@@ -9,7 +9,7 @@ from policies.network.permissions import NetworkPermissions
 from sandbox_core.api.base import OPERATORS_CONSOLE, MachineRequest, Name, Request, Result
 from sandbox_core.api.catalog import AT_CONSOLE, route
 from sandbox_core.api.jobs import JobStatus, ReadJob, SendToJob
-from sandbox_core.api.machines import DestroyMachine, ListedMachine, MachineState
+from sandbox_core.api.machines import DestroyMachine, Kind, ListedMachine, MachineState
 from sandbox_core.api.saving import DiffMachine, RestoreCheckpoint, SuspendMachine
 
 CONSOLE = "console"
@@ -23,8 +23,6 @@ VIEWERS_TOOLS: tuple[str, ...] = (
 OPERATORS_TOOLS = VIEWERS_TOOLS + tuple(
     each.operation for each in (SendToJob, SuspendMachine, RestoreCheckpoint, DestroyMachine)
 )
-
-Kind = Literal["isolated", "service", "run", "delegated"]
 
 Month = Annotated[
     str,
@@ -92,6 +90,7 @@ class ShownMachine(ListedMachine):
     ancestor_id: str | None
     # The one that it was forked from, which may have been destroyed.
     parent_id: str | None = None
+    # Here it is never left out.
     kind: Kind = "isolated"
     # The `Rank` of the person who has paused it, or 0.
     pause_rank: int = 0

@@ -108,6 +108,7 @@ class Machine:
             checkpoints=[each.name for each in self.checkpoints()],
             parent=None if row.id == caller.machine_id else row.parent,
             service=self.network.permissions.service,
+            kind=kind_of(self.network.permissions),
             networks=self.network.networks(),
             peers=list(self.network.peers()),
             ports=self.network.urls() if caller.may_use("expose_port") else {},
@@ -120,6 +121,5 @@ class Machine:
             machine_id=row.id,
             ancestor_id=next((each for each in row.ancestors.split() if each in ids_shown), None),
             parent_id=None if row.id == caller.machine_id else row.ancestors.split(" ")[0] or None,
-            kind=kind_of(self.network.permissions),
             pause_rank=row.pause_rank,
         )

@@ -14,7 +14,7 @@ CREATE = "create_isolated_machine"
     [
         (CREATE, {"memory_mb": 512}, "invalid_argument", "Use `memory_mib`"),
         (CREATE, {"colour": None}, "invalid_argument", "It takes: name"),
-        ("list_machines", {"all": True}, "invalid_argument", "no arguments"),
+        ("list_machines", {"all": True}, "invalid_argument", "It takes: labels"),
         (CREATE, {"name": "../x"}, "invalid_argument", "lower-case letters"),
         (CREATE, {"name": ""}, "invalid_argument", "1 to 48"),
         (CREATE, {"name": "a" * 49}, "invalid_argument", "1 to 48"),
@@ -36,7 +36,7 @@ CREATE = "create_isolated_machine"
             "invalid_argument",
             "letters",
         ),
-        ("exec", {"machine": "m", "command": "x", "user": "bob"}, "invalid_argument", "'agent'"),
+        ("exec", {"machine": "m", "command": "x", "user": "a b"}, "invalid_argument", "`agent`"),
         ("destroy_machine", {"machine": "nobody"}, "not_found", CREATE),
     ],
 )

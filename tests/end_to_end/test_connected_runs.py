@@ -29,5 +29,7 @@ def test_a_run_reaches_a_port_and_makes_machines_only_when_asked(tmp_path):
         threading.Thread(target=greet, daemon=True).start()
         isolated = run("isolated")
         assert (isolated.stdout, "Connection refused" in isolated.stderr) == ("", True)
-        connected = run("connected", "--forward", str(port), "--delegate")
+        connected = run("connected", "--forward", str(port), "--delegate", "--keep")
         assert connected.stdout == "from the host\nmade\n", connected.stderr
+        kinds = [line.split()[1] for line in home.cli("machine", "list").stdout.splitlines()[1:]]
+        assert {"run", "delegated"} <= set(kinds)

@@ -115,7 +115,7 @@ def list_machines(
     rows = [
         {
             "name": each.machine,
-            "kind": "service" if each.service else "isolated",
+            "kind": each.kind,
             "image": each.image,
             "state": each.state,
             "egress": " ".join(each.egress) or "-",
