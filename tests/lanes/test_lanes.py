@@ -120,7 +120,7 @@ async def test_the_whole_lane_runs_on_firecracker(run_on_firecracker, as_root):
     assert_passed(*await run_on_firecracker(as_root, "lane"))
 
 
-@pytest.mark.parametrize("backend", ["qemu", "gvisor"])
+@pytest.mark.parametrize("backend", [pytest.param("qemu", marks=pytest.mark.soak), "gvisor"])
 def test_without_root(backend):
     command = unprivileged.command(*pytest_command(sys.executable))
     assert_passed(*run_here(command, {"FIRECELL_BACKEND": backend}))

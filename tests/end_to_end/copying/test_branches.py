@@ -7,7 +7,7 @@ import pytest
 from tests.support.mcp import Machine, connect
 from tests.support.projects import Project
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
 HISTORY = """
     git init -q -b main $options .; git config user.name Ada; git config user.email ada@example.com
@@ -166,7 +166,6 @@ async def test_an_unsafe_gitmodules_is_refused_also_if_the_host_has_its_content(
         assert (await refusal(app)).startswith("policy_denied")
 
 
-@pytest.mark.slow
 async def test_a_few_objects_that_stand_for_a_billion_files_are_refused(app):
     await app.run(
         "tree=$(git rev-parse HEAD:src); for _ in $(seq 9); do tree=$(for n in $(seq 10); do "

@@ -11,7 +11,7 @@ from sandbox_core.api.code import MAX_CONTEXTS
 from tests.support.hosted import SMALL, audit, eventually, new_token, refusal, set_policy
 from tests.support.pictures import png
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
 PNG = png(2, 2)
 SHOW = f"from IPython.display import HTML, Image; png = {PNG!r}\n"

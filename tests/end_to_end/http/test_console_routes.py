@@ -13,6 +13,8 @@ from sandbox_core.api.saving import Checkpoint
 from tests.support.hosted import SMALL, audit, eventually, new_token, refusal, serve, set_policy
 from tests.support.world import start_server
 
+pytestmark = pytest.mark.slow
+
 ONE = "/console/machines/one"
 ABOUT_A_MACHINE = [r for r in ROUTES if r.path.startswith(CONSOLE_PATH) and r.path_names]
 

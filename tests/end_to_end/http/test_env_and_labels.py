@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.hosted import audit, eventually, refusal, set_policy
 
+pytestmark = pytest.mark.slow
+
 
 def found(client, **labels):
     listed = client.get("/v1/machines", params={"labels": json.dumps(labels)})

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.hosted import refusal, set_policy
 
+pytestmark = pytest.mark.slow
+
 
 class Files:
     def __init__(self, client, machine):

@@ -13,6 +13,8 @@ from sandbox_core import Firecell, FirecellError
 from tests.support.hosted import SMALL, set_policy
 from tests.support.world import start_server
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 
 

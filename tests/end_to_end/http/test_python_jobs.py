@@ -17,7 +17,7 @@ from sandbox_core.api.streams import MAX_COMMAND_BYTES, MAX_INPUT_BYTES
 from sandbox_core.guest.agent.protocol import KEPT_HEAD_BYTES, KEPT_TAIL_BYTES
 from tests.support.hosted import SMALL, audit, new_token, refusal, set_policy
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
 NOISE = random.Random(20).randbytes(5 * 2**20)
 COUNTED = b"".join(b"%d\n" % n for n in range(1, 1_000_001))

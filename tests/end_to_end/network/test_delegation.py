@@ -22,7 +22,7 @@ from tests.support.mcp import Machine
 from tests.support.servers import ECHO_PORT
 from tests.support.world import API, DOCS, dial, reaches
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
 
 def servers_of(sandbox):

@@ -21,7 +21,7 @@ from tests.support.runs import Run
 from tests.support.servers import ECHO_PORT
 from tests.support.world import dial
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
 NEIGHBOUR = ECHO_PORT + 1
 FORWARDED = f"localhost:{ECHO_PORT}"

@@ -75,6 +75,7 @@ async def test_egress_binds_a_container(computer, world):
     assert [seen.host for seen in world.servers.requests] == [API]
 
 
+@pytest.mark.soak
 async def test_containers_and_builds_trust_the_proxy_and_no_layer_keeps_that(computer, world):
     await computer.run(BUILD_OVER_HTTPS, **ROOT)
     hello, get = f"hello from {API}\n", f"curl -sS https://{API}/"
@@ -98,6 +99,7 @@ async def test_containers_and_builds_trust_the_proxy_and_no_layer_keeps_that(com
     assert "tiny (1)" in await computer.run(pip, **ROOT)
 
 
+@pytest.mark.soak
 async def test_a_fork_has_the_running_container_and_a_reboot_keeps_the_disk(computer, world):
     start = "docker run -d --init --name kept --restart always --tmpfs /ram app sleep 1d"
     await computer.run(f"{UNIT}{start} && docker exec kept sh -c 'echo a > /ram/x'", **ROOT)

@@ -16,7 +16,7 @@ from sandbox_core.rpc.client import SocketHost
 from tests.end_to_end.network.test_credentials import files_with
 from tests.support.world import API
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
 ANTHROPIC = "api.anthropic.com"
 OPERATOR = Caller(operator=True, who="test")
@@ -128,7 +128,6 @@ async def test_a_policys_own_credential_keeps_the_name_of_a_login(bench, machine
     assert keys == ["the-policys-own-key"] * 2
 
 
-@pytest.mark.slow
 async def test_lasting_placeholders_work_after_a_restart_and_under_the_policy_of_the_moment(
     bench, machine, world
 ):
@@ -159,7 +158,6 @@ async def test_lasting_placeholders_work_after_a_restart_and_under_the_policy_of
     assert "takes no key" in await machine.run(f"curl -s -H {own_key} https://{ANTHROPIC}/")
 
 
-@pytest.mark.slow
 async def test_lasting_placeholders_go_only_where_the_operator_takes_them(
     bench, machine, tools, world
 ):

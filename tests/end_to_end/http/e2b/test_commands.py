@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.hosted import audit, eventually, serve
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_command_runs_as_e2bs_user_and_gives_its_exact_output(box, served):
     run = box.commands.run

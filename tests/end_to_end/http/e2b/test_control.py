@@ -9,6 +9,8 @@ from e2b import Sandbox, SandboxQuery, SandboxState
 from tests.support import oci
 from tests.support.hosted import audit, eventually, set_policy
 
+pytestmark = pytest.mark.slow
+
 
 def listed(limit=None, order=None, **query):
     pages, ids = Sandbox.list(SandboxQuery(**query), limit=limit, order=order), []
@@ -58,7 +60,6 @@ def test_a_policy_without_root_gives_no_sudo(create, box, acme, served):
     assert said.split() == ["1000", "none"]
 
 
-@pytest.mark.slow
 @oci.needs("skopeo")
 def test_any_image_is_a_template(create, acme, served, tmp_path):
     oci.write_archive(tmp_path / "bare.tar", [[oci.file("only", b"this")]])

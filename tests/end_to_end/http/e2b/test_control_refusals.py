@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.hosted import SMALL, new_token, serve
 
+pytestmark = pytest.mark.slow
+
 NEW = {"templateID": "base", "memoryMB": SMALL["memory_mib"]}
 # In an order in which all of them work.
 ABOUT_ONE = [

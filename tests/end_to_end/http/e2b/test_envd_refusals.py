@@ -13,6 +13,8 @@ from mcp_server.http.exchanges import MAX_JSON_BYTES
 from sandbox_core.workspace.limits import MAX_COPY_BYTES
 from tests.support.hosted import audit, new_token, set_policy
 
+pytestmark = pytest.mark.slow
+
 PROCESS, FILESYSTEM = "/process.Process/", "/filesystem.Filesystem/"
 STREAMS = ("Start", "Connect", "StreamInput", "WatchDir")
 OCTETS = {"content-type": "application/octet-stream"}

@@ -10,6 +10,8 @@ import pytest
 from tests.support.clock import scaled
 from tests.support.hosted import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def test_files_go_in_and_out_whole(box):
     data = os.urandom(1_500_000) + bytes(3_000_000)

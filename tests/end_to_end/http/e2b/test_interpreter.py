@@ -4,6 +4,8 @@ import e2b
 import e2b_code_interpreter
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def notebook(box):

@@ -10,6 +10,8 @@ import pytest
 from tests.support.clock import scaled
 from tests.support.examples import run_example
 
+pytestmark = pytest.mark.slow
+
 NODE = Path(__file__).parents[1] / "node"
 
 
@@ -22,7 +24,6 @@ def test_the_example(served, e2b_environment):
     ]
 
 
-@pytest.mark.slow
 def test_the_sdk_for_javascript(e2b_environment):
     if not (NODE / "node_modules").is_dir() or not shutil.which("node"):
         pytest.skip("`scripts/test --all` installs Node.js 22 and these packages")
