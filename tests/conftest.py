@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -11,6 +12,8 @@ from tests.support.mcp import connect
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and would pass that on to the programs under test.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     processes.adopt_orphans()
     # The cache is shared with the user's own set-up, which is what makes the tests quick.
     os.environ["FIRECELL_CACHE"] = str(cache_directory())

@@ -23,7 +23,11 @@ export class Firecell {
   }
 
   /** With `labels`, only those that have them all. */
-  async machines({ signal, ...given }: Options<"list_machines"> = {}): Promise<Machine[]> {
+  async machines({
+    signal,
+    labels,
+  }: Abortable & Pick<Options<"create_isolated_machine">, "labels"> = {}): Promise<Machine[]> {
+    const given = labels ? { labels: JSON.stringify(labels) } : {};
     const { machines } = await this.#transport.call("get", "/v1/machines", given, { signal });
     return machines.map(({ machine }) => new Machine(this.#transport, machine));
   }
