@@ -38,7 +38,9 @@ def print_table(rows: Sequence[Mapping[str, object]], when_empty: str = "") -> N
     table = Table(*(Column(each, overflow="fold") for each in rows[0]), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(str, row.values()))
-    Console(markup=False, emoji=False).print(table)
+    # In a pipe each row stays on one line, so that a search finds all of it.
+    width = None if sys.stdout.isatty() else sys.maxsize
+    Console(markup=False, emoji=False, width=width).print(table)
 
 
 def has_terminal() -> bool:
