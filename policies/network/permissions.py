@@ -38,6 +38,8 @@ class RunPermissions(BaseModel):
     # Whether it may make machines of its own, and the credentials that it may use in them.
     delegate: bool = False
     credentials: tuple[str, ...] = ()
+    # Whether its work has yet to be brought out. Expiry then cuts it off, and does not destroy it.
+    holds_work: bool = False
 
 
 class NetworkPermissions(BaseModel):
@@ -82,6 +84,14 @@ class NetworkPermissions(BaseModel):
 
     def is_within(self, other: "NetworkPermissions") -> bool:
         return set(self.allow) <= set(other.allow) and set(self.networks) <= set(other.networks)
+
+    def cut_off(self) -> "NetworkPermissions":
+        run = self.run and RunPermissions(holds_work=self.run.holds_work)
+        return self.model_copy(update={"allow": (), "networks": (), "run": run})
+
+    def released(self) -> "NetworkPermissions":
+        run = self.run and self.run.model_copy(update={"holds_work": False})
+        return self.model_copy(update={"run": run})
 
     def with_egress(
         self, allow: Sequence[str], policy: Policy, tenant: str, approved: Sequence[str] = ()

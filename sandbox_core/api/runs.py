@@ -4,8 +4,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from sandbox_core.api.base import MachineRequest
 from sandbox_core.api.jobs import Credentials
-from sandbox_core.api.machines import CreateMachine
+from sandbox_core.api.machines import CreateMachine, MachineResult
 
 MAX_FORWARDS = 16
 DELEGATION_HOST = "firecell.internal"
@@ -29,9 +30,16 @@ class CreateRun(CreateMachine, operation="create_run"):
     delegated_credentials: Credentials = Field(
         [], description="Those of the policy that it may use in them. Never a login."
     )
+    holds_work: bool = Field(
+        False, description="Until `release_run`, expiry cuts it off and does not destroy it."
+    )
 
     @model_validator(mode="after")
     def _has_a_delegate_for_credentials(self) -> Self:
         if self.delegated_credentials and not self.delegate:
             raise ValueError("`delegated_credentials` needs `delegate`")
         return self
+
+
+class ReleaseRun(MachineRequest[MachineResult], operation="release_run"):
+    """For the operator: a run's work is out, so its machine expires like any other."""

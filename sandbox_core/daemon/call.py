@@ -1,7 +1,6 @@
 """One call, as its handler sees it, and the table in which the dispatcher finds that handler."""
 
 import inspect
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +13,6 @@ from sandbox_core.audit.trail import Trail
 from sandbox_core.concurrency.progress import Progress
 from sandbox_core.daemon.delegates import check_delegated
 from sandbox_core.errors import policy_denied
-from sandbox_core.machines import lifetimes
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.refusals import moving, paused
 from sandbox_core.machines.registry import Registry
@@ -180,7 +178,7 @@ class Call(BaseCall):
             return []
         life = self._machine.lifecycle
         notes, life.notes = life.notes, []
-        return notes + ([] if life.state in GONE else lifetimes.warnings(life.row, time.time()))
+        return notes + ([] if life.state in GONE else self._machine.expiry_notes())
 
     def close(self) -> None:
         if self._machine is not None:

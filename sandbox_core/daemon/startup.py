@@ -124,8 +124,8 @@ class Daemon:
 
     async def start(self) -> None:
         """Begin the work that goes on in the background."""
-        for machine in self.registry.expired(time.time()):
-            await self.registry.destroy(machine, "expired")
+        for machine in self.registry.expired():
+            await self.registry.expire(machine)
         await self.network.start()
         self.readiness.start()
         self.background.start_soon(self._pool.run)

@@ -26,3 +26,10 @@ def warnings(row: MachineRow, now: float) -> list[str]:
         f"`{row.name}` expires in {max(0, left_s):.0f} s, and is then destroyed with its files. "
         "Call extend_machine, or copy out what you need."
     ]
+
+
+def kept_for_its_work(row: MachineRow) -> str:
+    return (
+        f"`{row.name}` has expired and reaches nothing. It is kept until the work of its run has "
+        "been brought out. See `firecell runs`."
+    )

@@ -54,6 +54,22 @@ class Machine:
     def delegator(self) -> str | None:
         return self.network.permissions.delegator
 
+    @property
+    def has_expired(self) -> bool:
+        """By the wall clock, which unlike a timer goes on while the host sleeps."""
+        return self.row.expires_at <= time.time()
+
+    @property
+    def holds_work(self) -> bool:
+        """A fork inherits the permissions, but no run waits for its work."""
+        run = self.network.permissions.run
+        return run is not None and run.holds_work and self.row.parent is None
+
+    def expiry_notes(self) -> list[str]:
+        if not self.holds_work:
+            return lifetimes.warnings(self.row, time.time())
+        return [lifetimes.kept_for_its_work(self.row)] if self.has_expired else []
+
     def latest_row(self) -> tables.MachineRow:
         return self.row._replace(
             permissions=self.network.permissions.model_dump_json(),
@@ -100,7 +116,7 @@ class Machine:
     def listing(self, caller: Caller) -> ListedMachine:
         row, info = self.row, self.info()
         return ListedMachine(
-            **dict(info) | {"notes": info.notes + lifetimes.warnings(row, time.time())},
+            **dict(info) | {"notes": info.notes + self.expiry_notes()},
             jobs=[
                 RunningJob(job=job.name, command=job.command, left_running=job.left_running)
                 for job in self.jobs.with_processes()

@@ -1,20 +1,30 @@
 """`--forward` and `--delegate`, from the command line down."""
 
-import socket
+import json
+import socketserver
 import threading
 
 import pytest
 
-from tests.support.homes import open_home
+from tests.support import processes
+from tests.support.homes import open_home, until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
 
-def test_a_run_reaches_a_port_and_makes_machines_only_when_asked(tmp_path):
-    def greet():
-        with server.accept()[0] as client:
-            client.sendall(b"from the host\n")
+@pytest.fixture
+def port():
+    class Greeter(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.sendall(b"from the host\n")
 
+    with socketserver.TCPServer(("127.0.0.1", 0), Greeter) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield server.server_address[1]
+        server.shutdown()
+
+
+def test_a_run_reaches_a_port_and_makes_machines_only_when_asked(tmp_path, port):
     def run(name, *flags):
         script = (
             f"cat </dev/tcp/127.0.0.1/{port}; firecell machine new one >/dev/null && "
@@ -24,12 +34,47 @@ def test_a_run_reaches_a_port_and_makes_machines_only_when_asked(tmp_path):
         return home.cli(*words, input="", check=False)
 
     (tmp_path / "notes").write_text("first\n")
-    with open_home() as home, socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-        threading.Thread(target=greet, daemon=True).start()
+    with open_home() as home:
         isolated = run("isolated")
         assert (isolated.stdout, "Connection refused" in isolated.stderr) == ("", True)
         connected = run("connected", "--forward", str(port), "--delegate", "--keep")
         assert connected.stdout == "from the host\nmade\n", connected.stderr
         kinds = [line.split()[1] for line in home.cli("machine", "list").stdout.splitlines()[1:]]
         assert {"run", "delegated"} <= set(kinds)
+
+
+async def test_a_run_that_expires_unattended_loses_its_connections_and_keeps_its_work(
+    tmp_path, port
+):
+    def states():
+        return dict(home.query("SELECT name, state FROM machines"))
+
+    def in_run(command):
+        return home.cli("machine", "exec", "away", "--", command, input="", check=False).stdout
+
+    def keepers():
+        return processes.with_argument("mcp_server.cli.run.keeper", home.path)
+
+    probe = f"cat </dev/tcp/127.0.0.1/{port}; firecell machine list >/dev/null && echo delegates"
+    script = "echo so far > notes; while :; do sleep 0.05; done"
+    (tmp_path / "notes").write_text("first\n")
+    with open_home() as home:
+        flags = ["--name", "away", "--forward", str(port), "--delegate", "--keep", "--detach"]
+        home.cli("run", "shell", str(tmp_path), *flags, "--", "-c", script, input="")
+        (keeper,) = await until(keepers)
+        keeper.kill()
+        assert in_run(f"{probe}; firecell machine new own >&2") == "from the host\ndelegates\n"
+        home.cli("machine", "fork", "away", "twin")
+        assert len(states()) == 3
+
+        home.cli("daemon", "stop")
+        home.query("UPDATE machines SET expires_at = 1")  # As if the host had been off for days.
+        (listed,) = json.loads(home.cli("machine", "list", "--json").stdout)["machines"]
+        assert (listed["machine"], listed["egress"]) == ("away", [])
+        assert "It is kept until the work of its run" in listed["notes"][0]
+        assert in_run(f"{probe}; cat ~/*/notes") == "so far\n"
+        await until(lambda: states() == {"away": "hibernated"}, 60)
+
+        home.cli("runs", "stop", "away")
+        assert (tmp_path / ".firecell/away/notes").read_text() == "so far\n"
+        await until(lambda: not states())

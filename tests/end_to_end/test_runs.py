@@ -196,7 +196,7 @@ async def test_the_work_is_out_before_the_machine_expires(home, project):
     finally:
         home.set_policy()
     assert git(project, "show", "firecell/late:notes") == "so far\n"
-    assert "about to expire" in run(home, project, "late", None).stderr
+    assert "the end of its machine's lifetime" in run(home, project, "late", None).stderr
 
 
 class Terminal:

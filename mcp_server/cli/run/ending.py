@@ -12,6 +12,7 @@ from mcp_server.cli.run.record import Ending, Record, Run
 from mcp_server.cli.run.traffic import Traffic
 from sandbox_core.api.jobs import ReadJob
 from sandbox_core.api.machines import DestroyMachine
+from sandbox_core.api.runs import ReleaseRun
 from sandbox_core.errors import FirecellError, HostFaultError, limit_reached
 
 STREAMS = ("stdout", "stderr")
@@ -47,12 +48,13 @@ async def _ending(run: Run, record: Record) -> Ending:
             again = run.command("run", record.agent, "--name", run.name)
             lines.append(f"To try again, run {again} in {record.project}.")
         if record.keep or not is_out:
+            until = "it expires" if is_out else "its work is out"
             lines.append(
-                f"The machine is kept until it expires: {run.command('machine connect', run.name)}."
+                f"The machine is kept until {until}: {run.command('machine connect', run.name)}."
             )
     else:
         exit_code, is_out = NO_EXIT_CODE, False
-        lines = [f"The machine of the run {run.name} expired or was removed, with its work."]
+        lines = [f"The machine of the run {run.name} was removed, with its work."]
     lines += await to_thread.run_sync(summary.of_traffic, Traffic(run, record))
     # A script must not go on to use work that is not there.
     exit_code = exit_code if exit_code or is_out else NO_EXIT_CODE
@@ -75,7 +77,7 @@ async def _fate_of_agent(run: Run, record: Record) -> tuple[int, list[str]]:
         await _save_output(run, job)
     lines = summary.of_agent(run.name, result)
     if time.time() >= record.stop_at and result.status != "exited":
-        lines.append("It was stopped since its machine was about to expire.")
+        lines.append("It was stopped at the end of its machine's lifetime.")
     return exit_code_of(result), lines
 
 
@@ -101,14 +103,17 @@ async def _save_output(run: Run, job: AttachedJob) -> None:
                 (run.directory / name).write_bytes(data)
 
 
-async def free_machine(run: Run, record: Record) -> bool:
-    """Destroy it if its work is out. Returns False if that must wait for somebody attached."""
-    if record.keep or not (record.ending and record.ending.work_is_out):
+async def free_machine(run: Run, record: Record, *, may_wait: bool = True) -> bool:
+    """Let it go if its work is out. Returns False if that must wait for somebody attached."""
+    if not (record.ending and record.ending.work_is_out):
         return True
     async with run.locked():
-        if run.is_attached():
+        if may_wait and run.is_attached():
             return False
-        await destroy_machine(run, record)
+        if not record.keep:
+            await destroy_machine(run, record)
+        elif await run.has_machine(record):
+            await run.operator.ask(ReleaseRun(machine=run.name))
     return True
 
 

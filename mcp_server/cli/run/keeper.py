@@ -24,6 +24,8 @@ from sandbox_core.system.locks import try_lock
 _LAUNCH = 'exec 3<&0; { read -r _ <&3; exec "$@" 3<&-; } &'
 _POLL_S = 0.5
 _CLOSE_WAIT_S = 5
+# For somebody who is attached at the end of the machine's lifetime to read the rest of the output.
+_READING_S = 900
 
 
 @contextmanager
@@ -72,7 +74,8 @@ async def _keep(run: Run) -> None:
         if record.job is not None:
             await _wait_for_agent(run, record, record.job)
         record = await ending.end(run, record.job)
-    while not await ending.free_machine(run, record) and time.time() < record.stop_at:  # noqa: ASYNC110
+    deadline = max(record.stop_at, time.time()) + _READING_S
+    while not await ending.free_machine(run, record, may_wait=time.time() < deadline):  # noqa: ASYNC110
         await anyio.sleep(_POLL_S)
 
 

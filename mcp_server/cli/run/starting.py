@@ -69,6 +69,7 @@ def machine_wanted(
             "forwards": options.forwards,
             "delegate": options.delegate,
             "delegated_credentials": options.credentials if options.delegate else [],
+            "holds_work": True,
         }
     )
 

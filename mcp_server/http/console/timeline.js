@@ -9,7 +9,12 @@ const QUIET_CALLS = new Set([
   ...["exec", "start_job", "run_code", "read_job"],
   ...["create_isolated_machine", "create_service", "create_run", "pause_machine"],
 ]);
-const EVENTS = { machine_paused: "Paused", machine_resumed: "Resumed", machine_destroyed: "Destroyed" };
+const EVENTS = {
+  machine_paused: "Paused",
+  machine_resumed: "Resumed",
+  machine_cut_off: "Cut off",
+  machine_destroyed: "Destroyed",
+};
 
 // Items for `drawList`. `outputOf` gives the element with a job's output, if that belongs here.
 export function timeline(records, runningJobs, outputOf) {

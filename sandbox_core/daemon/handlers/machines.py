@@ -12,7 +12,7 @@ from policies.policy import Policy
 from sandbox_core.api import Caller
 from sandbox_core.api import machines as api
 from sandbox_core.api.daemon import IdentifyMachine
-from sandbox_core.api.runs import CreateRun
+from sandbox_core.api.runs import CreateRun, ReleaseRun
 from sandbox_core.api.trees import MachineIdentity
 from sandbox_core.daemon.call import Call, handlers
 from sandbox_core.daemon.delegates import as_delegated
@@ -21,6 +21,7 @@ from sandbox_core.errors import invalid_argument
 from sandbox_core.home import Home
 from sandbox_core.images import base, custom
 from sandbox_core.machines import lifetimes, replacing, variables
+from sandbox_core.machines.host_network import HostNetwork
 from sandbox_core.machines.machine import Machine
 from sandbox_core.machines.naming import Wanted
 from sandbox_core.machines.provisioning.provisioner import Provisioner
@@ -146,7 +147,15 @@ def _run_permissions(request: CreateRun, policy: Policy) -> RunPermissions:
         forwards=tuple(dict.fromkeys(request.forwards)),
         delegate=request.delegate,
         credentials=tuple(request.delegated_credentials),
+        holds_work=request.holds_work,
     )
+
+
+@handlers.add
+async def release_run(call: Call, request: ReleaseRun, host: HostNetwork) -> api.MachineResult:
+    call.caller.check_operator()
+    await host.change(call.find(request.machine).network, NetworkPermissions.released)
+    return api.MachineResult(machine=request.machine)
 
 
 def snapshot_size(request: api.CreateMachine, row: SavedRow, limits: Limits) -> Size:
@@ -256,5 +265,5 @@ async def destroy_machine(
     call.check_outranks_pause(fork)
     await replacing.replace(registry, machine, fork)
     notes = [f"`{request.replace_with}` is now called `{request.machine}`."]
-    notes += lifetimes.warnings(fork.row, time.time())
+    notes += fork.expiry_notes()
     return api.MachineResult(machine=request.machine, notes=notes)
