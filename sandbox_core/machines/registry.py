@@ -336,15 +336,5 @@ class Registry:
         for machine in self.machines(tenant):
             await self.destroy(machine, "its tenant was removed")
 
-    def expired(self) -> list[Machine]:
-        return [machine for machine in self.machines() if machine.has_expired]
-
-    async def expire(self, machine: Machine) -> None:
-        """A run's work may be waiting for a host that slept, or for its person to come back."""
-        network = machine.network
-        if not machine.holds_work:
-            await self.destroy(machine, "expired")
-        elif network.permissions != network.permissions.cut_off():
-            network.gateway.leases.end_all()
-            await self._network.change(network, NetworkPermissions.cut_off)
-            machine.lifecycle.trail.record("machine_cut_off", reason="expired")
+    def expired(self, now: float) -> list[Machine]:
+        return [machine for machine in self.machines() if machine.row.expires_at <= now]

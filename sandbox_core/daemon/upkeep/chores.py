@@ -19,8 +19,6 @@ logger = logging.getLogger(__name__)
 
 _HIBERNATING_AT_ONCE = 4
 _HIBERNATE_AGAIN_S = 60
-# A machine that is kept past its expiry runs only while somebody takes its work out.
-_EXPIRED_IDLE_S = 10
 
 
 class MachineChores:
@@ -36,8 +34,9 @@ class MachineChores:
         return [self._expire, self._charge, self._find_idle, self._tend_logs, self._refresh_guests]
 
     async def _expire(self) -> None:
-        for machine in self._registry.expired():
-            self._background.start_soon(self._registry.expire, machine)
+        # By the wall clock, which unlike a timer goes on while the host sleeps.
+        for machine in self._registry.expired(time.time()):
+            self._background.start_soon(self._registry.destroy, machine, "expired")
         for machine in self._registry.machines():
             if machine.network.has_lost_its_run:
                 self._background.start_soon(self._registry.destroy, machine, "its run has ended")
@@ -81,27 +80,19 @@ class MachineChores:
     async def _find_idle(self) -> None:
         for machine in self._registry.awake():
             life, policy = machine.lifecycle, machine.network.policy()
-            idle_s = policy.limits.idle_hibernate_s if policy else 0
-            if machine.holds_work and machine.has_expired:
-                idle_s = _EXPIRED_IDLE_S
-            if 0 < idle_s < time.monotonic() - life.used_at:
+            if policy and 0 < policy.limits.idle_hibernate_s < time.monotonic() - life.used_at:
                 life.touch()  # Whatever comes of it, it is not looked at again for as long.
                 self._background.start_soon(self._hibernate_if_idle, machine, life.used_at)
 
     async def _hibernate_if_idle(self, machine: Machine, used_at: float) -> None:
         life, supervisor = machine.lifecycle, machine.supervisor
         # A paused machine's processes lose nothing by it.
-        may_be_working = life.state is State.RUNNING and not machine.has_expired
-        if may_be_working and (
+        if life.state is State.RUNNING and (
             machine.jobs.running() or not await supervisor.ask(lambda a: a.is_idle(), wake=False)
         ):
             return
         async with self._limiter, supervisor.locked():
-            if supervisor.guest is None:
-                return
-            # Following a job is a request too, and an expired machine's jobs keep nothing awake.
-            requests = supervisor.guest.agent.requests_under_way
-            in_use = machine.open_calls if machine.has_expired else requests
+            in_use = supervisor.guest is None or supervisor.guest.agent.requests_under_way
             is_sound = life.state in (State.RUNNING, State.PAUSED)
             # A save lets the guest run, which only a person may decide once they have paused it.
             if life.used_at == used_at and not in_use and is_sound and not life.row.pause_rank:

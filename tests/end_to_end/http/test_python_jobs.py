@@ -15,7 +15,7 @@ import pytest
 from sandbox_core import AsyncFirecell, Firecell, FirecellError
 from sandbox_core.api.streams import MAX_COMMAND_BYTES, MAX_INPUT_BYTES
 from sandbox_core.guest.agent.protocol import KEPT_HEAD_BYTES, KEPT_TAIL_BYTES
-from tests.support.hosted import SMALL, audit, new_token, refusal, set_policy
+from tests.support.hosted import SMALL, audit, eventually, new_token, refusal, set_policy
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
@@ -292,5 +292,5 @@ def test_routes_need_their_tools_and_refuse_bad_input(served, acme):
     assert acme.ok("GET", f"{job}/output")["stdout"] == "/w=="
     assert client.post(f"{job}/signal", json={"signal": "TERM"}).status_code == 200
     assert acme.ok("GET", f"{job}/output?stdout_offset=1")["end"]["status"] == "killed"
-    (started,) = audit(served.sandbox, event="job_started", job=name)
+    (started,) = eventually(lambda: audit(served.sandbox, event="job_started", job=name))
     assert started["command"] == "exec -- cat"

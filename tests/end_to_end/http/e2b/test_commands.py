@@ -25,7 +25,7 @@ def test_a_command_runs_as_e2bs_user_and_gives_its_exact_output(box, served):
         run(r"printf 'a\0\033[1m'; echo no >&2; exit 3")
     assert (failed.value.stdout, failed.value.stderr) == ("a\0\x1b[1m", "no\n")
     assert failed.value.exit_code == 3
-    assert audit(served.sandbox, machine=box.sandbox_id, command="seq 500000")
+    eventually(lambda: audit(served.sandbox, machine=box.sandbox_id, command="seq 500000"))
     for wrong in ({"cwd": "nowhere"}, {"user": "nobody-at-all"}, {"envs": {"a b": ""}}):
         with pytest.raises(e2b.InvalidArgumentException):
             run("true", **wrong)

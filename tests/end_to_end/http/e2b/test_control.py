@@ -48,8 +48,9 @@ def test_a_sandbox_runs_until_it_is_killed(create, acme, served):
     assert not box.kill()
     with pytest.raises(e2b.SandboxNotFoundException):
         box.connect()
-    calls = audit(served.sandbox, machine=box.sandbox_id, event="call", outcome="ok")
-    assert {"create_isolated_machine", "destroy_machine"} <= {each["operation"] for each in calls}
+    calls = {"machine": box.sandbox_id, "event": "call", "outcome": "ok"}
+    eventually(lambda: audit(served.sandbox, operation="destroy_machine", **calls))
+    assert audit(served.sandbox, operation="create_isolated_machine", **calls)
 
 
 def test_a_policy_without_root_gives_no_sudo(create, box, acme, served):

@@ -11,7 +11,7 @@ import pytest
 from mcp_server.http.e2b import envd
 from mcp_server.http.exchanges import MAX_JSON_BYTES
 from sandbox_core.workspace.limits import MAX_COPY_BYTES
-from tests.support.hosted import audit, new_token, set_policy
+from tests.support.hosted import audit, eventually, new_token, set_policy
 
 pytestmark = pytest.mark.slow
 
@@ -181,7 +181,9 @@ def test_revoking_a_key_ends_its_streams(box, served):
     key = new_token(served.sandbox, "acme", for_e2b=True)
     theirs = e2b.Sandbox.connect(box.sandbox_id, api_key=key)
     command = theirs.commands.run("sleep 999", background=True, timeout=0)
-    (record, *_) = audit(served.sandbox, machine=box.sandbox_id, command="sleep 999")
+    (record, *_) = eventually(
+        lambda: audit(served.sandbox, machine=box.sandbox_id, command="sleep 999")
+    )
     served.sandbox.cli("token", "revoke", record["who"].removeprefix("token:"))
     with pytest.raises((e2b.SandboxException, e2b.AuthenticationException)):
         command.wait()
