@@ -97,7 +97,11 @@ async def _prepare(run: Run, record: Record, wanted: CreateRun) -> None:
     notes: list[str] = []
 
     async def create() -> None:
-        notes.extend((await operator.ask(wanted, tell_progress)).notes)
+        told = (await operator.ask(wanted, tell_progress)).notes
+        # A run gets every preset, and few hosts have all the tools that those follow.
+        notes.extend(each for each in told if not each.startswith("@"))
+        if presets := [each.partition(":")[0] for each in told if each.startswith("@")]:
+            notes.append(f"{', '.join(presets)} may not work. `firecell doctor` says why.")
 
     async def copy_in() -> None:
         from mcp_server.cli.run import delivery
