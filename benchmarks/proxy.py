@@ -32,6 +32,7 @@ _REQUESTS = 50
 class _Owner:
     tenant = LOCAL_TENANT
     name = "bench"
+    has_expired = False
     permissions = NetworkPermissions(allow=(HOST,))
 
     def __init__(self, policy: Policy) -> None:

@@ -43,7 +43,7 @@ class RunPermissions(BaseModel):
 
 
 class NetworkPermissions(BaseModel):
-    """Stored, so fields can only be added. A fork inherits all of it."""
+    """Stored, so fields can only be added. A fork inherits all of it but `holds_work`."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -85,12 +85,8 @@ class NetworkPermissions(BaseModel):
     def is_within(self, other: "NetworkPermissions") -> bool:
         return set(self.allow) <= set(other.allow) and set(self.networks) <= set(other.networks)
 
-    def cut_off(self) -> "NetworkPermissions":
-        run = self.run and RunPermissions(holds_work=self.run.holds_work)
-        return self.model_copy(update={"allow": (), "networks": (), "run": run})
-
-    def released(self) -> "NetworkPermissions":
-        run = self.run and self.run.model_copy(update={"holds_work": False})
+    def holding_work(self, holds_work: bool) -> "NetworkPermissions":
+        run = self.run and self.run.model_copy(update={"holds_work": holds_work})
         return self.model_copy(update={"run": run})
 
     def with_egress(

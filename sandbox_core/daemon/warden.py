@@ -20,6 +20,12 @@ from sandbox_core.system import unix
 # For a machine that never expires, which then comes back from its disk.
 MAX_UNATTENDED_S = 24 * 3600
 _LOOK_S = 0.5
+# A run's machine that still holds its work gets as long, since a daemon would have kept it.
+_EXPIRIES = """
+SELECT bundle, CASE WHEN json_extract(permissions, '$.run.holds_work')
+    THEN max(expires_at, ?) ELSE expires_at END
+FROM machines
+"""
 
 
 def keep_watch(home: Home, dead_daemon_pid: int, max_unattended_s: float) -> None:
@@ -29,7 +35,7 @@ def keep_watch(home: Home, dead_daemon_pid: int, max_unattended_s: float) -> Non
     while True:
         # In this order: if there is no daemon after all that, then none has changed any of it.
         _find_new(home, guests)
-        expiries = _expiries(home)
+        expiries = _expiries(home, last_resort)
         if not _has_new_daemon(home, dead_daemon_pid):
             for name, guest in guests.items():
                 expires_at = math.inf if expiries is None else expiries.get(name, 0)
@@ -60,11 +66,11 @@ def _find_new(home: Home, guests: dict[str, GuestProcess]) -> None:
                 guests[path.name] = found
 
 
-def _expiries(home: Home) -> dict[str, float] | None:
+def _expiries(home: Home, last_resort: float) -> dict[str, float] | None:
     """By bundle. None if the store is there and cannot be read."""
     try:
         with closing(sqlite3.connect(f"{home.store.as_uri()}?mode=ro", uri=True)) as db:
-            return dict(db.execute("SELECT bundle, expires_at FROM machines"))
+            return dict(db.execute(_EXPIRIES, (last_resort,)))
     except sqlite3.Error:
         return None if home.store.exists() else {}
 

@@ -102,6 +102,14 @@ class HostNetwork:
         if network.permissions.is_hidden or network.ports:
             self._review(network.tenant)
 
+    def cut_off(self, network: MachineNetwork) -> None:
+        """Once it has expired, which refuses all that is new, close what it still has open."""
+        expires_at = network.lifecycle.row.expires_at
+        if network.cut_off_at != expires_at:
+            network.cut_off_at = expires_at
+            self._review(network.tenant)
+            network.lifecycle.trail.record("machine_cut_off", reason="expired")
+
     async def start(self) -> None:
         """Once the stored machines have been added."""
         self._background.start_soon(self.proxy.settings.refresh)

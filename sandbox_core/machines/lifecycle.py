@@ -62,6 +62,11 @@ class Lifecycle:
     def is_persistent(self) -> bool:
         return self._row.expires_at == lifetimes.NEVER
 
+    @property
+    def has_expired(self) -> bool:
+        """By the wall clock, which unlike a timer goes on while the host sleeps."""
+        return self._row.expires_at <= time.time()
+
     def can(self, event: Event) -> bool:
         return (self._state, event) in states.TRANSITIONS
 

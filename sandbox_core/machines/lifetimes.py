@@ -31,5 +31,5 @@ def warnings(row: MachineRow, now: float) -> list[str]:
 def kept_for_its_work(row: MachineRow) -> str:
     return (
         f"`{row.name}` has expired and reaches nothing. It is kept until the work of its run has "
-        "been brought out. See `firecell runs`."
+        "been brought out, or the run is removed. See `firecell runs`."
     )

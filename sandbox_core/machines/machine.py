@@ -55,20 +55,12 @@ class Machine:
         return self.network.permissions.delegator
 
     @property
-    def has_expired(self) -> bool:
-        """By the wall clock, which unlike a timer goes on while the host sleeps."""
-        return self.row.expires_at <= time.time()
-
-    @property
     def holds_work(self) -> bool:
-        """A fork inherits the permissions, but no run waits for its work."""
         run = self.network.permissions.run
-        return run is not None and run.holds_work and self.row.parent is None
+        return run is not None and run.holds_work
 
     def expiry_notes(self) -> list[str]:
-        if not self.holds_work:
-            return lifetimes.warnings(self.row, time.time())
-        return [lifetimes.kept_for_its_work(self.row)] if self.has_expired else []
+        return [] if self.holds_work else lifetimes.warnings(self.row, time.time())
 
     def latest_row(self) -> tables.MachineRow:
         return self.row._replace(
@@ -97,6 +89,8 @@ class Machine:
         is_stuck = life.state in HELD or life.shown_state == "failed"
         notes = [life.error().message] if is_stuck else []
         notes += [paused(self.row.name).message] if self.row.pause_rank else []
+        if self.holds_work and life.has_expired:
+            notes.append(lifetimes.kept_for_its_work(self.row))
         return MachineInfo(
             machine=self.row.name,
             state=life.shown_state,

@@ -66,13 +66,19 @@ class MachineNetwork:
         # The label of each exposed port.
         self.ports: dict[int, str] = {}
         self.changing = anyio.Lock()
+        self.cut_off_at: float | None = None
         self._variables = variables.as_setup(row.env)
         self.supervisor.guest_tasks.append(self._serve)
 
     def policy(self) -> Policy | None:
-        if (policy := self._policies.latest(self.tenant)) is None or self.has_lost_its_run:
+        policy = self._policies.latest(self.tenant)
+        if policy is None or self.has_lost_its_run or self.has_expired:
             return None
         return self._delegator.for_delegates(policy) if self._delegator else policy
+
+    @property
+    def has_expired(self) -> bool:
+        return self.lifecycle.has_expired
 
     @property
     def has_lost_its_run(self) -> bool:

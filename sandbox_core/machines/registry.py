@@ -99,7 +99,7 @@ class Birth(NamedTuple):
         cls, parent: tables.MachineRow, mark: str, jobs: Sequence[tables.JobRow], who: str
     ) -> "Birth":
         """`parent` is from `Machine.latest_row`."""
-        permissions = NetworkPermissions.model_validate_json(parent.permissions)
+        permissions = NetworkPermissions.model_validate_json(parent.permissions).holding_work(False)
         return cls(
             parent.expires_at, mark, jobs, permissions, who, parent.env, parent.labels, parent
         )
@@ -336,5 +336,12 @@ class Registry:
         for machine in self.machines(tenant):
             await self.destroy(machine, "its tenant was removed")
 
-    def expired(self, now: float) -> list[Machine]:
-        return [machine for machine in self.machines() if machine.row.expires_at <= now]
+    def expired(self) -> list[Machine]:
+        return [machine for machine in self.machines() if machine.lifecycle.has_expired]
+
+    async def expire(self, machine: Machine) -> None:
+        """A run's work may be waiting for a host that slept, or for its person to come back."""
+        if machine.holds_work:
+            self._network.cut_off(machine.network)
+        else:
+            await self.destroy(machine, "expired")

@@ -67,6 +67,9 @@ class Owner(Protocol):
     name: str
     permissions: NetworkPermissions
 
+    @property
+    def has_expired(self) -> bool: ...
+
     def policy(self) -> Policy | None: ...
 
     def peers(self) -> Mapping[str, Peer]: ...
@@ -195,6 +198,8 @@ class Gateway:
         return {**self._owner.peers(), DELEGATION_HOST: self.delegation_server}
 
     def _peer(self, host: str, port: int) -> Peer | None:
+        if self._owner.policy() is None:
+            return None
         if self._is_forwarded(host, port):
             return Loopback(self._proxy.uplink)
         return self._peers().get(host)
@@ -301,6 +306,8 @@ class Gateway:
 
     def _policy(self) -> Policy:
         if (policy := self._owner.policy()) is None:
+            if self._owner.has_expired:
+                raise DeniedError("this machine has expired", "Use another.")
             raise DeniedError("there is no usable policy", "Ask the operator to fix it.")
         return policy
 

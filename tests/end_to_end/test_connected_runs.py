@@ -3,22 +3,36 @@
 import json
 import socketserver
 import threading
+from contextlib import suppress
 
 import pytest
+from anyio import to_thread
 
+from sandbox_core.daemon import warden
 from tests.support import processes
+from tests.support.clock import scaled
 from tests.support.homes import open_home, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
 
 @pytest.fixture
-def port():
+def is_held():
+    return threading.Event()
+
+
+@pytest.fixture
+def port(is_held):
+    """Its server greets, and then keeps the connection until the client's side has ended."""
+
     class Greeter(socketserver.BaseRequestHandler):
         def handle(self):
             self.request.sendall(b"from the host\n")
+            with suppress(ConnectionError):
+                while self.request.recv(100):
+                    is_held.set()
 
-    with socketserver.TCPServer(("127.0.0.1", 0), Greeter) as server:
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Greeter) as server:
         threading.Thread(target=server.serve_forever).start()
         yield server.server_address[1]
         server.shutdown()
@@ -27,7 +41,7 @@ def port():
 def test_a_run_reaches_a_port_and_makes_machines_only_when_asked(tmp_path, port):
     def run(name, *flags):
         script = (
-            f"cat </dev/tcp/127.0.0.1/{port}; firecell machine new one >/dev/null && "
+            f"head -1 </dev/tcp/127.0.0.1/{port}; firecell machine new one >/dev/null && "
             "firecell machine exec $(firecell machine list | grep -o 'one-[0-9a-f]*') -- echo made"
         )
         words = ["run", "shell", str(tmp_path), "--name", name, *flags, "--", "-c", script]
@@ -44,7 +58,7 @@ def test_a_run_reaches_a_port_and_makes_machines_only_when_asked(tmp_path, port)
 
 
 async def test_a_run_that_expires_unattended_loses_its_connections_and_keeps_its_work(
-    tmp_path, port
+    tmp_path, port, is_held
 ):
     def states():
         return dict(home.query("SELECT name, state FROM machines"))
@@ -55,7 +69,9 @@ async def test_a_run_that_expires_unattended_loses_its_connections_and_keeps_its
     def keepers():
         return processes.with_argument("mcp_server.cli.run.keeper", home.path)
 
-    probe = f"cat </dev/tcp/127.0.0.1/{port}; firecell machine list >/dev/null && echo delegates"
+    probe = (
+        f"head -1 </dev/tcp/127.0.0.1/{port}; firecell machine list >/dev/null && echo delegates"
+    )
     script = "echo so far > notes; while :; do sleep 0.05; done"
     (tmp_path / "notes").write_text("first\n")
     with open_home() as home:
@@ -67,14 +83,23 @@ async def test_a_run_that_expires_unattended_loses_its_connections_and_keeps_its
         home.cli("machine", "fork", "away", "twin")
         assert len(states()) == 3
 
+        holder = f"exec 3</dev/tcp/127.0.0.1/{port}; echo held >&3; cat <&3; touch /tmp/closed"
+        in_run(f"setsid -f bash -c '{holder}' &>/dev/null")
+        assert await to_thread.run_sync(is_held.wait, scaled(30))
+
+        for name in sorted(states(), reverse=True):
+            home.cli("machine", "extend", name, "1s")
+        await until(lambda: list(states()) == ["away"])
+        assert (
+            in_run(f"{probe}; until [ -e /tmp/closed ]; do sleep 0.05; done; echo cut") == "cut\n"
+        )
+        await until(lambda: states() == {"away": "hibernated"}, 60)
+
         home.cli("daemon", "stop")
-        home.query("UPDATE machines SET expires_at = 1")  # As if the host had been off for days.
+        assert list(warden._expiries(home.home, last_resort=4e9).values()) == [4e9]
         (listed,) = json.loads(home.cli("machine", "list", "--json").stdout)["machines"]
         assert (listed["machine"], listed["egress"]) == ("away", [])
         assert "It is kept until the work of its run" in listed["notes"][0]
-        assert in_run(f"{probe}; cat ~/*/notes") == "so far\n"
-        await until(lambda: states() == {"away": "hibernated"}, 60)
-
         home.cli("runs", "stop", "away")
         assert (tmp_path / ".firecell/away/notes").read_text() == "so far\n"
         await until(lambda: not states())

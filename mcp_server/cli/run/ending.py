@@ -47,7 +47,7 @@ async def _ending(run: Run, record: Record) -> Ending:
         if not is_out:
             again = run.command("run", record.agent, "--name", run.name)
             lines.append(f"To try again, run {again} in {record.project}.")
-        if record.keep or not is_out:
+        if (record.keep and time.time() < record.stop_at) or not is_out:
             until = "it expires" if is_out else "its work is out"
             lines.append(
                 f"The machine is kept until {until}: {run.command('machine connect', run.name)}."

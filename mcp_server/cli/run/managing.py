@@ -86,6 +86,8 @@ def stop(name: RunName, tenant: Tenant = LOCAL_TENANT) -> None:
 async def _stop(run: Run) -> Record | None:
     run.load()
     record = await settle_start(run)
+    if record is not None and record.ending is not None:
+        record = await ending.end(run, record.job)  # Its work may not be out yet.
     while record is not None and record.ending is None:
         if record.job is not None and await run.has_machine(record):
             await _stop_job(run, record.job)

@@ -154,7 +154,7 @@ def _run_permissions(request: CreateRun, policy: Policy) -> RunPermissions:
 @handlers.add
 async def release_run(call: Call, request: ReleaseRun, host: HostNetwork) -> api.MachineResult:
     call.caller.check_operator()
-    await host.change(call.find(request.machine).network, NetworkPermissions.released)
+    await host.change(call.find(request.machine).network, lambda each: each.holding_work(False))
     return api.MachineResult(machine=request.machine)
 
 
@@ -255,7 +255,7 @@ async def extend_machine(call: Call, request: api.ExtendMachine) -> api.Extended
 
 @handlers.add
 async def destroy_machine(
-    call: Call, request: api.DestroyMachine, registry: Registry
+    call: Call, request: api.DestroyMachine, registry: Registry, host: HostNetwork
 ) -> api.MachineResult:
     machine = call.find(request.machine)
     if request.replace_with is None:
@@ -264,6 +264,8 @@ async def destroy_machine(
     fork = call.look_at(request.replace_with)
     call.check_outranks_pause(fork)
     await replacing.replace(registry, machine, fork)
+    if machine.holds_work:
+        await host.change(fork.network, lambda each: each.holding_work(True))
     notes = [f"`{request.replace_with}` is now called `{request.machine}`."]
     notes += fork.expiry_notes()
     return api.MachineResult(machine=request.machine, notes=notes)

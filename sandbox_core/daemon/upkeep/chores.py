@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 _HIBERNATING_AT_ONCE = 4
 _HIBERNATE_AGAIN_S = 60
+# A machine that is kept past its expiry runs only while somebody takes its work out.
+_EXPIRED_IDLE_S = 10
 
 
 class MachineChores:
@@ -34,9 +36,10 @@ class MachineChores:
         return [self._expire, self._charge, self._find_idle, self._tend_logs, self._refresh_guests]
 
     async def _expire(self) -> None:
-        # By the wall clock, which unlike a timer goes on while the host sleeps.
-        for machine in self._registry.expired(time.time()):
-            self._background.start_soon(self._registry.destroy, machine, "expired")
+        for machine in self._registry.expired():
+            self._background.start_soon(self._registry.expire, machine)
+            if machine.holds_work and _runs_unused(machine):
+                self._stop_soon(machine, "expired")
         for machine in self._registry.machines():
             if machine.network.has_lost_its_run:
                 self._background.start_soon(self._registry.destroy, machine, "its run has ended")
@@ -59,17 +62,21 @@ class MachineChores:
     async def _charge(self) -> None:
         awake = self._registry.awake()
         self._meter.sample((machine.row.tenant, machine.size) for machine in awake)
-        for machine in set(awake) - self._being_stopped:
+        for machine in awake:
             try:
                 self._meter.check_hours(machine.row.tenant)
             except FirecellError:
-                self._being_stopped.add(machine)
-                self._background.start_soon(self._stop, machine)
+                self._stop_soon(machine, "out of machine-hours")
 
-    async def _stop(self, machine: Machine) -> None:
+    def _stop_soon(self, machine: Machine, reason: str) -> None:
+        if machine not in self._being_stopped:
+            self._being_stopped.add(machine)
+            self._background.start_soon(self._stop, machine, reason)
+
+    async def _stop(self, machine: Machine, reason: str) -> None:
         try:
             if await self._hibernate(machine):
-                machine.lifecycle.trail.record("machine_hibernated", reason="out of machine-hours")
+                machine.lifecycle.trail.record("machine_hibernated", reason=reason)
             else:
                 async with machine.supervisor.locked():
                     await machine.supervisor.pause()
@@ -120,6 +127,13 @@ class MachineChores:
                 self._lacked_room.add(machine)
             return False
         return True
+
+
+def _runs_unused(machine: Machine) -> bool:
+    """Its jobs do not count as a use. A save would let one run that a person has paused."""
+    if machine.supervisor.guest is None or machine.open_calls or machine.row.pause_rank:
+        return False
+    return time.monotonic() - machine.lifecycle.used_at > _EXPIRED_IDLE_S
 
 
 async def _refresh(machine: Machine) -> None:

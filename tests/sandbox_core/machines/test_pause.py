@@ -96,13 +96,15 @@ async def test_only_a_machine_that_no_person_has_paused_is_hibernated_when_idle(
 
 async def test_no_tool_puts_a_paused_fork_in_its_parents_place(machine, monkeypatch):
     monkeypatch.setattr(replacing, "replace", AsyncMock())
-    parent = Mock(is_leaving=False, open_calls=0, row=MACHINE)
+    parent = Mock(is_leaving=False, open_calls=0, row=MACHINE, holds_work=False)
     request = DestroyMachine(machine="parent", replace_with="box")
     with pytest.raises(FirecellError, match="A person has paused `box`"):
-        await destroy_machine(call_by(Caller(), parent=parent, box=machine), request, Mock())
+        await destroy_machine(
+            call_by(Caller(), parent=parent, box=machine), request, Mock(), Mock()
+        )
     replacing.replace.assert_not_awaited()
     operator = call_by(Caller(operator=True), parent=parent, box=machine)
-    await destroy_machine(operator, request, Mock())
+    await destroy_machine(operator, request, Mock(), Mock())
     replacing.replace.assert_awaited_once()
 
 

@@ -118,7 +118,7 @@ class FakeUplink:
 
 
 class FakeOwner:
-    tenant, name = "local", "box"
+    tenant, name, has_expired = "local", "box", False
 
     def __init__(self):
         self.permissions = NetworkPermissions()
