@@ -31,7 +31,7 @@ def pack_boto3(archive):
         return None if is_another or "__pycache__" in parts else member
 
     with tarfile.open(archive, "w") as tar:
-        for name in ("boto3", "botocore", "dateutil", "jmespath", "s3transfer", "urllib3"):
+        for name in ("boto3", "botocore", "dateutil", "jmespath", "s3transfer", "six", "urllib3"):
             origin = Path(importlib.util.find_spec(name).origin)
             path = origin.parent if origin.stem == "__init__" else origin
             tar.add(path, path.name, filter=only_s3)
