@@ -24,7 +24,7 @@ EVENTS = (
     *("call", "job_started", "job_ended", "egress", "credential_used", "copy_ended"),
     *("machine_created", "machine_hibernated", "machine_stopped"),
     *("machine_paused", "machine_failed", "machine_destroyed", "machine_moved"),
-    "machine_renamed",
+    *("machine_renamed", "machine_resumed", "machine_cut_off"),
     *("token_created", "token_revoked", "policy_set", "tenant_removed"),
     *("login_saved", "login_removed"),
     *("daemon_started", "daemon_stopped", "node_joined", chain.PRUNED, "records_lost"),

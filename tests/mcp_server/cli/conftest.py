@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sys
 import threading
 from dataclasses import dataclass
@@ -74,4 +75,8 @@ def firecell(home, monkeypatch, capsys):
         code, (out, err) = caught.value.code, capsys.readouterr()
         return Done(1, out, err + code) if isinstance(code, str) else Done(code, out, err)
 
-    return run
+    # A command may let these end its process, which here is that of all later tests.
+    handlers = {each: signal.getsignal(each) for each in (signal.SIGPIPE, signal.SIGINT)}
+    yield run
+    for each, handler in handlers.items():
+        signal.signal(each, handler)
