@@ -6,6 +6,7 @@ import signal
 import sys
 import termios
 import tty
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -77,7 +78,7 @@ async def attach(run: Run, record: Record, job: AttachedJob, *, is_new: bool) ->
     return parting
 
 
-class _Session:
+class _Session(ABC):
     _tasks: TaskGroup
 
     def __init__(self, run: Run, record: Record, job: AttachedJob, is_new: bool) -> None:
@@ -158,19 +159,19 @@ class _Session:
             refused = dict(self._traffic.refused)
             return await prompt.ask(self._run, refused, self._allowed, headless=headless)
 
-    async def _open(self, stack: ExitStack) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def _open(self, stack: ExitStack) -> None: ...
 
-    async def _follow(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def _follow(self) -> None: ...
 
-    async def _prompt(self) -> prompt.Choice:
-        raise NotImplementedError
+    @abstractmethod
+    async def _prompt(self) -> prompt.Choice: ...
 
-    async def _on_refusal(self, hosts: list[str]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def _on_refusal(self, hosts: list[str]) -> None: ...
 
-    async def _on_resize(self) -> None: ...
+    async def _on_resize(self) -> None: ...  # noqa: B027 (a headless run has no size)
 
     def _on_interrupt(self) -> bool:
         """Returns whether it was for the agent."""
