@@ -79,6 +79,7 @@ async def test_a_cancelled_create_leaves_nothing(home):
         assert await (await tools.create(name="halfway")).run("echo whole") == "whole\n"
 
 
+@pytest.mark.slow
 async def test_a_create_whose_vmm_dies_leaves_nothing(home):
     async def kill_the_vmm():
         (await until(home.vmms))[0].kill()

@@ -116,6 +116,7 @@ async def test_javascript_is_as_in_a_notebook(machine):
     assert shown == [("image/png", PNG)]
 
 
+@pytest.mark.slow
 async def test_a_runaway_cell_is_interrupted_and_the_context_kept(machine):
     runaways = {
         "python": [
@@ -161,6 +162,7 @@ async def test_a_cell_is_followed_signalled_queued_and_cancelled(machine):
     assert await value(machine, "x") == "5"
 
 
+@pytest.mark.slow
 async def test_a_lost_context_is_reported_and_replaced(machine):
     await cell(machine, "import time; x = 1")
     code = "while True:\n    try: time.sleep(600)\n    except KeyboardInterrupt: pass"

@@ -13,6 +13,7 @@ HOG = "x = []\nwhile True: x.append(b'x' * 2**20)"
 
 
 @pytest.mark.lane
+@pytest.mark.slow
 async def test_a_guest_has_its_own_size_and_its_files_take_none_of_its_memory(tools):
     machine = await tools.create(disk_gib=1, **SMALL)
     await machine.run("head -c 600M <(yes) > big")
@@ -39,6 +40,7 @@ async def test_a_parallel_runaway_costs_only_its_own_processes(tools):
 
 
 @pytest.mark.lane
+@pytest.mark.slow
 async def test_a_guest_whose_root_gets_round_the_agent_loses_its_processes_only(tools):
     machine, other = await tools.create(**SMALL), await tools.create(**SMALL)
     await machine.run("echo kept > file")

@@ -56,6 +56,7 @@ async def test_results_warn_of_expiry_and_it_is_put_off_within_policy(tools, sha
     assert "expires at" in shared_home.cli("machine", "extend", machine.name, "1h").stdout
 
 
+@pytest.mark.slow
 async def test_with_no_daemon_a_vmm_ends_when_its_machine_expires(tools, shared_home):
     staying, expiring = await tools.create(), await tools.create()
     bundle, vmm = shared_home.bundle(expiring.name), shared_home.vmm(expiring.name)
@@ -67,6 +68,7 @@ async def test_with_no_daemon_a_vmm_ends_when_its_machine_expires(tools, shared_
     assert (bundle.exists(), await staying.run("echo here")) == (False, "here\n")
 
 
+@pytest.mark.slow
 async def test_only_policy_allows_a_persistent_machine(tools, shared_home, may_persist):
     assert "leave out" in await tools.error(CREATE, persistent=True, lifetime_s=5)
     created = await tools.call(CREATE, persistent=True)

@@ -102,6 +102,7 @@ def test_work_that_no_branch_can_hold_is_archived(home, project):
     assert "Add --yes" in home.cli("runs", "remove", "aside", check=False, input="").stderr
 
 
+@pytest.mark.slow
 async def test_work_that_could_not_come_out_does_when_its_person_attaches_again(home, project):
     assert run(home, project, "stuck", f"{WAIT}; echo late > notes", "-d").returncode == 0
     directory = home.path / "runs/local/stuck"
@@ -136,6 +137,7 @@ def test_outside_git_the_changed_files_are_put_aside(home, tmp_path):
     assert (tmp_path / "edited").read_text() == (tmp_path / "gone").read_text() == "old\n"
 
 
+@pytest.mark.slow
 def test_a_run_and_a_command_in_its_kept_machine_get_placeholders(home, project, tmp_path):
     (tmp_path / "token").write_text("the-real-secret")
     table = f'provider = "static"\nfrom_file = "{tmp_path}/token"\nenv = "KEY"'

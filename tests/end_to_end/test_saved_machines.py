@@ -50,6 +50,7 @@ async def test_a_jobs_timeout_stands_still_in_a_pause(machine):
     assert (await machine.call("read_job", job=job))["status"] == "timed_out"
 
 
+@pytest.mark.slow
 async def test_a_paused_machine_stands_still_across_daemons(machine, shared_home):
     await machine.run("(while :; do echo >> ticks; sleep 0.1; done) &")
     await machine.call("suspend_machine")
