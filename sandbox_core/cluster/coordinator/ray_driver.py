@@ -38,8 +38,9 @@ _JOIN_TIMEOUT_S = 90
 # What has been released counts as free only after its raylet's next report.
 _RELEASE_LAG_S = 0.3
 _MAX_PROBLEM_CHARS = 600
-_PLACING_POLL_S = 0.05
-_PLACING_POLLS = 100
+# Well within the 0.1 s after which Ray tries again to place a group that it has refused.
+_PLACING_POLL_S = 0.01
+_PLACING_POLLS = 500
 _NODE_LABEL = "ray.io/node-id"
 _PR_SET_PDEATHSIG = 1
 
@@ -54,21 +55,25 @@ class _Reservations:
     def __init__(self) -> None:
         self._groups: dict[str, list[PlacementGroup]] = {}
         self._loads: dict[str, Load] = {}
-        # Those whose load does not fit. Ray would take them for empty.
+        # Those whose load does not fit. Ray takes them for empty, so each `follow` asks again.
         self._full: set[str] = set()
         self._released_at = -math.inf
 
     def follow(self, loads: dict[str, Load]) -> None:
+        asked = {}
         for host in self._loads.keys() | loads.keys():
             load, groups = loads.get(host, (0, 0)), self._groups.get(host, [])
             if self._loads.get(host, (0, 0)) != load or len(groups) > _MAX_GROUPS_PER_HOST:
                 self._release(host)
                 if any(load):
-                    self._hold(host, load, _ask_for(load, [host]))
-                    self._full.add(host)
+                    asked[host] = _ask_for(load, [host])
+        for host, group in asked.items():
+            self._hold(loads[host], group)
+        self._full = asked.keys() - self._loads.keys()
 
-    def place(self, wanted: Load, among: list[list[str]]) -> str | None:
+    def place(self, loads: dict[str, Load], wanted: Load, among: list[list[str]]) -> str | None:
         while True:
+            self.follow(loads)
             lag_s = self._released_at + _RELEASE_LAG_S - time.monotonic()
             host = next(filter(None, (self._place(wanted, hosts) for hosts in among)), None)
             if host is not None or lag_s <= 0:
@@ -76,24 +81,21 @@ class _Reservations:
             time.sleep(lag_s)
 
     def _place(self, wanted: Load, hosts: list[str]) -> str | None:
-        self._full = {host for host in self._full if _host_of(self._groups[host][0]) is None}
-        if not (hosts := [host for host in hosts if host not in self._full]):
-            return None
-        group = _ask_for(wanted, hosts)
+        hosts = [host for host in hosts if host not in self._full]
+        return self._hold(wanted, _ask_for(wanted, hosts)) if hosts else None
+
+    def _hold(self, load: Load, group: PlacementGroup) -> str | None:
+        """No group is left pending. Ray leaks the room of one that is removed as it is placed."""
         if (host := _host_of(group)) is None:
             remove_placement_group(group)
-        else:
-            self._hold(host, wanted, group)
-        return host
-
-    def _hold(self, host: str, load: Load, group: PlacementGroup) -> None:
+            return None
         vcpus, memory_mib = self._loads.get(host, (0, 0))
         self._loads[host] = vcpus + load[0], memory_mib + load[1]
         self._groups.setdefault(host, []).append(group)
+        return host
 
     def _release(self, host: str) -> None:
         self._loads.pop(host, None)
-        self._full.discard(host)
         for group in self._groups.pop(host, []):
             remove_placement_group(group)
             self._released_at = time.monotonic()
@@ -177,9 +179,10 @@ def _living_hosts() -> dict[str, str]:
 
 
 def _answer(question: RayQuestion, reservations: _Reservations, joins: _Joins) -> RayAnswer:
-    reservations.follow(question.loads)
     if question.wanted is not None:
-        return RayAnswer(placed_on=reservations.place(question.wanted, question.among))
+        host = reservations.place(question.loads, question.wanted, question.among)
+        return RayAnswer(placed_on=host)
+    reservations.follow(question.loads)
     hosts = _living_hosts()
     joined = joins.ended(set(hosts))
     for host in (hosts.keys() & question.join) - joined.keys():

@@ -2,15 +2,19 @@
 
 import json
 import random
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.ray_hosts import HEAD
 from sandbox_core.api.machines import CreateMachine
 from sandbox_core.api.reports import GetUsage
 from sandbox_core.engines.bundle import MANIFEST
 from sandbox_core.errors import FirecellError
+from tests.support.clock import scaled
 from tests.support.cluster import TENANT
 from tests.support.engines import ABLE
 from tests.support.hosted import SMALL, eventually, new_token, refusal
@@ -117,6 +121,32 @@ def test_ray_counts_the_cpus_and_memory_that_machines_hold(cluster, acme):
     assert [is_placed(**size) for size in wholes] == [False, False]
     acme.ok("POST", f"{machines[1]}/suspend", hibernate=True)
     eventually(lambda: all(is_placed(**size) for size in wholes))
+
+
+CHURN = f"""
+import random, time, ray
+from sandbox_core.cluster.coordinator.ray_driver import _Reservations
+ray.init("{HEAD}")
+hosts = [each["NodeID"] for each in ray.nodes() if each["Alive"] and "CPU" in each["Resources"]]
+reservations, chance = _Reservations(), random.Random(0)
+for vcpus in [1, 0] * 100:
+    reservations.follow(dict.fromkeys(hosts, (vcpus, vcpus * 256)))
+    time.sleep(chance.random() * 0.004)  # So that removals meet each step of Ray's placing.
+while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
+    time.sleep(0.05)
+print(len(hosts), "hosts are empty")
+"""
+
+
+def test_loads_that_come_and_go_quickly_leave_nothing_reserved(cluster):
+    done = subprocess.run(
+        cluster.island.command(sys.executable, "-c", CHURN, cwd="/"),
+        env=cluster.coordinator.environment,
+        capture_output=True,
+        text=True,
+        timeout=scaled(60),
+    )
+    assert "3 hosts are empty" in done.stdout, done.stderr
 
 
 def test_hours_on_all_nodes_count_together(cluster, acme):
